@@ -1,0 +1,53 @@
+// What the caller lends to an operator: threads and temporary memory.
+#pragma once
+
+#include "imbrex/tile/base.h"
+
+namespace imbrex {
+
+struct Threads {
+  using Task = void (*)(Index begin, Index end, void* state);
+
+  int count = 1;
+  // Calls `task` on ranges that cover [0, workers), at the same time if it can, and waits for them.
+  void (*run)(Index workers, Task task, void* state) = nullptr;
+};
+
+// Memory aligned to 64 bytes, given back in the reverse order of taking, by the calling thread.
+class Workspace {
+ public:
+  virtual ~Workspace() = default;
+  virtual void* take(std::size_t bytes) = 0;  // throws std::bad_alloc
+  virtual void give_back() noexcept = 0;
+};
+
+struct Context {
+  Workspace* workspace = nullptr;
+  Threads threads;
+  void* stream = nullptr;  // for targets that have streams
+};
+
+// Workspace that lasts to the end of a scope.
+class Temporaries {
+ public:
+  explicit Temporaries(const Context& context) : workspace_(context.workspace) {}
+  Temporaries(const Temporaries&) = delete;
+  Temporaries& operator=(const Temporaries&) = delete;
+
+  ~Temporaries() {
+    for (; taken_ > 0; --taken_) workspace_->give_back();
+  }
+
+  template <class T>
+  T* take(Index count) {
+    void* memory = workspace_->take(static_cast<std::size_t>(count) * sizeof(T));
+    ++taken_;
+    return static_cast<T*>(memory);
+  }
+
+ private:
+  Workspace* workspace_;
+  int taken_ = 0;
+};
+
+}  // namespace imbrex

@@ -1,0 +1,69 @@
+// The `attention` schedule, forward: a task takes one block of queries past all the keys that it can see.
+#pragma once
+
+#include "imbrex/tile/cpu/score_tile.h"
+#include "imbrex/tile/cpu/tasks.h"
+
+namespace imbrex::tile::cpu {
+
+inline int attention_workers(const Context& context, const AttentionWork& work) {
+  return workers_for(context, context.threads.count,
+                     work.scores.elements() * (work.head_size + work.value_size + 16) / 8);
+}
+
+template <class Body>
+[[gnu::flatten]] void attend(const Body& body, const AttentionWork& work, Index head, Span queries, float* scratch) {
+  float* mixed = scratch + ScoreTile<Body>::floats(work);  // the output, transposed and not yet normalised
+  ScoreTile<Body> tile(body, work, head, queries, scratch);
+  const Matrix<const float> key = work.key.matrix<const float>(work.scores, head);
+  const Matrix<const float> value = work.value.matrix<const float>(work.scores, head);
+  const auto dropout = body.dropout_of(head);
+  float maxima[tile_queries], sums[tile_queries], factors[tile_queries];
+  std::fill_n(maxima, tile_queries, -infinity);
+  std::fill_n(sums, tile_queries, 0.F);
+  const auto rescale = [&](Floats x, Index lane) { return x * load(factors + lane); };
+
+  bool started = false;
+  const Index end = tile.visible_keys();
+  for_each_key_block(0, end, [&](Span keys) {
+    if (!tile.compute(keys, maxima, {value.from(keys.first, 0), keys.count, work.value_size})) return;
+    for (Index lane = 0; lane < tile.lanes(); lane += width) {
+      Floats maximum = load(maxima + lane), sum = load(sums + lane);
+      store(factors + lane, Body::absorb(tile.strip(tile.scores(), lane), maximum, sum, dropout, tile.positions(lane)));
+      store(maxima + lane, maximum);
+      store(sums + lane, sum);
+    }
+    if (started) tile.for_each_vector(mixed, work.value_size, rescale);
+    multiply({value.from(keys.first, 0).transposed(),
+              {tile.scores(), tile_queries, 1},
+              {mixed, tile_queries, 1},
+              keys.count,
+              started},
+             work.value_size, tile.lanes(),
+             {key.from(keys.end(), 0), std::min(tile_keys, end - keys.end()), work.head_size});
+    started = true;
+  });
+  if (!started) std::fill_n(mixed, work.value_size * tile_queries, 0.F);
+
+  const Matrix<float> statistics = work.statistics.matrix<float>(work.scores, head).from(0, queries.first);
+  std::copy_n(maxima, queries.count, statistics.at(0, 0));
+  std::copy_n(sums, queries.count, statistics.at(1, 0));
+  for (Index lane = 0; lane < tile.lanes(); lane += width) store(factors + lane, Body::normaliser(load(sums + lane)));
+  tile.for_each_vector(mixed, work.value_size, rescale);
+  tile.unstage_transposed(mixed, work.value_size, work.out);
+}
+
+template <class Body>
+void attention(const Context& context, const Body& body, const AttentionWork& work) {
+  const Index heads = work.scores.batch();
+  const int workers = attention_workers(context, work);
+  const QueryBlocks blocks(work.scores.rows(), ceil_div(2 * workers - 1, heads));
+  Temporaries temporaries(context);
+  const WorkerScratch scratch(temporaries, workers, ScoreTile<Body>::floats(work) + work.value_size * tile_queries);
+  for_each_task(context, heads * blocks.count(), workers, [&](Index task, int worker) {
+    // Last queries first: under a causal mask they take the longest.
+    attend(body, work, task / blocks.count(), blocks[blocks.count() - 1 - task % blocks.count()], scratch[worker]);
+  });
+}
+
+}  // namespace imbrex::tile::cpu

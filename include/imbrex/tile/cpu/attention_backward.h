@@ -1,0 +1,164 @@
+// The `attention` schedule, backward. It computes the scores again, a tile at a time.
+//
+// With many heads, a task makes all the gradients of one head in one pass. With few, tasks take either
+// some queries or some keys, at the price of two more products. Both ways add in the same order.
+#pragma once
+
+#include "imbrex/tile/cpu/attention.h"
+
+namespace imbrex::tile::cpu {
+
+template <class Body>
+class AttentionBackwardTask {
+ public:
+  enum class Wanted : std::uint8_t { all, of_queries, of_keys };
+
+  static Index floats(const AttentionWork& work) {
+    return ScoreTile<Body>::floats(work) +
+           tile_queries * (tile_keys + 2 * padded(work.head_size) + 3 * padded(work.value_size));
+  }
+
+  AttentionBackwardTask(const Body& body, const AttentionBackwardWork& work, Index head, Wanted wanted, float* scratch)
+      : body_(body),
+        work_(work),
+        head_(head),
+        of_queries_(wanted != Wanted::of_keys),
+        of_keys_(wanted != Wanted::of_queries),
+        key_(matrix(work.key)),
+        value_(matrix(work.value)),
+        dkey_(matrix(work.dkey)),
+        dvalue_(matrix(work.dvalue)),
+        tile_memory_(scratch) {
+    scratch += ScoreTile<Body>::floats(work);
+    const auto take = [&](Index rows) { return std::exchange(scratch, scratch + rows * tile_queries); };
+    dscores_ = take(tile_keys);
+    dquery_t_ = take(padded(work.head_size));
+    dout_t_ = take(padded(work.value_size));
+    out_t_ = take(padded(work.value_size));
+    query_ = {take(padded(work.head_size)), padded(work.head_size), 1};
+    dout_ = {take(padded(work.value_size)), padded(work.value_size), 1};
+  }
+
+  void clear(Span keys) const {
+    for (Index key = keys.first; key < keys.end(); ++key) {
+      std::fill_n(dkey_.at(key, 0), work_.head_size, 0.F);
+      std::fill_n(dvalue_.at(key, 0), work_.value_size, 0.F);
+    }
+  }
+
+  [[gnu::flatten]] void run(Span queries, Span keys) {
+    const Index end = std::min(keys.end(), body_.visible_keys(queries.end(), work_.scores.columns()));
+    if (!of_queries_ && end <= keys.first) return;
+    ScoreTile<Body> tile(body_, work_, head_, queries, tile_memory_);
+    prepare(tile, queries);
+    for_each_key_block(keys.first, end, [&](Span block) {
+      if (tile.compute(block, maxima_, {value_.from(block.first, 0), block.count, work_.value_size})) {
+        differentiate(tile, queries, block, std::min(tile_keys, end - block.end()));
+      }
+    });
+    if (!of_queries_) return;
+    tile.for_each_vector(dquery_t_, work_.head_size, [&](Floats x, Index /*lane*/) { return x * body_.scale; });
+    tile.unstage_transposed(dquery_t_, work_.head_size, work_.dquery);
+  }
+
+ private:
+  static Index padded(Index size) { return round_up(size, line_floats); }
+  Matrix<float> matrix(const View& view) const { return view.matrix<float>(work_.scores, head_); }
+
+  void prepare(const ScoreTile<Body>& tile, Span queries) {
+    tile.stage_transposed(work_.dout, work_.value_size, dout_t_);
+    tile.stage_transposed(work_.out, work_.value_size, out_t_);
+    const Matrix<const float> statistics = matrix(work_.statistics).from(0, queries.first);
+    stage(statistics, 1, queries.count, maxima_, 0);
+    stage(statistics.from(1, 0), 1, queries.count, sums_, 0);
+    for (Index lane = 0; lane < tile.lanes(); lane += width) {
+      // The micro-kernel's own chain, so that a query with one key gets a gradient of exactly zero.
+      Floats dot = 0.F;
+      for (Index at = lane; at < work_.value_size * tile_queries; at += tile_queries)
+        dot = fma(load(out_t_ + at), load(dout_t_ + at), dot);
+      store(out_dot_dout_ + lane, dot);
+    }
+    if (of_queries_) std::fill_n(dquery_t_, work_.head_size * tile_queries, 0.F);
+    if (!of_keys_) return;
+    stage<float>(matrix(work_.dout).from(queries.first, 0), queries.count, work_.value_size, dout_.data,
+                 dout_.row_stride);
+    stage<float>(matrix(work_.query).from(queries.first, 0), queries.count, work_.head_size, query_.data,
+                 query_.row_stride);
+    for (Index row = 0; row < queries.count; ++row) {
+      for (Index column = 0; column < work_.head_size; column += width)
+        store(query_.at(row, column), load(query_.at(row, column)) * body_.scale);
+    }
+  }
+
+  void differentiate(const ScoreTile<Body>& tile, Span queries, Span keys, Index next_keys) const {
+    const Matrix<float> weights{tile.scores(), tile_queries, 1}, dscores{dscores_, tile_queries, 1};
+    const Matrix<float> dkey = dkey_.from(keys.first, 0), dvalue = dvalue_.from(keys.first, 0);
+    const Index head_size = work_.head_size, value_size = work_.value_size;
+    multiply({value_.from(keys.first, 0), {dout_t_, tile_queries, 1}, dscores, value_size, false}, keys.count,
+             tile.lanes(), {dvalue, of_keys_ ? keys.count : 0, value_size});
+    const auto dropout = body_.dropout_of(head_);
+    for (Index lane = 0; lane < tile.lanes(); lane += width) {
+      Body::differentiate(tile.strip(weights.data, lane), tile.strip(dscores_, lane), load(maxima_ + lane),
+                          load(sums_ + lane), load(out_dot_dout_ + lane), dropout, tile.positions(lane));
+    }
+    if (of_keys_) {
+      multiply({weights, dout_, dvalue, queries.count, true}, keys.count, value_size, {dkey, keys.count, head_size});
+      multiply({dscores, query_, dkey, queries.count, true}, keys.count, head_size);
+    }
+    if (!of_queries_) return;
+    multiply({key_.from(keys.first, 0).transposed(), dscores, {dquery_t_, tile_queries, 1}, keys.count, true},
+             head_size, tile.lanes(), {key_.from(keys.end(), 0), next_keys, head_size});
+    if (work_.dmask.data != nullptr) {
+      unstage(dscores_, tile_queries, keys.count, queries.count,
+              matrix(work_.dmask).from(queries.first, keys.first).transposed());
+    }
+  }
+
+  const Body& body_;
+  const AttentionBackwardWork& work_;
+  Index head_;
+  bool of_queries_, of_keys_;
+  Matrix<const float> key_, value_;
+  Matrix<float> dkey_, dvalue_, query_, dout_;
+  float *tile_memory_, *dscores_, *dquery_t_, *dout_t_, *out_t_;  // _t: transposed
+  float maxima_[tile_queries] = {}, sums_[tile_queries] = {}, out_dot_dout_[tile_queries] = {};
+};
+
+// The rows of `dkey` and `dvalue` are adjacent elements.
+template <class Body>
+void attention_backward(const Context& context, const Body& body, const AttentionBackwardWork& work) {
+  using Task = AttentionBackwardTask<Body>;
+  using Wanted = typename Task::Wanted;
+  const Index heads = work.scores.batch(), keys = work.scores.columns();
+  const int workers = attention_workers(context, work);
+  const QueryBlocks blocks(work.scores.rows());  // these fix the order of the sums over queries
+  Temporaries temporaries(context);
+  const WorkerScratch scratch(temporaries, workers, Task::floats(work));
+  const auto sweep_queries = [&](Index head, Wanted wanted, Span some_keys, int worker) {
+    Task task(body, work, head, wanted, scratch[worker]);
+    task.clear(some_keys);
+    for (Index block = 0; block < blocks.count(); ++block) task.run(blocks[block], some_keys);
+  };
+
+  constexpr Index one_pass_products = 5, two_pass_products = 7;
+  if (ceil_div(heads, workers) * workers * one_pass_products <= heads * two_pass_products) {
+    for_each_task(context, heads, workers,
+                  [&](Index head, int worker) { sweep_queries(head, Wanted::all, {0, keys}, worker); });
+    return;
+  }
+  const Index parts = ceil_div(Index{2} * workers, heads);
+  const QueryBlocks query_parts(work.scores.rows(), parts);
+  const Index part_keys = round_up(ceil_div(std::max<Index>(keys, 1), parts), Index{2} * micro_rows),
+              key_parts = ceil_div(keys, part_keys);
+  const Index per_head = key_parts + query_parts.count();
+  for_each_task(context, heads * per_head, workers, [&](Index number, int worker) {
+    const Index head = number / per_head, part = number % per_head;
+    if (part < key_parts) {
+      sweep_queries(head, Wanted::of_keys, {part * part_keys, std::min(part_keys, keys - part * part_keys)}, worker);
+    } else {
+      Task(body, work, head, Wanted::of_queries, scratch[worker]).run(query_parts[per_head - 1 - part], {0, keys});
+    }
+  });
+}
+
+}  // namespace imbrex::tile::cpu

@@ -1,0 +1,106 @@
+// The CPU's lane types, with the operations of lane.h. The compiler's flags choose the instruction set.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#include "imbrex/tile/lane.h"
+
+#if defined(__AVX512F__)
+#include "imbrex/tile/cpu/isa/avx512.h"
+#elif defined(__AVX2__)
+#include "imbrex/tile/cpu/isa/avx2.h"
+#elif defined(IMBREX_NEON)
+#include "imbrex/tile/cpu/isa/neon.h"
+#else
+#include "imbrex/tile/cpu/isa/generic.h"
+#endif
+
+namespace imbrex::tile::cpu {
+
+using isa::width;
+constexpr Index line_floats = 16;  // in a cache line
+
+struct Mask {
+  using Raw = std::int32_t __attribute__((vector_size(sizeof(isa::Floats))));
+  Raw raw;
+};
+
+struct Bits {
+  using Raw = std::uint32_t __attribute__((vector_size(sizeof(isa::Floats))));
+  Raw raw;
+
+  Bits(Raw raw) : raw(raw) {}
+  Bits(std::uint32_t value) : raw(Raw{} + value) {}
+
+  static Bits lane_numbers() {
+    Raw numbers = {};
+    for (int lane = 0; lane < width; ++lane) numbers[lane] = lane;
+    return numbers;
+  }
+
+  friend Bits operator+(Bits a, Bits b) { return a.raw + b.raw; }
+  friend Bits operator*(Bits a, Bits b) { return a.raw * b.raw; }
+  friend Bits operator^(Bits a, Bits b) { return a.raw ^ b.raw; }
+  friend Bits operator&(Bits a, Bits b) { return a.raw & b.raw; }
+  friend Bits operator<<(Bits a, int count) { return a.raw << count; }
+  friend Bits operator>>(Bits a, int count) { return a.raw >> count; }
+  friend Mask operator==(Bits a, Bits b) { return {a.raw == b.raw}; }
+  friend Mask operator>(Bits a, Bits b) { return {a.raw > b.raw}; }
+};
+
+struct Floats {
+  isa::Floats raw;
+
+  Floats() = default;
+  Floats(isa::Floats raw) : raw(raw) {}
+  Floats(float value) : raw(value - isa::Floats{}) {}  // unlike adding zero, this is free and keeps -0
+
+  friend Floats operator-(Floats a) { return -a.raw; }
+  friend Floats operator+(Floats a, Floats b) { return a.raw + b.raw; }
+  friend Floats operator-(Floats a, Floats b) { return a.raw - b.raw; }
+  friend Floats operator*(Floats a, Floats b) { return a.raw * b.raw; }
+  friend Floats operator/(Floats a, Floats b) { return a.raw / b.raw; }
+  friend Mask operator==(Floats a, Floats b) { return {a.raw == b.raw}; }
+  friend Mask operator<(Floats a, Floats b) { return {a.raw < b.raw}; }
+  friend Mask operator>(Floats a, Floats b) { return {a.raw > b.raw}; }
+};
+
+inline Bits to_bits(Floats x) { return reinterpret_cast<Bits::Raw>(x.raw); }
+inline Floats from_bits(Bits bits) { return reinterpret_cast<isa::Floats>(bits.raw); }
+
+inline Floats fma(Floats a, Floats b, Floats c) { return isa::fma(a.raw, b.raw, c.raw); }
+inline Floats max(Floats a, Floats b) { return isa::max(a.raw, b.raw); }
+inline Floats min(Floats a, Floats b) { return isa::min(a.raw, b.raw); }
+inline Floats sqrt(Floats x) { return isa::sqrt(x.raw); }
+inline Floats abs(Floats x) { return from_bits(to_bits(x) & 0x7fffffffU); }
+inline Floats where(Mask condition, Floats yes, Floats no) { return condition.raw ? yes.raw : no.raw; }
+
+inline Mask first_lanes(int count) { return Bits(count) > Bits::lane_numbers(); }
+
+// A vector type, where memcpy would make the compiler assume that a store can change anything.
+using UnalignedFloats = float __attribute__((vector_size(sizeof(isa::Floats)), aligned(alignof(float))));
+
+inline Floats load(const float* from) { return isa::Floats(*reinterpret_cast<const UnalignedFloats*>(from)); }
+inline Floats load(const std::uint8_t* from) { return isa::load_bytes(from); }
+inline void store(float* to, Floats x) { *reinterpret_cast<UnalignedFloats*>(to) = x.raw; }
+
+// The other lanes are zero, and their memory is not touched.
+inline Floats load_first(const float* from, int count) { return isa::load_first(from, count); }
+inline void store_first(float* to, Floats x, int count) { isa::store_first(to, x.raw, count); }
+
+inline Floats load_first(const std::uint8_t* from, int count) {
+  std::uint8_t bytes[width] = {};
+  std::memcpy(bytes, from, count);
+  return load(bytes);
+}
+
+// A hint, so it may point past the end of an array. The address is formed as an integer for that reason.
+template <int Locality = 3, class T>
+void prefetch(const T* base, Index offset = 0) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset * sizeof(T)), 0,
+                     Locality);
+}
+
+}  // namespace imbrex::tile::cpu

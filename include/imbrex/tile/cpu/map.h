@@ -1,0 +1,139 @@
+// The `map` schedule: tiles of elements, with operands whose columns are not adjacent staged through L1.
+#pragma once
+
+#include <array>
+
+#include "imbrex/tile/cpu/stage.h"
+#include "imbrex/tile/cpu/tasks.h"
+#include "imbrex/tile/work.h"
+
+namespace imbrex::tile::cpu {
+
+// One operand's part of a tile.
+struct TileOperand {
+  float* data;
+  Index offset, row_stride, column_stride;
+  bool streams;
+
+  static TileOperand of(const View& view, const Shape& shape, Index entry) {
+    return {static_cast<float*>(view.data), view.offset(shape, entry), view.row_stride(), view.column_stride(), false};
+  }
+
+  TileOperand from(Index row, Index column) const {
+    return {data, offset + row * row_stride + column * column_stride, row_stride, column_stride, streams};
+  }
+
+  Matrix<float> matrix() const { return {data + offset, row_stride, column_stride}; }
+
+  template <class Tag>
+  auto row(Index number) const {
+    const Index start = offset + number * row_stride;
+    if constexpr (Tag::role == Role::position) {
+      return Counter{static_cast<std::uint32_t>(start), static_cast<std::uint32_t>(column_stride)};
+    } else if constexpr (Tag::role == Role::out) {
+      return Output<float>{data + start, streams};
+    } else if constexpr (Tag::role == Role::in) {
+      return Input<float>{data + start, read_ahead};
+    } else {
+      return data + start;
+    }
+  }
+
+  static constexpr Index read_ahead = 512;  // covers memory's latency, and the page boundaries where hardware stops
+};
+
+template <class Body, class... Tags, std::size_t... I>
+[[gnu::flatten]] void map_tile(const Body body, List<Tags...> tags, std::index_sequence<I...> /*numbers*/,
+                               const TileOperand* operands, Index rows, Index columns) {
+  for (Index row = 0; row < rows; ++row) {
+    [&](auto... pointers) {
+      for_each_cursor(0, columns, [&](auto cursor) { map_elements(body, tags, cursor, pointers...); });
+    }(operands[I].template row<Tags>(row)...);
+  }
+}
+
+// Runs a body on a tile whose operands all have adjacent columns. This is also a GEMM's epilogue.
+struct TileFunction {
+  void (*run)(const void* body, const TileOperand* operands, Index rows, Index columns);
+  const void* body;
+  int operands;
+  std::array<Role, max_operands> roles;
+
+  void operator()(const TileOperand* tile, Index rows, Index columns) const { run(body, tile, rows, columns); }
+};
+
+template <class Body, class... Tags>
+TileFunction tile_function(const Body& body, List<Tags...> /*operands*/) {
+  const auto run = [](const void* erased, const TileOperand* operands, Index rows, Index columns) {
+    map_tile(*static_cast<const Body*>(erased), List<Tags...>{}, std::index_sequence_for<Tags...>{}, operands, rows,
+             columns);
+  };
+  return {run, &body, sizeof...(Tags), {Tags::role...}};
+}
+
+class MapSchedule {
+ public:
+  MapSchedule(const TileFunction& function, const Work& work) : function_(function), work_(work) {
+    bool transposes = false;
+    for (int i = 0; i < function.operands; ++i) {
+      const View& view = work.operands[i];
+      staged_[i] = function.roles[i] != Role::position && view.column_stride() != 1;
+      streams_[i] = function.roles[i] == Role::out && should_stream(work.shape, view);
+      transposes |= staged_[i] && view.row_stride() == 1 && view.column_stride() != 0;
+      buffers_ += static_cast<int>(staged_[i]);
+    }
+    const Index elements = buffers_ > 0 ? staged_elements : elements_per_worker / 2;
+    tile_columns_ =
+        std::min(round_up(work.shape.columns(), width), transposes ? elements / (2 * line_floats) : elements);
+    tile_rows_ = elements / tile_columns_;
+  }
+
+  void run(const Context& context) const {
+    const Shape& shape = work_.shape;
+    const Index across = ceil_div(shape.columns(), tile_columns_), down = ceil_div(shape.rows(), tile_rows_);
+    const Index tasks = shape.batch() * down * across;
+    const int workers = workers_for(context, tasks, shape.elements());
+    Temporaries temporaries(context);
+    const WorkerScratch scratch(temporaries, workers, buffers_ * staged_elements);
+    for_each_task(context, tasks, workers, [&](Index task, int worker) {
+      run_tile(task / across / down, task / across % down * tile_rows_, task % across * tile_columns_, scratch[worker]);
+    });
+  }
+
+ private:
+  static constexpr Index staged_elements = 2048;  // a few such buffers fit L1
+
+  void run_tile(Index entry, Index row, Index column, float* buffer) const {
+    const Index rows = std::min(tile_rows_, work_.shape.rows() - row);
+    const Index columns = std::min(tile_columns_, work_.shape.columns() - column);
+    TileOperand memory[max_operands], tile[max_operands];
+    for (int i = 0; i < function_.operands; ++i) {
+      tile[i] = memory[i] = TileOperand::of(work_.operands[i], work_.shape, entry).from(row, column);
+      tile[i].streams = streams_[i];
+      if (!staged_[i]) continue;
+      tile[i] = {buffer, 0, tile_columns_, 1, false};
+      if (function_.roles[i] != Role::out) stage<float>(memory[i].matrix(), rows, columns, buffer, tile_columns_);
+      buffer += staged_elements;
+    }
+    function_(tile, rows, columns);
+    for (int i = 0; i < function_.operands; ++i) {
+      if (staged_[i] && function_.roles[i] != Role::in) {
+        unstage(tile[i].data, tile_columns_, rows, columns, memory[i].matrix());
+      }
+    }
+  }
+
+  const TileFunction& function_;
+  const Work& work_;
+  bool staged_[max_operands] = {}, streams_[max_operands] = {};
+  int buffers_ = 0;
+  Index tile_rows_ = 0, tile_columns_ = 0;
+};
+
+template <class Body>
+void map(const Context& context, const Body& body, const Work& work) {
+  const TileFunction function = tile_function(body, typename Body::Operands{});
+  MapSchedule(function, work).run(context);
+}
+
+}  // namespace imbrex::tile::cpu

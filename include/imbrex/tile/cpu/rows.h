@@ -1,0 +1,146 @@
+// The `rows` schedule: a task is a chunk of rows, and each row stays in cache between its passes.
+#pragma once
+
+#include "imbrex/tile/cpu/row_walk.h"
+#include "imbrex/tile/cpu/tasks.h"
+#include "imbrex/tile/work.h"
+
+namespace imbrex::tile::cpu {
+
+// One operand's part of a chunk. Scratch and a chunk's column sums are one row, with a stride of zero.
+struct ChunkOperand {
+  void* data;
+  Index offset, row_stride, ahead;
+  bool streams;
+
+  template <class Tag>
+  decltype(auto) row(RowWalk walk, Index number) const {
+    using T = typename Tag::Element;
+    const Index start = offset + number * row_stride;
+    if constexpr (Tag::role == Role::position) {
+      return make_row(walk, Counter{static_cast<std::uint32_t>(start), 1});
+    } else if constexpr (Tag::role == Role::in) {
+      return make_row(walk, Input<T>{static_cast<const T*>(data) + start, ahead});
+    } else if constexpr (Tag::role == Role::out) {
+      return make_row(walk, Output<T>{static_cast<T*>(data) + start, streams});
+    } else if constexpr (Tag::role == Role::per_row || Tag::role == Role::per_row_out) {
+      return (static_cast<T*>(data)[start]);
+    } else {
+      return make_row(walk, static_cast<T*>(data) + start);
+    }
+  }
+};
+
+template <class Body, class... Tags, std::size_t... I>
+[[gnu::flatten]] void run_chunk(const Body body, List<Tags...> /*operands*/, std::index_sequence<I...> /*numbers*/,
+                                const ChunkOperand* operands, Index rows, Index columns) {
+  for (Index row = 0; row < rows; ++row) body(operands[I].template row<Tags>(RowWalk{columns}, row)...);
+}
+
+// Adds up `count` rows of partial sums by halves, which keeps the rounding error small.
+template <class At>
+Floats sum_partials(At cursor, const float* partials, Index stride, Index count) {
+  if (count > 16) {
+    return sum_partials(cursor, partials, stride, count / 2) +
+           sum_partials(cursor, partials + count / 2 * stride, stride, count - count / 2);
+  }
+  Floats total = cursor.load(partials);
+  for (Index row = 1; row < count; ++row) total = total + cursor.load(partials + row * stride);
+  return total;
+}
+
+class RowsSchedule {
+ public:
+  template <class Body, class... Tags>
+  RowsSchedule(const Body& body, List<Tags...> /*operands*/, const Work& work)
+      : work_(work), body_(&body), operands_(sizeof...(Tags)), roles_{Tags::role...} {
+    run_ = [](const void* erased, const ChunkOperand* operands, Index rows, Index columns) {
+      run_chunk(*static_cast<const Body*>(erased), List<Tags...>{}, std::index_sequence_for<Tags...>{}, operands, rows,
+                columns);
+    };
+  }
+
+  void run(const Context& context) {
+    const Shape& shape = work_.shape;
+    padded_columns_ = round_up(shape.columns(), line_floats);
+    // A chunk's size fixes the order of column sums, so it depends on the shape alone.
+    chunk_rows_ = count(Role::column_sum) > 0
+                      ? std::clamp<Index>(shape.batch() * shape.rows() / 128, 16, 256)
+                      : ceil_div(elements_per_worker / 2, std::max(padded_columns_, line_floats));
+    chunks_ = ceil_div(shape.rows(), chunk_rows_);
+    const Index tasks = shape.batch() * chunks_;
+    const int workers = workers_for(context, tasks, shape.elements());
+
+    Temporaries temporaries(context);
+    const WorkerScratch scratch(temporaries, workers, count(Role::scratch) * padded_columns_);
+    for (int i = 0; i < operands_; ++i) {
+      if (roles_[i] == Role::column_sum) partials_[i] = temporaries.take<float>(tasks * padded_columns_);
+    }
+    for_each_task(context, tasks, workers, [&](Index task, int worker) { run_task(task, scratch[worker]); });
+    for (int i = 0; i < operands_; ++i) {
+      if (roles_[i] == Role::column_sum && work_.operands[i].data != nullptr) finish_column_sum(context, i);
+    }
+  }
+
+ private:
+  Index count(Role role) const { return std::count(roles_, roles_ + operands_, role); }
+
+  // The next row, so that memory stays busy during the passes that only use the cache.
+  Index read_ahead(const View& view) const {
+    constexpr Index longest_row = 2048, distance = 512;  // a few operands' next rows must fit L1
+    const Index columns = std::max<Index>(work_.shape.columns(), 1);
+    return columns > longest_row ? distance : ceil_div(distance, columns) * view.row_stride();
+  }
+
+  void run_task(Index task, float* scratch) const {
+    const Shape& shape = work_.shape;
+    const Index entry = task / chunks_, first = task % chunks_ * chunk_rows_;
+    ChunkOperand chunk[max_operands] = {};
+    for (int i = 0; i < operands_; ++i) {
+      const View& view = work_.operands[i];
+      if (roles_[i] == Role::scratch) {
+        chunk[i].data = scratch;
+        scratch += padded_columns_;
+      } else if (roles_[i] == Role::column_sum) {
+        chunk[i].data = partials_[i] + task * padded_columns_;
+        std::fill_n(partials_[i] + task * padded_columns_, padded_columns_, 0.F);
+      } else {
+        chunk[i] = {view.data, view.offset(shape, entry) + first * view.row_stride(), view.row_stride(),
+                    read_ahead(view), roles_[i] == Role::out && view.data != nullptr && should_stream(shape, view)};
+      }
+    }
+    run_(body_, chunk, std::min(chunk_rows_, shape.rows() - first), shape.columns());
+  }
+
+  void finish_column_sum(const Context& context, int operand) const {
+    constexpr Index block = 16 * line_floats;
+    const Shape& shape = work_.shape;
+    const View& view = work_.operands[operand];
+    const Index sums = view.offset(shape, shape.batch() - 1) == 0 ? 1 : shape.batch();
+    const Index terms = shape.batch() * chunks_ / sums, blocks = ceil_div(shape.columns(), block);
+    const int workers = workers_for(context, sums * blocks, sums * terms * shape.columns());
+    for_each_task(context, sums * blocks, workers, [&](Index task, int /*worker*/) {
+      const Index entry = task / blocks, first = task % blocks * block;
+      const float* partials = partials_[operand] + entry * terms * padded_columns_;
+      float* total = view.matrix<float>(shape, entry).data;
+      for_each_cursor(first, std::min(first + block, shape.columns()), [&](auto cursor) {
+        cursor.store(total, sum_partials(cursor, partials, padded_columns_, terms));
+      });
+    });
+  }
+
+  const Work& work_;
+  void (*run_)(const void* body, const ChunkOperand* operands, Index rows, Index columns);
+  const void* body_;
+  int operands_;
+  Role roles_[max_operands];
+  float* partials_[max_operands] = {};
+  Index padded_columns_ = 0, chunk_rows_ = 0, chunks_ = 0;
+};
+
+template <class Body>
+void rows(const Context& context, const Body& body, const Work& work) {
+  RowsSchedule(body, typename Body::Operands{}, work).run(context);
+}
+
+}  // namespace imbrex::tile::cpu

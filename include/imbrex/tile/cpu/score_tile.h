@@ -1,0 +1,186 @@
+// Attention's tiles on the CPU.
+//
+// Scores are held transposed, with one query to a lane. A softmax then needs no operation across
+// lanes, and the products read K and V where they lie: only the queries' side is ever transposed.
+#pragma once
+
+#include "imbrex/tile/cpu/micro_kernel.h"
+#include "imbrex/tile/cpu/stage.h"
+#include "imbrex/tile/cpu/tasks.h"
+#include "imbrex/tile/row.h"
+#include "imbrex/tile/work.h"
+
+namespace imbrex::tile::cpu {
+
+constexpr Index tile_queries = std::max<Index>(panel_columns, 32);  // also the stride of every transposed tile
+constexpr Index tile_keys = 96;                                     // scores and their gradients fit L1 or nearly
+
+// Counts from a different start in each lane.
+struct LaneCounter {
+  Bits first;
+  std::uint32_t step;
+};
+
+// Walks `width` rows of scores at once, so a per-row value is a vector.
+struct StripWalk {
+  static constexpr bool can_keep = true;
+  Index length;
+
+  struct Cursor {
+    using Floats = cpu::Floats;
+    Index column;
+
+    Floats load(const float* strip) const { return cpu::load(strip + column * tile_queries); }
+    Bits load(LaneCounter counter) const { return counter.first + static_cast<std::uint32_t>(column) * counter.step; }
+    void store(float* strip, Floats x) const { cpu::store(strip + column * tile_queries, x); }
+  };
+
+  template <class Visit>
+  void each(Visit visit) const {
+    for (Index column = 0; column < length; ++column) visit(Cursor{column});
+  }
+
+  // One chain, so that masked keys at the end can be left out without changing a bit.
+  template <class Fold, class E>
+  Totals<Floats, 1> reduce(Fold fold, const E& value) const {
+    Floats total = Fold::identity;
+    each([&](Cursor cursor) { total = fold(total, value.at(cursor)); });
+    return {{total}};
+  }
+};
+
+struct Span {
+  Index first, count;
+
+  Index end() const { return first + count; }
+};
+
+// The masked scores of some queries of one head, against one block of keys after another.
+template <class Body>
+class ScoreTile {
+ public:
+  static Index floats(const AttentionWork& work) { return (work.head_size + 2 * tile_keys) * tile_queries; }
+
+  ScoreTile(const Body& body, const AttentionWork& work, Index head, Span queries, float* memory)
+      : body_(body),
+        work_(work),
+        head_(head),
+        queries_(queries),
+        lanes_(round_up(queries.count, width)),
+        key_(work.key.matrix<const float>(work.scores, head)),
+        scores_(memory),
+        bias_(scores_ + tile_keys * tile_queries),
+        query_(bias_ + tile_keys * tile_queries) {
+    stage_transposed(work.query, work.head_size, query_);
+    for_each_vector(query_, work.head_size, [&](Floats x, Index /*lane*/) { return x * body.scale; });
+  }
+
+  Index lanes() const { return lanes_; }
+  float* scores() const { return scores_; }
+  Index visible_keys() const { return body_.visible_keys(queries_.end(), work_.scores.columns()); }
+
+  // These queries' rows of `view`, one to a lane.
+  void stage_transposed(const View& view, Index size, float* tile) const {
+    stage(view.matrix<const float>(work_.scores, head_).from(queries_.first, 0).transposed(), size, queries_.count,
+          tile, tile_queries);
+  }
+
+  void unstage_transposed(const float* tile, Index size, const View& view) const {
+    unstage(tile, tile_queries, size, queries_.count,
+            view.matrix<float>(work_.scores, head_).from(queries_.first, 0).transposed());
+  }
+
+  template <class Change>
+  void for_each_vector(float* tile, Index rows, Change change) const {
+    for (Index lane = 0; lane < lanes_; lane += width) {
+      for (float* at = tile + lane; at < tile + rows * tile_queries; at += tile_queries)
+        store(at, change(load(at), lane));
+    }
+  }
+
+  // False, with nothing computed, if the mask leaves these keys no weight beside scores as large as `maxima`.
+  bool compute(Span keys, const float* maxima, Lookahead lookahead) {
+    keys_ = keys;
+    if (work_.mask_kind != MaskKind::none && !stage_mask(maxima)) return false;
+    multiply({key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size, false},
+             keys.count, lanes_, lookahead);
+    for (Index lane = 0; lane < lanes_; lane += width) {
+      const auto scores = strip(scores_, lane);
+      if (work_.mask_kind != MaskKind::none) store(scores += strip(bias_, lane));
+      if (body_.visible_keys(queries_.first + lane + 1, keys.end()) < keys.end()) {
+        body_.hide_future(scores, query_numbers(lane), counter(keys.first));
+      }
+    }
+    return true;
+  }
+
+  auto strip(float* tile, Index lane) const { return make_row(StripWalk{keys_.count}, tile + lane); }
+
+  // Of each score in its head's matrix.
+  auto positions(Index lane) const {
+    return counter(query_numbers(lane) * static_cast<std::uint32_t>(work_.scores.columns()) +
+                   static_cast<std::uint32_t>(keys_.first));
+  }
+
+ private:
+  Bits query_numbers(Index lane) const {
+    return Bits::lane_numbers() + static_cast<std::uint32_t>(queries_.first + lane);
+  }
+  Row<StripWalk, LaneCounter> counter(Bits first) const { return {StripWalk{keys_.count}, LaneCounter{first, 1}}; }
+
+  template <class T>
+  void stage_mask_as() const {
+    stage(work_.mask.matrix<const T>(work_.scores, head_).from(queries_.first, keys_.first).transposed(), keys_.count,
+          queries_.count, bias_, tile_queries);
+  }
+
+  bool stage_mask(const float* maxima) const {
+    const bool boolean = work_.mask_kind == MaskKind::boolean;
+    boolean ? stage_mask_as<std::uint8_t>() : stage_mask_as<float>();
+    Floats live = 0.F;
+    for (Index lane = 0; lane < lanes_; lane += width) {
+      const auto bias = strip(bias_, lane);
+      if (boolean) store(bias = Body::bias_of_flags(bias));
+      live =
+          live + where(first_lanes(lanes_from(lane, queries_.count)), Body::count_live(bias, load(maxima + lane)), 0.F);
+    }
+    return fold_lanes(SumFold{}, live) > 0;
+  }
+
+  const Body& body_;
+  const AttentionWork& work_;
+  Index head_;
+  Span queries_, keys_{};
+  Index lanes_;
+  Matrix<const float> key_;
+  float *scores_, *bias_, *query_;
+};
+
+// Cuts the queries into nearly equal blocks of whole vectors.
+class QueryBlocks {
+ public:
+  // The widest blocks of which there are `wanted`, if the queries allow.
+  explicit QueryBlocks(Index queries, Index wanted = 1)
+      : queries_(queries),
+        vectors_(ceil_div(queries, width)),
+        count_(std::max(ceil_div(queries, tile_queries), std::min(wanted, vectors_))) {}
+
+  Index count() const { return count_; }
+
+  Span operator[](Index block) const {
+    const Index first = share(vectors_, count_, block) * width;
+    return {first, std::min(queries_, share(vectors_, count_, block + 1) * width) - first};
+  }
+
+ private:
+  Index queries_, vectors_, count_;
+};
+
+// Blocks start at multiples of `tile_keys`, which fixes the order of every sum over keys. A few keys
+// left over at the end of a sequence are a block of their own.
+template <class Visit>
+void for_each_key_block(Index first, Index end, Visit visit) {
+  for (; first < end; first += tile_keys) visit(Span{first, std::min(tile_keys, end - first)});
+}
+
+}  // namespace imbrex::tile::cpu

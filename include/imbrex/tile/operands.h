@@ -1,0 +1,38 @@
+// A kernel lists its operands with these tags, so that a schedule knows what to prefetch or stage.
+#pragma once
+
+#include "imbrex/tile/base.h"
+
+namespace imbrex::tile {
+
+enum class Role : std::uint8_t { in, out, in_out, position, per_column, per_row, per_row_out, column_sum, scratch };
+
+template <Role R, class T>
+struct Operand {
+  static constexpr Role role = R;
+  using Element = T;
+};
+
+// For `map` and `rows` bodies.
+template <class T>
+using In = Operand<Role::in, T>;
+template <class T>
+using Out = Operand<Role::out, T>;  // a `rows` schedule drops the stores to one whose data is null
+using Position = Operand<Role::position, std::uint32_t>;  // no memory: the offset that its strides give
+
+// For `map` bodies only.
+template <class T>
+using InOut = Operand<Role::in_out, T>;
+
+// For `rows` bodies only.
+template <class T>
+using PerColumn = Operand<Role::per_column, T>;  // one row that all rows share
+template <class T>
+using PerRow = Operand<Role::per_row, T>;  // arrives as a scalar
+template <class T>
+using PerRowOut = Operand<Role::per_row_out, T>;  // arrives as a reference to a scalar
+template <class T>
+using ColumnSum = Operand<Role::column_sum, T>;  // takes `+=`; summed over rows in an order that the shape fixes
+using Scratch = Operand<Role::scratch, float>;   // room for `keep`
+
+}  // namespace imbrex::tile

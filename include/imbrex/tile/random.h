@@ -1,0 +1,34 @@
+// Counter-based random numbers: a draw depends on its key and position alone, so a backward pass
+// redraws what the forward pass drew, on any number of threads.
+#pragma once
+
+#include "imbrex/tile/base.h"
+
+namespace imbrex::tile {
+
+class Random {
+ public:
+  // Streams of one seed are unrelated. Each repeats after 2^32 draws.
+  IMBREX_KERNEL explicit Random(std::uint64_t seed, std::uint64_t stream = 0) {
+    std::uint64_t key = seed + (stream + 1) * 0x9e3779b97f4a7c15U;  // SplitMix64
+    key = (key ^ (key >> 30)) * 0xbf58476d1ce4e5b9U;
+    key = (key ^ (key >> 27)) * 0x94d049bb133111ebU;
+    key ^= key >> 31;
+    low_ = static_cast<std::uint32_t>(key);
+    high_ = static_cast<std::uint32_t>(key >> 32);
+  }
+
+  // 32 bits for each lane of `position`, the best of them at the top. Half of the key enters between
+  // the rounds, so that two streams are not shifted copies of each other.
+  template <class Bits>
+  IMBREX_KERNEL Bits bits(Bits position) const {
+    Bits x = (position + low_) * 0x9e3779b1U;
+    x = (x ^ (x >> 16) ^ high_) * 0x21f0aaadU;
+    return (x ^ (x >> 15)) * 0x735a2d97U;
+  }
+
+ private:
+  std::uint32_t low_ = 0, high_ = 0;
+};
+
+}  // namespace imbrex::tile

@@ -1,0 +1,64 @@
+// Strided memory as schedules see it.
+//
+// Every shape has `max_rank` axes, padded in front with ones: a batch of matrices whose rows and
+// columns are the last two axes. A stride of zero broadcasts.
+#pragma once
+
+#include "imbrex/tile/base.h"
+
+namespace imbrex::tile {
+
+constexpr int max_rank = 8;
+constexpr int row_axis = max_rank - 2;
+constexpr int column_axis = max_rank - 1;
+
+struct Shape {
+  Index sizes[max_rank] = {1, 1, 1, 1, 1, 1, 1, 1};
+
+  IMBREX_KERNEL Index rows() const { return sizes[row_axis]; }
+  IMBREX_KERNEL Index columns() const { return sizes[column_axis]; }
+  IMBREX_KERNEL Index elements() const { return batch() * rows() * columns(); }
+
+  IMBREX_KERNEL Index batch() const {
+    Index count = 1;
+    for (int axis = 0; axis < row_axis; ++axis) count *= sizes[axis];
+    return count;
+  }
+};
+
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  Index row_stride = 0, column_stride = 1;
+
+  IMBREX_KERNEL T* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
+  IMBREX_KERNEL Matrix from(Index row, Index column) const { return {at(row, column), row_stride, column_stride}; }
+  IMBREX_KERNEL Matrix transposed() const { return {data, column_stride, row_stride}; }
+  IMBREX_KERNEL operator Matrix<const T>() const { return {data, row_stride, column_stride}; }
+};
+
+struct View {
+  void* data = nullptr;
+  Index strides[max_rank] = {};  // in elements
+
+  IMBREX_KERNEL Index row_stride() const { return strides[row_axis]; }
+  IMBREX_KERNEL Index column_stride() const { return strides[column_axis]; }
+
+  // Where matrix number `entry` of the batch starts.
+  IMBREX_KERNEL Index offset(const Shape& shape, Index entry) const {
+    Index total = 0;
+    for (int axis = row_axis - 1; entry > 0 && axis >= 0; --axis) {
+      total += entry % shape.sizes[axis] * strides[axis];
+      entry /= shape.sizes[axis];
+    }
+    return total;
+  }
+
+  template <class T>
+  IMBREX_KERNEL Matrix<T> matrix(const Shape& shape, Index entry) const {
+    if (data == nullptr) return {nullptr, 0, 0};
+    return {static_cast<T*>(data) + offset(shape, entry), row_stride(), column_stride()};
+  }
+};
+
+}  // namespace imbrex::tile

@@ -1,0 +1,44 @@
+// What each of the four schedules is asked to do. The caller has checked it, and no output is empty.
+#pragma once
+
+#include "imbrex/tile/view.h"
+
+namespace imbrex::tile {
+
+constexpr int max_operands = 12;
+
+// For `map`: any strides. For `rows`: a row's elements are adjacent, and a ColumnSum either has a row
+// for each matrix of the batch or one for all of them.
+struct Work {
+  Shape shape;
+  View operands[max_operands];
+};
+
+// C = A B, followed by an epilogue: a `map` body whose first operand is the product.
+struct GemmWork {
+  Work result;  // the epilogue's shape and operands; the first is C, whose columns are adjacent
+  Index depth = 0;
+  View a, b;
+  bool accumulate = false;  // add to what C holds
+  // The sums along the depth of A's rows or of B's columns, taken while they are packed: a bias
+  // gradient. Not for batches.
+  float* depth_sums = nullptr;
+  bool sums_b = false;
+};
+
+enum class MaskKind : std::uint8_t { none, additive, boolean };
+
+struct AttentionWork {
+  Shape scores;  // a batch of heads, each queries by keys
+  Index head_size = 0, value_size = 0;
+  View query, key, value, mask, out;
+  MaskKind mask_kind = MaskKind::none;
+  View statistics;  // two rows for each head: every query's largest score, and its sum of weights
+};
+
+// No two heads share memory of an output. `dmask` may be absent, and starts as zeros.
+struct AttentionBackwardWork : AttentionWork {
+  View dout, dquery, dkey, dvalue, dmask;
+};
+
+}  // namespace imbrex::tile
