@@ -1,0 +1,52 @@
+#pragma once
+
+#include "imbrex/kernels/vocabulary.h"
+
+namespace imbrex::kernels {
+
+// The host works these out in double precision.
+struct AdamWStep {
+  float sign;                // -1 to maximise
+  float decay;               // 1 - rate * weight decay
+  float mean_rate;           // 1 - beta1
+  float beta2, square_rate;  // 1 - beta2
+  float step_size;           // rate / (1 - beta1^t)
+  float unbias;              // 1 / sqrt(1 - beta2^t)
+  float epsilon;
+
+  template <class V>
+  IMBREX_KERNEL void observe(V gradient, V& mean, V& square) const {
+    mean = fma(gradient * sign - mean, V(mean_rate), mean);
+    square = fma(gradient * square_rate, gradient, square * beta2);
+  }
+
+  template <class V>
+  IMBREX_KERNEL V moved(V parameter, V mean, V square) const {
+    return fma(mean / fma(sqrt(square), V(unbias), V(epsilon)), V(-step_size), parameter * decay);
+  }
+};
+
+template <class T>
+struct AdamW : AdamWStep {
+  using Operands = List<InOut<T>, In<T>, InOut<T>, InOut<T>>;
+
+  template <class V>
+  IMBREX_KERNEL void operator()(V& parameter, V gradient, V& mean, V& square) const {
+    observe(gradient, mean, square);
+    parameter = moved(parameter, mean, square);
+  }
+};
+
+template <class T>
+struct AmsGrad : AdamWStep {
+  using Operands = List<InOut<T>, In<T>, InOut<T>, InOut<T>, InOut<T>>;
+
+  template <class V>
+  IMBREX_KERNEL void operator()(V& parameter, V gradient, V& mean, V& square, V& largest_square) const {
+    observe(gradient, mean, square);
+    largest_square = max(largest_square, square);
+    parameter = moved(parameter, mean, largest_square);
+  }
+};
+
+}  // namespace imbrex::kernels

@@ -1,0 +1,82 @@
+// What attention does between its matrix products.
+//
+// `scores` is a block of each of some rows. Whether a per-row value V is one float or a vector over
+// several rows is the target's business.
+#pragma once
+
+#include "imbrex/kernels/dropout.h"
+
+namespace imbrex::kernels {
+
+template <class T>
+struct Attention {
+  float scale;
+  bool causal;
+  double dropout_probability;
+  std::uint64_t seed;
+
+  IMBREX_KERNEL DropoutFactor dropout_of(Index head) const { return {dropout_probability, Random(seed, head)}; }
+
+  // How many of `keys` the first `queries` can see between them.
+  IMBREX_KERNEL Index visible_keys(Index queries, Index keys) const {
+    return causal && queries < keys ? queries : keys;
+  }
+
+  template <class Scores, class Query, class Keys>
+  IMBREX_KERNEL static void hide_future(Scores scores, Query query, Keys keys) {
+    store(scores = where(keys > query, -infinity, scores));
+  }
+
+  template <class Flags>
+  IMBREX_KERNEL static auto bias_of_flags(Flags flags) {
+    return where(flags == 0.F, -infinity, 0.F);
+  }
+
+  // How many keys could have any weight. Models also mask with the lowest float, which hides a key
+  // only if the row has an ordinary score elsewhere.
+  template <class Bias, class V>
+  IMBREX_KERNEL static V count_live(Bias bias, V maximum) {
+    constexpr float lowest = -3.40282347e38F;
+    const V hidden_below = where(maximum > -1e20F, V(-1e30F), V(lowest));
+    return row_sum(where(hidden_below > bias, 0.F, 1.F));
+  }
+
+  // One step of the online softmax. Turns scores into weights relative to the new maximum, and returns
+  // the factor by which all earlier weights fade.
+  template <class Scores, class V, class Positions>
+  IMBREX_KERNEL static V absorb(Scores scores, V& maximum, V& sum, DropoutFactor dropout, Positions positions) {
+    const V top = max(row_max(scores), maximum), shift = finite_shift(top);
+    const V fade = exp(maximum - shift);
+    sum = fma(sum, fade, row_sum(scores = exp(scores - shift)));
+    maximum = top;
+    if (dropout.drops()) store(scores = scores * dropout(positions));
+    return fade;
+  }
+
+  // A row that sees no key gives zeros.
+  template <class V>
+  IMBREX_KERNEL static V normaliser(V sum) {
+    return where(sum == 0.F, V(0.F), 1.F / sum);
+  }
+
+  // Turns scores into the weights that met the values, and those weights' gradients into the scores'.
+  template <class Scores, class V, class Positions>
+  IMBREX_KERNEL static void differentiate(Scores scores, Scores gradients, V maximum, V sum, V out_dot_dout,
+                                          DropoutFactor dropout, Positions positions) {
+    const auto probability = exp(scores - finite_shift(maximum)) * normaliser(sum);
+    if (dropout.drops()) {
+      const auto factor = dropout(positions);
+      store(scores = probability * factor, gradients = probability * (gradients * factor - out_dot_dout));
+    } else {
+      store(scores = probability, gradients = probability * (gradients - out_dot_dout));
+    }
+  }
+
+ private:
+  template <class V>
+  IMBREX_KERNEL static V finite_shift(V maximum) {
+    return where(maximum == -infinity, V(0.F), maximum);
+  }
+};
+
+}  // namespace imbrex::kernels

@@ -1,0 +1,44 @@
+#pragma once
+
+#include "imbrex/kernels/vocabulary.h"
+
+namespace imbrex::kernels {
+
+// What dropout multiplies the element at a position by.
+class DropoutFactor {
+ public:
+  IMBREX_KERNEL DropoutFactor(double probability, Random random)
+      : random_(random),
+        last_dropped_(static_cast<std::uint32_t>(probability * 4294967295.0)),
+        scale_(probability < 1 ? static_cast<float>(1 / (1 - probability)) : 0.F) {}
+
+  IMBREX_KERNEL bool drops() const { return last_dropped_ != 0; }
+
+  template <class Positions>
+  IMBREX_KERNEL auto operator()(Positions positions) const {
+    if constexpr (is_expression<Positions>) {
+      return elementwise(*this, positions);
+    } else {
+      return where(random_.bits(positions) > last_dropped_, scale_, 0.F);
+    }
+  }
+
+ private:
+  Random random_;
+  std::uint32_t last_dropped_;
+  float scale_;
+};
+
+// Its own backward.
+template <class T>
+struct Dropout {
+  using Operands = List<In<T>, Position, Out<T>>;
+  DropoutFactor factor;
+
+  template <class V, class Bits>
+  IMBREX_KERNEL void operator()(V x, Bits position, V& y) const {
+    y = x * factor(position);
+  }
+};
+
+}  // namespace imbrex::kernels
