@@ -1,0 +1,44 @@
+// The choice of target, and a ready-made workspace.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "imbrex/tensor.h"
+#include "imbrex/tile/context.h"
+
+namespace imbrex {
+
+// The targets that are installed and that this processor can run, fastest first.
+IMBREX_API std::vector<std::string> available_targets();
+
+// The one that IMBREX_TARGET names, or else the fastest. It is chosen once, at first use. Throws
+// std::runtime_error, with a list of the available targets, if the variable names another.
+IMBREX_API std::string target_name();
+
+// Keeps modest blocks between calls, because fresh memory costs a page fault per page. For one thread.
+class IMBREX_API HostWorkspace final : public Workspace {
+ public:
+  HostWorkspace() = default;
+  HostWorkspace(const HostWorkspace&) = delete;
+  HostWorkspace& operator=(const HostWorkspace&) = delete;
+  ~HostWorkspace() override { release(); }
+
+  void* take(std::size_t bytes) override;
+  void give_back() noexcept override;
+  void release() noexcept;  // frees the blocks that are not in use
+
+ private:
+  struct Block {
+    void* memory = nullptr;
+    std::size_t bytes = 0;
+  };
+
+  std::vector<Block> blocks_;
+  std::size_t taken_ = 0;
+};
+
+// Asks for large pages behind this range alone, where the system has them.
+IMBREX_API void advise_huge_pages(void* memory, std::size_t bytes);
+
+}  // namespace imbrex

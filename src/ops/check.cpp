@@ -1,0 +1,96 @@
+#include "ops/check.h"
+
+#include <algorithm>
+
+#include "ops/layout.h"
+
+namespace imbrex::ops {
+namespace {
+
+std::string describe(DType type) {
+  const std::string bits = std::to_string(type.bits);
+  switch (type.kind) {
+    case DType::Kind::signed_integer: return "int" + bits;
+    case DType::Kind::unsigned_integer: return "uint" + bits;
+    case DType::Kind::floating: return "float" + bits;
+    case DType::Kind::bfloat: return "bfloat" + bits;
+    case DType::Kind::complex: return "complex" + bits;
+    case DType::Kind::boolean: return "bool";
+  }
+  return "another " + bits + "-bit type";
+}
+
+}  // namespace
+
+std::string describe(const Dims& sizes) {
+  std::string text;
+  for (const Index size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+std::optional<Dims> broadcast(const Dims& a, const Dims& b) {
+  Dims both = a.rank() > b.rank() ? a : b;
+  for (int axis = -std::min(a.rank(), b.rank()); axis < 0; ++axis) {
+    if (a[axis] != b[axis] && a[axis] != 1 && b[axis] != 1) return {};
+    both[axis] = a[axis] == 1 ? b[axis] : a[axis];
+  }
+  return both;
+}
+
+void Check::fail(const std::string& message) const { throw ArgumentError(operation_ + (": " + message)); }
+
+void Check::type(const char* name, const Tensor& tensor, DType expected) const {
+  if (tensor.dtype == expected) return;
+  fail(name + (" must be " + describe(expected)) + ", but is " + describe(tensor.dtype));
+}
+
+void Check::shape(const char* name, const Tensor& tensor, const Dims& expected, DType type) const {
+  this->type(name, tensor, type);
+  if (tensor.sizes == expected) return;
+  fail(name + (" must have shape " + describe(expected)) + ", but has " + describe(tensor.sizes));
+}
+
+void Check::shape(const char* name, const Optional& tensor, const Dims& expected) const {
+  if (tensor) shape(name, *tensor, expected);
+}
+
+void Check::least_rank(const char* name, const Tensor& tensor, int rank) const {
+  type(name, tensor);
+  if (tensor.rank() >= rank) return;
+  fail(name + (" must have " + std::to_string(rank)) + " or more dimensions, but has shape " + describe(tensor.sizes));
+}
+
+void Check::broadcasts(const char* name, const Tensor& tensor, const Dims& to, DType type) const {
+  this->type(name, tensor, type);
+  if (broadcast(tensor.sizes, to) == to) return;
+  fail(name + (" must broadcast to shape " + describe(to)) + ", but has " + describe(tensor.sizes));
+}
+
+void Check::probability(const char* name, double value) const {
+  if (value >= 0 && value <= 1) return;
+  fail(name + (" must be between 0 and 1, but is " + std::to_string(value)));
+}
+
+int Check::axis(const Tensor& tensor, int axis) const {
+  const int rank = std::max(tensor.rank(), 1);
+  if (axis >= -rank && axis < rank) return axis < 0 ? axis + rank : axis;
+  throw std::out_of_range(operation_ + (": dim must be in [" + std::to_string(-rank)) + ", " +
+                          std::to_string(rank - 1) + "], but is " + std::to_string(axis));
+}
+
+void Check::indices(const char* name, const Tensor& tensor, Index count, std::optional<Index> allowed) const {
+  type(name, tensor, int64);
+  for_each_index(tensor, [&](Index index) {
+    if ((index >= 0 && index < count) || index == allowed) return;
+    throw std::out_of_range(operation_ + (": " + std::string(name)) + " must hold indices in [0, " +
+                            std::to_string(count) + ")" + (allowed ? " or " + std::to_string(*allowed) : "") +
+                            ", but holds " + std::to_string(index));
+  });
+}
+
+std::uint64_t Check::seed(const Tensor& tensor) const {
+  shape("seed", tensor, {}, int64);
+  return *static_cast<const std::uint64_t*>(tensor.data);
+}
+
+}  // namespace imbrex::ops

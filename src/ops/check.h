@@ -1,0 +1,43 @@
+// Argument checks whose messages name the operator, the argument and what was expected.
+#pragma once
+
+#include <string>
+
+#include "imbrex/ops.h"
+
+namespace imbrex::ops {
+
+std::string describe(const Dims& sizes);
+
+// The shape that both broadcast to, if there is one.
+std::optional<Dims> broadcast(const Dims& a, const Dims& b);
+
+class Check {
+ public:
+  explicit Check(const char* operation) : operation_(operation) {}
+
+  [[noreturn]] void fail(const std::string& message) const;
+
+  void type(const char* name, const Tensor& tensor, DType expected = float32) const;
+
+  // These also check the type.
+  void shape(const char* name, const Tensor& tensor, const Dims& expected, DType type = float32) const;
+  void shape(const char* name, const Optional& tensor, const Dims& expected) const;
+  void least_rank(const char* name, const Tensor& tensor, int rank) const;
+  void broadcasts(const char* name, const Tensor& tensor, const Dims& to, DType type = float32) const;
+
+  void probability(const char* name, double value) const;
+
+  // Returns the axis counted from the front.
+  int axis(const Tensor& tensor, int axis) const;
+
+  // Every element is in [0, count), or is `allowed`.
+  void indices(const char* name, const Tensor& tensor, Index count, std::optional<Index> allowed = {}) const;
+
+  std::uint64_t seed(const Tensor& tensor) const;
+
+ private:
+  const char* operation_;
+};
+
+}  // namespace imbrex::ops

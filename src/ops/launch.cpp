@@ -1,0 +1,112 @@
+#include "ops/launch.h"
+
+#include <algorithm>
+
+namespace imbrex::ops {
+namespace {
+
+using tile::column_axis;
+using tile::Role;
+using tile::row_axis;
+
+// If an operand is adjacent along some other axis than the last, tiles should span that axis too.
+void choose_row_axis(tile::Work& work, int operands) {
+  for (int i = 0; i < operands; ++i) {
+    const Index* strides = work.operands[i].strides;
+    const auto axis = std::find(strides, strides + row_axis, 1) - strides;
+    if (axis == row_axis || work.operands[i].data == nullptr || strides[column_axis] <= 1) continue;
+    std::swap(work.shape.sizes[axis], work.shape.sizes[row_axis]);
+    for (int j = 0; j < operands; ++j) std::swap(work.operands[j].strides[axis], work.operands[j].strides[row_axis]);
+    return;
+  }
+}
+
+bool is_written(Role role) { return role == Role::out || role == Role::per_row_out || role == Role::column_sum; }
+
+// A view whose rows are `columns` adjacent elements.
+tile::View dense_rows(const Context& context, Staging& staging, const Tensor& tensor, Index columns, bool written) {
+  if (has_dense_rows(tensor) && tensor.rank() > 0 && tensor.sizes[-1] == columns) return view_of(tensor);
+  if (written) return view_of(staging.stand_in(tensor, tensor.sizes));
+  const Tensor dense = staging.empty(tensor.sizes.without_last(std::min(tensor.rank(), 1)) + Dims{columns});
+  copy(context, tensor, dense);
+  return view_of(dense);
+}
+
+}  // namespace
+
+void map(const Context& context, const Kernel<tile::Work>& kernel, Operands operands) {
+  tile::Work work{shape_of(std::prev(operands.end())->value().sizes), {}};
+  if (work.shape.elements() == 0) return;
+  int count = 0;
+  for (const Optional& operand : operands) work.operands[count++] = view_of(operand);
+  simplify(work, count, count - 1, max_rank);
+  choose_row_axis(work, count);
+  kernel(context, work);
+}
+
+void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& sizes, Operands operands) {
+  tile::Work work{shape_of(sizes), {}};
+  Staging staging(context);
+  int count = 0;
+  for (const Optional& operand : operands) {
+    const Role role = kernel.role(count);
+    tile::View& view = work.operands[count++];
+    if (!operand) continue;
+    if (sizes.product() == 0) {
+      if (is_written(role)) fill(context, *operand, 0);
+    } else if (role == Role::per_row || role == Role::per_row_out) {
+      view = view_of(operand->unsqueezed(operand->rank()));
+    } else {
+      view = dense_rows(context, staging, *operand, sizes[-1], is_written(role));
+    }
+  }
+  if (sizes.product() == 0) return;
+  // A sum for each matrix needs its rows to stay where they are.
+  bool sums_apart = false;
+  for (int i = 0; i < count; ++i) {
+    sums_apart |=
+        kernel.role(i) == Role::column_sum && work.operands[i].offset(work.shape, work.shape.batch() - 1) != 0;
+  }
+  simplify(work, count, 0, sums_apart ? row_axis : column_axis);
+  kernel(context, work);
+  staging.finish();
+}
+
+void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWork>& epilogue, Operands operands) {
+  const Tensor& c = product.c;
+  if (c.elements() == 0) {
+    if (product.a_row_sums) sum(context, product.a, product.a_row_sums->unsqueezed(1));
+    return;
+  }
+  Staging staging(context);
+  // C^T = B^T A^T, so an output that lies by columns needs no copy.
+  const bool flips = operands.size() == 0 && !has_dense_rows(c) && has_dense_rows(c.transposed());
+  Tensor result = flips ? c.transposed() : c;
+  if (!has_dense_rows(result)) {
+    result = staging.stand_in(c, c.sizes);
+    if (product.accumulate) copy(context, c, result);
+  }
+
+  tile::GemmWork work;
+  work.result.shape = shape_of(result.sizes);
+  work.depth = product.a.sizes[-1];
+  work.a = view_of(flips ? product.b.transposed() : product.a);
+  work.b = view_of(flips ? product.a.transposed() : product.b);
+  work.accumulate = product.accumulate;
+  work.sums_b = flips;
+  if (work.depth == 0) work.a = work.b = {};
+  if (product.a_row_sums) {
+    work.depth_sums = static_cast<float*>(dense_rows(context, staging, *product.a_row_sums, c.sizes[-2], true).data);
+  }
+  int count = 0;
+  work.result.operands[count++] = view_of(result);
+  for (const Optional& operand : operands) {
+    const Tensor& tensor = operand.value().data == c.data ? result : operand.value();
+    work.result.operands[count] = dense_rows(context, staging, tensor, c.sizes[-1], is_written(epilogue.role(count)));
+    ++count;
+  }
+  epilogue(context, work);
+  staging.finish();
+}
+
+}  // namespace imbrex::ops

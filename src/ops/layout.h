@@ -1,0 +1,70 @@
+// From tensors to the views that schedules take, and copies for when no view will do.
+#pragma once
+
+#include <vector>
+
+#include "imbrex/ops.h"
+#include "imbrex/tile/work.h"
+
+namespace imbrex::ops {
+
+tile::Shape shape_of(const Dims& sizes);
+
+// Axes of size one get a stride of zero, so the view broadcasts. An absent tensor has no data.
+tile::View view_of(const Tensor& tensor);
+tile::View view_of(const Optional& tensor);
+
+// Sorts the axes before `end_axis` as operand `leader` has them in memory, and merges those that
+// every operand steps through as one.
+void simplify(tile::Work& work, int operands, int leader, int end_axis);
+
+// The axes from `first` up to `end` as one, if the strides allow.
+Optional merged(const Tensor& tensor, int first, int end);
+
+inline bool has_dense_rows(const Tensor& tensor) {
+  return tensor.rank() == 0 || tensor.sizes[-1] <= 1 || tensor.strides[-1] == 1;
+}
+
+// Visits the elements of an int64 tensor in order, on the calling thread.
+template <class Visit>
+void for_each_index(const Tensor& tensor, Visit visit) {
+  const tile::Shape shape = shape_of(tensor.sizes);
+  const tile::View view = view_of(tensor);
+  for (Index entry = 0; entry < shape.batch(); ++entry) {
+    const auto matrix = view.matrix<const Index>(shape, entry);
+    for (Index row = 0; row < shape.rows(); ++row) {
+      for (Index column = 0; column < shape.columns(); ++column) visit(*matrix.at(row, column));
+    }
+  }
+}
+
+// Temporary tensors, and stand-ins for tensors whose layout does not suit.
+class Staging {
+ public:
+  explicit Staging(const Context& context) : context_(context), temporaries_(context) {}
+
+  Tensor empty(const Dims& sizes) { return Tensor::dense(temporaries_.take<float>(sizes.product()), sizes); }
+  Tensor filled(const Dims& sizes, float value);
+  Tensor dense_copy(const Tensor& tensor);
+
+  // A dense tensor that `finish` will copy to `out`, or sum into it if `sizes` is larger.
+  Tensor stand_in(const Tensor& out, const Dims& sizes);
+
+  // The axes from `first` up to `end` as one.
+  Tensor merged_input(const Tensor& input, int first, int end);
+  Tensor merged_output(const Tensor& out, int first, int end);
+
+  void finish();
+
+  template <class T>
+  T* take(Index count) {
+    return temporaries_.take<T>(count);
+  }
+
+ private:
+  const Context& context_;
+  Temporaries temporaries_;
+  std::vector<Pair<Tensor>> stand_ins_;
+};
+
+}  // namespace imbrex::ops

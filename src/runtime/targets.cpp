@@ -1,0 +1,77 @@
+// Finds the target modules beside this library, and loads one.
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "imbrex/runtime.h"
+#include "targets/target.h"
+
+namespace imbrex {
+namespace {
+
+std::vector<std::string> targets_of_this_processor() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    names.emplace_back("avx512");
+  }
+  if (avx2) names.emplace_back("avx2");
+#elif defined(__aarch64__)
+  names.emplace_back("neon");
+#endif
+  names.emplace_back("generic");
+  return names;
+}
+
+std::string module_path(const std::string& name) {
+  Dl_info library{};
+  const std::string own = dladdr(reinterpret_cast<void*>(&module_path), &library) != 0 ? library.dli_fname : "";
+  return own.substr(0, own.rfind('/') + 1) + "imbrex-" + name + ".so";
+}
+
+struct Loaded {
+  std::string name;
+  const Target* target;
+};
+
+Loaded load() {
+  const std::vector<std::string> names = available_targets();
+  if (names.empty())
+    throw std::runtime_error("imbrex is not completely installed: " + module_path("generic") + " is missing");
+  const char* asked = std::getenv("IMBREX_TARGET");  // NOLINT(concurrency-mt-unsafe): nothing here sets it
+  const std::string name = asked != nullptr && *asked != '\0' ? asked : names.front();
+  if (std::find(names.begin(), names.end(), name) == names.end()) {
+    std::string list;
+    for (const std::string& other : names) list += (list.empty() ? "" : ", ") + other;
+    throw std::runtime_error("IMBREX_TARGET is '" + name + "', but the targets that can run here are: " + list);
+  }
+  void* module = dlopen(module_path(name).c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = module != nullptr ? dlsym(module, "imbrex_target") : nullptr;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the message is per thread
+  if (entry == nullptr) throw std::runtime_error("imbrex cannot load its target '" + name + "': " + dlerror());
+  return {name, reinterpret_cast<decltype(&imbrex_target)>(entry)()};
+}
+
+const Loaded& loaded() {
+  static const Loaded chosen = load();
+  return chosen;
+}
+
+}  // namespace
+
+std::vector<std::string> available_targets() {
+  std::vector<std::string> names = targets_of_this_processor();
+  const auto missing = [](const std::string& name) { return access(module_path(name).c_str(), R_OK) != 0; };
+  names.erase(std::remove_if(names.begin(), names.end(), missing), names.end());
+  return names;
+}
+
+std::string target_name() { return loaded().name; }
+
+const Target& current_target() { return *loaded().target; }
+
+}  // namespace imbrex

@@ -1,0 +1,8 @@
+// Compiled once for each instruction set.
+#include "imbrex/tile/cpu/schedules.h"
+#include "targets/target.h"
+
+const imbrex::Target* imbrex_target() {
+  static constexpr imbrex::Target target{imbrex::tile::cpu::Schedules{}};
+  return &target;
+}
