@@ -1,0 +1,133 @@
+// imbrex._native: tensors in, one call to an operator, on PyTorch's threads and without the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "imbrex/ops.h"
+#include "imbrex/runtime.h"
+#include "tensor_caster.h"
+
+namespace nb = nanobind;
+
+namespace imbrex::binding {
+namespace {
+
+// From PyTorch's stable C interface. Python passes their addresses, so nothing links against PyTorch.
+std::int32_t (*torch_parallel_for)(Index begin, Index end, Index grain, Threads::Task task, void* state) = nullptr;
+std::int32_t (*torch_get_num_threads)(std::uint32_t* count) = nullptr;
+
+thread_local HostWorkspace workspace;
+
+void connect(nb::handle tensor_type, std::uintptr_t parallel_for, std::uintptr_t get_num_threads) {
+  use_tensor_type(tensor_type);
+  // NOLINTBEGIN(performance-no-int-to-ptr)
+  torch_parallel_for = reinterpret_cast<decltype(torch_parallel_for)>(parallel_for);
+  torch_get_num_threads = reinterpret_cast<decltype(torch_get_num_threads)>(get_num_threads);
+  // NOLINTEND(performance-no-int-to-ptr)
+}
+
+Context torch_context() {
+  std::uint32_t threads = 1;
+  torch_get_num_threads(&threads);
+  const auto run = [](Index workers, Threads::Task task, void* state) {
+    if (torch_parallel_for(0, workers, 1, task, state) != 0)
+      throw std::runtime_error("PyTorch could not start its threads");
+  };
+  return {&workspace, {static_cast<int>(threads), run}};
+}
+
+template <class>
+auto any_argument() {
+  return nb::arg().none();
+}
+
+template <class... Arguments>
+void define(nb::module_& module, const char* name, void (*operation)(const Context&, Arguments...)) {
+  const auto call = [operation](Arguments... arguments) { operation(torch_context(), arguments...); };
+  module.def(name, call, any_argument<Arguments>()..., nb::call_guard<nb::gil_scoped_release>());
+}
+
+// A struct that Python builds from its members, in order.
+template <class Struct, class... Members>
+void define_struct(nb::module_& module, const char* name) {
+  const auto init = [](Struct* self, Members... members) { new (self) Struct{members...}; };
+  nb::class_<Struct>(module, name).def("__init__", init, any_argument<Members>()...);
+}
+
+void layer_norm(const Context& context, const Tensor& input, const std::vector<Index>& shape,
+                const ops::Optional& weight, const ops::Optional& bias, float epsilon, const Tensor& out,
+                const Tensor& mean, const Tensor& rstd) {
+  ops::layer_norm(context, input, {shape.data(), shape.data() + shape.size()}, weight, bias, epsilon, out, mean, rstd);
+}
+
+// One call for a whole group of parameters, whose step counts it advances.
+void adamw(const Context& context, const ops::AdamWOptions& options, const std::vector<Tensor>& parameters,
+           const std::vector<Tensor>& gradients, const std::vector<Tensor>& means, const std::vector<Tensor>& squares,
+           const std::vector<Tensor>& largest_squares, const std::vector<Tensor>& steps) {
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!(steps.at(i).dtype == float32) || steps[i].elements() != 1)
+      throw ArgumentError("adamw: step must be one float32");
+    float& step = *static_cast<float*>(steps[i].data);
+    const ops::Optional largest = largest_squares.empty() ? ops::Optional() : largest_squares.at(i);
+    ops::adamw(context, options, parameters[i], gradients.at(i), {means.at(i), squares.at(i), largest, step + 1.0});
+    step += 1;
+  }
+}
+
+void define_runtime(nb::module_& module) {
+  module.def("connect", connect);
+  module.def("target", target_name);
+  module.def("available_targets", available_targets);
+  module.def("release_workspace", [] { workspace.release(); });
+  module.def("advise_huge_pages", [](std::uintptr_t address, std::size_t bytes) {
+    advise_huge_pages(reinterpret_cast<void*>(address), bytes);  // NOLINT(performance-no-int-to-ptr)
+  });
+}
+
+void define_types(nb::module_& module) {
+  using ops::Optional;
+  nb::enum_<ops::Activation>(module, "Activation")
+      .value("gelu", ops::Activation::gelu)
+      .value("gelu_tanh", ops::Activation::gelu_tanh);
+  nb::enum_<ops::Reduction>(module, "Reduction")
+      .value("none", ops::Reduction::none)
+      .value("mean", ops::Reduction::mean)
+      .value("sum", ops::Reduction::sum);
+  define_struct<ops::CrossEntropy, Tensor, Tensor, Optional, Index, float, ops::Reduction>(module, "CrossEntropy");
+  define_struct<ops::Attention, Tensor, Tensor, Tensor, Optional, float, bool, bool, double, Optional>(module,
+                                                                                                       "Attention");
+  define_struct<ops::AttentionGradients, Tensor, Tensor, Tensor, Optional>(module, "AttentionGradients");
+  define_struct<ops::AdamWOptions, double, double, double, double, double, bool>(module, "AdamWOptions");
+}
+
+void define_operators(nb::module_& module) {
+  define(module, "copy", ops::copy);
+  define(module, "add", ops::add);
+  define(module, "mul", ops::mul);
+  define(module, "sum", ops::sum);
+  define(module, "activate", ops::activate);
+  define(module, "activate_backward", ops::activate_backward);
+  define(module, "dropout", ops::dropout);
+  define(module, "matmul", ops::matmul);
+  define(module, "linear", ops::linear);
+  define(module, "linear_backward", ops::linear_backward);
+  define(module, "layer_norm", layer_norm);
+  define(module, "layer_norm_backward", ops::layer_norm_backward);
+  define(module, "softmax", ops::softmax);
+  define(module, "softmax_backward", ops::softmax_backward);
+  define(module, "cross_entropy", ops::cross_entropy);
+  define(module, "cross_entropy_backward", ops::cross_entropy_backward);
+  define(module, "attention", ops::attention);
+  define(module, "attention_backward", ops::attention_backward);
+  define(module, "adamw", adamw);
+}
+
+}  // namespace
+}  // namespace imbrex::binding
+
+NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  imbrex::binding::define_runtime(module);
+  imbrex::binding::define_types(module);
+  imbrex::binding::define_operators(module);
+}

@@ -1,0 +1,56 @@
+// Lets bound functions take tensors, through DLPack's C exchange interface. It lends a description of
+// a tensor for the length of a call, with no capsule to make and no call into Python.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include "imbrex/tensor.h"
+
+namespace imbrex::binding {
+
+// The layout of DLPackExchangeAPI, major version 1.
+struct Exchange {
+  std::uint32_t major, minor;
+  const Exchange* older;
+  void* unused[3];
+  int (*describe)(void* object, nanobind::dlpack::dltensor* out);
+};
+
+inline const Exchange* exchange = nullptr;
+inline PyTypeObject* tensor_type = nullptr;
+
+inline void use_tensor_type(nanobind::handle type) {
+  const auto* table = static_cast<const Exchange*>(
+      PyCapsule_GetPointer(nanobind::object(type.attr("__dlpack_c_exchange_api__")).ptr(), "dlpack_exchange_api"));
+  if (table == nullptr) throw nanobind::python_error();
+  while (table != nullptr && table->major != 1) table = table->older;
+  if (table == nullptr || table->describe == nullptr)
+    throw std::runtime_error("imbrex needs version 1 of DLPack's exchange interface");
+  exchange = table;
+  tensor_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
+}
+
+}  // namespace imbrex::binding
+
+template <>
+struct nanobind::detail::type_caster<imbrex::Tensor> {
+  NB_TYPE_CASTER(imbrex::Tensor, const_name("torch.Tensor"))
+
+  template <class Flags>
+  bool from_python(handle object, Flags /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    using imbrex::binding::exchange;
+    if (exchange == nullptr || PyObject_TypeCheck(object.ptr(), imbrex::binding::tensor_type) == 0) return false;
+    dlpack::dltensor tensor;
+    if (exchange->describe(object.ptr(), &tensor) != 0) {
+      PyErr_Clear();
+      return false;
+    }
+    if (tensor.device.device_type != device::cpu::value || tensor.ndim > imbrex::max_rank) return false;
+    value = {tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset,
+             {static_cast<imbrex::DType::Kind>(tensor.dtype.code), tensor.dtype.bits},
+             {tensor.shape, tensor.shape + tensor.ndim},
+             {tensor.strides, tensor.strides + tensor.ndim}};
+    return value.data != nullptr || value.elements() == 0;  // a tensor's storage can be freed under it
+  }
+};

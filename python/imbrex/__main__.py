@@ -1,0 +1,5 @@
+import sys
+
+from imbrex._command import main
+
+sys.exit(main())

@@ -1,0 +1,43 @@
+"""Decides whether a call can run on an imbrex kernel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from imbrex._operator import is_transforming
+
+MAX_DIMENSIONS = 7  # the library's 8, less one for splitting an axis
+
+_ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
+
+
+def obstacle(input: Any, *others: Any, autocasts: bool = False) -> str:
+    """Why stock PyTorch has to take a call with these tensors, or "" if nothing is in the way.
+
+    `others` may be None. Their types are left for the kernel to check, which names a wrong one.
+    """
+    if input is None:
+        return "the input is not a tensor"
+    for tensor in (input, *others):
+        if tensor is None:
+            continue
+        if type(tensor) not in _ORDINARY:
+            return f"no kernel for a {type(tensor).__name__}"
+        if not tensor.is_cpu:
+            return f"no kernel for the device {tensor.device.type}"
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return "no kernel for sparse or nested tensors"
+        if tensor.dim() > MAX_DIMENSIONS:
+            return f"no kernel for more than {MAX_DIMENSIONS} dimensions"
+    if input.dtype != torch.float32:
+        return f"no kernel for {input.dtype}"
+    if autocasts and torch.is_autocast_enabled("cpu"):
+        return "autocast is on"
+    if is_transforming():
+        return "a torch.func transform or forward-mode differentiation is active"
+    if torch.jit.is_tracing():
+        return "torch.jit is tracing"
+    return ""

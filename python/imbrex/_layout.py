@@ -1,0 +1,50 @@
+"""Shapes and strides of results, by stock PyTorch's rules, so that a later `view` works as it would there."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+def broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+    """Sizes that do not fit are left for the operator to refuse, by name."""
+    if len(a) < len(b):
+        a, b = b, a
+    extra = len(a) - len(b)
+    return (*a[:extra], *(y if x == 1 else x for x, y in zip(a[extra:], b, strict=True)))
+
+
+def strides_like(shape: Sequence[int], *models: Tensor, dense_rows: bool = False) -> list[int] | None:
+    """Gapless strides with the axes in the order that `models` have them in memory, or None for row-major.
+
+    The first model that orders two axes decides. With `dense_rows`, the last axis stays innermost.
+    """
+    if all(model.is_contiguous() for model in models):
+        return None
+    rank = len(shape)
+    steps = [
+        [0] * (rank - model.dim()) + [0 if n == 1 else s for n, s in zip(model.shape, model.stride(), strict=True)]
+        for model in models
+    ]
+
+    def order_of(inner: int, outer: int) -> bool | None:
+        for step in steps:
+            if step[inner] != 0 and step[outer] != 0 and step[inner] != step[outer]:
+                return bool(step[inner] < step[outer])
+        return None
+
+    inner_first = list(range(rank - 1, -1, -1))
+    for start in range(1, rank):
+        moving = start
+        for place in range(start - 1, 0 if dense_rows else -1, -1):
+            in_order = order_of(inner_first[place], inner_first[moving])
+            if in_order:
+                break
+            if in_order is not None:
+                inner_first[place], inner_first[moving] = inner_first[moving], inner_first[place]
+                moving = place
+
+    strides, stride = [0] * rank, 1
+    for axis in inner_first:
+        strides[axis] = stride
+        stride = stride * shape[axis]
+    return strides

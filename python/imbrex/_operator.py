@@ -1,0 +1,183 @@
+"""Makes a torch.library operator, with its shape-only version and its gradient, out of one function."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from imbrex import _pool, _profile
+from imbrex._layout import strides_like
+
+_library = torch.library.Library("imbrex", "DEF")
+
+
+class Run:
+    """What an operator's function allocates and launches with."""
+
+    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
+        return _pool.empty(shape, strides)
+
+    def empty_like(self, model: Tensor, dense_rows: bool = False) -> Tensor:
+        return self.empty(model.shape, strides_like(model.shape, model, dense_rows=dense_rows))
+
+    def __call__(self, kernel: Callable[..., Any], *args: Any) -> Any:
+        return kernel(*args)
+
+
+class _ShapesOnly(Run):
+    def __init__(self, model: Tensor) -> None:
+        self._device = model.device
+
+    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
+        if strides is None:
+            return torch.empty(shape, dtype=torch.float32, device=self._device)
+        return torch.empty_strided(shape, strides, dtype=torch.float32, device=self._device)
+
+    def __call__(self, kernel: Callable[..., Any], *args: Any) -> None:
+        pass
+
+
+_REAL = Run()
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _bytes_in(values: Any) -> int:
+    if isinstance(values, Tensor):
+        return values.nbytes
+    return sum(map(_bytes_in, values)) if isinstance(values, tuple | list) else 0
+
+
+class Operator:
+    """`function(run, *args)` allocates the outputs and launches the kernel, both through `run`."""
+
+    def __init__(
+        self,
+        schema: str,
+        function: Callable[..., Any],
+        counts_as: str | Callable[..., Sequence[str]],
+        flops: Callable[..., int] | None,
+        stock: Callable[..., Any] | None,
+    ) -> None:
+        self.name = schema.partition("(")[0]
+        self._function, self._flops, self._stock = function, flops, stock
+        self._names = (lambda *args: (counts_as,)) if isinstance(counts_as, str) else counts_as
+        self._differentiable: type[torch.autograd.Function] | None = None
+        _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+        _library.impl(self.name, self._run, "CPU")
+        _library.impl(self.name, self._with_autograd, "Autograd")
+        torch.library.register_fake(f"imbrex::{self.name}", self._run_shapes_only, lib=_library)
+        self.op = getattr(torch.ops.imbrex, self.name).default
+
+    def __call__(self, *args: Any) -> Any:
+        # Dynamo wants the operator itself. Otherwise this saves a trip through the dispatcher.
+        return self.op(*args) if torch.compiler.is_dynamo_compiling() else self._with_autograd(*args)
+
+    def gradient(self, save: Callable[..., None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Decorates `backward(ctx, dout)`, for which `save(ctx, outputs, *args)` keeps what it needs.
+
+        Only the first output is differentiable. Any others are what the backward pass needs.
+        """
+
+        def forward(ctx: Any, *args: Any) -> Any:
+            outputs = self.constant(*args)
+            save(ctx, outputs, *args)
+            if isinstance(outputs, tuple):
+                ctx.set_materialize_grads(False)
+                ctx.mark_non_differentiable(*outputs[1:])
+            return outputs
+
+        def register(backward: Callable[..., Any]) -> Callable[..., Any]:
+            def of_first_output(ctx: Any, dout: Tensor | None, *_: None) -> Any:
+                return (None,) * len(ctx.needs_input_grad) if dout is None else backward(ctx, dout)
+
+            members = {"forward": staticmethod(forward), "backward": staticmethod(of_first_output)}
+            name = "Imbrex" + self.name.title().replace("_", "")
+            self._differentiable = type(name, (torch.autograd.Function,), members)
+            return backward
+
+        return register
+
+    def _with_autograd(self, *args: Any) -> Any:
+        if self._stock is not None and (is_transforming() or _is_batched(args[0])):
+            return self._through_stock("a transform is active", args)
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
+            return self.constant(*args)
+        if self._differentiable is not None:
+            return self._differentiable.apply(*args)
+        return self._through_stock("a second derivative is wanted", args)
+
+    def _through_stock(self, reason: str, args: tuple[Any, ...]) -> Any:
+        if self._stock is None:
+            raise RuntimeError(f"imbrex::{self.name} has no derivative")
+        _profile.record_fallback(self._names(*args)[0], reason)
+        return self._stock(*args)
+
+    def constant(self, *args: Any) -> Any:
+        """The result, which autograd knows nothing of."""
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op(*args)
+
+    def _run(self, *args: Any) -> Any:
+        if not _profile.active:
+            return self._function(_REAL, *args)
+        start = time.perf_counter()
+        outputs = self._function(_REAL, *args)
+        seconds = time.perf_counter() - start
+        flops = self._flops(outputs, *args) if self._flops else 0
+        _profile.record_kernel(self._names(*args), seconds, flops, _bytes_in((args, outputs)))
+        return outputs
+
+    def _run_shapes_only(self, *args: Any) -> Any:
+        return self._function(_ShapesOnly(args[0][0] if isinstance(args[0], list) else args[0]), *args)
+
+
+def _is_batched(gradient: Tensor) -> bool:
+    """As `torch.autograd.grad(is_grads_batched=True)` makes them."""
+    return bool(torch._C._functorch.is_legacy_batchedtensor(gradient))
+
+
+def operator(
+    schema: str,
+    counts_as: str | Callable[..., Sequence[str]],
+    *,
+    flops: Callable[..., int] | None = None,
+    stock: Callable[..., Any] | None = None,
+) -> Callable[[Callable[..., Any]], Operator]:
+    """Registers the decorated function as `torch.ops.imbrex.NAME`.
+
+    counts_as: its name in a profile, or a function of the arguments that gives the names of all it fuses.
+    flops: a function of the outputs and the arguments. Without it, a profile shows bytes per second.
+    stock: the same in differentiable stock calls, for every operator that a backward pass calls. Second
+        derivatives and transforms go through it.
+    """
+    return lambda function: Operator(schema, function, counts_as, flops, stock)
+
+
+def stock_gradients(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor | None], dout: Tensor
+) -> tuple[Tensor | None, ...]:
+    """The gradients of `function(*inputs)`, as a differentiable function of the inputs and of `dout`."""
+    present = [index for index, tensor in enumerate(inputs) if tensor is not None]
+
+    def of_present(*tensors: Tensor) -> Tensor:
+        given = dict(zip(present, tensors, strict=True))
+        return function(*map(given.get, range(len(inputs))))
+
+    if torch._C._are_functorch_transforms_active():
+        gradients = torch.func.vjp(of_present, *(inputs[index] for index in present))[1](dout)
+    else:
+        differentiable = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Aliases, so that an input that is passed twice gets each of its gradients once.
+            aliases = [
+                t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in inputs if t is not None
+            ]
+            gradients = torch.autograd.grad(of_present(*aliases), aliases, dout, create_graph=differentiable)
+    return tuple(map(dict(zip(present, gradients, strict=True)).get, range(len(inputs))))

@@ -1,0 +1,1 @@
+"""The operators of `torch.ops.imbrex`, each with its gradient. They take float32 CPU tensors."""

@@ -1,0 +1,17 @@
+"""The fused AdamW update."""
+
+from typing import Any
+
+from imbrex._operator import Run, operator
+from imbrex._runtime import native
+
+
+@operator(
+    "adamw_(Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] exp_avgs, Tensor(c!)[] exp_avg_sqs,"
+    " Tensor(d!)[] max_exp_avg_sqs, Tensor(e!)[] steps,"
+    " float lr, float beta1, float beta2, float eps, float weight_decay, bool maximize) -> ()",
+    "adamw",
+)
+def adamw_(run: Run, *args: Any) -> None:
+    """`max_exp_avg_sqs` is empty, except for AMSGrad."""
+    run(lambda: native.adamw(native.AdamWOptions(*args[6:]), *args[:6]))

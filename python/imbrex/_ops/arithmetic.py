@@ -1,0 +1,105 @@
+"""Broadcasting add and mul, sums, and the transposing copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imbrex._layout import broadcast, strides_like
+from imbrex._operator import Run, operator
+from imbrex._runtime import native
+
+
+@operator("contiguous(Tensor input) -> Tensor", "copy")
+def contiguous(run: Run, input: Tensor) -> Tensor:
+    out = run.empty(input.shape)
+    run(native.copy, input, out)
+    return out
+
+
+@contiguous.gradient(save=lambda *_: None)
+def _(ctx: Any, dout: Tensor) -> Tensor:
+    return dout
+
+
+def _stock_sum(input: Tensor, axes: list[int], keepdim: bool) -> Tensor:
+    return input.sum(axes, keepdim) if axes else input.clone()
+
+
+@operator("sum(Tensor input, int[] axes, bool keepdim) -> Tensor", "sum", stock=_stock_sum)
+def sum_over(run: Run, input: Tensor, axes: list[int], keepdim: bool) -> Tensor:
+    """`axes` count from the front."""
+    kept_shape = [1 if axis in axes else size for axis, size in enumerate(input.shape)]
+    out = run.empty(kept_shape if keepdim else [size for axis, size in enumerate(input.shape) if axis not in axes])
+    run(native.sum, input, out.view(kept_shape))
+    return out
+
+
+def _save_sum(ctx: Any, out: Tensor, input: Tensor, axes: list[int], keepdim: bool) -> None:
+    ctx.shape, ctx.dropped_axes = input.shape, [] if keepdim else sorted(axes)
+
+
+@sum_over.gradient(_save_sum)
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
+    for axis in ctx.dropped_axes:
+        dout = dout.unsqueeze(axis)
+    return dout.expand(ctx.shape), None, None
+
+
+def sum_to(gradient: Tensor, shape: Sequence[int]) -> Tensor:
+    """The gradient of an operand that was broadcast from `shape`."""
+    if gradient.shape == shape:
+        return gradient
+    extra = gradient.dim() - len(shape)
+    axes = [axis for axis in range(gradient.dim()) if axis < extra or shape[axis - extra] == 1]
+    return sum_over(gradient, axes, True).view(shape)  # type: ignore[no-any-return]
+
+
+def scalar(value: float) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device="cpu")
+
+
+def _empty_result(run: Run, input: Tensor, other: Tensor) -> Tensor:
+    shape = broadcast(input.shape, other.shape)
+    return run.empty(shape, strides_like(shape, input, other))
+
+
+@operator("mul(Tensor input, Tensor other) -> Tensor", "mul", stock=torch.mul)
+def mul(run: Run, input: Tensor, other: Tensor) -> Tensor:
+    out = _empty_result(run, input, other)
+    run(native.mul, input, other, out)
+    return out
+
+
+def save_factors(ctx: Any, out: Tensor, input: Tensor, other: Tensor) -> None:
+    """Each factor of a product is needed only for the other's gradient."""
+    ctx.shapes = input.shape, other.shape
+    ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, other if ctx.needs_input_grad[0] else None)
+
+
+@mul.gradient(save_factors)
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    input, other = ctx.saved_tensors
+    return (
+        None if other is None else sum_to(mul(dout, other), ctx.shapes[0]),
+        None if input is None else sum_to(mul(dout, input), ctx.shapes[1]),
+    )
+
+
+@operator("add(Tensor input, Tensor other, float alpha) -> Tensor", "add")
+def add(run: Run, input: Tensor, other: Tensor, alpha: float) -> Tensor:
+    out = _empty_result(run, input, other)
+    run(native.add, input, other, alpha, out)
+    return out
+
+
+def _save_add(ctx: Any, out: Tensor, input: Tensor, other: Tensor, alpha: float) -> None:
+    ctx.shapes, ctx.alpha = (input.shape, other.shape), alpha
+
+
+@add.gradient(_save_add)
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    dinput = sum_to(dout, ctx.shapes[0]) if ctx.needs_input_grad[0] else None
+    dother = sum_to(dout, ctx.shapes[1]) if ctx.needs_input_grad[1] else None
+    return dinput, dother if dother is None or ctx.alpha == 1 else mul(dother, scalar(ctx.alpha)), None

@@ -1,0 +1,115 @@
+"""Attention that never stores the scores."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from imbrex._layout import broadcast, strides_like
+from imbrex._operator import Run, operator, stock_gradients
+from imbrex._runtime import native
+
+NAME = "scaled_dot_product_attention"
+_PROBLEM = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed,"
+    " float scale, bool causal, bool grouped, float dropout"
+)
+
+
+class _Problem(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    seed: Tensor | None
+    scale: float
+    causal: bool
+    grouped: bool
+    dropout: float
+
+    def heads(self) -> tuple[int, ...]:
+        heads = tuple(self.query.shape[:-2])
+        for other in self.key, self.value:
+            heads = broadcast(heads, (*other.shape[:-3], 1) if self.grouped else other.shape[:-2])
+        return heads
+
+    def flops(self) -> int:
+        queries, keys = self.query.shape[-2], self.key.shape[-2]
+        seen = min(queries, keys)
+        pairs = seen * (seen + 1) // 2 + (queries - seen) * keys if self.causal else queries * keys
+        return 2 * math.prod(self.heads()) * pairs * (self.query.shape[-1] + self.value.shape[-1])
+
+    def for_native(self) -> Any:
+        return native.Attention(*self[:4], *self[5:], self.seed)
+
+
+@operator(f"attention({_PROBLEM}) -> (Tensor, Tensor)", NAME, flops=lambda _, *args: _Problem(*args).flops())
+def attention(run: Run, *args: Any) -> tuple[Tensor, Tensor]:
+    """The result lies as the query does, which makes joining the heads free. Also returns the softmax's statistics."""
+    problem = _Problem(*args)
+    heads, queries = problem.heads(), problem.query.shape[-2:-1]
+    shape = (*heads, *queries, *problem.value.shape[-1:])
+    strides = strides_like(shape, problem.query, dense_rows=True) if len(shape) == problem.query.dim() else None
+    outputs = run.empty(shape, strides), run.empty((*heads, 2, *queries))
+    run(lambda: native.attention(problem.for_native(), *outputs))
+    return outputs
+
+
+def _dropout_factors(problem: _Problem) -> Tensor:
+    """Equal scores and an identity for the values bring the kernel's own mask into the open."""
+    queries, keys = problem.query.shape[-2], problem.key.shape[-2]
+    query = torch.zeros(*problem.heads(), queries, 1, dtype=torch.float32, device="cpu")
+    key, value = query.new_zeros(keys, 1), torch.eye(keys, dtype=torch.float32, device="cpu")
+    weights: Tensor = attention.constant(query, key, value, None, problem.seed, 1.0, False, False, problem.dropout)[0]
+    return weights * keys
+
+
+def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *args: Any) -> Any:
+    problem = _Problem(*args)
+
+    def forward(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        if problem.grouped:
+            key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+        scores = query @ key.mT * problem.scale
+        if (mask := bias if mask_wanted else problem.mask) is not None:
+            scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+        if problem.causal:
+            scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+        blind = scores.isneginf().all(-1, keepdim=True)
+        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        return (weights * _dropout_factors(problem) if problem.dropout else weights) @ value
+
+    return stock_gradients(forward, [*problem[:3], problem.mask if mask_wanted else None], dout)
+
+
+@operator(
+    f"attention_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {_PROBLEM})"
+    " -> (Tensor, Tensor, Tensor, Tensor?)",
+    NAME,
+    flops=lambda _, *args: 2 * _Problem(*args[4:]).flops(),
+    stock=_stock_backward,
+)
+def attention_backward(
+    run: Run, dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *args: Any
+) -> tuple[Tensor | None, ...]:
+    problem = _Problem(*args)
+    dmask = run.empty(problem.mask.shape) if mask_wanted and problem.mask is not None else None
+    gradients = (*(run.empty_like(tensor, dense_rows=True) for tensor in problem[:3]), dmask)
+    run(
+        lambda: native.attention_backward(
+            problem.for_native(), out, statistics, dout, native.AttentionGradients(*gradients)
+        )
+    )
+    return gradients
+
+
+def _save(ctx: Any, outputs: tuple[Tensor, Tensor], *args: Any) -> None:
+    ctx.options = args[5:]
+    ctx.save_for_backward(*outputs, *args[:5])
+
+
+@attention.gradient(_save)
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    out, statistics, *tensors = ctx.saved_tensors
+    return *attention_backward(dout, out, statistics, ctx.needs_input_grad[3], *tensors, *ctx.options), *[None] * 5

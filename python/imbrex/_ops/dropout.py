@@ -1,0 +1,35 @@
+"""Dropout that stores no mask: the backward pass draws it again from the seed."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imbrex._operator import Run, operator
+from imbrex._runtime import native
+
+
+def draw_seed() -> Tensor:
+    """From PyTorch's generator, so that `manual_seed` and checkpointing govern it."""
+    return torch.randint(2**63 - 1, (), dtype=torch.int64, device="cpu")
+
+
+def _stock(input: Tensor, p: float, seed: Tensor) -> Tensor:
+    return input * dropout.constant(torch.ones(input.shape, dtype=torch.float32, device="cpu"), p, seed)  # type: ignore[no-any-return]
+
+
+@operator("dropout(Tensor input, float p, Tensor seed) -> Tensor", "dropout", stock=_stock)
+def dropout(run: Run, input: Tensor, p: float, seed: Tensor) -> Tensor:
+    out = run.empty_like(input)
+    run(native.dropout, input, p, seed, out)
+    return out
+
+
+def _save(ctx: Any, out: Tensor, input: Tensor, p: float, seed: Tensor) -> None:
+    ctx.p = p
+    ctx.save_for_backward(seed)
+
+
+@dropout.gradient(_save)
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
+    return dropout(dout, ctx.p, *ctx.saved_tensors), None, None

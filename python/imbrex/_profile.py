@@ -1,0 +1,87 @@
+"""Counts and times what ran on imbrex kernels, and what went to stock PyTorch."""
+
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass
+class _Effort:
+    calls: int = 0
+    seconds: float = 0
+    flops: int = 0
+    bytes: int = 0
+
+    def rate(self) -> str:
+        amount, unit = (self.flops, "GFLOP/s") if self.flops else (self.bytes, "GB/s")
+        return f"{amount / max(self.seconds, 1e-9) / 1e9:8.1f} {unit}"
+
+
+class Profile:
+    """`native` and `fallback` count forward calls by operator. Printing it adds times, rates and reasons."""
+
+    def __init__(self) -> None:
+        self.native: Counter[str] = Counter()
+        self.fallback: Counter[str] = Counter()
+        self._efforts: defaultdict[str, _Effort] = defaultdict(_Effort)
+        self._reasons: Counter[tuple[str, str]] = Counter()
+
+    def __str__(self) -> str:
+        width = max(map(len, [*self._efforts, "imbrex kernel"]))
+        lines = [f"{'imbrex kernel':{width}} {'calls':>7} {'ms':>10} {'rate':>8}"]
+        for name, effort in sorted(self._efforts.items(), key=lambda item: -item[1].seconds):
+            lines.append(f"{name:{width}} {effort.calls:7} {effort.seconds * 1e3:10.2f} {effort.rate()}")
+        if self._reasons:
+            lines += ["", "Left to stock PyTorch:"]
+            lines += [f"  {name} x {calls}: {reason}" for (name, reason), calls in self._reasons.most_common()]
+        return "\n".join(lines)
+
+
+active: list[Profile] = []
+_lock = threading.Lock()
+
+
+@contextmanager
+def profile() -> Iterator[Profile]:
+    """Records every imbrex call inside the block, on any thread."""
+    record = Profile()
+    with _lock:
+        active.append(record)
+    try:
+        yield record
+    finally:
+        with _lock:
+            active.remove(record)
+
+
+def _is_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def record_kernel(names: Sequence[str], seconds: float, flops: int, moved_bytes: int) -> None:
+    backward = _is_backward()
+    label = " + ".join(names) + (" (backward)" if backward else "")
+    with _lock:
+        for record in active:
+            if not backward:
+                record.native.update(names)
+            effort = record._efforts[label]
+            effort.calls += 1
+            effort.seconds += seconds
+            effort.flops += flops
+            effort.bytes += moved_bytes
+
+
+def record_fallback(name: str, reason: str) -> None:
+    if torch.compiler.is_dynamo_compiling() or not active:
+        return
+    backward = _is_backward()
+    with _lock:
+        for record in active:
+            if not backward:
+                record.fallback[name] += 1
+            record._reasons[name + (" (backward)" if backward else ""), reason] += 1

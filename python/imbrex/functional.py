@@ -1,0 +1,122 @@
+"""Operators with the signatures of `torch.nn.functional` and `torch`.
+
+A call runs the imbrex kernel at any size. What has no kernel, such as float64, goes to stock PyTorch, and
+`imbrex.profile` counts it as a fallback.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from imbrex import _attempts
+from imbrex._profile import record_fallback
+
+__all__ = [
+    "add",
+    "cross_entropy",
+    "dropout",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "mul",
+    "scaled_dot_product_attention",
+    "softmax",
+    "sum",
+]
+
+
+def _call(attempt: Callable[..., Tensor | str], stock: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
+    result = attempt(*args, **options)
+    if not isinstance(result, str):
+        return result
+    record_fallback(attempt.__name__, result)
+    return stock(*args, **options)
+
+
+def add(input: Tensor, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
+    """`input + alpha * other`, with broadcasting."""
+    return _call(_attempts.add, torch.add, input, other, alpha=alpha, out=out)
+
+
+def mul(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
+    """`input * other`, with broadcasting."""
+    return _call(_attempts.mul, torch.mul, input, other, out=out)
+
+
+def sum(
+    input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    """The sum over `dim`, or over everything."""
+    return _call(_attempts.sum, torch.sum, input, dim, keepdim, dtype=dtype)
+
+
+def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The matrix product, for any strides, with batches that broadcast."""
+    return _call(_attempts.matmul, torch.matmul, input, other, out=out)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`."""
+    return _call(_attempts.linear, F.linear, input, weight, bias)
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalises the last dimensions to a mean of 0 and a variance of 1, then scales and shifts them."""
+    return _call(_attempts.layer_norm, F.layer_norm, input, normalized_shape, weight, bias, eps)
+
+
+def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
+    """`exp(input)`, scaled to sum to 1 along `dim`."""
+    return _call(_attempts.softmax, F.softmax, input, dim, _stacklevel=_stacklevel, dtype=dtype)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """The Gaussian error linear unit, exact or with `approximate="tanh"`."""
+    return _call(_attempts.gelu, F.gelu, input, approximate=approximate)
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Zeroes each element with probability `p`. It follows `torch.manual_seed`, but draws other masks than stock."""
+    return _call(_attempts.dropout, F.dropout, input, p, training, inplace)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Attention, without ever storing the scores. A query whose keys are all masked gives zeros."""
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    attempt = _attempts.scaled_dot_product_attention
+    return _call(attempt, F.scaled_dot_product_attention, *arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """The cross-entropy between logits and class indices."""
+    arguments = input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
+    return _call(_attempts.cross_entropy, F.cross_entropy, *arguments)

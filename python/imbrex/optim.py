@@ -1,0 +1,69 @@
+"""Optimisers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw as stock_adamw
+
+from imbrex._eligibility import obstacle
+from imbrex._ops.adamw import adamw_
+from imbrex._profile import record_fallback
+
+__all__ = ["AdamW"]
+
+
+class AdamW(torch.optim.AdamW):
+    """`torch.optim.AdamW` in one pass over memory. Either loads the other's `state_dict`."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with torch.set_grad_enabled(self.defaults["differentiable"]):
+            for group in self.param_groups:
+                self._step_group(group)
+        return loss
+
+    def _step_group(self, group: dict[str, Any]) -> None:
+        # Parameters, gradients, two or three moments and step counts. Stock makes them, so they are stock's.
+        columns: list[list[Tensor]] = [[] for _ in range(6)]
+        has_complex = self._init_group(group, *columns)
+        reason = self._obstacle(group)
+        reasons = [
+            reason or obstacle(*tensors) or ("" if step.dtype == torch.float32 else "the step count is not float32")
+            for *tensors, step in zip(columns[0], columns[1], columns[2], columns[5], strict=True)
+        ]
+
+        def rows(ours: bool) -> list[list[Tensor]]:
+            return [[t for t, why in zip(column, reasons, strict=False) if ours == (not why)] for column in columns]
+
+        beta1, beta2 = group["betas"]
+        if not all(reasons):
+            tensors = rows(ours=True)
+            numbers = map(float, (group["lr"], beta1, beta2, group["eps"], group["weight_decay"]))
+            adamw_(*tensors, *numbers, group["maximize"])
+            torch.autograd.graph.increment_version(tensors[0])  # so that autograd notices a stale graph
+        if any(reasons):
+            record_fallback("adamw", next(filter(None, reasons)))
+            names = (
+                "lr",
+                "eps",
+                "weight_decay",
+                "amsgrad",
+                "maximize",
+                "foreach",
+                "fused",
+                "capturable",
+                "differentiable",
+            )
+            options = {name: group[name] for name in names}
+            options |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
+            stock_adamw(*rows(ours=False), has_complex=has_complex, beta1=beta1, beta2=beta2, **options)  # type: ignore[misc]
+
+    def _obstacle(self, group: dict[str, Any]) -> str:
+        if group["differentiable"] or group["capturable"]:
+            return "no kernel for a differentiable or capturable step"
+        return "a GradScaler is in use" if getattr(self, "found_inf", None) is not None else ""
