@@ -80,19 +80,15 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   }
   Staging staging(context);
   // C^T = B^T A^T, so an output that lies by columns needs no copy.
-  const bool flips = operands.size() == 0 && !has_dense_rows(c) && has_dense_rows(c.transposed());
-  Tensor result = flips ? c.transposed() : c;
-  if (!has_dense_rows(result)) {
-    result = staging.stand_in(c, c.sizes);
-    if (product.accumulate) copy(context, c, result);
-  }
+  const bool flips = operands.size() == 0 && !product.addend && !has_dense_rows(c) && has_dense_rows(c.transposed());
+  const Tensor result = flips ? c.transposed() : has_dense_rows(c) ? c : staging.stand_in(c, c.sizes);
 
   tile::GemmWork work;
   work.result.shape = shape_of(result.sizes);
   work.depth = product.a.sizes[-1];
   work.a = view_of(flips ? product.b.transposed() : product.a);
   work.b = view_of(flips ? product.a.transposed() : product.b);
-  work.accumulate = product.accumulate;
+  if (product.addend) work.addend = dense_rows(context, staging, *product.addend, c.sizes[-1], false);
   work.sums_b = flips;
   if (work.depth == 0) work.a = work.b = {};
   if (product.a_row_sums) {

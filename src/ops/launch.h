@@ -41,8 +41,8 @@ void map(const Context& context, const Kernel<tile::Work>& kernel, Operands oper
 void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& sizes, Operands operands);
 
 struct Gemm {
-  Tensor a, b, c;  // all matrices, or batches that broadcast to c's
-  bool accumulate = false;
+  Tensor a, b, c;        // all matrices, or batches that broadcast to c's
+  Optional addend = {};  // broadcasts to c, and may be c
   Optional a_row_sums = {};
 };
 

@@ -29,8 +29,7 @@ void linear(const Context& context, const Tensor& input, const Tensor& weight, c
 
   Staging staging(context);
   const int last = input.rank() - 1;
-  const Gemm product{staging.merged_input(input, 0, last), weight.transposed(), staging.merged_output(out, 0, last)};
-  bias ? gemm(context, product, kernels::Add<float>{}, {bias, product.c}) : gemm(context, product);
+  gemm(context, {staging.merged_input(input, 0, last), weight.transposed(), staging.merged_output(out, 0, last), bias});
   staging.finish();
 }
 
@@ -56,7 +55,7 @@ void linear_backward(const Context& context, const Tensor& dout, const Optional&
   const Tensor dy = staging.merged_input(dout, 0, last);
   if (dinput) gemm(context, {dy, *weight, staging.merged_output(*dinput, 0, last)});
   if (dweight) {
-    gemm(context, {dy.transposed(), staging.merged_input(*input, 0, last), *dweight, false, dbias});
+    gemm(context, {dy.transposed(), staging.merged_input(*input, 0, last), *dweight, {}, dbias});
   } else if (dbias) {
     sum(context, dy, *dbias);
   }

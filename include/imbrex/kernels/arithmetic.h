@@ -25,7 +25,6 @@ struct Fill {
   }
 };
 
-// Also the epilogue that adds a bias.
 template <class T>
 struct Add {
   using Operands = List<In<T>, In<T>, Out<T>>;

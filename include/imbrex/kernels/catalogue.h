@@ -22,6 +22,6 @@ using RowsBodies = List<SumRows<T>, SumColumns<T>, LayerNorm<T>, LayerNormBackwa
                         CrossEntropy<T>, CrossEntropyBackward<T>>;
 
 template <class T>
-using Epilogues = List<NoEpilogue, Add<T>>;
+using Epilogues = List<NoEpilogue>;
 
 }  // namespace imbrex::kernels

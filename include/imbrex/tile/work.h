@@ -14,13 +14,13 @@ struct Work {
   View operands[max_operands];
 };
 
-// C = A B, followed by an epilogue: a `map` body whose first operand is the product.
+// C = A B + addend, followed by an epilogue: a `map` body whose first operand is the product.
 struct GemmWork {
   Work result;  // the epilogue's shape and operands; the first is C, whose columns are adjacent
   Index depth = 0;
   View a, b;
-  bool accumulate = false;  // add to what C holds
-  // The sums along the depth of A's rows or of B's columns, taken while they are packed: a bias
+  View addend;  // a bias, or C itself, with adjacent columns; or absent
+                // The sums along the depth of A's rows or of B's columns, taken while they are packed: a bias
   // gradient. Not for batches.
   float* depth_sums = nullptr;
   bool sums_b = false;

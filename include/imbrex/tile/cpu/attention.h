@@ -23,6 +23,7 @@ template <class Body>
   std::fill_n(sums, tile_queries, 0.F);
   const auto rescale = [&](Floats x, Index lane) { return x * load(factors + lane); };
 
+  const Matrix<float> out{mixed, tile_queries, 1};
   bool started = false;
   const Index end = tile.visible_keys();
   for_each_key_block(0, end, [&](Span keys) {
@@ -36,9 +37,9 @@ template <class Body>
     if (started) tile.for_each_vector(mixed, work.value_size, rescale);
     multiply({value.from(keys.first, 0).transposed(),
               {tile.scores(), tile_queries, 1},
-              {mixed, tile_queries, 1},
+              out,
               keys.count,
-              started},
+              started ? out : Matrix<float>{nullptr, 0, 0}},
              work.value_size, tile.lanes(),
              {key.from(keys.end(), 0), std::min(tile_keys, end - keys.end()), work.head_size});
     started = true;

@@ -91,23 +91,24 @@ class AttentionBackwardTask {
   }
 
   void differentiate(const ScoreTile<Body>& tile, Span queries, Span keys, Index next_keys) const {
-    const Matrix<float> weights{tile.scores(), tile_queries, 1}, dscores{dscores_, tile_queries, 1};
+    const Matrix<float> weights{tile.scores(), tile_queries, 1}, dscores{dscores_, tile_queries, 1},
+        dquery{dquery_t_, tile_queries, 1};
     const Matrix<float> dkey = dkey_.from(keys.first, 0), dvalue = dvalue_.from(keys.first, 0);
     const Index head_size = work_.head_size, value_size = work_.value_size;
-    multiply({value_.from(keys.first, 0), {dout_t_, tile_queries, 1}, dscores, value_size, false}, keys.count,
-             tile.lanes(), {dvalue, of_keys_ ? keys.count : 0, value_size});
+    multiply({value_.from(keys.first, 0), {dout_t_, tile_queries, 1}, dscores, value_size}, keys.count, tile.lanes(),
+             {dvalue, of_keys_ ? keys.count : 0, value_size});
     const auto dropout = body_.dropout_of(head_);
     for (Index lane = 0; lane < tile.lanes(); lane += width) {
       Body::differentiate(tile.strip(weights.data, lane), tile.strip(dscores_, lane), load(maxima_ + lane),
                           load(sums_ + lane), load(out_dot_dout_ + lane), dropout, tile.positions(lane));
     }
     if (of_keys_) {
-      multiply({weights, dout_, dvalue, queries.count, true}, keys.count, value_size, {dkey, keys.count, head_size});
-      multiply({dscores, query_, dkey, queries.count, true}, keys.count, head_size);
+      multiply({weights, dout_, dvalue, queries.count, dvalue}, keys.count, value_size, {dkey, keys.count, head_size});
+      multiply({dscores, query_, dkey, queries.count, dkey}, keys.count, head_size);
     }
     if (!of_queries_) return;
-    multiply({key_.from(keys.first, 0).transposed(), dscores, {dquery_t_, tile_queries, 1}, keys.count, true},
-             head_size, tile.lanes(), {key_.from(keys.end(), 0), next_keys, head_size});
+    multiply({key_.from(keys.first, 0).transposed(), dscores, dquery, keys.count, dquery}, head_size, tile.lanes(),
+             {key_.from(keys.end(), 0), next_keys, head_size});
     if (work_.dmask.data != nullptr) {
       unstage(dscores_, tile_queries, keys.count, queries.count,
               matrix(work_.dmask).from(queries.first, keys.first).transposed());

@@ -1,6 +1,11 @@
-// The `gemm` schedule. A task packs a block of B into its own L2, and streams its rows of A past it.
-// Tasks share nothing, so there is no barrier. A is packed only if its rows are not adjacent elements.
+// The `gemm` schedule.
+//
+// A job is a part of C. For each block of the depth, its worker packs a block of B into its own L2 and
+// streams the rows of A past it, a step at a time. A is packed only if its rows are not adjacent elements.
+// Jobs share nothing, so there is no barrier. A worker with no job left joins in the steps of another's.
 #pragma once
+
+#include <thread>
 
 #include "imbrex/tile/cpu/gemm_plan.h"
 #include "imbrex/tile/cpu/map.h"
@@ -16,109 +21,145 @@ class GemmSchedule {
         epilogue_(epilogue),
         work_(work),
         shape_(work.result.shape),
-        plan_(plan_gemm(work, context)) {}
+        plan_(plan_gemm(work, context)),
+        jobs_(shape_.batch() * plan_.jobs_per_matrix()),
+        row_steps_(ceil_div(plan_.most_rows(shape_), step_rows)),
+        job_blocks_(plan_.splits_depth ? 1 : plan_.depth_blocks) {}
 
   void run() {
-    const Index most_columns = ceil_div(ceil_div(shape_.columns(), panel_columns), plan_.column_parts) * panel_columns;
-    packed_b_floats_ = plan_.block_depth * most_columns;
     Temporaries temporaries(context_);
+    const Index b_floats = PanelsOfB{nullptr, plan_.block_depth}.floats(plan_.most_columns(shape_));
     const WorkerScratch scratch(temporaries, plan_.workers,
-                                packed_b_floats_ + PackedA::floats(block_rows, plan_.block_depth));
+                                b_floats + PanelsOfA{nullptr, plan_.block_depth}.floats(step_rows));
+    auto* workers = temporaries.take<Worker>(plan_.workers);
+    for (int i = 0; i < plan_.workers; ++i) new (workers + i) Worker{scratch[i], scratch[i] + b_floats};
+    if (job_blocks_ > 1) {
+      blocks_done_ = temporaries.take<std::atomic<Index>>(jobs_ * row_steps_);
+      for (Index i = 0; i < jobs_ * row_steps_; ++i) new (blocks_done_ + i) std::atomic<Index>(0);
+    }
     if (plan_.splits_depth) {
       partials_ = temporaries.take<float>(plan_.depth_blocks * shape_.elements());
       partial_sums_ = temporaries.take<float>(plan_.depth_blocks * sum_count());
     }
-    for_each_task(context_, shape_.batch() * plan_.tasks_per_matrix(), plan_.workers,
-                  [&](Index number, int worker) { run_task(task(number), scratch[worker]); });
+    const Index steps = job_blocks_ * row_steps_;
+    for_each_task(
+        context_, jobs_ * steps, plan_.workers, [&](Index step, int worker) { run_step(step, workers[worker]); },
+        job_blocks_ > 1 ? steps : 1);
     if (plan_.splits_depth) add_partials();
   }
 
  private:
-  static constexpr Index block_rows = 8 * micro_rows;  // of A: whole cache lines of a transposed one
+  static constexpr Index step_rows = Index{8} * micro_rows;  // whole cache lines of a transposed A
 
-  struct Task {
-    Index entry, first_row, rows, first_column, columns, first_block, end_block;
-    Matrix<const float> a, b;
+  // One job's operands for one block of the depth.
+  struct Block {
+    Index entry, first_row, rows, first_column, columns, depth;
+    Matrix<const float> a, b, addend;
     Matrix<float> c;
-    float *a_sums, *b_sums;
+    float* sums;
+    bool continues, finishes;
   };
 
-  Task task(Index number) const {
+  struct alignas(64) Worker {
+    float *packed_b, *packed_a;
+    Index number = -1;  // of the block whose B is packed
+    Block block{}, next{};
+  };
+
+  Block block(Index number) const {
+    if (number == jobs_ * job_blocks_) return {};
     const auto next_digit = [&](Index base) { return std::exchange(number, number / base) % base; };
-    const auto range = [&](Index size, Index unit, Index parts) {
+    const auto next_range = [&](Index size, Index unit, Index parts) {
       const Index part = next_digit(parts), units = ceil_div(size, unit), first = share(units, parts, part) * unit;
       return Pair<Index>{first, std::min(size, share(units, parts, part + 1) * unit) - first};
     };
-    const auto [column, columns] = range(shape_.columns(), panel_columns, plan_.column_parts);
-    const auto [row, rows] = range(shape_.rows(), micro_rows, plan_.row_parts);
-    const Index block = next_digit(plan_.depth_parts()), entry = number;
-    const Matrix<float> c = plan_.splits_depth ? partial(block) : work_.result.operands[0].matrix<float>(shape_, entry);
-    float* sums = plan_.splits_depth ? partial_sums_ + block * sum_count() : work_.depth_sums;
-    const bool sums_wanted = work_.depth_sums != nullptr && (work_.sums_b ? row : column) == 0;
-    return {entry,
-            row,
-            rows,
-            column,
-            columns,
-            block,
-            plan_.splits_depth ? block + 1 : plan_.depth_blocks,
-            work_.a.matrix<const float>(shape_, entry).from(row, 0),
-            work_.b.matrix<const float>(shape_, entry).from(0, column),
-            c.from(row, column),
-            sums_wanted && !work_.sums_b ? sums + row : nullptr,
-            sums_wanted && work_.sums_b ? sums + column : nullptr};
+    const Index within_job = next_digit(job_blocks_);
+    const auto [column, columns] = next_range(shape_.columns(), panel_columns, plan_.column_parts);
+    const auto [row, rows] = next_range(shape_.rows(), micro_rows, plan_.row_parts);
+    const Index part = next_digit(plan_.depth_parts()), entry = number, k = (part + within_job) * plan_.block_depth;
+
+    Block block{entry, row, rows, column,  columns,        std::min(plan_.block_depth, work_.depth - k),        {},
+                {},    {},  {},   nullptr, within_job > 0, !plan_.splits_depth && within_job + 1 == job_blocks_};
+    block.a = work_.a.matrix<const float>(shape_, entry).from(row, k);
+    block.b = work_.b.matrix<const float>(shape_, entry).from(k, column);
+    block.c =
+        (plan_.splits_depth ? partial(part) : work_.result.operands[0].matrix<float>(shape_, entry)).from(row, column);
+    if (block.continues) {
+      block.addend = block.c;
+    } else if (part == 0) {
+      block.addend = work_.addend.matrix<const float>(shape_, entry).from(row, column);
+    }
+    if (work_.depth_sums != nullptr && (work_.sums_b ? row : column) == 0) {
+      block.sums =
+          (plan_.splits_depth ? partial_sums_ + part * sum_count() : work_.depth_sums) + (work_.sums_b ? column : row);
+    }
+    return block;
   }
 
-  Matrix<float> partial(Index block) const { return {partials_ + block * shape_.elements(), shape_.columns(), 1}; }
+  Matrix<float> partial(Index part) const { return {partials_ + part * shape_.elements(), shape_.columns(), 1}; }
   Index sum_count() const { return work_.sums_b ? shape_.columns() : shape_.rows(); }
-  Index depth_of(Index block) const { return std::min(plan_.block_depth, work_.depth - block * plan_.block_depth); }
 
-  void run_task(const Task& task, float* scratch) const {
-    for (Index block = task.first_block; block < task.end_block; ++block) {
-      const Matrix<const float> b = task.b.from(block * plan_.block_depth, 0);
-      pack_b(b, depth_of(block), task.columns, scratch);
-      if (task.b_sums != nullptr)
-        sum_rows(b.transposed(), task.columns, depth_of(block), task.b_sums, block > task.first_block);
-      for (Index row = 0; row < task.rows; row += block_rows) run_block(task, block, row, scratch);
+  void run_step(Index step, Worker& worker) const {
+    const Index number = step / row_steps_, row_step = step % row_steps_;
+    if (worker.number != number) {
+      worker.block = block(number);
+      worker.next = block(number + 1);
+      worker.number = number;
+      pack(worker.block.b, worker.block.columns, PanelsOfB{worker.packed_b, worker.block.depth});
     }
+    if (job_blocks_ == 1) return multiply_rows(worker, row_step * step_rows);
+    // Steps are handed out in order, so whoever has these rows of the block before is already at work.
+    std::atomic<Index>& done = blocks_done_[number / job_blocks_ * row_steps_ + row_step];
+    while (done.load(std::memory_order_acquire) != number % job_blocks_) std::this_thread::yield();
+    multiply_rows(worker, row_step * step_rows);
+    done.fetch_add(1, std::memory_order_release);
   }
 
-  Lookahead next_block_of_a(const Task& task, Index block, Index row) const {
-    row += block_rows;
-    if (row >= task.rows) {
-      row = 0;
-      if (++block == task.end_block) return {};
+  // The next step's A and C, and over the last few steps of a block, the next block of B.
+  static Lookahead lookahead_from(const Worker& worker, Index first_row) {
+    Lookahead lookahead;
+    const Index slices = std::min<Index>(4, ceil_div(worker.block.rows, step_rows));
+    const Index slice = slices - ceil_div(worker.block.rows - first_row, step_rows);
+    if (slice >= 0 && worker.next.rows > 0) {
+      const Index k = share(worker.next.depth, slices, slice), end = share(worker.next.depth, slices, slice + 1);
+      lookahead.add(worker.next.b.from(k, 0), end - k, worker.next.columns);
     }
-    return {task.a.from(row, block * plan_.block_depth), std::min(block_rows, task.rows - row), depth_of(block)};
+    const bool same_block = first_row + step_rows < worker.block.rows;
+    const Block& block = same_block ? worker.block : worker.next;
+    const Index row = same_block ? first_row + step_rows : 0, rows = std::min(step_rows, block.rows - row);
+    lookahead.add(block.c.from(row, 0), rows, block.columns);
+    lookahead.add(block.a.from(row, 0), rows, block.depth);
+    return lookahead;
   }
 
-  void run_block(const Task& task, Index block, Index first_row, float* scratch) const {
-    const Index rows = std::min(block_rows, task.rows - first_row), depth = depth_of(block);
-    const Matrix<const float> a = task.a.from(first_row, block * plan_.block_depth);
-    const bool packs_a = a.column_stride != 1, continues = block > task.first_block;
-    const PackedA packed_a(a, packs_a ? rows : 0, packs_a ? depth : 0, scratch + packed_b_floats_);
-    if (task.a_sums != nullptr) sum_rows(a, rows, depth, task.a_sums + first_row, continues);
+  void multiply_rows(const Worker& worker, Index first_row) const {
+    const Block& block = worker.block;
+    const Index rows = std::min(step_rows, block.rows - first_row);
+    if (rows <= 0) return;
+    const PanelsOfA packed_a{worker.packed_a, block.depth};
+    const PanelsOfB packed_b{worker.packed_b, block.depth};
+    const bool sums_a = block.sums != nullptr && !work_.sums_b, packs_a = block.a.column_stride != 1 || sums_a;
+    if (packs_a) pack(block.a.from(first_row, 0), rows, packed_a);
+    if (sums_a) packed_a.sum(rows, block.sums + first_row, block.continues);
+    if (block.sums != nullptr && work_.sums_b && first_row == 0)
+      packed_b.sum(block.columns, block.sums, block.continues);
 
-    const bool accumulate = continues || (work_.accumulate && !plan_.splits_depth);
-    const bool finishes = epilogue_ != nullptr && !plan_.splits_depth && block + 1 == task.end_block;
-    Lookahead lookahead = next_block_of_a(task, block, first_row);
-    for (Index row = 0; row < rows; row += micro_rows) {
-      const Index tile_rows = std::min<Index>(micro_rows, rows - row);
-      const Matrix<const float> panel = packs_a ? packed_a.panel(row) : a.from(row, 0);
-      for (Index column = 0; column < task.columns; column += panel_columns) {
-        const Index tile_columns = std::min(panel_columns, task.columns - column);
-        const Matrix<float> c = task.c.from(first_row + row, column);
-        for (Index i = 0; i < tile_rows; ++i) {
-          for (Index j = 0; j < tile_columns; j += line_floats) prefetch(c.at(i, j));
-        }
-        multiply_tile({panel, {scratch + column * depth, panel_columns, 1}, c, depth, accumulate}, tile_rows,
-                      tile_columns, lookahead);
+    Lookahead lookahead = lookahead_from(worker, first_row);
+    for (Index row = first_row; row < first_row + rows; row += micro_rows) {
+      const Index tile_rows = std::min<Index>(micro_rows, block.rows - row);
+      const auto a =
+          packs_a ? Matrix<const float>{packed_a.panel(row - first_row), 1, micro_rows} : block.a.from(row, 0);
+      for (Index column = 0; column < block.columns; column += panel_columns) {
+        const Matrix<const float> b{packed_b.panel(column), panel_columns, 1};
+        multiply_tile({a, b, block.c.from(row, column), block.depth, block.addend.from(row, column)}, tile_rows,
+                      std::min(panel_columns, block.columns - column), lookahead);
       }
-      if (finishes) finish(task.entry, task.first_row + first_row + row, task.first_column, tile_rows, task.columns);
+      if (block.finishes) finish(block.entry, block.first_row + row, block.first_column, tile_rows, block.columns);
     }
   }
 
   void finish(Index entry, Index row, Index column, Index rows, Index columns) const {
+    if (epilogue_ == nullptr) return;
     TileOperand tile[max_operands];
     for (int i = 0; i < epilogue_->operands; ++i) {
       tile[i] = TileOperand::of(work_.result.operands[i], shape_, entry).from(row, column);
@@ -126,22 +167,22 @@ class GemmSchedule {
     (*epilogue_)(tile, rows, columns);
   }
 
-  // In the order in which one task would have added them.
+  // In the order in which one job would have added them.
   void add_partials() const {
-    const auto add = [&](float* total, const float* terms, Index stride, Index count, bool accumulate) {
+    const auto add = [&](float* total, const float* terms, Index stride, Index count) {
       for_each_cursor(0, count, [&](auto at) {
-        Floats sum = accumulate ? at.load(total) + at.load(terms) : at.load(terms);
-        for (Index block = 1; block < plan_.depth_blocks; ++block) sum = sum + at.load(terms + block * stride);
+        Floats sum = at.load(terms);
+        for (Index part = 1; part < plan_.depth_blocks; ++part) sum = sum + at.load(terms + part * stride);
         at.store(total, sum);
       });
     };
     const Matrix<float> c = work_.result.operands[0].matrix<float>(shape_, 0);
     const int workers = workers_for(context_, shape_.rows(), plan_.depth_blocks * shape_.elements());
     for_each_task(context_, shape_.rows(), workers, [&](Index row, int /*worker*/) {
-      add(c.at(row, 0), partial(0).at(row, 0), shape_.elements(), shape_.columns(), work_.accumulate);
-      if (epilogue_ != nullptr) finish(0, row, 0, 1, shape_.columns());
+      add(c.at(row, 0), partial(0).at(row, 0), shape_.elements(), shape_.columns());
+      finish(0, row, 0, 1, shape_.columns());
     });
-    if (work_.depth_sums != nullptr) add(work_.depth_sums, partial_sums_, sum_count(), sum_count(), false);
+    if (work_.depth_sums != nullptr) add(work_.depth_sums, partial_sums_, sum_count(), sum_count());
   }
 
   const Context& context_;
@@ -149,9 +190,9 @@ class GemmSchedule {
   const GemmWork& work_;
   const Shape& shape_;
   GemmPlan plan_;
-  Index packed_b_floats_ = 0;
-  float* partials_ = nullptr;
-  float* partial_sums_ = nullptr;
+  Index jobs_, row_steps_, job_blocks_;
+  std::atomic<Index>* blocks_done_ = nullptr;  // for each step of each job
+  float *partials_ = nullptr, *partial_sums_ = nullptr;
 };
 
 // The epilogue's operands have adjacent columns, and it may write the product's memory.

@@ -1,4 +1,4 @@
-// How a product is cut into tasks.
+// How a product is cut into jobs.
 //
 // Only `block_depth` affects the result: an element is the sum, in order, of one chain of multiply-adds
 // for each block of the depth. It follows from the depth alone, so the rest may follow the thread count.
@@ -15,54 +15,54 @@ namespace imbrex::tile::cpu {
 struct GemmPlan {
   Index block_depth = 1, depth_blocks = 1;
   Index row_parts = 1, column_parts = 1;
-  bool splits_depth = false;  // each depth block is a task, with a C of its own: for small outputs
+  bool splits_depth = false;  // each block of the depth is a job, with a C of its own: for small outputs
   int workers = 1;
 
   Index depth_parts() const { return splits_depth ? depth_blocks : 1; }
-  Index tasks_per_matrix() const { return row_parts * column_parts * depth_parts(); }
+  Index jobs_per_matrix() const { return row_parts * column_parts * depth_parts(); }
+  Index most_rows(const Shape& shape) const { return round_up(ceil_div(shape.rows(), row_parts), micro_rows); }
+  Index most_columns(const Shape& shape) const {
+    return round_up(ceil_div(shape.columns(), column_parts), panel_columns);
+  }
 };
 
 // In cycles of one worker, roughly. The constants only have to rank the plans.
 inline double estimated_time(const GemmWork& work, const GemmPlan& plan) {
-  constexpr double multiply_add = 1.0 / 16, pack = 0.8, stream = 0.15, partial = 1.5, launch = 4000, task = 300;
+  constexpr double multiply_add = 1.0 / 16, pack = 0.6, stream = 0.1, partial = 1.5, launch = 4000, job = 300;
   const Shape& shape = work.result.shape;
-  const auto rows = static_cast<double>(ceil_div(ceil_div(shape.rows(), micro_rows), plan.row_parts) * micro_rows);
-  const auto columns = static_cast<double>(
-      std::min(ceil_div(ceil_div(shape.columns(), panel_columns), plan.column_parts) * panel_columns,
-               round_up(shape.columns(), width)));
+  const auto rows = static_cast<double>(plan.most_rows(shape));
+  const auto columns = static_cast<double>(std::min(plan.most_columns(shape), round_up(shape.columns(), width)));
   const auto depth = static_cast<double>(plan.splits_depth ? plan.block_depth : work.depth);
-  const double read_a = work.a.column_stride() == 1 ? stream : pack / 2;
-  const double one = task + depth * (rows * columns * multiply_add + columns * pack + rows * read_a) +
-                     (plan.splits_depth ? rows * columns * partial : 0);
-  const auto rounds = static_cast<double>(ceil_div(shape.batch() * plan.tasks_per_matrix(), plan.workers));
-  // Cores do not keep pace with each other, and the smaller a task, the less the first to finish waits.
-  const double straggling = plan.workers > 1 ? 0.08 : 0;
-  return one * (rounds + straggling) + (plan.splits_depth ? launch : 0);
+  const double read_a = work.a.column_stride() == 1 ? stream : pack;
+  const double largest_job = job + depth * (rows * columns * multiply_add + columns * pack + rows * read_a) +
+                             (plan.splits_depth ? rows * columns * partial : 0);
+  const auto rounds = static_cast<double>(ceil_div(shape.batch() * plan.jobs_per_matrix(), plan.workers));
+  return largest_job * rounds + (plan.splits_depth ? launch : 0);
 }
 
 inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
   const Shape& shape = work.result.shape;
-  GemmPlan plan;
-  plan.block_depth =
-      round_up(ceil_div(std::max<Index>(work.depth, 1), ceil_div(std::max<Index>(work.depth, 1), isa::gemm_depth)), 16);
-  plan.depth_blocks = std::max<Index>(1, ceil_div(work.depth, plan.block_depth));
+  const Index depth = std::max<Index>(work.depth, 1);
   const Index row_panels = ceil_div(shape.rows(), micro_rows), column_panels = ceil_div(shape.columns(), panel_columns);
+  GemmPlan plan;
+  plan.block_depth = round_up(ceil_div(depth, ceil_div(depth, isa::gemm_depth)), line_floats);
+  plan.depth_blocks = ceil_div(depth, plan.block_depth);
   const Index widest = isa::gemm_block_bytes / (plan.block_depth * panel_columns * Index{sizeof(float)});
   const Index fewest_column_parts = plan.column_parts = ceil_div(column_panels, widest);
-  plan.workers = workers_for(context, context.threads.count,
-                             shape.batch() * row_panels * column_panels * panel_columns * (work.depth + 16) / 2);
+  const Index multiply_adds = shape.batch() * row_panels * micro_rows * round_up(shape.columns(), width) * (depth + 16);
+  plan.workers = workers_for(context, context.threads.count, multiply_adds / 16);
   if (plan.workers == 1) return plan;
 
   constexpr Index most_partials = 4 << 20;  // floats
   const bool may_split =
       plan.depth_blocks > 1 && shape.batch() == 1 && shape.elements() * plan.depth_blocks <= most_partials;
-  const Index enough = ceil_div(Index{8} * plan.workers, shape.batch());
-  const auto next = [](Index parts) { return parts + 1 + parts / 8; };
+  const Index enough = ceil_div(Index{4} * plan.workers, shape.batch());
+  const Index most_column_parts = std::min(column_panels, fewest_column_parts + enough);
+  const auto next = [](Index parts) { return parts + 1 + parts / 16; };
   GemmPlan best = plan;
   double best_time = std::numeric_limits<double>::max();
   for (int split = 0; split <= static_cast<int>(may_split); ++split) {
     plan.splits_depth = split != 0;
-    const Index most_column_parts = std::min(column_panels, fewest_column_parts + enough);
     for (plan.column_parts = fewest_column_parts; plan.column_parts <= most_column_parts;
          plan.column_parts = next(plan.column_parts)) {
       for (plan.row_parts = 1; plan.row_parts <= row_panels; plan.row_parts = next(plan.row_parts)) {
@@ -71,11 +71,11 @@ inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
           best = plan;
           best_time = time;
         }
-        if (plan.tasks_per_matrix() >= enough) break;
+        if (plan.jobs_per_matrix() >= enough) break;
       }
     }
   }
-  best.workers = static_cast<int>(std::min<Index>(best.workers, shape.batch() * best.tasks_per_matrix()));
+  best.workers = static_cast<int>(std::min<Index>(best.workers, shape.batch() * best.jobs_per_matrix()));
   return best;
 }
 

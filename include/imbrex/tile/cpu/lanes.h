@@ -21,6 +21,17 @@ namespace imbrex::tile::cpu {
 using isa::width;
 constexpr Index line_floats = 16;  // in a cache line
 
+template <class Visit, Index... Number>
+void unrolled(Visit visit, std::integer_sequence<Index, Number...> /*numbers*/) {
+  (visit(std::integral_constant<Index, Number>{}), ...);
+}
+
+// A loop whose counter is a constant from the start, so that the arrays it indexes live in registers.
+template <Index Count, class Visit>
+void unrolled(Visit visit) {
+  unrolled(visit, std::make_integer_sequence<Index, Count>{});
+}
+
 struct Mask {
   using Raw = std::int32_t __attribute__((vector_size(sizeof(isa::Floats))));
   Raw raw;
@@ -96,11 +107,10 @@ inline Floats load_first(const std::uint8_t* from, int count) {
 }
 
 // A hint, so it may point past the end of an array. The address is formed as an integer for that reason.
-template <int Locality = 3, class T>
+template <class T>
 void prefetch(const T* base, Index offset = 0) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset * sizeof(T)), 0,
-                     Locality);
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset * sizeof(T)));
 }
 
 }  // namespace imbrex::tile::cpu

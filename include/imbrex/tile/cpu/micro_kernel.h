@@ -5,6 +5,7 @@
 #include <array>
 
 #include "imbrex/tile/cpu/cursor.h"
+#include "imbrex/tile/cpu/lookahead.h"
 
 namespace imbrex::tile::cpu {
 
@@ -12,44 +13,13 @@ using isa::micro_rows;
 using isa::micro_vectors;
 constexpr Index panel_columns = Index{micro_vectors} * width;
 
-// Fetches a matrix into L2 a line at a time, between multiply-adds. A burst of prefetches would stall them.
-class Lookahead {
- public:
-  Lookahead() = default;
-
-  Lookahead(Matrix<const float> matrix, Index rows, Index columns) : start_(matrix.data) {
-    if (matrix.column_stride != 1) {
-      matrix = matrix.transposed();
-      std::swap(rows, columns);
-    }
-    if (matrix.column_stride != 1) return;
-    stride_ = matrix.row_stride;
-    length_ = columns + line_floats - 1;  // a row need not start on a line
-    rows_left_ = rows;
-  }
-
-  void step() {
-    if (rows_left_ <= 0) return;
-    prefetch<2>(start_, row_ + column_);
-    column_ += line_floats;
-    if (column_ < length_) return;
-    column_ = 0;
-    row_ += stride_;
-    --rows_left_;
-  }
-
- private:
-  const float* start_ = nullptr;
-  Index row_ = 0, column_ = 0, stride_ = 0, length_ = 0, rows_left_ = 0;
-};
-
-// C = A B, or C += A B. A's elements are broadcast one at a time, so its strides are free. The rows
-// of B and C are adjacent elements, and B's can be read in whole vectors.
+// C = A B + addend. A's elements are broadcast one at a time, so its strides are free. The rows of the
+// others are adjacent elements, and B's can be read in whole vectors. The addend may be C, or absent.
 struct Product {
   Matrix<const float> a, b;
   Matrix<float> c;
   Index depth;
-  bool accumulate;
+  Matrix<const float> addend = {nullptr, 0, 0};
 };
 
 // Each element of C is one chain of multiply-adds from zero, whatever the tile's shape.
@@ -61,51 +31,40 @@ template <int Rows, int Vectors>
   const float* b = product.b.data;
 
   Floats sums[Rows][Vectors];
-#pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-    for (int j = 0; j < Vectors; ++j) sums[i][j] = 0.F;
-  }
+  unrolled<Rows>([&](auto i) { unrolled<Vectors>([&](auto j) { sums[i][j] = 0.F; }); });
 
-  const auto step = [&] {
+  const auto step = [&](auto /*number*/) {
     Floats columns[Vectors];
-#pragma GCC unroll 4
-    for (Index j = 0; j < Vectors; ++j) columns[j] = load(b + j * width);
-#pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) {
+    unrolled<Vectors>([&](auto j) { columns[j] = load(b + j * width); });
+    unrolled<Rows>([&](auto i) {
       const Floats element = a[i * a_row];
-#pragma GCC unroll 4
-      for (int j = 0; j < Vectors; ++j) sums[i][j] = fma(element, columns[j], sums[i][j]);
-    }
+      unrolled<Vectors>([&](auto j) { sums[i][j] = fma(element, columns[j], sums[i][j]); });
+    });
     a += a_step;
     b += b_step;
+    // Otherwise the compiler keeps a pointer for each unrolled step, and runs out of registers.
+    asm("" : "+r"(a), "+r"(b));
   };
-  Lookahead ahead = lookahead;
   Index left = product.depth;
   for (; left >= unroll; left -= unroll) {
-    ahead.step();
-#pragma GCC unroll 4
-    for (int k = 0; k < unroll; ++k) step();
+    unrolled<ceil_div(width, 8)>([&](auto /*number*/) { lookahead.step(); });
+    unrolled<unroll>(step);
   }
 #pragma GCC unroll 1
-  for (; left > 0; --left) step();
-  lookahead = ahead;
+  for (; left > 0; --left) step(0);
 
-  const Matrix<float> c = product.c;
-  const bool accumulate = product.accumulate;
-#pragma GCC unroll 8
-  for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 4
-    for (Index j = 0; j < Vectors; ++j) {
-      float* row = c.data + i * c.row_stride;
-      const auto write = [&](auto at) { at.store(row, accumulate ? at.load(row) + sums[i][j] : sums[i][j]); };
-      if (j < Vectors - 1 || last_lanes == width) {
-        write(Cursor<true>{j * width, width});
-      } else {
-        write(Cursor<false>{j * width, last_lanes});
-      }
-    }
-  }
+  const auto write = [&, c = product.c, addend = product.addend](auto whole, bool adds) {
+    unrolled<Rows>([&](auto i) {
+      unrolled<Vectors>([&](auto j) {
+        const Cursor<(decltype(j)::value < Vectors - 1) || decltype(whole)::value> at{j * width, last_lanes};
+        at.store(c.data + i * c.row_stride,
+                 adds ? at.load(addend.data + i * addend.row_stride) + sums[i][j] : sums[i][j]);
+      });
+    });
+  };
+  const bool adds = product.addend.data != nullptr;
+  if (last_lanes < width) return write(std::false_type{}, adds);
+  adds ? write(std::true_type{}, true) : write(std::true_type{}, false);
 }
 
 template <int... Number>
@@ -126,7 +85,7 @@ inline void multiply_tile(const Product& product, Index rows, Index columns, Loo
   for (Index column = 0; column < columns; column += panel_columns) {
     for (Index row = 0; row < rows; row += micro_rows) {
       multiply_tile({product.a.from(row, 0), product.b.from(0, column), product.c.from(row, column), product.depth,
-                     product.accumulate},
+                     product.addend.from(row, column)},
                     std::min<Index>(micro_rows, rows - row), std::min(panel_columns, columns - column), lookahead);
     }
   }

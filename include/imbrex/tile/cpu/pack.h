@@ -1,78 +1,86 @@
 // Copies blocks of a product's operands into the order in which the micro-kernel reads them.
 #pragma once
 
+#include <numeric>
+
 #include "imbrex/tile/cpu/micro_kernel.h"
 #include "imbrex/tile/cpu/stage.h"
 
 namespace imbrex::tile::cpu {
 
-// Panels of `panel_columns`, one after the other, each `depth` rows long.
-[[gnu::flatten]] inline void pack_b(Matrix<const float> b, Index depth, Index columns, float* packed) {
-  // A few rows at a time if they are adjacent elements, so that the reads are long runs.
-  const Index band = b.column_stride == 1 ? 8 : depth;
-  for (Index k = 0; k < depth; k += band) {
-    for (Index column = 0; column < columns; column += panel_columns) {
-      stage(b.from(k, column), std::min(band, depth - k), std::min(panel_columns, columns - column),
-            packed + column * depth + k * panel_columns, panel_columns);
+// Panels of `Lanes` rows of A or columns of B. In a panel, each step of the depth is adjacent elements.
+template <Index Lanes>
+struct Panels {
+  float* data;
+  Index depth;
+
+  // The extra line takes what packing writes past the end, and spreads the panels over the cache's sets.
+  Index stride() const { return round_up(Lanes * depth, 2 * line_floats) + line_floats; }
+  Index floats(Index lanes) const { return ceil_div(lanes, Lanes) * stride(); }
+  float* panel(Index first_lane) const { return data + first_lane / Lanes * stride(); }
+
+  // Each lane's sum along the depth.
+  [[gnu::flatten]] void sum(Index lanes, float* sums, bool accumulate) const {
+    constexpr Index period = std::lcm(Lanes, Index{width}), chains = period / width;
+    for (Index first = 0; first < lanes; first += Lanes) {
+      const float* values = panel(first);
+      Floats totals[chains];
+      unrolled<chains>([&](auto i) { totals[i] = 0.F; });
+      Index at = 0;
+      for (; at + period <= Lanes * depth; at += period) {
+        unrolled<chains>([&](auto i) { totals[i] = totals[i] + load(values + at + i * width); });
+      }
+      float parts[period];
+      unrolled<chains>([&](auto i) { store(parts + i * width, totals[i]); });
+      for (Index i = 0; at + i < Lanes * depth; ++i) parts[i] += values[at + i];
+      for (Index lane = 0; lane < std::min(Lanes, lanes - first); ++lane) {
+        float total = 0;
+        for (Index i = lane; i < period; i += Lanes) total += parts[i];
+        sums[first + lane] = accumulate ? sums[first + lane] + total : total;
+      }
     }
+  }
+};
+
+using PanelsOfA = Panels<micro_rows>;
+using PanelsOfB = Panels<panel_columns>;
+
+[[gnu::flatten]] inline void pack(Matrix<const float> b, Index columns, PanelsOfB packed) {
+  Index column = 0;
+  if (b.column_stride == 1) {
+    column = columns / panel_columns * panel_columns;
+    const Index stride = packed.stride();
+    for (Index k = 0; k < packed.depth; ++k) {
+      float* to = packed.data + k * panel_columns;
+      for (const float* from = b.at(k, 0); from < b.at(k, column); from += panel_columns, to += stride) {
+        for (Index line = 0; line < panel_columns; line += line_floats) prefetch(from, 4 * b.row_stride + line);
+        unrolled<micro_vectors>([&](auto j) { store(to + j * width, load(from + j * width)); });
+      }
+    }
+  }
+  for (; column < columns; column += panel_columns) {
+    stage(b.from(0, column), packed.depth, std::min(panel_columns, columns - column), packed.panel(column),
+          panel_columns);
   }
 }
 
-// Panels of `micro_rows`, in which a column's elements are adjacent.
-class PackedA {
- public:
-  // Each column is copied in fours, whose excess the next column overwrites.
-  static constexpr Index copied = round_up(micro_rows, 4);
-
-  static Index floats(Index rows, Index depth) { return ceil_div(rows, micro_rows) * panel_floats(depth); }
-
-  [[gnu::flatten]] PackedA(Matrix<const float> a, Index rows, Index depth, float* memory)
-      : data_(memory), depth_(depth) {
-    const Index whole = a.row_stride == 1 && rows >= copied ? (rows - copied) / micro_rows + 1 : 0;
-    const Index stride = panel_floats(depth);
-    for (Index k = 0; k < depth; ++k) {
-      const float* column = a.at(0, k);
-      float* to = memory + k * micro_rows;
-      for (Index panel = 0; panel < whole; ++panel) {
-        std::memcpy(to + panel * stride, column + panel * micro_rows, copied * sizeof(float));
-      }
-      for (Index row = whole * micro_rows; row < rows; ++row) {
-        to[row / micro_rows * stride + row % micro_rows] = column[row * a.row_stride];
-      }
+[[gnu::flatten]] inline void pack(Matrix<const float> a, Index rows, PanelsOfA packed) {
+  constexpr Index copied = round_up(micro_rows, 4);  // whole vectors, whose excess the next step overwrites
+  const Index whole = a.row_stride == 1 ? rows / micro_rows : 0, stride = packed.stride();
+  for (Index k = 0; k < packed.depth && whole > 0; ++k) {
+    const float* from = a.at(0, k);
+    float* to = packed.data + k * micro_rows;
+    for (Index line = 0; line < rows; line += line_floats) prefetch(from, 8 * a.column_stride + line);
+    for (Index panel = 1; panel < whole; ++panel, from += micro_rows, to += stride)
+      std::memcpy(to, from, copied * sizeof(float));
+    std::memcpy(to, from, micro_rows * sizeof(float));  // there may be nothing more to read
+  }
+  for (Index first = whole * micro_rows; first < rows; first += micro_rows) {
+    float* to = packed.panel(first);
+    for (Index k = 0; k < packed.depth; ++k) {
+      for (Index i = 0; i < micro_rows; ++i) to[k * micro_rows + i] = first + i < rows ? *a.at(first + i, k) : 0.F;
     }
   }
-
-  Matrix<const float> panel(Index first_row) const {
-    return {data_ + first_row / micro_rows * panel_floats(depth_), 1, micro_rows};
-  }
-
- private:
-  // The extra line takes the last column's excess, and spreads the panels over the cache's sets.
-  static Index panel_floats(Index depth) { return round_up(micro_rows * depth, 2 * line_floats) + line_floats; }
-
-  const float* data_;
-  Index depth_;
-};
-
-// Sums each row of a block that packing has just brought into cache.
-[[gnu::flatten]] inline void sum_rows(Matrix<const float> a, Index rows, Index depth, float* sums, bool accumulate) {
-  constexpr Index band = 32;
-  float staged[band * width];
-  for_each_cursor(0, rows, [&](auto at) {
-    Floats total = 0.F;
-    for (Index k = 0; k < depth; k += band) {
-      const Index count = std::min(band, depth - k);
-      Floats part = 0.F;
-      if (a.row_stride == 1) {
-        for (Index i = 0; i < count; ++i) part = part + at.load(a.at(0, k + i));
-      } else {
-        stage(a.from(at.column, k).transposed(), count, at.count, staged, width);
-        for (Index i = 0; i < count; ++i) part = part + load(staged + i * width);
-      }
-      total = total + part;
-    }
-    at.store(sums, accumulate ? at.load(sums) + total : total);
-  });
 }
 
 }  // namespace imbrex::tile::cpu

@@ -102,7 +102,7 @@ class ScoreTile {
   bool compute(Span keys, const float* maxima, Lookahead lookahead) {
     keys_ = keys;
     if (work_.mask_kind != MaskKind::none && !stage_mask(maxima)) return false;
-    multiply({key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size, false},
+    multiply({key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size},
              keys.count, lanes_, lookahead);
     for (Index lane = 0; lane < lanes_; lane += width) {
       const auto scores = strip(scores_, lane);

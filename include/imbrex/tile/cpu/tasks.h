@@ -52,12 +52,14 @@ inline void drain(Index first_worker, Index end_worker, void* state) {
 }  // namespace detail
 
 // Calls body(task, worker) for every task. No result may depend on which worker got a task.
+// Within each run of `run_length`, tasks are handed out in order.
 template <class Body>
-void for_each_task(const Context& context, Index tasks, int workers, const Body& body) {
+void for_each_task(const Context& context, Index tasks, int workers, const Body& body, Index run_length = 1) {
   Temporaries temporaries(context);
+  const auto start = [&](int worker) { return share(tasks / run_length, workers, worker) * run_length; };
   auto* queues = temporaries.take<detail::Queue>(workers);
   for (int worker = 0; worker < workers; ++worker) {
-    new (queues + worker) detail::Queue{{share(tasks, workers, worker)}, share(tasks, workers, worker + 1)};
+    new (queues + worker) detail::Queue{{start(worker)}, start(worker + 1)};
   }
   const auto run = [](const void* erased, Index task, int worker) {
     (*static_cast<const Body*>(erased))(task, worker);
