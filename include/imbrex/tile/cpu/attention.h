@@ -11,11 +11,17 @@ inline int attention_workers(const Context& context, const AttentionWork& work) 
                      work.scores.elements() * (work.head_size + work.value_size + 16) / 8);
 }
 
+inline void look_ahead_to_keys(Lookahead& lookahead, const AttentionWork& work, Index head, Span keys) {
+  look_ahead_to(lookahead, work, work.value, head, keys, work.value_size);
+  look_ahead_to(lookahead, work, work.key, head, keys, work.head_size);
+}
+
 template <class Body>
-[[gnu::flatten]] void attend(const Body& body, const AttentionWork& work, Index head, Span queries, float* scratch) {
+[[gnu::flatten]] void attend(const Body& body, const AttentionWork& work, Index head, Span queries, float* scratch,
+                             Lookahead& lookahead) {
   float* mixed = scratch + ScoreTile<Body>::floats(work);  // the output, transposed and not yet normalised
   ScoreTile<Body> tile(body, work, head, queries, scratch);
-  const Matrix<const float> key = work.key.matrix<const float>(work.scores, head);
+
   const Matrix<const float> value = work.value.matrix<const float>(work.scores, head);
   const auto dropout = body.dropout_of(head);
   float maxima[tile_queries], sums[tile_queries], factors[tile_queries];
@@ -26,8 +32,9 @@ template <class Body>
   const Matrix<float> out{mixed, tile_queries, 1};
   bool started = false;
   const Index end = tile.visible_keys();
-  for_each_key_block(0, end, [&](Span keys) {
-    if (!tile.compute(keys, maxima, {value.from(keys.first, 0), keys.count, work.value_size})) return;
+  for (Span keys = key_block(0, end); keys.count > 0; keys = key_block(keys.end(), end)) {
+    look_ahead_to_keys(lookahead, work, head, key_block(keys.end(), end));
+    if (!tile.compute(keys, maxima, lookahead)) continue;
     for (Index lane = 0; lane < tile.lanes(); lane += width) {
       Floats maximum = load(maxima + lane), sum = load(sums + lane);
       store(factors + lane, Body::absorb(tile.strip(tile.scores(), lane), maximum, sum, dropout, tile.positions(lane)));
@@ -40,10 +47,9 @@ template <class Body>
               out,
               keys.count,
               started ? out : Matrix<float>{nullptr, 0, 0}},
-             work.value_size, tile.lanes(),
-             {key.from(keys.end(), 0), std::min(tile_keys, end - keys.end()), work.head_size});
+             work.value_size, tile.lanes(), lookahead);
     started = true;
-  });
+  }
   if (!started) std::fill_n(mixed, work.value_size * tile_queries, 0.F);
 
   const Matrix<float> statistics = work.statistics.matrix<float>(work.scores, head).from(0, queries.first);
@@ -61,9 +67,15 @@ void attention(const Context& context, const Body& body, const AttentionWork& wo
   const QueryBlocks blocks(work.scores.rows(), ceil_div(2 * workers - 1, heads));
   Temporaries temporaries(context);
   const WorkerScratch scratch(temporaries, workers, ScoreTile<Body>::floats(work) + work.value_size * tile_queries);
+  // Last queries first: under a causal mask they take the longest.
+  const auto queries_of = [&](Index task) { return blocks[blocks.count() - 1 - task % blocks.count()]; };
   for_each_task(context, heads * blocks.count(), workers, [&](Index task, int worker) {
-    // Last queries first: under a causal mask they take the longest.
-    attend(body, work, task / blocks.count(), blocks[blocks.count() - 1 - task % blocks.count()], scratch[worker]);
+    const Index head = task / blocks.count(), next_head = (task + 1) / blocks.count();
+    Lookahead lookahead;
+    look_ahead_to_keys(lookahead, work, next_head, key_block(0, work.scores.columns()));
+    look_ahead_to(lookahead, work, work.query, next_head, queries_of(task + 1), work.head_size);
+    look_ahead_to(lookahead, work, work.out, head, queries_of(task), work.value_size);
+    attend(body, work, head, queries_of(task), scratch[worker], lookahead);
   });
 }
 

@@ -39,11 +39,17 @@ class AttentionBackwardTask {
     dout_ = {take(padded(work.value_size)), padded(work.value_size), 1};
   }
 
-  void clear(Span keys) const {
-    for (Index key = keys.first; key < keys.end(); ++key) {
-      std::fill_n(dkey_.at(key, 0), work_.head_size, 0.F);
-      std::fill_n(dvalue_.at(key, 0), work_.value_size, 0.F);
+  // The gradients of some keys and their values. If wanted, also of every query.
+  void sweep(const QueryBlocks& blocks, Span keys) {
+    cleared_ = keys.first;
+    for (Index block = 0; block < blocks.count(); ++block) {
+      const bool last = block + 1 == blocks.count();
+      lookahead_ = {};
+      look_ahead_to_block(last ? head_ + 1 : head_, key_block(keys.first, keys.end()));
+      look_ahead_to_queries(last ? head_ + 1 : head_, blocks[last ? 0 : block + 1]);
+      run(blocks[block], keys);
     }
+    clear_up_to(keys.end());
   }
 
   [[gnu::flatten]] void run(Span queries, Span keys) {
@@ -51,11 +57,10 @@ class AttentionBackwardTask {
     if (!of_queries_ && end <= keys.first) return;
     ScoreTile<Body> tile(body_, work_, head_, queries, tile_memory_);
     prepare(tile, queries);
-    for_each_key_block(keys.first, end, [&](Span block) {
-      if (tile.compute(block, maxima_, {value_.from(block.first, 0), block.count, work_.value_size})) {
-        differentiate(tile, queries, block, std::min(tile_keys, end - block.end()));
-      }
-    });
+    for (Span block = key_block(keys.first, end); block.count > 0; block = key_block(block.end(), end)) {
+      look_ahead_to_block(head_, key_block(block.end(), end));
+      if (tile.compute(block, maxima_, lookahead_)) differentiate(tile, queries, block);
+    }
     if (!of_queries_) return;
     tile.for_each_vector(dquery_t_, work_.head_size, [&](Floats x, Index /*lane*/) { return x * body_.scale; });
     tile.unstage_transposed(dquery_t_, work_.head_size, work_.dquery);
@@ -64,6 +69,27 @@ class AttentionBackwardTask {
  private:
   static Index padded(Index size) { return round_up(size, line_floats); }
   Matrix<float> matrix(const View& view) const { return view.matrix<float>(work_.scores, head_); }
+
+  void look_ahead_to_queries(Index head, Span queries) {
+    look_ahead_to(lookahead_, work_, work_.dquery, head, queries, of_queries_ ? work_.head_size : 0);
+    look_ahead_to(lookahead_, work_, work_.query, head, queries, work_.head_size);
+    look_ahead_to(lookahead_, work_, work_.out, head, queries, work_.value_size);
+    look_ahead_to(lookahead_, work_, work_.dout, head, queries, work_.value_size);
+  }
+
+  void look_ahead_to_block(Index head, Span keys) {
+    look_ahead_to(lookahead_, work_, work_.dkey, head, keys, of_keys_ ? work_.head_size : 0);
+    look_ahead_to(lookahead_, work_, work_.dvalue, head, keys, of_keys_ ? work_.value_size : 0);
+    look_ahead_to_keys(lookahead_, work_, head, keys);
+  }
+
+  // Just before their first use, when they have been fetched.
+  void clear_up_to(Index end) {
+    for (; cleared_ < end; ++cleared_) {
+      for_each_cursor(0, work_.head_size, [&](auto at) { at.store(dkey_.at(cleared_, 0), 0.F); });
+      for_each_cursor(0, work_.value_size, [&](auto at) { at.store(dvalue_.at(cleared_, 0), 0.F); });
+    }
+  }
 
   void prepare(const ScoreTile<Body>& tile, Span queries) {
     tile.stage_transposed(work_.dout, work_.value_size, dout_t_);
@@ -90,25 +116,26 @@ class AttentionBackwardTask {
     }
   }
 
-  void differentiate(const ScoreTile<Body>& tile, Span queries, Span keys, Index next_keys) const {
+  void differentiate(const ScoreTile<Body>& tile, Span queries, Span keys) {
     const Matrix<float> weights{tile.scores(), tile_queries, 1}, dscores{dscores_, tile_queries, 1},
         dquery{dquery_t_, tile_queries, 1};
     const Matrix<float> dkey = dkey_.from(keys.first, 0), dvalue = dvalue_.from(keys.first, 0);
     const Index head_size = work_.head_size, value_size = work_.value_size;
     multiply({value_.from(keys.first, 0), {dout_t_, tile_queries, 1}, dscores, value_size}, keys.count, tile.lanes(),
-             {dvalue, of_keys_ ? keys.count : 0, value_size});
+             lookahead_);
     const auto dropout = body_.dropout_of(head_);
     for (Index lane = 0; lane < tile.lanes(); lane += width) {
       Body::differentiate(tile.strip(weights.data, lane), tile.strip(dscores_, lane), load(maxima_ + lane),
                           load(sums_ + lane), load(out_dot_dout_ + lane), dropout, tile.positions(lane));
     }
     if (of_keys_) {
-      multiply({weights, dout_, dvalue, queries.count, dvalue}, keys.count, value_size, {dkey, keys.count, head_size});
-      multiply({dscores, query_, dkey, queries.count, dkey}, keys.count, head_size);
+      clear_up_to(keys.end());
+      multiply({weights, dout_, dvalue, queries.count, dvalue}, keys.count, value_size, lookahead_);
+      multiply({dscores, query_, dkey, queries.count, dkey}, keys.count, head_size, lookahead_);
     }
     if (!of_queries_) return;
     multiply({key_.from(keys.first, 0).transposed(), dscores, dquery, keys.count, dquery}, head_size, tile.lanes(),
-             {key_.from(keys.end(), 0), next_keys, head_size});
+             lookahead_);
     if (work_.dmask.data != nullptr) {
       unstage(dscores_, tile_queries, keys.count, queries.count,
               matrix(work_.dmask).from(queries.first, keys.first).transposed());
@@ -119,6 +146,8 @@ class AttentionBackwardTask {
   const AttentionBackwardWork& work_;
   Index head_;
   bool of_queries_, of_keys_;
+  Index cleared_ = 0;
+  Lookahead lookahead_;
   Matrix<const float> key_, value_;
   Matrix<float> dkey_, dvalue_, query_, dout_;
   float *tile_memory_, *dscores_, *dquery_t_, *dout_t_, *out_t_;  // _t: transposed
@@ -136,9 +165,7 @@ void attention_backward(const Context& context, const Body& body, const Attentio
   Temporaries temporaries(context);
   const WorkerScratch scratch(temporaries, workers, Task::floats(work));
   const auto sweep_queries = [&](Index head, Wanted wanted, Span some_keys, int worker) {
-    Task task(body, work, head, wanted, scratch[worker]);
-    task.clear(some_keys);
-    for (Index block = 0; block < blocks.count(); ++block) task.run(blocks[block], some_keys);
+    Task(body, work, head, wanted, scratch[worker]).sweep(blocks, some_keys);
   };
 
   constexpr Index one_pass_products = 5, two_pass_products = 7;

@@ -28,7 +28,8 @@ struct GemmPlan {
 
 // In cycles of one worker, roughly. The constants only have to rank the plans.
 inline double estimated_time(const GemmWork& work, const GemmPlan& plan) {
-  constexpr double multiply_add = 1.0 / 16, pack = 0.6, stream = 0.1, partial = 1.5, launch = 4000, job = 300;
+  constexpr double multiply_add = 1.0 / 16, pack = 0.6, stream = 0.1, partial = 1.5, launch = 4000, job = 300,
+                   shared_row = 500;
   const Shape& shape = work.result.shape;
   const auto rows = static_cast<double>(plan.most_rows(shape));
   const auto columns = static_cast<double>(std::min(plan.most_columns(shape), round_up(shape.columns(), width)));
@@ -37,7 +38,10 @@ inline double estimated_time(const GemmWork& work, const GemmPlan& plan) {
   const double largest_job = job + depth * (rows * columns * multiply_add + columns * pack + rows * read_a) +
                              (plan.splits_depth ? rows * columns * partial : 0);
   const auto rounds = static_cast<double>(ceil_div(shape.batch() * plan.jobs_per_matrix(), plan.workers));
-  return largest_job * rounds + (plan.splits_depth ? launch : 0);
+  // Prefetchers run past the end of a job's part of a row, and take lines of C from the core beside it.
+  const bool shares_rows = shape.batch() * plan.row_parts * plan.depth_parts() < plan.workers;
+  return largest_job * rounds + (plan.splits_depth ? launch : 0) +
+         (shares_rows ? rows * shared_row * depth / static_cast<double>(plan.block_depth) : 0);
 }
 
 inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {

@@ -9,9 +9,6 @@ namespace imbrex::tile::cpu {
 
 class Lookahead {
  public:
-  Lookahead() = default;
-  Lookahead(Matrix<const float> matrix, Index rows, Index columns) { add(matrix, rows, columns); }
-
   // Matrices are fetched in the reverse order of adding. It is only a hint, and may be ignored.
   void add(Matrix<const float> matrix, Index rows, Index columns) {
     if (matrix.column_stride != 1) {
@@ -35,14 +32,15 @@ class Lookahead {
   }
 
  private:
-  static constexpr int capacity = 3;
+  static constexpr int capacity = 12;
 
   struct Region {
     std::uintptr_t row, next, stride, length;
     Index rows;
   };
 
-  Region current_{}, later_[capacity]{};
+  Region current_{};
+  Region later_[capacity];
   int waiting_ = 0;
 };
 

@@ -81,7 +81,7 @@ inline void multiply_tile(const Product& product, Index rows, Index columns, Loo
 }
 
 // Any size, for operands that are already in cache.
-[[gnu::noinline]] inline void multiply(const Product& product, Index rows, Index columns, Lookahead lookahead = {}) {
+[[gnu::noinline]] inline void multiply(const Product& product, Index rows, Index columns, Lookahead& lookahead) {
   for (Index column = 0; column < columns; column += panel_columns) {
     for (Index row = 0; row < rows; row += micro_rows) {
       multiply_tile({product.a.from(row, 0), product.b.from(0, column), product.c.from(row, column), product.depth,

@@ -55,6 +55,13 @@ struct Span {
   Index end() const { return first + count; }
 };
 
+// Asks for some rows of a head's matrix, if there is such a head.
+inline void look_ahead_to(Lookahead& lookahead, const AttentionWork& work, const View& view, Index head, Span rows,
+                          Index size) {
+  if (head < work.scores.batch() && rows.count > 0)
+    lookahead.add(view.matrix<const float>(work.scores, head).from(rows.first, 0), rows.count, size);
+}
+
 // The masked scores of some queries of one head, against one block of keys after another.
 template <class Body>
 class ScoreTile {
@@ -99,7 +106,7 @@ class ScoreTile {
   }
 
   // False, with nothing computed, if the mask leaves these keys no weight beside scores as large as `maxima`.
-  bool compute(Span keys, const float* maxima, Lookahead lookahead) {
+  bool compute(Span keys, const float* maxima, Lookahead& lookahead) {
     keys_ = keys;
     if (work_.mask_kind != MaskKind::none && !stage_mask(maxima)) return false;
     multiply({key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size},
@@ -176,11 +183,7 @@ class QueryBlocks {
   Index queries_, vectors_, count_;
 };
 
-// Blocks start at multiples of `tile_keys`, which fixes the order of every sum over keys. A few keys
-// left over at the end of a sequence are a block of their own.
-template <class Visit>
-void for_each_key_block(Index first, Index end, Visit visit) {
-  for (; first < end; first += tile_keys) visit(Span{first, std::min(tile_keys, end - first)});
-}
+// Blocks start at multiples of `tile_keys`, which fixes the order of every sum over keys.
+inline Span key_block(Index first, Index end) { return {first, std::min(tile_keys, end - first)}; }
 
 }  // namespace imbrex::tile::cpu
