@@ -46,7 +46,7 @@ template <class Body>
               {tile.scores(), tile_queries, 1},
               out,
               keys.count,
-              started ? out : Matrix<float>{nullptr, 0, 0}},
+              started ? out : no_addend},
              work.value_size, tile.lanes(), lookahead);
     started = true;
   }

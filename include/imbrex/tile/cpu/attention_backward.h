@@ -44,7 +44,7 @@ class AttentionBackwardTask {
     cleared_ = keys.first;
     for (Index block = 0; block < blocks.count(); ++block) {
       const bool last = block + 1 == blocks.count();
-      lookahead_ = {};
+      lookahead_.clear();
       look_ahead_to_block(last ? head_ + 1 : head_, key_block(keys.first, keys.end()));
       look_ahead_to_queries(last ? head_ + 1 : head_, blocks[last ? 0 : block + 1]);
       run(blocks[block], keys);
@@ -62,6 +62,7 @@ class AttentionBackwardTask {
       if (tile.compute(block, maxima_, lookahead_)) differentiate(tile, queries, block);
     }
     if (!of_queries_) return;
+    if (!dquery_started_) std::fill_n(dquery_t_, work_.head_size * tile_queries, 0.F);
     tile.for_each_vector(dquery_t_, work_.head_size, [&](Floats x, Index /*lane*/) { return x * body_.scale; });
     tile.unstage_transposed(dquery_t_, work_.head_size, work_.dquery);
   }
@@ -104,7 +105,7 @@ class AttentionBackwardTask {
         dot = fma(load(out_t_ + at), load(dout_t_ + at), dot);
       store(out_dot_dout_ + lane, dot);
     }
-    if (of_queries_) std::fill_n(dquery_t_, work_.head_size * tile_queries, 0.F);
+    dquery_started_ = false;
     if (!of_keys_) return;
     stage<float>(matrix(work_.dout).from(queries.first, 0), queries.count, work_.value_size, dout_.data,
                  dout_.row_stride);
@@ -134,8 +135,9 @@ class AttentionBackwardTask {
       multiply({dscores, query_, dkey, queries.count, dkey}, keys.count, head_size, lookahead_);
     }
     if (!of_queries_) return;
-    multiply({key_.from(keys.first, 0).transposed(), dscores, dquery, keys.count, dquery}, head_size, tile.lanes(),
-             lookahead_);
+    multiply({key_.from(keys.first, 0).transposed(), dscores, dquery, keys.count,
+              std::exchange(dquery_started_, true) ? dquery : no_addend},
+             head_size, tile.lanes(), lookahead_);
     if (work_.dmask.data != nullptr) {
       unstage(dscores_, tile_queries, keys.count, queries.count,
               matrix(work_.dmask).from(queries.first, keys.first).transposed());
@@ -145,7 +147,7 @@ class AttentionBackwardTask {
   const Body& body_;
   const AttentionBackwardWork& work_;
   Index head_;
-  bool of_queries_, of_keys_;
+  bool of_queries_, of_keys_, dquery_started_ = false;
   Index cleared_ = 0;
   Lookahead lookahead_;
   Matrix<const float> key_, value_;

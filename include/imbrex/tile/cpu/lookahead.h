@@ -9,39 +9,55 @@ namespace imbrex::tile::cpu {
 
 class Lookahead {
  public:
+  // What is left of one row. A loop keeps it in registers.
+  struct Run {
+    std::uintptr_t next, end;
+  };
+
   // Matrices are fetched in the reverse order of adding. It is only a hint, and may be ignored.
   void add(Matrix<const float> matrix, Index rows, Index columns) {
     if (matrix.column_stride != 1) {
       matrix = matrix.transposed();
       std::swap(rows, columns);
     }
-    if (matrix.column_stride != 1 || rows <= 0 || columns <= 0 || waiting_ == capacity) return;
-    if (current_.rows > 0) later_[waiting_++] = current_;
-    const auto start = reinterpret_cast<std::uintptr_t>(matrix.data);
-    current_ = {start, start, matrix.row_stride * sizeof(float), columns * sizeof(float), rows};
+    if (matrix.column_stride != 1 || rows <= 0 || columns <= 0 || count_ == capacity) return;
+    if (matrix.row_stride == columns) columns *= std::exchange(rows, 1);
+    regions_[count_++] = {reinterpret_cast<std::uintptr_t>(matrix.data), matrix.row_stride * sizeof(float),
+                          columns * sizeof(float), rows};
   }
 
-  void step() {
-    Region& region = current_;
-    if (region.rows == 0) return;
-    __builtin_prefetch(reinterpret_cast<const void*>(region.next), 0, 2);  // NOLINT(performance-no-int-to-ptr)
-    region.next = (region.next | (line_floats * sizeof(float) - 1)) + 1;
-    if (region.next < region.row + region.length) return;
-    region.next = region.row += region.stride;
-    if (--region.rows == 0 && waiting_ > 0) region = later_[--waiting_];
+  void clear() {
+    run_ = {};
+    count_ = 0;
+  }
+
+  Run resume() const { return run_; }
+  void pause(Run run) { run_ = run; }
+
+  void step(Run& run) {
+    if (run.next >= run.end) {
+      if (count_ == 0) return;
+      Region& region = regions_[count_ - 1];
+      run = {region.row & ~(line - 1), region.row + region.length};
+      region.row += region.stride;
+      if (--region.rows == 0) --count_;
+    }
+    __builtin_prefetch(reinterpret_cast<const void*>(run.next), 0, 2);  // NOLINT(performance-no-int-to-ptr)
+    run.next += line;
   }
 
  private:
-  static constexpr int capacity = 12;
+  static constexpr std::uintptr_t line = line_floats * sizeof(float);
+  static constexpr int capacity = 16;
 
   struct Region {
-    std::uintptr_t row, next, stride, length;
+    std::uintptr_t row, stride, length;
     Index rows;
   };
 
-  Region current_{};
-  Region later_[capacity];
-  int waiting_ = 0;
+  Run run_{};
+  int count_ = 0;
+  Region regions_[capacity];
 };
 
 }  // namespace imbrex::tile::cpu

@@ -13,19 +13,21 @@ using isa::micro_rows;
 using isa::micro_vectors;
 constexpr Index panel_columns = Index{micro_vectors} * width;
 
+constexpr Matrix<float> no_addend{nullptr, 0, 0};
+
 // C = A B + addend. A's elements are broadcast one at a time, so its strides are free. The rows of the
 // others are adjacent elements, and B's can be read in whole vectors. The addend may be C, or absent.
 struct Product {
   Matrix<const float> a, b;
   Matrix<float> c;
   Index depth;
-  Matrix<const float> addend = {nullptr, 0, 0};
+  Matrix<const float> addend = no_addend;
 };
 
 // Each element of C is one chain of multiply-adds from zero, whatever the tile's shape.
 template <int Rows, int Vectors>
 [[gnu::flatten]] void micro_kernel(const Product& product, int last_lanes, Lookahead& lookahead) {
-  constexpr Index unroll = 4;
+  constexpr Index unroll = width == 16 ? 2 : 4;  // some 40 cycles; with more, GCC moves accumulators about
   const Index a_row = product.a.row_stride, a_step = product.a.column_stride, b_step = product.b.row_stride;
   const float* a = product.a.data;
   const float* b = product.b.data;
@@ -45,24 +47,30 @@ template <int Rows, int Vectors>
     // Otherwise the compiler keeps a pointer for each unrolled step, and runs out of registers.
     asm("" : "+r"(a), "+r"(b));
   };
+  Lookahead::Run run = lookahead.resume();
   Index left = product.depth;
   for (; left >= unroll; left -= unroll) {
-    unrolled<ceil_div(width, 8)>([&](auto /*number*/) { lookahead.step(); });
+    lookahead.step(run);
     unrolled<unroll>(step);
   }
 #pragma GCC unroll 1
   for (; left > 0; --left) step(0);
+  lookahead.pause(run);
 
-  const auto write = [&, c = product.c, addend = product.addend](auto whole, bool adds) {
+  Matrix<float> c = product.c;
+  Matrix<const float> addend = product.addend;
+  const auto write = [&](auto whole, bool adds) {
     unrolled<Rows>([&](auto i) {
       unrolled<Vectors>([&](auto j) {
         const Cursor<(decltype(j)::value < Vectors - 1) || decltype(whole)::value> at{j * width, last_lanes};
-        at.store(c.data + i * c.row_stride,
-                 adds ? at.load(addend.data + i * addend.row_stride) + sums[i][j] : sums[i][j]);
+        at.store(c.data, adds ? at.load(addend.data) + sums[i][j] : sums[i][j]);
       });
+      c.data += c.row_stride;
+      addend.data += addend.row_stride;
+      asm("" : "+r"(c.data), "+r"(addend.data));
     });
   };
-  const bool adds = product.addend.data != nullptr;
+  const bool adds = addend.data != nullptr;
   if (last_lanes < width) return write(std::false_type{}, adds);
   adds ? write(std::true_type{}, true) : write(std::true_type{}, false);
 }
@@ -82,11 +90,22 @@ inline void multiply_tile(const Product& product, Index rows, Index columns, Loo
 
 // Any size, for operands that are already in cache.
 [[gnu::noinline]] inline void multiply(const Product& product, Index rows, Index columns, Lookahead& lookahead) {
+  // One vector short of a panel, there are registers for more rows.
+  constexpr int narrow = micro_vectors - 1, tall = std::min(8, micro_rows * micro_vectors / narrow);
   for (Index column = 0; column < columns; column += panel_columns) {
-    for (Index row = 0; row < rows; row += micro_rows) {
-      multiply_tile({product.a.from(row, 0), product.b.from(0, column), product.c.from(row, column), product.depth,
-                     product.addend.from(row, column)},
-                    std::min<Index>(micro_rows, rows - row), std::min(panel_columns, columns - column), lookahead);
+    const Index tile_columns = std::min(panel_columns, columns - column);
+    Product tile{product.a, product.b.from(0, column), {}, product.depth};
+    for (Index row = 0; row < rows;) {
+      tile.a = product.a.from(row, 0);
+      tile.c = product.c.from(row, column);
+      tile.addend = product.addend.from(row, column);
+      if (tile_columns == Index{narrow} * width && row + tall <= rows) {
+        micro_kernel<tall, narrow>(tile, width, lookahead);
+        row += tall;
+      } else {
+        multiply_tile(tile, std::min<Index>(micro_rows, rows - row), tile_columns, lookahead);
+        row += micro_rows;
+      }
     }
   }
 }

@@ -13,7 +13,8 @@
 namespace imbrex::tile::cpu {
 
 constexpr Index tile_queries = std::max<Index>(panel_columns, 32);  // also the stride of every transposed tile
-constexpr Index tile_keys = 96;                                     // scores and their gradients fit L1 or nearly
+// Tiles that fit L1 measured slower than these, which stream from L2 and make for fewer, deeper products.
+constexpr Index tile_keys = 240;
 
 // Counts from a different start in each lane.
 struct LaneCounter {
