@@ -31,8 +31,8 @@ class Dims {
   int rank() const { return rank_; }
   const Index* begin() const { return values_; }
   const Index* end() const { return values_ + rank_; }
-  Index operator[](int axis) const { return values_[axis < 0 ? axis + rank_ : axis]; }
-  Index& operator[](int axis) { return values_[axis < 0 ? axis + rank_ : axis]; }
+  Index operator[](int axis) const { return values_[place(axis)]; }
+  Index& operator[](int axis) { return values_[place(axis)]; }
 
   Index product() const {
     Index total = 1;
@@ -68,6 +68,11 @@ class Dims {
   }
 
  private:
+  int place(int axis) const {
+    if (axis < -rank_ || axis >= rank_) throw ArgumentError("a tensor has too few dimensions");
+    return axis < 0 ? axis + rank_ : axis;
+  }
+
   int rank_ = 0;
   Index values_[max_rank] = {};
 };

@@ -29,7 +29,7 @@ struct Shape {
 template <class T>
 struct Matrix {
   T* data = nullptr;
-  Index row_stride = 0, column_stride = 1;
+  Index row_stride = 0, column_stride = 0;  // so that an absent matrix stays null wherever it is entered
 
   IMBREX_KERNEL T* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
   IMBREX_KERNEL Matrix from(Index row, Index column) const { return {at(row, column), row_stride, column_stride}; }
@@ -54,9 +54,14 @@ struct View {
     return total;
   }
 
+  // For a view that broadcasts over the whole batch or over none of it.
+  IMBREX_KERNEL Index distinct_matrices(const Shape& shape) const {
+    return offset(shape, shape.batch() - 1) == 0 ? 1 : shape.batch();
+  }
+
   template <class T>
   IMBREX_KERNEL Matrix<T> matrix(const Shape& shape, Index entry) const {
-    if (data == nullptr) return {nullptr, 0, 0};
+    if (data == nullptr) return {};
     return {static_cast<T*>(data) + offset(shape, entry), row_stride(), column_stride()};
   }
 };

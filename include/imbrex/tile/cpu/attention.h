@@ -17,8 +17,8 @@ inline void look_ahead_to_keys(Lookahead& lookahead, const AttentionWork& work, 
 }
 
 template <class Body>
-[[gnu::flatten]] void attend(const Body& body, const AttentionWork& work, Index head, Span queries, float* scratch,
-                             Lookahead& lookahead) {
+IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, Index head, Span queries, float* scratch,
+                           Lookahead& lookahead) {
   float* mixed = scratch + ScoreTile<Body>::floats(work);  // the output, transposed and not yet normalised
   ScoreTile<Body> tile(body, work, head, queries, scratch);
 
@@ -46,7 +46,7 @@ template <class Body>
               {tile.scores(), tile_queries, 1},
               out,
               keys.count,
-              started ? out : no_addend},
+              started ? out : Matrix<float>{}},
              work.value_size, tile.lanes(), lookahead);
     started = true;
   }

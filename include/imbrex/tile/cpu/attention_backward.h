@@ -52,7 +52,7 @@ class AttentionBackwardTask {
     clear_up_to(keys.end());
   }
 
-  [[gnu::flatten]] void run(Span queries, Span keys) {
+  IMBREX_FLATTEN void run(Span queries, Span keys) {
     const Index end = std::min(keys.end(), body_.visible_keys(queries.end(), work_.scores.columns()));
     if (!of_queries_ && end <= keys.first) return;
     ScoreTile<Body> tile(body_, work_, head_, queries, tile_memory_);
@@ -136,7 +136,7 @@ class AttentionBackwardTask {
     }
     if (!of_queries_) return;
     multiply({key_.from(keys.first, 0).transposed(), dscores, dquery, keys.count,
-              std::exchange(dquery_started_, true) ? dquery : no_addend},
+              std::exchange(dquery_started_, true) ? dquery : Matrix<float>{}},
              head_size, tile.lanes(), lookahead_);
     if (work_.dmask.data != nullptr) {
       unstage(dscores_, tile_queries, keys.count, queries.count,

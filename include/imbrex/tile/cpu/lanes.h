@@ -16,6 +16,13 @@
 #include "imbrex/tile/cpu/isa/generic.h"
 #endif
 
+// Inlines all that a function calls, so that expressions dissolve into its loops. With sanitizers that takes minutes.
+#ifdef __SANITIZE_ADDRESS__
+#define IMBREX_FLATTEN
+#else
+#define IMBREX_FLATTEN [[gnu::flatten]]
+#endif
+
 namespace imbrex::tile::cpu {
 
 using isa::width;

@@ -43,8 +43,8 @@ struct TileOperand {
 };
 
 template <class Body, class... Tags, std::size_t... I>
-[[gnu::flatten]] void map_tile(const Body body, List<Tags...> tags, std::index_sequence<I...> /*numbers*/,
-                               const TileOperand* operands, Index rows, Index columns) {
+IMBREX_FLATTEN void map_tile(const Body body, List<Tags...> tags, std::index_sequence<I...> /*numbers*/,
+                             const TileOperand* operands, Index rows, Index columns) {
   for (Index row = 0; row < rows; ++row) {
     [&](auto... pointers) {
       for_each_cursor(0, columns, [&](auto cursor) { map_elements(body, tags, cursor, pointers...); });

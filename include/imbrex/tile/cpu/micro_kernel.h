@@ -13,20 +13,18 @@ using isa::micro_rows;
 using isa::micro_vectors;
 constexpr Index panel_columns = Index{micro_vectors} * width;
 
-constexpr Matrix<float> no_addend{nullptr, 0, 0};
-
 // C = A B + addend. A's elements are broadcast one at a time, so its strides are free. The rows of the
 // others are adjacent elements, and B's can be read in whole vectors. The addend may be C, or absent.
 struct Product {
   Matrix<const float> a, b;
   Matrix<float> c;
   Index depth;
-  Matrix<const float> addend = no_addend;
+  Matrix<const float> addend = {};
 };
 
 // Each element of C is one chain of multiply-adds from zero, whatever the tile's shape.
 template <int Rows, int Vectors>
-[[gnu::flatten]] void micro_kernel(const Product& product, int last_lanes, Lookahead& lookahead) {
+IMBREX_FLATTEN void micro_kernel(const Product& product, int last_lanes, Lookahead& lookahead) {
   constexpr Index unroll = width == 16 ? 2 : 4;  // some 40 cycles; with more, GCC moves accumulators about
   const Index a_row = product.a.row_stride, a_step = product.a.column_stride, b_step = product.b.row_stride;
   const float* a = product.a.data;

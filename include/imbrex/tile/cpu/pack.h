@@ -20,7 +20,7 @@ struct Panels {
   float* panel(Index first_lane) const { return data + first_lane / Lanes * stride(); }
 
   // Each lane's sum along the depth.
-  [[gnu::flatten]] void sum(Index lanes, float* sums, bool accumulate) const {
+  IMBREX_FLATTEN void sum(Index lanes, float* sums, bool accumulate) const {
     constexpr Index period = std::lcm(Lanes, Index{width}), chains = period / width;
     for (Index first = 0; first < lanes; first += Lanes) {
       const float* values = panel(first);
@@ -45,7 +45,7 @@ struct Panels {
 using PanelsOfA = Panels<micro_rows>;
 using PanelsOfB = Panels<panel_columns>;
 
-[[gnu::flatten]] inline void pack(Matrix<const float> b, Index columns, PanelsOfB packed) {
+IMBREX_FLATTEN inline void pack(Matrix<const float> b, Index columns, PanelsOfB packed) {
   Index column = 0;
   if (b.column_stride == 1) {
     column = columns / panel_columns * panel_columns;
@@ -64,7 +64,7 @@ using PanelsOfB = Panels<panel_columns>;
   }
 }
 
-[[gnu::flatten]] inline void pack(Matrix<const float> a, Index rows, PanelsOfA packed) {
+IMBREX_FLATTEN inline void pack(Matrix<const float> a, Index rows, PanelsOfA packed) {
   constexpr Index copied = round_up(micro_rows, 4);  // whole vectors, whose excess the next step overwrites
   const Index whole = a.row_stride == 1 ? rows / micro_rows : 0, stride = packed.stride();
   for (Index k = 0; k < packed.depth && whole > 0; ++k) {

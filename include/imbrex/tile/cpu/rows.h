@@ -32,8 +32,8 @@ struct ChunkOperand {
 };
 
 template <class Body, class... Tags, std::size_t... I>
-[[gnu::flatten]] void run_chunk(const Body body, List<Tags...> /*operands*/, std::index_sequence<I...> /*numbers*/,
-                                const ChunkOperand* operands, Index rows, Index columns) {
+IMBREX_FLATTEN void run_chunk(const Body body, List<Tags...> /*operands*/, std::index_sequence<I...> /*numbers*/,
+                              const ChunkOperand* operands, Index rows, Index columns) {
   for (Index row = 0; row < rows; ++row) body(operands[I].template row<Tags>(RowWalk{columns}, row)...);
 }
 
@@ -116,7 +116,7 @@ class RowsSchedule {
     constexpr Index block = 16 * line_floats;
     const Shape& shape = work_.shape;
     const View& view = work_.operands[operand];
-    const Index sums = view.offset(shape, shape.batch() - 1) == 0 ? 1 : shape.batch();
+    const Index sums = view.distinct_matrices(shape);
     const Index terms = shape.batch() * chunks_ / sums, blocks = ceil_div(shape.columns(), block);
     const int workers = workers_for(context, sums * blocks, sums * terms * shape.columns());
     for_each_task(context, sums * blocks, workers, [&](Index task, int /*worker*/) {

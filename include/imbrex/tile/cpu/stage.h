@@ -26,8 +26,8 @@ inline int lanes_from(Index first, Index end) { return static_cast<int>(std::min
 
 // Fills whole vectors of `to`, with zeros past the last column.
 template <class T>
-[[gnu::noinline, gnu::flatten]] void stage(Matrix<const T> from, Index rows, Index columns, float* to,
-                                           Index to_stride) {
+[[gnu::noinline]] IMBREX_FLATTEN void stage(Matrix<const T> from, Index rows, Index columns, float* to,
+                                            Index to_stride) {
   if (from.column_stride == 1) {
     for (Index row = 0; row < rows; ++row) {
       for_each_cursor(0, columns, [&](auto at) { store(to + row * to_stride + at.column, at.load(from.at(row, 0))); });
@@ -59,8 +59,8 @@ template <class T>
 }
 
 // Writes exactly `rows` by `columns` elements.
-[[gnu::noinline, gnu::flatten]] inline void unstage(const float* from, Index from_stride, Index rows, Index columns,
-                                                    Matrix<float> to) {
+[[gnu::noinline]] IMBREX_FLATTEN inline void unstage(const float* from, Index from_stride, Index rows, Index columns,
+                                                     Matrix<float> to) {
   const Matrix<const float> tile{from, from_stride, 1};
   if (to.column_stride == 1) {
     for (Index row = 0; row < rows; ++row) {

@@ -3,6 +3,7 @@
 
 // GCC 12 warns about its own intrinsics' deliberately undefined operands.
 #pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
