@@ -14,6 +14,9 @@ MAX_DIMENSIONS = 7  # the library's 8, less one for splitting an axis
 _ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
 
 
+_jit_is_tracing = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)  # TorchScript is on its way out
+
+
 def obstacle(input: Any, *others: Any, autocasts: bool = False) -> str:
     """Why stock PyTorch has to take a call with these tensors, or "" if nothing is in the way.
 
@@ -38,6 +41,6 @@ def obstacle(input: Any, *others: Any, autocasts: bool = False) -> str:
         return "autocast is on"
     if is_transforming():
         return "a torch.func transform or forward-mode differentiation is active"
-    if torch.jit.is_tracing():
+    if _jit_is_tracing():
         return "torch.jit is tracing"
     return ""

@@ -13,6 +13,8 @@ from imbrex._runtime import target
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
+_MARK = "_imbrex_forward"
+
 
 def _region() -> tuple[object, bool]:
     """Changes on entering a checkpoint: one kind sets hooks on saved tensors, the other is an autograd.Function."""
@@ -53,17 +55,22 @@ class _Forward:
     copied and pickled with the module."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module = module
+        self.module, self.enabled = module, True
         self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         """Also lets `inspect.signature` see through, as trainers need it to."""
-        return self.replaced or type(self.module).forward.__get__(self.module)  # type: ignore[no-any-return]
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("__code__", "__name__", "__qualname__"):  # tracers read these
+            return getattr(self.__wrapped__, name)
+        raise AttributeError(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         forward = self.__wrapped__
-        if torch.compiler.is_exporting():  # an exported program should not need imbrex
+        if not self.enabled or torch.compiler.is_exporting():  # an exported program should not need imbrex
             return forward(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             with _Rerouting():
@@ -89,17 +96,21 @@ def optimize(model: ModuleT) -> ModuleT:
         raise TypeError(f"optimize: model must be a torch.nn.Module, but is a {type(model).__name__}")
     target()  # a wrong IMBREX_TARGET is reported here, not in the middle of a step
     for module in model.modules():  # all of them, because each may be called or checkpointed by itself
-        if not isinstance(module.__dict__.get("forward"), _Forward) and not isinstance(module, torch.jit.ScriptModule):
-            module.__dict__["forward"] = _Forward(module)
+        if _MARK not in vars(module) and not type(module).__module__.startswith("torch.jit"):
+            vars(module)[_MARK] = vars(module)["forward"] = _Forward(module)
     return model
 
 
 def restore(model: ModuleT) -> ModuleT:
     """Undoes `optimize`, and returns `model`."""
     for module in model.modules():
-        forward = module.__dict__.get("forward")
-        if isinstance(forward, _Forward):
-            del module.__dict__["forward"]
-            if forward.replaced is not None:
-                module.__dict__["forward"] = forward.replaced
+        forward = vars(module).pop(_MARK, None)
+        if forward is None:
+            continue
+        forward.enabled = False  # something else may have wrapped it since
+        replaced = forward.replaced
+        if vars(module).get("forward") is forward:
+            del vars(module)["forward"]
+            if replaced is not None:
+                vars(module)["forward"] = replaced
     return model

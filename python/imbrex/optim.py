@@ -30,14 +30,14 @@ class AdamW(torch.optim.AdamW):
     def _step_group(self, group: dict[str, Any]) -> None:
         # Parameters, gradients, two or three moments and step counts. Stock makes them, so they are stock's.
         columns: list[list[Tensor]] = [[] for _ in range(6)]
-        has_complex = self._init_group(group, *columns)
+        has_complex = self._init_group(group, *columns)  # type: ignore[no-untyped-call]
         reason = self._obstacle(group)
         reasons = [
             reason or obstacle(*tensors) or ("" if step.dtype == torch.float32 else "the step count is not float32")
             for *tensors, step in zip(columns[0], columns[1], columns[2], columns[5], strict=True)
         ]
 
-        def rows(ours: bool) -> list[list[Tensor]]:
+        def rows(ours: bool) -> list[Any]:
             return [[t for t, why in zip(column, reasons, strict=False) if ours == (not why)] for column in columns]
 
         beta1, beta2 = group["betas"]
@@ -61,7 +61,7 @@ class AdamW(torch.optim.AdamW):
             )
             options = {name: group[name] for name in names}
             options |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
-            stock_adamw(*rows(ours=False), has_complex=has_complex, beta1=beta1, beta2=beta2, **options)  # type: ignore[misc]
+            stock_adamw(*rows(ours=False), has_complex=has_complex, beta1=beta1, beta2=beta2, **options)
 
     def _obstacle(self, group: dict[str, Any]) -> str:
         if group["differentiable"] or group["capturable"]:

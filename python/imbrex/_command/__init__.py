@@ -1,0 +1,67 @@
+"""The `imbrex` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from imbrex._command.errors import UsageError
+from imbrex._runtime import target
+
+_TRAIN_EXTRA = {"numpy", "sklearn", "tqdm", "transformers"}
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, but is {text!r}")
+    return int(text)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 0 to {2**32 - 1}, but is {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="imbrex", description="Fast Transformer training operators.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print the target, threads and versions")
+
+    train = commands.add_parser("train", help="train a small Vision Transformer")
+    train.add_argument("--data", type=Path, metavar="DIR", help="IDX files, plain or gzipped (default: digits)")
+    train.add_argument("--epochs", type=_positive, metavar="N", help="default: enough to see 40,000 images")
+    train.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
+    train.add_argument("--compare", action="store_true", help="also train with stock PyTorch, from the same seed")
+    train.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
+    return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    try:
+        target()
+    except RuntimeError as error:
+        raise UsageError(error) from error
+    # Each command imports its own dependencies, which are slow to load and may not be installed.
+    try:
+        if args.command == "info":
+            from imbrex._command.info import run
+        else:
+            from imbrex._command.train import run
+        return run(args)
+    except ModuleNotFoundError as error:
+        if error.name not in _TRAIN_EXTRA:
+            raise
+        raise UsageError(f"{args.command} needs {error.name}. Install it with: pip install 'imbrex[train]'") from error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        return _run(args)
+    except UsageError as error:
+        print(f"imbrex: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("imbrex: interrupted", file=sys.stderr)
+        return 130
