@@ -64,8 +64,7 @@ void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& 
   // A sum for each matrix needs its rows to stay where they are.
   bool sums_apart = false;
   for (int i = 0; i < count; ++i) {
-    sums_apart |=
-        kernel.role(i) == Role::column_sum && work.operands[i].offset(work.shape, work.shape.batch() - 1) != 0;
+    sums_apart |= kernel.role(i) == Role::column_sum && work.operands[i].distinct_matrices(work.shape) > 1;
   }
   simplify(work, count, 0, sums_apart ? row_axis : column_axis);
   kernel(context, work);

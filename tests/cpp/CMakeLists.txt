@@ -1,0 +1,31 @@
+find_package(Threads REQUIRED)
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2 GIT_SHALLOW ON)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+# The operators, through the public interface: one program, run on each target.
+file(GLOB operator_tests CONFIGURE_DEPENDS ops/*.cpp)
+add_executable(ops_test ${operator_tests})
+target_link_libraries(ops_test PRIVATE imbrex GTest::gtest Threads::Threads)
+
+include(CheckCXXSourceRuns)
+foreach(target IN LISTS cpu_targets)
+  add_test(NAME ops.${target} COMMAND ops_test)
+  set_tests_properties(ops.${target} PROPERTIES ENVIRONMENT IMBREX_TARGET=${target} SKIP_RETURN_CODE 77)
+
+  # The tile layer, compiled as each target is. Such a program cannot even start on a lesser processor.
+  if(target MATCHES "^avx")
+    string(REPLACE avx512 avx512vl feature ${target})
+    check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"${feature}\"); }" runs_${target})
+    if(NOT runs_${target})
+      continue()
+    endif()
+  endif()
+  add_executable(tile_test_${target} tile_test.cpp)
+  target_link_libraries(tile_test_${target} PRIVATE imbrex_headers GTest::gtest_main)
+  target_compile_options(tile_test_${target} PRIVATE ${${target}_flags})
+  add_test(NAME tile.${target} COMMAND tile_test_${target})
+endforeach()

@@ -1,0 +1,15 @@
+import hypothesis
+import pytest
+import torch
+
+hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=120)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _known_state(monkeypatch):
+    monkeypatch.setenv("IMBREX_FORCE", "1")
+    torch.manual_seed(0)
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)

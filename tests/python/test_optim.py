@@ -1,0 +1,90 @@
+import imbrex
+import pytest
+import torch
+from reference import native
+from torch import nn, randn
+
+
+def train(*optimizer_types, dtypes=(torch.float32,) * 4, **options):
+    """Each optimiser takes over the state of the one before."""
+    torch.manual_seed(0)
+    values = randn(70, 700), randn(9, 5).T, randn(8, 6)[:, ::2], randn(())
+    parameters, state = [nn.Parameter(value.to(dtype)) for value, dtype in zip(values, dtypes, strict=True)], None
+    for optimizer_type in optimizer_types:
+        optimizer = optimizer_type(
+            [{"params": parameters[:2]}, {"params": parameters[2:], "weight_decay": 0.3}], **options
+        )
+        if state:
+            optimizer.load_state_dict(state)
+        for step in range(4):
+            for index, parameter in enumerate(parameters):
+                parameter.grad = None if index == step else randn(parameter.shape, dtype=parameter.dtype)
+            optimizer.step()
+        state = optimizer.state_dict()
+    return parameters, state
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"amsgrad": True},
+        {"maximize": True},
+        {"fused": True},
+        {"foreach": True},
+        {"lr": torch.tensor(0.1)},
+        {"betas": (0.0, 0.5)},
+    ],
+    ids=str,
+)
+def test_it_steps_as_stock_does_and_shares_its_state(options):
+    stock, ours = torch.optim.AdamW, imbrex.optim.AdamW
+    options = {"lr": 0.05} | options
+    with native("adamw"):
+        parameters, state = train(ours, stock, ours, **options)
+    expected_parameters, expected_state = train(stock, stock, stock, **options)
+    if not options.get("fused"):  # stock's fused step misreads a gradient that lies otherwise than its parameter
+        torch.testing.assert_close((parameters, state["state"]), (expected_parameters, expected_state["state"]))
+    torch.testing.assert_close(parameters[0], expected_parameters[0])
+    assert state["param_groups"] == expected_state["param_groups"]
+
+
+def test_other_types_go_to_stock():
+    dtypes = torch.float32, torch.float64, torch.complex64, torch.float32
+    with imbrex.profile() as profile:
+        got, _ = train(imbrex.optim.AdamW, dtypes=dtypes, amsgrad=True)
+    torch.testing.assert_close(got, train(torch.optim.AdamW, dtypes=dtypes, amsgrad=True)[0])
+    assert profile.native["adamw"]
+    assert profile.fallback["adamw"]
+
+
+def test_closures_hooks_and_schedulers():
+    parameter, hooks = nn.Parameter(torch.ones(3)), []
+    optimizer = imbrex.optim.AdamW([parameter], lr=0.5, weight_decay=0)
+    optimizer.register_step_post_hook(lambda *_: hooks.append(1))
+    torch.optim.lr_scheduler.ConstantLR(optimizer, 0.5)
+
+    def closure():
+        (loss := parameter.sum()).backward()
+        return loss
+
+    assert optimizer.step(closure) == 3
+    assert hooks == [1]
+    torch.testing.assert_close(parameter.data, torch.full((3,), 0.75))
+
+
+def test_a_graph_from_before_a_step_is_refused():
+    parameter = nn.Parameter(randn(3))
+    parameter.grad, loss = randn(3), parameter.square().sum()
+    imbrex.optim.AdamW([parameter]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_state_of_another_shape_is_named():
+    parameter = nn.Parameter(randn(3))
+    parameter.grad, optimizer = randn(3), imbrex.optim.AdamW([parameter])
+    optimizer.step()
+    optimizer.state[parameter]["exp_avg"] = randn(2)
+    with pytest.raises(RuntimeError, match=r"exp_avg must have shape \[3\]"):
+        optimizer.step()

@@ -1,0 +1,83 @@
+"""Large results reuse memory, and are ordinary tensors all the same."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import imbrex
+import pytest
+import torch
+from imbrex import _pool
+
+ONES = torch.ones(500, 500)
+
+
+def result(value=1.0):
+    return imbrex.functional.mul(ONES, value)
+
+
+@pytest.fixture(autouse=True)
+def _empty_pool():
+    imbrex.empty_cache()
+
+
+def test_memory_is_reused_once_it_is_free():
+    for _ in range(5):
+        result()
+    assert _pool.pool.held_bytes() == ONES.nbytes
+
+
+@pytest.mark.parametrize(
+    ("hold", "read"),
+    [
+        (lambda t: t[3:], lambda view: view),
+        (lambda t: t.numpy(), torch.from_numpy),
+        (lambda t: t.untyped_storage(), lambda storage: torch.empty(0).set_(storage)),
+        (torch.to_dlpack, torch.from_dlpack),
+    ],
+    ids=["view", "numpy", "storage", "dlpack"],
+)
+def test_memory_that_anything_holds_is_left_alone(hold, read):
+    held = hold(result(7))
+    result(8), result(9)
+    assert (read(held) == 7).all()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.resize_(900, 900),
+        lambda t: t.untyped_storage().resize_(0),
+        lambda t: t.share_memory_(),
+        lambda t: t.numpy(),
+    ],
+    ids=["grown", "freed", "shared", "numpy"],
+)
+def test_a_storage_that_was_changed_is_not_handed_out_again(change):
+    change(result())
+    fresh = result(2)
+    assert fresh.untyped_storage().nbytes() == fresh.nbytes
+    assert not fresh.is_shared()
+    assert (fresh.resize_(600, 600).view(-1)[: ONES.numel()] == 2).all()
+
+
+def test_it_is_bounded_and_can_be_emptied():
+    lengths = random.Random(0)
+    for _ in range(100):
+        imbrex.functional.gelu(torch.zeros(1).expand(lengths.randrange(1 << 18, 1 << 20)))
+    assert 0 < _pool.pool.held_bytes() <= _pool.SPARE_BYTES + (4 << 20)
+    kept = result(3)
+    imbrex.empty_cache()
+    assert _pool.pool.held_bytes() == 0
+    result(4)
+    assert (kept == 3).all()
+
+
+def test_threads_never_get_the_same_memory():
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(lambda value: bool((result(value) == value).all()), range(200)))
+
+
+def test_it_does_without_the_use_count(monkeypatch):
+    monkeypatch.setattr(_pool, "_use_count", None)
+    assert (result(2) == 2).all()
+    assert _pool.pool.held_bytes() == 0
