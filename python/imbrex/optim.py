@@ -61,7 +61,8 @@ class AdamW(torch.optim.AdamW):
             )
             options = {name: group[name] for name in names}
             options |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
-            stock_adamw(*rows(ours=False), has_complex=has_complex, beta1=beta1, beta2=beta2, **options)
+            options |= {"has_complex": has_complex, "beta1": beta1, "beta2": beta2}
+            stock_adamw(*rows(ours=False), **options)
 
     def _obstacle(self, group: dict[str, Any]) -> str:
         if group["differentiable"] or group["capturable"]:
