@@ -23,13 +23,35 @@ void mul(const Context& context, const Tensor& input, const Tensor& other, const
 // The reverse of broadcasting: sums over the axes where `out` has size one, or has no axis.
 void sum(const Context& context, const Tensor& input, const Tensor& out);
 
-enum class Activation : std::uint8_t { gelu, gelu_tanh };
-void activate(const Context& context, Activation activation, const Tensor& input, const Tensor& out);
-void activate_backward(const Context& context, Activation activation, const Tensor& dout, const Tensor& input,
-                       const Tensor& dinput);
+enum class Activation : std::uint8_t { gelu, gelu_tanh, silu };
 
-// `seed` is one int64. The same seed on the gradient is the backward pass.
-void dropout(const Context& context, const Tensor& input, double probability, const Tensor& seed, const Tensor& out);
+// function(input), or as a gate, function(input) * gain
+struct Activated {
+  Activation function;
+  Tensor input;
+  Optional gain = {};
+};
+
+void activate(const Context& context, const Activated& activated, const Tensor& out);
+void activate_backward(const Context& context, const Activated& activated, const Tensor& dout, const Tensor& dinput,
+                       const Optional& dgain);
+
+struct Dropout {
+  double probability = 0;
+  Optional seed = {};  // one int64, unless the probability is zero
+};
+
+// The same on the gradient is the backward pass.
+void dropout(const Context& context, const Tensor& input, const Dropout& dropout, const Tensor& out);
+
+// With input's last axis in halves (a, b): out = input * cos + (-b, a) * sin, or the transpose of that map.
+void rotary(const Context& context, const Tensor& input, const Tensor& cos, const Tensor& sin, bool transposed,
+            const Tensor& out);
+
+// `indices` is int64. The row of `padding_index`, if there is one, gets a gradient of zero.
+void embedding(const Context& context, const Tensor& indices, const Tensor& weight, const Tensor& out);
+void embedding_backward(const Context& context, const Tensor& dout, const Tensor& indices, Index padding_index,
+                        const Tensor& dweight);
 
 // The axes before the last two broadcast.
 void matmul(const Context& context, const Tensor& input, const Tensor& other, const Tensor& out);
@@ -37,16 +59,47 @@ void matmul(const Context& context, const Tensor& input, const Tensor& other, co
 // out = input weight^T + bias
 void linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias, const Tensor& out);
 
-// Computes the gradients that are given. `dinput` needs `weight`, and `dweight` needs `input`.
-void linear_backward(const Context& context, const Tensor& dout, const Optional& input, const Optional& weight,
-                     const Optional& dinput, const Optional& dweight, const Optional& dbias);
+// Also applies the activation, in the epilogue.
+void linear_activate(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
+                     Activation activation, const Tensor& out, const Tensor& activated);
 
-// `mean` and `rstd` have the input's shape without the normalised axes.
-void layer_norm(const Context& context, const Tensor& input, const Dims& normalized_shape, const Optional& weight,
-                const Optional& bias, float epsilon, const Tensor& out, const Tensor& mean, const Tensor& rstd);
-void layer_norm_backward(const Context& context, const Tensor& dout, const Tensor& input, const Optional& weight,
-                         const Tensor& mean, const Tensor& rstd, const Optional& dinput, const Optional& dweight,
-                         const Optional& dbias);
+// Those that are given are computed.
+struct LinearGradients {
+  Optional input, weight, bias;
+};
+
+// The input's gradient needs `weight`, and the weight's needs `input`. Rows of `dout` that are all zero are
+// skipped, so an infinity in that row of `input` does not turn the weight's gradient into NaN.
+void linear_backward(const Context& context, const Tensor& dout, const Optional& input, const Optional& weight,
+                     const LinearGradients& gradients, const Optional& dinput_so_far = {});
+
+// Through a linear layer and the activation before it, whose value is computed again in the epilogue.
+void activated_linear_backward(const Context& context, const Tensor& dout, const Activated& activated,
+                               const Tensor& weight, const LinearGradients& gradients, const Optional& dgain);
+
+// Layer norm, or RMS norm if it is not centred.
+struct Norm {
+  Tensor input;
+  Dims shape;  // the last sizes of the input
+  Optional weight, bias;
+  float epsilon;
+  bool centred;
+  Tensor mean, rstd;  // for each row: written by the forward pass, and read by the backward pass
+};
+
+struct NormGradients {
+  Optional input, dropped, weight, bias;  // `dropped` is the input's, after dropout
+};
+
+void norm(const Context& context, const Norm& norm, const Tensor& out);
+
+// total = dropout(input) + residual, and out = norm(total)
+void add_norm(const Context& context, const Norm& norm, const Dropout& dropout, const Tensor& residual,
+              const Tensor& total, const Tensor& out);
+
+// After `add_norm`, the input is its `total`, and `dskip` is the gradient of the total's other uses.
+void norm_backward(const Context& context, const Norm& norm, const Dropout& dropout, const Tensor& dout,
+                   const Optional& dskip, const NormGradients& gradients);
 
 void softmax(const Context& context, const Tensor& input, int axis, const Tensor& out);
 void softmax_backward(const Context& context, const Tensor& dout, const Tensor& out, int axis, const Tensor& dinput);
@@ -67,14 +120,25 @@ void cross_entropy(const Context& context, const CrossEntropy& problem, const Te
 void cross_entropy_backward(const Context& context, const CrossEntropy& problem, const Tensor& statistics,
                             const Tensor& dloss, const Tensor& dinput);
 
+// The cross-entropy of linear(loss.input, weight, bias), whose classes are its last axis.
+struct LinearCrossEntropy {
+  CrossEntropy loss;
+  Tensor weight;
+  Optional bias;
+};
+
+void linear_cross_entropy(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
+                          const Tensor& statistics);
+void linear_cross_entropy_backward(const Context& context, const LinearCrossEntropy& problem, const Tensor& statistics,
+                                   const Tensor& dloss, const LinearGradients& gradients);
+
 struct Attention {
   Tensor query, key, value;  // [..., heads, length, size]; the axes before the last two broadcast
   Optional mask;             // boolean, or added to the scores
   float scale = 1;
   bool causal = false;
   bool grouped = false;  // several query heads may share a key and value head
-  double dropout = 0;
-  Optional seed;  // one int64, if there is dropout
+  Dropout dropout = {};
 };
 
 struct AttentionGradients {

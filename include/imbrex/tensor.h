@@ -129,6 +129,13 @@ struct Tensor {
     return view;
   }
 
+  Tensor selected(int axis, Index index) const {
+    Tensor view = narrowed(axis, index, 1);
+    view.sizes.remove(axis);
+    view.strides.remove(axis);
+    return view;
+  }
+
   // One axis as two, of which the second has `inner` elements.
   Tensor split(int axis, Index inner) const {
     Tensor view = *this;

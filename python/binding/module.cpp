@@ -55,12 +55,6 @@ void define_struct(nb::module_& module, const char* name) {
   nb::class_<Struct>(module, name).def("__init__", init, any_argument<Members>()...);
 }
 
-void layer_norm(const Context& context, const Tensor& input, const std::vector<Index>& shape,
-                const ops::Optional& weight, const ops::Optional& bias, float epsilon, const Tensor& out,
-                const Tensor& mean, const Tensor& rstd) {
-  ops::layer_norm(context, input, {shape.data(), shape.data() + shape.size()}, weight, bias, epsilon, out, mean, rstd);
-}
-
 // One call for a whole group of parameters, whose step counts it advances.
 void adamw(const Context& context, const ops::AdamWOptions& options, const std::vector<Tensor>& parameters,
            const std::vector<Tensor>& gradients, const std::vector<Tensor>& means, const std::vector<Tensor>& squares,
@@ -89,14 +83,20 @@ void define_types(nb::module_& module) {
   using ops::Optional;
   nb::enum_<ops::Activation>(module, "Activation")
       .value("gelu", ops::Activation::gelu)
-      .value("gelu_tanh", ops::Activation::gelu_tanh);
+      .value("gelu_tanh", ops::Activation::gelu_tanh)
+      .value("silu", ops::Activation::silu);
   nb::enum_<ops::Reduction>(module, "Reduction")
       .value("none", ops::Reduction::none)
       .value("mean", ops::Reduction::mean)
       .value("sum", ops::Reduction::sum);
+  define_struct<ops::Activated, ops::Activation, Tensor, Optional>(module, "Activated");
+  define_struct<ops::Dropout, double, Optional>(module, "Dropout");
+  define_struct<ops::LinearGradients, Optional, Optional, Optional>(module, "LinearGradients");
+  define_struct<ops::Norm, Tensor, Dims, Optional, Optional, float, bool, Tensor, Tensor>(module, "Norm");
+  define_struct<ops::NormGradients, Optional, Optional, Optional, Optional>(module, "NormGradients");
   define_struct<ops::CrossEntropy, Tensor, Tensor, Optional, Index, float, ops::Reduction>(module, "CrossEntropy");
-  define_struct<ops::Attention, Tensor, Tensor, Tensor, Optional, float, bool, bool, double, Optional>(module,
-                                                                                                       "Attention");
+  define_struct<ops::LinearCrossEntropy, ops::CrossEntropy, Tensor, Optional>(module, "LinearCrossEntropy");
+  define_struct<ops::Attention, Tensor, Tensor, Tensor, Optional, float, bool, bool, ops::Dropout>(module, "Attention");
   define_struct<ops::AttentionGradients, Tensor, Tensor, Tensor, Optional>(module, "AttentionGradients");
   define_struct<ops::AdamWOptions, double, double, double, double, double, bool>(module, "AdamWOptions");
 }
@@ -112,8 +112,16 @@ void define_operators(nb::module_& module) {
   define(module, "matmul", ops::matmul);
   define(module, "linear", ops::linear);
   define(module, "linear_backward", ops::linear_backward);
-  define(module, "layer_norm", layer_norm);
-  define(module, "layer_norm_backward", ops::layer_norm_backward);
+  define(module, "linear_activate", ops::linear_activate);
+  define(module, "activated_linear_backward", ops::activated_linear_backward);
+  define(module, "linear_cross_entropy", ops::linear_cross_entropy);
+  define(module, "linear_cross_entropy_backward", ops::linear_cross_entropy_backward);
+  define(module, "rotary", ops::rotary);
+  define(module, "embedding", ops::embedding);
+  define(module, "embedding_backward", ops::embedding_backward);
+  define(module, "norm", ops::norm);
+  define(module, "add_norm", ops::add_norm);
+  define(module, "norm_backward", ops::norm_backward);
   define(module, "softmax", ops::softmax);
   define(module, "softmax_backward", ops::softmax_backward);
   define(module, "cross_entropy", ops::cross_entropy);

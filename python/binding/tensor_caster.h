@@ -4,6 +4,7 @@
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/vector.h>
 
 #include "imbrex/tensor.h"
 
@@ -52,5 +53,18 @@ struct nanobind::detail::type_caster<imbrex::Tensor> {
              {tensor.shape, tensor.shape + tensor.ndim},
              {tensor.strides, tensor.strides + tensor.ndim}};
     return value.data != nullptr || value.elements() == 0;  // a tensor's storage can be freed under it
+  }
+};
+
+template <>
+struct nanobind::detail::type_caster<imbrex::Dims> {
+  NB_TYPE_CASTER(imbrex::Dims, const_name("list[int]"))
+
+  template <class Flags>
+  bool from_python(handle object, Flags flags, cleanup_list* cleanup) noexcept {
+    make_caster<std::vector<imbrex::Index>> list;
+    if (!list.from_python(object, flags, cleanup) || list.value.size() > imbrex::max_rank) return false;
+    value = {list.value.data(), list.value.data() + list.value.size()};
+    return true;
   }
 };

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from imbrex._eligibility import obstacle
-from imbrex._ops import activation, arithmetic, attention, loss, normalization
+from imbrex._layout import broadcast
+from imbrex._ops import activation, arithmetic, attention, loss, norm
 from imbrex._ops import dropout as dropping
+from imbrex._ops import embedding as lookup
 from imbrex._ops import linear as products
+from imbrex._ops import softmax as softening
 
 Attempt = Any  # Tensor | str, but operators are untyped
 
@@ -80,6 +83,36 @@ def matmul(input: Tensor, other: Tensor, **options: Any) -> Attempt:
     return products.matmul(input, other)
 
 
+def mm(input: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Attempt:
+    return (
+        matmul(input, mat2, **options) if input.dim() == mat2.dim() == 2 and not more else "they are not two matrices"
+    )
+
+
+def bmm(input: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Attempt:
+    is_batch = input.dim() == mat2.dim() == 3 and input.shape[0] == mat2.shape[0] and not more
+    return matmul(input, mat2, **options) if is_batch else "they are not two equal batches"
+
+
+def addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, beta: Any = 1, alpha: Any = 1, **options: Any
+) -> Attempt:
+    if more or beta != 1 or alpha != 1 or not mat1.dim() == mat2.dim() == 2:
+        return "no kernel for alpha or beta"
+    return linear(mat1, mat2.t(), input, **options)
+
+
+def baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *more: Any, beta: Any = 1, alpha: Any = 1, **options: Any
+) -> Attempt:
+    if more or beta != 1 or type(alpha) not in (int, float) or input.dim() > 3:
+        return "no kernel for beta"
+    product = obstacle(input) or bmm(batch1, batch2, **options)
+    if isinstance(product, str) or broadcast(product.shape, input.shape) != product.shape:
+        return product if isinstance(product, str) else "the input does not broadcast to the product"
+    return arithmetic.add(input, product, float(alpha)).contiguous()
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Attempt:
     if reason := obstacle(input, weight, bias, autocasts=True) or _unsupported(**options):
         return reason
@@ -88,8 +121,12 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options:
     return products.linear(input, weight, bias)
 
 
+def _sizes(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
 def _pair(value: Any) -> tuple[Any, ...]:
-    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    values = _sizes(value)
     return values * 2 if len(values) == 1 else values
 
 
@@ -135,22 +172,55 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Attempt:
-    shape = list(normalized_shape) if isinstance(normalized_shape, tuple | list) else [normalized_shape]
-    return obstacle(input, weight, bias) or normalization.layer_norm(input, shape, weight, bias, eps)[0]
+    return obstacle(input, weight, bias) or norm.norm(input, _sizes(normalized_shape), weight, bias, eps, True)[0]
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Attempt:
+    if reason := obstacle(input, weight):
+        return reason
+    if weight is not None and weight.is_floating_point() and weight.dtype != input.dtype:
+        return "no kernel for operands of different types"
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return norm.norm(input, _sizes(normalized_shape), weight, None, eps, False)[0]
 
 
 def softmax(input: Tensor, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 3, **options: Any) -> Attempt:
     if type(dim) is not int:
         return "no kernel for an implicit dim"
     reason = obstacle(input) or _unsupported(dtype=None if dtype == torch.float32 else dtype, **options)
-    return reason or normalization.softmax(input, dim)
+    return reason or softening.softmax(input, dim)
 
 
 def gelu(input: Tensor, approximate: str = "none", **options: Any) -> Attempt:
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', but is {approximate!r}")
     reason = obstacle(input) or _unsupported(**options)
-    return reason or activation.activate(input, "gelu" if approximate == "none" else "gelu_tanh")
+    return reason or activation.activate(input, None, "gelu" if approximate == "none" else "gelu_tanh")
+
+
+def silu(input: Tensor, inplace: bool = False) -> Attempt:
+    return obstacle(input) or ("no kernel in place" if inplace else activation.activate(input, None, "silu"))
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Attempt:
+    options = {"max_norm": max_norm, "scale_grad_by_freq": scale_grad_by_freq or None, "sparse": sparse or None}
+    if reason := obstacle(weight, input) or _unsupported(**options):
+        return reason
+    words = weight.shape[0] if weight.dim() > 0 else 0
+    if padding_idx is not None and not -words <= padding_idx < words:
+        raise IndexError(f"embedding: padding_idx must be in [{-words}, {words}), but is {padding_idx}")
+    padding_index = -1 if padding_idx is None else padding_idx + words if padding_idx < 0 else padding_idx
+    return lookup.embedding(input.long() if input.dtype == torch.int32 else input, weight, padding_index)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Attempt:
@@ -187,7 +257,8 @@ def scaled_dot_product_attention(
     return attention.attention(query, key, value, attn_mask, seed, *options_in_order)[0]
 
 
-def cross_entropy(
+def _loss_problem(
+    name: str,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -196,14 +267,25 @@ def cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> Attempt:
+) -> tuple[Any, ...] | str:
     if reason := obstacle(input, target, weight) or _unsupported(size_average=size_average, reduce=reduce):
         return reason
     if reduction not in ("none", "mean", "sum"):
-        raise ValueError(f"cross_entropy: reduction must be 'none', 'mean' or 'sum', but is {reduction!r}")
-    if target.is_floating_point() and target.shape == input.shape:
+        raise ValueError(f"{name}: reduction must be 'none', 'mean' or 'sum', but is {reduction!r}")
+    if target.is_floating_point() and target.dim() == input.dim():
         return "no kernel for targets that are probabilities"
     if (weight is not None and weight.requires_grad) or (input.dim() == 1 and target.shape == (1,)):
         return "no kernel for learned class weights, or for one row with a batch of targets"
     target = target.long() if target.dtype == torch.uint8 else target
-    return loss.cross_entropy(input, target, weight, ignore_index, float(label_smoothing), reduction)[0]
+    return input, target, weight, ignore_index, float(label_smoothing), reduction
+
+
+def cross_entropy(*args: Any, **options: Any) -> Attempt:
+    problem = _loss_problem("cross_entropy", *args, **options)
+    return problem if isinstance(problem, str) else loss.cross_entropy(*problem)[0]
+
+
+def linear_cross_entropy(layer: tuple[Tensor, Tensor, Tensor | None], *args: Any, **options: Any) -> Attempt:
+    """`layer` holds the arguments of `linear`, and the rest are those of `cross_entropy` after its first."""
+    problem = obstacle(*layer, autocasts=True) or _loss_problem("linear_cross_entropy", layer[0], *args, **options)
+    return problem if isinstance(problem, str) else loss.linear_cross_entropy(*layer[1:], *problem)[0]

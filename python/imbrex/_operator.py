@@ -17,8 +17,8 @@ _library = torch.library.Library("imbrex", "DEF")
 class Run:
     """What an operator's function allocates and launches with."""
 
-    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
-        return _pool.empty(shape, strides)
+    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None, lasting: bool = False) -> Tensor:
+        return _pool.empty(shape, strides, lasting)
 
     def empty_like(self, model: Tensor, dense_rows: bool = False) -> Tensor:
         return self.empty(model.shape, strides_like(model.shape, model, dense_rows=dense_rows))
@@ -31,7 +31,7 @@ class _ShapesOnly(Run):
     def __init__(self, model: Tensor) -> None:
         self._device = model.device
 
-    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
+    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None, lasting: bool = False) -> Tensor:
         if strides is None:
             return torch.empty(shape, dtype=torch.float32, device=self._device)
         return torch.empty_strided(shape, strides, dtype=torch.float32, device=self._device)
@@ -66,7 +66,7 @@ class Operator:
         stock: Callable[..., Any] | None,
     ) -> None:
         self.name = schema.partition("(")[0]
-        self._function, self._flops, self._stock = function, flops, stock
+        self.function, self._flops, self._stock = function, flops, stock
         self._names = (lambda *args: (counts_as,)) if isinstance(counts_as, str) else counts_as
         self._differentiable: type[torch.autograd.Function] | None = None
         _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
@@ -79,25 +79,29 @@ class Operator:
         # Dynamo wants the operator itself. Otherwise this saves a trip through the dispatcher.
         return self.op(*args) if torch.compiler.is_dynamo_compiling() else self._with_autograd(*args)
 
-    def gradient(self, save: Callable[..., None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-        """Decorates `backward(ctx, dout)`, for which `save(ctx, outputs, *args)` keeps what it needs.
+    def gradient(
+        self, save: Callable[..., None], outputs: int = 1
+    ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        """Decorates `backward(ctx, *douts)`, for which `save(ctx, results, *args)` keeps what it needs.
 
-        Only the first output is differentiable. Any others are what the backward pass needs.
+        Only the first `outputs` results are differentiable, and the gradients of all but one may be None.
         """
 
         def forward(ctx: Any, *args: Any) -> Any:
-            outputs = self.constant(*args)
-            save(ctx, outputs, *args)
-            if isinstance(outputs, tuple):
-                ctx.set_materialize_grads(False)
-                ctx.mark_non_differentiable(*outputs[1:])
-            return outputs
+            results = self.constant(*args)
+            save(ctx, results, *args)
+            ctx.set_materialize_grads(False)
+            if isinstance(results, tuple):
+                ctx.mark_non_differentiable(*results[outputs:])
+            return results
 
         def register(backward: Callable[..., Any]) -> Callable[..., Any]:
-            def of_first_output(ctx: Any, dout: Tensor | None, *_: None) -> Any:
-                return (None,) * len(ctx.needs_input_grad) if dout is None else backward(ctx, dout)
+            def backward_if_needed(ctx: Any, *douts: Tensor | None) -> Any:
+                if all(dout is None for dout in douts):
+                    return (None,) * len(ctx.needs_input_grad)
+                return backward(ctx, *douts[:outputs])
 
-            members = {"forward": staticmethod(forward), "backward": staticmethod(of_first_output)}
+            members = {"forward": staticmethod(forward), "backward": staticmethod(backward_if_needed)}
             name = "Imbrex" + self.name.title().replace("_", "")
             self._differentiable = type(name, (torch.autograd.Function,), members)
             return backward
@@ -126,16 +130,16 @@ class Operator:
 
     def _run(self, *args: Any) -> Any:
         if not _profile.active:
-            return self._function(_REAL, *args)
+            return self.function(_REAL, *args)
         start = time.perf_counter()
-        outputs = self._function(_REAL, *args)
+        outputs = self.function(_REAL, *args)
         seconds = time.perf_counter() - start
         flops = self._flops(outputs, *args) if self._flops else 0
         _profile.record_kernel(self._names(*args), seconds, flops, _bytes_in((args, outputs)))
         return outputs
 
     def _run_shapes_only(self, *args: Any) -> Any:
-        return self._function(_ShapesOnly(args[0][0] if isinstance(args[0], list) else args[0]), *args)
+        return self.function(_ShapesOnly(args[0][0] if isinstance(args[0], list) else args[0]), *args)
 
 
 def _is_batched(gradient: Tensor) -> bool:

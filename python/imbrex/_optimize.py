@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
-from imbrex._routes import ROUTES
+from imbrex._deferred_logits import Deferring
+from imbrex._rerouting import Rerouting, region
 from imbrex._runtime import target
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -16,38 +16,30 @@ ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _MARK = "_imbrex_forward"
 
 
-def _region() -> tuple[object, bool]:
-    """Changes on entering a checkpoint: one kind sets hooks on saved tensors, the other is an autograd.Function."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0], torch._C._is_fwd_grad_enabled()
-
-
-class _Rerouting(TorchFunctionMode):
-    """Sends the calls of ROUTES to imbrex kernels.
-
-    A checkpointed function is run again in the backward pass, where this mode is on only inside optimised
-    modules. Both runs must save the same tensors and draw the same masks, so what such a function calls
-    outside those modules is left to stock.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.region: object = None  # in which the innermost optimised module was entered
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        route = ROUTES.get(func)
-        if route is None:
-            return func(*args, **(kwargs or {}))
-        repeatable = torch.compiler.is_dynamo_compiling() or self.region == _region()
-        refusal = "" if repeatable else "it is in a checkpointed function or an autograd.Function, outside any module"
-        return route.take(func, args, kwargs or {}, refusal)
-
-
 class _Current(threading.local):
-    mode: _Rerouting | None = None
+    mode: Rerouting | None = None
 
 
 _current = _Current()
+
+
+def _is_our_back_end() -> bool:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    compiler = InstructionTranslator.current_tx().output.compiler_fn
+    return "imbrex" in (getattr(compiler, "_compiler_name", None), getattr(compiler, "__name__", None))
+
+
+# What torch.compiler.assume_constant_result sets, without the seconds that it takes to import Dynamo.
+vars(_is_our_back_end)["_dynamo_marked_constant"] = True
+
+
+def _deferring(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with Deferring():
+            return forward(*args, **kwargs)
+
+    return call
 
 
 class _Forward:
@@ -55,7 +47,7 @@ class _Forward:
     copied and pickled with the module."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.enabled = module, True
+        self.module, self.enabled, self.defers_logits = module, True, False
         self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
 
     @property
@@ -73,15 +65,19 @@ class _Forward:
         if not self.enabled or torch.compiler.is_exporting():  # an exported program should not need imbrex
             return forward(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
-            with _Rerouting():
+            if _is_our_back_end():  # it fuses stock's calls, so it has to see them
                 return forward(*args, **kwargs)
+            with Rerouting():
+                return forward(*args, **kwargs)
+        if self.defers_logits and self.module.training and torch.is_grad_enabled():
+            forward = _deferring(forward)
         outer = _current.mode
-        if outer is not None and outer.region == _region():
+        if outer is not None and outer.region == region():
             return forward(*args, **kwargs)
-        mode = outer or _Rerouting()
+        mode = outer or Rerouting()
         outer_region = mode.region
         try:
-            _current.mode, mode.region = mode, _region()
+            _current.mode, mode.region = mode, region()
             if outer is not None:
                 return forward(*args, **kwargs)
             with mode:
@@ -90,14 +86,36 @@ class _Forward:
             _current.mode, mode.region = outer, outer_region
 
 
-def optimize(model: ModuleT) -> ModuleT:
-    """Runs `model` on imbrex kernels from now on, and returns it. Its parameters, hooks and class stay as they are."""
+def _output_layers(model: nn.Module, fuse_loss: bool | nn.Module) -> list[nn.Module]:
+    if not isinstance(fuse_loss, nn.Module) and not fuse_loss:
+        return []
+    head = fuse_loss if isinstance(fuse_loss, nn.Module) else getattr(model, "get_output_embeddings", lambda: None)()
+    layers: list[nn.Module] = (
+        [module for module in head.modules() if isinstance(module, nn.Linear)] if head is not None else []
+    )
+    if not layers or not set(layers) <= set(model.modules()):
+        raise ValueError(
+            "optimize: fuse_loss needs the model's linear output layer. Pass that module, as in fuse_loss=model.head, "
+            "unless the model has get_output_embeddings()"
+        )
+    return layers
+
+
+def optimize(model: ModuleT, *, fuse_loss: bool | nn.Module = False) -> ModuleT:
+    """Runs `model` on imbrex kernels from now on, and returns it. Its parameters, hooks and class stay as they are.
+
+    With `fuse_loss`, which is True or the output layer, training never holds all the logits. They are computed
+    after all if something other than their cross-entropy uses them, and to use them after `backward` is an error.
+    """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize: model must be a torch.nn.Module, but is a {type(model).__name__}")
     target()  # a wrong IMBREX_TARGET is reported here, not in the middle of a step
+    output_layers = _output_layers(model, fuse_loss)
     for module in model.modules():  # all of them, because each may be called or checkpointed by itself
         if _MARK not in vars(module) and not type(module).__module__.startswith("torch.jit"):
             vars(module)[_MARK] = vars(module)["forward"] = _Forward(module)
+    for layer in output_layers:
+        vars(layer)[_MARK].defers_logits = True
     return model
 
 

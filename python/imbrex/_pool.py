@@ -89,15 +89,24 @@ class Pool:
 
 
 pool = Pool()
-os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))  # another thread may have held the lock
+# For what is needed once in every step, and is too large to fault in again: other sizes cannot displace it.
+lasting_pool = Pool()
 
 
-def empty(shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
+def _forget_after_fork() -> None:
+    for each in pool, lasting_pool:
+        Pool.__init__(each)  # another thread may have held the lock
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def empty(shape: Sequence[int], strides: Sequence[int] | None = None, lasting: bool = False) -> Tensor:
     """An uninitialised float32 CPU tensor. `strides` must leave no gaps."""
     size = 4 * math.prod(shape)
     if size >= SMALLEST_BYTES and _use_count is not None:
         tensor = torch.empty(0, dtype=torch.float32, device="cpu")
-        return tensor.set_(pool.take(size), 0, shape, strides or ())
+        return tensor.set_((lasting_pool if lasting else pool).take(size), 0, shape, strides or ())
     if strides is None:
         return torch.empty(shape, dtype=torch.float32, device="cpu")
     return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
@@ -106,4 +115,5 @@ def empty(shape: Sequence[int], strides: Sequence[int] | None = None) -> Tensor:
 def empty_cache() -> None:
     """Frees the memory that imbrex keeps for reuse. Existing tensors are not affected."""
     pool.clear()
+    lasting_pool.clear()
     native.release_workspace()

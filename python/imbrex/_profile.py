@@ -30,6 +30,11 @@ class Profile:
         self._efforts: defaultdict[str, _Effort] = defaultdict(_Effort)
         self._reasons: Counter[tuple[str, str]] = Counter()
 
+    @property
+    def seconds(self) -> float:
+        """The time spent in imbrex kernels, forward and backward."""
+        return sum(effort.seconds for effort in self._efforts.values())
+
     def __str__(self) -> str:
         width = max(map(len, [*self._efforts, "imbrex kernel"]))
         lines = [f"{'imbrex kernel':{width}} {'calls':>7} {'ms':>10} {'rate':>8}"]
@@ -64,7 +69,7 @@ def _is_backward() -> bool:
 
 def record_kernel(names: Sequence[str], seconds: float, flops: int, moved_bytes: int) -> None:
     backward = _is_backward()
-    label = " + ".join(names) + (" (backward)" if backward else "")
+    label = " + ".join(dict.fromkeys(names)) + (" (backward)" if backward else "")
     with _lock:
         for record in active:
             if not backward:

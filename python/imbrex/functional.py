@@ -18,12 +18,16 @@ __all__ = [
     "add",
     "cross_entropy",
     "dropout",
+    "embedding",
     "gelu",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "mul",
+    "rms_norm",
     "scaled_dot_product_attention",
+    "silu",
     "softmax",
     "sum",
 ]
@@ -75,6 +79,13 @@ def layer_norm(
     return _call(_attempts.layer_norm, F.layer_norm, input, normalized_shape, weight, bias, eps)
 
 
+def rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """Scales the last dimensions to a root mean square of 1, and then by `weight`."""
+    return _call(_attempts.rms_norm, F.rms_norm, input, normalized_shape, weight, eps)
+
+
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
     return _call(_attempts.softmax, F.softmax, input, dim, _stacklevel=_stacklevel, dtype=dtype)
@@ -83,6 +94,26 @@ def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """The Gaussian error linear unit, exact or with `approximate="tanh"`."""
     return _call(_attempts.gelu, F.gelu, input, approximate=approximate)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`input * sigmoid(input)`."""
+    return _call(_attempts.silu, F.silu, input, inplace)
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor:
+    """The rows of `weight` that `input` names."""
+    return _call(
+        _attempts.embedding, F.embedding, input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+    )
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -120,3 +151,26 @@ def cross_entropy(
     """The cross-entropy between logits and class indices."""
     arguments = input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
     return _call(_attempts.cross_entropy, F.cross_entropy, *arguments)
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """`cross_entropy(linear(x, weight, bias), target, class_weight, **options)`, never holding all the logits.
+
+    `x` is [..., features] and `target` is [...]. Rows whose target is ignored cost nothing.
+    """
+
+    def stock(layer: tuple[Any, ...], target: Tensor, *args: Any, **options: Any) -> Tensor:
+        logits = F.linear(*layer)
+        if logits.dim() > 2:  # stock wants the classes second
+            logits, target = logits.movedim(-1, 1), target.movedim(-1, 1) if target.is_floating_point() else target
+        return F.cross_entropy(logits, target, *args, **options)
+
+    return _call(_attempts.linear_cross_entropy, stock, (x, weight, bias), target, class_weight, **options)

@@ -30,9 +30,7 @@ class Heads {
       const DType type = problem.mask->dtype == boolean ? boolean : float32;
       check.broadcasts("attn_mask", *problem.mask, each(queries(), key.sizes[-2]), type);
     }
-    check.probability("dropout_p", problem.dropout);
-    if (problem.dropout > 0 && !problem.seed) check.fail("seed is needed for dropout");
-    body = {problem.scale, problem.causal, problem.dropout, problem.seed ? check.seed(*problem.seed) : 0};
+    body = {problem.scale, problem.causal, problem.dropout.probability, check.seed("dropout_p", problem.dropout)};
   }
 
   Index queries() const { return problem_.query.sizes[-2]; }

@@ -88,9 +88,20 @@ void Check::indices(const char* name, const Tensor& tensor, Index count, std::op
   });
 }
 
-std::uint64_t Check::seed(const Tensor& tensor) const {
-  shape("seed", tensor, {}, int64);
-  return *static_cast<const std::uint64_t*>(tensor.data);
+std::uint64_t Check::seed(const char* name, const Dropout& dropout) const {
+  probability(name, dropout.probability);
+  if (dropout.probability == 0) return 0;
+  if (!dropout.seed) fail("seed is needed for dropout");
+  shape("seed", *dropout.seed, {}, int64);
+  return *static_cast<const std::uint64_t*>(dropout.seed->data);
+}
+
+Index Check::layer(const Tensor& input, const Tensor& weight, const Optional& bias) const {
+  least_rank("input", input, 1);
+  least_rank("weight", weight, 2);
+  shape("weight", weight, {weight.sizes[0], input.sizes[-1]});
+  shape("bias", bias, {weight.sizes[0]});
+  return weight.sizes[0];
 }
 
 }  // namespace imbrex::ops

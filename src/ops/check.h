@@ -34,7 +34,11 @@ class Check {
   // Every element is in [0, count), or is `allowed`.
   void indices(const char* name, const Tensor& tensor, Index count, std::optional<Index> allowed = {}) const;
 
-  std::uint64_t seed(const Tensor& tensor) const;
+  // Also checks the probability, which goes by `name`.
+  std::uint64_t seed(const char* name, const Dropout& dropout) const;
+
+  // A linear layer's arguments. Returns its number of outputs.
+  Index layer(const Tensor& input, const Tensor& weight, const Optional& bias) const;
 
  private:
   const char* operation_;

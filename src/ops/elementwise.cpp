@@ -1,4 +1,3 @@
-#include "ops/activation.h"
 #include "ops/check.h"
 #include "ops/launch.h"
 
@@ -34,32 +33,33 @@ void mul(const Context& context, const Tensor& input, const Tensor& other, const
   binary(context, Check("mul"), kernels::Mul<float>{}, input, other, out);
 }
 
-void activate(const Context& context, Activation activation, const Tensor& input, const Tensor& out) {
-  const Check check("activation");
-  check.type("input", input);
-  check.shape("out", out, input.sizes);
-  with_function(activation,
-                [&](auto function) { map(context, kernels::Activate<float, decltype(function)>{}, {input, out}); });
-}
-
-void activate_backward(const Context& context, Activation activation, const Tensor& dout, const Tensor& input,
-                       const Tensor& dinput) {
-  const Check check("activation backward");
-  check.type("input", input);
-  check.shape("dout", dout, input.sizes);
-  check.shape("dinput", dinput, input.sizes);
-  with_function(activation, [&](auto function) {
-    map(context, kernels::ActivateBackward<float, decltype(function)>{}, {dout, input, dinput});
-  });
-}
-
-void dropout(const Context& context, const Tensor& input, double probability, const Tensor& seed, const Tensor& out) {
+void dropout(const Context& context, const Tensor& input, const Dropout& dropout, const Tensor& out) {
   const Check check("dropout");
   check.type("input", input);
-  check.probability("p", probability);
   check.shape("out", out, input.sizes);
-  const kernels::DropoutFactor factor(probability, tile::Random(check.seed(seed)));
+  const kernels::DropoutFactor factor(dropout.probability, tile::Random(check.seed("p", dropout)));
+  if (!factor.drops()) return copy(context, input, out);
   map(context, kernels::Dropout<float>{factor}, {input, positions(input.sizes), out});
+}
+
+void rotary(const Context& context, const Tensor& input, const Tensor& cos, const Tensor& sin, bool transposed,
+            const Tensor& out) {
+  const Check check("rotary");
+  check.least_rank("input", input, 1);
+  const Index size = input.sizes[-1];
+  if (size % 2 != 0) check.fail("input must have an even last size, but has shape " + describe(input.sizes));
+  for (const auto& [name, table] : {std::pair("cos", cos), std::pair("sin", sin)}) {
+    check.least_rank(name, table, 1);
+    check.shape(name, table, table.sizes.without_last(1) + Dims{size});
+    check.broadcasts(name, table, input.sizes);
+  }
+  check.shape("out", out, input.sizes);
+  const auto half = [&](const Tensor& tensor, bool second) {
+    return tensor.narrowed(-1, second ? size / 2 : 0, size / 2);
+  };
+  map(context, kernels::Rotary<float>{transposed ? -1.F : 1.F},
+      {half(input, false), half(input, true), half(cos, false), half(cos, true), half(sin, transposed),
+       half(sin, !transposed), half(out, false), half(out, true)});
 }
 
 }  // namespace imbrex::ops

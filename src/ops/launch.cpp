@@ -54,6 +54,10 @@ void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& 
     if (!operand) continue;
     if (sizes.product() == 0) {
       if (is_written(role)) fill(context, *operand, 0);
+    } else if (role == Role::table) {
+      const Tensor table = has_dense_rows(*operand) ? *operand : staging.dense_copy(*operand);
+      view.data = table.data;
+      view.strides[column_axis] = table.strides[0];
     } else if (role == Role::per_row || role == Role::per_row_out) {
       view = view_of(operand->unsqueezed(operand->rank()));
     } else {
@@ -96,9 +100,10 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   int count = 0;
   work.result.operands[count++] = view_of(result);
   for (const Optional& operand : operands) {
-    const Tensor& tensor = operand.value().data == c.data ? result : operand.value();
-    work.result.operands[count] = dense_rows(context, staging, tensor, c.sizes[-1], is_written(epilogue.role(count)));
-    ++count;
+    const int number = count++;
+    if (!operand) continue;
+    const Tensor& tensor = operand->data == c.data ? result : *operand;
+    work.result.operands[number] = dense_rows(context, staging, tensor, c.sizes[-1], is_written(epilogue.role(number)));
   }
   epilogue(context, work);
   staging.finish();

@@ -54,6 +54,12 @@ class Staging {
   Tensor merged_input(const Tensor& input, int first, int end);
   Tensor merged_output(const Tensor& out, int first, int end);
 
+  // All the axes but the last as one.
+  Tensor as_matrix(const Tensor& input) { return merged_input(input, 0, input.rank() - 1); }
+  Tensor as_output_matrix(const Tensor& out) { return merged_output(out, 0, out.rank() - 1); }
+  Optional as_matrix(const Optional& input) { return input ? as_matrix(*input) : Optional(); }
+  Optional as_output_matrix(const Optional& out) { return out ? as_output_matrix(*out) : Optional(); }
+
   void finish();
 
   template <class T>

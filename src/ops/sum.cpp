@@ -16,16 +16,13 @@ void sum_rows(const Context& context, const Tensor& input, const Tensor& out) {
   const auto launch = [&](const Tensor& part, const Tensor& totals) {
     rows(context, kernels::SumRows<float>{}, part.sizes, {part, totals});
   };
-  const auto without_last = [](const Tensor& t) {
-    return Tensor{t.data, t.dtype, t.sizes.without_last(1), t.strides.without_last(1)};
-  };
-  if (!is_long(input)) return launch(input, without_last(out));
+  if (!is_long(input)) return launch(input, out.selected(last, 0));
 
   const Index length = input.sizes[last], whole = length / piece;
   Staging staging(context);
   const Tensor partials = staging.empty(input.sizes.without_last(1) + Dims{whole + 1});
   launch(input.narrowed(last, 0, whole * piece).split(last, piece), partials.narrowed(last, 0, whole));
-  launch(input.narrowed(last, whole * piece, length % piece), without_last(partials.narrowed(last, whole, 1)));
+  launch(input.narrowed(last, whole * piece, length % piece), partials.selected(last, whole));
   sum_rows(context, partials, out);
 }
 

@@ -21,6 +21,8 @@ template <class Tag>
 decltype(auto) argument(void* memory, Walk walk) {
   if constexpr (Tag::role == Role::per_row || Tag::role == Role::per_row_out) {
     return *pointer<Tag>(memory);
+  } else if constexpr (Tag::role == Role::table) {
+    return tile::TableRows<Walk, typename Tag::Element>{walk, pointer<Tag>(memory), 1};
   } else {
     return tile::make_row(walk, pointer<Tag>(memory));
   }

@@ -29,6 +29,14 @@ struct GeluTanh {
   }
 };
 
+struct Silu {
+  template <class V>
+  IMBREX_KERNEL static Activated<V> at(V x) {
+    const auto [gate, gate_slope] = logistic(x);
+    return {x * gate, fma(x, gate_slope, gate)};
+  }
+};
+
 template <class T, class Function>
 struct Activate {
   using Operands = List<In<T>, Out<T>>;
@@ -39,13 +47,40 @@ struct Activate {
   }
 };
 
+// The backward kernels also give the forward value again, for a next layer that did not save it.
 template <class T, class Function>
 struct ActivateBackward {
+  using Operands = List<In<T>, In<T>, Out<T>, Out<T>>;
+
+  template <class V>
+  IMBREX_KERNEL void operator()(V dy, V x, V& y, V& dx) const {
+    const auto [value, slope] = Function::at(x);
+    y = value;
+    dx = dy * slope;
+  }
+};
+
+// SwiGLU and GeGLU.
+template <class T, class Function>
+struct Gate {
   using Operands = List<In<T>, In<T>, Out<T>>;
 
   template <class V>
-  IMBREX_KERNEL void operator()(V dy, V x, V& dx) const {
-    dx = dy * Function::at(x).slope;
+  IMBREX_KERNEL void operator()(V x, V gain, V& y) const {
+    y = Function::at(x).value * gain;
+  }
+};
+
+template <class T, class Function>
+struct GateBackward {
+  using Operands = List<In<T>, In<T>, In<T>, Out<T>, Out<T>, Out<T>>;
+
+  template <class V>
+  IMBREX_KERNEL void operator()(V dy, V x, V gain, V& y, V& dgain, V& dx) const {
+    const auto [value, slope] = Function::at(x);
+    y = value * gain;
+    dgain = dy * value;
+    dx = dy * gain * slope;
   }
 };
 

@@ -7,21 +7,29 @@
 #include "imbrex/kernels/attention.h"
 #include "imbrex/kernels/cross_entropy.h"
 #include "imbrex/kernels/dropout.h"
-#include "imbrex/kernels/layer_norm.h"
+#include "imbrex/kernels/gather.h"
+#include "imbrex/kernels/norm.h"
+#include "imbrex/kernels/rotary.h"
 #include "imbrex/kernels/softmax.h"
 
 namespace imbrex::kernels {
 
-template <class T>
-using MapBodies = List<Copy<T>, Fill<T>, Add<T>, Mul<T>, Div<T>, Dropout<T>, AdamW<T>, AmsGrad<T>,  //
-                       Activate<T, Gelu>, ActivateBackward<T, Gelu>,                                //
-                       Activate<T, GeluTanh>, ActivateBackward<T, GeluTanh>>;
+template <class T, template <class, class> class... Kernels>
+using WithEachActivation = List<Kernels<T, Gelu>..., Kernels<T, GeluTanh>..., Kernels<T, Silu>...>;
+
+template <class T, template <class, bool> class... Kernels>
+using CentredOrNot = List<Kernels<T, true>..., Kernels<T, false>...>;
 
 template <class T>
-using RowsBodies = List<SumRows<T>, SumColumns<T>, LayerNorm<T>, LayerNormBackward<T>, Softmax<T>, SoftmaxBackward<T>,
-                        CrossEntropy<T>, CrossEntropyBackward<T>>;
+using MapBodies = Joined<List<Copy<T>, Fill<T>, Add<T>, Mul<T>, Div<T>, Dropout<T>, Rotary<T>, AdamW<T>, AmsGrad<T>>,
+                         WithEachActivation<T, Activate, ActivateBackward, Gate, GateBackward>>;
 
 template <class T>
-using Epilogues = List<NoEpilogue>;
+using RowsBodies = Joined<List<SumRows<T>, SumColumns<T>, Softmax<T>, SoftmaxBackward<T>, CrossEntropy<T>,
+                               CrossEntropyBackward<T>, GatherRows<T>, SumLinkedRows<T>, IsLive<T>>,
+                          CentredOrNot<T, Norm, AddNorm, NormBackward>>;
+
+template <class T>
+using Epilogues = Joined<List<NoEpilogue>, WithEachActivation<T, Activate, ActivateBackward, GateBackward>>;
 
 }  // namespace imbrex::kernels

@@ -9,7 +9,7 @@ class DropoutFactor {
  public:
   IMBREX_KERNEL DropoutFactor(double probability, Random random)
       : random_(random),
-        last_dropped_(static_cast<std::uint32_t>(probability * 4294967295.0)),
+        last_dropped_(static_cast<std::uint32_t>(::ceil(probability * 4294967295.0))),
         scale_(probability < 1 ? static_cast<float>(1 / (1 - probability)) : 0.F) {}
 
   IMBREX_KERNEL bool drops() const { return last_dropped_ != 0; }

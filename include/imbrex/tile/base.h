@@ -19,6 +19,12 @@ struct List {
   static constexpr int size = sizeof...(Items);
 };
 
+template <class... First, class... Second>
+List<First..., Second...> join(List<First...>, List<Second...>);
+
+template <class First, class Second>
+using Joined = decltype(join(First{}, Second{}));
+
 template <class T>
 struct Pair {
   T first, second;

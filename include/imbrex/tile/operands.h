@@ -5,7 +5,18 @@
 
 namespace imbrex::tile {
 
-enum class Role : std::uint8_t { in, out, in_out, position, per_column, per_row, per_row_out, column_sum, scratch };
+enum class Role : std::uint8_t {
+  in,
+  out,
+  in_out,
+  position,
+  per_column,
+  per_row,
+  per_row_out,
+  column_sum,
+  table,
+  scratch
+};
 
 template <Role R, class T>
 struct Operand {
@@ -17,7 +28,7 @@ struct Operand {
 template <class T>
 using In = Operand<Role::in, T>;
 template <class T>
-using Out = Operand<Role::out, T>;  // a `rows` schedule drops the stores to one whose data is null
+using Out = Operand<Role::out, T>;                        // stores are dropped if its data is null
 using Position = Operand<Role::position, std::uint32_t>;  // no memory: the offset that its strides give
 
 // For `map` bodies only.
@@ -33,6 +44,8 @@ template <class T>
 using PerRowOut = Operand<Role::per_row_out, T>;  // arrives as a reference to a scalar
 template <class T>
 using ColumnSum = Operand<Role::column_sum, T>;  // takes `+=`; summed over rows in an order that the shape fixes
-using Scratch = Operand<Role::scratch, float>;   // room for `keep`
+template <class T>
+using Table = Operand<Role::table, T>;          // any number of rows, to be read by index
+using Scratch = Operand<Role::scratch, float>;  // room for `keep`
 
 }  // namespace imbrex::tile

@@ -41,7 +41,7 @@ struct Row : Expression {
     return cursor.load(pointer);
   }
 
-  IMBREX_KERNEL float operator[](Index column) const { return pointer[column]; }
+  IMBREX_KERNEL auto operator[](Index column) const { return pointer[column]; }
 
   // NOLINTBEGIN(misc-unconventional-assign-operator, cert-oop54-cpp): these describe a store, and make none
   template <class Value>
@@ -60,6 +60,25 @@ struct Row : Expression {
 template <class Walk, class Pointer>
 IMBREX_KERNEL Row<Walk, Pointer> make_row(Walk walk, Pointer pointer) {
   return {walk, pointer};
+}
+
+template <class Walk, class T>
+struct TableRows {
+  Walk walk;
+  const T* data;
+  Index stride;
+
+  IMBREX_KERNEL auto operator[](Index row) const { return make_row(walk, data + row * stride); }
+};
+
+// An output that can also be read back. It must not be absent.
+template <class Walk, class Pointer>
+IMBREX_KERNEL auto readable(Row<Walk, Pointer> out) {
+  if constexpr (std::is_pointer<Pointer>::value) {
+    return out;
+  } else {
+    return make_row(out.walk, out.pointer.data);
+  }
 }
 
 // Each element's column number.

@@ -12,6 +12,12 @@ constexpr int max_rank = 8;
 constexpr int row_axis = max_rank - 2;
 constexpr int column_axis = max_rank - 1;
 
+struct Span {
+  Index first, count;
+
+  IMBREX_KERNEL Index end() const { return first + count; }
+};
+
 struct Shape {
   Index sizes[max_rank] = {1, 1, 1, 1, 1, 1, 1, 1};
 

@@ -8,7 +8,8 @@ namespace imbrex::tile {
 constexpr int max_operands = 12;
 
 // For `map`: any strides. For `rows`: a row's elements are adjacent, and a ColumnSum either has a row
-// for each matrix of the batch or one for all of them.
+// for each matrix of the batch or one for all of them. A Table lies outside the shape: its
+// only stride, the last, is the distance between its rows.
 struct Work {
   Shape shape;
   View operands[max_operands];

@@ -34,6 +34,12 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
     train.add_argument("--compare", action="store_true", help="also train with stock PyTorch, from the same seed")
     train.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
+    check = commands.add_parser("check", help="compare one training step of a model with stock PyTorch's")
+    check.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a folder that save_pretrained wrote")
+    check.add_argument("--batch", type=_positive, default=4, metavar="N", help="default: 4")
+    check.add_argument(
+        "--length", type=_positive, default=128, metavar="N", help="tokens in the longest text (default: 128)"
+    )
     return parser
 
 
@@ -46,6 +52,8 @@ def _run(args: argparse.Namespace) -> int:
     try:
         if args.command == "info":
             from imbrex._command.info import run
+        elif args.command == "check":
+            from imbrex._command.check import run
         else:
             from imbrex._command.train import run
         return run(args)

@@ -1,4 +1,4 @@
-"""Activations, by the names of `native.Activation`."""
+"""Activations, by the names of `native.Activation`. With a `gain`, the result is multiplied by it: a gate."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,36 +19,52 @@ class Activation(NamedTuple):
 ACTIVATIONS = {
     "gelu": Activation("gelu", F.gelu),
     "gelu_tanh": Activation("gelu", partial(F.gelu, approximate="tanh")),
+    "silu": Activation("silu", F.silu),
 }
 
 
-def _names(*args: Any) -> tuple[str]:
-    return (ACTIVATIONS[args[-1]].counts_as,)
+def names(gain: Tensor | None, function: str) -> list[str]:
+    return [ACTIVATIONS[function].counts_as, *["mul"] * (gain is not None)]
 
 
-@operator("activate(Tensor input, str function) -> Tensor", _names)
-def activate(run: Run, input: Tensor, function: str) -> Tensor:
+def for_native(input: Tensor, gain: Tensor | None, function: str) -> Any:
+    return native.Activated(native.Activation[function], input, gain)
+
+
+def stock_activate(input: Tensor, gain: Tensor | None, function: str) -> Tensor:
+    value = ACTIVATIONS[function].stock(input)
+    return value if gain is None else value * gain
+
+
+@operator("activate(Tensor input, Tensor? gain, str function) -> Tensor", lambda *args: names(*args[-2:]))
+def activate(run: Run, input: Tensor, gain: Tensor | None, function: str) -> Tensor:
     out = run.empty_like(input)
-    run(native.activate, native.Activation[function], input, out)
+    run(lambda: native.activate(for_native(input, gain, function), out))
     return out
 
 
-def _stock_backward(dout: Tensor, input: Tensor, function: str) -> Tensor | None:
-    return stock_gradients(ACTIVATIONS[function].stock, [input], dout)[0]
+def _stock_backward(dout: Tensor, input: Tensor, gain: Tensor | None, function: str) -> tuple[Tensor | None, ...]:
+    return stock_gradients(partial(stock_activate, function=function), [input, gain], dout)
 
 
-@operator("activate_backward(Tensor dout, Tensor input, str function) -> Tensor", _names, stock=_stock_backward)
-def activate_backward(run: Run, dout: Tensor, input: Tensor, function: str) -> Tensor:
-    dinput = run.empty_like(input)
-    run(native.activate_backward, native.Activation[function], dout, input, dinput)
-    return dinput
+@operator(
+    "activate_backward(Tensor dout, Tensor input, Tensor? gain, str function) -> (Tensor, Tensor?)",
+    lambda *args: names(*args[-2:]),
+    stock=_stock_backward,
+)
+def activate_backward(
+    run: Run, dout: Tensor, input: Tensor, gain: Tensor | None, function: str
+) -> tuple[Tensor, Tensor | None]:
+    gradients = run.empty_like(input), None if gain is None else run.empty_like(gain)
+    run(lambda: native.activate_backward(for_native(input, gain, function), dout, *gradients))
+    return gradients
 
 
-def _save(ctx: Any, out: Tensor, input: Tensor, function: str) -> None:
+def _save(ctx: Any, out: Tensor, input: Tensor, gain: Tensor | None, function: str) -> None:
     ctx.function = function
-    ctx.save_for_backward(input)
+    ctx.save_for_backward(input, gain)
 
 
 @activate.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
-    return activate_backward(dout, *ctx.saved_tensors, ctx.function), None
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    return *activate_backward(dout, *ctx.saved_tensors, ctx.function), None

@@ -41,7 +41,7 @@ class _Problem(NamedTuple):
         return 2 * math.prod(self.heads()) * pairs * (self.query.shape[-1] + self.value.shape[-1])
 
     def for_native(self) -> Any:
-        return native.Attention(*self[:4], *self[5:], self.seed)
+        return native.Attention(*self[:4], *self[5:8], native.Dropout(self.dropout, self.seed))
 
 
 @operator(f"attention({_PROBLEM}) -> (Tensor, Tensor)", NAME, flops=lambda _, *args: _Problem(*args).flops())

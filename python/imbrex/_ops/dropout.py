@@ -21,7 +21,7 @@ def _stock(input: Tensor, p: float, seed: Tensor) -> Tensor:
 @operator("dropout(Tensor input, float p, Tensor seed) -> Tensor", "dropout", stock=_stock)
 def dropout(run: Run, input: Tensor, p: float, seed: Tensor) -> Tensor:
     out = run.empty_like(input)
-    run(native.dropout, input, p, seed, out)
+    run(lambda: native.dropout(input, native.Dropout(p, seed), out))
     return out
 
 

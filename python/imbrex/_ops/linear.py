@@ -1,6 +1,7 @@
 """Matrix products."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,11 @@ from imbrex._runtime import native
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-def _product_flops(out: Tensor, input: Tensor, *_: Any) -> int:
+def product_flops(out: Tensor, input: Tensor, *_: Any) -> int:
     return 2 * out.numel() * input.shape[-1]
 
 
-@operator("matmul(Tensor input, Tensor other) -> Tensor", "matmul", flops=_product_flops, stock=torch.matmul)
+@operator("matmul(Tensor input, Tensor other) -> Tensor", "matmul", flops=product_flops, stock=torch.matmul)
 def matmul(run: Run, input: Tensor, other: Tensor) -> Tensor:
     """Both have two or more dimensions."""
     out = run.empty((*broadcast(input.shape[:-2], other.shape[:-2]), *input.shape[-2:-1], *other.shape[-1:]))
@@ -35,7 +36,7 @@ def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None]:
     )
 
 
-@operator("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", "linear", flops=_product_flops)
+@operator("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", "linear", flops=product_flops)
 def linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = run.empty((*input.shape[:-1], *weight.shape[:1]))
     run(native.linear, input, weight, bias, out)
@@ -46,42 +47,57 @@ def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def _stock_backward(dout: Tensor, input: Tensor | None, weight: Tensor | None, bias: bool, _: bool) -> Gradients:
+def stock_linear_backward(
+    dout: Tensor, input: Tensor | None, weight: Tensor | None, bias: bool, _: bool, so_far: Tensor | None
+) -> Gradients:
     return (
-        None if weight is None else dout @ weight,
+        None if weight is None else dout @ weight if so_far is None else dout @ weight + so_far,
         None if input is None else as_matrix(dout).t() @ as_matrix(input),
         as_matrix(dout).sum(0) if bias else None,
     )
 
 
-def _backward_flops(gradients: Gradients, dout: Tensor, *_: Any) -> int:
+def backward_flops(gradients: Gradients, dout: Tensor, *_: Any) -> int:
     return sum(2 * dout.numel() * gradient.shape[-1] for gradient in gradients[:2] if gradient is not None)
-
-
-@operator(
-    "linear_backward(Tensor dout, Tensor? input, Tensor? weight, bool bias, bool by_columns)"
-    " -> (Tensor?, Tensor?, Tensor?)",
-    "linear",
-    flops=_backward_flops,
-    stock=_stock_backward,
-)
-def linear_backward(
-    run: Run, dout: Tensor, input: Tensor | None, weight: Tensor | None, bias: bool, by_columns: bool
-) -> Gradients:
-    """Each of `input` and `weight` that is given yields the other's gradient.
-
-    A weight's gradient has to lie as the weight does, by rows or `by_columns`, or autograd copies it.
-    """
-    features = dout.shape[-1]
-    dinput = None if weight is None else run.empty((*dout.shape[:-1], weight.shape[-1]))
-    dweight = None if input is None else run.empty((features, input.shape[-1]), (1, features) if by_columns else None)
-    dbias = run.empty((features,)) if bias else None
-    run(native.linear_backward, dout, input, weight, dinput, dweight, dbias)
-    return dinput, dweight, dbias
 
 
 def lies_by_columns(weight: Tensor) -> bool:
     return bool(weight.stride(0) < weight.stride(1))
+
+
+def empty_gradients(
+    run: Run, input_shape: Sequence[int], outputs: int, wanted: Sequence[bool], by_columns: bool
+) -> Gradients:
+    """A weight's gradient has to lie as the weight does, by rows or `by_columns`, or autograd copies it."""
+    return (
+        run.empty(input_shape) if wanted[0] else None,
+        run.empty((outputs, input_shape[-1]), (1, outputs) if by_columns else None) if wanted[1] else None,
+        run.empty((outputs,)) if wanted[2] else None,
+    )
+
+
+@operator(
+    "linear_backward(Tensor dout, Tensor? input, Tensor? weight, bool bias, bool by_columns, Tensor? so_far)"
+    " -> (Tensor?, Tensor?, Tensor?)",
+    "linear",
+    flops=backward_flops,
+    stock=stock_linear_backward,
+)
+def linear_backward(
+    run: Run,
+    dout: Tensor,
+    input: Tensor | None,
+    weight: Tensor | None,
+    bias: bool,
+    by_columns: bool,
+    so_far: Tensor | None,
+) -> Gradients:
+    """Each of `input` and `weight` that is given yields the other's gradient. The input's is added to `so_far`."""
+    width = next((tensor.shape[-1] for tensor in (input, weight) if tensor is not None), 0)
+    wanted = weight is not None, input is not None, bias
+    gradients = empty_gradients(run, (*dout.shape[:-1], width), dout.shape[-1], wanted, by_columns)
+    run(lambda: native.linear_backward(dout, input, weight, native.LinearGradients(*gradients), so_far))
+    return gradients
 
 
 def _save_linear(ctx: Any, out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
@@ -91,4 +107,4 @@ def _save_linear(ctx: Any, out: Tensor, input: Tensor, weight: Tensor, bias: Ten
 
 @linear.gradient(_save_linear)
 def _(ctx: Any, dout: Tensor) -> Any:
-    return linear_backward(dout, *ctx.saved_tensors, ctx.needs_input_grad[2], ctx.by_columns)
+    return linear_backward(dout, *ctx.saved_tensors, ctx.needs_input_grad[2], ctx.by_columns, None)

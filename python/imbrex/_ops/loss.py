@@ -1,4 +1,4 @@
-"""Cross-entropy against class indices."""
+"""Cross-entropy against class indices, alone or fused with the output layer."""
 
 from typing import Any
 
@@ -6,20 +6,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex._operator import Run, operator, stock_gradients
+from imbrex._ops.linear import Gradients, as_matrix, empty_gradients
 from imbrex._runtime import native
 
 _PROBLEM = "Tensor input, Tensor target, Tensor? weight, int ignore_index, float label_smoothing, str reduction"
 
 
-def _launch(kernel: Any, problem: tuple[Any, ...], *tensors: Tensor) -> None:
-    kernel(native.CrossEntropy(*problem[:-1], native.Reduction[problem[-1]]), *tensors)
+def _for_native(problem: tuple[Any, ...]) -> Any:
+    return native.CrossEntropy(*problem[:-1], native.Reduction[problem[-1]])
+
+
+def _empty_outputs(run: Run, problem: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """The loss, and each row's statistics."""
+    target, reduction = problem[1], problem[-1]
+    return run.empty(target.shape if reduction == "none" else ()), run.empty((*target.shape, 3))
 
 
 @operator(f"cross_entropy({_PROBLEM}) -> (Tensor, Tensor)", "cross_entropy")
 def cross_entropy(run: Run, *problem: Any) -> tuple[Tensor, Tensor]:
-    target, reduction = problem[1], problem[-1]
-    outputs = run.empty(target.shape if reduction == "none" else ()), run.empty((*target.shape, 3))
-    run(_launch, native.cross_entropy, problem, *outputs)
+    outputs = _empty_outputs(run, problem)
+    run(lambda: native.cross_entropy(_for_native(problem), *outputs))
     return outputs
 
 
@@ -42,7 +48,7 @@ def _stock_backward(dloss: Tensor, statistics: Tensor, input: Tensor, *rest: Any
 )
 def cross_entropy_backward(run: Run, dloss: Tensor, statistics: Tensor, *problem: Any) -> Tensor:
     dinput = run.empty_like(problem[0])
-    run(_launch, native.cross_entropy_backward, problem, statistics, dloss, dinput)
+    run(lambda: native.cross_entropy_backward(_for_native(problem), statistics, dloss, dinput))
     return dinput
 
 
@@ -54,3 +60,61 @@ def _save(ctx: Any, outputs: tuple[Tensor, Tensor], *problem: Any) -> None:
 @cross_entropy.gradient(_save)
 def _(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
     return cross_entropy_backward(dloss, *ctx.saved_tensors, *ctx.options), *[None] * 5
+
+
+_LINEAR_PROBLEM = f"Tensor layer_weight, Tensor? layer_bias, {_PROBLEM}"
+
+
+def _launch_linear(kernel: Any, problem: tuple[Any, ...], *rest: Any) -> None:
+    kernel(native.LinearCrossEntropy(_for_native(problem[2:]), *problem[:2]), *rest)
+
+
+def _linear_flops(_: Any, weight: Tensor, bias: Tensor | None, input: Tensor, *rest: Any) -> int:
+    return 2 * input.numel() * len(weight)
+
+
+@operator(f"linear_cross_entropy({_LINEAR_PROBLEM}) -> (Tensor, Tensor)", "linear_cross_entropy", flops=_linear_flops)
+def linear_cross_entropy(run: Run, *problem: Any) -> tuple[Tensor, Tensor]:
+    outputs = _empty_outputs(run, problem[2:])
+    run(_launch_linear, native.linear_cross_entropy, problem, *outputs)
+    return outputs
+
+
+def _stock_linear_backward(dloss: Tensor, statistics: Tensor, wanted: list[bool], *problem: Any) -> Any:
+    layer_weight, layer_bias, input, target, *options = problem
+
+    def forward(*layer: Any) -> Tensor:
+        return stock_cross_entropy(as_matrix(F.linear(*layer)), target.flatten(), *options).view(dloss.shape)
+
+    gradients = stock_gradients(forward, [input, layer_weight, layer_bias], dloss)
+    return tuple(gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
+
+
+@operator(
+    f"linear_cross_entropy_backward(Tensor dloss, Tensor statistics, bool[3] wanted, {_LINEAR_PROBLEM})"
+    " -> (Tensor?, Tensor?, Tensor?)",
+    "linear_cross_entropy",
+    flops=lambda _, *args: sum(args[2][:2]) * _linear_flops(_, *args[3:]),
+    stock=_stock_linear_backward,
+)
+def linear_cross_entropy_backward(
+    run: Run, dloss: Tensor, statistics: Tensor, wanted: list[bool], *problem: Any
+) -> Gradients:
+    """The gradients of the input, the layer's weight and its bias."""
+    gradients = empty_gradients(run, problem[2].shape, problem[0].shape[0], wanted, False)
+    kernel = native.linear_cross_entropy_backward
+    run(lambda: _launch_linear(kernel, problem, statistics, dloss, native.LinearGradients(*gradients)))
+    return gradients
+
+
+def _save_linear(ctx: Any, outputs: tuple[Tensor, Tensor], *problem: Any) -> None:
+    ctx.options = problem[5:]
+    ctx.save_for_backward(outputs[1], *problem[:5])
+
+
+@linear_cross_entropy.gradient(_save_linear)
+def _(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
+    (statistics, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
+    wanted = [needs[2], needs[0], needs[1]]
+    dinput, dweight, dbias = linear_cross_entropy_backward(dloss, statistics, wanted, *tensors, *ctx.options)
+    return dweight, dbias, dinput, *[None] * 5

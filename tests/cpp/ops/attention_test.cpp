@@ -59,10 +59,7 @@ TEST_F(Attention, BothWaysOverAnyStrides) {
                            random_anyhow({keys, value_size}),
                            {},
                            0.4F,
-                           trial % 3 == 0,
-                           false,
-                           0,
-                           {}};
+                           trial % 3 == 0};
     if (trial % 2 == 0) problem.mask = random_anyhow({trial % 8 == 0 ? 1 : queries, keys});
     const Tensor out = unwritten_anyhow({queries, value_size}), statistics = unwritten({2, queries}),
                  dout = random_anyhow(out.sizes);
@@ -84,8 +81,8 @@ TEST_F(Attention, BothWaysOverAnyStrides) {
 
 TEST_F(Attention, OneHeadFillsManyCores) {
   const Dims sizes{1030, 16};
-  const ops::Attention problem{random(sizes), random(sizes), random(sizes),    {}, 0.25F, true,
-                               false,         0.1,           indices({}, 1000)};
+  const ops::Attention problem{random(sizes), random(sizes), random(sizes), {},
+                               0.25F,         true,          false,         {0.1, indices({}, 1000)}};
   const Tensor dout = random(sizes), out = unwritten(sizes), statistics = unwritten({2, sizes[0]});
   expect_same_bits_on_64_threads([&](const Context& context) {
     ops::attention(context, problem, randomised(out), randomised(statistics));

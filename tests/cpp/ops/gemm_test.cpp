@@ -34,7 +34,7 @@ TEST_F(Gemm, LinearBothWays) {
     const Tensor y = unwritten_anyhow({m, n}), dx = unwritten_anyhow({m, k}), dw = unwritten_anyhow({n, k}),
                  db = unwritten_anyhow({n});
     ops::linear(context(), x, w, bias, y);
-    ops::linear_backward(context(), dy, x, w, dx, dw, db);
+    ops::linear_backward(context(), dy, x, w, {dx, dw, db});
     SCOPED_TRACE(trial);
     ASSERT_TRUE(matches(y, [&](const Dims& index) { return product_at(x, w.transposed(), index) + at(bias, index); }));
     ASSERT_TRUE(matches(dx, [&](const Dims& index) { return product_at(dy, w, index); }));
@@ -61,7 +61,7 @@ TEST_F(Gemm, ASmallWeightGradientFillsManyCores) {
   for (const bool by_columns : {false, true}) {
     expect_same_bits_on_64_threads([&](const Context& context) {
       const Tensor dw = by_columns ? unwritten({32, 24}).transposed() : unwritten({24, 32}), db = unwritten({24});
-      ops::linear_backward(context, dy, x, {}, {}, dw, db);
+      ops::linear_backward(context, dy, x, {}, {{}, dw, db});
       return values({dw, db});
     });
   }

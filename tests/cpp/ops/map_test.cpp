@@ -28,10 +28,10 @@ TEST_F(Map, ATransposingCopyFillsManyCores) {
 
 TEST_F(Map, DropoutDrawsOneMaskInEveryLayout) {
   const Tensor input = random({5, 33, 47}), seed = indices({}, 1000), expected = unwritten(input.sizes);
-  ops::dropout(context(), input, 0.3, seed, expected);
+  ops::dropout(context(), input, {0.3, seed}, expected);
   for (int trial = 0; trial < 10; ++trial) {
     const Tensor out = unwritten_anyhow(input.sizes);
-    ops::dropout(context(), input, 0.3, seed, out);
+    ops::dropout(context(), input, {0.3, seed}, out);
     ASSERT_TRUE(values({out}) == values({expected}));
   }
 }

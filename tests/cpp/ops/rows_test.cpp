@@ -43,7 +43,7 @@ TEST_F(Rows, LayerNormStandardisesEachRow) {
   for (int trial = 0; trial < 30; ++trial) {
     const Index rows = up_to(20), columns = 2 + up_to(200);
     const Tensor input = random_anyhow({rows, columns}), out = unwritten_anyhow(input.sizes);
-    ops::layer_norm(context(), input, {columns}, {}, {}, 0, out, unwritten({rows}), unwritten({rows}));
+    ops::norm(context(), {input, {columns}, {}, {}, 0, true, unwritten({rows}), unwritten({rows})}, out);
     ASSERT_TRUE(matches(out,
                         [&](const Dims& index) {
                           double mean = 0, square = 0;
@@ -63,8 +63,9 @@ TEST_F(Rows, LayerNormsColumnSumsFillManyCores) {
   expect_same_bits_on_64_threads([&](const Context& context) {
     const Tensor out = unwritten(input.sizes), mean = unwritten({4001}), rstd = unwritten({4001});
     const Tensor dinput = unwritten(input.sizes), dgain = unwritten({300}), dbias = unwritten({300});
-    ops::layer_norm(context, input, {300}, gain, {}, 1e-5F, out, mean, rstd);
-    ops::layer_norm_backward(context, dout, input, gain, mean, rstd, dinput, dgain, dbias);
+    const ops::Norm norm{input, {300}, gain, {}, 1e-5F, true, mean, rstd};
+    ops::norm(context, norm, out);
+    ops::norm_backward(context, norm, {}, dout, {}, {dinput, {}, dgain, dbias});
     return values({out, dinput, dgain, dbias});
   });
 }

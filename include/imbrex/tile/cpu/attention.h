@@ -32,9 +32,10 @@ IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, Index he
   const Matrix<float> out{mixed, tile_queries, 1};
   bool started = false;
   const Index end = tile.visible_keys();
-  for (Span keys = key_block(0, end); keys.count > 0; keys = key_block(keys.end(), end)) {
-    look_ahead_to_keys(lookahead, work, head, key_block(keys.end(), end));
-    if (!tile.compute(keys, maxima, lookahead)) continue;
+  for (Span block = key_block(0, end); block.count > 0; block = key_block(block.end(), end)) {
+    look_ahead_to_keys(lookahead, work, head, key_block(block.end(), end));
+    const Span keys = tile.compute(block, maxima, lookahead);
+    if (keys.count == 0) continue;
     for (Index lane = 0; lane < tile.lanes(); lane += width) {
       Floats maximum = load(maxima + lane), sum = load(sums + lane);
       store(factors + lane, Body::absorb(tile.strip(tile.scores(), lane), maximum, sum, dropout, tile.positions(lane)));

@@ -59,7 +59,8 @@ class AttentionBackwardTask {
     prepare(tile, queries);
     for (Span block = key_block(keys.first, end); block.count > 0; block = key_block(block.end(), end)) {
       look_ahead_to_block(head_, key_block(block.end(), end));
-      if (tile.compute(block, maxima_, lookahead_)) differentiate(tile, queries, block);
+      const Span live = tile.compute(block, maxima_, lookahead_);
+      if (live.count > 0) differentiate(tile, queries, live);
     }
     if (!of_queries_) return;
     if (!dquery_started_) std::fill_n(dquery_t_, work_.head_size * tile_queries, 0.F);

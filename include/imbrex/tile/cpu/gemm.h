@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "imbrex/tile/cpu/gemm_plan.h"
-#include "imbrex/tile/cpu/map.h"
+#include "imbrex/tile/cpu/gemm_skinny.h"
 #include "imbrex/tile/cpu/pack.h"
 
 namespace imbrex::tile::cpu {
@@ -116,7 +116,7 @@ class GemmSchedule {
   }
 
   // The next step's A and C, and over the last few steps of a block, the next block of B.
-  static Lookahead lookahead_from(const Worker& worker, Index first_row) {
+  Lookahead lookahead_from(const Worker& worker, Index first_row) const {
     Lookahead lookahead;
     const Index slices = std::min<Index>(4, ceil_div(worker.block.rows, step_rows));
     const Index slice = slices - ceil_div(worker.block.rows - first_row, step_rows);
@@ -129,6 +129,14 @@ class GemmSchedule {
     const Index row = same_block ? first_row + step_rows : 0, rows = std::min(step_rows, block.rows - row);
     lookahead.add(block.c.from(row, 0), rows, block.columns);
     lookahead.add(block.a.from(row, 0), rows, block.depth);
+    const Index operands = epilogue_ != nullptr && worker.block.finishes ? epilogue_->operands : 0;
+    for (int i = 1; i < operands; ++i) {  // for this step, and first
+      const Block& now = worker.block;
+      const auto operand =
+          work_.result.operands[i].matrix<const float>(shape_, now.entry).from(now.first_row, now.first_column);
+      if (operand.data != now.c.data)
+        lookahead.add(operand.from(first_row, 0), std::min(step_rows, now.rows - first_row), now.columns);
+    }
     return lookahead;
   }
 
@@ -138,7 +146,8 @@ class GemmSchedule {
     if (rows <= 0) return;
     const PanelsOfA packed_a{worker.packed_a, block.depth};
     const PanelsOfB packed_b{worker.packed_b, block.depth};
-    const bool sums_a = block.sums != nullptr && !work_.sums_b, packs_a = block.a.column_stride != 1 || sums_a;
+    const bool sums_a = block.sums != nullptr && !work_.sums_b;
+    const bool packs_a = sums_a || (block.a.column_stride != 1 && block.columns > panel_columns);  // or it is read once
     if (packs_a) pack(block.a.from(first_row, 0), rows, packed_a);
     if (sums_a) packed_a.sum(rows, block.sums + first_row, block.continues);
     if (block.sums != nullptr && work_.sums_b && first_row == 0)
@@ -154,17 +163,10 @@ class GemmSchedule {
         multiply_tile({a, b, block.c.from(row, column), block.depth, block.addend.from(row, column)}, tile_rows,
                       std::min(panel_columns, block.columns - column), lookahead);
       }
-      if (block.finishes) finish(block.entry, block.first_row + row, block.first_column, tile_rows, block.columns);
+      if (block.finishes)
+        finish(epilogue_, work_.result, block.entry, {block.first_row + row, tile_rows},
+               {block.first_column, block.columns});
     }
-  }
-
-  void finish(Index entry, Index row, Index column, Index rows, Index columns) const {
-    if (epilogue_ == nullptr) return;
-    TileOperand tile[max_operands];
-    for (int i = 0; i < epilogue_->operands; ++i) {
-      tile[i] = TileOperand::of(work_.result.operands[i], shape_, entry).from(row, column);
-    }
-    (*epilogue_)(tile, rows, columns);
   }
 
   // In the order in which one job would have added them.
@@ -180,7 +182,7 @@ class GemmSchedule {
     const int workers = workers_for(context_, shape_.rows(), plan_.depth_blocks * shape_.elements());
     for_each_task(context_, shape_.rows(), workers, [&](Index row, int /*worker*/) {
       add(c.at(row, 0), partial(0).at(row, 0), shape_.elements(), shape_.columns());
-      finish(0, row, 0, 1, shape_.columns());
+      finish(epilogue_, work_.result, 0, {row, 1}, {0, shape_.columns()});
     });
     if (work_.depth_sums != nullptr) add(work_.depth_sums, partial_sums_, sum_count(), sum_count());
   }
@@ -195,14 +197,18 @@ class GemmSchedule {
   float *partials_ = nullptr, *partial_sums_ = nullptr;
 };
 
+inline void run_gemm(const Context& context, const TileFunction* epilogue, const GemmWork& work) {
+  is_skinny(work) ? skinny_gemm(context, epilogue, work) : GemmSchedule(context, epilogue, work).run();
+}
+
 // The epilogue's operands have adjacent columns, and it may write the product's memory.
 template <class Epilogue>
 void gemm(const Context& context, const Epilogue& body, const GemmWork& work) {
   if constexpr (Epilogue::Operands::size == 0) {
-    GemmSchedule(context, nullptr, work).run();
+    run_gemm(context, nullptr, work);
   } else {
     const TileFunction epilogue = tile_function(body, typename Epilogue::Operands{});
-    GemmSchedule(context, &epilogue, work).run();
+    run_gemm(context, &epilogue, work);
   }
 }
 

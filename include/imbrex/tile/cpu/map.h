@@ -77,7 +77,7 @@ class MapSchedule {
     bool transposes = false;
     for (int i = 0; i < function.operands; ++i) {
       const View& view = work.operands[i];
-      staged_[i] = function.roles[i] != Role::position && view.column_stride() != 1;
+      staged_[i] = view.data != nullptr && view.column_stride() != 1;
       streams_[i] = function.roles[i] == Role::out && should_stream(work.shape, view);
       transposes |= staged_[i] && view.row_stride() == 1 && view.column_stride() != 0;
       buffers_ += static_cast<int>(staged_[i]);

@@ -23,6 +23,8 @@ struct ChunkOperand {
       return make_row(walk, Input<T>{static_cast<const T*>(data) + start, ahead});
     } else if constexpr (Tag::role == Role::out) {
       return make_row(walk, Output<T>{static_cast<T*>(data) + start, streams});
+    } else if constexpr (Tag::role == Role::table) {
+      return TableRows<RowWalk, T>{walk, static_cast<const T*>(data), row_stride};
     } else if constexpr (Tag::role == Role::per_row || Tag::role == Role::per_row_out) {
       return (static_cast<T*>(data)[start]);
     } else {
@@ -101,6 +103,8 @@ class RowsSchedule {
       if (roles_[i] == Role::scratch) {
         chunk[i].data = scratch;
         scratch += padded_columns_;
+      } else if (roles_[i] == Role::table) {
+        chunk[i] = {view.data, 0, view.column_stride(), 0, false};
       } else if (roles_[i] == Role::column_sum) {
         chunk[i].data = partials_[i] + task * padded_columns_;
         std::fill_n(partials_[i] + task * padded_columns_, padded_columns_, 0.F);

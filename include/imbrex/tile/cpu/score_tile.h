@@ -50,12 +50,6 @@ struct StripWalk {
   }
 };
 
-struct Span {
-  Index first, count;
-
-  Index end() const { return first + count; }
-};
-
 // Asks for some rows of a head's matrix, if there is such a head.
 inline void look_ahead_to(Lookahead& lookahead, const AttentionWork& work, const View& view, Index head, Span rows,
                           Index size) {
@@ -106,10 +100,13 @@ class ScoreTile {
     }
   }
 
-  // False, with nothing computed, if the mask leaves these keys no weight beside scores as large as `maxima`.
-  bool compute(Span keys, const float* maxima, Lookahead& lookahead) {
+  // Returns the keys that it computed: those up to the last that the mask leaves any weight, beside
+  // scores as large as `maxima`.
+  Span compute(Span keys, const float* maxima, Lookahead& lookahead) {
     keys_ = keys;
-    if (work_.mask_kind != MaskKind::none && !stage_mask(maxima)) return false;
+    if (work_.mask_kind != MaskKind::none) stage_mask(maxima);
+    keys = keys_;
+    if (keys.count == 0) return keys;
     multiply({key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size},
              keys.count, lanes_, lookahead);
     for (Index lane = 0; lane < lanes_; lane += width) {
@@ -119,7 +116,7 @@ class ScoreTile {
         body_.hide_future(scores, query_numbers(lane), counter(keys.first));
       }
     }
-    return true;
+    return keys;
   }
 
   auto strip(float* tile, Index lane) const { return make_row(StripWalk{keys_.count}, tile + lane); }
@@ -142,17 +139,23 @@ class ScoreTile {
           queries_.count, bias_, tile_queries);
   }
 
-  bool stage_mask(const float* maxima) const {
+  void stage_mask(const float* maxima) {
     const bool boolean = work_.mask_kind == MaskKind::boolean;
     boolean ? stage_mask_as<std::uint8_t>() : stage_mask_as<float>();
-    Floats live = 0.F;
-    for (Index lane = 0; lane < lanes_; lane += width) {
-      const auto bias = strip(bias_, lane);
-      if (boolean) store(bias = Body::bias_of_flags(bias));
-      live =
-          live + where(first_lanes(lanes_from(lane, queries_.count)), Body::count_live(bias, load(maxima + lane)), 0.F);
+    for (Index lane = 0; boolean && lane < lanes_; lane += width)
+      store(strip(bias_, lane) = Body::bias_of_flags(strip(bias_, lane)));
+    constexpr Index group = 12;
+    while (keys_.count > 0) {
+      const Index first = (keys_.count - 1) / group * group;
+      Floats live = 0.F;
+      for (Index lane = 0; lane < lanes_; lane += width) {
+        const auto bias = make_row(StripWalk{keys_.count - first}, bias_ + first * tile_queries + lane);
+        live = live +
+               where(first_lanes(lanes_from(lane, queries_.count)), Body::count_live(bias, load(maxima + lane)), 0.F);
+      }
+      if (fold_lanes(SumFold{}, live) > 0) return;
+      keys_.count = first;
     }
-    return fold_lanes(SumFold{}, live) > 0;
   }
 
   const Body& body_;

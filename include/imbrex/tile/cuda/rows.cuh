@@ -46,6 +46,9 @@ __device__ decltype(auto) argument(const View& view, const Shape& shape, WarpWal
                                    Index row) {
   if constexpr (Tag::role == Role::column_sum) {
     return make_row(walk, static_cast<float*>(view.data) + chunk * shape.columns());
+  } else if constexpr (Tag::role == Role::table) {
+    using T = typename Tag::Element;
+    return TableRows<WarpWalk, T>{walk, static_cast<const T*>(view.data), view.column_stride()};
   } else if constexpr (Tag::role == Role::per_row || Tag::role == Role::per_row_out) {
     return *pointer_to<Tag>(view, shape, entry, row, 0);  // every lane writes the same value
   } else {

@@ -1,0 +1,77 @@
+// Layer norm and RMS norm, which is the same without centring.
+#pragma once
+
+#include "imbrex/kernels/dropout.h"
+
+namespace imbrex::kernels {
+
+template <class T, bool Centred>
+struct Norm {
+  using Operands = List<In<T>, PerColumn<T>, PerColumn<T>, Out<T>, PerRowOut<float>, PerRowOut<float>>;
+  float epsilon;
+
+  template <class Row, class Gain, class Result>
+  IMBREX_KERNEL void operator()(Row x, Gain gain, Gain bias, Result y, float& mean_out, float& rstd_out) const {
+    const auto [mean, variance] = moments(x);
+    const float rstd = 1.F / sqrt(variance + epsilon);
+    store(y = fma((x - mean) * rstd, gain, bias));
+    mean_out = mean;
+    rstd_out = rstd;
+  }
+
+  template <class Row>
+  IMBREX_KERNEL static Pair<float> moments(Row x) {
+    if constexpr (Centred) {
+      // The second pass also measures the rounding error of the first, which matters far from zero.
+      const float guess = row_mean(x);
+      const auto centred = x - guess;
+      const auto [error, square] = row_means(centred, centred * centred);
+      return {guess + error, max(0.F, square - error * error)};
+    } else {
+      return {0.F, row_mean(x * x)};
+    }
+  }
+};
+
+// total = dropout(x) + residual, and y = norm(total)
+template <class T, bool Centred>
+struct AddNorm {
+  using Operands = List<In<T>, In<T>, Position, Scratch, Out<T>,  //
+                        PerColumn<T>, PerColumn<T>, Out<T>, PerRowOut<float>, PerRowOut<float>>;
+  Norm<T, Centred> norm;
+  DropoutFactor dropout;
+
+  template <class Row, class Positions, class Spare, class Result, class Gain>
+  IMBREX_KERNEL void operator()(Row x, Row residual, Positions positions, Spare spare, Result total, Gain gain,
+                                Gain bias, Result y, float& mean, float& rstd) const {
+    const auto finish = [&](auto sum) {
+      store(total = sum);
+      norm(sum, gain, bias, y, mean, rstd);
+    };
+    dropout.drops() ? finish(keep(spare, x * dropout(positions) + residual)) : finish(keep(spare, x + residual));
+  }
+};
+
+// Of both. `dskip` is the gradient that reaches x other than through the norm, and `ddropped` is dx after dropout.
+template <class T, bool Centred>
+struct NormBackward {
+  using Operands = List<In<T>, In<T>, In<T>, Position, PerColumn<T>, PerRow<float>, PerRow<float>,  //
+                        Out<T>, Out<T>, ColumnSum<T>, ColumnSum<T>>;
+  DropoutFactor dropout;
+
+  template <class Row, class Positions, class Gain, class Result, class Sum>
+  IMBREX_KERNEL void operator()(Row dy, Row x, Row dskip, Positions positions, Gain gain, float mean, float rstd,
+                                Result dx, Result ddropped, Sum dgain, Sum dbias) const {
+    const auto unit = (x - mean) * rstd;
+    const auto dunit = dy * gain;
+    const auto [shift, tilt] = Centred ? row_means(dunit, dunit * unit) : Pair<float>{0.F, row_mean(dunit * unit)};
+    const auto gradient = fma(dunit - shift - unit * tilt, rstd, dskip);
+    if (dropout.drops()) {
+      store(dx = gradient, ddropped = gradient * dropout(positions), dgain += dy * unit, dbias += dy);
+    } else {
+      store(dx = gradient, dgain += dy * unit, dbias += dy);
+    }
+  }
+};
+
+}  // namespace imbrex::kernels

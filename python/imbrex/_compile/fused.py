@@ -1,0 +1,78 @@
+"""What the rules put into a graph."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from imbrex._ops import activation, fused_linear, norm
+from imbrex._ops import rotary as turning
+from imbrex._ops.dropout import draw_seed
+from imbrex._ops.linear import linear
+from imbrex._routes import call_routed
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Any:
+    return call_routed(F.rms_norm, x, x.shape[-1:], weight, eps)
+
+
+def attention(
+    query: Tensor,
+    key_t: Tensor,
+    factor: float,
+    divisor: float,
+    value: Tensor,
+    bias: Tensor | None,
+    hidden: Tensor | None,
+    p: float,
+) -> Any:
+    mask = bias if hidden is None else ~hidden
+    mask = None if mask is None else torch.atleast_2d(mask)
+    # A matrix product's result is contiguous, and the model may view it on that understanding.
+    return call_routed(
+        F.scaled_dot_product_attention, query, key_t.mT, value, mask, p, scale=factor / divisor
+    ).contiguous()
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    return turning.rotary(x, cos, sin, False)
+
+
+def gate(x: Tensor, gain: Tensor, function: str) -> Any:
+    return activation.activate(x, gain, function)
+
+
+def linear_activate(x: Tensor, weight: Tensor, bias: Tensor | None, function: str) -> Any:
+    return fused_linear.linear_activate(x, weight, bias, function)[1]
+
+
+def _next_layer(
+    value: Tensor, x: Tensor, gain: Tensor | None, function: str, weight: Tensor, bias: Tensor | None
+) -> Any:
+    if x.requires_grad or (gain is not None and gain.requires_grad):
+        return fused_linear.activated_linear(value.detach(), x, gain, function, weight, bias)
+    return linear(value, weight, bias)
+
+
+def activated_linear(x: Tensor, gain: Tensor | None, function: str, weight: Tensor, bias: Tensor | None) -> Any:
+    return _next_layer(activation.activate.constant(x, gain, function), x, gain, function, weight, bias)
+
+
+def mlp(x: Tensor, weight1: Tensor, bias1: Tensor | None, function: str, weight2: Tensor, bias2: Tensor | None) -> Any:
+    hidden, value = fused_linear.linear_activate(x, weight1, bias1, function)
+    return _next_layer(value, hidden, None, function, weight2, bias2)
+
+
+def projections(x: Tensor, *parameters: Tensor | None) -> Any:
+    layers = list(zip(parameters[::2], parameters[1::2], strict=True))
+    if x.requires_grad:
+        return fused_linear.projections(x, *parameters, *[None] * (6 - len(parameters)))
+    return [linear(x, *layer) for layer in layers]  # there is nothing to sum, and some results may need no gradient
+
+
+def add_norm(
+    x: Tensor, p: float, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None, centred: bool
+) -> Any:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return norm.add_norm(x, x.shape[-1:], weight, bias, eps, centred, residual, p, draw_seed() if p > 0 else None)

@@ -1,0 +1,135 @@
+"""Rules that join neighbouring operators into one."""
+
+from typing import Any
+
+from torch.fx import Node
+
+from imbrex._compile import fused
+from imbrex._compile.nodes import (
+    dropout_arguments,
+    either_order,
+    equal,
+    example,
+    is_last_axis,
+    is_tensor,
+    linear_arguments,
+    match,
+    shape,
+)
+from imbrex._compile.rewrite import Rewrite
+
+
+def _activation(node: Any) -> tuple[Node, str] | None:
+    """The input, and the function's name."""
+    if gelu := match(node, "gelu", approximate="none"):
+        return gelu[0], "gelu" if gelu[1] == "none" else "gelu_tanh"
+    silu = match(node, "silu", inplace=False)
+    return (silu[0], "silu") if silu and not silu[1] else None
+
+
+def _is_half(node: Any, x: Node, second: bool) -> bool:
+    """Whether `node` is one half of `x`'s last axis, by slicing or by `chunk`."""
+    item = match(node, "getitem", "input index")
+    if item is None or not equal((*shape(node)[:-1], 2 * shape(node)[-1]), shape(x)):
+        return False
+    if chunks := match(item[0], "chunk", "input chunks", dim=0):
+        return chunks[0] is x and chunks[1] == 2 and is_last_axis(chunks[2], x) and item[1] == int(second)
+    if item[0] is not x or not isinstance(item[1], tuple) or len(item[1]) != 2 or item[1][0] is not Ellipsis:
+        return False
+    cut = item[1][1]
+    return isinstance(cut, slice) and cut.step is None and (cut.stop is None if second else cut.start in (None, 0))
+
+
+def _is_rotated_half(node: Any, x: Node) -> bool:
+    joined = match(node, "cat", "tensors", dim=0)
+    if joined is None or len(joined[0]) != 2 or not shape(x) or not is_last_axis(joined[1], x):
+        return False
+    negated = match(joined[0][0], "neg")
+    return negated is not None and _is_half(negated[0], x, True) and _is_half(joined[0][1], x, False)
+
+
+def rotary(node: Node) -> Rewrite | None:
+    """`x * cos + cat((-second_half(x), first_half(x)), -1) * sin`, with tables that are not learned."""
+    for straight, turned in either_order(node, "add"):
+        for x, cos in either_order(straight, "mul"):
+            for rotated, sin in either_order(turned, "mul"):
+                fits = (
+                    equal(shape(t)[-1:], shape(x)[-1:]) and is_tensor(t) and not example(t).requires_grad
+                    for t in (cos, sin)
+                )
+                if equal(shape(x), shape(node)) and _is_rotated_half(rotated, x) and all(fits):
+                    return Rewrite([node], fused.rotary, (x, cos, sin))
+    return None
+
+
+def gate(node: Node) -> Rewrite | None:
+    """`activation(x) * gain`: SwiGLU and GeGLU."""
+    for activated, gain in either_order(node, "mul"):
+        activation = _activation(activated)
+        if activation and gain is not activated and is_tensor(gain) and equal(shape(gain), shape(activated)):
+            return Rewrite([node], fused.gate, (activation[0], gain, activation[1]))
+    return None
+
+
+def mlp(node: Node) -> Rewrite | None:
+    """`linear(activation(linear(x)))`."""
+    second = linear_arguments(node)
+    activation = second and _activation(second[0])
+    if not second or not activation or not (first := linear_arguments(activation[0])):
+        return None
+    return Rewrite([node], fused.mlp, (*first, activation[1], *second[1:]))
+
+
+def activated_linear(node: Node) -> Rewrite | None:
+    """`linear(activation(x))` or `linear(gate(x, gain))`, so that the layer's input need not be saved."""
+    if (layer := linear_arguments(node)) is None:
+        return None
+    if layer[0].target is fused.gate:
+        return Rewrite([node], fused.activated_linear, (*layer[0].args, *layer[1:]))
+    activation = _activation(layer[0])
+    return activation and Rewrite([node], fused.activated_linear, (activation[0], None, activation[1], *layer[1:]))
+
+
+def linear_activate(node: Node) -> Rewrite | None:
+    """`activation(linear(x))`."""
+    activation = _activation(node)
+    if not activation or not (layer := linear_arguments(activation[0])):
+        return None
+    return Rewrite([node], fused.linear_activate, (*layer, activation[1]))
+
+
+def projections(node: Node) -> Rewrite | None:
+    """Two or three linear layers on one input."""
+    if (first := linear_arguments(node)) is None:
+        return None
+    layers = {user: linear_arguments(user) for user in sorted(first[0].users) if user >= node}
+    found = [(user, layer) for user, layer in layers.items() if layer and layer[0] is first[0]][:3]
+    if len(found) < 2:
+        return None
+    parameters = [parameter for _, layer in found for parameter in layer[1:]]
+    return Rewrite([user for user, _ in found], fused.projections, (first[0], *parameters))
+
+
+def _norm_arguments(node: Node) -> tuple[Any, ...] | None:
+    """The input, weight, bias and epsilon of a norm over the last axis, and whether it is centred."""
+    if node.target is fused.rms_norm:
+        return node.args[0], node.args[1], None, node.args[2], False
+    if layer := match(node, "layer_norm", "input normalized_shape", weight=None, bias=None, eps=1e-5):
+        return (layer[0], *layer[2:], True) if isinstance(layer[1], tuple | list) and len(layer[1]) == 1 else None
+    rms = match(node, "rms_norm", "input normalized_shape", weight=None, eps=None)
+    return (
+        (rms[0], rms[2], None, rms[3], False) if rms and isinstance(rms[1], tuple | list) and len(rms[1]) == 1 else None
+    )
+
+
+def add_norm(node: Node) -> Rewrite | None:
+    """`norm(dropout(x) + residual)`, with or without the dropout. The sum may have other uses."""
+    norm = _norm_arguments(node)
+    terms = either_order(norm[0], "add") if norm else []
+    if norm is None or not terms or not all(is_tensor(term) and equal(shape(term), shape(node)) for term in terms[0]):
+        return None
+    (x, residual), p = terms[0], 0.0
+    for dropped, other in terms:
+        if (dropout := dropout_arguments(dropped)) and len(dropped.users) == 1 and other is not dropped:
+            (x, p), residual = dropout, other
+    return Rewrite([node, norm[0]], fused.add_norm, (x, p, residual, *norm[1:]))

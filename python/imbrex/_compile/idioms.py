@@ -1,0 +1,155 @@
+"""Rules that recognise an operator written out by hand, and write the stock call for it."""
+
+import math
+from typing import Any
+
+import torch.nn.functional as F
+from torch.fx import Node
+
+from imbrex._compile import fused
+from imbrex._compile.nodes import (
+    dropout_arguments,
+    either_order,
+    equal,
+    example,
+    is_last_axis,
+    is_number,
+    is_tensor,
+    match,
+    name_of,
+    shape,
+)
+from imbrex._compile.polynomial import factors, is_close, polynomial
+from imbrex._compile.rewrite import Rewrite
+
+_RESHAPES = "view", "reshape"
+
+
+def conv1d(node: Node) -> Rewrite | None:
+    """GPT-2's linear layer: `addmm(bias, x.view(-1, k), weight).view(..., n)`."""
+    product = match(node.args[0], "addmm", "input mat1 mat2") if name_of(node) in _RESHAPES else None
+    if product is None or name_of(product[1]) not in _RESHAPES:
+        return None
+    bias, x, weight = product[0], product[1].args[0], product[2]
+    if not equal(shape(node), shape(x)[:-1] + shape(bias)) or not equal(shape(weight), shape(x)[-1:] + shape(bias)):
+        return None
+    with node.graph.inserting_before(node):
+        transposed = node.graph.call_method("t", (weight,))
+    transposed.meta["example_value"] = example(weight).t()
+    return Rewrite([node], F.linear, (x, transposed, bias))
+
+
+def tanh_gelu(node: Node) -> Rewrite | None:
+    """`0.5 * x * (1 + tanh(c * (x + 0.044715 * x**3)))`, with the products and the cubic in any arrangement."""
+    constant, tensors = factors(node)
+    if constant != 0.5 or len(tensors) != 2:
+        return None
+    for x, gate in tensors, tensors[::-1]:
+        for one, tanh in either_order(gate, "add"):
+            inner, c = match(tanh, "tanh"), math.sqrt(2 / math.pi)
+            if one == 1 and inner and is_close(polynomial(inner[0], x), [0, c, 0, 0.044715 * c]):
+                return Rewrite([node], F.gelu, (x,), {"approximate": "tanh"})
+    return None
+
+
+def silu(node: Node) -> Rewrite | None:
+    """`x * sigmoid(x)`."""
+    for x, gate in either_order(node, "mul"):
+        if match(gate, "sigmoid") == [x]:
+            return Rewrite([node], F.silu, (x,))
+    return None
+
+
+def rms_norm(node: Node) -> Rewrite | None:
+    """`x * rsqrt(mean(x**2, -1, keepdim=True) + eps)`, or the same with a division."""
+    candidates = [(x, match(scale, "rsqrt")) for x, scale in either_order(node, "mul")]
+    if quotient := match(node, "div", "input other"):
+        candidates.append((quotient[0], match(quotient[1], "sqrt")))
+    for x, root in candidates:
+        for variance, eps in either_order(root[0], "add") if root else []:
+            mean = match(variance, "mean", "input dim", keepdim=False)
+            if mean and is_number(eps) and shape(x) and is_last_axis(mean[1], x) and mean[2] is True:
+                if is_close(polynomial(mean[0], x), [0, 0, 1]):
+                    return Rewrite([node], fused.rms_norm, (x, None, eps))
+    return None
+
+
+def rms_norm_weight(node: Node) -> Rewrite | None:
+    """`weight * rms_norm(x)`."""
+    for normed, weight in either_order(node, "mul"):
+        if isinstance(normed, Node) and normed.target is fused.rms_norm and normed.args[1] is None:
+            if equal(shape(weight), shape(normed)[-1:]):
+                return Rewrite([node], fused.rms_norm, (normed.args[0], weight, normed.args[2]))
+    return None
+
+
+def _scaled_product(node: Any) -> tuple[Node, Node, Any, Any] | None:
+    """Of `query @ key_t * factor / divisor`."""
+    if product := match(node, "matmul", "input other"):
+        return (product[0], product[1], 1.0, 1.0) if min(len(shape(operand)) for operand in product) > 1 else None
+    for scores, factor in either_order(node, "mul"):
+        if is_number(factor) and (inner := _scaled_product(scores)) and inner[2] == 1.0:
+            return inner[0], inner[1], factor, inner[3]
+    quotient = match(node, "div", "input other")
+    if quotient and is_number(quotient[1]) and (inner := _scaled_product(quotient[0])) and inner[3] == 1.0:
+        return inner[0], inner[1], inner[2], quotient[1]
+    return None
+
+
+def _maskings(node: Node) -> list[tuple[Any, Any, Any]]:
+    """The ways to read `node` as scores, a bias that is added and flags that hide."""
+    readings: list[tuple[Any, Any, Any]] = [(node, None, None)]
+    sums = [*either_order(node, "add"), *either_order(node, "iadd")[:1]]
+    readings += [(scores, bias, None) for scores, bias in sums if is_tensor(bias) and example(bias).is_floating_point()]
+    if (filled := match(node, "masked_fill", "input mask value")) and filled[2] == -math.inf:
+        readings.append((filled[0], None, filled[1]))
+    return [reading for reading in readings if equal(shape(reading[0]), shape(node))]
+
+
+def attention(node: Node) -> Rewrite | None:
+    """`dropout(softmax(query @ key_t * scale + mask, -1)) @ value`, where nothing else wants the weights."""
+    mixing = match(node, "matmul", "input other")
+    if mixing is None or len(shape(mixing[1])) < 2:
+        return None
+    weights, p = dropout_arguments(mixing[0]) or (mixing[0], 0.0)
+    softmax = match(weights, "softmax", "input dim", _stacklevel=3, dtype=None)
+    if softmax is None or not is_last_axis(softmax[1], weights):
+        return None
+    for scores, bias, hidden in _maskings(softmax[0]):
+        if product := _scaled_product(scores):
+            return Rewrite([node], fused.attention, (*product, mixing[1], bias, hidden, p))
+    return None
+
+
+def _unrepeated(node: Any) -> Node | None:
+    """Of `heads[:, :, None].expand(b, h, n, t, d).reshape(b, h * n, t, d)`."""
+    expanded = node.args[0] if name_of(node) == "reshape" else None
+    widened = expanded.args[0] if expanded is not None and name_of(expanded) == "expand" else None
+    if widened is None or expanded is None or len(shape(widened.args[0] if widened.args else None)) != 4:
+        return None
+    heads, index = widened.args[0], widened.args[-1]
+    parts = [part for part in index if part is not None] if isinstance(index, tuple) else [None]
+    adds_an_axis = name_of(widened) == "unsqueeze" or (
+        name_of(widened) == "getitem" and set(map(repr, parts)) <= _WHOLE
+    )
+    b, h, t, d = shape(heads)
+    if not adds_an_axis or not equal(shape(widened), (b, h, 1, t, d)) or len(shape(expanded)) != 5:
+        return None
+    n = shape(expanded)[2]
+    return heads if equal(shape(expanded), (b, h, n, t, d)) and equal(shape(node), (b, h * n, t, d)) else None
+
+
+_WHOLE = {repr(slice(None)), repr(Ellipsis)}
+
+
+def repeated_heads(node: Node) -> Rewrite | None:
+    """Attention on keys and values that were copied for each query head of their group."""
+    options = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
+    arguments = match(node, "scaled_dot_product_attention", "query key value", **options)
+    if arguments is None or not equal(shape(arguments[0])[-3:-2], shape(arguments[1])[-3:-2]):
+        return None
+    key, value = map(_unrepeated, arguments[1:3])
+    if key is None or value is None or not equal(shape(key)[:2], shape(value)[:2]):
+        return None
+    options = dict(zip(options, arguments[3:], strict=True)) | {"enable_gqa": True}
+    return Rewrite([node], F.scaled_dot_product_attention, (arguments[0], key, value), options)

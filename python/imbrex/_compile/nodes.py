@@ -1,0 +1,88 @@
+"""Reads Dynamo's nodes, however the model spelled a call."""
+
+import operator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+_SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "bmm": "matmul"}
+_HOMES = operator, torch, F, torch._C._nn
+
+
+def name_of(node: Any) -> str:
+    """`a * b`, `a.mul(b)` and `torch.mul(a, b)` are all "mul". Anything but a stock call is ""."""
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
+        return ""
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    if node.op == "call_function" and not any(vars(home).get(name) is node.target for home in _HOMES):
+        return ""
+    return _SYNONYMS.get(name, name)
+
+
+def match(node: Any, name: str, required: str = "input", **optional: Any) -> list[Any] | None:
+    """The arguments of `node` in order, if it is a call of `name` that passes none but these."""
+    if name_of(node) != name:
+        return None
+    parameters = [*required.split(), *optional]
+    given = dict(zip(parameters, node.args, strict=False))
+    values = optional | given | dict(node.kwargs)
+    if len(node.args) > len(parameters) or set(values) != set(parameters):
+        return None
+    return [values[parameter] for parameter in parameters]
+
+
+def either_order(node: Any, name: str) -> list[tuple[Any, Any]]:
+    """The operands of a commutative call, both ways round. Empty if `node` is something else."""
+    operands = match(node, name, "input other")
+    return [] if operands is None else [(operands[0], operands[1]), (operands[1], operands[0])]
+
+
+def example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(example(node), Tensor)
+
+
+def is_number(node: Any) -> bool:
+    return isinstance(example(node), int | float | torch.SymInt | torch.SymFloat)
+
+
+def has_kernels(value: Tensor) -> bool:
+    plain = type(value) is FakeTensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    return plain and value.is_cpu and value.layout == torch.strided and value.dtype in (torch.float32, torch.bool)
+
+
+def shape(node: Any) -> tuple[Any, ...]:
+    return tuple(example(node).shape) if is_tensor(node) else ()
+
+
+def equal(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+    """For every length that this graph serves. Comparing with == would tie the graph to one of them."""
+    return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
+
+
+def is_last_axis(dim: Any, node: Node) -> bool:
+    return any(dim in (axis, (axis,), [axis]) for axis in (-1, len(shape(node)) - 1))
+
+
+def linear_arguments(node: Any) -> list[Any] | None:
+    """Of a linear layer of the ordinary kind."""
+    arguments = match(node, "linear", "input weight", bias=None)
+    if arguments is None or len(shape(arguments[1])) != 2:
+        return None
+    return arguments if arguments[2] is None or equal(shape(arguments[2]), shape(arguments[1])[:1]) else None
+
+
+def dropout_arguments(node: Any) -> tuple[Node, Any] | None:
+    """The input and the probability in effect."""
+    arguments = match(node, "dropout", p=0.5, training=True, inplace=False)
+    if arguments is None or arguments[3] or not isinstance(arguments[2], bool):
+        return None
+    return arguments[0], arguments[1] if arguments[2] else 0.0

@@ -1,0 +1,106 @@
+"""Layer norm and RMS norm, which is not `centred`, alone or after dropout and a residual sum."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imbrex._operator import Run, operator
+from imbrex._ops.dropout import dropout
+from imbrex._runtime import native
+
+_NORM = "Tensor input, SymInt[] shape, Tensor? weight, Tensor? bias, float eps, bool centred"
+
+
+def _names(*args: Any) -> list[str]:
+    return ["layer_norm" if args[5] else "rms_norm"]
+
+
+def _statistics(run: Run, input: Tensor, shape: list[int]) -> tuple[Tensor, Tensor]:
+    rows = input.shape[: -len(shape)]
+    return run.empty(rows), run.empty(rows)
+
+
+@operator(f"norm({_NORM}) -> (Tensor, Tensor, Tensor)", _names)
+def norm(run: Run, *problem: Any) -> tuple[Tensor, ...]:
+    """Also returns each row's mean and reciprocal standard deviation."""
+    out, statistics = run.empty(problem[0].shape), _statistics(run, *problem[:2])
+    run(lambda: native.norm(native.Norm(*problem, *statistics), out))
+    return out, *statistics
+
+
+@operator(
+    f"add_norm({_NORM}, Tensor residual, float p, Tensor? seed) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda *args: [*["dropout"] * (args[7] > 0), "add", *_names(*args)],
+)
+def add_norm(run: Run, *args: Any) -> tuple[Tensor, ...]:
+    """The norm of `total = dropout(input) + residual`, then `total`, then the statistics."""
+    *problem, residual, p, seed = args
+    out, total, statistics = run.empty(args[0].shape), run.empty(args[0].shape), _statistics(run, *args[:2])
+    run(lambda: native.add_norm(native.Norm(*problem, *statistics), native.Dropout(p, seed), residual, total, out))
+    return out, total, *statistics
+
+
+def _stock_backward(*args: Any) -> tuple[Tensor | None, ...]:
+    dout, dskip, input, weight, eps, centred, mean, _, p, seed, wanted = args
+    axes, shape = list(range(mean.dim(), input.dim())), input.shape[mean.dim() :]
+
+    def centre(tensor: Tensor) -> Tensor:
+        return tensor - tensor.mean(axes, keepdim=True) if centred else tensor
+
+    scale = torch.rsqrt(centre(input).square().mean(axes, keepdim=True) + eps)
+    unit, dunit = centre(input) * scale, dout if weight is None else dout * weight
+    dinput = (centre(dunit) - unit * (dunit * unit).mean(axes, keepdim=True)) * scale
+    dinput = dinput if dskip is None else dinput + dskip
+    dropped = dropout(dinput, p, seed) if wanted[1] else None
+    gradients = dinput, dropped, (dout * unit).sum_to_size(shape), dout.sum_to_size(shape)
+    return tuple(gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
+
+
+@operator(
+    "norm_backward(Tensor dout, Tensor? dskip, Tensor input, Tensor? weight, float eps, bool centred, Tensor mean,"
+    " Tensor rstd, float p, Tensor? seed, bool[4] wanted) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    _names,
+    stock=_stock_backward,
+)
+def norm_backward(run: Run, *args: Any) -> tuple[Tensor | None, ...]:
+    """The gradients of the input, of the input before dropout, of the weight and of the bias."""
+    dout, dskip, input, weight, eps, centred, mean, rstd, p, seed, wanted = args
+    shape = input.shape[mean.dim() :]
+    shapes = input.shape, input.shape, shape, shape
+    gradients = tuple(run.empty(shape) if want else None for shape, want in zip(shapes, wanted, strict=True))
+
+    def launch() -> None:
+        problem = native.Norm(input, shape, weight, None, eps, centred, mean, rstd)
+        native.norm_backward(problem, native.Dropout(p, seed), dout, dskip, native.NormGradients(*gradients))
+
+    run(launch)
+    return gradients
+
+
+def _save_norm(ctx: Any, outputs: tuple[Tensor, ...], *args: Any) -> None:
+    ctx.options = args[4:6]
+    ctx.save_for_backward(args[0], args[2], *outputs[1:])
+
+
+@norm.gradient(_save_norm)
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    (input, weight, *statistics), needs = ctx.saved_tensors, ctx.needs_input_grad
+    wanted = [needs[0], False, needs[2], needs[3]]
+    dinput, _, dweight, dbias = norm_backward(dout, None, input, weight, *ctx.options, *statistics, 0.0, None, wanted)
+    return dinput, None, dweight, dbias, None, None
+
+
+def _save_add_norm(ctx: Any, outputs: tuple[Tensor, ...], *args: Any) -> None:
+    ctx.options, ctx.p = args[4:6], args[7]
+    ctx.save_for_backward(args[8], args[2], *outputs[1:])
+
+
+@add_norm.gradient(_save_add_norm, outputs=2)
+def _(ctx: Any, dout: Tensor | None, dskip: Tensor | None) -> tuple[Tensor | None, ...]:
+    (seed, weight, total, *statistics), needs, drops = ctx.saved_tensors, ctx.needs_input_grad, ctx.p > 0
+    dout = torch.zeros_like(total) if dout is None else dout
+    wanted = [True, drops and needs[0], needs[2], needs[3]]
+    gradients = norm_backward(dout, dskip, total, weight, *ctx.options, *statistics, ctx.p, seed, wanted)
+    dtotal, ddropped, dweight, dbias = gradients
+    return ddropped if drops else dtotal, None, dweight, dbias, None, None, dtotal, None, None

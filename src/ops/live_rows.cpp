@@ -1,0 +1,51 @@
+#include "ops/live_rows.h"
+
+#include <cmath>
+
+#include "ops/launch.h"
+
+namespace imbrex::ops {
+namespace {
+
+void gather(const Context& context, const Tensor& table, Index* indices, const Tensor& out) {
+  rows(context, kernels::GatherRows<float>{}, out.sizes, {out, Tensor::dense(indices, {out.sizes[0]}, int64), table});
+}
+
+}  // namespace
+
+LiveRows::LiveRows(const Context& context, const Tensor& gradient, const Optional& factor)
+    : context_(context), staging_(context), total_(gradient.sizes[0]) {
+  const Tensor flags = staging_.empty({total_});
+  rows(context, kernels::IsLive<float>{}, gradient.sizes, {gradient, flags});
+  choose([live = static_cast<const float*>(flags.data)](Index row) { return live[row] != 0; });
+  // Gathering and scattering cost about a tenth of a layer's products.
+  if (skips() && count_ > total_ - total_ / 8 && (!factor || dead_rows_are_finite(*factor))) count_ = total_;
+}
+
+bool LiveRows::dead_rows_are_finite(const Tensor& matrix) {
+  Staging staging(context_);
+  const Tensor dead = staging.empty({total_ - count_, matrix.sizes[1]}), total = staging.empty({});
+  gather(context_, matrix, live_ + count_, dead);
+  sum(context_, dead, total);
+  return std::isfinite(*static_cast<const float*>(total.data));
+}
+
+Tensor LiveRows::input(const Tensor& matrix) {
+  if (!skips()) return matrix;
+  const Tensor live = empty(matrix.sizes[1]);
+  gather(context_, matrix, live_, live);
+  return live;
+}
+
+Tensor LiveRows::output(const Tensor& matrix) {
+  if (!skips()) return matrix;
+  outputs_.push_back({empty(matrix.sizes[1]), matrix});
+  return outputs_.back().first;
+}
+
+void LiveRows::finish() {
+  for (const auto& [live, matrix] : outputs_) gather(context_, live, places_, matrix);
+  outputs_.clear();
+}
+
+}  // namespace imbrex::ops
