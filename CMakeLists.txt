@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(imbrex LANGUAGES CXX)
 
-option(IMBREX_PYTHON "Build the Python extension" ${SKBUILD})
+option(IMBREX_PYTHON "Build the Python extension" OFF)
 option(IMBREX_TESTS "Build the C++ tests" OFF)
 option(IMBREX_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 

@@ -17,8 +17,8 @@ _library = torch.library.Library("imbrex", "DEF")
 class Run:
     """What an operator's function allocates and launches with."""
 
-    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None, lasting: bool = False) -> Tensor:
-        return _pool.empty(shape, strides, lasting)
+    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None, is_gradient: bool = False) -> Tensor:
+        return _pool.empty(shape, strides, is_gradient)
 
     def empty_like(self, model: Tensor, dense_rows: bool = False) -> Tensor:
         return self.empty(model.shape, strides_like(model.shape, model, dense_rows=dense_rows))
@@ -31,7 +31,7 @@ class _ShapesOnly(Run):
     def __init__(self, model: Tensor) -> None:
         self._device = model.device
 
-    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None, lasting: bool = False) -> Tensor:
+    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None, is_gradient: bool = False) -> Tensor:
         if strides is None:
             return torch.empty(shape, dtype=torch.float32, device=self._device)
         return torch.empty_strided(shape, strides, dtype=torch.float32, device=self._device)

@@ -2,13 +2,16 @@
 
 The pool holds ordinary PyTorch storages, each of exactly its tensor's size, so a result can be resized,
 saved or shared like any other. A storage is free when the pool is its only holder.
+
+Weights' gradients appear just as the activations go, so they are lodged in the activations' free blocks.
+That keeps the peak down without giving memory back and faulting it in again in every step.
 """
 
 import math
 import os
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,23 +19,26 @@ from torch import Tensor, UntypedStorage
 from imbrex._runtime import native
 
 SMALLEST_BYTES = 256 << 10  # the C library reuses smaller blocks well
-SPARE_BYTES = 64 << 20  # the pool may grow this far beyond the most that was ever in use at once
+SPARE_BYTES = 64 << 20  # the pool may exceed the most that was ever in use at once by this, or by an eighth
+_ALIGNMENT = 64
 
 # This is private to PyTorch. Without it there is no pool.
 _use_count = getattr(torch._C, "_storage_Use_Count", None)
 
 
 class _Block:
-    __slots__ = ("address", "handle", "references", "size", "storage")
+    __slots__ = ("address", "for_gradients", "handle", "references", "room", "size", "storage")
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, for_gradients: bool) -> None:
         self.storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
         self.size, self.address, self.handle = size, self.storage.data_ptr(), self.storage._cdata
         self.references = sys.getrefcount(self.storage)
+        self.for_gradients = for_gradients
+        self.room = 0  # for more lodgers
         native.advise_huge_pages(self.address, size)
 
     def is_free(self) -> bool:
-        """No tensor uses the storage, and no Python code holds it."""
+        """No tensor or lodger uses the storage, and no Python code holds it."""
         assert _use_count is not None
         return bool(_use_count(self.handle) == 1 and sys.getrefcount(self.storage) == self.references)
 
@@ -41,22 +47,35 @@ class _Block:
         storage = self.storage
         return storage.nbytes() == self.size and storage.data_ptr() == self.address and storage.resizable()
 
+    def lodge(self, size: int) -> UntypedStorage:
+        """A storage of its own, which keeps this one alive."""
+        start = self.size - self.room
+        self.room -= size + -size % _ALIGNMENT
+        return self.storage[start : start + size]  # type: ignore[no-any-return]
+
 
 class Pool:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._blocks: dict[int, list[_Block]] = {}  # by size; sizes and blocks both in the order of last use
+        self._hosts: list[_Block] = []  # those with room
         self._most_in_use = 0
 
     def take(self, size: int) -> UntypedStorage:
         with self._lock:
-            blocks = self._blocks[size] = self._blocks.pop(size, [])
-            block = self._pop_free(blocks)
-            if block is None:
-                self._make_room(size)
-                block = _Block(size)
-            self._blocks.setdefault(size, blocks).append(block)
+            block = self._reuse(size) or self._add(size, for_gradients=False)
+            block.room = 0
             return block.storage
+
+    def take_for_gradient(self, size: int) -> UntypedStorage:
+        with self._lock:
+            self._hosts = [host for host in self._hosts if host.room >= SMALLEST_BYTES and not host.is_free()]
+            host = min((host for host in self._hosts if host.room >= size), key=lambda host: host.room, default=None)
+            if host is None:
+                host = self._reuse(size) or self._reuse_larger(size) or self._add(size, for_gradients=True)
+                host.room = host.size
+                self._hosts.append(host)
+            return host.lodge(size)
 
     def held_bytes(self) -> int:
         with self._lock:
@@ -65,48 +84,58 @@ class Pool:
     def clear(self) -> None:
         """Memory that is still in use is freed with its tensor."""
         with self._lock:
-            self._blocks.clear()
-            self._most_in_use = 0
+            self._blocks, self._hosts, self._most_in_use = {}, [], 0
 
-    @staticmethod
-    def _pop_free(blocks: list[_Block]) -> _Block | None:
+    def _keep(self, block: _Block) -> _Block:
+        self._blocks[block.size] = self._blocks.pop(block.size, [])
+        self._blocks[block.size].append(block)
+        return block
+
+    def _reuse_larger(self, size: int) -> _Block | None:
+        """The largest wastes the least at its end, but one that is far too large might be held for one lodger."""
+        sizes = sorted((other for other in self._blocks if size < other <= 128 * size), reverse=True)
+        return next(filter(None, (self._reuse(other) for other in sizes if not self._is_reserved(other))), None)
+
+    def _is_reserved(self, size: int) -> bool:
+        return any(block.for_gradients for block in self._blocks[size])
+
+    def _reuse(self, size: int) -> _Block | None:
+        blocks = self._blocks.get(size, [])
         for index in range(len(blocks) - 1, -1, -1):  # the last used is the most likely to be in cache
             if blocks[index].is_free() and (block := blocks.pop(index)).is_intact():
-                return block
+                return self._keep(block)
         return None
 
-    def _make_room(self, size: int) -> None:
-        free = [block for blocks in self._blocks.values() for block in blocks if block.is_free()]
+    def _free_blocks(self) -> Iterator[_Block]:
+        return (block for blocks in self._blocks.values() for block in blocks if block.is_free())
+
+    def _add(self, size: int, for_gradients: bool) -> _Block:
+        # A gradient's own block is needed again in the next step, however large, so only another displaces it.
+        spare = [block for block in self._free_blocks() if for_gradients or not block.for_gradients]
         held = self.held_bytes() + size
-        self._most_in_use = max(self._most_in_use, held - sum(block.size for block in free))
-        for block in free:
-            if held <= self._most_in_use + SPARE_BYTES:
+        self._most_in_use = max(self._most_in_use, held - sum(block.size for block in spare))
+        for block in spare:
+            if held <= self._most_in_use + max(SPARE_BYTES, self._most_in_use // 8):
                 break
             held -= block.size
+            block.room = 0
             self._blocks[block.size].remove(block)
-            if not self._blocks[block.size]:
-                del self._blocks[block.size]
+        self._blocks = {size: blocks for size, blocks in self._blocks.items() if blocks}
+        self._hosts = [host for host in self._hosts if host.room > 0]
+        del spare
+        return self._keep(_Block(size, for_gradients))
 
 
 pool = Pool()
-# For what is needed once in every step, and is too large to fault in again: other sizes cannot displace it.
-lasting_pool = Pool()
+os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))  # another thread may have held the lock
 
 
-def _forget_after_fork() -> None:
-    for each in pool, lasting_pool:
-        Pool.__init__(each)  # another thread may have held the lock
-
-
-os.register_at_fork(after_in_child=_forget_after_fork)
-
-
-def empty(shape: Sequence[int], strides: Sequence[int] | None = None, lasting: bool = False) -> Tensor:
-    """An uninitialised float32 CPU tensor. `strides` must leave no gaps."""
+def empty(shape: Sequence[int], strides: Sequence[int] | None = None, is_gradient: bool = False) -> Tensor:
+    """An uninitialised float32 CPU tensor. `strides` must leave no gaps. A weight's gradient cannot be enlarged."""
     size = 4 * math.prod(shape)
     if size >= SMALLEST_BYTES and _use_count is not None:
-        tensor = torch.empty(0, dtype=torch.float32, device="cpu")
-        return tensor.set_((lasting_pool if lasting else pool).take(size), 0, shape, strides or ())
+        storage = pool.take_for_gradient(size) if is_gradient else pool.take(size)
+        return torch.empty(0, dtype=torch.float32, device="cpu").set_(storage, 0, shape, strides or ())
     if strides is None:
         return torch.empty(shape, dtype=torch.float32, device="cpu")
     return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
@@ -115,5 +144,4 @@ def empty(shape: Sequence[int], strides: Sequence[int] | None = None, lasting: b
 def empty_cache() -> None:
     """Frees the memory that imbrex keeps for reuse. Existing tensors are not affected."""
     pool.clear()
-    lasting_pool.clear()
     native.release_workspace()

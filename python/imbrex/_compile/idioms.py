@@ -36,7 +36,7 @@ def conv1d(node: Node) -> Rewrite | None:
     with node.graph.inserting_before(node):
         transposed = node.graph.call_method("t", (weight,))
     transposed.meta["example_value"] = example(weight).t()
-    return Rewrite([node], F.linear, (x, transposed, bias))
+    return Rewrite([node], F.linear, (x, transposed, bias), kept=(weight,))
 
 
 def tanh_gelu(node: Node) -> Rewrite | None:

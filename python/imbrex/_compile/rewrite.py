@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -29,6 +30,7 @@ class Rewrite:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
+    kept: tuple[Node, ...] = ()  # what the arguments were made from, if the old nodes use that too
 
 
 Rule = Callable[[Node], Rewrite | None]
@@ -36,6 +38,8 @@ Rule = Callable[[Node], Rewrite | None]
 
 def _is_barrier(node: Node) -> bool:
     """Whether it might change a tensor or a global mode, so that nothing may move across it."""
+    if isinstance(example(node), int | float | torch.SymInt | torch.SymFloat | torch.Size):
+        return False
     if node.op == "call_module":
         return True
     if (
@@ -78,7 +82,7 @@ def _replaced(rewrite: Rewrite, inputs: set[Node]) -> set[Node]:
 
 def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
     """The node after which the call can stand, and the nodes that it replaces."""
-    inputs: set[Node] = set()
+    inputs = set(rewrite.kept)
     map_arg((rewrite.args, rewrite.kwargs), inputs.add)
     replaced = _replaced(rewrite, inputs)
     values = [example(node) for node in replaced | inputs if is_tensor(node)]

@@ -27,7 +27,7 @@ def _stock_backward(dout: Tensor, input: Tensor, words: int, padding_index: int)
     stock=_stock_backward,
 )
 def embedding_backward(run: Run, dout: Tensor, input: Tensor, words: int, padding_index: int) -> Tensor:
-    dweight = run.empty((words, dout.shape[-1]), lasting=True)
+    dweight = run.empty((words, dout.shape[-1]), is_gradient=True)
     run(native.embedding_backward, dout, input, padding_index, dweight)
     return dweight
 
