@@ -1,7 +1,6 @@
 """Compares a training step on imbrex with the same step on stock PyTorch."""
 
 import copy
-import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,7 +18,9 @@ TOLERANCE = 1e-3  # two correct float32 runs of a deep model differ by up to abo
 
 @dataclass(frozen=True)
 class Report:
-    """Errors are relative to stock's results. Memory is a step's peak beyond the weights, or None if unknown."""
+    """Errors are relative to stock's results, and the gradients' is that of the worst parameter.
+
+    Memory is a step's peak beyond the weights, or None if unknown."""
 
     loss_error: float
     gradient_error: float
@@ -51,7 +52,7 @@ class Report:
             "step time": f"{self.seconds * 1e3:,.1f} ms, stock {self.stock_seconds * 1e3:,.1f} ms: {speedup:.2f}x",
             "peak memory": f"{megabytes(self.memory_bytes)}, stock {megabytes(self.stock_memory_bytes)}",
             "padding": "no attention mask" if self.padding is None else f"{self.padding:.0%} of the positions",
-            "Amdahl bound": f"{self.amdahl_bound:.1f}x, since {self.remainder:.0%} of the step is outside imbrex's kernels",
+            "Amdahl bound": f"{self.amdahl_bound:.1f}x, since {self.remainder:.0%} of the step is outside the kernels",
         }
         return "\n".join([*(f"{name:15} {fact}" for name, fact in facts.items()), "", str(self.profile)])
 
@@ -66,13 +67,13 @@ def _own_loss(output: Any) -> Tensor:
 
 
 def _relative_error(ours: list[Tensor | None], stock: list[Tensor | None]) -> float:
-    error = size = 0.0
-    for a, b in zip(ours, stock, strict=True):
-        if a is not None or b is not None:
-            got, expected = (torch.zeros(()) if t is None else t.detach().to_dense().cpu().double() for t in (a, b))
-            error += float((got - expected).square().sum())
-            size += float(expected.square().sum())
-    return math.sqrt(error / size) if size else 0.0 if error == 0 else math.inf
+    """Of the worst tensor. A small one may be all rounding, so it is measured against a hundredth of the whole."""
+    norms = []
+    for pair in zip(ours, stock, strict=True):
+        got, expected = (torch.zeros(()) if t is None else t.detach().to_dense().cpu().double() for t in pair)
+        norms.append([float((got - expected).norm()), float(expected.norm())])
+    errors, sizes = torch.tensor(norms, dtype=torch.float64).unbind(1)
+    return float((errors / sizes.clamp(min=sizes.norm() / 100)).where(errors != 0, 0).max())
 
 
 def _padding(batch: Any) -> float | None:

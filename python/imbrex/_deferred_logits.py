@@ -43,7 +43,7 @@ class _Layer:
                 "have changed since. Use them before backward(), call model.eval(), or leave fuse_loss out."
             )
 
-    def expire(self, *_: Any) -> None:
+    def expire(self) -> None:
         self.is_stale = True
 
     def compute(self) -> None:
@@ -55,17 +55,22 @@ class _Layer:
             for reference in self.derived:  # parents come first, and their children keep them alive
                 if (deferred := reference()) is not None:
                     parent = logits if deferred.parent is None else real[id(deferred.parent)]
-                    deferred.real = real[id(deferred)] = deferred.derive(parent)
+                    deferred.result = real[id(deferred)] = deferred.derive(parent)
 
 
 _layers: weakref.WeakSet[_Layer] = weakref.WeakSet()
 _step_hook: list[Any] = []
 
 
+def _expire_all(*_: Any) -> None:
+    for layer in list(_layers):
+        layer.expire()
+
+
 def _watch(layer: _Layer) -> None:
     """Fused optimisers change a weight without a new version."""
     if not _step_hook:
-        _step_hook.append(register_optimizer_step_post_hook(lambda *_: [each.expire() for each in list(_layers)]))
+        _step_hook.append(register_optimizer_step_post_hook(_expire_all))
     _layers.add(layer)
 
 
@@ -94,14 +99,14 @@ class DeferredLogits(Tensor):
     parent: "DeferredLogits | None"
     derive: Callable[[Tensor], Tensor]  # makes these logits out of the parent's
     outline: Tensor  # on the meta device
-    real: Tensor | None
+    result: Tensor | None  # once they are computed
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         first = args[0] if args else None
         with torch._C.DisableTorchFunctionSubclass():
-            if isinstance(first, cls) and first.real is None:
+            if isinstance(first, cls) and first.result is None:
                 if func in _DESCRIBING:
                     return func(*args, **kwargs)
                 if (result := first._without_computing(func, args[1:], kwargs)) is not None:
@@ -115,10 +120,10 @@ class DeferredLogits(Tensor):
         return func(*args, **kwargs)
 
     def _computed(self) -> Tensor:
-        if self.real is None:
+        if self.result is None:
             self.layer.compute()
-        assert self.real is not None
-        return self.real
+        assert self.result is not None
+        return self.result
 
     def _without_computing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         if not torch.is_grad_enabled():
@@ -173,7 +178,7 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outline: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input, weight)
-        return Tensor._make_wrapper_subclass(DeferredLogits, outline.shape, dtype=torch.float32, device="cpu")
+        return Tensor._make_wrapper_subclass(DeferredLogits, outline.shape, dtype=torch.float32, device=input.device)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
@@ -188,7 +193,7 @@ def _defer(
 ) -> Tensor:
     logits: DeferredLogits = _Link.apply(outline, input, *layer.arguments[1:])
     logits.layer, logits.input, logits.outline, logits.parent, logits.derive = layer, input, outline, parent, derive
-    logits.real = None
+    logits.result = None
     layer.derived.append(weakref.ref(logits))
     return logits
 

@@ -13,6 +13,8 @@ from imbrex._profile import record_fallback
 
 __all__ = ["AdamW"]
 
+_STOCK_OPTIONS = "lr", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"
+
 
 class AdamW(torch.optim.AdamW):
     """`torch.optim.AdamW` in one pass over memory. Either loads the other's `state_dict`."""
@@ -48,18 +50,7 @@ class AdamW(torch.optim.AdamW):
             torch.autograd.graph.increment_version(tensors[0])  # so that autograd notices a stale graph
         if any(reasons):
             record_fallback("adamw", next(filter(None, reasons)))
-            names = (
-                "lr",
-                "eps",
-                "weight_decay",
-                "amsgrad",
-                "maximize",
-                "foreach",
-                "fused",
-                "capturable",
-                "differentiable",
-            )
-            options = {name: group[name] for name in names}
+            options = {name: group[name] for name in _STOCK_OPTIONS}
             options |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
             options |= {"has_complex": has_complex, "beta1": beta1, "beta2": beta2}
             stock_adamw(*rows(ours=False), **options)

@@ -1,10 +1,12 @@
-"""Small models with random weights, each with a batch."""
+"""Small models with random weights, each with a batch. Dropout is off unless it is asked for."""
 
+import timm
 import torch
 import transformers
 from torch import nn
 
 SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 56}
+WORDS = 83
 
 
 def mlp():
@@ -12,6 +14,42 @@ def mlp():
 
 
 def vit():
-    config = transformers.ViTConfig(**SIZES, image_size=24, patch_size=6, num_labels=7)
+    config = transformers.ViTConfig(
+        **SIZES, image_size=24, patch_size=6, num_labels=7, problem_type="single_label_classification"
+    )
     batch = {"pixel_values": torch.randn(4, 3, 24, 24), "labels": torch.randint(7, (4,))}
     return transformers.ViTForImageClassification(config), batch
+
+
+def timm_vit():
+    model = timm.models.VisionTransformer(24, 6, num_classes=7, embed_dim=32, depth=2, num_heads=4)
+    return model, {"x": torch.randn(4, 3, 24, 24)}
+
+
+def padded_text(length=17):
+    ids, real = torch.randint(WORDS, (3, length)), torch.arange(length) < torch.tensor([[length], [9], [3]])
+    return {"input_ids": ids, "attention_mask": real.long(), "labels": ids.masked_fill(~real, -100)}
+
+
+def bert(dropout=0.0, **options):
+    rates = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
+    config = transformers.BertConfig(**SIZES, **rates, **options, vocab_size=WORDS)
+    return transformers.BertForMaskedLM(config), padded_text()
+
+
+def gpt2(**options):
+    rates = {f"{place}_pdrop": 0.0 for place in ("resid", "embd", "attn")}
+    tokens = {"vocab_size": WORDS, "bos_token_id": 0, "eos_token_id": 0}
+    config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=4, use_cache=False, **rates, **tokens, **options)
+    return transformers.GPT2LMHeadModel(config), padded_text()
+
+
+def llama(**options):
+    settings = SIZES | {"num_key_value_heads": 2, "vocab_size": WORDS, "tie_word_embeddings": True, "use_cache": False}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | options)), padded_text()
+
+
+def t5():
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 56, "num_layers": 2, "num_heads": 4, "vocab_size": WORDS}
+    config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0, use_cache=False)
+    return transformers.T5ForConditionalGeneration(config), padded_text()

@@ -19,6 +19,10 @@ CALLS = {
     "mul": (lambda ops, a, b: ops("mul")(a, b), [(4, 5), (4, 1)]),
     "sum": (lambda ops, x: ops("sum")(x, 1), [(4, 5)]),
     "layer_norm": (lambda ops, x, w, b: ops("layer_norm")(x, (5,), w, b), [(4, 5), (5,), (5,)]),
+    "rms_norm": (lambda ops, x, w: ops("rms_norm")(x, (5,), w, 1e-6), [(4, 5), (5,)]),
+    "silu": (lambda ops, x: ops("silu")(x), [(4, 5)]),
+    "embedding": (lambda ops, w: ops("embedding")(TARGET.abs() % 4, w, 1), [(4, 5)]),
+    "linear_cross_entropy": (lambda ops, x, w: ops("linear_cross_entropy")(x, w, TARGET), [(4, 5), (6, 5)]),
     "softmax": (lambda ops, x: ops("softmax")(x, dim=0), [(4, 5)]),
     "gelu": (lambda ops, x: ops("gelu")(x), [(4, 5)]),
     "gelu tanh": (lambda ops, x: ops("gelu")(x, approximate="tanh"), [(4, 5)]),
@@ -35,6 +39,8 @@ def call(request):
     function, shapes = CALLS[request.param]
 
     def stock(name):
+        if name == "linear_cross_entropy":
+            return lambda x, weight, target: F.cross_entropy(F.linear(x, weight), target)
         return getattr(F, name, None) or getattr(torch, name)
 
     with sdpa_kernel(SDPBackend.MATH):
@@ -131,12 +137,28 @@ SAMPLES = {
     "sum": lambda: (trained(3, 4, 5), [0, 2], False),
     "matmul": lambda: (trained(2, 3, 4), transposed(1, 5, 4)),
     "linear": lambda: (trained(2, 3, 4), transposed(4, 5), trained(5)),
-    "linear_backward": lambda: (randn(3, 5), randn(3, 4), None, True, False),
-    "activate": lambda: (transposed(3, 4), "gelu"),
-    "activate_backward": lambda: (randn(3, 4), randn(3, 4), "gelu_tanh"),
+    "linear_backward": lambda: (randn(3, 5), randn(3, 4), randn(5, 4), True, False, randn(3, 4)),
+    "linear_activate": lambda: (trained(3, 4), trained(5, 4), None, "silu"),
+    "activated_linear": lambda: (randn(3, 4), trained(3, 4), trained(3, 4), "silu", trained(5, 4), trained(5)),
+    "activated_linear_backward": lambda: (randn(3, 5), randn(3, 4), None, "gelu", randn(5, 4), [True, False]),
+    "projections": lambda: (trained(3, 4), trained(5, 4), None, trained(2, 4), trained(2), trained(3, 4), None),
+    "activate": lambda: (transposed(3, 4), None, "gelu"),
+    "activate_backward": lambda: (randn(3, 4), randn(3, 4), randn(3, 4), "gelu_tanh"),
     "dropout": lambda: (trained(3, 4), 0.5, SEED),
-    "layer_norm": lambda: (trained(3, 4), [4], trained(4), None, 1e-5),
-    "layer_norm_backward": lambda: (randn(3, 4), randn(3, 4), None, randn(3), randn(3), 1e-5, [True, False, True]),
+    "rotary": lambda: (trained(2, 3, 4), randn(3, 4), randn(3, 4), False),
+    "embedding": lambda: (TARGET.abs() % 5, trained(5, 4), 0),
+    "embedding_backward": lambda: (randn(4, 3), TARGET.abs() % 5, 5, -1),
+    "norm": lambda: (trained(3, 4), [4], trained(4), None, 1e-5, True),
+    "add_norm": lambda: (trained(3, 4), [4], trained(4), None, 1e-5, False, trained(3, 4), 0.5, SEED),
+    "norm_backward": lambda: (
+        *(randn(3, 4), None, randn(3, 4), None, 1e-5, True, randn(3), randn(3)),
+        *(0.0, None, [True, False, False, True]),
+    ),
+    "linear_cross_entropy": lambda: (trained(5, 3), trained(5), trained(4, 3), TARGET, None, -100, 0.1, "mean"),
+    "linear_cross_entropy_backward": lambda: (
+        *(randn(()), randn(4, 3), [True, True, False]),
+        *(randn(5, 3), None, randn(4, 3), TARGET, None, -100, 0.0, "sum"),
+    ),
     "softmax": lambda: (trained(3, 4), 0),
     "softmax_backward": lambda: (randn(3, 4), randn(3, 4), 1),
     "cross_entropy": lambda: (trained(4, 5), TARGET, None, -100, 0.1, "mean"),

@@ -7,6 +7,7 @@ import imbrex
 import pytest
 import torch
 from imbrex import _pool
+from torch import nn
 
 ONES = torch.ones(500, 500)
 
@@ -81,3 +82,30 @@ def test_it_does_without_the_use_count(monkeypatch):
     monkeypatch.setattr(_pool, "_use_count", None)
     assert (result(2) == 2).all()
     assert _pool.pool.held_bytes() == 0
+
+
+def weight_gradient(outputs):
+    weight = torch.ones(outputs, 500, requires_grad=True)
+    return torch.autograd.grad(imbrex.functional.linear(torch.ones(2, 500), weight).sum(), weight)[0]
+
+
+def test_weight_gradients_share_a_free_block_without_overlapping():
+    imbrex.functional.gelu(torch.ones(2000, 500))
+    first, second = weight_gradient(200), weight_gradient(300)
+    assert _pool.pool.held_bytes() == 4 * 2000 * 500
+    first.zero_()
+    imbrex.functional.gelu(torch.ones(2000, 500))
+    assert not first.any()
+    assert (second == 2).all()
+    assert second.untyped_storage().nbytes() == second.nbytes
+
+
+def test_memory_levels_off_over_random_lengths():
+    model = nn.Sequential(nn.Embedding(2000, 64), nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 128))
+    optimizer, lengths, held = imbrex.optim.AdamW(imbrex.optimize(model).parameters()), random.Random(0), []
+    for _ in range(500):
+        optimizer.zero_grad()
+        model(torch.randint(2000, (lengths.randrange(64, 1024),))).square().mean().backward()
+        optimizer.step()
+        held.append(_pool.pool.held_bytes())
+    assert max(held[100:]) <= 1.1 * max(held[:100])

@@ -48,11 +48,12 @@ struct CrossEntropyBackward : LossOptions {
     const auto probability = exp(x - top - log_sum);
     const float target_share = (1.F - smoothing) * weights[target];
     const auto hit = where(columns_of(x) == static_cast<std::uint32_t>(target), target_share, 0.F);
+    const auto of_target = probability * target_share - hit;
     if (smoothing > 0.F) {
-      const float all_shares = target_share + smoothing * row_mean(weights);
-      store(dx = (probability * all_shares - hit - weights * (smoothing / row_length(x))) * dloss);
+      const auto of_all = probability * row_sum(weights) - weights;
+      store(dx = (of_target + of_all * (smoothing / row_length(x))) * dloss);
     } else {
-      store(dx = (probability * target_share - hit) * dloss);
+      store(dx = of_target * dloss);
     }
   }
 };

@@ -13,7 +13,7 @@ namespace imbrex::tile {
 struct Expression {};
 
 template <class T>
-constexpr bool is_expression = std::is_base_of<Expression, T>::value;
+constexpr bool is_expression = std::is_base_of_v<Expression, T>;
 
 template <class... Arguments>
 using IfAnyExpression = std::enable_if_t<(is_expression<Arguments> || ...), int>;
@@ -22,7 +22,7 @@ template <class T, class Cursor>
 IMBREX_KERNEL auto lanes_at(const T& argument, Cursor cursor) {
   if constexpr (is_expression<T>) {
     return argument.at(cursor);
-  } else if constexpr (std::is_same<T, float>::value) {
+  } else if constexpr (std::is_same_v<T, float>) {
     return typename Cursor::Floats(argument);
   } else {
     return argument;

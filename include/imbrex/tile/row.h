@@ -74,7 +74,7 @@ struct TableRows {
 // An output that can also be read back. It must not be absent.
 template <class Walk, class Pointer>
 IMBREX_KERNEL auto readable(Row<Walk, Pointer> out) {
-  if constexpr (std::is_pointer<Pointer>::value) {
+  if constexpr (std::is_pointer_v<Pointer>) {
     return out;
   } else {
     return make_row(out.walk, out.pointer.data);

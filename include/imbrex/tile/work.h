@@ -21,8 +21,9 @@ struct GemmWork {
   Index depth = 0;
   View a, b;
   View addend;  // a bias, or C itself, with adjacent columns; or absent
-                // The sums along the depth of A's rows or of B's columns, taken while they are packed: a bias
-  // gradient. Not for batches.
+
+  // The sums along the depth of A's rows or of B's columns, taken while they are packed: a bias gradient.
+  // Not for batches.
   float* depth_sums = nullptr;
   bool sums_b = false;
 };

@@ -49,9 +49,9 @@ def _inputs(model: Any, count: int, length: int) -> dict[str, Tensor]:
 
 def _labels(model: Any, inputs: dict[str, Tensor], count: int) -> dict[str, Tensor]:
     kind, config = type(model).__name__, model.config
-    if kind.endswith(("ForSequenceClassification", "ForImageClassification")) and config.num_labels > 1:
-        if config.problem_type in (None, "single_label_classification"):
-            return {"labels": torch.randint(config.num_labels, (count,))}
+    classifies = kind.endswith(("ForSequenceClassification", "ForImageClassification")) and config.num_labels > 1
+    if classifies and config.problem_type in (None, "single_label_classification"):
+        return {"labels": torch.randint(config.num_labels, (count,))}
     if kind.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
         texts = inputs if "input_ids" in inputs else _texts(config.get_text_config(), count, 32)
         return {"labels": texts["input_ids"].masked_fill(texts["attention_mask"] == 0, -100)}

@@ -68,18 +68,19 @@ def rms_norm(node: Node) -> Rewrite | None:
     for x, root in candidates:
         for variance, eps in either_order(root[0], "add") if root else []:
             mean = match(variance, "mean", "input dim", keepdim=False)
-            if mean and is_number(eps) and shape(x) and is_last_axis(mean[1], x) and mean[2] is True:
-                if is_close(polynomial(mean[0], x), [0, 0, 1]):
-                    return Rewrite([node], fused.rms_norm, (x, None, eps))
+            if not (mean and is_number(eps) and shape(x)):
+                continue
+            if is_last_axis(mean[1], x) and mean[2] is True and is_close(polynomial(mean[0], x), [0, 0, 1]):
+                return Rewrite([node], fused.rms_norm, (x, None, eps))
     return None
 
 
 def rms_norm_weight(node: Node) -> Rewrite | None:
     """`weight * rms_norm(x)`."""
     for normed, weight in either_order(node, "mul"):
-        if isinstance(normed, Node) and normed.target is fused.rms_norm and normed.args[1] is None:
-            if equal(shape(weight), shape(normed)[-1:]):
-                return Rewrite([node], fused.rms_norm, (normed.args[0], weight, normed.args[2]))
+        is_plain_norm = isinstance(normed, Node) and normed.target is fused.rms_norm and normed.args[1] is None
+        if is_plain_norm and equal(shape(weight), shape(normed)[-1:]):
+            return Rewrite([node], fused.rms_norm, (normed.args[0], weight, normed.args[2]))
     return None
 
 

@@ -14,12 +14,11 @@ from imbrex._eligibility import MAX_DIMENSIONS
 from imbrex._routes import is_forced
 
 _SMALL = 1 << 12  # elements, below which stock's calls are faster than a fused one
-_IN_PLACE = {
-    "setitem",
-    "delitem",
-    *(f"i{name}" for name in ("add", "sub", "mul", "truediv", "pow", "and", "or", "xor")),
-}
-_IN_PLACE |= {"ifloordiv", "imod", "imatmul", "ilshift", "irshift"}
+_UPDATES = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"
+_IN_PLACE = {"setitem", "delitem", *(f"i{name}" for name in _UPDATES)}
+# Those whose last argument is `inplace`.
+_FLAGGED = {"relu", "relu6", "rrelu", "leaky_relu", "elu", "selu", "celu", "silu", "mish", "threshold"}
+_FLAGGED |= {"hardswish", "hardsigmoid", "hardtanh", "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
 
 @dataclass
@@ -51,22 +50,6 @@ def _is_barrier(node: Node) -> bool:
     writes = name in _IN_PLACE or (name.endswith("_") and name not in ("and_", "or_", "not_"))
     in_place_flag = "out" in node.kwargs or node.kwargs.get("inplace") or (name in _FLAGGED and node.args[-1] is True)
     return not name or name.startswith("_") or writes or bool(in_place_flag)
-
-
-_FLAGGED = {
-    "relu",
-    "relu6",
-    "silu",
-    "elu",
-    "selu",
-    "celu",
-    "mish",
-    "leaky_relu",
-    "hardswish",
-    "hardsigmoid",
-    "hardtanh",
-}
-_FLAGGED |= {"threshold", "rrelu", "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
 
 def _replaced(rewrite: Rewrite, inputs: set[Node]) -> set[Node]:

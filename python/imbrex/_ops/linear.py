@@ -71,7 +71,9 @@ def empty_gradients(
     """A weight's gradient has to lie as the weight does, by rows or `by_columns`, or autograd copies it."""
     return (
         run.empty(input_shape) if wanted[0] else None,
-        run.empty((outputs, input_shape[-1]), (1, outputs) if by_columns else None, is_gradient=True) if wanted[1] else None,
+        run.empty((outputs, input_shape[-1]), (1, outputs) if by_columns else None, is_gradient=True)
+        if wanted[1]
+        else None,
         run.empty((outputs,)) if wanted[2] else None,
     )
 

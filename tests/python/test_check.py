@@ -1,0 +1,62 @@
+"""`imbrex.check` and the command of that name."""
+
+import imbrex
+import models
+import pytest
+import torch
+from imbrex import _attempts
+from imbrex._command import main
+from torch import nn
+
+
+@pytest.fixture
+def wrong_kernel(monkeypatch):
+    right = _attempts.activation.activate
+    monkeypatch.setattr(_attempts.activation, "activate", lambda *args: right(*args) * 1.05)
+
+
+def test_the_report():
+    model, batch = models.bert(dropout=0.1)
+    state = torch.get_rng_state()
+    report = imbrex.check(model, batch)
+    assert report.agrees
+    assert 0 < report.gradient_error < 1e-5
+    assert report.padding == pytest.approx(1 - (17 + 9 + 3) / (3 * 17))
+    assert report.amdahl_bound > report.stock_seconds / report.seconds
+    assert report.profile.native["dropout"] > 0
+    assert all(word in str(report) for word in ["gradient error", "step time", "peak memory", "padding", "Amdahl"])
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_model_of_ones_own_shows_what_fell_back():
+    model = nn.Sequential(models.mlp(), nn.SiLU(inplace=True))
+    report = imbrex.check(model, torch.randn(4, 12), loss=torch.sum)
+    assert report.agrees
+    assert "silu x 1: no kernel in place" in str(report)
+
+
+def test_a_model_with_no_loss_is_refused():
+    with pytest.raises(ValueError, match="the model returned no loss"):
+        imbrex.check(models.mlp(), torch.randn(4, 12))
+
+
+@pytest.mark.parametrize("build", [models.vit, models.bert, models.gpt2, models.t5])
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model.base_model], ids=["whole", "no head"])
+def test_the_command_on_a_folder(build, part, tmp_path, capsys):
+    part(build()[0]).save_pretrained(tmp_path)
+    assert main(["check", str(tmp_path), "--length", "20"]) == 0
+    assert "the results agree" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("wrong_kernel")
+def test_the_command_fails_if_the_results_disagree(tmp_path, capsys):
+    models.bert()[0].save_pretrained(tmp_path)
+    assert main(["check", str(tmp_path)]) == 1
+    assert "THE RESULTS DISAGREE" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "message"), [("missing", "is not a folder"), ("", "cannot be loaded")])
+def test_the_command_names_a_model_that_it_cannot_load(name, message, tmp_path, capsys):
+    assert main(["check", str(tmp_path / name)]) == 2
+    assert message in capsys.readouterr().err
