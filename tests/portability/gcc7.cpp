@@ -7,6 +7,7 @@
 namespace imbrex::scalar {
 
 using tile::Role;
+using Attention = kernels::Attention<float>;
 
 template <class Tag>
 auto pointer(void* memory) {
@@ -44,17 +45,19 @@ void run_all(List<Maps...> /*maps*/, List<Rows...> /*rows*/, const void* body, v
   (run_rows(*static_cast<const Rows*>(body), typename Rows::Operands{}, memory, walk), ...);
 }
 
+// NOLINTBEGIN(misc-use-internal-linkage): or the compiler would drop them
 void instantiate_catalogue(const void* body, void* memory, Walk walk) {
   run_all(kernels::MapBodies<float>{}, kernels::RowsBodies<float>{}, body, memory, walk);
 }
 
-float instantiate_attention(const kernels::Attention<float>& body, float* memory, Walk walk, float maximum, float sum) {
+float instantiate_attention(const Attention& body, float* memory, Walk walk, float maximum, float sum) {
   const auto scores = tile::make_row(walk, memory);
   const auto keys = tile::columns_of(scores);
-  body.hide_future(scores, 0U, keys);
-  const float fade = body.absorb(scores, maximum, sum, body.dropout_of(0), keys);
-  body.differentiate(scores, scores, maximum, sum, fade, body.dropout_of(0), keys);
-  return body.count_live(body.bias_of_flags(scores), maximum);
+  Attention::hide_future(scores, 0U, keys);
+  const float fade = Attention::absorb(scores, maximum, sum, body.dropout_of(0), keys);
+  Attention::differentiate(scores, scores, maximum, sum, fade, body.dropout_of(0), keys);
+  return Attention::count_live(Attention::bias_of_flags(scores), maximum);
 }
+// NOLINTEND(misc-use-internal-linkage)
 
 }  // namespace imbrex::scalar

@@ -43,12 +43,12 @@ IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, Index he
       store(sums + lane, sum);
     }
     if (started) tile.for_each_vector(mixed, work.value_size, rescale);
-    multiply({value.from(keys.first, 0).transposed(),
-              {tile.scores(), tile_queries, 1},
-              out,
-              keys.count,
-              started ? out : Matrix<float>{}},
-             work.value_size, tile.lanes(), lookahead);
+    multiply_with_tile({value.from(keys.first, 0).transposed(),
+                        {tile.scores(), tile_queries, 1},
+                        out,
+                        keys.count,
+                        started ? out : Matrix<float>{}},
+                       work.value_size, tile.lanes(), lookahead);
     started = true;
   }
   if (!started) std::fill_n(mixed, work.value_size * tile_queries, 0.F);

@@ -123,8 +123,8 @@ class AttentionBackwardTask {
         dquery{dquery_t_, tile_queries, 1};
     const Matrix<float> dkey = dkey_.from(keys.first, 0), dvalue = dvalue_.from(keys.first, 0);
     const Index head_size = work_.head_size, value_size = work_.value_size;
-    multiply({value_.from(keys.first, 0), {dout_t_, tile_queries, 1}, dscores, value_size}, keys.count, tile.lanes(),
-             lookahead_);
+    multiply_with_tile({value_.from(keys.first, 0), {dout_t_, tile_queries, 1}, dscores, value_size}, keys.count,
+                       tile.lanes(), lookahead_);
     const auto dropout = body_.dropout_of(head_);
     for (Index lane = 0; lane < tile.lanes(); lane += width) {
       Body::differentiate(tile.strip(weights.data, lane), tile.strip(dscores_, lane), load(maxima_ + lane),
@@ -132,13 +132,15 @@ class AttentionBackwardTask {
     }
     if (of_keys_) {
       clear_up_to(keys.end());
-      multiply({weights, dout_, dvalue, queries.count, dvalue}, keys.count, value_size, lookahead_);
-      multiply({dscores, query_, dkey, queries.count, dkey}, keys.count, head_size, lookahead_);
+      multiply<Known<tile_queries, 1, 0>>({weights, dout_, dvalue, queries.count, dvalue}, keys.count, value_size,
+                                          lookahead_);
+      multiply<Known<tile_queries, 1, 0>>({dscores, query_, dkey, queries.count, dkey}, keys.count, head_size,
+                                          lookahead_);
     }
     if (!of_queries_) return;
-    multiply({key_.from(keys.first, 0).transposed(), dscores, dquery, keys.count,
-              std::exchange(dquery_started_, true) ? dquery : Matrix<float>{}},
-             head_size, tile.lanes(), lookahead_);
+    multiply_with_tile({key_.from(keys.first, 0).transposed(), dscores, dquery, keys.count,
+                        std::exchange(dquery_started_, true) ? dquery : Matrix<float>{}},
+                       head_size, tile.lanes(), lookahead_);
     if (work_.dmask.data != nullptr) {
       unstage(dscores_, tile_queries, keys.count, queries.count,
               matrix(work_.dmask).from(queries.first, keys.first).transposed());

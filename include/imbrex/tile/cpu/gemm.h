@@ -23,14 +23,15 @@ class GemmSchedule {
         shape_(work.result.shape),
         plan_(plan_gemm(work, context)),
         jobs_(shape_.batch() * plan_.jobs_per_matrix()),
-        row_steps_(ceil_div(plan_.most_rows(shape_), step_rows)),
+        step_rows_(rows_in_a_step(work)),
+        row_steps_(ceil_div(plan_.most_rows(shape_), step_rows_)),
         job_blocks_(plan_.splits_depth ? 1 : plan_.depth_blocks) {}
 
   void run() {
     Temporaries temporaries(context_);
     const Index b_floats = PanelsOfB{nullptr, plan_.block_depth}.floats(plan_.most_columns(shape_));
     const WorkerScratch scratch(temporaries, plan_.workers,
-                                b_floats + PanelsOfA{nullptr, plan_.block_depth}.floats(step_rows));
+                                b_floats + PanelsOfA{nullptr, plan_.block_depth}.floats(step_rows_));
     auto* workers = temporaries.take<Worker>(plan_.workers);
     for (int i = 0; i < plan_.workers; ++i) new (workers + i) Worker{scratch[i], scratch[i] + b_floats};
     if (job_blocks_ > 1) {
@@ -49,7 +50,8 @@ class GemmSchedule {
   }
 
  private:
-  static constexpr Index step_rows = Index{8} * micro_rows;  // whole cache lines of a transposed A
+  // Whole cache lines of a transposed A. Otherwise few, since rows with a long stride crowd into few sets of L2.
+  static Index rows_in_a_step(const GemmWork& work) { return Index{work.a.column_stride() == 1 ? 3 : 8} * micro_rows; }
 
   // One job's operands for one block of the depth.
   struct Block {
@@ -107,26 +109,27 @@ class GemmSchedule {
       worker.number = number;
       pack(worker.block.b, worker.block.columns, PanelsOfB{worker.packed_b, worker.block.depth});
     }
-    if (job_blocks_ == 1) return multiply_rows(worker, row_step * step_rows);
+    if (job_blocks_ == 1) return multiply_rows(worker, row_step * step_rows_);
     // Steps are handed out in order, so whoever has these rows of the block before is already at work.
     std::atomic<Index>& done = blocks_done_[number / job_blocks_ * row_steps_ + row_step];
     while (done.load(std::memory_order_acquire) != number % job_blocks_) std::this_thread::yield();
-    multiply_rows(worker, row_step * step_rows);
+    multiply_rows(worker, row_step * step_rows_);
     done.fetch_add(1, std::memory_order_release);
   }
 
   // The next step's A and C, and over the last few steps of a block, the next block of B.
   Lookahead lookahead_from(const Worker& worker, Index first_row) const {
+    constexpr Index rows_that_fetch_b = 192;
     Lookahead lookahead;
-    const Index slices = std::min<Index>(4, ceil_div(worker.block.rows, step_rows));
-    const Index slice = slices - ceil_div(worker.block.rows - first_row, step_rows);
+    const Index slices = ceil_div(std::min(worker.block.rows, rows_that_fetch_b), step_rows_);
+    const Index slice = slices - ceil_div(worker.block.rows - first_row, step_rows_);
     if (slice >= 0 && worker.next.rows > 0) {
       const Index k = share(worker.next.depth, slices, slice), end = share(worker.next.depth, slices, slice + 1);
       lookahead.add(worker.next.b.from(k, 0), end - k, worker.next.columns);
     }
-    const bool same_block = first_row + step_rows < worker.block.rows;
+    const bool same_block = first_row + step_rows_ < worker.block.rows;
     const Block& block = same_block ? worker.block : worker.next;
-    const Index row = same_block ? first_row + step_rows : 0, rows = std::min(step_rows, block.rows - row);
+    const Index row = same_block ? first_row + step_rows_ : 0, rows = std::min(step_rows_, block.rows - row);
     lookahead.add(block.c.from(row, 0), rows, block.columns);
     lookahead.add(block.a.from(row, 0), rows, block.depth);
     const Index operands = epilogue_ != nullptr && worker.block.finishes ? epilogue_->operands : 0;
@@ -135,14 +138,14 @@ class GemmSchedule {
       const auto operand =
           work_.result.operands[i].matrix<const float>(shape_, now.entry).from(now.first_row, now.first_column);
       if (operand.data != now.c.data)
-        lookahead.add(operand.from(first_row, 0), std::min(step_rows, now.rows - first_row), now.columns);
+        lookahead.add(operand.from(first_row, 0), std::min(step_rows_, now.rows - first_row), now.columns);
     }
     return lookahead;
   }
 
   void multiply_rows(const Worker& worker, Index first_row) const {
     const Block& block = worker.block;
-    const Index rows = std::min(step_rows, block.rows - first_row);
+    const Index rows = std::min(step_rows_, block.rows - first_row);
     if (rows <= 0) return;
     const PanelsOfA packed_a{worker.packed_a, block.depth};
     const PanelsOfB packed_b{worker.packed_b, block.depth};
@@ -153,16 +156,16 @@ class GemmSchedule {
     if (block.sums != nullptr && work_.sums_b && first_row == 0)
       packed_b.sum(block.columns, block.sums, block.continues);
 
+    const auto across = packs_a                      ? multiply_across<Known<1, micro_rows, panel_columns>>
+                        : block.a.column_stride == 1 ? multiply_across<Known<0, 1, panel_columns>>
+                                                     : multiply_across<NothingKnown>;
     Lookahead lookahead = lookahead_from(worker, first_row);
     for (Index row = first_row; row < first_row + rows; row += micro_rows) {
       const Index tile_rows = std::min<Index>(micro_rows, block.rows - row);
       const auto a =
           packs_a ? Matrix<const float>{packed_a.panel(row - first_row), 1, micro_rows} : block.a.from(row, 0);
-      for (Index column = 0; column < block.columns; column += panel_columns) {
-        const Matrix<const float> b{packed_b.panel(column), panel_columns, 1};
-        multiply_tile({a, b, block.c.from(row, column), block.depth, block.addend.from(row, column)}, tile_rows,
-                      std::min(panel_columns, block.columns - column), lookahead);
-      }
+      across({a, {packed_b.data, panel_columns, 1}, block.c.from(row, 0), block.depth, block.addend.from(row, 0)},
+             tile_rows, block.columns, packed_b.stride(), lookahead);
       if (block.finishes)
         finish(epilogue_, work_.result, block.entry, {block.first_row + row, tile_rows},
                {block.first_column, block.columns});
@@ -192,7 +195,7 @@ class GemmSchedule {
   const GemmWork& work_;
   const Shape& shape_;
   GemmPlan plan_;
-  Index jobs_, row_steps_, job_blocks_;
+  Index jobs_, step_rows_, row_steps_, job_blocks_;
   std::atomic<Index>* blocks_done_ = nullptr;  // for each step of each job
   float *partials_ = nullptr, *partial_sums_ = nullptr;
 };

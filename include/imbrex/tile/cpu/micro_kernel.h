@@ -20,13 +20,34 @@ struct Product {
   Matrix<float> c;
   Index depth;
   Matrix<const float> addend = {};
+
+  Product from(Index row, Index column) const {
+    return {a.from(row, 0), b.from(0, column), c.from(row, column), depth, addend.from(row, column)};
+  }
 };
 
+// Otherwise the compiler keeps a pointer for each step of an unrolled loop, and runs out of registers.
+template <class T>
+void hide(T*& pointer) {
+  asm("" : "+r"(pointer));
+}
+
+// Those of a product's strides that are known when compiling, and so cost no instructions. The others are zero.
+// A core that is shared with another thread has little room for instructions beside the multiply-adds.
+template <Index ARow, Index AStep, Index BStep>
+struct Known {
+  static constexpr Index a_row = ARow, a_step = AStep, b_step = BStep;
+};
+
+using NothingKnown = Known<0, 0, 0>;
+
 // Each element of C is one chain of multiply-adds from zero, whatever the tile's shape.
-template <int Rows, int Vectors>
+template <int Rows, int Vectors, class Strides = NothingKnown>
 IMBREX_FLATTEN void micro_kernel(const Product& product, int last_lanes, Lookahead& lookahead) {
-  constexpr Index unroll = width == 16 ? 2 : 4;  // some 40 cycles; with more, GCC moves accumulators about
-  const Index a_row = product.a.row_stride, a_step = product.a.column_stride, b_step = product.b.row_stride;
+  const auto known_or = [](Index known, Index given) { return known != 0 ? known : given; };
+  const Index a_row = known_or(Strides::a_row, product.a.row_stride);
+  const Index a_step = known_or(Strides::a_step, product.a.column_stride);
+  const Index b_step = known_or(Strides::b_step, product.b.row_stride);
   const float* a = product.a.data;
   const float* b = product.b.data;
 
@@ -34,22 +55,22 @@ IMBREX_FLATTEN void micro_kernel(const Product& product, int last_lanes, Lookahe
   unrolled<Rows>([&](auto i) { unrolled<Vectors>([&](auto j) { sums[i][j] = 0.F; }); });
 
   const auto step = [&](auto /*number*/) {
-    Floats columns[Vectors];
+    Floats columns[Vectors];  // NOLINT(misc-const-correctness)
     unrolled<Vectors>([&](auto j) { columns[j] = load(b + j * width); });
     unrolled<Rows>([&](auto i) {
       const Floats element = a[i * a_row];
-      unrolled<Vectors>([&](auto j) { sums[i][j] = fma(element, columns[j], sums[i][j]); });
+      unrolled<Vectors>([&](auto j) { isa::accumulate(sums[i][j].raw, element.raw, columns[j].raw); });
     });
     a += a_step;
     b += b_step;
-    // Otherwise the compiler keeps a pointer for each unrolled step, and runs out of registers.
-    asm("" : "+r"(a), "+r"(b));
+    if constexpr (Strides::a_step == 0) hide(a);
+    if constexpr (Strides::b_step == 0) hide(b);
   };
   Lookahead::Run run = lookahead.resume();
   Index left = product.depth;
-  for (; left >= unroll; left -= unroll) {
+  for (; left >= isa::micro_unroll; left -= isa::micro_unroll) {
     lookahead.step(run);
-    unrolled<unroll>(step);
+    unrolled<isa::micro_unroll>(step);
   }
 #pragma GCC unroll 1
   for (; left > 0; --left) step(0);
@@ -65,7 +86,8 @@ IMBREX_FLATTEN void micro_kernel(const Product& product, int last_lanes, Lookahe
       });
       c.data += c.row_stride;
       addend.data += addend.row_stride;
-      asm("" : "+r"(c.data), "+r"(addend.data));
+      hide(c.data);
+      hide(addend.data);
     });
   };
   const bool adds = addend.data != nullptr;
@@ -79,32 +101,54 @@ constexpr auto micro_kernel_table(std::integer_sequence<int, Number...> /*number
 }
 
 // At most `micro_rows` by `panel_columns`.
-inline void multiply_tile(const Product& product, Index rows, Index columns, Lookahead& lookahead) {
+[[gnu::noinline]] inline void multiply_edge(const Product& product, Index rows, Index columns, Lookahead& lookahead) {
   static constexpr auto kernels = micro_kernel_table(std::make_integer_sequence<int, micro_rows * micro_vectors>{});
   const Index vectors = ceil_div(columns, width);
   kernels[(rows - 1) * micro_vectors + vectors - 1](product, static_cast<int>(columns - (vectors - 1) * width),
                                                     lookahead);
 }
 
-// Any size, for operands that are already in cache.
-[[gnu::noinline]] inline void multiply(const Product& product, Index rows, Index columns, Lookahead& lookahead) {
-  // One vector short of a panel, there are registers for more rows.
-  constexpr int narrow = micro_vectors - 1, tall = std::min(8, micro_rows * micro_vectors / narrow);
-  for (Index column = 0; column < columns; column += panel_columns) {
-    const Index tile_columns = std::min(panel_columns, columns - column);
-    Product tile{product.a, product.b.from(0, column), {}, product.depth};
-    for (Index row = 0; row < rows;) {
-      tile.a = product.a.from(row, 0);
-      tile.c = product.c.from(row, column);
-      tile.addend = product.addend.from(row, column);
-      if (tile_columns == Index{narrow} * width && row + tall <= rows) {
-        micro_kernel<tall, narrow>(tile, width, lookahead);
-        row += tall;
-      } else {
-        multiply_tile(tile, std::min<Index>(micro_rows, rows - row), tile_columns, lookahead);
-        row += micro_rows;
-      }
+// A row of tiles, whose panels of B are `panel_stride` apart.
+template <class Strides>
+[[gnu::noinline]] IMBREX_FLATTEN void multiply_across(Product tile, Index rows, Index columns, Index panel_stride,
+                                                      Lookahead& lookahead) {
+  for (; columns > 0; columns -= panel_columns) {
+    if (rows == micro_rows && columns >= panel_columns) {
+      micro_kernel<micro_rows, micro_vectors, Strides>(tile, width, lookahead);
+    } else {
+      multiply_edge(Product(tile), rows, std::min(columns, panel_columns), lookahead);
     }
+    if (columns <= panel_columns) return;
+    tile.b.data += panel_stride;
+    tile.c.data += panel_columns;
+    tile.addend = tile.addend.from(0, panel_columns);
+  }
+}
+
+// A column of whole tiles. Returns how many rows are left.
+template <int Rows, int Vectors, class Strides>
+[[gnu::noinline]] IMBREX_FLATTEN Index multiply_down(Product tile, Index rows, Lookahead& lookahead) {
+  while (rows >= Rows) {
+    micro_kernel<Rows, Vectors, Strides>(tile, width, lookahead);
+    if ((rows -= Rows) == 0) break;
+    tile = tile.from(Rows, 0);
+  }
+  return rows;
+}
+
+// Any size, for operands that are already in cache.
+template <class Strides = NothingKnown>
+[[gnu::noinline]] void multiply(const Product& product, Index rows, Index columns, Lookahead& lookahead) {
+  // One vector short of a panel, there are registers for more rows.
+  constexpr int narrow = micro_vectors - 1, tall = micro_rows * micro_vectors / narrow;
+  for (Index column = 0; column < columns; column += panel_columns) {
+    const Index count = std::min(panel_columns, columns - column);
+    const Product panel = product.from(0, column);
+    Index left = rows;
+    if (count == panel_columns) left = multiply_down<micro_rows, micro_vectors, Strides>(panel, rows, lookahead);
+    if (count == Index{narrow} * width) left = multiply_down<tall, narrow, Strides>(panel, rows, lookahead);
+    for (; left > 0; left -= micro_rows)
+      multiply_edge(panel.from(rows - left, 0), std::min<Index>(micro_rows, left), count, lookahead);
   }
 }
 

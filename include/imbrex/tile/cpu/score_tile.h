@@ -16,6 +16,13 @@ constexpr Index tile_queries = std::max<Index>(panel_columns, 32);  // also the 
 // Tiles that fit L1 measured slower than these, which stream from L2 and make for fewer, deeper products.
 constexpr Index tile_keys = 240;
 
+// The product of keys or values, where they lie, with a transposed tile.
+inline void multiply_with_tile(const Product& product, Index rows, Index lanes, Lookahead& lookahead) {
+  if (product.a.column_stride == 1) return multiply<Known<0, 1, tile_queries>>(product, rows, lanes, lookahead);
+  if (product.a.row_stride == 1) return multiply<Known<1, 0, tile_queries>>(product, rows, lanes, lookahead);
+  multiply(product, rows, lanes, lookahead);
+}
+
 // Counts from a different start in each lane.
 struct LaneCounter {
   Bits first;
@@ -107,8 +114,9 @@ class ScoreTile {
     if (work_.mask_kind != MaskKind::none) stage_mask(maxima);
     keys = keys_;
     if (keys.count == 0) return keys;
-    multiply({key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size},
-             keys.count, lanes_, lookahead);
+    multiply_with_tile(
+        {key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size}, keys.count,
+        lanes_, lookahead);
     for (Index lane = 0; lane < lanes_; lane += width) {
       const auto scores = strip(scores_, lane);
       if (work_.mask_kind != MaskKind::none) store(scores += strip(bias_, lane));
@@ -167,24 +175,24 @@ class ScoreTile {
   float *scores_, *bias_, *query_;
 };
 
-// Cuts the queries into nearly equal blocks of whole vectors.
+// Cuts the queries into nearly equal blocks of whole vectors: of pairs if it can, since a lone vector is slow.
 class QueryBlocks {
  public:
   // The widest blocks of which there are `wanted`, if the queries allow.
   explicit QueryBlocks(Index queries, Index wanted = 1)
       : queries_(queries),
-        vectors_(ceil_div(queries, width)),
-        count_(std::max(ceil_div(queries, tile_queries), std::min(wanted, vectors_))) {}
+        count_(std::max(ceil_div(queries, tile_queries), std::min(wanted, ceil_div(queries, width)))),
+        unit_(count_ * 2 * width <= round_up(queries, 2 * width) ? 2 * width : width) {}
 
   Index count() const { return count_; }
 
   Span operator[](Index block) const {
-    const Index first = share(vectors_, count_, block) * width;
-    return {first, std::min(queries_, share(vectors_, count_, block + 1) * width) - first};
+    const Index units = ceil_div(queries_, unit_), first = share(units, count_, block) * unit_;
+    return {first, std::min(queries_, share(units, count_, block + 1) * unit_) - first};
   }
 
  private:
-  Index queries_, vectors_, count_;
+  Index queries_, count_, unit_;
 };
 
 // Blocks start at multiples of `tile_keys`, which fixes the order of every sum over keys.

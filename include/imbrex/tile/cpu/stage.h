@@ -24,6 +24,21 @@ void load_transposed(Matrix<const T> from, int rows, int columns, Floats (&squar
 
 inline int lanes_from(Index first, Index end) { return static_cast<int>(std::min<Index>(width, end - first)); }
 
+template <class T>
+void stage_transposing(Matrix<const T> from, Index rows, Index columns, float* to, Index to_stride) {
+  for (Index column = 0; column < columns; column += width) {
+    for (Index row = 0; row < rows; row += width) {
+      const int count = lanes_from(row, rows);
+      Floats square[width];
+      load_transposed(from.from(row, column).transposed(), lanes_from(column, columns), count, square);
+#pragma GCC unroll 16
+      for (int i = 0; i < width; ++i) {
+        if (i < count) store(to + (row + i) * to_stride + column, square[i]);
+      }
+    }
+  }
+}
+
 // Fills whole vectors of `to`, with zeros past the last column.
 template <class T>
 [[gnu::noinline]] IMBREX_FLATTEN void stage(Matrix<const T> from, Index rows, Index columns, float* to,
@@ -38,17 +53,7 @@ template <class T>
       for_each_cursor(0, columns, [&](auto at) { store(to + row * to_stride + at.column, at.inside_or(value, 0.F)); });
     }
   } else if (from.row_stride == 1) {
-    for (Index column = 0; column < columns; column += width) {
-      for (Index row = 0; row < rows; row += width) {
-        const int count = lanes_from(row, rows);
-        Floats square[width];
-        load_transposed(from.from(row, column).transposed(), lanes_from(column, columns), count, square);
-#pragma GCC unroll 16
-        for (int i = 0; i < width; ++i) {
-          if (i < count) store(to + (row + i) * to_stride + column, square[i]);
-        }
-      }
-    }
+    stage_transposing(from, rows, columns, to, to_stride);
   } else {
     for (Index row = 0; row < rows; ++row) {
       for (Index column = 0; column < round_up(columns, width); ++column) {

@@ -9,8 +9,9 @@ namespace imbrex::tile::cpu::isa {
 
 constexpr int width = 8;
 constexpr int micro_rows = 6, micro_vectors = 2;  // 12 accumulators, 2 of B and 1 of A
-constexpr int gemm_block_bytes = 256 << 10;       // of packed B: half of the L2 of Zen 2 and 3
-constexpr int gemm_depth = 256;
+constexpr int micro_unroll = 8;                   // about 50 cycles, in which the lookahead fetches one line
+constexpr int gemm_block_bytes = 288 << 10;       // of packed B: just over half of the L2 of Zen 2 and 3
+constexpr int gemm_depth = 384;
 
 using Floats = float __attribute__((vector_size(32)));
 
@@ -22,6 +23,11 @@ inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c
 inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 inline Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
+
+// Left to choose the form and the order of a micro-kernel's multiply-adds, GCC spills its accumulators.
+inline void accumulate(Floats& sum, Floats a, Floats b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+}
 
 inline Floats load_first(const float* from, int count) { return _mm256_maskload_ps(from, first_lanes(count)); }
 inline void store_first(float* to, Floats x, int count) { _mm256_maskstore_ps(to, first_lanes(count), x); }

@@ -6,10 +6,12 @@
 namespace imbrex::tile::cpu::isa {
 
 constexpr int micro_rows = 6, micro_vectors = 2;  // 12 accumulators, 2 of B, 1 of A and 1 product
-constexpr int gemm_block_bytes = 128 << 10;       // of packed B: half of a small L2
+constexpr int micro_unroll = 4;
+constexpr int gemm_block_bytes = 128 << 10;  // of packed B: half of a small L2
 constexpr int gemm_depth = 256;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+inline void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 
