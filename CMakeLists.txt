@@ -36,6 +36,9 @@ target_include_directories(imbrex_headers INTERFACE include src)
 # Only an explicit fma() fuses, so that a value has the same bits in a loop's body and in its tail.
 target_compile_options(imbrex_headers INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
 
+# A row's expression is a large struct. Unless GCC takes it apart, it is copied through memory for each row.
+set(kernel_options $<$<CXX_COMPILER_ID:GNU>:--param=sra-max-scalarization-size-Ospeed=4096>)
+
 file(GLOB operator_sources CONFIGURE_DEPENDS src/ops/*.cpp src/runtime/*.cpp)
 add_library(imbrex SHARED ${operator_sources})
 target_link_libraries(imbrex PUBLIC imbrex_headers PRIVATE ${CMAKE_DL_LIBS})
@@ -45,7 +48,7 @@ function(add_cpu_target name)
   add_library(imbrex-${name} MODULE src/targets/cpu.cpp)
   set_target_properties(imbrex-${name} PROPERTIES PREFIX "" SUFFIX .so)
   target_link_libraries(imbrex-${name} PRIVATE imbrex_headers)
-  target_compile_options(imbrex-${name} PRIVATE ${ARGN})
+  target_compile_options(imbrex-${name} PRIVATE ${kernel_options} ${ARGN})
   if(NOT APPLE)
     target_link_options(imbrex-${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/target.map)
   endif()

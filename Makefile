@@ -40,7 +40,8 @@ lint: $(BUILD)/installed-test
 	$(BIN)/mypy
 	$(BIN)/cmake -S . -B $(BUILD)/lint -G Ninja -DIMBREX_TESTS=ON -DIMBREX_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p $(BUILD)/lint --quiet
+	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p $(BUILD)/lint --quiet \
+	  --extra-arg=-Wno-unused-command-line-argument
 
 format: $(BUILD)/installed-test
 	$(BIN)/clang-format -i $(CXX_FILES)
@@ -58,4 +59,4 @@ $(VENV)/pyvenv.cfg:
 # Python files are used where they lie, so only a change to the rest installs the package again.
 $(BUILD)/installed-%: $(PACKAGE_FILES) $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --editable '.[$*]' --config-settings=build-dir=$(BUILD)/package
-	touch $@
+	mkdir -p $(BUILD) && touch $@

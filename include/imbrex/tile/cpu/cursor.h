@@ -1,7 +1,9 @@
 // Stops along a row of adjacent elements, and the kinds of pointer that they read and write through.
 #pragma once
 
-#include "imbrex/tile/cpu/lanes.h"
+#include <algorithm>
+
+#include "imbrex/tile/cpu/twin.h"
 #include "imbrex/tile/element.h"
 #include "imbrex/tile/view.h"
 
@@ -32,6 +34,8 @@ inline bool should_stream(const Shape& shape, const View& view) {
   }
   return reinterpret_cast<std::uintptr_t>(view.data) % (line_floats * sizeof(float)) == 0;
 }
+
+inline int lanes_from(Index first, Index end) { return static_cast<int>(std::min<Index>(width, end - first)); }
 
 template <bool Whole>
 struct Cursor {
@@ -66,6 +70,37 @@ struct Cursor {
 
   Floats inside_or(Floats x, float outside) const { return Whole ? x : where(first_lanes(count), x, outside); }
 };
+
+// Two whole vectors.
+struct WideCursor : TwinCursor<Cursor<true>> {
+  explicit WideCursor(Index column) : TwinCursor{{column, width}, {column + width, width}} {}
+
+  using TwinCursor::load;
+  using TwinCursor::store;
+
+  template <class T>
+  Floats load(Input<T> row) const {
+    for (Index line = 0; line < Index{2} * width; line += line_floats)
+      prefetch(row.data, low.column + row.ahead + line);
+    return load(row.data);
+  }
+
+  void store(Output<float> row, Floats x) const {
+    if (row.streams) return TwinCursor::store(Output<float>{row.data, true}, x);
+    if (row.data != nullptr) store(row.data, x);
+  }
+
+  static Floats inside_or(Floats x, float /*outside*/) { return x; }
+};
+
+// For kernels' bodies, which take any lane type.
+template <class Visit>
+void for_each_wide_cursor(Index begin, Index end, Visit visit) {
+  constexpr Index step = Index{2} * width;
+  Index column = begin;
+  for (; column + step <= end; column += step) visit(WideCursor(column));
+  for (; column < end; column += width) visit(Cursor<false>{column, lanes_from(column, end)});
+}
 
 template <class Visit>
 void for_each_cursor(Index begin, Index end, Visit visit) {

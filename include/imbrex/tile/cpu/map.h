@@ -47,7 +47,7 @@ IMBREX_FLATTEN void map_tile(const Body body, List<Tags...> tags, std::index_seq
                              const TileOperand* operands, Index rows, Index columns) {
   for (Index row = 0; row < rows; ++row) {
     [&](auto... pointers) {
-      for_each_cursor(0, columns, [&](auto cursor) { map_elements(body, tags, cursor, pointers...); });
+      for_each_wide_cursor(0, columns, [&](auto cursor) { map_elements(body, tags, cursor, pointers...); });
     }(operands[I].template row<Tags>(row)...);
   }
 }

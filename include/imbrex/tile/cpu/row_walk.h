@@ -15,36 +15,41 @@ struct RowWalk {
 
   template <class Visit>
   void each(Visit visit) const {
-    for_each_cursor(0, length, visit);
+    for_each_wide_cursor(0, length, visit);
   }
 
   // Folds block by block, so that rounding error grows slowly with the length, and within a block
   // on several chains, so that no addition waits for the one before.
   template <class Fold, class... E>
   Totals<float, sizeof...(E)> reduce(Fold fold, const E&... values) const {
-    constexpr int count = sizeof...(E), chains = count == 1 ? 4 : 2;
-    constexpr Index step = Index{chains} * width, block = 32 * step;
-    using Partial = Totals<Floats, count>;
-    const Partial nothing{{(static_cast<void>(values), Floats(Fold::identity))...}};
-    const auto merge = [&](Partial& into, const Partial& next) {
+    constexpr int count = sizeof...(E), chains = count == 1 ? 2 : 1;
+    constexpr Index step = Index{2} * chains * width, block = 32 * step;
+    const auto merge = [&](auto& into, const auto& next) {
       for (int i = 0; i < count; ++i) into.values[i] = fold(into.values[i], next.values[i]);
     };
-    const auto at = [&](auto cursor) { return Partial{{cursor.inside_or(values.at(cursor), Fold::identity)...}}; };
+    const auto at = [&](auto cursor) {
+      return Totals<typename decltype(cursor)::Floats, count>{{cursor.inside_or(values.at(cursor), Fold::identity)...}};
+    };
 
-    Partial total = nothing;
+    using Partial = Totals<Twin<Floats>, count>;
+    const Partial nothing{{(static_cast<void>(values), Fold::identity)...}};
+    Partial twins = nothing;
     const Index unrolled = length / step * step;
     for (Index column = 0; column < unrolled;) {
       Partial partial[chains];
       for (Partial& chain : partial) chain = nothing;
       for (const Index end = std::min(unrolled, column + block); column < end; column += step) {
-#pragma GCC unroll 4
+#pragma GCC unroll 2
         for (Index chain = 0; chain < chains; ++chain)
-          merge(partial[chain], at(Cursor<true>{column + chain * width, width}));
+          merge(partial[chain], at(WideCursor(column + chain * 2 * width)));
       }
       for (int chain = 1; chain < chains; ++chain) merge(partial[0], partial[chain]);
-      merge(total, partial[0]);
+      merge(twins, partial[0]);
     }
-    for_each_cursor(unrolled, length, [&](auto cursor) { merge(total, at(cursor)); });
+    Totals<Floats, count> total;
+    for (int i = 0; i < count; ++i) total.values[i] = fold(twins.values[i].low, twins.values[i].high);
+    for (Index column = unrolled; column < length; column += width)
+      merge(total, at(Cursor<false>{column, lanes_from(column, length)}));
 
     Totals<float, count> result{};
     for (int i = 0; i < count; ++i) result.values[i] = fold_lanes(fold, total.values[i]);

@@ -45,14 +45,23 @@ struct StripWalk {
 
   template <class Visit>
   void each(Visit visit) const {
-    for (Index column = 0; column < length; ++column) visit(Cursor{column});
+    Index column = 0;
+    for (; column + 2 <= length; column += 2) visit(TwinCursor<Cursor>{{column}, {column + 1}});
+    if (column < length) visit(Cursor{column});
   }
 
   // One chain, so that masked keys at the end can be left out without changing a bit.
   template <class Fold, class E>
   Totals<Floats, 1> reduce(Fold fold, const E& value) const {
     Floats total = Fold::identity;
-    each([&](Cursor cursor) { total = fold(total, value.at(cursor)); });
+    each([&](auto cursor) {
+      const auto next = value.at(cursor);
+      if constexpr (std::is_same_v<decltype(cursor), Cursor>) {
+        total = fold(total, next);
+      } else {
+        total = fold(fold(total, next.low), next.high);
+      }
+    });
     return {{total}};
   }
 };

@@ -22,8 +22,6 @@ void load_transposed(Matrix<const T> from, int rows, int columns, Floats (&squar
   transpose(square);
 }
 
-inline int lanes_from(Index first, Index end) { return static_cast<int>(std::min<Index>(width, end - first)); }
-
 template <class T>
 void stage_transposing(Matrix<const T> from, Index rows, Index columns, float* to, Index to_stride) {
   for (Index column = 0; column < columns; column += width) {
