@@ -12,7 +12,7 @@ BIN := $(abspath $(VENV))/bin
 CXX_FILES := $(shell find include src python/binding tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PACKAGE_FILES := $(filter-out tests/%,$(CXX_FILES)) CMakeLists.txt pyproject.toml
 
-.PHONY: demo test test-cpp test-python sanitize portability lint format
+.PHONY: demo test test-cpp test-python test-pretrained sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
@@ -21,6 +21,9 @@ test: test-cpp test-python
 
 test-python: $(BUILD)/installed-test
 	$(BIN)/python -m pytest
+
+test-pretrained: $(BUILD)/installed-test
+	$(BIN)/python -m pytest -rP tests/pretrained
 
 test-cpp: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/cpp)

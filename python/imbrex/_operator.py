@@ -23,6 +23,10 @@ class Run:
     def empty_like(self, model: Tensor, dense_rows: bool = False) -> Tensor:
         return self.empty(model.shape, strides_like(model.shape, model, dense_rows=dense_rows))
 
+    def summable(self, gradient: Tensor) -> Tensor:
+        """Autograd sums gradients in place only in a storage with one holder, which the pool's are not."""
+        return torch.from_dlpack(torch.to_dlpack(gradient)) if gradient.nbytes >= _pool.SMALLEST_BYTES else gradient
+
     def __call__(self, kernel: Callable[..., Any], *args: Any) -> Any:
         return kernel(*args)
 
@@ -35,6 +39,9 @@ class _ShapesOnly(Run):
         if strides is None:
             return torch.empty(shape, dtype=torch.float32, device=self._device)
         return torch.empty_strided(shape, strides, dtype=torch.float32, device=self._device)
+
+    def summable(self, gradient: Tensor) -> Tensor:
+        return gradient
 
     def __call__(self, kernel: Callable[..., Any], *args: Any) -> None:
         pass

@@ -75,7 +75,8 @@ def norm_backward(run: Run, *args: Any) -> tuple[Tensor | None, ...]:
         native.norm_backward(problem, native.Dropout(p, seed), dout, dskip, native.NormGradients(*gradients))
 
     run(launch)
-    return gradients
+    dinput, *others = gradients
+    return None if dinput is None else run.summable(dinput), *others  # it usually meets a residual's
 
 
 def _save_norm(ctx: Any, outputs: tuple[Tensor, ...], *args: Any) -> None:

@@ -1,0 +1,78 @@
+"""Pretrained models against stock PyTorch. These download about 2 GB, so `make test-pretrained` runs them apart."""
+
+import copy
+from pydoc_data.topics import topics
+
+import imbrex
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+import transformers
+from sklearn.datasets import load_sample_images
+
+PARAGRAPHS = [" ".join(part.split()) for part in "\n\n".join(topics.values()).split("\n\n") if len(part.split()) > 12]
+
+
+def photographs():
+    images = torch.stack([torch.tensor(image) for image in load_sample_images().images]).permute(0, 3, 1, 2)
+    return F.interpolate(images / 127.5 - 1, 224, mode="area")
+
+
+def relative_error(got, expected):
+    return ((got - expected).double().norm() / expected.double().norm()).item()
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda: transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"),
+        lambda: timm.create_model("vit_small_patch16_224"),
+    ],
+    ids=["vit-base", "timm, with random weights"],
+)
+def test_a_vit_has_stocks_logits_and_gradients(load):
+    def results(model):
+        output = model(photographs())
+        logits = getattr(output, "logits", output)
+        F.cross_entropy(logits, torch.tensor([3, 985])).backward()
+        return logits, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    model = load().eval()
+    expected = results(copy.deepcopy(model))
+    with imbrex.profile() as profile:
+        errors = list(map(relative_error, results(imbrex.optimize(model)), expected))
+    print("errors of the logits and the gradients:", errors)
+    assert profile.native["linear"] >= 48
+    assert max(errors) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM),
+        ("openai-community/gpt2", transformers.AutoModelForCausalLM),
+        ("google-t5/t5-small", transformers.AutoModelForSeq2SeqLM),
+    ],
+)
+def test_a_language_model_follows_stocks_loss(name, kind):
+    def losses(model, adamw):
+        optimizer, curve = adamw(model.parameters(), lr=2e-5), []
+        for step in range(20):
+            text = tokenizer(PARAGRAPHS[2 * step :][:2], padding=True, truncation=True, max_length=96)
+            batch = {key: torch.tensor(text[key]) for key in ("input_ids", "attention_mask")}
+            optimizer.zero_grad()
+            loss = model(**batch, labels=batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)).loss
+            loss.backward()
+            optimizer.step()
+            curve.append(loss.item())
+        return torch.tensor(curve)
+
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(name), kind.from_pretrained(name).eval()
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    expected = losses(copy.deepcopy(model), torch.optim.AdamW)
+    with imbrex.profile() as profile:
+        error = (losses(imbrex.optimize(model), imbrex.optim.AdamW) / expected - 1).abs().max().item()
+    print("worst error of the loss:", error)
+    assert profile.native["linear"] > 0
+    assert error < 1e-3
