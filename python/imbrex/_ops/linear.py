@@ -70,7 +70,7 @@ def empty_gradients(
 ) -> Gradients:
     """A weight's gradient has to lie as the weight does, by rows or `by_columns`, or autograd copies it."""
     return (
-        run.empty(input_shape) if wanted[0] else None,
+        run.summable(run.empty(input_shape)) if wanted[0] else None,  # other layers may share the input
         run.empty((outputs, input_shape[-1]), (1, outputs) if by_columns else None, is_gradient=True)
         if wanted[1]
         else None,

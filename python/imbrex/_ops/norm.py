@@ -75,8 +75,7 @@ def norm_backward(run: Run, *args: Any) -> tuple[Tensor | None, ...]:
         native.norm_backward(problem, native.Dropout(p, seed), dout, dskip, native.NormGradients(*gradients))
 
     run(launch)
-    dinput, *others = gradients
-    return None if dinput is None else run.summable(dinput), *others  # it usually meets a residual's
+    return gradients
 
 
 def _save_norm(ctx: Any, outputs: tuple[Tensor, ...], *args: Any) -> None:
