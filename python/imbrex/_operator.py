@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import dlpack
 
 from imbrex import _pool, _profile
 from imbrex._layout import strides_like
@@ -25,7 +26,9 @@ class Run:
 
     def summable(self, gradient: Tensor) -> Tensor:
         """Autograd sums gradients in place only in a storage with one holder, which the pool's are not."""
-        return torch.from_dlpack(torch.to_dlpack(gradient)) if gradient.nbytes >= _pool.SMALLEST_BYTES else gradient
+        return (
+            dlpack.from_dlpack(torch._C._to_dlpack(gradient)) if gradient.nbytes >= _pool.SMALLEST_BYTES else gradient
+        )
 
     def __call__(self, kernel: Callable[..., Any], *args: Any) -> Any:
         return kernel(*args)
