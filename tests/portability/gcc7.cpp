@@ -6,6 +6,8 @@
 
 namespace imbrex::scalar {
 
+namespace {
+
 using tile::Role;
 using Attention = kernels::Attention<float>;
 
@@ -44,6 +46,8 @@ void run_all(List<Maps...> /*maps*/, List<Rows...> /*rows*/, const void* body, v
   (run_map(*static_cast<const Maps*>(body), typename Maps::Operands{}, memory), ...);
   (run_rows(*static_cast<const Rows*>(body), typename Rows::Operands{}, memory, walk), ...);
 }
+
+}  // namespace
 
 // NOLINTBEGIN(misc-use-internal-linkage): or the compiler would drop them
 void instantiate_catalogue(const void* body, void* memory, Walk walk) {

@@ -73,7 +73,7 @@ TEST_F(Language, AGatedLayersBackwardIsItsStepsWithOrWithoutDeadRows) {
     const Tensor value = unwritten({m, k}), dvalue = unwritten({m, k});
     const Tensor expected[] = {unwritten({m, k}), unwritten({m, k}), unwritten({n, k})};
     ops::activate(context(), gate, value);
-    ops::matmul(context(), dout, weight, dvalue);
+    ops::linear_backward(context(), dout, {}, weight, {dvalue, {}, {}});
     ops::matmul(context(), dout.transposed(), value, expected[2]);
     ops::activate_backward(context(), gate, dvalue, expected[0], expected[1]);
     ASSERT_TRUE(matches(dx, same_as(expected[0])));

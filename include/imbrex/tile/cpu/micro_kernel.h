@@ -130,7 +130,8 @@ template <int Rows, int Vectors, class Strides>
 [[gnu::noinline]] IMBREX_FLATTEN Index multiply_down(Product tile, Index rows, Lookahead& lookahead) {
   while (rows >= Rows) {
     micro_kernel<Rows, Vectors, Strides>(tile, width, lookahead);
-    if ((rows -= Rows) == 0) break;
+    rows -= Rows;
+    if (rows == 0) break;
     tile = tile.from(Rows, 0);
   }
   return rows;

@@ -191,7 +191,7 @@ class QueryBlocks {
   explicit QueryBlocks(Index queries, Index wanted = 1)
       : queries_(queries),
         count_(std::max(ceil_div(queries, tile_queries), std::min(wanted, ceil_div(queries, width)))),
-        unit_(count_ * 2 * width <= round_up(queries, 2 * width) ? 2 * width : width) {}
+        unit_(count_ <= ceil_div(queries, Index{2} * width) ? 2 * width : width) {}
 
   Index count() const { return count_; }
 
