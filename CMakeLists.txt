@@ -3,6 +3,7 @@ project(imbrex LANGUAGES CXX)
 
 option(IMBREX_PYTHON "Build the Python extension" OFF)
 option(IMBREX_TESTS "Build the C++ tests" OFF)
+option(IMBREX_BENCHMARKS "Build the C++ benchmarks" OFF)
 option(IMBREX_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -57,13 +58,21 @@ function(add_cpu_target name)
   set(${name}_flags ${ARGN} PARENT_SCOPE)
 endfunction()
 
-add_cpu_target(generic)
+if(NOT CMAKE_CROSSCOMPILING OR NOT IMBREX_TESTS) # emulated tests are slow, and it runs natively
+  add_cpu_target(generic)
+endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC's generic tuning splits unaligned 256-bit accesses in two.
-  add_cpu_target(avx2 -mavx2 -mfma -mtune=haswell)
-  add_cpu_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mtune=skylake-avx512)
+  add_cpu_target(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  if(NOT IMBREX_SANITIZE) # each takes minutes to instrument
+    add_cpu_target(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mtune=skylake-avx512)
+  endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_cpu_target(neon -DIMBREX_NEON)
+endif()
+
+if(IMBREX_TESTS AND NOT IMBREX_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  add_cpu_target(wide -DIMBREX_WIDE_SHAPES -O1 -Wno-psabi) # AVX-512's shapes and units, for machines without them
 endif()
 
 if(IMBREX_PYTHON)
@@ -72,6 +81,10 @@ if(IMBREX_PYTHON)
   nanobind_add_module(_native NB_SUPPRESS_WARNINGS python/binding/module.cpp)
   target_link_libraries(_native PRIVATE imbrex)
   install(TARGETS _native LIBRARY DESTINATION imbrex)
+endif()
+
+if(IMBREX_BENCHMARKS)
+  add_subdirectory(bench)
 endif()
 
 if(IMBREX_TESTS)

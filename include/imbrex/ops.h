@@ -1,7 +1,8 @@
 // The operators. The caller supplies the outputs, which must not overlap the inputs or each other.
 //
-// Tensors are float32 and may have any strides, unless a comment says otherwise. Every argument is checked
-// before anything is written: ArgumentError for a wrong one, std::out_of_range for a wrong index.
+// Each tensor is float32, bfloat16 or float16 and may have any strides, unless a comment says otherwise. Arithmetic
+// is in float32, as statistics should be. Every argument is checked before anything is written: ArgumentError for a
+// wrong one, std::out_of_range for a wrong index.
 #pragma once
 
 #include <optional>
@@ -158,8 +159,9 @@ struct AdamWOptions {
 
 struct AdamWState {
   Tensor exp_avg, exp_avg_sq;
-  Optional max_exp_avg_sq;  // for AMSGrad
-  double step = 1;          // the number of this update, from 1
+  Optional max_exp_avg_sq;     // for AMSGrad
+  double step = 1;             // the number of this update, from 1
+  Optional compensation = {};  // for a 16-bit parameter: what rounding has kept from it so far
 };
 
 // Updates the parameter and its state in place.

@@ -16,6 +16,10 @@ IMBREX_API std::vector<std::string> available_targets();
 // std::runtime_error, with a list of the available targets, if the variable names another.
 IMBREX_API std::string target_name();
 
+// Keeps the arithmetic units of the context's threads busy for a moment, and returns how many operations that was.
+// At Precision::high it uses the int16 unit, and returns zero if the target has none that pays.
+IMBREX_API double run_at_peak(const Context& context);
+
 // Keeps modest blocks between calls, because fresh memory costs a page fault per page. For one thread.
 class IMBREX_API HostWorkspace final : public Workspace {
  public:

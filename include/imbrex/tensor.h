@@ -94,6 +94,8 @@ struct DType {
 };
 
 constexpr DType float32{DType::Kind::floating, 32};
+constexpr DType bfloat16{DType::Kind::bfloat, 16};
+constexpr DType float16{DType::Kind::floating, 16};
 constexpr DType int64{DType::Kind::signed_integer, 64};
 constexpr DType boolean{DType::Kind::boolean, 8};
 
@@ -110,6 +112,7 @@ struct Tensor {
     return {data, dtype, sizes, strides};
   }
 
+  bool is_half() const { return dtype == bfloat16 || dtype == float16; }
   int rank() const { return sizes.rank(); }
   Index elements() const { return sizes.product(); }
 

@@ -18,6 +18,8 @@ std::int32_t (*torch_parallel_for)(Index begin, Index end, Index grain, Threads:
 std::int32_t (*torch_get_num_threads)(std::uint32_t* count) = nullptr;
 
 thread_local HostWorkspace workspace;
+thread_local Precision precision = Precision::highest;
+thread_local PrecisionCounts counts;
 
 void connect(nb::handle tensor_type, std::uintptr_t parallel_for, std::uintptr_t get_num_threads) {
   use_tensor_type(tensor_type);
@@ -34,7 +36,7 @@ Context torch_context() {
     if (torch_parallel_for(0, workers, 1, task, state) != 0)
       throw std::runtime_error("PyTorch could not start its threads");
   };
-  return {&workspace, {static_cast<int>(threads), run}};
+  return {&workspace, {static_cast<int>(threads), run}, nullptr, precision, &counts};
 }
 
 template <class>
@@ -58,13 +60,17 @@ void define_struct(nb::module_& module, const char* name) {
 // One call for a whole group of parameters, whose step counts it advances.
 void adamw(const Context& context, const ops::AdamWOptions& options, const std::vector<Tensor>& parameters,
            const std::vector<Tensor>& gradients, const std::vector<Tensor>& means, const std::vector<Tensor>& squares,
-           const std::vector<Tensor>& largest_squares, const std::vector<Tensor>& steps) {
+           const std::vector<Tensor>& largest_squares, const std::vector<Tensor>& steps,
+           const std::vector<Tensor>& compensations) {
+  std::size_t halves = 0;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (!(steps.at(i).dtype == float32) || steps[i].elements() != 1)
       throw ArgumentError("adamw: step must be one float32");
     float& step = *static_cast<float*>(steps[i].data);
     const ops::Optional largest = largest_squares.empty() ? ops::Optional() : largest_squares.at(i);
-    ops::adamw(context, options, parameters[i], gradients.at(i), {means.at(i), squares.at(i), largest, step + 1.0});
+    const ops::Optional compensation = parameters[i].is_half() ? compensations.at(halves++) : ops::Optional();
+    ops::adamw(context, options, parameters[i], gradients.at(i),
+               {means.at(i), squares.at(i), largest, step + 1.0, compensation});
     step += 1;
   }
 }
@@ -73,6 +79,12 @@ void define_runtime(nb::module_& module) {
   module.def("connect", connect);
   module.def("target", target_name);
   module.def("available_targets", available_targets);
+  module.def("allow_high_precision", [](bool high) { precision = high ? Precision::high : Precision::highest; });
+  module.def("take_precision_counts", [] {
+    const PrecisionCounts taken = std::exchange(counts, {});
+    return nb::make_tuple(taken.narrow, taken.guarded);
+  });
+  module.def("run_at_peak", [] { return run_at_peak(torch_context()); });
   module.def("release_workspace", [] { workspace.release(); });
   module.def("advise_huge_pages", [](std::uintptr_t address, std::size_t bytes) {
     advise_huge_pages(reinterpret_cast<void*>(address), bytes);  // NOLINT(performance-no-int-to-ptr)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._eligibility import obstacle
+from imbrex._eligibility import FLOATS, autocast, mismatch, obstacle
 from imbrex._layout import broadcast
 from imbrex._ops import activation, arithmetic, attention, loss, norm
 from imbrex._ops import dropout as dropping
@@ -32,9 +32,11 @@ def _other_operand(input: Tensor, other: Any, options: dict[str, Any]) -> Tensor
     is_number = isinstance(other, int | float)
     if reason := obstacle(input, None if is_number else other) or _unsupported(**options):
         return reason
+    if is_number and input.dim() == 0 and input.dtype != torch.float32:
+        return "no kernel for a 16-bit scalar and a number"
     if is_number:
         return arithmetic.scalar(other) if abs(other) <= torch.finfo(torch.float32).max else "the number is not finite"
-    if other is None or other.dtype != torch.float32:
+    if other is None or other.dtype not in FLOATS:
         return "no kernel for operands of different types"
     return other  # type: ignore[no-any-return]
 
@@ -52,7 +54,7 @@ def mul(input: Tensor, other: Any = None, **options: Any) -> Attempt:
 
 
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Attempt:
-    if options.get("dtype") == torch.float32:
+    if options.get("dtype") == getattr(input, "dtype", None):
         options = {**options, "dtype": None}
     if reason := obstacle(input) or _unsupported(**options):
         return reason
@@ -69,7 +71,8 @@ def sum(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -
 
 
 def matmul(input: Tensor, other: Tensor, **options: Any) -> Attempt:
-    if reason := obstacle(input, other, autocasts=True) or _unsupported(**options):
+    input, other = autocast(input, other)
+    if reason := obstacle(input, other) or mismatch(input, other) or _unsupported(**options):
         return reason
     for name, operand in ("input", input), ("other", other):
         if operand.dim() == 0:
@@ -107,14 +110,16 @@ def baddbmm(
 ) -> Attempt:
     if more or beta != 1 or type(alpha) not in (int, float) or input.dim() > 3:
         return "no kernel for beta"
-    product = obstacle(input) or bmm(batch1, batch2, **options)
+    input, batch1, batch2 = autocast(input, batch1, batch2)
+    product = obstacle(input) or mismatch(input, batch1) or bmm(batch1, batch2, **options)
     if isinstance(product, str) or broadcast(product.shape, input.shape) != product.shape:
         return product if isinstance(product, str) else "the input does not broadcast to the product"
     return arithmetic.add(input, product, float(alpha)).contiguous()
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Attempt:
-    if reason := obstacle(input, weight, bias, autocasts=True) or _unsupported(**options):
+    input, weight, bias = autocast(input, weight, bias)
+    if reason := obstacle(input, weight, bias) or mismatch(input, weight, bias) or _unsupported(**options):
         return reason
     if weight.dim() == 1 or (bias is not None and (bias.dim() != 1 or bias.shape[0] == 1 != weight.shape[0])):
         return "no kernel for a weight that is a vector, or a bias that broadcasts"
@@ -140,13 +145,15 @@ def patch_embedding(
     groups: int = 1,
 ) -> Attempt:
     """A `conv2d` whose stride equals its kernel, as a linear layer on the patches."""
-    if reason := obstacle(input, weight, bias, autocasts=True):
+    input, weight, bias = autocast(input, weight, bias)
+    if reason := obstacle(input, weight, bias) or mismatch(input, weight, bias):
         return reason
     height, width = weight.shape[2:]
     if input.dim() != 4 or input.shape[1] != weight.shape[1] or input.shape[2] < height or input.shape[3] < width:
         return "the input is not a batch of images that fit the kernel"
     patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
-    images = products.linear(arithmetic.contiguous(patches).flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+    rows = arithmetic.contiguous(patches).flatten(3)
+    images = products.patch_linear(rows, weight.flatten(1), bias).permute(0, 3, 1, 2)
     channels_last = any(t.shape[1] > 1 and t.stride(1) < t.stride(3) for t in (input, weight))
     return images if channels_last else arithmetic.contiguous(images)
 
@@ -172,7 +179,11 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Attempt:
-    return obstacle(input, weight, bias) or norm.norm(input, _sizes(normalized_shape), weight, bias, eps, True)[0]
+    if reason := obstacle(input, weight, bias):
+        return reason
+    in_float32 = all(parameter is None or parameter.dtype == torch.float32 for parameter in (weight, bias))
+    reason = "" if in_float32 else mismatch(input, weight, bias)
+    return reason or norm.norm(input, _sizes(normalized_shape), weight, bias, eps, True)[0]
 
 
 def rms_norm(
@@ -189,8 +200,8 @@ def rms_norm(
 def softmax(input: Tensor, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 3, **options: Any) -> Attempt:
     if type(dim) is not int:
         return "no kernel for an implicit dim"
-    reason = obstacle(input) or _unsupported(dtype=None if dtype == torch.float32 else dtype, **options)
-    return reason or softening.softmax(input, dim)
+    reason = obstacle(input) or _unsupported(dtype=None if dtype in (input.dtype, torch.float32) else dtype, **options)
+    return reason or softening.softmax(input, dim, dtype or input.dtype)
 
 
 def gelu(input: Tensor, approximate: str = "none", **options: Any) -> Attempt:
@@ -246,7 +257,10 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     **options: Any,
 ) -> Attempt:
-    if reason := obstacle(query, key, value, attn_mask, autocasts=True) or _unsupported(**options):
+    query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    if reason := obstacle(query, key, value, attn_mask) or mismatch(query, key, value) or _unsupported(**options):
+        return reason
+    if attn_mask is not None and attn_mask.dtype != torch.float32 and (reason := mismatch(query, attn_mask)):
         return reason
     if enable_gqa and key.shape[-3:-2] != value.shape[-3:-2]:
         return "no kernel for keys and values with different numbers of heads"
@@ -259,6 +273,7 @@ def scaled_dot_product_attention(
 
 def _loss_problem(
     name: str,
+    in_float32: bool,
     input: Tensor,
     target: Tensor,
     weight: Tensor | None = None,
@@ -277,15 +292,20 @@ def _loss_problem(
     if (weight is not None and weight.requires_grad) or (input.dim() == 1 and target.shape == (1,)):
         return "no kernel for learned class weights, or for one row with a batch of targets"
     target = target.long() if target.dtype == torch.uint8 else target
-    return input, target, weight, ignore_index, float(label_smoothing), reduction
+    dtype = torch.float32 if in_float32 or torch.is_autocast_enabled("cpu") else input.dtype
+    if weight is not None and weight.dtype in FLOATS and weight.dtype != dtype:
+        return "no kernel for operands of different types"
+    return input, target, weight, ignore_index, float(label_smoothing), reduction, dtype
 
 
 def cross_entropy(*args: Any, **options: Any) -> Attempt:
-    problem = _loss_problem("cross_entropy", *args, **options)
+    problem = _loss_problem("cross_entropy", False, *args, **options)
     return problem if isinstance(problem, str) else loss.cross_entropy(*problem)[0]
 
 
-def linear_cross_entropy(layer: tuple[Tensor, Tensor, Tensor | None], *args: Any, **options: Any) -> Attempt:
+def linear_cross_entropy(layer: Sequence[Any], *args: Any, in_float32: bool = False, **options: Any) -> Attempt:
     """`layer` holds the arguments of `linear`, and the rest are those of `cross_entropy` after its first."""
-    problem = obstacle(*layer, autocasts=True) or _loss_problem("linear_cross_entropy", layer[0], *args, **options)
+    layer = autocast(*layer)
+    reason = obstacle(*layer) or mismatch(*layer)
+    problem = reason or _loss_problem("linear_cross_entropy", in_float32, layer[0], *args, **options)
     return problem if isinstance(problem, str) else loss.linear_cross_entropy(*layer[1:], *problem)[0]

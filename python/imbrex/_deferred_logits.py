@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from imbrex import _attempts, functional
-from imbrex._eligibility import obstacle
+from imbrex._eligibility import autocast, mismatch, obstacle
 from imbrex._ops.linear import linear_backward
 from imbrex._profile import record_fallback
 from imbrex._routes import call_routed
@@ -131,7 +131,9 @@ class DeferredLogits(Tensor):
         if func is F.cross_entropy and self.dim() == 2:
             return self._loss(args, kwargs)
         if func is Tensor.float or (func is Tensor.to and not kwargs and _is_no_conversion(args)):
-            return self
+            if self.dtype == torch.float32 or not (func is Tensor.float or torch.float32 in args):
+                return self
+            return _defer(self.layer, self.input, self.outline.float(), self, Tensor.float)
         if not (
             func in _RESHAPING or func is Tensor.contiguous or (func is Tensor.__getitem__ and self._cuts_rows(*args))
         ):
@@ -154,7 +156,8 @@ class DeferredLogits(Tensor):
 
     def _loss(self, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         self.layer.check()
-        loss = _attempts.linear_cross_entropy((self.input, *self.layer.arguments[1:]), *args, **kwargs)
+        layer = self.input, *self.layer.arguments[1:]
+        loss = _attempts.linear_cross_entropy(layer, *args, in_float32=self.dtype == torch.float32, **kwargs)
         if isinstance(loss, str):
             record_fallback("linear_cross_entropy", loss)
             return None
@@ -178,13 +181,13 @@ class _Link(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, outline: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input, weight)
-        return Tensor._make_wrapper_subclass(DeferredLogits, outline.shape, dtype=torch.float32, device=input.device)
+        return Tensor._make_wrapper_subclass(DeferredLogits, outline.shape, dtype=outline.dtype, device=input.device)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> Any:
         (input, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         return None, *linear_backward(
-            dout, input if needs[2] else None, weight if needs[1] else None, needs[3], False, None
+            dout.to(input.dtype), input if needs[2] else None, weight if needs[1] else None, needs[3], False, None
         )
 
 
@@ -203,10 +206,10 @@ class Deferring(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) == 3:
-            input, weight, bias = args
-            reason = obstacle(*args, autocasts=True)
+            input, weight, bias = args = autocast(*args)
+            reason = obstacle(*args) or mismatch(*args)
             if not reason and input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1]):
-                outline = torch.empty(*input.shape[:-1], len(weight), dtype=torch.float32, device="meta")
+                outline = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
                 return _defer(_Layer(*args), input, outline, None, lambda logits: logits)
             record_fallback("linear_cross_entropy", reason)
         return func(*args, **(kwargs or {}))

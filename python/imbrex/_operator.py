@@ -11,18 +11,33 @@ from torch.utils import dlpack
 
 from imbrex import _pool, _profile
 from imbrex._layout import strides_like
+from imbrex._runtime import allows_high_precision, native
 
 _library = torch.library.Library("imbrex", "DEF")
 
 
 class Run:
-    """What an operator's function allocates and launches with."""
+    """What an operator's function allocates and launches with. Results have the first argument's type by default."""
 
-    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None, is_gradient: bool = False) -> Tensor:
-        return _pool.empty(shape, strides, is_gradient)
+    def __init__(self, first: Tensor) -> None:
+        self.dtype, self._first = first.dtype, first
+
+    def empty(
+        self,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        is_gradient: bool = False,
+    ) -> Tensor:
+        return self._allocate(shape, strides, dtype or self.dtype, is_gradient)
 
     def empty_like(self, model: Tensor, dense_rows: bool = False) -> Tensor:
-        return self.empty(model.shape, strides_like(model.shape, model, dense_rows=dense_rows))
+        return self.empty(model.shape, strides_like(model.shape, model, dense_rows=dense_rows), model.dtype)
+
+    def _allocate(
+        self, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool
+    ) -> Tensor:
+        return _pool.empty(shape, strides, dtype, is_gradient)
 
     def summable(self, gradient: Tensor) -> Tensor:
         """Autograd sums gradients in place only in a storage with one holder, which the pool's are not."""
@@ -35,13 +50,12 @@ class Run:
 
 
 class _ShapesOnly(Run):
-    def __init__(self, model: Tensor) -> None:
-        self._device = model.device
-
-    def empty(self, shape: Sequence[int], strides: Sequence[int] | None = None, is_gradient: bool = False) -> Tensor:
+    def _allocate(
+        self, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool
+    ) -> Tensor:
         if strides is None:
-            return torch.empty(shape, dtype=torch.float32, device=self._device)
-        return torch.empty_strided(shape, strides, dtype=torch.float32, device=self._device)
+            return torch.empty(shape, dtype=dtype, device=self._first.device)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=self._first.device)
 
     def summable(self, gradient: Tensor) -> Tensor:
         return gradient
@@ -50,7 +64,8 @@ class _ShapesOnly(Run):
         pass
 
 
-_REAL = Run()
+def _first_tensor(args: tuple[Any, ...]) -> Any:
+    return args[0][0] if isinstance(args[0], list) else args[0]
 
 
 def is_transforming() -> bool:
@@ -139,17 +154,22 @@ class Operator:
             return self.op(*args)
 
     def _run(self, *args: Any) -> Any:
+        if self._flops is not None:
+            native.allow_high_precision(allows_high_precision())
+        run = Run(_first_tensor(args))
         if not _profile.active:
-            return self.function(_REAL, *args)
+            return self.function(run, *args)
+        native.take_precision_counts()
         start = time.perf_counter()
-        outputs = self.function(_REAL, *args)
+        outputs = self.function(run, *args)
         seconds = time.perf_counter() - start
         flops = self._flops(outputs, *args) if self._flops else 0
-        _profile.record_kernel(self._names(*args), seconds, flops, _bytes_in((args, outputs)))
+        effort = _profile.Effort(1, seconds, flops, _bytes_in((args, outputs)), *native.take_precision_counts())
+        _profile.record_kernel(self._names(*args), effort)
         return outputs
 
     def _run_shapes_only(self, *args: Any) -> Any:
-        return self.function(_ShapesOnly(args[0][0] if isinstance(args[0], list) else args[0]), *args)
+        return self.function(_ShapesOnly(_first_tensor(args)), *args)
 
 
 def _is_batched(gradient: Tensor) -> bool:

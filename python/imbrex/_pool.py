@@ -130,15 +130,15 @@ pool = Pool()
 os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))  # another thread may have held the lock
 
 
-def empty(shape: Sequence[int], strides: Sequence[int] | None = None, is_gradient: bool = False) -> Tensor:
-    """An uninitialised float32 CPU tensor. `strides` must leave no gaps. A weight's gradient cannot be enlarged."""
-    size = 4 * math.prod(shape)
+def empty(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool = False) -> Tensor:
+    """An uninitialised CPU tensor. `strides` must leave no gaps. A weight's gradient cannot be enlarged."""
+    size = dtype.itemsize * math.prod(shape)
     if size >= SMALLEST_BYTES and _use_count is not None:
         storage = pool.take_for_gradient(size) if is_gradient else pool.take(size)
-        return torch.empty(0, dtype=torch.float32, device="cpu").set_(storage, 0, shape, strides or ())
+        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides or ())
     if strides is None:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
-    return torch.empty_strided(shape, strides, dtype=torch.float32, device="cpu")
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
 
 
 def empty_cache() -> None:

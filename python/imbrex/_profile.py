@@ -10,11 +10,16 @@ import torch
 
 
 @dataclass
-class _Effort:
+class Effort:
     calls: int = 0
     seconds: float = 0
     flops: int = 0
     bytes: int = 0
+    narrow: int = 0  # multiply-adds in int16
+    guarded: int = 0  # those that the guard sent to float32
+
+    def __add__(self, other: "Effort") -> "Effort":
+        return Effort(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
 
     def rate(self) -> str:
         amount, unit = (self.flops, "GFLOP/s") if self.flops else (self.bytes, "GB/s")
@@ -27,7 +32,7 @@ class Profile:
     def __init__(self) -> None:
         self.native: Counter[str] = Counter()
         self.fallback: Counter[str] = Counter()
-        self._efforts: defaultdict[str, _Effort] = defaultdict(_Effort)
+        self._efforts: defaultdict[str, Effort] = defaultdict(Effort)
         self._reasons: Counter[tuple[str, str]] = Counter()
 
     @property
@@ -35,11 +40,22 @@ class Profile:
         """The time spent in imbrex kernels, forward and backward."""
         return sum(effort.seconds for effort in self._efforts.values())
 
+    @property
+    def guarded_share(self) -> float | None:
+        """Of the large products at "high" precision, the share of blocks that needed float32. None without any."""
+        total = sum(self._efforts.values(), Effort())
+        return total.guarded / (total.narrow + total.guarded) if total.narrow + total.guarded else None
+
     def __str__(self) -> str:
         width = max(map(len, [*self._efforts, "imbrex kernel"]))
         lines = [f"{'imbrex kernel':{width}} {'calls':>7} {'ms':>10} {'rate':>8}"]
         for name, effort in sorted(self._efforts.items(), key=lambda item: -item[1].seconds):
             lines.append(f"{name:{width}} {effort.calls:7} {effort.seconds * 1e3:10.2f} {effort.rate()}")
+        if self.guarded_share is not None:
+            lines += [
+                "",
+                f"Large products ran in int16, but for {self.guarded_share:.2%} of their blocks, which needed fp32.",
+            ]
         if self._reasons:
             lines += ["", "Left to stock PyTorch:"]
             lines += [f"  {name} x {calls}: {reason}" for (name, reason), calls in self._reasons.most_common()]
@@ -67,18 +83,14 @@ def _is_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
 
-def record_kernel(names: Sequence[str], seconds: float, flops: int, moved_bytes: int) -> None:
+def record_kernel(names: Sequence[str], effort: Effort) -> None:
     backward = _is_backward()
     label = " + ".join(dict.fromkeys(names)) + (" (backward)" if backward else "")
     with _lock:
         for record in active:
             if not backward:
                 record.native.update(names)
-            effort = record._efforts[label]
-            effort.calls += 1
-            effort.seconds += seconds
-            effort.flops += flops
-            effort.bytes += moved_bytes
+            record._efforts[label] += effort
 
 
 def record_fallback(name: str, reason: str) -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex import _attempts
+from imbrex._matrix_units import MATRIX_UNITS
 from imbrex._profile import record_fallback
 
 
@@ -43,19 +44,28 @@ class Route(NamedTuple):
         if self.applies is not None and not self.applies(*args, **options):
             return stock(*args, **options)
         # A traced graph must not depend on the sizes, or each new length would compile it again.
-        if not refusal and not torch.compiler.is_dynamo_compiling() and self._is_small(args, options):
-            refusal = "stock is faster at this size"
+        if not refusal and not torch.compiler.is_dynamo_compiling():
+            refusal = self._why_stock_is_faster(args, options)
         result = refusal or self.attempt(*args, **options)
         if not isinstance(result, str):
             return result
         record_fallback(self.name, result)
         return stock(*args, **options)
 
-    def _is_small(self, args: Any, options: dict[str, Any]) -> bool:
+    def _why_stock_is_faster(self, args: Any, options: dict[str, Any]) -> str:
         tensors = [value for value in (*args, *options.values()) if isinstance(value, Tensor)]
         if not tensors or any(tensor.is_nested or type(tensor.numel()) is not int for tensor in tensors):
-            return False
-        return self.work(*tensors) < self.least_work and not is_forced()
+            return ""
+        least_work, reason = self.least_work, ""
+        if self.name in ("linear", "matmul"):
+            dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else tensors[0].dtype
+            if unit := MATRIX_UNITS.get(dtype):
+                reason = f"stock has {unit} for {dtype}"
+            elif dtype.itemsize == 2:
+                least_work >>= 6  # without such a unit, stock is that much slower
+        if not reason and self.work(*tensors) < least_work:
+            reason = "stock is faster at this size"
+        return "" if not reason or is_forced() else reason
 
 
 def is_forced() -> bool:

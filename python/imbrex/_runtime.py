@@ -2,6 +2,8 @@
 
 import ctypes
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +18,21 @@ def _connect() -> None:
         native.connect(torch.Tensor, *(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
     except AttributeError as error:
         raise ImportError(f"imbrex needs PyTorch 2.11 or later, but found {torch.__version__}") from error
+
+
+def allows_high_precision() -> bool:
+    """`set_float32_matmul_precision` and each `fp32_precision` that concerns the CPU all end up in this setting."""
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("tf32", "bf16")
+
+
+@contextmanager
+def matmul_precision(precision: str) -> Iterator[None]:
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision(precision)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def target() -> str:

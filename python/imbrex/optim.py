@@ -17,7 +17,10 @@ _STOCK_OPTIONS = "lr", "eps", "weight_decay", "amsgrad", "maximize", "foreach", 
 
 
 class AdamW(torch.optim.AdamW):
-    """`torch.optim.AdamW` in one pass over memory. Either loads the other's `state_dict`."""
+    """`torch.optim.AdamW` in one pass over memory. Either loads the other's `state_dict`.
+
+    A 16-bit parameter has one more tensor of state, which keeps the updates that are too small to move it.
+    """
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -46,7 +49,12 @@ class AdamW(torch.optim.AdamW):
         if not all(reasons):
             tensors = rows(ours=True)
             numbers = map(float, (group["lr"], beta1, beta2, group["eps"], group["weight_decay"]))
-            adamw_(*tensors, *numbers, group["maximize"])
+            adamw_(
+                *tensors,
+                [self._compensation(p) for p in tensors[0] if p.dtype != torch.float32],
+                *numbers,
+                group["maximize"],
+            )
             torch.autograd.graph.increment_version(tensors[0])  # so that autograd notices a stale graph
         if any(reasons):
             record_fallback("adamw", next(filter(None, reasons)))
@@ -54,6 +62,12 @@ class AdamW(torch.optim.AdamW):
             options |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
             options |= {"has_complex": has_complex, "beta1": beta1, "beta2": beta2}
             stock_adamw(*rows(ours=False), **options)
+
+    def _compensation(self, parameter: Tensor) -> Tensor:
+        state: dict[str, Tensor] = self.state[parameter]
+        if "compensation" not in state:
+            state["compensation"] = torch.zeros_like(parameter)
+        return state["compensation"]
 
     def _obstacle(self, group: dict[str, Any]) -> str:
         if group["differentiable"] or group["capturable"]:

@@ -14,6 +14,17 @@ void adamw(const Context& context, const AdamWOptions& options, const Tensor& pa
   check.shape("exp_avg_sq", state.exp_avg_sq, parameter.sizes);
   check.shape("max_exp_avg_sq", state.max_exp_avg_sq, parameter.sizes);
 
+  if (state.compensation) {
+    // Kahan's sum: an update too small to move the parameter is kept, and added to the next.
+    check.shape("compensation", state.compensation, parameter.sizes);
+    Staging staging(context);
+    const Tensor exact = staging.empty(parameter.sizes);
+    add(context, parameter, *state.compensation, 1, exact);
+    adamw(context, options, exact, gradient, {state.exp_avg, state.exp_avg_sq, state.max_exp_avg_sq, state.step});
+    copy(context, exact, parameter);
+    return add(context, exact, parameter, -1, *state.compensation);
+  }
+
   kernels::AdamWStep step{};
   step.sign = options.maximize ? -1.F : 1.F;
   step.decay = static_cast<float>(1 - options.rate * options.weight_decay);

@@ -42,18 +42,23 @@ class Heads {
     return tensor.split(tensor.rank() - 3, tensor.sizes[-3] == batch_[-1] ? group_ : 1);
   }
 
-  tile::AttentionWork work(const Tensor& out, const Tensor& statistics) const {
+  tile::View input(Staging& staging, const Tensor& tensor) const {
+    return view_of(in_groups(staging.in_float(tensor)));
+  }
+
+  // `out` and `statistics` are float32.
+  tile::AttentionWork work(Staging& staging, const Tensor& out, const Tensor& statistics) const {
     tile::AttentionWork work;
     work.scores = shape_of(in_groups(positions(each(queries(), problem_.key.sizes[-2]))).sizes);
     work.head_size = problem_.query.sizes[-1];
     work.value_size = problem_.value.sizes[-1];
-    work.query = view_of(in_groups(problem_.query));
-    work.key = view_of(in_groups(problem_.key));
-    work.value = view_of(in_groups(problem_.value));
+    work.query = input(staging, problem_.query);
+    work.key = input(staging, problem_.key);
+    work.value = input(staging, problem_.value);
     work.out = view_of(in_groups(out));
     work.statistics = view_of(in_groups(statistics));
     if (problem_.mask) {
-      work.mask = view_of(in_groups(*problem_.mask));
+      work.mask = input(staging, *problem_.mask);
       work.mask_kind = problem_.mask->dtype == boolean ? tile::MaskKind::boolean : tile::MaskKind::additive;
     }
     return work;
@@ -63,7 +68,8 @@ class Heads {
   Tensor gradient(Staging& staging, const Tensor& gradient, Index rows, Index columns) const {
     const Tensor shared = in_groups(gradient);
     const Dims apart = in_groups(positions(each(rows, columns))).sizes;
-    return shared.elements() == apart.product() && has_dense_rows(shared) ? shared : staging.stand_in(shared, apart);
+    return shared.elements() == apart.product() && has_dense_rows(shared) ? staging.out_in_float(shared)
+                                                                          : staging.stand_in(shared, apart);
   }
 
   kernels::Attention<float> body{};
@@ -95,8 +101,9 @@ void attention(const Context& context, const Attention& problem, const Tensor& o
   if (statistics.elements() == 0) return;
 
   Staging staging(context);
-  const Tensor dense = has_dense_rows(statistics) ? statistics : staging.stand_in(statistics, statistics.sizes);
-  current_target().launch(context, heads.body, heads.work(out, dense));
+  const Tensor dense =
+      has_dense_rows(statistics) ? staging.out_in_float(statistics) : staging.stand_in(statistics, statistics.sizes);
+  current_target().launch(context, heads.body, heads.work(staging, staging.out_in_float(out), dense));
   staging.finish();
 }
 
@@ -110,12 +117,17 @@ void attention_backward(const Context& context, const Attention& problem, const 
   check.shape("dquery", gradients.query, problem.query.sizes);
   check.shape("dkey", gradients.key, problem.key.sizes);
   check.shape("dvalue", gradients.value, problem.value.sizes);
-  if (gradients.mask && !(problem.mask && problem.mask->dtype == float32))
+  if (gradients.mask && (!problem.mask || problem.mask->dtype == boolean))
     check.fail("dmask needs an additive attn_mask");
   if (gradients.mask) check.shape("dmask", gradients.mask, problem.mask->sizes);
 
   Staging staging(context);
-  tile::AttentionBackwardWork work{heads.work(out, statistics), view_of(heads.in_groups(dout)), {}, {}, {}, {}};
+  tile::AttentionBackwardWork work{heads.work(staging, staging.in_float(out), staging.in_float(statistics)),
+                                   heads.input(staging, dout),
+                                   {},
+                                   {},
+                                   {},
+                                   {}};
   const Index queries = work.scores.rows(), keys = work.scores.columns();
   const Tensor dkey = heads.gradient(staging, gradients.key, keys, work.head_size);
   const Tensor dvalue = heads.gradient(staging, gradients.value, keys, work.value_size);

@@ -40,8 +40,9 @@ std::optional<Dims> broadcast(const Dims& a, const Dims& b) {
 void Check::fail(const std::string& message) const { throw ArgumentError(operation_ + (": " + message)); }
 
 void Check::type(const char* name, const Tensor& tensor, DType expected) const {
-  if (tensor.dtype == expected) return;
-  fail(name + (" must be " + describe(expected)) + ", but is " + describe(tensor.dtype));
+  if (tensor.dtype == expected || (expected == float32 && tensor.is_half())) return;
+  fail(name + (" must be " + describe(expected)) + (expected == float32 ? ", bfloat16 or float16" : "") + ", but is " +
+       describe(tensor.dtype));
 }
 
 void Check::shape(const char* name, const Tensor& tensor, const Dims& expected, DType type) const {

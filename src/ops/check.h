@@ -18,6 +18,7 @@ class Check {
 
   [[noreturn]] void fail(const std::string& message) const;
 
+  // The 16-bit floats pass for float32.
   void type(const char* name, const Tensor& tensor, DType expected = float32) const;
 
   // These also check the type.

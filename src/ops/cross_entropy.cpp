@@ -66,11 +66,14 @@ Tensor each_dloss(const Context& context, Staging& staging, const CrossEntropy& 
 void cross_entropy(const Context& context, const CrossEntropy& problem, const Tensor& loss, const Tensor& statistics) {
   const Tensor logits = checked_logits(Check("cross_entropy"), problem, statistics, "loss", loss);
   Staging staging(context);
+  const Tensor total = staging.out_in_float(loss);  // a sum could overflow float16 where its mean does not
+  Staging each(context);
   rows(context, kernels::CrossEntropy<float>{{problem.ignore_index, problem.label_smoothing}}, logits.sizes,
-       {logits, problem.target, class_weights(staging, problem, logits), each_loss(staging, problem, loss),
+       {logits, problem.target, class_weights(each, problem, logits), each_loss(each, problem, total),
         statistic(statistics, weight), statistic(statistics, top), statistic(statistics, log_sum)});
+  each.finish();
+  finish_loss(context, problem, statistics, total);
   staging.finish();
-  finish_loss(context, problem, statistics, loss);
 }
 
 void cross_entropy_backward(const Context& context, const CrossEntropy& problem, const Tensor& statistics,

@@ -21,12 +21,15 @@ void choose_row_axis(tile::Work& work, int operands) {
   }
 }
 
+constexpr Index few_rows = 16;  // of A, which a schedule may read many times and where they lie
+
 bool is_written(Role role) { return role == Role::out || role == Role::per_row_out || role == Role::column_sum; }
 
-// A view whose rows are `columns` adjacent elements.
-tile::View dense_rows(const Context& context, Staging& staging, const Tensor& tensor, Index columns, bool written) {
-  if (has_dense_rows(tensor) && tensor.rank() > 0 && tensor.sizes[-1] == columns) return view_of(tensor);
-  if (written) return view_of(staging.stand_in(tensor, tensor.sizes));
+// A view whose rows are `columns` adjacent elements. Only the roles that schedules convert keep a 16-bit type.
+tile::View dense_rows(const Context& context, Staging& staging, const Tensor& tensor, Index columns, Role role) {
+  const bool type_suits = !tensor.is_half() || role == Role::in || role == Role::out;
+  if (type_suits && has_dense_rows(tensor) && tensor.rank() > 0 && tensor.sizes[-1] == columns) return view_of(tensor);
+  if (is_written(role)) return view_of(staging.stand_in(tensor, tensor.sizes));
   const Tensor dense = staging.empty(tensor.sizes.without_last(std::min(tensor.rank(), 1)) + Dims{columns});
   copy(context, tensor, dense);
   return view_of(dense);
@@ -56,12 +59,13 @@ void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& 
       if (is_written(role)) fill(context, *operand, 0);
     } else if (role == Role::table) {
       const Tensor table = has_dense_rows(*operand) ? *operand : staging.dense_copy(*operand);
-      view.data = table.data;
+      view = {table.data, {}, view_of(table).format};
       view.strides[column_axis] = table.strides[0];
     } else if (role == Role::per_row || role == Role::per_row_out) {
-      view = view_of(operand->unsqueezed(operand->rank()));
+      view = view_of(
+          (is_written(role) ? staging.out_in_float(*operand) : staging.in_float(*operand)).unsqueezed(operand->rank()));
     } else {
-      view = dense_rows(context, staging, *operand, sizes[-1], is_written(role));
+      view = dense_rows(context, staging, *operand, sizes[-1], role);
     }
   }
   if (sizes.product() == 0) return;
@@ -84,28 +88,34 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   Staging staging(context);
   // C^T = B^T A^T, so an output that lies by columns needs no copy.
   const bool flips = operands.size() == 0 && !product.addend && !has_dense_rows(c) && has_dense_rows(c.transposed());
-  const Tensor result = flips ? c.transposed() : has_dense_rows(c) ? c : staging.stand_in(c, c.sizes);
+  const Tensor out = flips ? c.transposed() : c, a = flips ? product.b.transposed() : product.a;
+  const bool narrows = operands.size() == 0 && out.is_half();  // in an epilogue
+  const Tensor result = narrows               ? staging.empty(out.sizes)
+                        : has_dense_rows(out) ? staging.out_in_float(out)
+                                              : staging.stand_in(out, out.sizes);
 
   tile::GemmWork work;
   work.result.shape = shape_of(result.sizes);
   work.depth = product.a.sizes[-1];
-  work.a = view_of(flips ? product.b.transposed() : product.a);
+  work.a = view_of(a.sizes[-2] <= few_rows ? staging.in_float(a) : a);
   work.b = view_of(flips ? product.a.transposed() : product.b);
-  if (product.addend) work.addend = dense_rows(context, staging, *product.addend, c.sizes[-1], false);
+  if (product.addend) work.addend = dense_rows(context, staging, *product.addend, c.sizes[-1], Role::per_column);
   work.sums_b = flips;
   if (work.depth == 0) work.a = work.b = {};
   if (product.a_row_sums) {
-    work.depth_sums = static_cast<float*>(dense_rows(context, staging, *product.a_row_sums, c.sizes[-2], true).data);
+    work.depth_sums =
+        static_cast<float*>(dense_rows(context, staging, *product.a_row_sums, c.sizes[-2], Role::column_sum).data);
   }
   int count = 0;
   work.result.operands[count++] = view_of(result);
-  for (const Optional& operand : operands) {
-    const int number = count++;
-    if (!operand) continue;
-    const Tensor& tensor = operand->data == c.data ? result : *operand;
-    work.result.operands[number] = dense_rows(context, staging, tensor, c.sizes[-1], is_written(epilogue.role(number)));
+  for (const Optional& operand : operands)
+    work.result.operands[count++] = view_of(operand && operand->data == c.data ? result : operand);
+  if (narrows) {
+    work.result.operands[count] = view_of(out);
+    current_target().launch(context, kernels::Copy<float>{}, work);
+  } else {
+    epilogue(context, work);
   }
-  epilogue(context, work);
   staging.finish();
 }
 

@@ -46,7 +46,7 @@ struct Gemm {
   Optional a_row_sums = {};
 };
 
-// The epilogue's operands after the product broadcast to c.
+// The epilogue's operands after the product have c's shape.
 void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{},
           Operands operands = {});
 

@@ -15,6 +15,7 @@ tile::Shape shape_of(const Dims& sizes) {
 
 tile::View view_of(const Tensor& tensor) {
   tile::View view{tensor.data, {}};
+  if (tensor.is_half()) view.format = tensor.dtype == bfloat16 ? tile::Format::bfloat16 : tile::Format::float16;
   for (int axis = -tensor.rank(); axis < 0; ++axis) {
     view.strides[max_rank + axis] = tensor.sizes[axis] == 1 ? 0 : tensor.strides[axis];
   }
@@ -81,6 +82,18 @@ Tensor Staging::dense_copy(const Tensor& tensor) {
   const Tensor dense = empty(tensor.sizes);
   copy(context_, tensor, dense);
   return dense;
+}
+
+Tensor Staging::in_float(const Tensor& input) {
+  if (!input.is_half()) return input;
+  Tensor distinct = input;  // a broadcast axis is converted once
+  for (int axis = 0; axis < input.rank(); ++axis) {
+    if (input.strides[axis] == 0) distinct.sizes[axis] = std::min<Index>(1, input.sizes[axis]);
+  }
+  Tensor converted = dense_copy(distinct);
+  for (int axis = 0; axis < input.rank(); ++axis) converted.strides[axis] *= input.strides[axis] == 0 ? 0 : 1;
+  converted.sizes = input.sizes;
+  return converted;
 }
 
 Tensor Staging::stand_in(const Tensor& out, const Dims& sizes) {

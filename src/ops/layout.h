@@ -38,7 +38,7 @@ void for_each_index(const Tensor& tensor, Visit visit) {
   }
 }
 
-// Temporary tensors, and stand-ins for tensors whose layout does not suit.
+// Temporary float32 tensors, and stand-ins for tensors whose layout or type does not suit.
 class Staging {
  public:
   explicit Staging(const Context& context) : context_(context), temporaries_(context) {}
@@ -49,6 +49,10 @@ class Staging {
 
   // A dense tensor that `finish` will copy to `out`, or sum into it if `sizes` is larger.
   Tensor stand_in(const Tensor& out, const Dims& sizes);
+
+  // For what a schedule takes in float32 alone.
+  Tensor in_float(const Tensor& input);
+  Tensor out_in_float(const Tensor& out) { return out.is_half() ? stand_in(out, out.sizes) : out; }
 
   // The axes from `first` up to `end` as one.
   Tensor merged_input(const Tensor& input, int first, int end);

@@ -80,8 +80,10 @@ Tensor as_column(const Tensor& tensor) { return tensor.unsqueezed(tensor.rank())
 void linear_cross_entropy(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
                           const Tensor& statistics) {
   check_problem(problem, statistics, "loss", loss);
+  Staging outer(context);
+  const Tensor total = outer.out_in_float(loss);  // a sum could overflow float16 where its mean does not
   Staging staging(context);
-  const Tensor all_losses = staging.as_output_matrix(as_column(each_loss(staging, problem.loss, loss)));
+  const Tensor all_losses = staging.as_output_matrix(as_column(each_loss(staging, problem.loss, total)));
   const Tensor all_statistics = staging.as_output_matrix(statistics);
   {
     Chunks chunks(context, problem);
@@ -93,7 +95,8 @@ void linear_cross_entropy(const Context& context, const LinearCrossEntropy& prob
     chunks.live().finish();
   }
   staging.finish();
-  finish_loss(context, problem.loss, statistics, loss);
+  finish_loss(context, problem.loss, statistics, total);
+  outer.finish();
 }
 
 void linear_cross_entropy_backward(const Context& context, const LinearCrossEntropy& problem, const Tensor& statistics,
@@ -108,8 +111,10 @@ void linear_cross_entropy_backward(const Context& context, const LinearCrossEntr
   copy(context, each_dloss(context, staging, problem.loss, statistics, dloss), all_dlosses);
   const Tensor dloss_column = staging.as_matrix(as_column(all_dlosses)), all_statistics = staging.as_matrix(statistics);
   const Optional all_dx = staging.as_output_matrix(gradients.input);
-  const Optional chunk_dbias = gradients.bias ? staging.filled(gradients.bias->sizes, 0) : Optional();
-  if (gradients.bias) fill(context, *gradients.bias, 0);
+  const Optional dweight = gradients.weight ? staging.out_in_float(*gradients.weight) : Optional();
+  const Optional dbias = gradients.bias ? staging.out_in_float(*gradients.bias) : Optional();
+  const Optional chunk_dbias = dbias ? staging.filled(dbias->sizes, 0) : Optional();
+  if (dbias) fill(context, *dbias, 0);
   {
     Chunks chunks(context, problem);
     LiveRows& live = chunks.live();
@@ -120,13 +125,12 @@ void linear_cross_entropy_backward(const Context& context, const LinearCrossEntr
       const Tensor& dlogits = chunk.input;
       cross_entropy_backward(context, chunk, part(kept), part(dlosses), dlogits);
       if (dx) gemm(context, {dlogits, problem.weight, part(*dx)});
-      if (gradients.weight) {
-        gemm(context,
-             {dlogits.transposed(), x, *gradients.weight, first > 0 ? gradients.weight : Optional(), chunk_dbias});
+      if (dweight) {
+        gemm(context, {dlogits.transposed(), x, *dweight, first > 0 ? dweight : Optional(), chunk_dbias});
       } else if (chunk_dbias) {
         sum(context, dlogits, *chunk_dbias);
       }
-      if (chunk_dbias) add(context, *gradients.bias, *chunk_dbias, 1, *gradients.bias);
+      if (chunk_dbias) add(context, *dbias, *chunk_dbias, 1, *dbias);
     });
     live.finish();
   }

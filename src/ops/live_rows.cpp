@@ -32,7 +32,8 @@ bool LiveRows::dead_rows_are_finite(const Tensor& matrix) {
 
 Tensor LiveRows::input(const Tensor& matrix) {
   if (!skips()) return matrix;
-  const Tensor live = empty(matrix.sizes[1]);
+  Tensor live = empty(matrix.sizes[1]);
+  live.dtype = matrix.dtype;
   gather(context_, matrix, live_, live);
   return live;
 }

@@ -50,7 +50,7 @@ void sum(const Context& context, const Tensor& input, const Tensor& out) {
 
   tile::Work work{shape_of(input.sizes), {view_of(input), view_of(out)}};
   simplify(work, 2, 0, max_rank);
-  Tensor terms{input.data, float32, {}, {}}, totals{out.data, float32, {}, {}};
+  Tensor terms{input.data, input.dtype, {}, {}}, totals{out.data, out.dtype, {}, {}};
   int summed_axes = 0, innermost = 0;
   for (int axis = 0; axis < max_rank; ++axis) {
     const Index size = work.shape.sizes[axis], out_stride = work.operands[1].strides[axis];
@@ -59,8 +59,8 @@ void sum(const Context& context, const Tensor& input, const Tensor& out) {
       innermost = terms.rank();
       ++summed_axes;
     }
-    terms = {input.data, float32, terms.sizes + Dims{size}, terms.strides + Dims{work.operands[0].strides[axis]}};
-    totals = {out.data, float32, totals.sizes + Dims{out_stride == 0 ? 1 : size}, totals.strides + Dims{out_stride}};
+    terms = {input.data, input.dtype, terms.sizes + Dims{size}, terms.strides + Dims{work.operands[0].strides[axis]}};
+    totals = {out.data, out.dtype, totals.sizes + Dims{out_stride == 0 ? 1 : size}, totals.strides + Dims{out_stride}};
   }
   if (summed_axes == 0) return copy(context, terms, totals);
 

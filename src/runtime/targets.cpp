@@ -24,6 +24,7 @@ std::vector<std::string> targets_of_this_processor() {
   names.emplace_back("neon");
 #endif
   names.emplace_back("generic");
+  names.emplace_back("wide");  // built only with the tests
   return names;
 }
 
@@ -71,6 +72,8 @@ std::vector<std::string> available_targets() {
 }
 
 std::string target_name() { return loaded().name; }
+
+double run_at_peak(const Context& context) { return current_target().run_at_peak(context); }
 
 const Target& current_target() { return *loaded().target; }
 

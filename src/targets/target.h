@@ -20,7 +20,8 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention> {
  public:
   template <class Schedules>
   explicit constexpr KernelTable(Schedules /*schedules*/)
-      : launches_(Schedules::template map<Maps>..., Schedules::template rows<Rows>...,
+      : run_at_peak(Schedules::run_at_peak),
+        launches_(Schedules::template map<Maps>..., Schedules::template rows<Rows>...,
                   Schedules::template gemm<Epilogues>..., Schedules::template attention<Attention>,
                   Schedules::template attention_backward<Attention>) {}
 
@@ -28,6 +29,8 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention> {
   void launch(const Context& context, const Body& body, const Work& work) const {
     std::get<Launch<Body, Work>>(launches_)(context, body, work);
   }
+
+  double (*run_at_peak)(const Context&);
 
  private:
   std::tuple<Launch<Maps, tile::Work>..., Launch<Rows, tile::Work>..., Launch<Epilogues, tile::GemmWork>...,

@@ -30,6 +30,6 @@ using RowsBodies = Joined<List<SumRows<T>, SumColumns<T>, Softmax<T>, SoftmaxBac
                           CentredOrNot<T, Norm, AddNorm, NormBackward>>;
 
 template <class T>
-using Epilogues = Joined<List<NoEpilogue>, WithEachActivation<T, Activate, ActivateBackward, GateBackward>>;
+using Epilogues = Joined<List<NoEpilogue, Copy<T>>, WithEachActivation<T, Activate, ActivateBackward, GateBackward>>;
 
 }  // namespace imbrex::kernels

@@ -21,10 +21,21 @@ class Workspace {
   virtual void give_back() noexcept = 0;
 };
 
+// As PyTorch's fp32 matmul precision. `high` allows products that are about as accurate as TF32's.
+enum class Precision : std::uint8_t { highest, high };
+
+// Of the large products at Precision::high, in multiply-adds.
+struct PrecisionCounts {
+  Index narrow = 0;   // done in narrower numbers
+  Index guarded = 0;  // done in float32 after all, to keep the error within its bound
+};
+
 struct Context {
   Workspace* workspace = nullptr;
   Threads threads;
   void* stream = nullptr;  // for targets that have streams
+  Precision precision = Precision::highest;
+  PrecisionCounts* counts = nullptr;  // is added to, if there is one
 };
 
 // Workspace that lasts to the end of a scope.

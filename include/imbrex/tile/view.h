@@ -43,9 +43,34 @@ struct Matrix {
   IMBREX_KERNEL operator Matrix<const T>() const { return {data, row_stride, column_stride}; }
 };
 
+// How a floating-point operand is stored. Arithmetic is always in float, and schedules convert as they stage.
+enum class Format : std::uint8_t { float32, bfloat16, float16 };
+
+// A matrix whose format is known only at run time.
+struct AnyMatrix {
+  void* data = nullptr;
+  Index row_stride = 0, column_stride = 0;
+  Format format = Format::float32;
+
+  IMBREX_KERNEL bool is_float() const { return format == Format::float32; }
+  IMBREX_KERNEL Index element_bytes() const { return is_float() ? 4 : 2; }
+  IMBREX_KERNEL AnyMatrix transposed() const { return {data, column_stride, row_stride, format}; }
+
+  IMBREX_KERNEL AnyMatrix from(Index row, Index column) const {
+    const Index offset = (row * row_stride + column * column_stride) * element_bytes();
+    return {static_cast<char*>(data) + offset, row_stride, column_stride, format};
+  }
+
+  template <class T>
+  IMBREX_KERNEL Matrix<T> as() const {
+    return {static_cast<T*>(data), row_stride, column_stride};
+  }
+};
+
 struct View {
   void* data = nullptr;
   Index strides[max_rank] = {};  // in elements
+  Format format = Format::float32;
 
   IMBREX_KERNEL Index row_stride() const { return strides[row_axis]; }
   IMBREX_KERNEL Index column_stride() const { return strides[column_axis]; }
@@ -69,6 +94,11 @@ struct View {
   IMBREX_KERNEL Matrix<T> matrix(const Shape& shape, Index entry) const {
     if (data == nullptr) return {};
     return {static_cast<T*>(data) + offset(shape, entry), row_stride(), column_stride()};
+  }
+
+  IMBREX_KERNEL AnyMatrix any_matrix(const Shape& shape, Index entry) const {
+    if (data == nullptr) return {};
+    return {AnyMatrix{data, 0, 1, format}.from(0, offset(shape, entry)).data, row_stride(), column_stride(), format};
   }
 };
 

@@ -7,7 +7,8 @@ namespace imbrex::tile {
 
 constexpr int max_operands = 12;
 
-// For `map`: any strides. For `rows`: a row's elements are adjacent, and a ColumnSum either has a row
+// For `map`: any strides and formats. For `rows`: only In, Out and Table may have another format than float32,
+// a row's elements are adjacent, and a ColumnSum either has a row
 // for each matrix of the batch or one for all of them. A Table lies outside the shape: its
 // only stride, the last, is the distance between its rows.
 struct Work {
@@ -17,10 +18,10 @@ struct Work {
 
 // C = A B + addend, followed by an epilogue: a `map` body whose first operand is the product.
 struct GemmWork {
-  Work result;  // the epilogue's shape and operands; the first is C, whose columns are adjacent
+  Work result;  // the epilogue's shape and operands; the first is C, whose columns are adjacent floats
   Index depth = 0;
   View a, b;
-  View addend;  // a bias, or C itself, with adjacent columns; or absent
+  View addend;  // a bias, or C itself, in the same layout; or absent
 
   // The sums along the depth of A's rows or of B's columns, taken while they are packed: a bias gradient.
   // Not for batches.
@@ -30,6 +31,7 @@ struct GemmWork {
 
 enum class MaskKind : std::uint8_t { none, additive, boolean };
 
+// All in float32, but for a boolean mask.
 struct AttentionWork {
   Shape scores;  // a batch of heads, each queries by keys
   Index head_size = 0, value_size = 0;

@@ -1,21 +1,17 @@
 """`imbrex train`."""
 
 import argparse
-import json
 import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
 
 import torch
 from torch import distributed
 
-from imbrex._command import data
-from imbrex._command.errors import UsageError
-from imbrex._runtime import target
+from imbrex._command import data, files
+from imbrex._runtime import matmul_precision, target
 
 DEFAULT_IMAGES = 40_000
 
@@ -33,26 +29,9 @@ def _ranks() -> Iterator[int]:
         distributed.destroy_process_group()
 
 
-def _check_writable(path: Path) -> None:
-    """Before the training, whose results would otherwise be lost."""
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder, but --json takes a file")
-    if not path.parent.is_dir():
-        raise UsageError(f"{path} cannot be written: there is no folder {path.parent}")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise UsageError(f"{path} cannot be written: permission denied")
-
-
-def _write_json(path: Path, report: dict[str, Any]) -> None:
-    try:
-        path.write_text(json.dumps(report, indent=2) + "\n")
-    except OSError as error:
-        raise UsageError(f"{path} cannot be written: {error.strerror}") from error
-
-
 def run(args: argparse.Namespace) -> int:
     if args.json and os.environ.get("RANK", "0") == "0":
-        _check_writable(args.json)
+        files.check_writable(args.json)
     dataset = data.from_folder(args.data) if args.data else data.digits()
     epochs = args.epochs or min(100, math.ceil(DEFAULT_IMAGES / len(dataset.train.labels)))
 
@@ -65,7 +44,10 @@ def run(args: argparse.Namespace) -> int:
             count = len(dataset.train.labels)
             print(f"{dataset.name}: {count:,} training images, {dataset.classes} classes, epochs: {epochs}")
             print(f"target {target()}, threads: {torch.get_num_threads()}, ranks: {ranks}", flush=True)
-        results = {trainer.name: trainer.run(epochs) for trainer in trainers}
+        results = {}
+        for trainer in trainers:
+            with matmul_precision(args.precision if trainer.name == "imbrex" else "highest"):
+                results[trainer.name] = trainer.run(epochs)
     if rank > 0:
         return 0
 
@@ -74,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"{name:8}{result.test_accuracy:14.1%}{result.images_per_second:10,.0f}{result.seconds:9.1f}")
     report = asdict(results["imbrex"]) | {
         "epochs": epochs,
+        "precision": args.precision,
         "target": target(),
         "threads": torch.get_num_threads(),
         "ranks": ranks,
@@ -83,5 +66,5 @@ def run(args: argparse.Namespace) -> int:
         print(f"\nimbrex ran at {speedup:.2f} times the speed of stock PyTorch.")
         report |= {"stock": asdict(results["stock"]), "speedup": speedup}
     if args.json:
-        _write_json(args.json, report)
+        files.write_json(args.json, report)
     return 0

@@ -76,3 +76,6 @@ def add_norm(
 ) -> Any:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return norm.add_norm(x, x.shape[-1:], weight, bias, eps, centred, residual, p, draw_seed() if p > 0 else None)
+
+
+PRODUCTS = {linear_activate, activated_linear, mlp, projections}

@@ -10,6 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from imbrex._eligibility import FLOATS
+
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "bmm": "matmul"}
 _HOMES = operator, torch, F, torch._C._nn
 
@@ -56,7 +58,7 @@ def is_number(node: Any) -> bool:
 
 def has_kernels(value: Tensor) -> bool:
     plain = type(value) is FakeTensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-    return plain and value.is_cpu and value.layout == torch.strided and value.dtype in (torch.float32, torch.bool)
+    return plain and value.is_cpu and value.layout == torch.strided and value.dtype in (*FLOATS, torch.bool)
 
 
 def shape(node: Any) -> tuple[Any, ...]:

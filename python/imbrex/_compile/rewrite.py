@@ -9,8 +9,10 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from imbrex._compile import fused
 from imbrex._compile.nodes import example, has_kernels, is_tensor, name_of
 from imbrex._eligibility import MAX_DIMENSIONS
+from imbrex._matrix_units import MATRIX_UNITS
 from imbrex._routes import is_forced
 
 _SMALL = 1 << 12  # elements, below which stock's calls are faster than a fused one
@@ -71,7 +73,11 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
     values = [example(node) for node in replaced | inputs if is_tensor(node)]
     if not all(has_kernels(value) and value.dim() <= MAX_DIMENSIONS for value in values):
         return None
-    if not is_forced() and all(statically_known_true(value.numel() < _SMALL) for value in values):
+    if len({value.dtype for value in values} - {torch.bool}) > 1:  # autocast or promotion is at work
+        return None
+    is_small = all(statically_known_true(value.numel() < _SMALL) for value in values)
+    has_faster_unit = rewrite.function in fused.PRODUCTS and any(value.dtype in MATRIX_UNITS for value in values)
+    if (is_small or has_faster_unit) and not is_forced():
         return None
 
     anchor = max([min(rewrite.outputs), *inputs])

@@ -60,9 +60,16 @@ def scalar(value: float) -> Tensor:
     return torch.full((), value, dtype=torch.float32, device="cpu")
 
 
+def _result_type(input: Tensor, other: Tensor) -> torch.dtype:
+    """A tensor with no dimensions does not widen one that has some."""
+    if input.dtype == other.dtype or (input.dim() > 0) != (other.dim() > 0):
+        return other.dtype if input.dim() == 0 else input.dtype
+    return torch.promote_types(input.dtype, other.dtype)
+
+
 def _empty_result(run: Run, input: Tensor, other: Tensor) -> Tensor:
     shape = broadcast(input.shape, other.shape)
-    return run.empty(shape, strides_like(shape, input, other))
+    return run.empty(shape, strides_like(shape, input, other), _result_type(input, other))
 
 
 @operator("mul(Tensor input, Tensor other) -> Tensor", "mul", stock=torch.mul)

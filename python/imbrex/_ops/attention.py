@@ -51,7 +51,7 @@ def attention(run: Run, *args: Any) -> tuple[Tensor, Tensor]:
     heads, queries = problem.heads(), problem.query.shape[-2:-1]
     shape = (*heads, *queries, *problem.value.shape[-1:])
     strides = strides_like(shape, problem.query, dense_rows=True) if len(shape) == problem.query.dim() else None
-    outputs = run.empty(shape, strides), run.empty((*heads, 2, *queries))
+    outputs = run.empty(shape, strides), run.empty((*heads, 2, *queries), dtype=torch.float32)
     run(lambda: native.attention(problem.for_native(), *outputs))
     return outputs
 
@@ -78,7 +78,7 @@ def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: 
             scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
         blind = scores.isneginf().all(-1, keepdim=True)
         weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
-        return (weights * _dropout_factors(problem) if problem.dropout else weights) @ value
+        return (weights * _dropout_factors(problem) if problem.dropout else weights).to(value.dtype) @ value
 
     return stock_gradients(forward, [*problem[:3], problem.mask if mask_wanted else None], dout)
 
@@ -94,7 +94,9 @@ def attention_backward(
     run: Run, dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *args: Any
 ) -> tuple[Tensor | None, ...]:
     problem = _Problem(*args)
-    dmask = run.empty(problem.mask.shape) if mask_wanted and problem.mask is not None else None
+    dmask = (
+        run.empty(problem.mask.shape, dtype=problem.mask.dtype) if mask_wanted and problem.mask is not None else None
+    )
     gradients = (*(run.empty_like(tensor, dense_rows=True) for tensor in problem[:3]), dmask)
     run(
         lambda: native.attention_backward(

@@ -15,7 +15,8 @@ def draw_seed() -> Tensor:
 
 
 def _stock(input: Tensor, p: float, seed: Tensor) -> Tensor:
-    return input * dropout.constant(torch.ones(input.shape, dtype=torch.float32, device="cpu"), p, seed)  # type: ignore[no-any-return]
+    factors: Tensor = dropout.constant(torch.ones(input.shape, dtype=torch.float32, device="cpu"), p, seed)
+    return (input * factors).to(input.dtype)
 
 
 @operator("dropout(Tensor input, float p, Tensor seed) -> Tensor", "dropout", stock=_stock)

@@ -11,7 +11,7 @@ from imbrex._runtime import native
 @operator("embedding(Tensor input, Tensor weight, int padding_index) -> Tensor", "embedding")
 def embedding(run: Run, input: Tensor, weight: Tensor, padding_index: int) -> Tensor:
     """`padding_index` is -1 if there is none."""
-    out = run.empty((*input.shape, *weight.shape[-1:]))
+    out = run.empty((*input.shape, *weight.shape[-1:]), dtype=weight.dtype)
     run(native.embedding, input, weight, out)
     return out
 

@@ -43,6 +43,13 @@ def linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tens
     return out
 
 
+@operator("patch_linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", "linear", flops=product_flops)
+def patch_linear(run: Run, *args: Any) -> Any:
+    """Always in full precision. Filters cancel most of a smooth patch, which magnifies the rounding of its pixels."""
+    run(native.allow_high_precision, False)
+    return linear.function(run, *args)
+
+
 def as_matrix(tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
@@ -108,5 +115,6 @@ def _save_linear(ctx: Any, out: Tensor, input: Tensor, weight: Tensor, bias: Ten
 
 
 @linear.gradient(_save_linear)
+@patch_linear.gradient(_save_linear)
 def _(ctx: Any, dout: Tensor) -> Any:
     return linear_backward(dout, *ctx.saved_tensors, ctx.needs_input_grad[2], ctx.by_columns, None)

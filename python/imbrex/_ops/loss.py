@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -9,17 +10,21 @@ from imbrex._operator import Run, operator, stock_gradients
 from imbrex._ops.linear import Gradients, as_matrix, empty_gradients
 from imbrex._runtime import native
 
-_PROBLEM = "Tensor input, Tensor target, Tensor? weight, int ignore_index, float label_smoothing, str reduction"
+_PROBLEM = (
+    "Tensor input, Tensor target, Tensor? weight, int ignore_index, float label_smoothing, str reduction,"
+    " ScalarType dtype"  # of the loss
+)
 
 
 def _for_native(problem: tuple[Any, ...]) -> Any:
-    return native.CrossEntropy(*problem[:-1], native.Reduction[problem[-1]])
+    return native.CrossEntropy(*problem[:5], native.Reduction[problem[5]])
 
 
 def _empty_outputs(run: Run, problem: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     """The loss, and each row's statistics."""
-    target, reduction = problem[1], problem[-1]
-    return run.empty(target.shape if reduction == "none" else ()), run.empty((*target.shape, 3))
+    target, (reduction, dtype) = problem[1], problem[-2:]
+    loss = run.empty(target.shape if reduction == "none" else (), dtype=dtype)
+    return loss, run.empty((*target.shape, 3), dtype=torch.float32)
 
 
 @operator(f"cross_entropy({_PROBLEM}) -> (Tensor, Tensor)", "cross_entropy")
@@ -30,10 +35,16 @@ def cross_entropy(run: Run, *problem: Any) -> tuple[Tensor, Tensor]:
 
 
 def stock_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, label_smoothing: float, reduction: str
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    label_smoothing: float,
+    reduction: str,
+    dtype: torch.dtype,
 ) -> Tensor:
     return F.cross_entropy(
-        input, target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
+        input.to(dtype), target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
     )
 
 
@@ -59,7 +70,7 @@ def _save(ctx: Any, outputs: tuple[Tensor, Tensor], *problem: Any) -> None:
 
 @cross_entropy.gradient(_save)
 def _(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-    return cross_entropy_backward(dloss, *ctx.saved_tensors, *ctx.options), *[None] * 5
+    return cross_entropy_backward(dloss, *ctx.saved_tensors, *ctx.options), *[None] * 6
 
 
 _LINEAR_PROBLEM = f"Tensor layer_weight, Tensor? layer_bias, {_PROBLEM}"
@@ -101,6 +112,7 @@ def linear_cross_entropy_backward(
     run: Run, dloss: Tensor, statistics: Tensor, wanted: list[bool], *problem: Any
 ) -> Gradients:
     """The gradients of the input, the layer's weight and its bias."""
+    run.dtype = problem[2].dtype
     gradients = empty_gradients(run, problem[2].shape, problem[0].shape[0], wanted, False)
     kernel = native.linear_cross_entropy_backward
     run(lambda: _launch_linear(kernel, problem, statistics, dloss, native.LinearGradients(*gradients)))
@@ -117,4 +129,4 @@ def _(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
     (statistics, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
     wanted = [needs[2], needs[0], needs[1]]
     dinput, dweight, dbias = linear_cross_entropy_backward(dloss, statistics, wanted, *tensors, *ctx.options)
-    return dweight, dbias, dinput, *[None] * 5
+    return dweight, dbias, dinput, *[None] * 6

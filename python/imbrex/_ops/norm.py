@@ -18,7 +18,7 @@ def _names(*args: Any) -> list[str]:
 
 def _statistics(run: Run, input: Tensor, shape: list[int]) -> tuple[Tensor, Tensor]:
     rows = input.shape[: -len(shape)]
-    return run.empty(rows), run.empty(rows)
+    return run.empty(rows, dtype=torch.float32), run.empty(rows, dtype=torch.float32)
 
 
 @operator(f"norm({_NORM}) -> (Tensor, Tensor, Tensor)", _names)
@@ -67,8 +67,8 @@ def norm_backward(run: Run, *args: Any) -> tuple[Tensor | None, ...]:
     """The gradients of the input, of the input before dropout, of the weight and of the bias."""
     dout, dskip, input, weight, eps, centred, mean, rstd, p, seed, wanted = args
     shape = input.shape[mean.dim() :]
-    shapes = input.shape, input.shape, shape, shape
-    gradients = tuple(run.empty(shape) if want else None for shape, want in zip(shapes, wanted, strict=True))
+    kinds = [(input.shape, input.dtype)] * 2 + [(shape, torch.float32 if weight is None else weight.dtype)] * 2
+    gradients = tuple(run.empty(s, dtype=t) if want else None for (s, t), want in zip(kinds, wanted, strict=True))
 
     def launch() -> None:
         problem = native.Norm(input, shape, weight, None, eps, centred, mean, rstd)

@@ -2,15 +2,16 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from imbrex._operator import Run, operator
 from imbrex._runtime import native
 
 
-@operator("softmax(Tensor input, int dim) -> Tensor", "softmax")
-def softmax(run: Run, input: Tensor, dim: int) -> Tensor:
-    out = run.empty(input.shape)
+@operator("softmax(Tensor input, int dim, ScalarType dtype) -> Tensor", "softmax")
+def softmax(run: Run, input: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    out = run.empty(input.shape, dtype=dtype)
     run(native.softmax, input, dim, out)
     return out
 
@@ -26,11 +27,11 @@ def softmax_backward(run: Run, dout: Tensor, out: Tensor, dim: int) -> Tensor:
     return dinput
 
 
-def _save_softmax(ctx: Any, out: Tensor, input: Tensor, dim: int) -> None:
+def _save_softmax(ctx: Any, out: Tensor, input: Tensor, dim: int, dtype: torch.dtype) -> None:
     ctx.dim = dim
     ctx.save_for_backward(out)
 
 
 @softmax.gradient(_save_softmax)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
-    return softmax_backward(dout, *ctx.saved_tensors, ctx.dim), None
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
+    return softmax_backward(dout, *ctx.saved_tensors, ctx.dim), None, None

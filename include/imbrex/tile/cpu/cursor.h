@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "imbrex/tile/cpu/formats.h"
 #include "imbrex/tile/cpu/twin.h"
 #include "imbrex/tile/element.h"
 #include "imbrex/tile/view.h"
@@ -28,7 +29,7 @@ struct Output {
 // Streaming pays when an output would have left the last-level cache before anything reads it.
 inline bool should_stream(const Shape& shape, const View& view) {
   constexpr Index smallest = (16 << 20) / sizeof(float);
-  if (shape.elements() < smallest || view.column_stride() != 1) return false;
+  if (shape.elements() < smallest || view.column_stride() != 1 || view.format != Format::float32) return false;
   for (int axis = 0; axis < column_axis; ++axis) {
     if (view.strides[axis] % line_floats != 0) return false;
   }
@@ -58,7 +59,10 @@ struct Cursor {
     return Bits::lane_numbers() * counter.step + (counter.first + static_cast<std::uint32_t>(column) * counter.step);
   }
 
-  void store(float* row, Floats x) const { Whole ? cpu::store(row + column, x) : store_first(row + column, x, count); }
+  template <class T>
+  void store(T* row, Floats x) const {
+    Whole ? cpu::store(row + column, x) : store_first(row + column, x, count);
+  }
 
   void store(Output<float> row, Floats x) const {
     if (Whole && row.streams) {

@@ -7,6 +7,7 @@
 
 #include <thread>
 
+#include "imbrex/tile/cpu/gemm_pairs.h"
 #include "imbrex/tile/cpu/gemm_plan.h"
 #include "imbrex/tile/cpu/gemm_skinny.h"
 #include "imbrex/tile/cpu/pack.h"
@@ -15,8 +16,7 @@ namespace imbrex::tile::cpu {
 
 class GemmSchedule {
  public:
-  // `epilogue` may be null.
-  GemmSchedule(const Context& context, const TileFunction* epilogue, const GemmWork& work)
+  GemmSchedule(const Context& context, const Epilogue& epilogue, const GemmWork& work)
       : context_(context),
         epilogue_(epilogue),
         work_(work),
@@ -30,10 +30,12 @@ class GemmSchedule {
   void run() {
     Temporaries temporaries(context_);
     const Index b_floats = PanelsOfB{nullptr, plan_.block_depth}.floats(plan_.most_columns(shape_));
+    const Index a_floats = round_up(PanelsOfA{nullptr, plan_.block_depth}.floats(step_rows_), line_floats);
     const WorkerScratch scratch(temporaries, plan_.workers,
-                                b_floats + PanelsOfA{nullptr, plan_.block_depth}.floats(step_rows_));
+                                b_floats + a_floats + round_up(step_rows_, line_floats) * plan_.block_depth);
     auto* workers = temporaries.take<Worker>(plan_.workers);
-    for (int i = 0; i < plan_.workers; ++i) new (workers + i) Worker{scratch[i], scratch[i] + b_floats};
+    for (int i = 0; i < plan_.workers; ++i)
+      new (workers + i) Worker{scratch[i], scratch[i] + b_floats, scratch[i] + b_floats + a_floats};
     if (job_blocks_ > 1) {
       blocks_done_ = temporaries.take<std::atomic<Index>>(jobs_ * row_steps_);
       for (Index i = 0; i < jobs_ * row_steps_; ++i) new (blocks_done_ + i) std::atomic<Index>(0);
@@ -56,14 +58,15 @@ class GemmSchedule {
   // One job's operands for one block of the depth.
   struct Block {
     Index entry, first_row, rows, first_column, columns, depth;
-    Matrix<const float> a, b, addend;
+    AnyMatrix a, b;
+    Matrix<const float> addend;
     Matrix<float> c;
     float* sums;
     bool continues, finishes;
   };
 
   struct alignas(64) Worker {
-    float *packed_b, *packed_a;
+    float *packed_b, *packed_a, *converted_a;
     Index number = -1;  // of the block whose B is packed
     Block block{}, next{};
   };
@@ -82,8 +85,8 @@ class GemmSchedule {
 
     Block block{entry, row, rows, column,  columns,        std::min(plan_.block_depth, work_.depth - k),        {},
                 {},    {},  {},   nullptr, within_job > 0, !plan_.splits_depth && within_job + 1 == job_blocks_};
-    block.a = work_.a.matrix<const float>(shape_, entry).from(row, k);
-    block.b = work_.b.matrix<const float>(shape_, entry).from(k, column);
+    block.a = work_.a.any_matrix(shape_, entry).from(row, k);
+    block.b = work_.b.any_matrix(shape_, entry).from(k, column);
     block.c =
         (plan_.splits_depth ? partial(part) : work_.result.operands[0].matrix<float>(shape_, entry)).from(row, column);
     if (block.continues) {
@@ -130,15 +133,12 @@ class GemmSchedule {
     const bool same_block = first_row + step_rows_ < worker.block.rows;
     const Block& block = same_block ? worker.block : worker.next;
     const Index row = same_block ? first_row + step_rows_ : 0, rows = std::min(step_rows_, block.rows - row);
-    lookahead.add(block.c.from(row, 0), rows, block.columns);
+    lookahead.add(any(block.c.from(row, 0)), rows, block.columns);
     lookahead.add(block.a.from(row, 0), rows, block.depth);
-    const Index operands = epilogue_ != nullptr && worker.block.finishes ? epilogue_->operands : 0;
-    for (int i = 1; i < operands; ++i) {  // for this step, and first
-      const Block& now = worker.block;
-      const auto operand =
-          work_.result.operands[i].matrix<const float>(shape_, now.entry).from(now.first_row, now.first_column);
-      if (operand.data != now.c.data)
-        lookahead.add(operand.from(first_row, 0), std::min(step_rows_, now.rows - first_row), now.columns);
+    if (const Block& now = worker.block; now.finishes) {  // for this step, and first
+      epilogue_.look_ahead(lookahead, now.entry,
+                           {now.first_row + first_row, std::min(step_rows_, now.rows - first_row)},
+                           {now.first_column, now.columns});
     }
     return lookahead;
   }
@@ -149,26 +149,26 @@ class GemmSchedule {
     if (rows <= 0) return;
     const PanelsOfA packed_a{worker.packed_a, block.depth};
     const PanelsOfB packed_b{worker.packed_b, block.depth};
+    const Matrix<const float> a = as_floats(block.a.from(first_row, 0), rows, block.depth, worker.converted_a);
     const bool sums_a = block.sums != nullptr && !work_.sums_b;
-    const bool packs_a = sums_a || (block.a.column_stride != 1 && block.columns > panel_columns);  // or it is read once
-    if (packs_a) pack(block.a.from(first_row, 0), rows, packed_a);
+    const bool packs_a = sums_a || (a.column_stride != 1 && block.columns > panel_columns);  // or it is read once
+    if (packs_a) pack(a, rows, packed_a);
     if (sums_a) packed_a.sum(rows, block.sums + first_row, block.continues);
     if (block.sums != nullptr && work_.sums_b && first_row == 0)
       packed_b.sum(block.columns, block.sums, block.continues);
 
-    const auto across = packs_a                      ? multiply_across<Known<1, micro_rows, panel_columns>>
-                        : block.a.column_stride == 1 ? multiply_across<Known<0, 1, panel_columns>>
-                                                     : multiply_across<NothingKnown>;
+    const auto across = packs_a                ? multiply_across<Known<1, micro_rows, panel_columns>>
+                        : a.column_stride == 1 ? multiply_across<Known<0, 1, panel_columns>>
+                                               : multiply_across<NothingKnown>;
     Lookahead lookahead = lookahead_from(worker, first_row);
     for (Index row = first_row; row < first_row + rows; row += micro_rows) {
       const Index tile_rows = std::min<Index>(micro_rows, block.rows - row);
-      const auto a =
-          packs_a ? Matrix<const float>{packed_a.panel(row - first_row), 1, micro_rows} : block.a.from(row, 0);
-      across({a, {packed_b.data, panel_columns, 1}, block.c.from(row, 0), block.depth, block.addend.from(row, 0)},
+      const auto panel =
+          packs_a ? Matrix<const float>{packed_a.panel(row - first_row), 1, micro_rows} : a.from(row - first_row, 0);
+      across({panel, {packed_b.data, panel_columns, 1}, block.c.from(row, 0), block.depth, block.addend.from(row, 0)},
              tile_rows, block.columns, packed_b.stride(), lookahead);
       if (block.finishes)
-        finish(epilogue_, work_.result, block.entry, {block.first_row + row, tile_rows},
-               {block.first_column, block.columns});
+        epilogue_(block.entry, {block.first_row + row, tile_rows}, {block.first_column, block.columns});
     }
   }
 
@@ -185,13 +185,13 @@ class GemmSchedule {
     const int workers = workers_for(context_, shape_.rows(), plan_.depth_blocks * shape_.elements());
     for_each_task(context_, shape_.rows(), workers, [&](Index row, int /*worker*/) {
       add(c.at(row, 0), partial(0).at(row, 0), shape_.elements(), shape_.columns());
-      finish(epilogue_, work_.result, 0, {row, 1}, {0, shape_.columns()});
+      epilogue_(0, {row, 1}, {0, shape_.columns()});
     });
     if (work_.depth_sums != nullptr) add(work_.depth_sums, partial_sums_, sum_count(), sum_count());
   }
 
   const Context& context_;
-  const TileFunction* epilogue_;
+  const Epilogue& epilogue_;
   const GemmWork& work_;
   const Shape& shape_;
   GemmPlan plan_;
@@ -200,18 +200,21 @@ class GemmSchedule {
   float *partials_ = nullptr, *partial_sums_ = nullptr;
 };
 
-inline void run_gemm(const Context& context, const TileFunction* epilogue, const GemmWork& work) {
-  is_skinny(work) ? skinny_gemm(context, epilogue, work) : GemmSchedule(context, epilogue, work).run();
+inline void run_gemm(const Context& context, const TileFunction* function, const GemmWork& work) {
+  const Epilogue epilogue(function, work.result);
+  if (is_skinny(work)) return skinny_gemm(context, epilogue, work);
+  if (!multiply_in_pairs(context, epilogue, work)) GemmSchedule(context, epilogue, work).run();
 }
 
-// The epilogue's operands have adjacent columns, and it may write the product's memory.
-template <class Epilogue>
-void gemm(const Context& context, const Epilogue& body, const GemmWork& work) {
-  if constexpr (Epilogue::Operands::size == 0) {
+// The epilogue may write the product's memory.
+template <class Body>
+void gemm(const Context& context, const Body& body, const GemmWork& work) {
+  static_assert(Body::Operands::size <= Epilogue::most_staged);
+  if constexpr (Body::Operands::size == 0) {
     run_gemm(context, nullptr, work);
   } else {
-    const TileFunction epilogue = tile_function(body, typename Epilogue::Operands{});
-    run_gemm(context, &epilogue, work);
+    const TileFunction function = tile_function(body, typename Body::Operands{});
+    run_gemm(context, &function, work);
   }
 }
 

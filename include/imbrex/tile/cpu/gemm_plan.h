@@ -4,6 +4,8 @@
 // for each block of the depth. It follows from the depth alone, so the rest may follow the thread count.
 #pragma once
 
+#include <unistd.h>
+
 #include <limits>
 
 #include "imbrex/tile/cpu/micro_kernel.h"
@@ -11,6 +13,19 @@
 #include "imbrex/tile/work.h"
 
 namespace imbrex::tile::cpu {
+
+// Of packed B: just over half of L2, whose rest holds the passing rows of A and C.
+inline Index packed_block_bytes() {
+  static const Index bytes = [] {
+    Index l2 = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    l2 = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    // A larger one is shared between cores.
+    return (l2 >= (256 << 10) && l2 <= (2 << 20) ? l2 : isa::usual_l2_bytes) / 16 * 9;
+  }();
+  return bytes;
+}
 
 struct GemmPlan {
   Index block_depth = 1, depth_blocks = 1;
@@ -51,7 +66,7 @@ inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
   GemmPlan plan;
   plan.block_depth = round_up(ceil_div(depth, ceil_div(depth, isa::gemm_depth)), line_floats);
   plan.depth_blocks = ceil_div(depth, plan.block_depth);
-  const Index widest = isa::gemm_block_bytes / (plan.block_depth * panel_columns * Index{sizeof(float)});
+  const Index widest = packed_block_bytes() / (plan.block_depth * panel_columns * Index{sizeof(float)});
   const Index fewest_column_parts = plan.column_parts = ceil_div(column_panels, widest);
   const Index multiply_adds = shape.batch() * row_panels * micro_rows * round_up(shape.columns(), width) * (depth + 16);
   plan.workers = workers_for(context, context.threads.count, multiply_adds / 16);

@@ -2,27 +2,18 @@
 // that packing it would cost more than the arithmetic, so B is read once, where it lies.
 #pragma once
 
-#include "imbrex/tile/cpu/map.h"
+#include "imbrex/tile/cpu/epilogue.h"
 #include "imbrex/tile/cpu/micro_kernel.h"
 #include "imbrex/tile/row.h"
 
 namespace imbrex::tile::cpu {
 
-// Runs the epilogue, if there is one, on a finished part of C.
-inline void finish(const TileFunction* epilogue, const Work& result, Index entry, Span rows, Span columns) {
-  if (epilogue == nullptr) return;
-  TileOperand tile[max_operands];
-  for (int i = 0; i < epilogue->operands; ++i) {
-    tile[i] = TileOperand::of(result.operands[i], result.shape, entry).from(rows.first, columns.first);
-  }
-  (*epilogue)(tile, rows.count, columns.count);
-}
-
 // A's rows and B's columns are adjacent elements.
-template <int Rows, int Columns>
-IMBREX_FLATTEN void dot_tile(const Product& product, Index row, Index column) {
+template <int Rows, int Columns, class T>
+IMBREX_FLATTEN void dot_tile(const Product& product, Matrix<T> all_b, Index row, Index column) {
   constexpr Index block = Index{64} * width;  // bounds the length of a chain
-  const Matrix<const float> a = product.a.from(row, 0), b = product.b.from(0, column).transposed();
+  const Matrix<const float> a = product.a.from(row, 0);
+  const Matrix<const T> b = all_b.from(0, column).transposed();
   Floats totals[Rows][Columns], sums[Rows][Columns];
   const auto each = [](auto visit) {
     unrolled<Rows>([&](auto i) { unrolled<Columns>([&](auto j) { visit(i, j); }); });
@@ -44,11 +35,12 @@ IMBREX_FLATTEN void dot_tile(const Product& product, Index row, Index column) {
   });
 }
 
-inline void multiply_by_dots(const Product& product, Index rows, Index columns) {
+template <class T>
+void multiply_by_dots(const Product& product, Matrix<T> b, Index rows, Index columns) {
   const auto each_row = [&](auto count, Index column) {
     Index row = 0;
-    for (; row + 2 <= rows; row += 2) dot_tile<2, count>(product, row, column);
-    if (row < rows) dot_tile<1, count>(product, row, column);
+    for (; row + 2 <= rows; row += 2) dot_tile<2, count>(product, b, row, column);
+    if (row < rows) dot_tile<1, count>(product, b, row, column);
   };
   Index column = 0;
   for (; column + 4 <= columns; column += 4) each_row(std::integral_constant<int, 4>{}, column);
@@ -77,12 +69,14 @@ inline bool is_skinny(const GemmWork& work) {
   const Shape& shape = work.result.shape;
   if (work.depth_sums != nullptr || work.depth == 0) return false;
   // Only the columns are shared out, so a long depth needs the general schedule, which can split that.
+  if (work.a.format != Format::float32) return false;
   if (work.b.column_stride() == 1)
-    return shape.rows() <= 16 && work.depth <= std::min<Index>(8192, 16 * shape.columns());
+    return work.b.format == Format::float32 && shape.rows() <= 16 &&
+           work.depth <= std::min<Index>(8192, 16 * shape.columns());
   return shape.rows() <= 8 && work.b.row_stride() == 1 && work.a.column_stride() == 1 && work.depth >= 2 * line_floats;
 }
 
-inline void skinny_gemm(const Context& context, const TileFunction* epilogue, const GemmWork& work) {
+inline void skinny_gemm(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
   const Shape& shape = work.result.shape;
   const bool by_bands = work.b.column_stride() == 1;
   const int workers = workers_for(context, context.threads.count, shape.batch() * shape.columns() * work.depth / 2);
@@ -91,12 +85,14 @@ inline void skinny_gemm(const Context& context, const TileFunction* epilogue, co
   for_each_task(context, shape.batch() * parts, workers, [&](Index task, int /*worker*/) {
     const Index entry = task / parts, first = task % parts * columns,
                 count = std::min(columns, shape.columns() - first);
+    const AnyMatrix b = work.b.any_matrix(shape, entry).from(0, first);
     const Product product{work.a.matrix<const float>(shape, entry),
-                          work.b.matrix<const float>(shape, entry).from(0, first),
+                          by_bands ? b.as<const float>() : Matrix<const float>{},
                           work.result.operands[0].matrix<float>(shape, entry).from(0, first), work.depth,
                           work.addend.matrix<const float>(shape, entry).from(0, first)};
-    by_bands ? multiply_by_bands(product, shape.rows(), count) : multiply_by_dots(product, shape.rows(), count);
-    finish(epilogue, work.result, entry, {0, shape.rows()}, {first, count});
+    by_bands ? multiply_by_bands(product, shape.rows(), count)
+             : with_elements(b, [&](auto matrix) { multiply_by_dots(product, matrix, shape.rows(), count); });
+    epilogue(entry, {0, shape.rows()}, {first, count});
   });
 }
 

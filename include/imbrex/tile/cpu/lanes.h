@@ -6,7 +6,9 @@
 
 #include "imbrex/tile/lane.h"
 
-#if defined(__AVX512F__)
+#if defined(IMBREX_WIDE_SHAPES)
+#include "imbrex/tile/cpu/isa/wide.h"
+#elif defined(__AVX512F__)
 #include "imbrex/tile/cpu/isa/avx512.h"
 #elif defined(__AVX2__)
 #include "imbrex/tile/cpu/isa/avx2.h"
@@ -16,8 +18,8 @@
 #include "imbrex/tile/cpu/isa/generic.h"
 #endif
 
-// Inlines all that a function calls, so that expressions dissolve into its loops. With sanitizers that takes minutes.
-#ifdef __SANITIZE_ADDRESS__
+// Inlines all that a function calls, so that expressions dissolve into its loops. In test builds that takes minutes.
+#if defined(__SANITIZE_ADDRESS__) || defined(IMBREX_WIDE_SHAPES)
 #define IMBREX_FLATTEN
 #else
 #define IMBREX_FLATTEN [[gnu::flatten]]
@@ -45,7 +47,7 @@ struct Mask {
 };
 
 struct Bits {
-  using Raw = std::uint32_t __attribute__((vector_size(sizeof(isa::Floats))));
+  using Raw = isa::Bits;
   Raw raw;
 
   Bits(Raw raw) : raw(raw) {}
@@ -106,12 +108,6 @@ inline void store(float* to, Floats x) { *reinterpret_cast<UnalignedFloats*>(to)
 // The other lanes are zero, and their memory is not touched.
 inline Floats load_first(const float* from, int count) { return isa::load_first(from, count); }
 inline void store_first(float* to, Floats x, int count) { isa::store_first(to, x.raw, count); }
-
-inline Floats load_first(const std::uint8_t* from, int count) {
-  std::uint8_t bytes[width] = {};
-  std::memcpy(bytes, from, count);
-  return load(bytes);
-}
 
 // A hint, so it may point past the end of an array. The address is formed as an integer for that reason.
 template <class T>

@@ -15,15 +15,16 @@ class Lookahead {
   };
 
   // Matrices are fetched in the reverse order of adding. It is only a hint, and may be ignored.
-  void add(Matrix<const float> matrix, Index rows, Index columns) {
+  void add(AnyMatrix matrix, Index rows, Index columns) {
     if (matrix.column_stride != 1) {
       matrix = matrix.transposed();
       std::swap(rows, columns);
     }
     if (matrix.column_stride != 1 || rows <= 0 || columns <= 0 || count_ == capacity) return;
     if (matrix.row_stride == columns) columns *= std::exchange(rows, 1);
-    regions_[count_++] = {reinterpret_cast<std::uintptr_t>(matrix.data), matrix.row_stride * sizeof(float),
-                          columns * sizeof(float), rows};
+    const auto bytes = static_cast<std::uintptr_t>(matrix.element_bytes());
+    regions_[count_++] = {reinterpret_cast<std::uintptr_t>(matrix.data), matrix.row_stride * bytes, columns * bytes,
+                          rows};
   }
 
   void clear() {

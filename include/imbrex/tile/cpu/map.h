@@ -1,4 +1,4 @@
-// The `map` schedule: tiles of elements, with operands whose columns are not adjacent staged through L1.
+// The `map` schedule: tiles of elements. Operands that are not rows of adjacent floats are staged through L1.
 #pragma once
 
 #include <array>
@@ -11,31 +11,36 @@ namespace imbrex::tile::cpu {
 
 // One operand's part of a tile.
 struct TileOperand {
-  float* data;
+  void* data;
   Index offset, row_stride, column_stride;
+  Format format;
   bool streams;
 
   static TileOperand of(const View& view, const Shape& shape, Index entry) {
-    return {static_cast<float*>(view.data), view.offset(shape, entry), view.row_stride(), view.column_stride(), false};
+    return {view.data, view.offset(shape, entry), view.row_stride(), view.column_stride(), view.format, false};
   }
 
   TileOperand from(Index row, Index column) const {
-    return {data, offset + row * row_stride + column * column_stride, row_stride, column_stride, streams};
+    return {data, offset + row * row_stride + column * column_stride, row_stride, column_stride, format, streams};
   }
 
-  Matrix<float> matrix() const { return {data + offset, row_stride, column_stride}; }
+  bool needs_staging() const { return data != nullptr && (column_stride != 1 || format != Format::float32); }
+  AnyMatrix matrix() const {
+    return {AnyMatrix{data, 0, 1, format}.from(0, offset).data, row_stride, column_stride, format};
+  }
 
   template <class Tag>
   auto row(Index number) const {
     const Index start = offset + number * row_stride;
+    [[maybe_unused]] auto* floats = static_cast<float*>(data);
     if constexpr (Tag::role == Role::position) {
       return Counter{static_cast<std::uint32_t>(start), static_cast<std::uint32_t>(column_stride)};
     } else if constexpr (Tag::role == Role::out) {
-      return Output<float>{data + start, streams};
+      return Output<float>{floats + start, streams};
     } else if constexpr (Tag::role == Role::in) {
-      return Input<float>{data + start, read_ahead};
+      return Input<float>{floats + start, read_ahead};
     } else {
-      return data + start;
+      return floats + start;
     }
   }
 
@@ -52,14 +57,32 @@ IMBREX_FLATTEN void map_tile(const Body body, List<Tags...> tags, std::index_seq
   }
 }
 
-// Runs a body on a tile whose operands all have adjacent columns. This is also a GEMM's epilogue.
+constexpr Index staged_elements = 2048;  // a few such buffers fit L1
+
+// Runs a body on a tile. This is also a GEMM's epilogue.
 struct TileFunction {
   void (*run)(const void* body, const TileOperand* operands, Index rows, Index columns);
   const void* body;
   int operands;
   std::array<Role, max_operands> roles;
 
-  void operator()(const TileOperand* tile, Index rows, Index columns) const { run(body, tile, rows, columns); }
+  // `buffer` has `staged_elements` for each operand that needs staging, and if any does, they hold the tile.
+  void operator()(const TileOperand* memory, Index rows, Index columns, float* buffer) const {
+    const Index stride = round_up(columns, width);
+    TileOperand tile[max_operands];
+    for (int i = 0; i < operands; ++i) {
+      tile[i] = memory[i];
+      if (!memory[i].needs_staging()) continue;
+      tile[i] = {buffer, 0, stride, 1, Format::float32, false};
+      if (roles[i] != Role::out) stage(memory[i].matrix(), rows, columns, buffer, stride);
+      buffer += staged_elements;
+    }
+    run(body, tile, rows, columns);
+    for (int i = 0; i < operands; ++i) {
+      if (memory[i].needs_staging() && roles[i] != Role::in)
+        unstage(static_cast<float*>(tile[i].data), stride, rows, columns, memory[i].matrix());
+    }
+  }
 };
 
 template <class Body, class... Tags>
@@ -77,10 +100,10 @@ class MapSchedule {
     bool transposes = false;
     for (int i = 0; i < function.operands; ++i) {
       const View& view = work.operands[i];
-      staged_[i] = view.data != nullptr && view.column_stride() != 1;
+      const bool staged = TileOperand::of(view, work.shape, 0).needs_staging();
       streams_[i] = function.roles[i] == Role::out && should_stream(work.shape, view);
-      transposes |= staged_[i] && view.row_stride() == 1 && view.column_stride() != 0;
-      buffers_ += static_cast<int>(staged_[i]);
+      transposes |= staged && view.row_stride() == 1 && view.column_stride() > 1;
+      buffers_ += static_cast<int>(staged);
     }
     const Index elements = buffers_ > 0 ? staged_elements : elements_per_worker / 2;
     tile_columns_ =
@@ -101,31 +124,20 @@ class MapSchedule {
   }
 
  private:
-  static constexpr Index staged_elements = 2048;  // a few such buffers fit L1
-
   void run_tile(Index entry, Index row, Index column, float* buffer) const {
     const Index rows = std::min(tile_rows_, work_.shape.rows() - row);
     const Index columns = std::min(tile_columns_, work_.shape.columns() - column);
-    TileOperand memory[max_operands], tile[max_operands];
+    TileOperand tile[max_operands];
     for (int i = 0; i < function_.operands; ++i) {
-      tile[i] = memory[i] = TileOperand::of(work_.operands[i], work_.shape, entry).from(row, column);
+      tile[i] = TileOperand::of(work_.operands[i], work_.shape, entry).from(row, column);
       tile[i].streams = streams_[i];
-      if (!staged_[i]) continue;
-      tile[i] = {buffer, 0, tile_columns_, 1, false};
-      if (function_.roles[i] != Role::out) stage<float>(memory[i].matrix(), rows, columns, buffer, tile_columns_);
-      buffer += staged_elements;
     }
-    function_(tile, rows, columns);
-    for (int i = 0; i < function_.operands; ++i) {
-      if (staged_[i] && function_.roles[i] != Role::in) {
-        unstage(tile[i].data, tile_columns_, rows, columns, memory[i].matrix());
-      }
-    }
+    function_(tile, rows, columns, buffer);
   }
 
   const TileFunction& function_;
   const Work& work_;
-  bool staged_[max_operands] = {}, streams_[max_operands] = {};
+  bool streams_[max_operands] = {};
   int buffers_ = 0;
   Index tile_rows_ = 0, tile_columns_ = 0;
 };

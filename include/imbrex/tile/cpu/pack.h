@@ -45,23 +45,37 @@ struct Panels {
 using PanelsOfA = Panels<micro_rows>;
 using PanelsOfB = Panels<panel_columns>;
 
-IMBREX_FLATTEN inline void pack(Matrix<const float> b, Index columns, PanelsOfB packed) {
+template <class T>
+IMBREX_FLATTEN void pack(Matrix<T> b, Index columns, PanelsOfB packed) {
   Index column = 0;
   if (b.column_stride == 1) {
     column = columns / panel_columns * panel_columns;
     const Index stride = packed.stride();
     for (Index k = 0; k < packed.depth; ++k) {
       float* to = packed.data + k * panel_columns;
-      for (const float* from = b.at(k, 0); from < b.at(k, column); from += panel_columns, to += stride) {
+      for (const T* from = b.at(k, 0); from < b.at(k, column); from += panel_columns, to += stride) {
         for (Index line = 0; line < panel_columns; line += line_floats) prefetch(from, 4 * b.row_stride + line);
         unrolled<micro_vectors>([&](auto j) { store(to + j * width, load(from + j * width)); });
       }
     }
   }
   for (; column < columns; column += panel_columns) {
-    stage(b.from(0, column), packed.depth, std::min(panel_columns, columns - column), packed.panel(column),
-          panel_columns);
+    stage<T>(b.from(0, column), packed.depth, std::min(panel_columns, columns - column), packed.panel(column),
+             panel_columns);
   }
+}
+
+inline void pack(AnyMatrix b, Index columns, PanelsOfB packed) {
+  with_elements(b, [&](auto matrix) { pack(matrix, columns, packed); });
+}
+
+// `a` itself if it holds floats. Otherwise a copy in `buffer`, which lies the same way round.
+inline Matrix<const float> as_floats(AnyMatrix a, Index rows, Index columns, float* buffer) {
+  if (a.is_float()) return a.as<const float>();
+  if (a.row_stride == 1 && a.column_stride != 1) return as_floats(a.transposed(), columns, rows, buffer).transposed();
+  const Index stride = round_up(columns, line_floats);
+  stage(a, rows, columns, buffer, stride);
+  return {buffer, stride, 1};
 }
 
 IMBREX_FLATTEN inline void pack(Matrix<const float> a, Index rows, PanelsOfA packed) {

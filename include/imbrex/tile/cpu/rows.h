@@ -2,16 +2,34 @@
 #pragma once
 
 #include "imbrex/tile/cpu/row_walk.h"
+#include "imbrex/tile/cpu/stage.h"
 #include "imbrex/tile/cpu/tasks.h"
 #include "imbrex/tile/work.h"
 
 namespace imbrex::tile::cpu {
+
+// A table of another format is converted a row at a time, so a row lasts until the next is asked for.
+struct ConvertedRows {
+  RowWalk walk;
+  AnyMatrix table;
+  float* buffer;
+
+  Row<RowWalk, const float*> operator[](Index row) const {
+    if (table.is_float()) return {walk, table.as<const float>().at(row, 0)};
+    stage(table.from(row, 0), 1, walk.length, buffer, 0);
+    return {walk, buffer};
+  }
+};
 
 // One operand's part of a chunk. Scratch and a chunk's column sums are one row, with a stride of zero.
 struct ChunkOperand {
   void* data;
   Index offset, row_stride, ahead;
   bool streams;
+  Format format;
+  float* buffer;  // for one row, if the format is not float
+
+  AnyMatrix matrix() const { return {AnyMatrix{data, 0, 1, format}.from(0, offset).data, row_stride, 1, format}; }
 
   template <class Tag>
   decltype(auto) row(RowWalk walk, Index number) const {
@@ -23,6 +41,8 @@ struct ChunkOperand {
       return make_row(walk, Input<T>{static_cast<const T*>(data) + start, ahead});
     } else if constexpr (Tag::role == Role::out) {
       return make_row(walk, Output<T>{static_cast<T*>(data) + start, streams});
+    } else if constexpr (Tag::role == Role::table && std::is_same_v<T, float>) {
+      return ConvertedRows{walk, matrix(), buffer};
     } else if constexpr (Tag::role == Role::table) {
       return TableRows<RowWalk, T>{walk, static_cast<const T*>(data), row_stride};
     } else if constexpr (Tag::role == Role::per_row || Tag::role == Role::per_row_out) {
@@ -74,7 +94,9 @@ class RowsSchedule {
     const int workers = workers_for(context, tasks, shape.elements());
 
     Temporaries temporaries(context);
-    const WorkerScratch scratch(temporaries, workers, count(Role::scratch) * padded_columns_);
+    converted_ = std::count_if(work_.operands, work_.operands + operands_,
+                               [](const View& view) { return view.format != Format::float32; });
+    const WorkerScratch scratch(temporaries, workers, (count(Role::scratch) + converted_) * padded_columns_);
     for (int i = 0; i < operands_; ++i) {
       if (roles_[i] == Role::column_sum) partials_[i] = temporaries.take<float>(tasks * padded_columns_);
     }
@@ -100,20 +122,46 @@ class RowsSchedule {
     ChunkOperand chunk[max_operands] = {};
     for (int i = 0; i < operands_; ++i) {
       const View& view = work_.operands[i];
+      const bool needs_room = roles_[i] == Role::scratch || view.format != Format::float32;
+      float* room = needs_room ? std::exchange(scratch, scratch + padded_columns_) : nullptr;
       if (roles_[i] == Role::scratch) {
-        chunk[i].data = scratch;
-        scratch += padded_columns_;
+        chunk[i].data = room;
       } else if (roles_[i] == Role::table) {
-        chunk[i] = {view.data, 0, view.column_stride(), 0, false};
+        chunk[i] = {view.data, 0, view.column_stride(), 0, false, view.format, room};
       } else if (roles_[i] == Role::column_sum) {
         chunk[i].data = partials_[i] + task * padded_columns_;
         std::fill_n(partials_[i] + task * padded_columns_, padded_columns_, 0.F);
       } else {
-        chunk[i] = {view.data, view.offset(shape, entry) + first * view.row_stride(), view.row_stride(),
-                    read_ahead(view), roles_[i] == Role::out && view.data != nullptr && should_stream(shape, view)};
+        chunk[i] = {view.data,
+                    view.offset(shape, entry) + first * view.row_stride(),
+                    view.row_stride(),
+                    read_ahead(view),
+                    roles_[i] == Role::out && view.data != nullptr && should_stream(shape, view),
+                    view.format,
+                    room};
       }
     }
-    run_(body_, chunk, std::min(chunk_rows_, shape.rows() - first), shape.columns());
+    const Index rows = std::min(chunk_rows_, shape.rows() - first);
+    if (converted_ == 0) return run_(body_, chunk, rows, shape.columns());
+    for (Index row = 0; row < rows; ++row) run_converted_row(chunk, row);
+  }
+
+  void run_converted_row(const ChunkOperand* chunk, Index number) const {
+    const Index columns = work_.shape.columns();
+    ChunkOperand row[max_operands];
+    for (int i = 0; i < operands_; ++i) {
+      row[i] = chunk[i];
+      if (roles_[i] == Role::table) continue;
+      row[i].offset += number * chunk[i].row_stride;
+      if (chunk[i].buffer == nullptr) continue;
+      if (roles_[i] == Role::in) stage(row[i].matrix(), 1, columns, chunk[i].buffer, 0);
+      row[i] = {chunk[i].buffer, 0, 0, 0, false, Format::float32, nullptr};
+    }
+    run_(body_, row, 1, columns);
+    for (int i = 0; i < operands_; ++i) {
+      if (roles_[i] == Role::out && chunk[i].buffer != nullptr)
+        unstage(chunk[i].buffer, 0, 1, columns, chunk[i].matrix().from(number, 0));
+    }
   }
 
   void finish_column_sum(const Context& context, int operand) const {
@@ -140,6 +188,7 @@ class RowsSchedule {
   Role roles_[max_operands];
   float* partials_[max_operands] = {};
   Index padded_columns_ = 0, chunk_rows_ = 0, chunks_ = 0;
+  Index converted_ = 0;  // operands
 };
 
 template <class Body>

@@ -4,6 +4,7 @@
 #include "imbrex/tile/cpu/attention_backward.h"
 #include "imbrex/tile/cpu/gemm.h"
 #include "imbrex/tile/cpu/map.h"
+#include "imbrex/tile/cpu/peak.h"
 #include "imbrex/tile/cpu/rows.h"
 
 namespace imbrex::tile::cpu {
@@ -19,6 +20,7 @@ struct Schedules {
   static constexpr auto attention = &cpu::attention<Body>;
   template <class Body>
   static constexpr auto attention_backward = &cpu::attention_backward<Body>;
+  static constexpr auto run_at_peak = &cpu::run_at_peak;
 };
 
 }  // namespace imbrex::tile::cpu

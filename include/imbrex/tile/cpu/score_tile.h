@@ -70,7 +70,7 @@ struct StripWalk {
 inline void look_ahead_to(Lookahead& lookahead, const AttentionWork& work, const View& view, Index head, Span rows,
                           Index size) {
   if (head < work.scores.batch() && rows.count > 0)
-    lookahead.add(view.matrix<const float>(work.scores, head).from(rows.first, 0), rows.count, size);
+    lookahead.add(view.any_matrix(work.scores, head).from(rows.first, 0), rows.count, size);
 }
 
 // The masked scores of some queries of one head, against one block of keys after another.

@@ -62,8 +62,9 @@ template <class T>
 }
 
 // Writes exactly `rows` by `columns` elements.
-[[gnu::noinline]] IMBREX_FLATTEN inline void unstage(const float* from, Index from_stride, Index rows, Index columns,
-                                                     Matrix<float> to) {
+template <class T>
+[[gnu::noinline]] IMBREX_FLATTEN void unstage(const float* from, Index from_stride, Index rows, Index columns,
+                                              Matrix<T> to) {
   const Matrix<const float> tile{from, from_stride, 1};
   if (to.column_stride == 1) {
     for (Index row = 0; row < rows; ++row) {
@@ -83,9 +84,19 @@ template <class T>
     }
   } else {
     for (Index row = 0; row < rows; ++row) {
-      for (Index column = 0; column < columns; ++column) *to.at(row, column) = *tile.at(row, column);
+      for (Index column = 0; column < columns; ++column) store_first(to.at(row, column), *tile.at(row, column), 1);
     }
   }
+}
+
+inline void stage(AnyMatrix from, Index rows, Index columns, float* to, Index to_stride) {
+  with_elements(from, [&](auto matrix) {
+    stage<std::remove_pointer_t<decltype(matrix.data)>>(matrix, rows, columns, to, to_stride);
+  });
+}
+
+inline void unstage(const float* from, Index from_stride, Index rows, Index columns, AnyMatrix to) {
+  with_elements(to, [&](auto matrix) { unstage(from, from_stride, rows, columns, matrix); });
 }
 
 }  // namespace imbrex::tile::cpu

@@ -5,15 +5,19 @@
 
 #include <cstdint>
 
+#include "imbrex/tile/base.h"
+#include "imbrex/tile/cpu/isa/x86.h"
+
 namespace imbrex::tile::cpu::isa {
 
 constexpr int width = 8;
 constexpr int micro_rows = 6, micro_vectors = 2;  // 12 accumulators, 2 of B and 1 of A
 constexpr int micro_unroll = 8;                   // about 50 cycles, in which the lookahead fetches one line
-constexpr int gemm_block_bytes = 288 << 10;       // of packed B: just over half of the L2 of Zen 2 and 3
+constexpr int usual_l2_bytes = 512 << 10;
 constexpr int gemm_depth = 384;
 
 using Floats = float __attribute__((vector_size(32)));
+using Bits = std::uint32_t __attribute__((vector_size(32)));
 
 inline __m256i first_lanes(int count) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
@@ -36,7 +40,43 @@ inline Floats load_bytes(const std::uint8_t* from) {
   return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
 }
 
+inline Bits load_shorts(const void* from) {
+  return reinterpret_cast<Bits>(_mm256_cvtepu16_epi32(_mm_loadu_si128(static_cast<const __m128i*>(from))));
+}
+
+inline void store_shorts(void* to, Bits x) {
+  const auto lanes = reinterpret_cast<__m256i>(x);
+  _mm_storeu_si128(static_cast<__m128i*>(to),
+                   _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));
+}
+
+inline Floats load_float16(const void* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)));
+}
+inline void store_float16(void* to, Floats x) {
+  _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
 inline void stream(float* to, Floats x) { _mm256_stream_ps(to, x); }
 inline void finish_streaming() { _mm_sfence(); }
+
+// Instructions that add the products of two pairs to each lane. See pair_kernel.h.
+struct Vnni {
+  static bool pays() { return has_avx_vnni(); }
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  }
+};
+
+struct MultiplyThenAdd {
+  static bool pays() { return is_intel() || is_zen3_or_later(); }  // earlier Zen has one integer multiplier
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    Bits products;
+    asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+  }
+};
+
+using Int16Units = List<Vnni, MultiplyThenAdd>;
+using BFloat16Units = List<>;
 
 }  // namespace imbrex::tile::cpu::isa

@@ -1,4 +1,4 @@
-// AVX-512 F, BW, DQ and VL: 32 registers of 16 floats.
+// AVX-512 F, BW, DQ and VL.
 #pragma once
 
 // GCC 12 warns about its own intrinsics' deliberately undefined operands.
@@ -12,15 +12,15 @@
 
 #include <cstdint>
 
+#include "imbrex/tile/base.h"
+#include "imbrex/tile/cpu/isa/avx512_shapes.h"
+#include "imbrex/tile/cpu/isa/x86.h"
+
 namespace imbrex::tile::cpu::isa {
 
 constexpr int width = 16;
-constexpr int micro_rows = 6, micro_vectors = 4;  // 24 accumulators, 4 of B and 1 of A
-constexpr int micro_unroll = 2;                   // 25 to 50 cycles, in which the lookahead fetches one line
-constexpr int gemm_block_bytes = 512 << 10;       // of packed B: half of the smallest L2 that has this unit
-constexpr int gemm_depth = 384;
-
 using Floats = float __attribute__((vector_size(64)));
+using Bits = std::uint32_t __attribute__((vector_size(64)));
 
 inline __mmask16 first_lanes(int count) { return static_cast<__mmask16>((1U << count) - 1); }
 
@@ -41,7 +41,41 @@ inline Floats load_bytes(const std::uint8_t* from) {
   return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
+inline Bits load_shorts(const void* from) {
+  return reinterpret_cast<Bits>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(static_cast<const __m256i*>(from))));
+}
+
+inline void store_shorts(void* to, Bits x) {
+  _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi32_epi16(reinterpret_cast<__m512i>(x)));
+}
+
+inline Floats load_float16(const void* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
+}
+inline void store_float16(void* to, Floats x) {
+  _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
 inline void stream(float* to, Floats x) { _mm512_stream_ps(to, x); }
 inline void finish_streaming() { _mm_sfence(); }
+
+// Instructions that add the products of two pairs to each lane. See pair_kernel.h. Without VNNI, the
+// multiplication and the addition of int16 take the very ports that two multiply-adds of floats would.
+struct Vnni {
+  static bool pays() { return has_avx512_vnni(); }
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+};
+
+struct DotBFloat16 {
+  static bool pays() { return has_avx512_bf16() && !is_intel(); }  // Intel's runs at half the rate of a multiply-add
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+};
+
+using Int16Units = List<Vnni>;
+using BFloat16Units = List<DotBFloat16>;
 
 }  // namespace imbrex::tile::cpu::isa

@@ -1,14 +1,22 @@
-// Loads and stores of four floats, for instruction sets with neither masks nor streaming stores.
+// Loads and stores for instruction sets with neither masks nor streaming stores.
 #pragma once
 
 #include <cstdint>
 #include <cstring>
 
+#include "imbrex/tile/base.h"
+
 namespace imbrex::tile::cpu::isa {
 
+#ifdef IMBREX_WIDE_SHAPES
+constexpr int width = 16;
+#else
 constexpr int width = 4;
+#endif
 
-using Floats = float __attribute__((vector_size(16)));
+using Floats = float __attribute__((vector_size(4 * width)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * width)));
+using Shorts = std::uint16_t __attribute__((vector_size(2 * width)));
 
 inline Floats load_first(const float* from, int count) {
   Floats x = {};
@@ -26,6 +34,17 @@ inline Floats load_bytes(const std::uint8_t* from) {
   Floats x = {};
   for (int lane = 0; lane < width; ++lane) x[lane] = from[lane];
   return x;
+}
+
+inline Bits load_shorts(const void* from) {
+  Shorts x;
+  std::memcpy(&x, from, sizeof x);
+  return __builtin_convertvector(x, Bits);
+}
+
+inline void store_shorts(void* to, Bits x) {
+  const Shorts shorts = __builtin_convertvector(x, Shorts);
+  std::memcpy(to, &shorts, sizeof shorts);
 }
 
 inline void stream(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }

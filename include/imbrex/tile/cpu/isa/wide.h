@@ -1,0 +1,30 @@
+// For tests: AVX-512's shapes and matrix instructions in the compiler's own vectors, so that any machine runs them.
+#pragma once
+
+#include "imbrex/tile/cpu/isa/avx512_shapes.h"
+#include "imbrex/tile/cpu/isa/plain_arithmetic.h"
+
+namespace imbrex::tile::cpu::isa {
+
+struct Int16Pairs {
+  static bool pays() { return true; }
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    using Ints = std::int32_t __attribute__((vector_size(sizeof(Bits))));
+    const auto high = [](Bits x) { return reinterpret_cast<Bits>(reinterpret_cast<Ints>(x) >> 16); };
+    sum += high(a) * high(b) + high(a << 16) * high(b << 16);
+  }
+};
+
+struct BFloat16Pairs {
+  static bool pays() { return true; }
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    const auto floats = [](Bits x) { return reinterpret_cast<Floats>(x); };
+    const auto high = [&](Bits x) { return floats(x & 0xffff0000U); };
+    sum = reinterpret_cast<Bits>(floats(sum) + high(a) * high(b) + high(a << 16) * high(b << 16));
+  }
+};
+
+using Int16Units = List<Int16Pairs>;
+using BFloat16Units = List<BFloat16Pairs>;
+
+}  // namespace imbrex::tile::cpu::isa
