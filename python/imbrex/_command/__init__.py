@@ -8,7 +8,7 @@ from pathlib import Path
 from imbrex._command.errors import UsageError
 from imbrex._runtime import target
 
-_TRAIN_EXTRA = {"numpy", "sklearn", "tqdm", "transformers"}
+_FROM_EXTRAS = {"matplotlib", "numpy", "peft", "sklearn", "tqdm", "transformers"}
 
 
 def _positive(text: str) -> int:
@@ -32,6 +32,9 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--data", type=Path, metavar="DIR", help="IDX files, plain or gzipped (default: digits)")
     train.add_argument("--epochs", type=_positive, metavar="N", help="default: enough to see 40,000 images")
     train.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
+    train.add_argument(
+        "--precision", choices=["highest", "high"], default="highest", help="of imbrex's products (default: highest)"
+    )
     train.add_argument("--compare", action="store_true", help="also train with stock PyTorch, from the same seed")
     train.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
     check = commands.add_parser("check", help="compare one training step of a model with stock PyTorch's")
@@ -40,6 +43,11 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--length", type=_positive, default=128, metavar="N", help="tokens in the longest text (default: 128)"
     )
+    bench = commands.add_parser("bench", help="time operators and models beside stock PyTorch and the ceilings")
+    bench.add_argument("--quick", action="store_true", help="a few workloads and no compilers, in under a minute")
+    bench.add_argument("--only", nargs="+", metavar="TEXT", help="the workloads whose names hold any TEXT")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="draw a roofline chart: .png, .svg or .pdf")
     return parser
 
 
@@ -52,15 +60,18 @@ def _run(args: argparse.Namespace) -> int:
     try:
         if args.command == "info":
             from imbrex._command.info import run
+        elif args.command == "bench":
+            from imbrex._command.bench import run
         elif args.command == "check":
             from imbrex._command.check import run
         else:
             from imbrex._command.train import run
         return run(args)
     except ModuleNotFoundError as error:
-        if error.name not in _TRAIN_EXTRA:
+        package, extra = (error.name or "").partition(".")[0], "bench" if args.command == "bench" else "train"
+        if package not in _FROM_EXTRAS:
             raise
-        raise UsageError(f"{args.command} needs {error.name}. Install it with: pip install 'imbrex[train]'") from error
+        raise UsageError(f"{args.command} needs {package}. Install it with: pip install 'imbrex[{extra}]'") from error
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,18 @@
+find_package(benchmark REQUIRED)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+add_executable(kernels kernels.cpp)
+target_link_libraries(kernels PRIVATE imbrex benchmark::benchmark_main OpenMP::OpenMP_CXX)
+
+# Rivals, where they are installed.
+find_library(BLAS_LIBRARY NAMES openblas blis)
+find_path(CBLAS_INCLUDE cblas.h)
+if(BLAS_LIBRARY AND CBLAS_INCLUDE)
+  target_compile_definitions(kernels PRIVATE IMBREX_HAS_BLAS)
+  target_link_libraries(kernels PRIVATE ${BLAS_LIBRARY})
+endif()
+find_library(DNNL_LIBRARY dnnl)
+find_path(DNNL_INCLUDE dnnl.h)
+if(DNNL_LIBRARY AND DNNL_INCLUDE)
+  target_compile_definitions(kernels PRIVATE IMBREX_HAS_DNNL)
+  target_link_libraries(kernels PRIVATE ${DNNL_LIBRARY})
+endif()
