@@ -9,10 +9,10 @@ GXX7 ?= g++-7
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(abspath $(VENV))/bin
 
-CXX_FILES := $(shell find include src python/binding tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-PACKAGE_FILES := $(filter-out tests/%,$(CXX_FILES)) CMakeLists.txt pyproject.toml
+CXX_FILES := $(shell find include src python/binding tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+PACKAGE_FILES := $(filter-out tests/% bench/%,$(CXX_FILES)) CMakeLists.txt pyproject.toml
 
-.PHONY: demo test test-cpp test-python test-pretrained sanitize portability lint format
+.PHONY: demo test test-cpp test-python test-pretrained test-neon bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
@@ -29,7 +29,16 @@ test-cpp: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/cpp)
 
 sanitize: $(BUILD)/installed-test
-	$(call run-cpp-tests,$(BUILD)/sanitize,-DIMBREX_SANITIZE=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1')
+	$(call run-cpp-tests,$(BUILD)/sanitize,-DIMBREX_SANITIZE=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-Og -g1')
+
+test-neon: $(BUILD)/installed-test
+	$(call run-cpp-tests,$(BUILD)/neon,--toolchain cmake/aarch64.cmake)
+
+bench-cpp: $(BUILD)/installed-test
+	$(BIN)/cmake -S . -B $(BUILD)/bench -G Ninja -DIMBREX_BENCHMARKS=ON
+	$(BIN)/cmake --build $(BUILD)/bench -j $(JOBS)
+	$(BUILD)/bench/bench/kernels --benchmark_enable_random_interleaving --benchmark_repetitions=5 \
+	  --benchmark_display_aggregates_only
 
 portability:
 	mkdir -p $(BUILD)
@@ -41,7 +50,7 @@ lint: $(BUILD)/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	$(BIN)/cmake -S . -B $(BUILD)/lint -G Ninja -DIMBREX_TESTS=ON -DIMBREX_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
+	$(BIN)/cmake -S . -B $(BUILD)/lint -G Ninja -DIMBREX_TESTS=ON -DIMBREX_BENCHMARKS=ON -DIMBREX_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p $(BUILD)/lint --quiet \
 	  --extra-arg=-Wno-unused-command-line-argument

@@ -1,7 +1,13 @@
 find_package(Threads REQUIRED)
-find_package(GTest QUIET)
+if(NOT CMAKE_CROSSCOMPILING)
+  find_package(GTest QUIET)
+endif()
 if(NOT GTest_FOUND)
   include(FetchContent)
+  if(EXISTS /usr/src/googletest) # Debian's copy of the source
+    set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST /usr/src/googletest)
+  endif()
+  set(BUILD_GMOCK OFF CACHE BOOL "")
   FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2 GIT_SHALLOW ON)
   FetchContent_MakeAvailable(googletest)
 endif()
@@ -10,6 +16,13 @@ endif()
 file(GLOB operator_tests CONFIGURE_DEPENDS ops/*.cpp)
 add_executable(ops_test ${operator_tests})
 target_link_libraries(ops_test PRIVATE imbrex GTest::gtest Threads::Threads)
+
+# The library must load, and choose `generic`, on a processor without AVX.
+find_program(QEMU_X86 qemu-x86_64)
+if(QEMU_X86 AND avx2 IN_LIST cpu_targets AND NOT IMBREX_SANITIZE)
+  add_test(NAME ops.without_avx COMMAND ${QEMU_X86} -cpu Nehalem $<TARGET_FILE:ops_test> --gtest_filter=-*FillManyCores:*FillsManyCores:Precision.*)
+  set_tests_properties(ops.without_avx PROPERTIES PASS_REGULAR_EXPRESSION "target: generic.*PASSED" FAIL_REGULAR_EXPRESSION FAILED)
+endif()
 
 include(CheckCXXSourceRuns)
 foreach(target IN LISTS cpu_targets)

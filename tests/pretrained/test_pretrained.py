@@ -9,7 +9,9 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
+from imbrex._runtime import matmul_precision
 from sklearn.datasets import load_sample_images
+from torch.utils._python_dispatch import TorchDispatchMode
 
 PARAGRAPHS = [" ".join(part.split()) for part in "\n\n".join(topics.values()).split("\n\n") if len(part.split()) > 12]
 
@@ -76,3 +78,42 @@ def test_a_language_model_follows_stocks_loss(name, kind):
     print("worst error of the loss:", error)
     assert profile.native["linear"] > 0
     assert error < 1e-3
+
+
+class SimulatedTF32(TorchDispatchMode):
+    """Rounds the operands of linear layers' products to TF32's 11 bits. Attention stays in fp32, as imbrex's does."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+            rounded = [((t.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32) for t in args[-2:]]
+            args = *args[:-2], *rounded
+        return func(*args, **kwargs or {})
+
+
+def vit_on_photographs():
+    model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    return model, {"pixel_values": photographs(), "labels": torch.tensor([3, 985])}
+
+
+def gpt2_on_text():
+    name = "openai-community/gpt2"
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(name)(" ".join(PARAGRAPHS[:12])).input_ids[:384]])
+    return transformers.AutoModelForCausalLM.from_pretrained(name), {"input_ids": ids, "labels": ids}
+
+
+@pytest.mark.parametrize("load", [vit_on_photographs, gpt2_on_text])
+def test_high_precision_is_no_worse_than_tf32(load):
+    def gradients(model, dtype=torch.float32):
+        model = copy.deepcopy(model).to(dtype).eval()
+        model(**{key: t.to(dtype) if t.is_floating_point() else t for key, t in batch.items()}).loss.backward()
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+
+    model, batch = load()
+    exact = gradients(model, torch.float64)
+    with SimulatedTF32():
+        tf32_error = relative_error(gradients(model), exact)
+    with matmul_precision("high"), imbrex.profile() as profile:
+        error = relative_error(gradients(imbrex.optimize(model)), exact)
+    print(f"error {error:.2e}, TF32's {tf32_error:.2e}, share of blocks in fp32: {profile.guarded_share}")
+    assert error <= tf32_error
+    assert (profile.guarded_share or 0) < 0.1

@@ -13,3 +13,4 @@ def _known_state(monkeypatch):
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
+    torch.backends.mkldnn.matmul.fp32_precision = "none"

@@ -129,6 +129,7 @@ def transposed(*shape):
     return randn(shape).transpose(-1, -2).requires_grad_()
 
 
+MEAN = "mean", torch.float32
 ATTENTION_OPTIONS = 0.5, True, False, 0.1
 SAMPLES = {
     "contiguous": lambda: (transposed(3, 4),),
@@ -137,6 +138,7 @@ SAMPLES = {
     "sum": lambda: (trained(3, 4, 5), [0, 2], False),
     "matmul": lambda: (trained(2, 3, 4), transposed(1, 5, 4)),
     "linear": lambda: (trained(2, 3, 4), transposed(4, 5), trained(5)),
+    "patch_linear": lambda: (trained(3, 4), trained(5, 4), None),
     "linear_backward": lambda: (randn(3, 5), randn(3, 4), randn(5, 4), True, False, randn(3, 4)),
     "linear_activate": lambda: (trained(3, 4), trained(5, 4), None, "silu"),
     "activated_linear": lambda: (randn(3, 4), trained(3, 4), trained(3, 4), "silu", trained(5, 4), trained(5)),
@@ -154,21 +156,32 @@ SAMPLES = {
         *(randn(3, 4), None, randn(3, 4), None, 1e-5, True, randn(3), randn(3)),
         *(0.0, None, [True, False, False, True]),
     ),
-    "linear_cross_entropy": lambda: (trained(5, 3), trained(5), trained(4, 3), TARGET, None, -100, 0.1, "mean"),
+    "linear_cross_entropy": lambda: (trained(5, 3), trained(5), trained(4, 3), TARGET, None, -100, 0.1, *MEAN),
     "linear_cross_entropy_backward": lambda: (
         *(randn(()), randn(4, 3), [True, True, False]),
-        *(randn(5, 3), None, randn(4, 3), TARGET, None, -100, 0.0, "sum"),
+        *(randn(5, 3), None, randn(4, 3), TARGET, None, -100, 0.0, *MEAN),
     ),
-    "softmax": lambda: (trained(3, 4), 0),
+    "softmax": lambda: (trained(3, 4), 0, torch.float32),
     "softmax_backward": lambda: (randn(3, 4), randn(3, 4), 1),
-    "cross_entropy": lambda: (trained(4, 5), TARGET, None, -100, 0.1, "mean"),
-    "cross_entropy_backward": lambda: (randn(()), randn(4, 3), randn(4, 5), TARGET, None, -100, 0.0, "sum"),
+    "cross_entropy": lambda: (trained(4, 5), TARGET, None, -100, 0.1, *MEAN),
+    "cross_entropy_backward": lambda: (randn(()), randn(4, 3), randn(4, 5), TARGET, None, -100, 0.0, *MEAN),
     "attention": lambda: (*(trained(2, 3, 4) for _ in range(3)), trained(3, 3), SEED, *ATTENTION_OPTIONS),
     "attention_backward": lambda: (
         *(randn(2, 3, 4), randn(2, 3, 4), torch.rand(2, 2, 3), False),
         *(*randn(3, 2, 3, 4), None, SEED, *ATTENTION_OPTIONS),
     ),
-    "adamw_": lambda: (*([torch.rand(5)] for _ in range(4)), [], [torch.tensor(1.0)], 0.1, 0.9, 0.99, 1e-8, 0.1, False),
+    "adamw_": lambda: (
+        *([torch.rand(5)] for _ in range(4)),
+        [],
+        [torch.tensor(1.0)],
+        [],
+        0.1,
+        0.9,
+        0.99,
+        1e-8,
+        0.1,
+        False,
+    ),
 }
 
 

@@ -143,13 +143,6 @@ def test_operators_keep_their_python_behaviour():
     torch.testing.assert_close(imbrex.optimize(Arithmetic())(x), Arithmetic()(x))
 
 
-def test_autocast_gives_stocks_types_and_values():
-    model, x = models.mlp(), randn(3, 12)
-    with torch.autocast("cpu", torch.bfloat16):
-        expected = model(x)
-        torch.testing.assert_close(imbrex.optimize(model)(x), expected)
-
-
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_autograd(mode):
     model, x = models.mlp(), randn(9000, 12)

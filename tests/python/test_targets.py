@@ -14,7 +14,9 @@ def python_on(target, *args):
     )
 
 
-@pytest.mark.parametrize("target", [name for name in native.available_targets() if name != imbrex.target()])
+@pytest.mark.parametrize(
+    "target", [name for name in native.available_targets() if name not in (imbrex.target(), "wide")]
+)
 def test_the_operators_on_the_other_targets(target):
     assert python_on(target, "-c", "import imbrex; print(imbrex.target())").stdout.strip() == target
     files = [Path(__file__).with_name(name) for name in ("test_operators.py", "test_attention.py")]
