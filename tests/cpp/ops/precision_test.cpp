@@ -39,7 +39,7 @@ class Precision : public OpsTest {
 
 TEST_F(Precision, HighOnRaggedSizesWithSomeBlocksInFloat) {
   for (int trial = 0; trial < 4; ++trial) {
-    const Index m = 180 + up_to(40), n = 300 + up_to(70), k = trial == 0 ? 790 : 64 + up_to(300);
+    const Index m = 180 + up_to(40), n = 400 + up_to(70), k = trial == 0 ? 790 : 64 + up_to(300);
     const Tensor x = trial % 2 == 0 ? random({m, k}) : random({k, m}).transposed(), bias = random({n});
     const Tensor w = trial / 2 == 0 ? random({n, k}) : random({k, n}).transposed();
     for (Index i = 0; i < k; ++i) (trial % 2 == 0 ? at(x, {m - 1, i}) : at(w, {n - 1, i})) *= 1e-17F;
