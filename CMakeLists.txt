@@ -2,8 +2,12 @@ cmake_minimum_required(VERSION 3.22)
 project(imbrex LANGUAGES CXX)
 
 option(IMBREX_PYTHON "Build the Python extension" OFF)
+option(IMBREX_CUDA "Build the CUDA target, if a toolkit is found" ON)
+option(IMBREX_SIMULATORS "Build the targets that run on simulators" OFF)
 option(IMBREX_TESTS "Build the C++ tests" OFF)
 option(IMBREX_BENCHMARKS "Build the C++ benchmarks" OFF)
+option(IMBREX_PROBES "Build the programs that compare a GPU's instructions with the simulator's" OFF)
+set(IMBREX_CUTLASS "" CACHE PATH "CUTLASS's include folder, for the test of the simulator's layouts")
 option(IMBREX_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -35,7 +39,8 @@ endif()
 add_library(imbrex_headers INTERFACE)
 target_include_directories(imbrex_headers INTERFACE include src)
 # Only an explicit fma() fuses, so that a value has the same bits in a loop's body and in its tail.
-target_compile_options(imbrex_headers INTERFACE -Wall -Wextra -ffp-contract=off -fno-math-errno)
+target_compile_options(imbrex_headers INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno>" $<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>)
 
 # A row's expression is a large struct. Unless GCC takes it apart, it is copied through memory for each row.
 set(kernel_options $<$<CXX_COMPILER_ID:GNU>:--param=sra-max-scalarization-size-Ospeed=4096>)
@@ -45,15 +50,19 @@ add_library(imbrex SHARED ${operator_sources})
 target_link_libraries(imbrex PUBLIC imbrex_headers PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS imbrex LIBRARY DESTINATION imbrex)
 
-function(add_cpu_target name)
-  add_library(imbrex-${name} MODULE src/targets/cpu.cpp)
+function(add_target name source)
+  add_library(imbrex-${name} MODULE ${source})
   set_target_properties(imbrex-${name} PROPERTIES PREFIX "" SUFFIX .so)
   target_link_libraries(imbrex-${name} PRIVATE imbrex_headers)
-  target_compile_options(imbrex-${name} PRIVATE ${kernel_options} ${ARGN})
   if(NOT APPLE)
     target_link_options(imbrex-${name} PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/target.map)
   endif()
   install(TARGETS imbrex-${name} LIBRARY DESTINATION imbrex)
+endfunction()
+
+function(add_cpu_target name)
+  add_target(${name} src/targets/cpu.cpp)
+  target_compile_options(imbrex-${name} PRIVATE ${kernel_options} ${ARGN})
   set(cpu_targets ${cpu_targets} ${name} PARENT_SCOPE)
   set(${name}_flags ${ARGN} PARENT_SCOPE)
 endfunction()
@@ -73,6 +82,18 @@ endif()
 
 if(IMBREX_TESTS AND NOT IMBREX_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_cpu_target(wide -DIMBREX_WIDE_SHAPES -O1 -Wno-psabi) # AVX-512's shapes and units, for machines without them
+endif()
+
+if(IMBREX_CUDA)
+  include(cmake/cuda.cmake)
+endif()
+
+if(IMBREX_SIMULATORS OR IMBREX_PROBES)
+  add_subdirectory(sim)
+endif()
+
+if(IMBREX_PROBES)
+  add_subdirectory(tests/gpu)
 endif()
 
 if(IMBREX_PYTHON)

@@ -2,7 +2,8 @@
 //
 // Each tensor is float32, bfloat16 or float16 and may have any strides, unless a comment says otherwise. Arithmetic
 // is in float32, as statistics should be. Every argument is checked before anything is written: ArgumentError for a
-// wrong one, std::out_of_range for a wrong index.
+// wrong one, std::out_of_range for a wrong index. On a GPU, no call waits: a wrong index is a device-side assertion,
+// and a product of float32 with a 16-bit type is computed in that type.
 #pragma once
 
 #include <optional>

@@ -16,8 +16,14 @@ IMBREX_API std::vector<std::string> available_targets();
 // std::runtime_error, with a list of the available targets, if the variable names another.
 IMBREX_API std::string target_name();
 
+// Whether the CUDA target is installed. It is loaded only by a context that names a GPU.
+IMBREX_API bool has_cuda();
+
+// The compute capability, times ten, of the code that the context's GPU or simulator runs. Zero for a CPU.
+IMBREX_API int gpu_architecture(const Context& context);
+
 // Keeps the arithmetic units of the context's threads busy for a moment, and returns how many operations that was.
-// At Precision::high it uses the int16 unit, and returns zero if the target has none that pays.
+// At Precision::high it uses the int16 unit. Zero if there is none that pays, or if the target is no CPU.
 IMBREX_API double run_at_peak(const Context& context);
 
 // Keeps modest blocks between calls, because fresh memory costs a page fault per page. For one thread.

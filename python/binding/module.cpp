@@ -7,6 +7,7 @@
 #include "imbrex/ops.h"
 #include "imbrex/runtime.h"
 #include "tensor_caster.h"
+#include "torch_workspace.h"
 
 namespace nb = nanobind;
 
@@ -18,6 +19,8 @@ std::int32_t (*torch_parallel_for)(Index begin, Index end, Index grain, Threads:
 std::int32_t (*torch_get_num_threads)(std::uint32_t* count) = nullptr;
 
 thread_local HostWorkspace workspace;
+thread_local TorchWorkspace gpu_workspace;
+thread_local void* stream = nullptr;
 thread_local Precision precision = Precision::highest;
 thread_local PrecisionCounts counts;
 
@@ -29,6 +32,13 @@ void connect(nb::handle tensor_type, std::uintptr_t parallel_for, std::uintptr_t
   // NOLINTEND(performance-no-int-to-ptr)
 }
 
+// Until the next such call on this thread. A simulated GPU has the index -1.
+void use_gpu(int index, std::uintptr_t its_stream, nb::handle empty) {
+  gpu = index;
+  stream = reinterpret_cast<void*>(its_stream);  // NOLINT(performance-no-int-to-ptr)
+  gpu_workspace.empty = empty;
+}
+
 Context torch_context() {
   std::uint32_t threads = 1;
   torch_get_num_threads(&threads);
@@ -36,7 +46,8 @@ Context torch_context() {
     if (torch_parallel_for(0, workers, 1, task, state) != 0)
       throw std::runtime_error("PyTorch could not start its threads");
   };
-  return {&workspace, {static_cast<int>(threads), run}, nullptr, precision, &counts};
+  Workspace* lent = gpu_workspace.empty ? static_cast<Workspace*>(&gpu_workspace) : &workspace;
+  return {lent, {static_cast<int>(threads), run}, stream, precision, &counts, gpu};
 }
 
 template <class>
@@ -60,7 +71,7 @@ void define_struct(nb::module_& module, const char* name) {
 // One call for a whole group of parameters, whose step counts it advances.
 void adamw(const Context& context, const ops::AdamWOptions& options, const std::vector<Tensor>& parameters,
            const std::vector<Tensor>& gradients, const std::vector<Tensor>& means, const std::vector<Tensor>& squares,
-           const std::vector<Tensor>& largest_squares, const std::vector<Tensor>& steps,
+           const std::vector<Tensor>& largest_squares, const std::vector<HostTensor>& steps,
            const std::vector<Tensor>& compensations) {
   std::size_t halves = 0;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
@@ -79,6 +90,10 @@ void define_runtime(nb::module_& module) {
   module.def("connect", connect);
   module.def("target", target_name);
   module.def("available_targets", available_targets);
+  module.def("has_cuda", has_cuda);
+  module.def("use_gpu", use_gpu);
+  module.def("use_host", [] { use_gpu(-1, 0, {}); });
+  module.def("gpu_architecture", [] { return gpu_architecture(torch_context()); });
   module.def("allow_high_precision", [](bool high) { precision = high ? Precision::high : Precision::highest; });
   module.def("take_precision_counts", [] {
     const PrecisionCounts taken = std::exchange(counts, {});

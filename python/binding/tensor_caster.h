@@ -32,6 +32,30 @@ inline void use_tensor_type(nanobind::handle type) {
   tensor_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
 }
 
+// The CUDA device that this thread's next call is for. A tensor that lies anywhere else is refused.
+inline thread_local int gpu = -1;
+
+// One that the binding itself reads.
+struct HostTensor : Tensor {};
+
+inline bool describe(nanobind::handle object, int on_gpu, Tensor& view) noexcept {
+  if (exchange == nullptr || PyObject_TypeCheck(object.ptr(), tensor_type) == 0) return false;
+  nanobind::dlpack::dltensor tensor;
+  if (exchange->describe(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  const int type = tensor.device.device_type;
+  const bool is_there = on_gpu < 0 ? type == nanobind::device::cpu::value || type == nanobind::device::cuda_host::value
+                                   : type == nanobind::device::cuda::value && tensor.device.device_id == on_gpu;
+  if (!is_there || tensor.ndim > max_rank) return false;
+  view = {tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset,
+          {static_cast<DType::Kind>(tensor.dtype.code), tensor.dtype.bits},
+          {tensor.shape, tensor.shape + tensor.ndim},
+          {tensor.strides, tensor.strides + tensor.ndim}};
+  return view.data != nullptr || view.elements() == 0;  // a tensor's storage can be freed under it
+}
+
 }  // namespace imbrex::binding
 
 template <>
@@ -40,19 +64,17 @@ struct nanobind::detail::type_caster<imbrex::Tensor> {
 
   template <class Flags>
   bool from_python(handle object, Flags /*flags*/, cleanup_list* /*cleanup*/) noexcept {
-    using imbrex::binding::exchange;
-    if (exchange == nullptr || PyObject_TypeCheck(object.ptr(), imbrex::binding::tensor_type) == 0) return false;
-    dlpack::dltensor tensor;
-    if (exchange->describe(object.ptr(), &tensor) != 0) {
-      PyErr_Clear();
-      return false;
-    }
-    if (tensor.device.device_type != device::cpu::value || tensor.ndim > imbrex::max_rank) return false;
-    value = {tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset,
-             {static_cast<imbrex::DType::Kind>(tensor.dtype.code), tensor.dtype.bits},
-             {tensor.shape, tensor.shape + tensor.ndim},
-             {tensor.strides, tensor.strides + tensor.ndim}};
-    return value.data != nullptr || value.elements() == 0;  // a tensor's storage can be freed under it
+    return imbrex::binding::describe(object, imbrex::binding::gpu, value);
+  }
+};
+
+template <>
+struct nanobind::detail::type_caster<imbrex::binding::HostTensor> {
+  NB_TYPE_CASTER(imbrex::binding::HostTensor, const_name("torch.Tensor"))
+
+  template <class Flags>
+  bool from_python(handle object, Flags /*flags*/, cleanup_list* /*cleanup*/) noexcept {
+    return imbrex::binding::describe(object, -1, value);
   }
 };
 

@@ -30,7 +30,8 @@ class Heads {
       const DType type = problem.mask->dtype == boolean ? boolean : float32;
       check.broadcasts("attn_mask", *problem.mask, each(queries(), key.sizes[-2]), type);
     }
-    body = {problem.scale, problem.causal, problem.dropout.probability, check.seed("dropout_p", problem.dropout)};
+    body = {problem.scale, problem.causal, problem.dropout.probability};
+    seed_ = check.seed("dropout_p", problem.dropout);
   }
 
   Index queries() const { return problem_.query.sizes[-2]; }
@@ -43,10 +44,9 @@ class Heads {
   }
 
   tile::View input(Staging& staging, const Tensor& tensor) const {
-    return view_of(in_groups(staging.in_float(tensor)));
+    return view_of(in_groups(staging.for_schedule(tensor)));
   }
 
-  // `out` and `statistics` are float32.
   tile::AttentionWork work(Staging& staging, const Tensor& out, const Tensor& statistics) const {
     tile::AttentionWork work;
     work.scores = shape_of(in_groups(positions(each(queries(), problem_.key.sizes[-2]))).sizes);
@@ -57,6 +57,7 @@ class Heads {
     work.value = input(staging, problem_.value);
     work.out = view_of(in_groups(out));
     work.statistics = view_of(in_groups(statistics));
+    work.seed = seed_;
     if (problem_.mask) {
       work.mask = input(staging, *problem_.mask);
       work.mask_kind = problem_.mask->dtype == boolean ? tile::MaskKind::boolean : tile::MaskKind::additive;
@@ -68,7 +69,7 @@ class Heads {
   Tensor gradient(Staging& staging, const Tensor& gradient, Index rows, Index columns) const {
     const Tensor shared = in_groups(gradient);
     const Dims apart = in_groups(positions(each(rows, columns))).sizes;
-    return shared.elements() == apart.product() && has_dense_rows(shared) ? staging.out_in_float(shared)
+    return shared.elements() == apart.product() && has_dense_rows(shared) ? staging.from_schedule(shared)
                                                                           : staging.stand_in(shared, apart);
   }
 
@@ -89,6 +90,7 @@ class Heads {
   const Attention& problem_;
   Dims batch_;
   Index group_ = 1;
+  const std::uint64_t* seed_ = nullptr;
 };
 
 }  // namespace
@@ -103,7 +105,7 @@ void attention(const Context& context, const Attention& problem, const Tensor& o
   Staging staging(context);
   const Tensor dense =
       has_dense_rows(statistics) ? staging.out_in_float(statistics) : staging.stand_in(statistics, statistics.sizes);
-  current_target().launch(context, heads.body, heads.work(staging, staging.out_in_float(out), dense));
+  target_of(context).launch(context, heads.body, heads.work(staging, staging.from_schedule(out), dense));
   staging.finish();
 }
 
@@ -122,7 +124,7 @@ void attention_backward(const Context& context, const Attention& problem, const 
   if (gradients.mask) check.shape("dmask", gradients.mask, problem.mask->sizes);
 
   Staging staging(context);
-  tile::AttentionBackwardWork work{heads.work(staging, staging.in_float(out), staging.in_float(statistics)),
+  tile::AttentionBackwardWork work{heads.work(staging, staging.for_schedule(out), staging.in_float(statistics)),
                                    heads.input(staging, dout),
                                    {},
                                    {},
@@ -140,7 +142,7 @@ void attention_backward(const Context& context, const Attention& problem, const 
     work.dmask = view_of(dmask);
   }
   if (statistics.elements() > 0) {
-    current_target().launch(context, heads.body, work);
+    target_of(context).launch(context, heads.body, work);
   } else {
     fill(context, dkey, 0);
     fill(context, dvalue, 0);

@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "ops/layout.h"
-
 namespace imbrex::ops {
 namespace {
 
@@ -38,6 +36,8 @@ std::optional<Dims> broadcast(const Dims& a, const Dims& b) {
 }
 
 void Check::fail(const std::string& message) const { throw ArgumentError(operation_ + (": " + message)); }
+
+void Check::fail_range(const std::string& message) const { throw std::out_of_range(operation_ + (": " + message)); }
 
 void Check::type(const char* name, const Tensor& tensor, DType expected) const {
   if (tensor.dtype == expected || (expected == float32 && tensor.is_half())) return;
@@ -75,26 +75,16 @@ void Check::probability(const char* name, double value) const {
 int Check::axis(const Tensor& tensor, int axis) const {
   const int rank = std::max(tensor.rank(), 1);
   if (axis >= -rank && axis < rank) return axis < 0 ? axis + rank : axis;
-  throw std::out_of_range(operation_ + (": dim must be in [" + std::to_string(-rank)) + ", " +
-                          std::to_string(rank - 1) + "], but is " + std::to_string(axis));
+  fail_range("dim must be in [" + std::to_string(-rank) + ", " + std::to_string(rank - 1) + "], but is " +
+             std::to_string(axis));
 }
 
-void Check::indices(const char* name, const Tensor& tensor, Index count, std::optional<Index> allowed) const {
-  type(name, tensor, int64);
-  for_each_index(tensor, [&](Index index) {
-    if ((index >= 0 && index < count) || index == allowed) return;
-    throw std::out_of_range(operation_ + (": " + std::string(name)) + " must hold indices in [0, " +
-                            std::to_string(count) + ")" + (allowed ? " or " + std::to_string(*allowed) : "") +
-                            ", but holds " + std::to_string(index));
-  });
-}
-
-std::uint64_t Check::seed(const char* name, const Dropout& dropout) const {
+const std::uint64_t* Check::seed(const char* name, const Dropout& dropout) const {
   probability(name, dropout.probability);
-  if (dropout.probability == 0) return 0;
+  if (dropout.probability == 0) return nullptr;
   if (!dropout.seed) fail("seed is needed for dropout");
   shape("seed", *dropout.seed, {}, int64);
-  return *static_cast<const std::uint64_t*>(dropout.seed->data);
+  return static_cast<const std::uint64_t*>(dropout.seed->data);
 }
 
 Index Check::layer(const Tensor& input, const Tensor& weight, const Optional& bias) const {

@@ -17,6 +17,7 @@ class Check {
   explicit Check(const char* operation) : operation_(operation) {}
 
   [[noreturn]] void fail(const std::string& message) const;
+  [[noreturn]] void fail_range(const std::string& message) const;
 
   // The 16-bit floats pass for float32.
   void type(const char* name, const Tensor& tensor, DType expected = float32) const;
@@ -32,11 +33,8 @@ class Check {
   // Returns the axis counted from the front.
   int axis(const Tensor& tensor, int axis) const;
 
-  // Every element is in [0, count), or is `allowed`.
-  void indices(const char* name, const Tensor& tensor, Index count, std::optional<Index> allowed = {}) const;
-
-  // Also checks the probability, which goes by `name`.
-  std::uint64_t seed(const char* name, const Dropout& dropout) const;
+  // Also checks the probability, which goes by `name`. Null if that is zero.
+  const std::uint64_t* seed(const char* name, const Dropout& dropout) const;
 
   // A linear layer's arguments. Returns its number of outputs.
   Index layer(const Tensor& input, const Tensor& weight, const Optional& bias) const;

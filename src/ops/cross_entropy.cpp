@@ -1,5 +1,6 @@
 #include "ops/cross_entropy.h"
 
+#include "ops/indices.h"
 #include "ops/launch.h"
 
 namespace imbrex::ops {
@@ -14,16 +15,17 @@ Tensor statistic(const Tensor& statistics, Statistic which) {
 
 Tensor with_classes_last(const Tensor& tensor) { return tensor.moved(tensor.rank() == 1 ? 0 : 1, tensor.rank() - 1); }
 
-Tensor checked_logits(const Check& check, const CrossEntropy& problem, const Tensor& statistics, const char* loss_name,
-                      const Tensor& loss) {
+Tensor checked_logits(const Context& context, const Check& check, const CrossEntropy& problem, const Tensor& statistics,
+                      const char* loss_name, const Tensor& loss) {
   check.least_rank("input", problem.input, 1);
   const Tensor logits = with_classes_last(problem.input);
   check_loss(check, problem, logits.sizes, statistics, loss_name, loss);
+  check_indices(context, check, "target", problem.target, logits.sizes[-1], problem.ignore_index);
   return logits;
 }
 
 Tensor class_weights(Staging& staging, const CrossEntropy& problem, const Tensor& logits) {
-  return problem.weight ? *problem.weight : staging.filled(logits.sizes.last(1), 1);
+  return problem.weight ? *problem.weight : staging.filled(logits.sizes.last(1), 1, logits.dtype);
 }
 
 void divide_by_total_weight(const Context& context, const Tensor& dividend, const Tensor& statistics,
@@ -44,7 +46,6 @@ void check_loss(const Check& check, const CrossEntropy& problem, const Dims& log
   check.probability("label_smoothing", problem.label_smoothing);
   check.shape("statistics", statistics, each + Dims{statistic_count});
   check.shape(loss_name, loss, problem.reduction == Reduction::none ? each : Dims{});
-  check.indices("target", problem.target, logits[-1], problem.ignore_index);
 }
 
 Tensor each_loss(Staging& staging, const CrossEntropy& problem, const Tensor& loss) {
@@ -64,7 +65,7 @@ Tensor each_dloss(const Context& context, Staging& staging, const CrossEntropy& 
 }
 
 void cross_entropy(const Context& context, const CrossEntropy& problem, const Tensor& loss, const Tensor& statistics) {
-  const Tensor logits = checked_logits(Check("cross_entropy"), problem, statistics, "loss", loss);
+  const Tensor logits = checked_logits(context, Check("cross_entropy"), problem, statistics, "loss", loss);
   Staging staging(context);
   const Tensor total = staging.out_in_float(loss);  // a sum could overflow float16 where its mean does not
   Staging each(context);
@@ -79,7 +80,7 @@ void cross_entropy(const Context& context, const CrossEntropy& problem, const Te
 void cross_entropy_backward(const Context& context, const CrossEntropy& problem, const Tensor& statistics,
                             const Tensor& dloss, const Tensor& dinput) {
   const Check check("cross_entropy backward");
-  const Tensor logits = checked_logits(check, problem, statistics, "dloss", dloss);
+  const Tensor logits = checked_logits(context, check, problem, statistics, "dloss", dloss);
   check.shape("dinput", dinput, problem.input.sizes);
   Staging staging(context);
   rows(context, kernels::CrossEntropyBackward<float>{{problem.ignore_index, problem.label_smoothing}}, logits.sizes,

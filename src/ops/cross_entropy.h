@@ -6,7 +6,7 @@
 
 namespace imbrex::ops {
 
-// `logits` has the classes last.
+// `logits` has the classes last. The targets' values are not checked.
 void check_loss(const Check& check, const CrossEntropy& problem, const Dims& logits, const Tensor& statistics,
                 const char* loss_name, const Tensor& loss);
 

@@ -37,9 +37,10 @@ void dropout(const Context& context, const Tensor& input, const Dropout& dropout
   const Check check("dropout");
   check.type("input", input);
   check.shape("out", out, input.sizes);
-  const kernels::DropoutFactor factor(dropout.probability, tile::Random(check.seed("p", dropout)));
-  if (!factor.drops()) return copy(context, input, out);
-  map(context, kernels::Dropout<float>{factor}, {input, positions(input.sizes), out});
+  const std::uint64_t* seed = check.seed("p", dropout);
+  if (seed == nullptr) return copy(context, input, out);
+  map(context, kernels::Dropout<float>{kernels::DropoutFactor(dropout.probability)},
+      {input, positions(input.sizes), out}, seed);
 }
 
 void rotary(const Context& context, const Tensor& input, const Tensor& cos, const Tensor& sin, bool transposed,

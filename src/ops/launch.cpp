@@ -27,18 +27,20 @@ bool is_written(Role role) { return role == Role::out || role == Role::per_row_o
 
 // A view whose rows are `columns` adjacent elements. Only the roles that schedules convert keep a 16-bit type.
 tile::View dense_rows(const Context& context, Staging& staging, const Tensor& tensor, Index columns, Role role) {
-  const bool type_suits = !tensor.is_half() || role == Role::in || role == Role::out;
+  const bool type_suits =
+      !tensor.is_half() || role == Role::in || role == Role::out || (role == Role::per_column && is_on_device(context));
   if (type_suits && has_dense_rows(tensor) && tensor.rank() > 0 && tensor.sizes[-1] == columns) return view_of(tensor);
   if (is_written(role)) return view_of(staging.stand_in(tensor, tensor.sizes));
-  const Tensor dense = staging.empty(tensor.sizes.without_last(std::min(tensor.rank(), 1)) + Dims{columns});
+  const Tensor dense =
+      staging.empty(tensor.sizes.without_last(std::min(tensor.rank(), 1)) + Dims{columns}, tensor.dtype);
   copy(context, tensor, dense);
   return view_of(dense);
 }
 
 }  // namespace
 
-void map(const Context& context, const Kernel<tile::Work>& kernel, Operands operands) {
-  tile::Work work{shape_of(std::prev(operands.end())->value().sizes), {}};
+void map(const Context& context, const Kernel<tile::Work>& kernel, Operands operands, const std::uint64_t* seed) {
+  tile::Work work{shape_of(std::prev(operands.end())->value().sizes), {}, seed};
   if (work.shape.elements() == 0) return;
   int count = 0;
   for (const Optional& operand : operands) work.operands[count++] = view_of(operand);
@@ -47,8 +49,9 @@ void map(const Context& context, const Kernel<tile::Work>& kernel, Operands oper
   kernel(context, work);
 }
 
-void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& sizes, Operands operands) {
-  tile::Work work{shape_of(sizes), {}};
+void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& sizes, Operands operands,
+          const std::uint64_t* seed) {
+  tile::Work work{shape_of(sizes), {}, seed};
   Staging staging(context);
   int count = 0;
   for (const Optional& operand : operands) {
@@ -59,7 +62,8 @@ void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& 
       if (is_written(role)) fill(context, *operand, 0);
     } else if (role == Role::table) {
       const Tensor table = has_dense_rows(*operand) ? *operand : staging.dense_copy(*operand);
-      view = {table.data, {}, view_of(table).format};
+      view = view_of(table);
+      std::fill_n(view.strides, max_rank, 0);
       view.strides[column_axis] = table.strides[0];
     } else if (role == Role::per_row || role == Role::per_row_out) {
       view = view_of(
@@ -89,15 +93,15 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   // C^T = B^T A^T, so an output that lies by columns needs no copy.
   const bool flips = operands.size() == 0 && !product.addend && !has_dense_rows(c) && has_dense_rows(c.transposed());
   const Tensor out = flips ? c.transposed() : c, a = flips ? product.b.transposed() : product.a;
-  const bool narrows = operands.size() == 0 && out.is_half();  // in an epilogue
+  const bool narrows = operands.size() == 0 && out.is_half() && !is_on_device(context);  // in an epilogue
   const Tensor result = narrows               ? staging.empty(out.sizes)
-                        : has_dense_rows(out) ? staging.out_in_float(out)
+                        : has_dense_rows(out) ? staging.from_schedule(out)
                                               : staging.stand_in(out, out.sizes);
 
   tile::GemmWork work;
   work.result.shape = shape_of(result.sizes);
   work.depth = product.a.sizes[-1];
-  work.a = view_of(a.sizes[-2] <= few_rows ? staging.in_float(a) : a);
+  work.a = view_of(a.sizes[-2] <= few_rows ? staging.for_schedule(a) : a);
   work.b = view_of(flips ? product.a.transposed() : product.b);
   if (product.addend) work.addend = dense_rows(context, staging, *product.addend, c.sizes[-1], Role::per_column);
   work.sums_b = flips;
@@ -112,7 +116,7 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
     work.result.operands[count++] = view_of(operand && operand->data == c.data ? result : operand);
   if (narrows) {
     work.result.operands[count] = view_of(out);
-    current_target().launch(context, kernels::Copy<float>{}, work);
+    target_of(context).launch(context, kernels::Copy<float>{}, work);
   } else {
     epilogue(context, work);
   }

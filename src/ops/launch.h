@@ -1,4 +1,4 @@
-// Runs a kernel on checked tensors, with the current target's schedule.
+// Runs a kernel on checked tensors, with the target's schedule.
 #pragma once
 
 #include "ops/layout.h"
@@ -15,7 +15,7 @@ class Kernel {
   template <class Body>
   Kernel(const Body& body) : body_(&body), roles_(roles_of(typename Body::Operands{})) {
     launch_ = [](const Context& context, const void* erased, const Work& work) {
-      current_target().launch(context, *static_cast<const Body*>(erased), work);
+      target_of(context).launch(context, *static_cast<const Body*>(erased), work);
     };
   }
 
@@ -35,10 +35,12 @@ class Kernel {
 };
 
 // The operands broadcast to the last, which is an output.
-void map(const Context& context, const Kernel<tile::Work>& kernel, Operands operands);
+void map(const Context& context, const Kernel<tile::Work>& kernel, Operands operands,
+         const std::uint64_t* seed = nullptr);
 
 // The operands broadcast to `sizes`, whose last axis is the row. Per-row ones come without that axis.
-void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& sizes, Operands operands);
+void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& sizes, Operands operands,
+          const std::uint64_t* seed = nullptr);
 
 struct Gemm {
   Tensor a, b, c;        // all matrices, or batches that broadcast to c's

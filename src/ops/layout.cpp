@@ -16,9 +16,12 @@ tile::Shape shape_of(const Dims& sizes) {
 tile::View view_of(const Tensor& tensor) {
   tile::View view{tensor.data, {}};
   if (tensor.is_half()) view.format = tensor.dtype == bfloat16 ? tile::Format::bfloat16 : tile::Format::float16;
+  Index last = 0;
   for (int axis = -tensor.rank(); axis < 0; ++axis) {
     view.strides[max_rank + axis] = tensor.sizes[axis] == 1 ? 0 : tensor.strides[axis];
+    last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
   }
+  view.bytes = tensor.elements() == 0 ? 0 : (last + 1) * (tensor.dtype.bits / 8);
   return view;
 }
 
@@ -72,14 +75,19 @@ Optional merged(const Tensor& tensor, int first, int end) {
   return view;
 }
 
-Tensor Staging::filled(const Dims& sizes, float value) {
-  const Tensor tensor = empty(sizes);
+Tensor Staging::empty(const Dims& sizes, DType beside) {
+  const DType type = is_on_device(context_) ? beside : float32;
+  return Tensor::dense(temporaries_.take<char>(sizes.product() * (type.bits / 8)), sizes, type);
+}
+
+Tensor Staging::filled(const Dims& sizes, float value, DType beside) {
+  const Tensor tensor = empty(sizes, beside);
   fill(context_, tensor, value);
   return tensor;
 }
 
-Tensor Staging::dense_copy(const Tensor& tensor) {
-  const Tensor dense = empty(tensor.sizes);
+Tensor Staging::dense_copy(const Tensor& tensor, DType beside) {
+  const Tensor dense = empty(tensor.sizes, beside);
   copy(context_, tensor, dense);
   return dense;
 }
@@ -96,6 +104,9 @@ Tensor Staging::in_float(const Tensor& input) {
   return converted;
 }
 
+Tensor Staging::for_schedule(const Tensor& input) { return is_on_device(context_) ? input : in_float(input); }
+Tensor Staging::from_schedule(const Tensor& out) { return is_on_device(context_) ? out : out_in_float(out); }
+
 Tensor Staging::stand_in(const Tensor& out, const Dims& sizes) {
   stand_ins_.push_back({empty(sizes), out});
   return stand_ins_.back().first;
@@ -103,7 +114,7 @@ Tensor Staging::stand_in(const Tensor& out, const Dims& sizes) {
 
 Tensor Staging::merged_input(const Tensor& input, int first, int end) {
   const Optional view = merged(input, first, end);
-  return view ? *view : merged(dense_copy(input), first, end).value();
+  return view ? *view : merged(dense_copy(input, input.dtype), first, end).value();
 }
 
 Tensor Staging::merged_output(const Tensor& out, int first, int end) {

@@ -25,27 +25,15 @@ inline bool has_dense_rows(const Tensor& tensor) {
   return tensor.rank() == 0 || tensor.sizes[-1] <= 1 || tensor.strides[-1] == 1;
 }
 
-// Visits the elements of an int64 tensor in order, on the calling thread.
-template <class Visit>
-void for_each_index(const Tensor& tensor, Visit visit) {
-  const tile::Shape shape = shape_of(tensor.sizes);
-  const tile::View view = view_of(tensor);
-  for (Index entry = 0; entry < shape.batch(); ++entry) {
-    const auto matrix = view.matrix<const Index>(shape, entry);
-    for (Index row = 0; row < shape.rows(); ++row) {
-      for (Index column = 0; column < shape.columns(); ++column) visit(*matrix.at(row, column));
-    }
-  }
-}
-
-// Temporary float32 tensors, and stand-ins for tensors whose layout or type does not suit.
+// Temporary tensors, and stand-ins for tensors whose layout or type does not suit.
 class Staging {
  public:
   explicit Staging(const Context& context) : context_(context), temporaries_(context) {}
 
-  Tensor empty(const Dims& sizes) { return Tensor::dense(temporaries_.take<float>(sizes.product()), sizes); }
-  Tensor filled(const Dims& sizes, float value);
-  Tensor dense_copy(const Tensor& tensor);
+  // Of float32 on a CPU. A device is fastest on operands of one type, and gets the type that they will stand `beside`.
+  Tensor empty(const Dims& sizes, DType beside = float32);
+  Tensor filled(const Dims& sizes, float value, DType beside = float32);
+  Tensor dense_copy(const Tensor& tensor, DType beside = float32);
 
   // A dense tensor that `finish` will copy to `out`, or sum into it if `sizes` is larger.
   Tensor stand_in(const Tensor& out, const Dims& sizes);
@@ -53,6 +41,10 @@ class Staging {
   // For what a schedule takes in float32 alone.
   Tensor in_float(const Tensor& input);
   Tensor out_in_float(const Tensor& out) { return out.is_half() ? stand_in(out, out.sizes) : out; }
+
+  // For what only a CPU's schedule does.
+  Tensor for_schedule(const Tensor& input);
+  Tensor from_schedule(const Tensor& out);
 
   // The axes from `first` up to `end` as one.
   Tensor merged_input(const Tensor& input, int first, int end);

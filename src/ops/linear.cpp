@@ -110,7 +110,7 @@ void activated_linear_backward(const Context& context, const Tensor& dout, const
   {
     LiveRows live(context, all_dy, all_x);
     const Tensor dy = live.input(all_dy), x = live.input(all_x);
-    const Optional value = gradients.weight ? live.empty(x.sizes[1]) : Optional();
+    const Optional value = gradients.weight ? live.empty(x.sizes[1], x.dtype) : Optional();
     const Gemm product{dy, weight, live.output(*all_dx)};
     with_function(activated.function, [&](auto function) {
       using Function = decltype(function);

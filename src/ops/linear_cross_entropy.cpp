@@ -3,6 +3,7 @@
 
 #include "ops/check.h"
 #include "ops/cross_entropy.h"
+#include "ops/indices.h"
 #include "ops/launch.h"
 #include "ops/live_rows.h"
 
@@ -12,15 +13,17 @@ namespace {
 // The problem as matrices, without its ignored rows.
 class Chunks {
  public:
-  Chunks(const Context& context, const LinearCrossEntropy& problem)
+  // `targets` are flat, and are overwritten.
+  Chunks(const Context& context, const LinearCrossEntropy& problem, Index* targets)
       : context_(context),
         problem_(problem),
         staging_(context),
         all_input_(staging_.as_matrix(problem.loss.input)),
-        targets_(flattened(problem.loss.target)),
+        targets_(targets),
         live_(context, all_input_.sizes[0], [&](Index row) { return targets_[row] != problem.loss.ignore_index; }),
         input_(live_.input(all_input_)) {
-    for (Index number = 0; number < live_.count(); ++number) targets_[number] = targets_[live_.row(number)];
+    for (Index number = 0; live_.skips() && number < live_.count(); ++number)
+      targets_[number] = targets_[live_.row(number)];
   }
 
   LiveRows& live() { return live_; }
@@ -49,12 +52,6 @@ class Chunks {
   }
 
  private:
-  Index* flattened(const Tensor& target) {
-    auto* all = staging_.take<Index>(target.elements());
-    for_each_index(target, [next = all](Index index) mutable { *next++ = index; });
-    return all;
-  }
-
   const Context& context_;
   const LinearCrossEntropy& problem_;
   Staging staging_;
@@ -73,20 +70,29 @@ Check check_problem(const LinearCrossEntropy& problem, const Tensor& statistics,
   return check;
 }
 
+Index* checked_targets(const Context& context, const Check& check, const LinearCrossEntropy& problem,
+                       Staging& staging) {
+  auto* flat = staging.take<Index>(problem.loss.target.elements());
+  check_indices(context, check, "target", problem.loss.target, problem.weight.sizes[0], problem.loss.ignore_index,
+                flat);
+  return flat;
+}
+
 Tensor as_column(const Tensor& tensor) { return tensor.unsqueezed(tensor.rank()); }
 
 }  // namespace
 
 void linear_cross_entropy(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
                           const Tensor& statistics) {
-  check_problem(problem, statistics, "loss", loss);
+  const Check check = check_problem(problem, statistics, "loss", loss);
   Staging outer(context);
+  Index* targets = checked_targets(context, check, problem, outer);
   const Tensor total = outer.out_in_float(loss);  // a sum could overflow float16 where its mean does not
   Staging staging(context);
   const Tensor all_losses = staging.as_output_matrix(as_column(each_loss(staging, problem.loss, total)));
   const Tensor all_statistics = staging.as_output_matrix(statistics);
   {
-    Chunks chunks(context, problem);
+    Chunks chunks(context, problem, targets);
     const Tensor losses = chunks.live().output(all_losses), kept = chunks.live().output(all_statistics);
     chunks.each([&](Index first, const Tensor& x, const CrossEntropy& chunk) {
       cross_entropy(context, chunk, losses.narrowed(0, first, x.sizes[0]).selected(1, 0),
@@ -107,6 +113,7 @@ void linear_cross_entropy_backward(const Context& context, const LinearCrossEntr
   check.shape("dbias", gradients.bias, {problem.weight.sizes[0]});
 
   Staging staging(context);
+  Index* targets = checked_targets(context, check, problem, staging);
   const Tensor all_dlosses = staging.empty(problem.loss.target.sizes);
   copy(context, each_dloss(context, staging, problem.loss, statistics, dloss), all_dlosses);
   const Tensor dloss_column = staging.as_matrix(as_column(all_dlosses)), all_statistics = staging.as_matrix(statistics);
@@ -116,7 +123,7 @@ void linear_cross_entropy_backward(const Context& context, const LinearCrossEntr
   const Optional chunk_dbias = dbias ? staging.filled(dbias->sizes, 0) : Optional();
   if (dbias) fill(context, *dbias, 0);
   {
-    Chunks chunks(context, problem);
+    Chunks chunks(context, problem, targets);
     LiveRows& live = chunks.live();
     const Tensor dlosses = live.input(dloss_column).selected(1, 0), kept = live.input(all_statistics);
     const Optional dx = all_dx ? live.output(*all_dx) : Optional();

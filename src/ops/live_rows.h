@@ -2,16 +2,17 @@
 #pragma once
 
 #include "ops/layout.h"
+#include "targets/target.h"
 
 namespace imbrex::ops {
 
-// Presents matrices with only some of their rows.
+// Presents matrices with only some of their rows. On a device it keeps all, since counting them would mean waiting.
 class LiveRows {
  public:
   // `is_live(row)` chooses among `total` rows.
   template <class IsLive>
   LiveRows(const Context& context, Index total, IsLive is_live) : context_(context), staging_(context), total_(total) {
-    choose(is_live);
+    if (!is_on_device(context)) choose(is_live);
   }
 
   // The rows of `gradient` that are not all zero. If skipping the others would save less than it costs,
@@ -23,7 +24,7 @@ class LiveRows {
 
   Tensor input(const Tensor& matrix);
   Tensor output(const Tensor& matrix);  // `finish` gives it zeros in the other rows
-  Tensor empty(Index columns) { return staging_.empty({count_, columns}); }
+  Tensor empty(Index columns, DType beside = float32) { return staging_.empty({count_, columns}, beside); }
   bool skips() const { return count_ < total_; }
   void finish();
 
@@ -44,7 +45,7 @@ class LiveRows {
 
   const Context& context_;
   Staging staging_;
-  Index total_, count_ = 0;
+  Index total_, count_ = total_;
   Index* live_ = nullptr;    // the live rows in order, and after them the others
   Index* places_ = nullptr;  // of each row among the live ones, or -1
   std::vector<Pair<Tensor>> outputs_;

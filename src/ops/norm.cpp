@@ -7,13 +7,16 @@ namespace {
 // Presents a norm's tensors with the normalised axes as one.
 class NormRows {
  public:
-  NormRows(const Context& context, const Dims& sizes, int axes)
-      : staging_(context), axes_(axes), sizes_(sizes.without_last(axes) + Dims{sizes.last(axes).product()}) {}
+  NormRows(const Context& context, const Norm& norm)
+      : staging_(context),
+        axes_(norm.shape.rank()),
+        sizes_(norm.input.sizes.without_last(axes_) + Dims{norm.shape.product()}),
+        type_(norm.input.dtype) {}
 
   const Dims& sizes() const { return sizes_; }
   Tensor input(const Tensor& tensor) { return staging_.merged_input(tensor, tensor.rank() - axes_, tensor.rank()); }
   Tensor input_or(const Optional& tensor, float value) {
-    return tensor ? input(*tensor) : staging_.filled(sizes_.last(1), value);
+    return tensor ? input(*tensor) : staging_.filled(sizes_.last(1), value, type_);
   }
 
   Optional output(const Optional& tensor) {
@@ -27,6 +30,7 @@ class NormRows {
   Staging staging_;
   int axes_;
   Dims sizes_;
+  DType type_;
 };
 
 Check check_norm(const Norm& norm) {
@@ -49,15 +53,11 @@ void with_centring(const Norm& norm, Use use) {
   norm.centred ? use(std::true_type{}) : use(std::false_type{});
 }
 
-kernels::DropoutFactor factor_of(const Check& check, const Dropout& dropout) {
-  return {dropout.probability, tile::Random(check.seed("p", dropout))};
-}
-
 }  // namespace
 
 void norm(const Context& context, const Norm& norm, const Tensor& out) {
   check_norm(norm).shape("out", out, norm.input.sizes);
-  NormRows as(context, norm.input.sizes, norm.shape.rank());
+  NormRows as(context, norm);
   with_centring(norm, [&](auto centred) {
     rows(context, kernels::Norm<float, centred>{norm.epsilon}, as.sizes(),
          {as.input(norm.input), as.input_or(norm.weight, 1), as.input_or(norm.bias, 0), as.output(out), norm.mean,
@@ -72,8 +72,9 @@ void add_norm(const Context& context, const Norm& norm, const Dropout& dropout, 
   check.shape("residual", residual, norm.input.sizes);
   check.shape("total", total, norm.input.sizes);
   check.shape("out", out, norm.input.sizes);
-  const kernels::DropoutFactor factor = factor_of(check, dropout);
-  NormRows as(context, norm.input.sizes, norm.shape.rank());
+  const std::uint64_t* seed = check.seed("p", dropout);
+  const kernels::DropoutFactor factor(dropout.probability);
+  NormRows as(context, norm);
   with_centring(norm, [&](auto centred) {
     rows(context, kernels::AddNorm<float, centred>{{norm.epsilon}, factor}, as.sizes(),
          {as.input(norm.input),
@@ -85,7 +86,8 @@ void add_norm(const Context& context, const Norm& norm, const Dropout& dropout, 
           as.input_or(norm.bias, 0),
           as.output(out),
           norm.mean,
-          norm.rstd});
+          norm.rstd},
+         seed);
   });
   as.finish();
 }
@@ -99,14 +101,16 @@ void norm_backward(const Context& context, const Norm& norm, const Dropout& drop
   check.shape("ddropped", gradients.dropped, norm.input.sizes);
   check.shape("dweight", gradients.weight, norm.shape);
   check.shape("dbias", gradients.bias, norm.shape);
-  const kernels::DropoutFactor factor = factor_of(check, dropout);
+  const std::uint64_t* seed = check.seed("p", dropout);
+  const kernels::DropoutFactor factor(dropout.probability);
   if (gradients.dropped && !factor.drops()) check.fail("ddropped needs dropout");
-  NormRows as(context, norm.input.sizes, norm.shape.rank());
+  NormRows as(context, norm);
   with_centring(norm, [&](auto centred) {
     rows(context, kernels::NormBackward<float, centred>{factor}, as.sizes(),
          {as.input(dout), as.input(norm.input), as.input_or(dskip, 0), positions(as.sizes()),
           as.input_or(norm.weight, 1), norm.mean, norm.rstd, as.output(gradients.input), as.output(gradients.dropped),
-          as.output(gradients.weight), as.output(gradients.bias)});
+          as.output(gradients.weight), as.output(gradients.bias)},
+         seed);
   });
   as.finish();
 }

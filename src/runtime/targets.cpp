@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <functional>
 
 #include "imbrex/runtime.h"
 #include "targets/target.h"
@@ -24,7 +25,7 @@ std::vector<std::string> targets_of_this_processor() {
   names.emplace_back("neon");
 #endif
   names.emplace_back("generic");
-  names.emplace_back("wide");  // built only with the tests
+  names.insert(names.end(), {"sim-sm80", "sim-sm75", "wide"});  // built only on request
   return names;
 }
 
@@ -33,6 +34,16 @@ std::string module_path(const std::string& name) {
   const std::string own = dladdr(reinterpret_cast<void*>(&module_path), &library) != 0 ? library.dli_fname : "";
   return own.substr(0, own.rfind('/') + 1) + "imbrex-" + name + ".so";
 }
+
+const Target* open_module(const std::string& name) {
+  void* module = dlopen(module_path(name).c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = module != nullptr ? dlsym(module, "imbrex_target") : nullptr;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the message is per thread
+  if (entry == nullptr) throw std::runtime_error("imbrex cannot load its target '" + name + "': " + dlerror());
+  return reinterpret_cast<decltype(&imbrex_target)>(entry)();
+}
+
+bool is_installed(const std::string& name) { return access(module_path(name).c_str(), R_OK) == 0; }
 
 struct Loaded {
   std::string name;
@@ -50,11 +61,7 @@ Loaded load() {
     for (const std::string& other : names) list += (list.empty() ? "" : ", ") + other;
     throw std::runtime_error("IMBREX_TARGET is '" + name + "', but the targets that can run here are: " + list);
   }
-  void* module = dlopen(module_path(name).c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = module != nullptr ? dlsym(module, "imbrex_target") : nullptr;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the message is per thread
-  if (entry == nullptr) throw std::runtime_error("imbrex cannot load its target '" + name + "': " + dlerror());
-  return {name, reinterpret_cast<decltype(&imbrex_target)>(entry)()};
+  return {name, open_module(name)};
 }
 
 const Loaded& loaded() {
@@ -66,15 +73,27 @@ const Loaded& loaded() {
 
 std::vector<std::string> available_targets() {
   std::vector<std::string> names = targets_of_this_processor();
-  const auto missing = [](const std::string& name) { return access(module_path(name).c_str(), R_OK) != 0; };
-  names.erase(std::remove_if(names.begin(), names.end(), missing), names.end());
+  names.erase(std::remove_if(names.begin(), names.end(), std::not_fn(is_installed)), names.end());
   return names;
 }
 
 std::string target_name() { return loaded().name; }
 
-double run_at_peak(const Context& context) { return current_target().run_at_peak(context); }
+bool has_cuda() { return is_installed("cuda"); }
 
-const Target& current_target() { return *loaded().target; }
+int gpu_architecture(const Context& context) {
+  return is_on_device(context) ? target_of(context).architecture(context) : 0;
+}
+
+double run_at_peak(const Context& context) {
+  return is_on_device(context) ? 0 : target_of(context).run_at_peak(context);
+}
+
+const Target& target_of(const Context& context) {
+  if (context.gpu < 0) return *loaded().target;
+  if (static const bool built = has_cuda(); !built) throw std::runtime_error("imbrex was built without CUDA");
+  static const Target* const cuda = open_module("cuda");
+  return *cuda;
+}
 
 }  // namespace imbrex

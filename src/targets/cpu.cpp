@@ -3,6 +3,6 @@
 #include "targets/target.h"
 
 const imbrex::Target* imbrex_target() {
-  static constexpr imbrex::Target target{imbrex::tile::cpu::Schedules{}};
+  static constexpr imbrex::Target target{imbrex::tile::cpu::Schedules{}, {imbrex::tile::cpu::run_at_peak}};
   return &target;
 }

@@ -12,15 +12,23 @@ namespace imbrex {
 template <class Body, class Work>
 using Launch = void (*)(const Context&, const Body&, const Work&);
 
+// What a target has beside its schedules. Only a CPU has the first, and only a device the others.
+struct Services {
+  double (*run_at_peak)(const Context&) = nullptr;
+  int (*architecture)(const Context&) = nullptr;
+  void (*check_indices)(const Context&, const tile::IndexWork&) = nullptr;
+  void (*link_rows)(const Context&, const tile::LinkWork&) = nullptr;
+};
+
 template <class Maps, class Rows, class Epilogues, class Attention>
 class KernelTable;
 
 template <class... Maps, class... Rows, class... Epilogues, class Attention>
-class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention> {
+class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention> : public Services {
  public:
   template <class Schedules>
-  explicit constexpr KernelTable(Schedules /*schedules*/)
-      : run_at_peak(Schedules::run_at_peak),
+  constexpr KernelTable(Schedules /*schedules*/, Services services)
+      : Services(services),
         launches_(Schedules::template map<Maps>..., Schedules::template rows<Rows>...,
                   Schedules::template gemm<Epilogues>..., Schedules::template attention<Attention>,
                   Schedules::template attention_backward<Attention>) {}
@@ -29,8 +37,6 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention> {
   void launch(const Context& context, const Body& body, const Work& work) const {
     std::get<Launch<Body, Work>>(launches_)(context, body, work);
   }
-
-  double (*run_at_peak)(const Context&);
 
  private:
   std::tuple<Launch<Maps, tile::Work>..., Launch<Rows, tile::Work>..., Launch<Epilogues, tile::GemmWork>...,
@@ -41,8 +47,12 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention> {
 using Target = KernelTable<kernels::MapBodies<float>, kernels::RowsBodies<float>, kernels::Epilogues<float>,
                            kernels::Attention<float>>;
 
-// The target in use, loaded at the first call.
-const Target& current_target();
+// It is loaded at the first call.
+const Target& target_of(const Context& context);
+
+// Whether operators must not read a tensor themselves, which would wait for the device. Its schedules also take
+// 16-bit operands where a CPU's do not.
+inline bool is_on_device(const Context& context) { return target_of(context).architecture != nullptr; }
 
 }  // namespace imbrex
 

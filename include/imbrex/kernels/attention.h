@@ -13,9 +13,12 @@ struct Attention {
   float scale;
   bool causal;
   double dropout_probability;
-  std::uint64_t seed;
+  std::uint64_t seed = 0;
 
-  IMBREX_KERNEL DropoutFactor dropout_of(Index head) const { return {dropout_probability, Random(seed, head)}; }
+  IMBREX_KERNEL void reseed(std::uint64_t value) { seed = value; }
+  IMBREX_KERNEL DropoutFactor dropout_of(Index head) const {
+    return DropoutFactor(dropout_probability, Random(seed, head));
+  }
 
   // How many of `keys` the first `queries` can see between them.
   IMBREX_KERNEL Index visible_keys(Index queries, Index keys) const {

@@ -7,11 +7,12 @@ namespace imbrex::kernels {
 // What dropout multiplies the element at a position by.
 class DropoutFactor {
  public:
-  IMBREX_KERNEL DropoutFactor(double probability, Random random)
+  IMBREX_KERNEL explicit DropoutFactor(double probability, Random random = Random(0))
       : random_(random),
         last_dropped_(static_cast<std::uint32_t>(::ceil(probability * 4294967295.0))),
         scale_(probability < 1 ? static_cast<float>(1 / (1 - probability)) : 0.F) {}
 
+  IMBREX_KERNEL void reseed(std::uint64_t seed) { random_ = Random(seed); }
   IMBREX_KERNEL bool drops() const { return last_dropped_ != 0; }
 
   template <class Positions>
@@ -34,6 +35,8 @@ template <class T>
 struct Dropout {
   using Operands = List<In<T>, Position, Out<T>>;
   DropoutFactor factor;
+
+  IMBREX_KERNEL void reseed(std::uint64_t seed) { factor.reseed(seed); }
 
   template <class V, class Bits>
   IMBREX_KERNEL void operator()(V x, Bits position, V& y) const {

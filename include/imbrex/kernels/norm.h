@@ -41,6 +41,8 @@ struct AddNorm {
   Norm<T, Centred> norm;
   DropoutFactor dropout;
 
+  IMBREX_KERNEL void reseed(std::uint64_t seed) { dropout.reseed(seed); }
+
   template <class Row, class Positions, class Spare, class Result, class Gain>
   IMBREX_KERNEL void operator()(Row x, Row residual, Positions positions, Spare spare, Result total, Gain gain,
                                 Gain bias, Result y, float& mean, float& rstd) const {
@@ -58,6 +60,8 @@ struct NormBackward {
   using Operands = List<In<T>, In<T>, In<T>, Position, PerColumn<T>, PerRow<float>, PerRow<float>,  //
                         Out<T>, Out<T>, ColumnSum<T>, ColumnSum<T>>;
   DropoutFactor dropout;
+
+  IMBREX_KERNEL void reseed(std::uint64_t seed) { dropout.reseed(seed); }
 
   template <class Row, class Positions, class Gain, class Result, class Sum>
   IMBREX_KERNEL void operator()(Row dy, Row x, Row dskip, Positions positions, Gain gain, float mean, float rstd,

@@ -33,9 +33,10 @@ struct PrecisionCounts {
 struct Context {
   Workspace* workspace = nullptr;
   Threads threads;
-  void* stream = nullptr;  // for targets that have streams
+  void* stream = nullptr;  // for a GPU
   Precision precision = Precision::highest;
   PrecisionCounts* counts = nullptr;  // is added to, if there is one
+  int gpu = -1;  // the CUDA device that holds the tensors and the workspace, if any; a call makes it current
 };
 
 // Workspace that lasts to the end of a scope.

@@ -2,6 +2,8 @@
 // redraws what the forward pass drew, on any number of threads.
 #pragma once
 
+#include <type_traits>
+
 #include "imbrex/tile/base.h"
 
 namespace imbrex::tile {
@@ -30,5 +32,17 @@ class Random {
  private:
   std::uint32_t low_ = 0, high_ = 0;
 };
+
+template <class Body, class = void>
+constexpr bool draws = false;
+template <class Body>
+constexpr bool draws<Body, std::void_t<decltype(&Body::reseed)>> = true;
+
+// A seed lies in the target's memory, where a CUDA graph can change it, so it is the schedule that hands it over.
+template <class Body>
+IMBREX_KERNEL Body seeded(Body body, [[maybe_unused]] std::uint64_t seed) {
+  if constexpr (draws<Body>) body.reseed(seed);
+  return body;
+}
 
 }  // namespace imbrex::tile

@@ -4,6 +4,8 @@
 // columns are the last two axes. A stride of zero broadcasts.
 #pragma once
 
+#include <type_traits>
+
 #include "imbrex/tile/base.h"
 
 namespace imbrex::tile {
@@ -40,7 +42,11 @@ struct Matrix {
   IMBREX_KERNEL T* at(Index row, Index column) const { return data + row * row_stride + column * column_stride; }
   IMBREX_KERNEL Matrix from(Index row, Index column) const { return {at(row, column), row_stride, column_stride}; }
   IMBREX_KERNEL Matrix transposed() const { return {data, column_stride, row_stride}; }
-  IMBREX_KERNEL operator Matrix<const T>() const { return {data, row_stride, column_stride}; }
+
+  template <class U, class = std::enable_if_t<std::is_same_v<U, const T>>>
+  IMBREX_KERNEL operator Matrix<U>() const {
+    return {data, row_stride, column_stride};
+  }
 };
 
 // How a floating-point operand is stored. Arithmetic is always in float, and schedules convert as they stage.
@@ -71,6 +77,7 @@ struct View {
   void* data = nullptr;
   Index strides[max_rank] = {};  // in elements
   Format format = Format::float32;
+  Index bytes = 0;  // from its first element to its last, for targets that check each access
 
   IMBREX_KERNEL Index row_stride() const { return strides[row_axis]; }
   IMBREX_KERNEL Index column_stride() const { return strides[column_axis]; }

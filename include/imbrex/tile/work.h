@@ -7,18 +7,19 @@ namespace imbrex::tile {
 
 constexpr int max_operands = 12;
 
-// For `map`: any strides and formats. For `rows`: only In, Out and Table may have another format than float32,
-// a row's elements are adjacent, and a ColumnSum either has a row
-// for each matrix of the batch or one for all of them. A Table lies outside the shape: its
-// only stride, the last, is the distance between its rows.
+// For `map`: any strides and formats. For `rows`: only In, Out and Table may have another format than float32 (and
+// PerColumn, on a device), a row's elements are adjacent, and a ColumnSum either has a row for each matrix of the
+// batch or one for all of them. A Table lies outside the shape: its only stride, the last, is the distance between
+// its rows.
 struct Work {
   Shape shape;
   View operands[max_operands];
+  const std::uint64_t* seed = nullptr;  // for a body that draws random numbers
 };
 
 // C = A B + addend, followed by an epilogue: a `map` body whose first operand is the product.
 struct GemmWork {
-  Work result;  // the epilogue's shape and operands; the first is C, whose columns are adjacent floats
+  Work result;  // the epilogue's shape and operands; the first is C, which on a CPU has adjacent floats
   Index depth = 0;
   View a, b;
   View addend;  // a bias, or C itself, in the same layout; or absent
@@ -31,18 +32,37 @@ struct GemmWork {
 
 enum class MaskKind : std::uint8_t { none, additive, boolean };
 
-// All in float32, but for a boolean mask.
+// On a CPU all in float32, but for a boolean mask. On a device only the statistics are sure to be.
 struct AttentionWork {
   Shape scores;  // a batch of heads, each queries by keys
   Index head_size = 0, value_size = 0;
   View query, key, value, mask, out;
   MaskKind mask_kind = MaskKind::none;
   View statistics;  // two rows for each head: every query's largest score, and its sum of weights
+  const std::uint64_t* seed = nullptr;
 };
 
 // No two heads share memory of an output. `dmask` may be absent, and starts as zeros.
 struct AttentionBackwardWork : AttentionWork {
   View dout, dquery, dkey, dvalue, dmask;
+};
+
+// Two more jobs for a target whose memory the host cannot read.
+
+// Every index must be under `count` and not negative, or be `allowed`.
+struct IndexWork {
+  Shape shape;
+  View indices;
+  Index count = 0, allowed = 0;
+  Index* flat = nullptr;  // gets them in order, if it is there
+};
+
+// Makes a list of each word's tokens, from the last to the first. -1 ends a list.
+struct LinkWork {
+  const Index* indices;
+  Index tokens, words;
+  Index skipped;  // a word whose list stays empty, or -1
+  Index *first, *next;
 };
 
 }  // namespace imbrex::tile

@@ -57,7 +57,8 @@ TEST_F(Language, AddNormIsItsThreeSteps) {
     norm.input = steps;
     ops::norm(context(), norm, expected);
     ASSERT_TRUE(matches(total, same_as(steps), 0));
-    ASSERT_TRUE(matches(out, same_as(expected), 0));
+    // On a GPU, the order of a row's sum depends on whether every operand lies in whole chunks.
+    ASSERT_TRUE(matches(out, same_as(expected), gpu_architecture(context()) > 0 ? 2e-7 : 0));
   }
 }
 

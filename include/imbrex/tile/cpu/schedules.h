@@ -6,21 +6,26 @@
 #include "imbrex/tile/cpu/map.h"
 #include "imbrex/tile/cpu/peak.h"
 #include "imbrex/tile/cpu/rows.h"
+#include "imbrex/tile/random.h"
 
 namespace imbrex::tile::cpu {
 
+template <auto Schedule, class Body, class Work>
+void with_seed(const Context& context, const Body& body, const Work& work) {
+  Schedule(context, work.seed == nullptr ? body : seeded(body, *work.seed), work);
+}
+
 struct Schedules {
   template <class Body>
-  static constexpr auto map = &cpu::map<Body>;
+  static constexpr auto map = &with_seed<&cpu::map<Body>, Body, Work>;
   template <class Body>
-  static constexpr auto rows = &cpu::rows<Body>;
+  static constexpr auto rows = &with_seed<&cpu::rows<Body>, Body, Work>;
   template <class Epilogue>
   static constexpr auto gemm = &cpu::gemm<Epilogue>;
   template <class Body>
-  static constexpr auto attention = &cpu::attention<Body>;
+  static constexpr auto attention = &with_seed<&cpu::attention<Body>, Body, AttentionWork>;
   template <class Body>
-  static constexpr auto attention_backward = &cpu::attention_backward<Body>;
-  static constexpr auto run_at_peak = &cpu::run_at_peak;
+  static constexpr auto attention_backward = &with_seed<&cpu::attention_backward<Body>, Body, AttentionBackwardWork>;
 };
 
 }  // namespace imbrex::tile::cpu

@@ -1,120 +1,178 @@
-// A plain `rows` schedule: a warp takes a chunk of rows, and reads each row again for every pass. It is
-// compiled to keep the kernels portable, and has not been run.
+// The `rows` schedule: a block takes a run of rows, one after another.
 #pragma once
 
+#include <algorithm>
 #include <utility>
 
-#include "imbrex/tile/context.h"
-#include "imbrex/tile/cuda/cursor.cuh"
-#include "imbrex/tile/row.h"
+#include "imbrex/tile/cuda/partial_sums.cuh"
+#include "imbrex/tile/cuda/row_walk.cuh"
 
 namespace imbrex::tile::cuda {
 
-constexpr Index chunk_rows = 16;
+template <class Walk, class T>
+struct TableLines {
+  Walk walk;
+  const View* view;
 
-struct WarpWalk {
-  static constexpr bool can_keep = false;
-  Index length;
-  int lane;
-
-  template <class Visit>
-  IMBREX_KERNEL void each(Visit visit) const {
-    for (Index column = lane; column < length; column += warp_width) visit(Cursor{column});
-  }
-
-  template <class Fold, class... E>
-  IMBREX_KERNEL Totals<float, sizeof...(E)> reduce(Fold fold, const E&... values) const {
-    return {{fold_row(fold, values)...}};
-  }
-
- private:
-  template <class Fold, class E>
-  IMBREX_KERNEL float fold_row(Fold fold, const E& value) const {
-    float total = Fold::identity;
-    each([&](Cursor cursor) { total = fold(total, value.at(cursor)); });
-#ifdef __CUDA_ARCH__
-    for (int distance = warp_width / 2; distance > 0; distance /= 2)
-      total = fold(total, __shfl_xor_sync(~0U, total, distance));
-#endif
-    return total;
+  IMBREX_DEVICE auto operator[](Index row) const {
+    const Index offset = row * view->column_stride();
+    if constexpr (std::is_same_v<T, Index>) {
+      return make_row(walk, IndexLine{static_cast<const Index*>(view->data) + offset});
+    } else {
+      return make_row(walk, Line{entered(*view, offset).data, view->format});
+    }
   }
 };
 
-// A ColumnSum's view has become one row of partial sums for each chunk. A lane always has the same columns.
-template <class Tag>
-__device__ decltype(auto) argument(const View& view, const Shape& shape, WarpWalk walk, Index chunk, Index entry,
-                                   Index row) {
-  if constexpr (Tag::role == Role::column_sum) {
-    return make_row(walk, static_cast<float*>(view.data) + chunk * shape.columns());
-  } else if constexpr (Tag::role == Role::table) {
-    using T = typename Tag::Element;
-    return TableRows<WarpWalk, T>{walk, static_cast<const T*>(view.data), view.column_stride()};
-  } else if constexpr (Tag::role == Role::per_row || Tag::role == Role::per_row_out) {
-    return *pointer_to<Tag>(view, shape, entry, row, 0);  // every lane writes the same value
-  } else {
-    return make_row(walk, pointer_to<Tag>(view, shape, entry, row, 0));
-  }
-}
+// How the rows are cut. The shape alone decides, and so fixes the order of every sum.
+struct RowRuns {
+  Index rows_each = 1, per_matrix = 0, count = 0;
+  int sums_in_shared[max_operands] = {};  // where a ColumnSum's running totals are, or 0 if they do not fit
+};
 
-template <class Body, class... Tags, std::size_t... I>
-__device__ void rows_grid(const Body& body, const Work& work, List<Tags...> /*operands*/,
-                          std::index_sequence<I...> /*numbers*/) {
-  const Shape& shape = work.shape;
-  const WarpWalk walk{shape.columns(), static_cast<int>(threadIdx.x)};
-  const Index chunks = ceil_div(shape.rows(), chunk_rows);
-  for (Index chunk = blockIdx.x; chunk < shape.batch() * chunks; chunk += gridDim.x) {
-    const Index first = chunk % chunks * chunk_rows;
-    for (Index row = first; row < first + chunk_rows && row < shape.rows(); ++row) {
-      body(argument<Tags>(work.operands[I], shape, walk, chunk, chunk / chunks, row)...);
+// A ColumnSum's view has become one row of partial sums for each run.
+template <class Body, int Width>
+struct RowsKernel : KernelLimits<most_row_threads> {
+  using Operands = typename Body::Operands;
+  using Walk = RowWalk<Width>;
+  Body body;
+  Work work;
+  RowRuns runs;
+
+  IMBREX_DEVICE void operator()() const { run_all(Operands{}, std::make_index_sequence<Operands::size>{}); }
+
+  template <class... Tags, std::size_t... I>
+  IMBREX_DEVICE void run_all(List<Tags...> /*operands*/, std::index_sequence<I...> /*numbers*/) const {
+    const Body ready = seeded_from(body, work.seed);
+    IMBREX_NO_UNROLL
+    for (Index run = block_number(); run < runs.count; run += grid_blocks()) {
+      const Index entry = run < runs.per_matrix ? 0 : run / runs.per_matrix;
+      const Index first = (run - entry * runs.per_matrix) * runs.rows_each;
+      (start_sums<Tags>(I, run), ...);
+      IMBREX_NO_UNROLL
+      for (Index row = first; row < first + runs.rows_each && row < work.shape.rows(); ++row) {
+        const auto offsets = offsets_of<sizeof...(I)>(work.shape, work.operands, {entry, row, 0});
+        float results[sizeof...(I)] = {};
+        ready(argument<Tags>(I, offsets.at[I], run, results[I])...);
+        (write_result<Tags>(I, offsets.at[I], results[I]), ...);
+      }
+      (finish_sums<Tags>(I, run), ...);
     }
   }
-}
 
-template <class Body>
-__global__ void rows_kernel(Body body, Work work) {
-  using Operands = typename Body::Operands;
-  rows_grid(body, work, Operands{}, std::make_index_sequence<Operands::size>{});
-}
-
-template <class T>
-__global__ void add_partials(const float* partials, Index sums, Index terms, Shape shape, View totals) {
-  const Index columns = shape.columns(), step = Index{gridDim.x} * block_threads;
-  for (Index at = Index{blockIdx.x} * block_threads + threadIdx.x; at < sums * columns; at += step) {
-    const Index entry = at / columns, column = at % columns;
-    float total = 0;
-    for (Index term = 0; term < terms; ++term) total += partials[(entry * terms + term) * columns + column];
-    *totals.matrix<T>(shape, entry).at(0, column) = static_cast<T>(total);
+  template <class Tag>
+  IMBREX_DEVICE decltype(auto) argument(int operand, Index offset, Index run, float& result) const {
+    const View& view = work.operands[operand];
+    const Walk walk{work.shape.columns()};
+    if constexpr (Tag::role == Role::column_sum) {
+      return make_row(walk, running_sums(operand, run));
+    } else if constexpr (Tag::role == Role::table) {
+      return TableLines<Walk, typename Tag::Element>{walk, &view};
+    } else if constexpr (Tag::role == Role::per_row) {
+      return read(static_cast<const typename Tag::Element*>(view.data) + offset);
+    } else if constexpr (Tag::role == Role::per_row_out) {
+      return (result);
+    } else if constexpr (Tag::role == Role::position) {
+      return make_row(walk, Counter{static_cast<std::uint32_t>(offset), 1});
+    } else if constexpr (Tag::role == Role::out) {
+      return make_row(walk, OutputLine{{entered(view, offset).data, view.format}});
+    } else {
+      return make_row(walk, Line{entered(view, offset).data, view.format});
+    }
   }
+
+  template <class Tag>
+  IMBREX_DEVICE void write_result(int operand, Index offset, float result) const {
+    auto* data = static_cast<float*>(work.operands[operand].data);
+    if (Tag::role == Role::per_row_out && data != nullptr && thread_number() == 0) write(data + offset, result);
+  }
+
+  IMBREX_DEVICE float* partial_sums(int operand, Index run) const {
+    return static_cast<float*>(work.operands[operand].data) + run * work.shape.columns();
+  }
+
+  IMBREX_DEVICE float* running_sums(int operand, Index run) const {
+    const int offset = runs.sums_in_shared[operand];
+    return offset > 0 ? reinterpret_cast<float*>(shared_memory() + offset) : partial_sums(operand, run);
+  }
+
+  template <class Tag>
+  IMBREX_DEVICE void start_sums(int operand, Index run) const {
+    if constexpr (Tag::role == Role::column_sum)
+      store(make_row(Walk{work.shape.columns()}, running_sums(operand, run)) = 0.F);
+  }
+
+  template <class Tag>
+  IMBREX_DEVICE void finish_sums(int operand, Index run) const {
+    if constexpr (Tag::role == Role::column_sum) {
+      const Walk walk{work.shape.columns()};
+      if (runs.sums_in_shared[operand] > 0)
+        store(make_row(walk, partial_sums(operand, run)) = make_row(walk, running_sums(operand, run)));
+    }
+  }
+};
+
+// 4 or 8 if all the rows are whole chunks of floats or of halves, and otherwise 1.
+template <class... Tags>
+int chunk_width(const Work& work, List<Tags...> /*operands*/) {
+  constexpr Role roles[] = {Tags::role...};
+  constexpr bool floats[] = {std::is_same_v<typename Tags::Element, float>...};
+  const int bytes = bytes_of(work.operands[roles[0] == Role::per_row ? 1 : 0].format), width = chunk_bytes / bytes;
+  for (std::size_t i = 0; i < sizeof...(Tags); ++i) {
+    const View& view = work.operands[i];
+    const bool is_table = roles[i] == Role::table;
+    const bool is_line = is_table || roles[i] == Role::in || roles[i] == Role::out || roles[i] == Role::per_column;
+    if (!is_line || !floats[i] || view.data == nullptr) continue;
+    if (bytes_of(view.format) != bytes || !has_aligned_lines(view) || (is_table && view.column_stride() % width != 0))
+      return 1;
+  }
+  return work.shape.columns() % width == 0 ? width : 1;
 }
 
-template <class Body, class... Tags>
-void launch_rows(const Context& context, const Body& body, const Work& work, List<Tags...> tags) {
+template <int Width, class Body, class... Tags>
+void launch_rows(const Context& context, const Body& body, const Work& work, List<Tags...> /*operands*/) {
   constexpr Role roles[] = {Tags::role...};
+  constexpr Index wanted_runs = 1024, fewest_rows = 8, most_shared = 48 << 10, stops_per_thread = 2;
   const Shape& shape = work.shape;
-  const auto stream = static_cast<cudaStream_t>(context.stream);
-  const Index chunks = shape.batch() * ceil_div(shape.rows(), chunk_rows);
+  RowRuns runs;
+  if (((Tags::role == Role::column_sum) || ...))
+    runs.rows_each = std::max(fewest_rows, ceil_div(shape.rows(), ceil_div(wanted_runs, shape.batch())));
+  runs.per_matrix = ceil_div(shape.rows(), runs.rows_each);
+  runs.count = shape.batch() * runs.per_matrix;
 
   Temporaries temporaries(context);
-  Work chunked = work;
-  for (int i = 0; i < tags.size; ++i) {
+  Work with_partials = work;
+  const Index sums_bytes = shape.columns() * Index{sizeof(float)};
+  int shared_bytes = exchange_bytes;
+  for (std::size_t i = 0; i < sizeof...(Tags); ++i) {
     if (roles[i] != Role::column_sum) continue;
-    chunked.operands[i].data = temporaries.take<float>(chunks * shape.columns());
-    cudaMemsetAsync(chunked.operands[i].data, 0, chunks * shape.columns() * sizeof(float), stream);
+    with_partials.operands[i] = {temporaries.take<float>(runs.count * shape.columns())};
+    if (shared_bytes + sums_bytes <= most_shared)
+      runs.sums_in_shared[i] = std::exchange(shared_bytes, shared_bytes + sums_bytes);
   }
-  rows_kernel<<<blocks_for(chunks), warp_width, 0, stream>>>(body, chunked);
-  for (int i = 0; i < tags.size; ++i) {
+  const Index threads = round_up(ceil_div(shape.columns(), stops_per_thread * Width), warp_width);
+  launch(context,
+         {std::min(runs.count, most_looping_blocks), static_cast<int>(std::min<Index>(threads, most_row_threads)),
+          shared_bytes},
+         RowsKernel<Body, Width>{{}, body, with_partials, runs});
+
+  for (std::size_t i = 0; i < sizeof...(Tags); ++i) {
     const View& totals = work.operands[i];
     if (roles[i] != Role::column_sum || totals.data == nullptr) continue;
     const Index sums = totals.distinct_matrices(shape);
-    add_partials<float><<<blocks_for(ceil_div(sums * shape.columns(), block_threads)), block_threads, 0, stream>>>(
-        static_cast<const float*>(chunked.operands[i].data), sums, chunks / sums, shape, totals);
+    add_partial_sums(context, static_cast<const float*>(with_partials.operands[i].data), sums, runs.count / sums, shape,
+                     totals);
   }
-  check_launch();
 }
 
 template <class Body>
 void rows(const Context& context, const Body& body, const Work& work) {
-  launch_rows(context, body, work, typename Body::Operands{});
+  constexpr typename Body::Operands operands;
+  switch (chunk_width(work, operands)) {
+    case 4: return launch_rows<4>(context, body, work, operands);
+    case 8: return launch_rows<8>(context, body, work, operands);
+    default: return launch_rows<1>(context, body, work, operands);
+  }
 }
 
 }  // namespace imbrex::tile::cuda

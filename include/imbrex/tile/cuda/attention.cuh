@@ -1,0 +1,136 @@
+// The `attention` schedule, forward: a block holds some queries, and the keys and values stream past.
+#pragma once
+
+#include <stdexcept>
+
+#include "imbrex/tile/cuda/aligned.cuh"
+#include "imbrex/tile/cuda/row_walk.cuh"
+#include "imbrex/tile/cuda/sweep.cuh"
+
+namespace imbrex::tile::cuda {
+
+// One of a thread's two rows of sums.
+struct SumsRow {
+  Sums* sums;
+  int first;  // 0 or 2
+};
+
+// Along a row of sums, which four neighbouring threads share.
+template <unsigned Tiles>
+struct QuadWalk {
+  struct Cursor {
+    using Floats = float;
+    unsigned tile;
+    int column;
+
+    IMBREX_DEVICE float load(SumsRow row) const { return row.sums[tile].at[row.first + column]; }
+    IMBREX_DEVICE void store(SumsRow row, float x) const { row.sums[tile].at[row.first + column] = x; }
+
+    IMBREX_DEVICE std::uint32_t load(Counter counter) const {
+      return counter.first + (8 * tile + column_of_sum(column)) * counter.step;
+    }
+  };
+
+  template <class Visit>
+  IMBREX_DEVICE void each(Visit visit) const {
+    IMBREX_UNROLL
+    for (unsigned tile = 0; tile < Tiles; ++tile) {
+      visit(Cursor{tile, 0});
+      visit(Cursor{tile, 1});
+    }
+  }
+
+  template <class Fold, class E>
+  IMBREX_DEVICE Totals<float, 1> reduce(Fold fold, const E& value) const {
+    float total = Fold::identity;
+    each([&](Cursor cursor) { total = fold(total, value.at(cursor)); });
+    return {{fold_lanes<4>(fold, total)}};
+  }
+};
+
+template <class Unit, class Body>
+struct AttentionKernel : KernelLimits<sweep_threads, ampere> {
+  using Plan = Sweep<Unit, 128 / sizeof(typename Unit::Element)>;
+  Body body;
+  AttentionWork work;
+  Plan sweep;
+
+  IMBREX_DEVICE void operator()() const {
+    const Index head = sweep.head(), first_query = sweep.warp_row(), keys = work.scores.columns();
+    const auto dropout = seeded_from(body, work.seed).dropout_of(head);
+    const ScoreRule<Body> rule(body, work, head);
+    Slab mixed = {};
+    float maxima[2] = {-infinity, -infinity}, sums[2] = {};
+
+    sweep.for_each_run(0, body.visible_keys(sweep.held_rows().end(), keys), [&](Index first_key, auto tiles) {
+      typename Plan::Scores scores = {};
+      Plan::correlate(scores, sweep.held().first, tiles.first, work.head_size);
+      rule.template apply<false>(scores, {first_query, first_key});
+      IMBREX_UNROLL
+      for (int row = 0; row < 2; ++row) {
+        const QuadWalk<Plan::streamed_rows / 8> walk;
+        const Counter positions{static_cast<std::uint32_t>((first_query + row_of_sum(2 * row)) * keys + first_key), 1};
+        const float fade = Body::absorb(make_row(walk, SumsRow{scores, 2 * row}), maxima[row], sums[row], dropout,
+                                        make_row(walk, positions));
+        const auto so_far = make_row(QuadWalk<slab_columns / 8>{}, SumsRow{mixed, 2 * row});
+        store(so_far = so_far * fade);
+      }
+      sweep.mix(mixed, scores, tiles.second, work.value_size);
+    });
+
+    sweep.write_slab(work.out, mixed, work.value_size, {Body::normaliser(sums[0]), Body::normaliser(sums[1])});
+    IMBREX_UNROLL
+    for (int row = 0; row < 2; ++row) {
+      const Index query = first_query + row_of_sum(2 * row);
+      if (query >= work.scores.rows() || sweep.first_column() + column_of_sum(0) > 0) continue;
+      const auto statistics = entered(work.scores, work.statistics, {head, 0, query}).template as<float>();
+      write(statistics.at(0, 0), maxima[row]);
+      write(statistics.at(1, 0), sums[row]);
+    }
+  }
+};
+
+// The two sides of a problem, aligned and in one format.
+class Sides {
+ public:
+  Sides(const Context& context, const AttentionWork& work, const View& dout) : temporaries_(context) {
+    if (architecture(context) < ampere) throw std::runtime_error("imbrex's attention needs sm_80 or later");
+    if (std::max(work.head_size, work.value_size) > largest_head)
+      throw std::runtime_error("on a GPU, imbrex's attention takes heads of at most 256 elements");
+    if (work.query.format == work.key.format && work.query.format == work.value.format) format_ = work.query.format;
+    const auto side = [&](const View& heads, const View& values, Index length) {
+      return Side{aligned(context, temporaries_, heads, work.scores, length, work.head_size, format_),
+                  values.data == nullptr
+                      ? values
+                      : aligned(context, temporaries_, values, work.scores, length, work.value_size, format_),
+                  length};
+    };
+    queries = side(work.query, dout, work.scores.rows());
+    keys = side(work.key, work.value, work.scores.columns());
+  }
+
+  // Floats are always at full precision, as in stock's kernels.
+  template <class Use>
+  void with_unit(Use use) const {
+    if (format_ == Format::float32) return use(SplitUnit{});
+    format_ == Format::bfloat16 ? use(HalfUnit<BFloat16>{}) : use(HalfUnit<Float16>{});
+  }
+
+  Side queries{}, keys{};
+
+ private:
+  Temporaries temporaries_;
+  Format format_ = Format::float32;
+};
+
+template <class Body>
+void attention(const Context& context, const Body& body, const AttentionWork& work) {
+  const Sides sides(context, work, {});
+  sides.with_unit([&](auto unit) {
+    const AttentionKernel<decltype(unit), Body> kernel{
+        {}, body, work, {work, sides.queries, sides.keys, work.value_size}};
+    launch(context, kernel.sweep.grid(), kernel);
+  });
+}
+
+}  // namespace imbrex::tile::cuda

@@ -1,0 +1,56 @@
+// What follows a product, a strip at a time: the addend, the store, and a `map` body.
+#pragma once
+
+#include "imbrex/tile/cuda/map.cuh"
+
+namespace imbrex::tile::cuda {
+
+// One of some epilogues, chosen at run time. Otherwise each would multiply the number of GEMM kernels.
+template <class Epilogues>
+class AnyEpilogue;
+
+template <class... Epilogues>
+class AnyEpilogue<List<Epilogues...>> {
+ public:
+  static_assert((std::is_empty_v<Epilogues> && ...));
+
+  AnyEpilogue(const Work& result, const View& addend) : result_(result), addend_(addend) {}
+
+  template <class Chosen>
+  AnyEpilogue(const Chosen& /*epilogue*/, const GemmWork& work) : result_(work.result), addend_(work.addend) {
+    int number = 0;
+    ((chosen_ = std::is_same_v<Chosen, Epilogues> ? number : chosen_, ++number), ...);
+    for (int i = 1; i < Chosen::Operands::size; ++i) stores_ &= result_.operands[i].data != result_.operands[0].data;
+  }
+
+  IMBREX_KERNEL const Shape& shape() const { return result_.shape; }
+
+  IMBREX_OUTLINED void operator()(Place place, Strip product) const {
+    const StripCursor cursor = StripCursor::at(place.column, shape().columns());
+    if (addend_.data != nullptr) product = product + cursor.load(entered(shape(), addend_, place));
+    if (stores_) cursor.store(entered(shape(), result_.operands[0], place), product);
+    int number = 0;
+    ((number++ == chosen_ ? apply<Epilogues>(cursor, place, product) : void()), ...);
+  }
+
+ private:
+  template <class Epilogue>
+  IMBREX_DEVICE void apply(StripCursor cursor, Place place, Strip product) const {
+    constexpr int others = Epilogue::Operands::size - 1;
+    if constexpr (others > 0) apply<Epilogue>(cursor, place, product, std::make_index_sequence<others>{});
+  }
+
+  template <class Epilogue, std::size_t... I>
+  IMBREX_DEVICE void apply(StripCursor cursor, Place place, Strip product, std::index_sequence<I...> /*others*/) const {
+    const View* others = result_.operands + 1;
+    const auto offsets = offsets_of<sizeof...(I)>(shape(), others, place);
+    map_elements(Epilogue{}, typename Epilogue::Operands{}, cursor, product, entered(others[I], offsets.at[I])...);
+  }
+
+  Work result_;
+  View addend_;
+  int chosen_ = -1;
+  bool stores_ = true;  // unless the body writes C itself
+};
+
+}  // namespace imbrex::tile::cuda

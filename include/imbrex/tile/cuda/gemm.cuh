@@ -1,0 +1,127 @@
+// The `gemm` schedule: chooses the unit, aligns the operands, and cuts a long depth if the result is small.
+#pragma once
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "imbrex/tile/cuda/aligned.cuh"
+#include "imbrex/tile/cuda/gemm_kernel.cuh"
+#include "imbrex/tile/cuda/partial_sums.cuh"
+
+namespace imbrex::tile::cuda {
+
+// Adds the parts of the depth in order, and then finishes as the GEMM would have.
+template <class Epilogue>
+struct JoinPartsKernel : KernelLimits<map_threads> {
+  View parts;
+  Index count;
+  Strips strips;
+  Epilogue epilogue;
+
+  IMBREX_DEVICE void operator()() const {
+    strips.for_each([&](Place place) {
+      const float* part = static_cast<const float*>(parts.data) + place.row * parts.row_stride() + place.column;
+      Strip total = 0.F;
+      for (Index i = 0; i < count; ++i)
+        total = total + read_floats<strip_width>(part + i * parts.strides[row_axis - 1]);
+      epilogue(place, total);
+    });
+  }
+};
+
+template <class Epilogue>
+class Gemm {
+ public:
+  Gemm(const Context& context, const GemmWork& work)
+      : context_(context), temporaries_(context), shape_(work.result.shape), format_(format_of(work)) {
+    if (format_ != Format::float16 && architecture(context) < ampere)
+      throw std::runtime_error("before sm_80, imbrex multiplies only float16 matrices");
+    factors_ = {prepared(work.a, shape_.rows(), work.depth, a_is_along_),
+                prepared(transposed(work.b), shape_.columns(), work.depth, b_is_along_),
+                work.depth,
+                0,
+                work.depth_sums,
+                work.sums_b};
+  }
+
+  void run(const Epilogue& epilogue) {
+    constexpr Index wanted_blocks = 256, least_depth = 512, depth_unit = 64, part_axis = row_axis - 1;
+    const Index tiles = ceil_div(shape_.rows(), block_side) * ceil_div(shape_.columns(), block_side);
+    const Index wanted_parts = std::min(wanted_blocks / tiles, factors_.depth / least_depth);
+    if (shape_.batch() > 1 || wanted_parts < 2) return with_unit(factors_, epilogue);
+
+    Factors cut = factors_;
+    cut.part_depth = round_up(ceil_div(cut.depth, wanted_parts), depth_unit);
+    cut.a.strides[part_axis] = cut.part_depth * (a_is_along_ ? 1 : cut.a.row_stride());
+    cut.b.strides[part_axis] = cut.part_depth * (b_is_along_ ? 1 : cut.b.row_stride());
+    const Index count = ceil_div(cut.depth, cut.part_depth), stride = round_up(shape_.columns(), strip_width);
+    Shape sums;
+    sums.sizes[column_axis] = cut.sums_b ? shape_.columns() : shape_.rows();
+    if (cut.depth_sums != nullptr) cut.depth_sums = temporaries_.take<float>(count * sums.columns());
+
+    Work parts{shape_, {}};
+    parts.shape.sizes[part_axis] = count;
+    parts.operands[0] = {temporaries_.take<float>(count * shape_.rows() * stride),
+                         {0, 0, 0, 0, 0, shape_.rows() * stride, stride, 1}};
+    with_unit(cut, Epilogue(parts, View{}));
+    const Strips strips(shape_, false);
+    launch(context_, strips.grid(), JoinPartsKernel<Epilogue>{{}, parts.operands[0], count, strips, epilogue});
+    if (cut.depth_sums != nullptr)
+      add_partial_sums(context_, cut.depth_sums, 1, count, sums, {factors_.depth_sums, {0, 0, 0, 0, 0, 0, 0, 1}});
+  }
+
+ private:
+  // Floats that meet halves are an operator's temporaries, which stock would hold in 16 bits too.
+  static Format format_of(const GemmWork& work) {
+    const Format a = work.a.format, b = work.b.format;
+    if (work.depth == 0) return Format::float16;
+    return a == Format::float32 ? b : b == Format::float32 || a == b ? a : Format::float32;
+  }
+
+  static View transposed(View view) {
+    std::swap(view.strides[row_axis], view.strides[column_axis]);
+    return view;
+  }
+
+  // `view` is lanes by depth.
+  View prepared(const View& view, Index lanes, Index depth, bool& is_along) {
+    is_along = view.row_stride() != 1;
+    return is_along ? aligned(context_, temporaries_, view, shape_, lanes, depth, format_)
+                    : aligned(context_, temporaries_, transposed(view), shape_, depth, lanes, format_);
+  }
+
+  void with_unit(const Factors& factors, const Epilogue& epilogue) const {
+    if (format_ == Format::bfloat16) return with_lines<HalfUnit<BFloat16>>(factors, epilogue);
+    if (format_ == Format::float16) {
+      return architecture(context_) < ampere ? with_lines<TuringUnit>(factors, epilogue)
+                                             : with_lines<HalfUnit<Float16>>(factors, epilogue);
+    }
+    context_.precision == Precision::high ? with_lines<Tf32Unit>(factors, epilogue)
+                                          : with_lines<SplitUnit>(factors, epilogue);
+  }
+
+  template <class Unit>
+  void with_lines(const Factors& factors, const Epilogue& epilogue) const {
+    constexpr Lines along = Lines::along_depth, across = Lines::across_depth;
+    const auto start = [&](const auto& kernel) { launch(context_, kernel.grid(), kernel); };
+    if (a_is_along_ && b_is_along_) return start(GemmKernel<Unit, along, along, Epilogue>{{}, factors, epilogue});
+    if (a_is_along_) return start(GemmKernel<Unit, along, across, Epilogue>{{}, factors, epilogue});
+    if (b_is_along_) return start(GemmKernel<Unit, across, along, Epilogue>{{}, factors, epilogue});
+    start(GemmKernel<Unit, across, across, Epilogue>{{}, factors, epilogue});
+  }
+
+  const Context& context_;
+  Temporaries temporaries_;
+  Shape shape_;
+  Format format_;
+  bool a_is_along_ = true, b_is_along_ = true;
+  Factors factors_;
+};
+
+// `Epilogues` lists all that share these kernels.
+template <class Epilogues, class Epilogue>
+void gemm(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
+  Gemm<AnyEpilogue<Epilogues>>(context, work).run({epilogue, work});
+}
+
+}  // namespace imbrex::tile::cuda

@@ -1,0 +1,179 @@
+// A block's 128 x 128 part of a product. Four warps hold 64 x 64 sums each, and tiles of the operands pass through
+// a ring in shared memory, whose later stages are on their way while the first is multiplied.
+#pragma once
+
+#include "imbrex/tile/cuda/epilogue.cuh"
+#include "imbrex/tile/cuda/fragments.cuh"
+
+namespace imbrex::tile::cuda {
+
+constexpr unsigned block_side = 128, warp_side = 64, gemm_threads = 128;
+
+// Each view has aligned lines along its last axis, whichever way that runs.
+struct Factors {
+  View a, b;
+  Index depth = 0;
+  Index part_depth = 0;  // if the batch is the parts of one product's depth
+  float* depth_sums = nullptr;
+  bool sums_b = false;
+};
+
+// A block's rows of A or its columns of B.
+template <class Unit, Lines How>
+struct Factor {
+  using Tile = SharedTile<typename Unit::Element>;
+  static constexpr bool along = How == Lines::along_depth;
+  static constexpr unsigned stage_depth = Tile::panel_columns;
+
+  AnyMatrix matrix;
+  Index lanes;
+
+  IMBREX_DEVICE Factor(const Shape& shape, const View& view, Index entry, Index first, Index end)
+      : matrix(entered(shape, view, {entry, along ? first : 0, along ? 0 : first})), lanes(end - first) {}
+
+  IMBREX_DEVICE static Tile tile(char* data) {
+    return along ? Tile{data, block_side, 1} : Tile{data, stage_depth, block_side / stage_depth};
+  }
+
+  IMBREX_DEVICE void fetch_into(char* data, Index first, Index depth) const {
+    AnyMatrix from = matrix;
+    from.data = static_cast<typename Unit::Element*>(from.data) + first * (along ? 1 : from.row_stride);
+    fetch<typename Unit::Copies>(tile(data), from, along ? lanes : depth - first, along ? depth - first : lanes,
+                                 gemm_threads);
+  }
+
+  // Of the lane with this thread's number. Threads that would meet in a bank take the depth in different orders.
+  IMBREX_DEVICE static float sum(char* data) {
+    const unsigned lane = thread_number(), turn = lane / 8 % 4 * (Tile::chunk_columns / 4);
+    float total = 0;
+    IMBREX_NO_UNROLL
+    for (unsigned k = 0; k < stage_depth; k += 4) {
+      IMBREX_UNROLL
+      for (unsigned i = k; i < k + 4; ++i)
+        total += along ? tile(data).element(lane, i ^ turn) : tile(data).element(i, lane);
+    }
+    return total;
+  }
+};
+
+template <class Unit, Lines HowA, Lines HowB, class Epilogue>
+struct GemmKernel : KernelLimits<gemm_threads, Unit::oldest, Unit::newest> {
+  using A = Factor<Unit, HowA>;
+  using B = Factor<Unit, HowB>;
+  using WarpSums = Sums[warp_side / 16][warp_side / 8];
+  static constexpr unsigned tile_bytes = block_side * panel_bytes, stage_bytes = 2 * tile_bytes;
+  static constexpr unsigned stages = Unit::most_shared_bytes / stage_bytes;
+
+  Factors factors;
+  Epilogue epilogue;
+
+  Grid grid() const {
+    const Shape& shape = epilogue.shape();
+    return {shape.batch() * ceil_div(shape.rows(), block_side) * ceil_div(shape.columns(), block_side), gemm_threads,
+            stages * stage_bytes};
+  }
+
+  IMBREX_DEVICE void operator()() const {
+    const Shape& shape = epilogue.shape();
+    const Place corner = corner_of_block();
+    const A a(shape, factors.a, corner.entry, corner.row, shape.rows());
+    const B b(shape, factors.b, corner.entry, corner.column, shape.columns());
+    const Index left = factors.depth - corner.entry * factors.part_depth;
+    const Index depth = factors.part_depth > 0 && factors.part_depth < left ? factors.part_depth : left;
+    const bool sums_depth = factors.depth_sums != nullptr && (factors.sums_b ? corner.row : corner.column) == 0;
+    const bool is_inside = warp_row() < a.lanes && warp_column() < b.lanes;
+
+    const auto start_fetch = [&](unsigned stage, Index first) {
+      if (first < depth) {
+        a.fetch_into(shared_memory() + stage * stage_bytes, first, depth);
+        b.fetch_into(shared_memory() + stage * stage_bytes + tile_bytes, first, depth);
+      }
+      Unit::Copies::commit();
+    };
+    IMBREX_NO_UNROLL
+    for (unsigned stage = 0; stage + 1 < stages; ++stage) start_fetch(stage, stage * A::stage_depth);
+
+    WarpSums sums = {};
+    float depth_sum = 0;
+    unsigned stage = 0, spent = stages - 1;
+    IMBREX_NO_UNROLL
+    for (Index first = 0; first < depth; first += A::stage_depth) {
+      Unit::Copies::template wait<stages - 2>();
+      sync_block();  // now every thread's copies have landed, and no warp still reads the spent stage
+      start_fetch(spent, first + (stages - 1) * A::stage_depth);
+      char* tiles = shared_memory() + stage * stage_bytes;
+      if (is_inside) multiply_stage(sums, A::tile(tiles), B::tile(tiles + tile_bytes));
+      if (sums_depth) depth_sum += factors.sums_b ? B::sum(tiles + tile_bytes) : A::sum(tiles);
+      spent = stage;
+      stage = stage + 1 == stages ? 0 : stage + 1;
+    }
+
+    const Index lanes = factors.sums_b ? shape.columns() : shape.rows();
+    const Index lane = (factors.sums_b ? corner.column : corner.row) + thread_number();
+    if (sums_depth && lane < lanes) write(factors.depth_sums + corner.entry * lanes + lane, depth_sum);
+    finish(sums, corner);
+  }
+
+  IMBREX_DEVICE static unsigned warp_row() { return warp_number() / 2 * warp_side; }
+  IMBREX_DEVICE static unsigned warp_column() { return warp_number() % 2 * warp_side; }
+
+  // Blocks go down bands of a few tiles, so those that run together share both operands in L2.
+  IMBREX_DEVICE Place corner_of_block() const {
+    constexpr unsigned band = 8;
+    const auto down = static_cast<unsigned>(ceil_div(epilogue.shape().rows(), block_side));
+    const auto across = static_cast<unsigned>(ceil_div(epilogue.shape().columns(), block_side));
+    const auto block = static_cast<unsigned>(block_number());
+    const unsigned tile = block % (down * across), top = tile / across / band * band;
+    const unsigned height = down - top < band ? down - top : band, in_band = tile - top * across;
+    return {block / (down * across), Index{top + in_band % height} * block_side, Index{in_band / height} * block_side};
+  }
+
+  IMBREX_DEVICE static void multiply_step(WarpSums& sums, typename A::Tile a, typename B::Tile b, unsigned k) {
+    decltype(load_b<Unit, HowB>(b, 0, 0)) columns[warp_side / 16];
+    IMBREX_UNROLL
+    for (unsigned j = 0; j < warp_side / 16; ++j) columns[j] = load_b<Unit, HowB>(b, warp_column() + 16 * j, k);
+    IMBREX_UNROLL
+    for (unsigned i = 0; i < warp_side / 16; ++i) {
+      const auto rows = load_a<Unit, HowA>(a, warp_row() + 16 * i, k);
+      IMBREX_UNROLL
+      for (std::size_t j = 0; j < warp_side / 16; ++j) multiply_pair<Unit>(&sums[i][2 * j], rows, columns[j]);
+    }
+  }
+
+  // Unrolled, one step's loads overlap the last one's products. Floats leave no registers for that.
+  IMBREX_DEVICE static void multiply_stage(WarpSums& sums, typename A::Tile a, typename B::Tile b) {
+    if constexpr (sizeof(typename Unit::Element) == 2) {
+      IMBREX_UNROLL
+      for (unsigned k = 0; k < A::stage_depth; k += Unit::depth) multiply_step(sums, a, b, k);
+    } else {
+      IMBREX_NO_UNROLL
+      for (unsigned k = 0; k < A::stage_depth; k += Unit::depth) multiply_step(sums, a, b, k);
+    }
+  }
+
+  // The sums pass through shared memory, to reach the epilogue in strips.
+  IMBREX_DEVICE void finish(const WarpSums& sums, Place corner) const {
+    const SharedTile<float> tile{shared_memory(), block_side, block_side / SharedTile<float>::panel_columns};
+    sync_block();
+    IMBREX_UNROLL
+    for (unsigned number = 0; number < sizeof(WarpSums) / sizeof(Words<2>); ++number) {
+      const unsigned i = number / 16, j = number / 2 % 8;
+      const int first = static_cast<int>(number % 2 * 2);
+      write(reinterpret_cast<Words<2>*>(
+                tile.at(warp_row() + 16 * i + row_of_sum(first), warp_column() + 8 * j + column_of_sum(first))),
+            Words<2>{{to_bits(sums[i][j].at[first]), to_bits(sums[i][j].at[first + 1])}});
+    }
+    sync_block();
+    constexpr unsigned strips = block_side / strip_width;
+    const unsigned column = thread_number() % strips * strip_width;
+    IMBREX_NO_UNROLL
+    for (unsigned row = thread_number() / strips; row < block_side; row += gemm_threads / strips) {
+      const Place place{corner.entry, corner.row + row, corner.column + column};
+      if (place.row >= epilogue.shape().rows() || place.column >= epilogue.shape().columns()) break;
+      const auto left = read_floats<4>(tile.at(row, column)), right = read_floats<4>(tile.at(row, column + 4));
+      epilogue(place, make_lanes<strip_width>([&](int i) { return i < 4 ? left.at[i % 4] : right.at[i % 4]; }));
+    }
+  }
+};
+
+}  // namespace imbrex::tile::cuda

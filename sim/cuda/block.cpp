@@ -1,0 +1,101 @@
+#include "sim/cuda/block.h"
+
+#include <algorithm>
+
+namespace imbrex::sim::cuda {
+namespace {
+
+thread_local Block* running_block = nullptr;
+
+// Stacks are slow to make, so they are kept.
+std::vector<std::unique_ptr<Thread>>& threads_for(int count) {
+  static thread_local std::vector<std::unique_ptr<Thread>> threads;
+  while (threads.size() < static_cast<std::size_t>(count)) {
+    threads.push_back(std::make_unique<Thread>());
+    threads.back()->number = threads.size() - 1;
+  }
+  return threads;
+}
+
+}  // namespace
+
+Block::Block(Device& device, tile::cuda::Grid grid, unsigned seed)
+    : device_(device),
+      grid_(grid),
+      memory_(device, grid.shared_bytes),
+      threads_(threads_for(grid.threads)),
+      random_(seed),
+      last_lane_first_(seed % 2 == 1) {}
+
+Block& Block::current() { return *running_block; }
+
+void Block::run(Index number, const std::function<void()>& kernel) {
+  running_block = this;
+  number_ = number;
+  memory_.poison_shared();
+  warps_.assign(grid_.threads / warp_width, State::ready);
+  for (int i = 0; i < grid_.threads; ++i) {
+    Thread& thread = *threads_[i];
+    thread.copies.clear();
+    thread.groups = thread.omissible = 0;
+    thread.fibre.start(kernel);
+  }
+  do {
+    while (std::count(warps_.begin(), warps_.end(), State::ready) > 0) {
+      const unsigned warp = random_() % warps_.size();
+      for (int burst = 1 << random_() % 4 * 4; burst > 0 && warps_[warp] == State::ready; --burst)
+        warps_[warp] = step(warp);
+    }
+  } while (pass_barrier());
+}
+
+Block::State Block::step(unsigned warp) {
+  const auto lane = [&](unsigned number) { return threads_[warp * warp_width + number].get(); };
+  for (unsigned i = 0; i < warp_width; ++i) {
+    running_ = lane(last_lane_first_ ? warp_width - 1 - i : i);
+    running_->fibre.resume();
+  }
+  memory_.count_conflicts();
+
+  const Thread& first = *lane(0);
+  Arguments arguments{};
+  for (unsigned i = 0; i < warp_width; ++i) {
+    running_ = lane(i);
+    const bool finished = running_->fibre.has_finished();
+    if (finished != first.fibre.has_finished() || (!finished && running_->waits_in != first.waits_in))
+      fail("deadlock: it and the first lane of its warp wait for different things");
+    arguments[i] = running_->arguments;
+  }
+  if (first.fibre.has_finished()) return State::finished;
+  if (first.waits_in == nullptr) return State::at_barrier;
+  first.waits_in(arguments);
+  return State::ready;
+}
+
+bool Block::pass_barrier() {
+  const auto waiting = std::find(warps_.begin(), warps_.end(), State::at_barrier);
+  if (waiting == warps_.end()) return false;
+  running_ = threads_[(waiting - warps_.begin()) * warp_width].get();
+  if (std::count(warps_.begin(), warps_.end(), State::finished) > 0)
+    fail("deadlock: it waits at a barrier that another warp never reached");
+  std::fill(warps_.begin(), warps_.end(), State::ready);
+  return true;
+}
+
+void Block::meet_warp(Collective collective, void* arguments) const {
+  running_->waits_in = collective;
+  running_->arguments = arguments;
+  running_->fibre.pause();
+}
+
+void Block::meet_block() const { meet_warp(nullptr, nullptr); }
+
+bool Block::omits(Omission::Kind kind) const {
+  return kind == device_.omission.kind && running_->omissible++ == device_.omission.number;
+}
+
+void Block::fail(const std::string& what) const {
+  throw Fault("thread " + std::to_string(running_->number) + " of block " + std::to_string(number_) + ": " + what);
+}
+
+}  // namespace imbrex::sim::cuda

@@ -1,0 +1,77 @@
+// A block's threads, and the order in which they run.
+//
+// A lane runs until it needs its warp or its block. Warps run in bursts of random length, often as far as the next
+// barrier, so one that is not made to wait does get ahead.
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+#include <random>
+#include <string>
+
+#include "sim/cuda/device.h"
+#include "sim/cuda/memory.h"
+#include "sim/fibre.h"
+
+namespace imbrex::sim::cuda {
+
+// An instruction of a whole warp. Each lane passes its own arguments.
+using Arguments = std::array<void*, warp_width>;
+using Collective = void (*)(const Arguments&);
+
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes, group;
+};
+
+struct Thread {
+  Fibre fibre;
+  unsigned number = 0;
+  Collective waits_in = nullptr;  // or null at a barrier
+  void* arguments = nullptr;
+  std::deque<Copy> copies;  // issued, and not yet waited for
+  int groups = 0;
+  int omissible = 0;  // how many it has met of the kind that the device omits
+};
+
+class Block {
+ public:
+  Block(Device& device, tile::cuda::Grid grid, unsigned seed);
+
+  void run(Index number, const std::function<void()>& kernel);
+
+  // The one whose thread is running.
+  static Block& current();
+
+  Device& device() const { return device_; }
+  Memory& memory() { return memory_; }
+  Thread& thread() const { return *running_; }
+  const tile::cuda::Grid& grid() const { return grid_; }
+  Index number() const { return number_; }
+
+  // These are for the running thread.
+  void meet_warp(Collective collective, void* arguments) const;
+  void meet_block() const;
+  bool omits(Omission::Kind kind) const;
+  [[noreturn]] void fail(const std::string& what) const;
+
+ private:
+  enum class State : std::uint8_t { ready, at_barrier, finished };
+
+  State step(unsigned warp);
+  bool pass_barrier();
+
+  Device& device_;
+  tile::cuda::Grid grid_;
+  Memory memory_;
+  std::vector<std::unique_ptr<Thread>>& threads_;
+  std::vector<State> warps_;
+  std::mt19937 random_;
+  bool last_lane_first_;
+  Index number_ = 0;
+  Thread* running_ = nullptr;
+};
+
+}  // namespace imbrex::sim::cuda

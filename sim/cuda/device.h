@@ -1,0 +1,59 @@
+// The simulated GPU, as its host sees it. It proves indexing and the logic of waits, and says nothing of speed.
+#pragma once
+
+#include <functional>
+#include <stdexcept>
+#include <vector>
+
+#include "imbrex/tile/cuda/vocabulary.cuh"
+
+namespace imbrex::sim::cuda {
+
+// Something that would be undefined on a real device.
+class Fault : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+struct Counters {
+  Index launches = 0;
+  Index bytes_read = 0, bytes_written = 0;  // of global memory
+  Index narrow_bytes = 0;                   // those of them that moved in accesses of less than 16
+  Index shared_bytes = 0;
+  Index bank_conflicts = 0;  // the extra cycles
+  Index matrix_loads = 0, matrix_products = 0;
+};
+
+// For tests that plant a fault: each thread passes over its `number`th instruction of this kind.
+struct Omission {
+  enum class Kind : std::uint8_t { none, wait, barrier };
+
+  Kind kind = Kind::none;
+  int number = 0;
+};
+
+struct Allocation {
+  const void* data;
+  std::size_t bytes;
+};
+
+struct Device {
+  static inline int usual_architecture = tile::cuda::ampere;
+
+  int architecture = usual_architecture;
+  unsigned seed = 0;  // of the order of blocks, warps and lanes; each launch advances it
+  Omission omission;
+  Counters counters;
+  std::vector<Allocation> memory;  // all that kernels may touch
+
+  // The most that a block may have.
+  int shared_bytes() const;
+
+  // Returns when every block has run.
+  void launch(tile::cuda::Grid grid, const std::function<void()>& kernel);
+};
+
+// Each host thread has its own.
+Device& device();
+
+}  // namespace imbrex::sim::cuda

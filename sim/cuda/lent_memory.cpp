@@ -1,0 +1,65 @@
+#include "sim/cuda/lent_memory.h"
+
+#include <cstring>
+
+#include "sim/cuda/memory.h"
+
+namespace imbrex::sim::cuda {
+namespace {
+
+template <class T>
+void allow(const T* data, Index count) {
+  if (data != nullptr) device().memory.push_back({data, count * sizeof(T)});
+}
+
+template <class... Views>
+void allow_views(const Views&... views) {
+  (allow(static_cast<const char*>(views.data), views.bytes), ...);
+}
+
+}  // namespace
+
+void LentMemory::lend(const tile::Work& work) {
+  for (const tile::View& view : work.operands) allow_views(view);
+  allow(work.seed, 1);
+}
+
+void LentMemory::lend(const tile::GemmWork& work) {
+  lend(work.result);
+  allow_views(work.a, work.b, work.addend);
+  allow(work.depth_sums, work.sums_b ? work.result.shape.columns() : work.result.shape.rows());
+}
+
+void LentMemory::lend(const tile::AttentionWork& work) {
+  allow_views(work.query, work.key, work.value, work.mask, work.out, work.statistics);
+  allow(work.seed, 1);
+}
+
+void LentMemory::lend(const tile::AttentionBackwardWork& work) {
+  lend(static_cast<const tile::AttentionWork&>(work));
+  allow_views(work.dout, work.dquery, work.dkey, work.dvalue, work.dmask);
+}
+
+void LentMemory::lend(const tile::IndexWork& work) {
+  allow_views(work.indices);
+  allow(work.flat, work.shape.elements());
+}
+
+void LentMemory::lend(const tile::LinkWork& work) {
+  allow(work.indices, work.tokens);
+  allow(work.first, work.words);
+  allow(work.next, work.tokens);
+}
+
+void* LentMemory::take(std::size_t bytes) {
+  void* memory = std::memset(lender_->take(bytes), poison, bytes);
+  device().memory.push_back({memory, bytes});
+  return memory;
+}
+
+void LentMemory::give_back() noexcept {
+  device().memory.pop_back();
+  lender_->give_back();
+}
+
+}  // namespace imbrex::sim::cuda

@@ -1,0 +1,9 @@
+#include "imbrex/tile/cuda/schedules.cuh"
+#include "targets/target.h"
+
+const imbrex::Target* imbrex_target() {
+  namespace cuda = imbrex::tile::cuda;
+  static const imbrex::Target target{cuda::Schedules<imbrex::kernels::Epilogues<float>>{},
+                                     {nullptr, cuda::architecture, cuda::check_indices, cuda::link_rows}};
+  return &target;
+}
