@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._eligibility import FLOATS, autocast, mismatch, obstacle
+from imbrex._eligibility import FLOATS, autocast, autocast_type, is_autocast_to_float, mismatch, obstacle
+from imbrex._gpu.lending import is_gpu
+from imbrex._gpu.trust import LARGEST_HEAD
 from imbrex._layout import broadcast
 from imbrex._ops import activation, arithmetic, attention, loss, norm
 from imbrex._ops import dropout as dropping
@@ -28,6 +30,10 @@ def _unsupported(**options: Any) -> str:
     return ""
 
 
+def _widened(input: Any) -> Any:
+    return input.float() if is_autocast_to_float(input) else input
+
+
 def _other_operand(input: Tensor, other: Any, options: dict[str, Any]) -> Tensor | str:
     is_number = isinstance(other, int | float)
     if reason := obstacle(input, None if is_number else other) or _unsupported(**options):
@@ -35,7 +41,8 @@ def _other_operand(input: Tensor, other: Any, options: dict[str, Any]) -> Tensor
     if is_number and input.dim() == 0 and input.dtype != torch.float32:
         return "no kernel for a 16-bit scalar and a number"
     if is_number:
-        return arithmetic.scalar(other) if abs(other) <= torch.finfo(torch.float32).max else "the number is not finite"
+        is_finite = abs(other) <= torch.finfo(torch.float32).max
+        return arithmetic.scalar(other, input.device) if is_finite else "the number is not finite"
     if other is None or other.dtype not in FLOATS:
         return "no kernel for operands of different types"
     return other  # type: ignore[no-any-return]
@@ -58,6 +65,7 @@ def sum(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -
         options = {**options, "dtype": None}
     if reason := obstacle(input) or _unsupported(**options):
         return reason
+    input = _widened(input)
     dims = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
     if not all(type(axis) is int for axis in dims):
         return "no kernel for a dim that is not an int"
@@ -72,7 +80,7 @@ def sum(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -
 
 def matmul(input: Tensor, other: Tensor, **options: Any) -> Attempt:
     input, other = autocast(input, other)
-    if reason := obstacle(input, other) or mismatch(input, other) or _unsupported(**options):
+    if reason := obstacle(input, other, family="gemm") or mismatch(input, other) or _unsupported(**options):
         return reason
     for name, operand in ("input", input), ("other", other):
         if operand.dim() == 0:
@@ -119,7 +127,11 @@ def baddbmm(
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Attempt:
     input, weight, bias = autocast(input, weight, bias)
-    if reason := obstacle(input, weight, bias) or mismatch(input, weight, bias) or _unsupported(**options):
+    if (
+        reason := obstacle(input, weight, bias, family="gemm")
+        or mismatch(input, weight, bias)
+        or _unsupported(**options)
+    ):
         return reason
     if weight.dim() == 1 or (bias is not None and (bias.dim() != 1 or bias.shape[0] == 1 != weight.shape[0])):
         return "no kernel for a weight that is a vector, or a bias that broadcasts"
@@ -146,7 +158,7 @@ def patch_embedding(
 ) -> Attempt:
     """A `conv2d` whose stride equals its kernel, as a linear layer on the patches."""
     input, weight, bias = autocast(input, weight, bias)
-    if reason := obstacle(input, weight, bias) or mismatch(input, weight, bias):
+    if reason := obstacle(input, weight, bias, family="gemm") or mismatch(input, weight, bias):
         return reason
     height, width = weight.shape[2:]
     if input.dim() != 4 or input.shape[1] != weight.shape[1] or input.shape[2] < height or input.shape[3] < width:
@@ -179,6 +191,7 @@ def layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Attempt:
+    input, weight, bias = map(_widened, (input, weight, bias))
     if reason := obstacle(input, weight, bias):
         return reason
     in_float32 = all(parameter is None or parameter.dtype == torch.float32 for parameter in (weight, bias))
@@ -191,6 +204,8 @@ def rms_norm(
 ) -> Attempt:
     if reason := obstacle(input, weight):
         return reason
+    if is_autocast_to_float(input):
+        return "autocast's rule for it depends on the release of PyTorch"
     if weight is not None and weight.is_floating_point() and weight.dtype != input.dtype:
         return "no kernel for operands of different types"
     eps = torch.finfo(torch.float32).eps if eps is None else eps
@@ -201,7 +216,9 @@ def softmax(input: Tensor, dim: Any = None, dtype: Any = None, *, _stacklevel: i
     if type(dim) is not int:
         return "no kernel for an implicit dim"
     reason = obstacle(input) or _unsupported(dtype=None if dtype in (input.dtype, torch.float32) else dtype, **options)
-    return reason or softening.softmax(input, dim, dtype or input.dtype)
+    return reason or softening.softmax(
+        input, dim, dtype or (torch.float32 if is_autocast_to_float(input) else input.dtype)
+    )
 
 
 def gelu(input: Tensor, approximate: str = "none", **options: Any) -> Attempt:
@@ -241,7 +258,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         return input
     if reason := obstacle(input):
         return reason
-    out = dropping.dropout(input, float(p), dropping.draw_seed())
+    out = dropping.dropout(input, float(p), dropping.draw_seed(input.device))
     return input.copy_(out) if inplace else out
 
 
@@ -258,15 +275,18 @@ def scaled_dot_product_attention(
     **options: Any,
 ) -> Attempt:
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
-    if reason := obstacle(query, key, value, attn_mask) or mismatch(query, key, value) or _unsupported(**options):
+    reason = obstacle(query, key, value, attn_mask, family="attention")
+    if reason := reason or mismatch(query, key, value) or _unsupported(**options):
         return reason
+    if is_gpu(query.device) and any(size > LARGEST_HEAD for size in (*query.shape[-1:], *value.shape[-1:])):
+        return f"no kernel for heads of more than {LARGEST_HEAD} elements on a GPU"
     if attn_mask is not None and attn_mask.dtype != torch.float32 and (reason := mismatch(query, attn_mask)):
         return reason
     if enable_gqa and key.shape[-3:-2] != value.shape[-3:-2]:
         return "no kernel for keys and values with different numbers of heads"
     if scale is None:
         scale = 1 / math.sqrt(query.shape[-1]) if query.dim() > 0 and query.shape[-1] > 0 else 1.0
-    seed = dropping.draw_seed() if dropout_p > 0 else None
+    seed = dropping.draw_seed(query.device) if dropout_p > 0 else None
     options_in_order = float(scale), bool(is_causal), bool(enable_gqa), float(dropout_p)
     return attention.attention(query, key, value, attn_mask, seed, *options_in_order)[0]
 
@@ -292,7 +312,7 @@ def _loss_problem(
     if (weight is not None and weight.requires_grad) or (input.dim() == 1 and target.shape == (1,)):
         return "no kernel for learned class weights, or for one row with a batch of targets"
     target = target.long() if target.dtype == torch.uint8 else target
-    dtype = torch.float32 if in_float32 or torch.is_autocast_enabled("cpu") else input.dtype
+    dtype = torch.float32 if in_float32 or autocast_type(input) is not None else input.dtype
     if weight is not None and weight.dtype in FLOATS and weight.dtype != dtype:
         return "no kernel for operands of different types"
     return input, target, weight, ignore_index, float(label_smoothing), reduction, dtype
@@ -306,6 +326,6 @@ def cross_entropy(*args: Any, **options: Any) -> Attempt:
 def linear_cross_entropy(layer: Sequence[Any], *args: Any, in_float32: bool = False, **options: Any) -> Attempt:
     """`layer` holds the arguments of `linear`, and the rest are those of `cross_entropy` after its first."""
     layer = autocast(*layer)
-    reason = obstacle(*layer) or mismatch(*layer)
+    reason = obstacle(*layer, family="gemm") or mismatch(*layer)
     problem = reason or _loss_problem("linear_cross_entropy", in_float32, layer[0], *args, **options)
     return problem if isinstance(problem, str) else loss.linear_cross_entropy(*layer[1:], *problem)[0]

@@ -49,7 +49,11 @@ class _Layer:
     def compute(self) -> None:
         """All at once, so that they are views or copies of each other just as they would have been."""
         self.check()
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(self.arguments[0].device.type, enabled=False),
+        ):
             logits = functional.linear(*self.arguments)
             real: dict[int, Tensor] = {}
             for reference in self.derived:  # parents come first, and their children keep them alive
@@ -130,7 +134,7 @@ class DeferredLogits(Tensor):
             return None
         if func is F.cross_entropy and self.dim() == 2:
             return self._loss(args, kwargs)
-        if func is Tensor.float or (func is Tensor.to and not kwargs and _is_no_conversion(args)):
+        if func is Tensor.float or (func is Tensor.to and not kwargs and _is_no_conversion(args, self.device)):
             if self.dtype == torch.float32 or not (func is Tensor.float or torch.float32 in args):
                 return self
             return _defer(self.layer, self.input, self.outline.float(), self, Tensor.float)
@@ -171,8 +175,10 @@ def _expiring(layer: _Layer) -> Callable[..., None]:
     return lambda *_: None if (alive := reference()) is None else alive.expire()
 
 
-def _is_no_conversion(args: Any) -> bool:
-    return all(arg is torch.float32 or (isinstance(arg, str | torch.device) and str(arg) == "cpu") for arg in args)
+def _is_no_conversion(args: Any, device: torch.device) -> bool:
+    return all(
+        arg is torch.float32 or (isinstance(arg, str | torch.device) and str(arg) == str(device)) for arg in args
+    )
 
 
 class _Link(torch.autograd.Function):
@@ -207,7 +213,7 @@ class Deferring(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) == 3:
             input, weight, bias = args = autocast(*args)
-            reason = obstacle(*args) or mismatch(*args)
+            reason = obstacle(*args, family="gemm") or mismatch(*args)
             if not reason and input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1]):
                 outline = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
                 return _defer(_Layer(*args), input, outline, None, lambda logits: logits)

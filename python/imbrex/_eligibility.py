@@ -8,6 +8,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from imbrex._gpu.lending import is_gpu
+from imbrex._gpu.trust import gpu_obstacle
 from imbrex._operator import is_transforming
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -19,10 +21,11 @@ _ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the la
 _jit_is_tracing = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)  # TorchScript is on its way out
 
 
-def obstacle(input: Any, *others: Any) -> str:
+def obstacle(input: Any, *others: Any, family: str = "vector") -> str:
     """Why stock PyTorch has to take a call with these tensors, or "" if nothing is in the way.
 
     `others` may be None. Their types are left for the kernel to check, which names a wrong one.
+    `family` is that of the call's kernels on a GPU.
     """
     if input is None:
         return "the input is not a tensor"
@@ -31,8 +34,10 @@ def obstacle(input: Any, *others: Any) -> str:
             continue
         if type(tensor) not in _ORDINARY:
             return f"no kernel for a {type(tensor).__name__}"
-        if not tensor.is_cpu:
+        if not (tensor.is_cpu or tensor.is_cuda):
             return f"no kernel for the device {tensor.device.type}"
+        if (tensor.is_cuda or input.is_cuda) and tensor.device != input.device:
+            return "no kernel for operands on different devices"
         if tensor.layout != torch.strided or tensor.is_nested:
             return "no kernel for sparse or nested tensors"
         if tensor.dim() > MAX_DIMENSIONS:
@@ -43,7 +48,11 @@ def obstacle(input: Any, *others: Any) -> str:
         return "a torch.func transform or forward-mode differentiation is active"
     if _jit_is_tracing():
         return "torch.jit is tracing"
-    return ""
+    return device_obstacle(input, family)
+
+
+def device_obstacle(input: Tensor, family: str) -> str:
+    return gpu_obstacle(input.device, family, input.dtype) if is_gpu(input.device) else ""
 
 
 def mismatch(input: Tensor, *others: Tensor | None) -> str:
@@ -52,9 +61,22 @@ def mismatch(input: Tensor, *others: Tensor | None) -> str:
     return "no kernel for operands of different types" if mixed else ""
 
 
+def autocast_type(value: Any) -> torch.dtype | None:
+    """What `torch.autocast` has products computed in on this tensor's device, if it is on."""
+    if not isinstance(value, Tensor) or not (value.is_cpu or value.is_cuda):
+        return None
+    kind = "cuda" if value.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
 def autocast(*values: Any) -> Sequence[Any]:
     """As `torch.autocast` would pass them to a product."""
-    if not torch.is_autocast_enabled("cpu"):
+    dtype = autocast_type(values[0])
+    if dtype is None:
         return values
-    dtype = torch.get_autocast_dtype("cpu")
-    return [v.to(dtype) if isinstance(v, Tensor) and v.is_cpu and v.dtype in FLOATS else v for v in values]
+    return [v.to(dtype) if isinstance(v, Tensor) and v.dtype in FLOATS else v for v in values]
+
+
+def is_autocast_to_float(input: Any) -> bool:
+    """On a GPU, `torch.autocast` widens the input of a norm, a softmax or a sum."""
+    return autocast_type(input) is not None and input.is_cuda and input.dtype in FLOATS[1:]

@@ -1,10 +1,14 @@
-"""The units that stock PyTorch multiplies on, and that beat the vector units which imbrex uses."""
+"""Where stock PyTorch multiplies faster than imbrex, or has to be taken to."""
 
 import platform
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+
+from imbrex._gpu import measured
+from imbrex._gpu.lending import is_gpu
+from imbrex._runtime import constant_when_traced
 
 
 def matrix_units(system: str, machine: str, features: Mapping[str, Any]) -> dict[torch.dtype, str]:
@@ -16,3 +20,12 @@ def matrix_units(system: str, machine: str, features: Mapping[str, Any]) -> dict
 
 
 MATRIX_UNITS = matrix_units(platform.system(), platform.machine(), torch.cpu.get_capabilities())
+
+
+@constant_when_traced
+def why_stock_multiplies(device: torch.device, family: str, dtype: torch.dtype) -> str:
+    """`family` is "gemm" or "attention"."""
+    if is_gpu(device):
+        return "" if measured.is_faster(device, family, dtype) else "imbrex bench has not measured ours faster here"
+    unit = MATRIX_UNITS.get(dtype) if family == "gemm" else None
+    return f"stock has {unit} for {dtype}" if unit else ""

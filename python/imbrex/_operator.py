@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils import dlpack
 
 from imbrex import _pool, _profile
+from imbrex._gpu.lending import is_gpu, lend
 from imbrex._layout import strides_like
 from imbrex._runtime import allows_high_precision, native
 
@@ -49,7 +50,9 @@ class Run:
         return kernel(*args)
 
 
-class _ShapesOnly(Run):
+class _Unpooled(Run):
+    """On the first argument's device, whose allocator has a cache of its own."""
+
     def _allocate(
         self, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool
     ) -> Tensor:
@@ -60,6 +63,14 @@ class _ShapesOnly(Run):
     def summable(self, gradient: Tensor) -> Tensor:
         return gradient
 
+
+class _OnGpu(_Unpooled):
+    def __call__(self, kernel: Callable[..., Any], *args: Any) -> Any:
+        with lend(self._first.device):
+            return kernel(*args)
+
+
+class _ShapesOnly(_Unpooled):
     def __call__(self, kernel: Callable[..., Any], *args: Any) -> None:
         pass
 
@@ -71,6 +82,13 @@ def _first_tensor(args: tuple[Any, ...]) -> Any:
 def is_transforming() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _clock(device: torch.device) -> float:
+    """For a profile, which is the one thing that waits for a GPU."""
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(device).synchronize()
+    return time.perf_counter()
 
 
 def _bytes_in(values: Any) -> int:
@@ -96,6 +114,7 @@ class Operator:
         self._differentiable: type[torch.autograd.Function] | None = None
         _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
         _library.impl(self.name, self._run, "CPU")
+        _library.impl(self.name, self._run, "CUDA")
         _library.impl(self.name, self._with_autograd, "Autograd")
         torch.library.register_fake(f"imbrex::{self.name}", self._run_shapes_only, lib=_library)
         self.op = getattr(torch.ops.imbrex, self.name).default
@@ -154,15 +173,17 @@ class Operator:
             return self.op(*args)
 
     def _run(self, *args: Any) -> Any:
+        first = _first_tensor(args)
+        device = first.device
         if self._flops is not None:
-            native.allow_high_precision(allows_high_precision())
-        run = Run(_first_tensor(args))
+            native.allow_high_precision(allows_high_precision(device))
+        run = _OnGpu(first) if is_gpu(device) else Run(first)
         if not _profile.active:
             return self.function(run, *args)
         native.take_precision_counts()
-        start = time.perf_counter()
+        start = _clock(device)
         outputs = self.function(run, *args)
-        seconds = time.perf_counter() - start
+        seconds = _clock(device) - start
         flops = self._flops(outputs, *args) if self._flops else 0
         effort = _profile.Effort(1, seconds, flops, _bytes_in((args, outputs)), *native.take_precision_counts())
         _profile.record_kernel(self._names(*args), effort)

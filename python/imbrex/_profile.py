@@ -64,6 +64,7 @@ class Profile:
 
 active: list[Profile] = []
 _lock = threading.Lock()
+_thread = threading.local()
 
 
 @contextmanager
@@ -79,6 +80,20 @@ def profile() -> Iterator[Profile]:
             active.remove(record)
 
 
+@contextmanager
+def muted() -> Iterator[None]:
+    """For this thread's calls that are imbrex's own business."""
+    _thread.is_muted = True
+    try:
+        yield
+    finally:
+        _thread.is_muted = False
+
+
+def _listeners() -> list[Profile]:
+    return [] if getattr(_thread, "is_muted", False) else active
+
+
 def _is_backward() -> bool:
     return bool(torch._C._current_graph_task_id() != -1)
 
@@ -87,7 +102,7 @@ def record_kernel(names: Sequence[str], effort: Effort) -> None:
     backward = _is_backward()
     label = " + ".join(dict.fromkeys(names)) + (" (backward)" if backward else "")
     with _lock:
-        for record in active:
+        for record in _listeners():
             if not backward:
                 record.native.update(names)
             record._efforts[label] += effort
@@ -98,7 +113,7 @@ def record_fallback(name: str, reason: str) -> None:
         return
     backward = _is_backward()
     with _lock:
-        for record in active:
+        for record in _listeners():
             if not backward:
                 record.fallback[name] += 1
             record._reasons[name + (" (backward)" if backward else ""), reason] += 1

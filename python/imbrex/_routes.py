@@ -9,8 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex import _attempts
-from imbrex._matrix_units import MATRIX_UNITS
+from imbrex._eligibility import autocast_type
+from imbrex._gpu.lending import is_gpu
+from imbrex._matrix_units import why_stock_multiplies
 from imbrex._profile import record_fallback
+from imbrex._runtime import constant_when_traced
+
+_FAMILIES = {"linear": "gemm", "matmul": "gemm", "scaled_dot_product_attention": "attention"}
 
 
 def _elements(*tensors: Tensor) -> int:
@@ -43,9 +48,7 @@ class Route(NamedTuple):
     def take(self, stock: Callable[..., Any], args: Any, options: dict[str, Any], refusal: str = "") -> Any:
         if self.applies is not None and not self.applies(*args, **options):
             return stock(*args, **options)
-        # A traced graph must not depend on the sizes, or each new length would compile it again.
-        if not refusal and not torch.compiler.is_dynamo_compiling():
-            refusal = self._why_stock_is_faster(args, options)
+        refusal = refusal or self._why_stock_is_faster(args, options)
         result = refusal or self.attempt(*args, **options)
         if not isinstance(result, str):
             return result
@@ -54,20 +57,24 @@ class Route(NamedTuple):
 
     def _why_stock_is_faster(self, args: Any, options: dict[str, Any]) -> str:
         tensors = [value for value in (*args, *options.values()) if isinstance(value, Tensor)]
-        if not tensors or any(tensor.is_nested or type(tensor.numel()) is not int for tensor in tensors):
+        if not tensors or is_forced():
             return ""
-        least_work, reason = self.least_work, ""
-        if self.name in ("linear", "matmul"):
-            dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else tensors[0].dtype
-            if unit := MATRIX_UNITS.get(dtype):
-                reason = f"stock has {unit} for {dtype}"
-            elif dtype.itemsize == 2:
-                least_work >>= 6  # without such a unit, stock is that much slower
-        if not reason and self.work(*tensors) < least_work:
-            reason = "stock is faster at this size"
-        return "" if not reason or is_forced() else reason
+        device, dtype = tensors[0].device, autocast_type(tensors[0]) or tensors[0].dtype
+        family = _FAMILIES.get(self.name)
+        if family and (reason := why_stock_multiplies(device, family, dtype)):
+            return reason
+        # A traced graph must not depend on the sizes, or each new length would compile it again.
+        if torch.compiler.is_dynamo_compiling() or any(t.is_nested or type(t.numel()) is not int for t in tensors):
+            return ""
+        least_work = self.least_work
+        if is_gpu(device):
+            least_work <<= 9 if family else 5  # an estimate: Python takes as long as it did, and the kernel far less
+        elif family == "gemm" and dtype.itemsize == 2:
+            least_work >>= 6  # without a unit for them, stock is that much slower
+        return "stock is faster at this size" if self.work(*tensors) < least_work else ""
 
 
+@constant_when_traced
 def is_forced() -> bool:
     return os.environ.get("IMBREX_FORCE") == "1"
 

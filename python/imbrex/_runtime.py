@@ -2,13 +2,15 @@
 
 import ctypes
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 native: Any = importlib.import_module("imbrex._native")
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _connect() -> None:
@@ -20,9 +22,16 @@ def _connect() -> None:
         raise ImportError(f"imbrex needs PyTorch 2.11 or later, but found {torch.__version__}") from error
 
 
-def allows_high_precision() -> bool:
-    """`set_float32_matmul_precision` and each `fp32_precision` that concerns the CPU all end up in this setting."""
-    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("tf32", "bf16")
+def allows_high_precision(device: torch.device) -> bool:
+    """`set_float32_matmul_precision` and each `fp32_precision` that concerns the device all end up in this setting."""
+    backend = "cuda" if device.type == "cuda" else "mkldnn"
+    return torch._C._get_fp32_precision_getter(backend, "matmul") in ("tf32", "bf16")
+
+
+def constant_when_traced(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 @contextmanager

@@ -16,6 +16,12 @@ __all__ = ["AdamW"]
 _STOCK_OPTIONS = "lr", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"
 
 
+def _step_obstacle(step: Tensor) -> str:
+    if not step.is_cpu:
+        return "the step count is on the GPU"
+    return "" if step.dtype == torch.float32 else "the step count is not float32"
+
+
 class AdamW(torch.optim.AdamW):
     """`torch.optim.AdamW` in one pass over memory. Either loads the other's `state_dict`.
 
@@ -38,16 +44,18 @@ class AdamW(torch.optim.AdamW):
         has_complex = self._init_group(group, *columns)  # type: ignore[no-untyped-call]
         reason = self._obstacle(group)
         reasons = [
-            reason or obstacle(*tensors) or ("" if step.dtype == torch.float32 else "the step count is not float32")
+            reason or obstacle(*tensors) or _step_obstacle(step)
             for *tensors, step in zip(columns[0], columns[1], columns[2], columns[5], strict=True)
         ]
 
-        def rows(ours: bool) -> list[Any]:
-            return [[t for t, why in zip(column, reasons, strict=False) if ours == (not why)] for column in columns]
+        takers = [None if why else parameter.device for parameter, why in zip(columns[0], reasons, strict=True)]
+
+        def rows(taker: torch.device | None) -> list[Any]:
+            return [[t for t, its in zip(column, takers, strict=False) if its == taker] for column in columns]
 
         beta1, beta2 = group["betas"]
-        if not all(reasons):
-            tensors = rows(ours=True)
+        for device in set(takers) - {None}:
+            tensors = rows(device)
             numbers = map(float, (group["lr"], beta1, beta2, group["eps"], group["weight_decay"]))
             adamw_(
                 *tensors,
@@ -61,7 +69,7 @@ class AdamW(torch.optim.AdamW):
             options = {name: group[name] for name in _STOCK_OPTIONS}
             options |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
             options |= {"has_complex": has_complex, "beta1": beta1, "beta2": beta2}
-            stock_adamw(*rows(ours=False), **options)
+            stock_adamw(*rows(None), **options)
 
     def _compensation(self, parameter: Tensor) -> Tensor:
         state: dict[str, Tensor] = self.state[parameter]

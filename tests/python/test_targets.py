@@ -15,7 +15,8 @@ def python_on(target, *args):
 
 
 @pytest.mark.parametrize(
-    "target", [name for name in native.available_targets() if name not in (imbrex.target(), "wide")]
+    "target",
+    [name for name in native.available_targets() if name not in (imbrex.target(), "wide") and "sim" not in name],
 )
 def test_the_operators_on_the_other_targets(target):
     assert python_on(target, "-c", "import imbrex; print(imbrex.target())").stdout.strip() == target

@@ -45,6 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     bench = commands.add_parser("bench", help="time operators and models beside stock PyTorch and the ceilings")
     bench.add_argument("--quick", action="store_true", help="a few workloads and no compilers, in under a minute")
+    bench.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: cpu")
     bench.add_argument("--only", nargs="+", metavar="TEXT", help="the workloads whose names hold any TEXT")
     bench.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw a roofline chart: .png, .svg or .pdf")

@@ -13,6 +13,7 @@ def run(args: argparse.Namespace) -> int:
     facts = {
         "target": target(),
         "available": ", ".join(native.available_targets()),
+        "CUDA": "built" if native.has_cuda() else "not built",
         "threads": torch.get_num_threads(),
         "imbrex": metadata.version("imbrex"),
         "PyTorch": torch.__version__,

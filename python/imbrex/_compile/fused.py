@@ -75,7 +75,9 @@ def add_norm(
     x: Tensor, p: float, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None, centred: bool
 ) -> Any:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return norm.add_norm(x, x.shape[-1:], weight, bias, eps, centred, residual, p, draw_seed() if p > 0 else None)
+    return norm.add_norm(
+        x, x.shape[-1:], weight, bias, eps, centred, residual, p, draw_seed(x.device) if p > 0 else None
+    )
 
 
 PRODUCTS = {linear_activate, activated_linear, mlp, projections}

@@ -58,7 +58,12 @@ def is_number(node: Any) -> bool:
 
 def has_kernels(value: Tensor) -> bool:
     plain = type(value) is FakeTensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-    return plain and value.is_cpu and value.layout == torch.strided and value.dtype in (*FLOATS, torch.bool)
+    return (
+        plain
+        and (value.is_cpu or value.is_cuda)
+        and value.layout == torch.strided
+        and value.dtype in (*FLOATS, torch.bool)
+    )
 
 
 def shape(node: Any) -> tuple[Any, ...]:

@@ -11,8 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from imbrex._compile import fused
 from imbrex._compile.nodes import example, has_kernels, is_tensor, name_of
-from imbrex._eligibility import MAX_DIMENSIONS
-from imbrex._matrix_units import MATRIX_UNITS
+from imbrex._eligibility import FLOATS, MAX_DIMENSIONS, device_obstacle
+from imbrex._matrix_units import why_stock_multiplies
 from imbrex._routes import is_forced
 
 _SMALL = 1 << 12  # elements, below which stock's calls are faster than a fused one
@@ -75,8 +75,14 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
         return None
     if len({value.dtype for value in values} - {torch.bool}) > 1:  # autocast or promotion is at work
         return None
+    family, floats = (
+        "gemm" if rewrite.function in fused.PRODUCTS else "vector",
+        [v for v in values if v.dtype in FLOATS],
+    )
+    if len({value.device for value in values}) > 1 or any(device_obstacle(value, family) for value in floats):
+        return None
     is_small = all(statically_known_true(value.numel() < _SMALL) for value in values)
-    has_faster_unit = rewrite.function in fused.PRODUCTS and any(value.dtype in MATRIX_UNITS for value in values)
+    has_faster_unit = family == "gemm" and any(why_stock_multiplies(v.device, family, v.dtype) for v in floats)
     if (is_small or has_faster_unit) and not is_forced():
         return None
 

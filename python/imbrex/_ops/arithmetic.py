@@ -56,8 +56,8 @@ def sum_to(gradient: Tensor, shape: Sequence[int]) -> Tensor:
     return sum_over(gradient, axes, True).view(shape)  # type: ignore[no-any-return]
 
 
-def scalar(value: float) -> Tensor:
-    return torch.full((), value, dtype=torch.float32, device="cpu")
+def scalar(value: float, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=torch.float32, device=device)
 
 
 def _result_type(input: Tensor, other: Tensor) -> torch.dtype:
@@ -109,4 +109,4 @@ def _save_add(ctx: Any, out: Tensor, input: Tensor, other: Tensor, alpha: float)
 def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     dinput = sum_to(dout, ctx.shapes[0]) if ctx.needs_input_grad[0] else None
     dother = sum_to(dout, ctx.shapes[1]) if ctx.needs_input_grad[1] else None
-    return dinput, dother if dother is None or ctx.alpha == 1 else mul(dother, scalar(ctx.alpha)), None
+    return dinput, dother if dother is None or ctx.alpha == 1 else mul(dother, scalar(ctx.alpha, dother.device)), None

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from imbrex._gpu.trust import LARGEST_HEAD
 from imbrex._layout import broadcast, strides_like
 from imbrex._operator import Run, operator, stock_gradients
 from imbrex._runtime import native
@@ -59,10 +60,13 @@ def attention(run: Run, *args: Any) -> tuple[Tensor, Tensor]:
 def _dropout_factors(problem: _Problem) -> Tensor:
     """Equal scores and an identity for the values bring the kernel's own mask into the open."""
     queries, keys = problem.query.shape[-2], problem.key.shape[-2]
-    query = torch.zeros(*problem.heads(), queries, 1, dtype=torch.float32, device="cpu")
-    key, value = query.new_zeros(keys, 1), torch.eye(keys, dtype=torch.float32, device="cpu")
-    weights: Tensor = attention.constant(query, key, value, None, problem.seed, 1.0, False, False, problem.dropout)[0]
-    return weights * keys
+    query = torch.zeros(*problem.heads(), queries, 1, dtype=torch.float32, device=problem.query.device)
+    key, value = query.new_zeros(keys, 1), torch.eye(keys, dtype=torch.float32, device=query.device)
+    options = None, problem.seed, 1.0, False, False, problem.dropout
+    return (
+        torch.cat([attention.constant(query, key, part, *options)[0] for part in value.split(LARGEST_HEAD, 1)], -1)
+        * keys
+    )
 
 
 def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *args: Any) -> Any:

@@ -9,13 +9,13 @@ from imbrex._operator import Run, operator
 from imbrex._runtime import native
 
 
-def draw_seed() -> Tensor:
-    """From PyTorch's generator, so that `manual_seed` and checkpointing govern it."""
-    return torch.randint(2**63 - 1, (), dtype=torch.int64, device="cpu")
+def draw_seed(device: torch.device) -> Tensor:
+    """From the device's generator, so that `manual_seed`, checkpointing and CUDA graphs govern it."""
+    return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device)
 
 
 def _stock(input: Tensor, p: float, seed: Tensor) -> Tensor:
-    factors: Tensor = dropout.constant(torch.ones(input.shape, dtype=torch.float32, device="cpu"), p, seed)
+    factors: Tensor = dropout.constant(torch.ones(input.shape, dtype=torch.float32, device=input.device), p, seed)
     return (input * factors).to(input.dtype)
 
 

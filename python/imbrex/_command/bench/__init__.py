@@ -9,25 +9,45 @@ from statistics import median
 import torch
 
 from imbrex._command import files
+from imbrex._command.bench import gpu
 from imbrex._command.bench.measure import Result, measure
 from imbrex._command.bench.timing import Effort, Step, arithmetic_probe, memory_probe, ratio, take_turns
 from imbrex._command.bench.workloads import WORKLOADS, Workload
 from imbrex._command.errors import UsageError
+from imbrex._gpu import measured
+from imbrex._gpu.lending import IS_SIMULATED, name_of
+from imbrex._gpu.trust import architecture
 from imbrex._pool import empty_cache
 from imbrex._runtime import target
 
 QUICK, FULL = Effort(5, 0.05, 2.5), Effort(9, 0.2, 90)
 _COLUMNS = "stock", "stock-compile", "imbrex", "imbrex-compile"
+_UNITS = {f"{unit}_gflops": f"GFLOP/s in {unit}" for unit in ("fp32", "int16", "fp16")} | {
+    "memory_gb_per_second": "GB/s"
+}
 _CHART_FORMATS = ".png", ".svg", ".pdf"
 
 
-def _chosen(args: argparse.Namespace) -> list[Workload]:
+def _chosen(args: argparse.Namespace, known: list[Workload]) -> list[Workload]:
     if not args.only:
-        return [workload for workload in WORKLOADS if workload.quick or not args.quick]
+        return [workload for workload in known if workload.quick or not args.quick]
     for text in args.only:
-        if not any(text in workload.name for workload in WORKLOADS):
-            raise UsageError(f"no workload's name holds {text!r}. They are: {'; '.join(w.name for w in WORKLOADS)}")
-    return [workload for workload in WORKLOADS if any(text in workload.name for text in args.only)]
+        if not any(text in workload.name for workload in known):
+            raise UsageError(f"no workload's name holds {text!r}. They are: {'; '.join(w.name for w in known)}")
+    return [workload for workload in known if any(text in workload.name for text in args.only)]
+
+
+def _gpu(name: str) -> torch.device | None:
+    if name == "cpu":
+        if IS_SIMULATED:
+            raise UsageError(f"{target()} is a simulator, which says nothing of speed")
+        return None
+    if not torch.cuda.is_available():
+        raise UsageError("--device cuda needs a GPU, but PyTorch finds none")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if isinstance(reason := architecture(device), str):
+        raise UsageError(reason)
+    return device
 
 
 def _row(result: Result) -> str:
@@ -64,7 +84,8 @@ def _scaling(effort: Effort) -> dict[str, dict[int, float]]:
 
 
 def run(args: argparse.Namespace) -> int:
-    workloads, effort = _chosen(args), QUICK if args.quick else FULL
+    device = _gpu(args.device)
+    workloads, effort = _chosen(args, gpu.WORKLOADS if device else WORKLOADS), QUICK if args.quick else FULL
     if args.plot and args.plot.suffix.lower() not in _CHART_FORMATS:
         raise UsageError(f"{args.plot} must end in one of {', '.join(_CHART_FORMATS)}")
     for path in filter(None, (args.json, args.plot)):
@@ -75,37 +96,44 @@ def run(args: argparse.Namespace) -> int:
         if any(workload.is_model and needed_by in workload.name for workload in workloads):
             importlib.import_module(package)
 
-    probes = {
-        "fp32_gflops": arithmetic_probe(False),
-        "int16_gflops": arithmetic_probe(True),
-        "memory_gb_per_second": memory_probe(),
-    }
+    if device:
+        workloads, probes = [gpu.placed(workload, device) for workload in workloads], gpu.probes(device)
+    else:
+        probes = {"fp32_gflops": arithmetic_probe(False), "int16_gflops": arithmetic_probe(True)}
+        probes["memory_gb_per_second"] = memory_probe()
+    arithmetic, *_, memory = probes.values()
     times = take_turns({name: probe.step for name, probe in probes.items()}, effort)
     ceilings = {name: probe.amount / median(times[name]) / 1e9 for name, probe in probes.items()}
-    title = f"target {target()}, threads: {torch.get_num_threads()}, PyTorch {torch.__version__}"
-    fp32, int16, memory = (f"{rate:.0f}" if rate else "no" for rate in ceilings.values())
-    print(f"{title}\nceilings: {fp32} GFLOP/s in fp32, {int16} GFLOP/s in int16, {memory} GB/s\n")
+    machine = {
+        "target": name_of(device) if device else target(),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
+    title = "target {target}, threads: {threads}, PyTorch {torch}".format_map(machine)
+    rates = [f"{rate:.0f} {_UNITS[name]}" for name, rate in ceilings.items() if rate]
+    print(f"{title}\nceilings: {', '.join(rates)}\n")
     print(f"{'ms, forward and backward':37}{''.join(f'{name:>15}' for name in _COLUMNS)}  ceiling speed-up over fp32")
 
     results: list[Result] = []
     for workload in workloads:
-        ceiling = probes["fp32_gflops" if workload.flops else "memory_gb_per_second"]
-        for result in measure(workload, ceiling, effort, compiles=not args.quick):
+        for result in measure(workload, arithmetic if workload.flops else memory, effort, compiles=not args.quick):
             results.append(result)
             print(_row(result), flush=True)
         empty_cache()
-    scaling = {} if args.only else _scaling(effort)
+    scaling = {} if args.only or device else _scaling(effort)
     if scaling:
         print("\nspeed-up over one thread")
     for name, speedups in scaling.items():
         print(f"{name:32}" + "  ".join(f"{count}: {speedup:.2f}x" for count, speedup in speedups.items()))
 
     if args.json:
-        machine = {"target": target(), "threads": torch.get_num_threads(), "torch": torch.__version__}
         files.write_json(
             args.json, machine | {"ceilings": ceilings, "results": list(map(asdict, results)), "scaling": scaling}
         )
     if chart:
         with files.writing(args.plot):
             chart.draw(args.plot, title, ceilings, results)
+    if device and not args.only:
+        with files.writing(measured.path()):
+            gpu.record(device, results)
     return 0

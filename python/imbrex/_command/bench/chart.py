@@ -12,8 +12,8 @@ _COLOURS = {"stock": "#8c8c8c", "fp32": "#b5482a", "high": "#1f6f8b", "bf16": "#
 
 def _roofline(axes: Any, ceilings: dict[str, float], results: list[Result]) -> None:
     intensities = [2 ** (step / 8) for step in range(81)]
-    for unit, kind in ("fp32", "fp32"), ("int16", "high"):
-        if peak := ceilings[f"{unit}_gflops"]:
+    for unit, kind in ("fp32", "fp32"), ("int16", "high"), ("fp16", "fp16"):
+        if peak := ceilings.get(f"{unit}_gflops"):
             roof = [min(peak, ceilings["memory_gb_per_second"] * intensity) for intensity in intensities]
             axes.plot(intensities, roof, color=_COLOURS[kind], linewidth=1, label=f"{unit} ceiling")
     labels: set[str] = set()

@@ -25,6 +25,8 @@ class Result:
 
 
 def _contestants(workload: Workload, kind: str, compiles: bool) -> list[str]:
+    if workload.on_gpu:  # Triton's tuning takes a while, so it gets one type
+        return ["stock", *["triton"] * (compiles and kind == "bf16"), "imbrex"]
     ours = ["imbrex", *["imbrex-compile"] * (compiles and workload.is_model)]
     if kind == "high" or (kind != "fp32" and workload.is_model):  # stock's 16-bit step can take minutes
         return ours

@@ -20,11 +20,17 @@ class Effort:
     most_seconds: float  # after which no further round starts
 
 
+def _clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def _seconds(step: Step, repeats: int = 1) -> float:
-    start = time.perf_counter()
+    start = _clock()
     for _ in range(repeats):
         step()
-    return (time.perf_counter() - start) / repeats
+    return (_clock() - start) / repeats
 
 
 def take_turns(steps: Mapping[str, Step], effort: Effort) -> dict[str, list[float]]:

@@ -15,7 +15,8 @@ from imbrex._command.bench.timing import Step
 
 ATTENTION = "scaled_dot_product_attention"
 DTYPES = {"fp32": torch.float32, "high": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-BACKENDS = {"stock-compile": "inductor", "zentorch": "zentorch", "imbrex-compile": "imbrex"}
+BACKENDS = {"stock-compile": "inductor", "triton": "inductor", "zentorch": "zentorch", "imbrex-compile": "imbrex"}
+_TRITON_PRODUCTS: dict[str, Any] = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Workload:
     elements: float  # each read or written once, or 0 for a model
     types: tuple[str, ...]
     quick: bool = False
+    on_gpu: bool = False
 
     @property
     def is_model(self) -> bool:
@@ -38,14 +40,15 @@ def _operator_step(
     stock = getattr(F, name, None) or getattr(torch, name)
     function = getattr(imbrex.functional, name) if contestant == "imbrex" else stock
     if contestant in BACKENDS:
-        function = torch.compile(lambda *args, **kwargs: stock(*args, **kwargs), backend=BACKENDS[contestant])
+        settings = _TRITON_PRODUCTS if contestant == "triton" else None
+        function = torch.compile(lambda *a, **k: stock(*a, **k), backend=BACKENDS[contestant], options=settings)
     args = arguments(lambda *shape: torch.randn(shape).to(dtype).requires_grad_())
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     upstream = torch.randn_like(function(*args, **options))
     return lambda: torch.autograd.grad(function(*args, **options), inputs, upstream)
 
 
-def _products(m: int, n: int, k: int, quick: bool) -> Iterator[Workload]:
+def products(m: int, n: int, k: int, quick: bool) -> Iterator[Workload]:
     flops, elements = 6 * m * n * k, 2 * m * n + 3 * (m + n) * k
     types = ("fp32", "high", "bf16", "fp16") if flops < 1e9 else ("fp32", "high")  # stock's 16-bit products can crawl
     build = partial(_operator_step, "linear", lambda new: [new(m, k), new(n, k), new(n)], {})
@@ -55,14 +58,14 @@ def _products(m: int, n: int, k: int, quick: bool) -> Iterator[Workload]:
         yield Workload(f"matmul {m}x{n}x{k}", build, flops, elements, ("fp32", "high"))
 
 
-def _attention(shape: tuple[int, int, int, int], label: str, quick: bool, **options: Any) -> Workload:
+def attention(shape: tuple[int, int, int, int], label: str, quick: bool, **options: Any) -> Workload:
     flops = (6 if options else 12) * math.prod(shape) * shape[2]
     build = partial(_operator_step, ATTENTION, lambda new: [new(*shape) for _ in range(3)], options)
     name = f"{label} {'x'.join(map(str, shape))}"
     return Workload(name, build, flops, 12 * math.prod(shape), ("fp32",) if quick else ("fp32", "bf16"), quick)
 
 
-def _passes(rows: int, columns: int, quick: bool) -> Iterator[Workload]:
+def passes_over(rows: int, columns: int, quick: bool) -> Iterator[Workload]:
     def ids() -> Tensor:
         return torch.randint(columns, (rows,))
 
@@ -160,15 +163,15 @@ def _models() -> Iterator[Workload]:
 
 
 WORKLOADS = [
-    *_products(384, 384, 384, quick=False),
-    *_products(2048, 2048, 2048, quick=False),
-    *_products(1576, 3072, 768, quick=True),
-    *_products(3152, 768, 192, quick=True),
-    *_products(1024, 8, 768, quick=False),
-    _attention((8, 12, 197, 64), "attention", quick=True),
-    _attention((2, 12, 1024, 64), "attention-causal", quick=False, is_causal=True),
-    _attention((2, 12, 1024, 64), "attention-dropout", quick=False, is_causal=True, dropout_p=0.1),
-    *_passes(1024, 768, quick=False),
-    *_passes(16384, 1024, quick=True),
+    *products(384, 384, 384, quick=False),
+    *products(2048, 2048, 2048, quick=False),
+    *products(1576, 3072, 768, quick=True),
+    *products(3152, 768, 192, quick=True),
+    *products(1024, 8, 768, quick=False),
+    attention((8, 12, 197, 64), "attention", quick=True),
+    attention((2, 12, 1024, 64), "attention-causal", quick=False, is_causal=True),
+    attention((2, 12, 1024, 64), "attention-dropout", quick=False, is_causal=True, dropout_p=0.1),
+    *passes_over(1024, 768, quick=False),
+    *passes_over(16384, 1024, quick=True),
     *_models(),
 ]

@@ -1,0 +1,74 @@
+"""Decides whether a family of kernels may run on a device. No family has run on real hardware, so each is tried."""
+
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+
+from imbrex import _profile
+from imbrex._gpu import cases
+from imbrex._gpu.lending import lend, name_of
+from imbrex._runtime import allows_high_precision, constant_when_traced, native
+
+LARGEST_HEAD = 256
+_AMPERE = 80
+
+_verdicts: dict[tuple[object, ...], str] = {}
+_trial = threading.local()
+
+
+@cache
+def architecture(device: torch.device) -> int | str:
+    """Or why there is no code that it can run."""
+    if device.type == "cuda" and (torch.version.hip or not native.has_cuda()):
+        return "imbrex was built without CUDA" if not torch.version.hip else "no kernel for AMD GPUs"
+    try:
+        with lend(device):
+            return int(native.gpu_architecture())
+    except RuntimeError as error:
+        warnings.warn(f"imbrex leaves {device} to stock PyTorch: {error}", stacklevel=2)
+        return str(error)
+
+
+def _try(device: torch.device, family: str, dtype: torch.dtype) -> str:
+    _trial.is_running = True
+    # The device's own autograd thread may be the one that is waiting for this.
+    with _profile.muted(), torch.autograd.set_multithreading_enabled(False):
+        for case in cases.cases(family):
+            try:
+                error = cases.error(case, device, dtype)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as failure:
+                return f"{case.operator} failed: {failure}"
+            if not error <= cases.tolerance(device, dtype):
+                return f"{case.operator} differs from stock by {error:.1e}"
+    return ""
+
+
+def _verdict(device: torch.device, family: str, dtype: torch.dtype) -> str:
+    key = architecture(device), family, dtype, family == "gemm" and allows_high_precision(device)
+    if key not in _verdicts:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return "its kernels have not been tried yet, and a CUDA graph is being captured"
+        with ThreadPoolExecutor(1) as fresh:  # a new thread has none of the caller's modes
+            fault = fresh.submit(_try, device, family, dtype).result()
+        _verdicts[key] = fault and f"its {family} kernels for {dtype} are off on {name_of(device)}, where {fault}"
+        if fault:
+            warnings.warn(f"imbrex: {_verdicts[key]}. Stock PyTorch takes these calls.", stacklevel=2)
+    return _verdicts[key]
+
+
+@constant_when_traced
+def gpu_obstacle(device: torch.device, family: str, dtype: torch.dtype) -> str:
+    """`family` is "gemm", "attention", or "vector" for the `map` and `rows` kernels, which the others also use."""
+    found = architecture(device)
+    if isinstance(found, str):
+        return found
+    if found < _AMPERE and family != "vector" and (family, dtype) != ("gemm", torch.float16):
+        return f"no {family} kernel for {dtype} before sm_80"
+    if getattr(_trial, "is_running", False):
+        return ""
+    return _verdict(device, "vector", dtype) or _verdict(device, family, dtype)

@@ -1,0 +1,36 @@
+"""The CUDA target on its simulator. A process has one target, so each test that needs it runs in another."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from imbrex._command import main
+from imbrex._runtime import native
+from test_targets import python_on
+
+TESTS = Path(__file__).parents[1]
+needs_simulator = pytest.mark.skipif("sim-sm80" not in native.available_targets(), reason="no simulator was built")
+
+
+@needs_simulator
+@pytest.mark.parametrize("target", ["sim-sm80", "sim-sm75"])
+def test_what_gpu_check_runs(target):
+    run = python_on(target, TESTS / "gpu/operators.py", "cpu")
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert json.loads(run.stdout)["linear 0 fp16"] == "passed"
+
+
+@needs_simulator
+def test_the_rest():
+    run = python_on("sim-sm80", "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", TESTS / "simulated")
+    assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="it is about a machine with no GPU")
+def test_the_cuda_target_is_not_loaded_without_need(capsys):
+    assert main(["info"]) == 0
+    assert main(["bench", "--device", "cuda"]) == 2
+    assert "needs a GPU" in capsys.readouterr().err
+    assert "imbrex-cuda" not in Path("/proc/self/maps").read_text()

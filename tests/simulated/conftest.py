@@ -1,0 +1,22 @@
+"""These run with IMBREX_TARGET=sim-sm80, which tests/python/test_gpu.py sees to."""
+
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+from imbrex._gpu import measured
+
+sys.path.append(str(Path(__file__).parents[1] / "python"))
+
+hypothesis.settings.register_profile("few", derandomize=True, database=None, deadline=None, max_examples=12)
+hypothesis.settings.load_profile("few")
+
+
+@pytest.fixture(autouse=True)
+def _known_state(monkeypatch, tmp_path):
+    monkeypatch.setenv("IMBREX_FORCE", "1")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    measured._is_faster.cache_clear()
+    torch.manual_seed(0)
