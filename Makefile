@@ -5,14 +5,15 @@ BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NVCC ?= nvcc
 GXX7 ?= g++-7
+REPORT ?= $(BUILD)/gpu-check.json
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(abspath $(VENV))/bin
 
-CXX_FILES := $(shell find include src python/binding tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-PACKAGE_FILES := $(filter-out tests/% bench/%,$(CXX_FILES)) CMakeLists.txt pyproject.toml
+CXX_FILES := $(shell find include src sim python/binding tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+PACKAGE_FILES := $(filter-out tests/% bench/%,$(CXX_FILES)) CMakeLists.txt cmake/cuda.cmake pyproject.toml
 
-.PHONY: demo test test-cpp test-python test-pretrained test-neon bench-cpp sanitize portability lint format
+.PHONY: demo test test-cpp test-python test-pretrained test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
@@ -26,7 +27,7 @@ test-pretrained: $(BUILD)/installed-test
 	$(BIN)/python -m pytest -rP tests/pretrained
 
 test-cpp: $(BUILD)/installed-test
-	$(call run-cpp-tests,$(BUILD)/cpp)
+	$(call run-cpp-tests,$(BUILD)/cpp,-DIMBREX_SIMULATORS=ON)
 
 sanitize: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/sanitize,-DIMBREX_SANITIZE=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-Og -g1')
@@ -34,15 +35,26 @@ sanitize: $(BUILD)/installed-test
 test-neon: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/neon,--toolchain cmake/aarch64.cmake)
 
+# Needs nvcc and no GPU. One PTX serves the later four architectures, and a spill is an error.
+test-cuda: $(BUILD)/installed-test $(VENV)/cutlass
+	$(BIN)/cmake -S . -B $(BUILD)/cuda -G Ninja -DIMBREX_TESTS=ON -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER=$(NVCC) \
+	  -DIMBREX_CUTLASS=$(abspath $(VENV))/cutlass/cutlass_library/source/include -DCMAKE_CUDA_ARCHITECTURES=75-real \
+	  -DIMBREX_CUDA_OPTIONS='-gencode=arch=compute_80,code=[sm_80,sm_89,sm_90,sm_120];-Xptxas=-warn-spills;-Werror=all-warnings'
+	$(BIN)/cmake --build $(BUILD)/cuda -j $(JOBS) --target imbrex-cuda probe probe_simulated cute_test
+	$(BUILD)/cuda/tests/gpu/probe_simulated >/dev/null
+	$(BUILD)/cuda/tests/cpp/cute_test
+
+gpu-check:
+	$(PYTHON) tests/gpu/check.py $(BUILD)/gpu $(REPORT)
+
 bench-cpp: $(BUILD)/installed-test
-	$(BIN)/cmake -S . -B $(BUILD)/bench -G Ninja -DIMBREX_BENCHMARKS=ON
+	$(BIN)/cmake -S . -B $(BUILD)/bench -G Ninja -DIMBREX_CUDA=OFF -DIMBREX_BENCHMARKS=ON
 	$(BIN)/cmake --build $(BUILD)/bench -j $(JOBS)
 	$(BUILD)/bench/bench/kernels --benchmark_enable_random_interleaving --benchmark_repetitions=5 \
 	  --benchmark_display_aggregates_only
 
 portability:
 	mkdir -p $(BUILD)
-	$(NVCC) -std=c++17 -Iinclude -arch=sm_80 -fmad=false -Werror all-warnings -c tests/portability/cuda.cu -o $(BUILD)/cuda.o
 	$(GXX7) -std=c++17 -Iinclude -Wall -Wextra -Werror -Wno-unused-but-set-parameter -c tests/portability/gcc7.cpp -o $(BUILD)/gcc7.o
 
 lint: $(BUILD)/installed-test
@@ -50,7 +62,8 @@ lint: $(BUILD)/installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
 	$(BIN)/mypy
-	$(BIN)/cmake -S . -B $(BUILD)/lint -G Ninja -DIMBREX_TESTS=ON -DIMBREX_BENCHMARKS=ON -DIMBREX_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
+	$(BIN)/cmake -S . -B $(BUILD)/lint -G Ninja -DIMBREX_CUDA=OFF -DIMBREX_SIMULATORS=ON -DIMBREX_PROBES=ON \
+	  -DIMBREX_TESTS=ON -DIMBREX_BENCHMARKS=ON -DIMBREX_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
 	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p $(BUILD)/lint --quiet \
 	  --extra-arg=-Wno-unused-command-line-argument
@@ -60,7 +73,7 @@ format: $(BUILD)/installed-test
 	$(BIN)/ruff format .
 
 define run-cpp-tests
-$(BIN)/cmake -S . -B $(1) -G Ninja -DIMBREX_TESTS=ON $(2)
+$(BIN)/cmake -S . -B $(1) -G Ninja -DIMBREX_CUDA=OFF -DIMBREX_TESTS=ON $(2)
 $(BIN)/cmake --build $(1) -j $(JOBS)
 $(BIN)/ctest --test-dir $(1) -j $(JOBS) --output-on-failure
 endef
@@ -68,7 +81,13 @@ endef
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
+# Only its headers are wanted.
+$(VENV)/cutlass: | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ nvidia-cutlass==4.2.0.0
+
 # Python files are used where they lie, so only a change to the rest installs the package again.
 $(BUILD)/installed-%: $(PACKAGE_FILES) $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --editable '.[$*]' --config-settings=build-dir=$(BUILD)/package
+	$(BIN)/python -m pip install --quiet --editable '.[$*]' --config-settings=build-dir=$(BUILD)/package \
+	  --config-settings=cmake.define.IMBREX_CUDA=OFF \
+	  --config-settings=cmake.define.IMBREX_SIMULATORS=$(if $(filter test,$*),ON,OFF)
 	mkdir -p $(BUILD) && touch $@
