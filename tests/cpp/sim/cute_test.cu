@@ -2,9 +2,7 @@
 // host.
 #include <gtest/gtest.h>
 
-#include <cute/atom/copy_atom.hpp>
-#include <cute/atom/mma_atom.hpp>
-#include <cute/swizzle.hpp>
+#include <cute/tensor.hpp>
 
 #include "imbrex/tile/cuda/shared_tile.cuh"
 #include "sim/cuda/layouts.h"

@@ -6,7 +6,7 @@
 namespace imbrex::tile::cuda {
 
 template <int Count, class Make>
-IMBREX_KERNEL auto make_lanes(Make make);
+IMBREX_DEVICE auto make_lanes(Make make);
 
 // Friends, so that a scalar converts to either argument.
 template <class T, int Count>
@@ -14,13 +14,13 @@ struct Lanes {
   T at[Count];
 
   Lanes() = default;
-  IMBREX_KERNEL Lanes(T value) {
+  IMBREX_DEVICE Lanes(T value) {
     IMBREX_UNROLL
     for (T& lane : at) lane = value;
   }
 
 #define IMBREX_LANES_OPERATOR(Result, symbol)                                   \
-  friend IMBREX_KERNEL Lanes<Result, Count> operator symbol(Lanes a, Lanes b) { \
+  friend IMBREX_DEVICE Lanes<Result, Count> operator symbol(Lanes a, Lanes b) { \
     return make_lanes<Count>([&](int i) { return a.at[i] symbol b.at[i]; });    \
   }
   IMBREX_LANES_OPERATOR(T, +)
@@ -36,7 +36,7 @@ struct Lanes {
 #undef IMBREX_LANES_OPERATOR
 
 #define IMBREX_LANES_FUNCTION(signature, value)             \
-  friend IMBREX_KERNEL Lanes signature {                    \
+  friend IMBREX_DEVICE Lanes signature {                    \
     return make_lanes<Count>([&](int i) { return value; }); \
   }
   IMBREX_LANES_FUNCTION(operator-(Lanes x), -x.at[i])
@@ -51,7 +51,7 @@ struct Lanes {
 };
 
 template <int Count, class Make>
-IMBREX_KERNEL auto make_lanes(Make make) {
+IMBREX_DEVICE auto make_lanes(Make make) {
   Lanes<decltype(make(0)), Count> lanes;
   IMBREX_UNROLL
   for (int i = 0; i < Count; ++i) lanes.at[i] = make(i);
@@ -63,18 +63,18 @@ using tile::to_bits;
 using tile::where;
 
 template <int Count>
-IMBREX_KERNEL Lanes<float, Count> where(Lanes<bool, Count> condition, typename Lanes<bool, Count>::Floats yes,
+IMBREX_DEVICE Lanes<float, Count> where(Lanes<bool, Count> condition, typename Lanes<bool, Count>::Floats yes,
                                         typename Lanes<bool, Count>::Floats no) {
   return make_lanes<Count>([&](int i) { return where(condition.at[i], yes.at[i], no.at[i]); });
 }
 
 template <int Count>
-IMBREX_KERNEL Lanes<std::uint32_t, Count> to_bits(Lanes<float, Count> x) {
+IMBREX_DEVICE Lanes<std::uint32_t, Count> to_bits(Lanes<float, Count> x) {
   return make_lanes<Count>([&](int i) { return to_bits(x.at[i]); });
 }
 
 template <int Count>
-IMBREX_KERNEL Lanes<float, Count> from_bits(Lanes<std::uint32_t, Count> bits) {
+IMBREX_DEVICE Lanes<float, Count> from_bits(Lanes<std::uint32_t, Count> bits) {
   return make_lanes<Count>([&](int i) { return from_bits(bits.at[i]); });
 }
 

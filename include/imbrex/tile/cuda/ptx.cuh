@@ -6,6 +6,9 @@
 
 #include "imbrex/tile/cuda/vocabulary.cuh"
 
+// A system call of PTX. `assert` would vanish with NDEBUG.
+extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);
+
 namespace imbrex::tile::cuda {
 
 IMBREX_DEVICE unsigned thread_number() { return threadIdx.x; }
@@ -23,7 +26,7 @@ IMBREX_DEVICE float shuffle_xor(float x, int distance) { return __shfl_xor_sync(
 IMBREX_DEVICE std::uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
 // A device-side assertion, as stock's kernels have for a wrong index.
-IMBREX_DEVICE void trap(const char* message) { __assert_fail(message, "imbrex", 0, "a kernel"); }
+IMBREX_DEVICE void trap(const char* message) { __assertfail(message, "imbrex", 0, "a kernel", sizeof(char)); }
 
 // Of global or shared memory.
 template <class T>
