@@ -1,5 +1,5 @@
-// A block's 128 x 128 part of a product. Four warps hold 64 x 64 sums each, and tiles of the operands pass through
-// a ring in shared memory, whose later stages are on their way while the first is multiplied.
+// A block's 128 x 128 part of a product. Its warps hold the sums, and tiles of the operands pass through a ring in
+// shared memory, whose later stages are on their way while the first is multiplied.
 #pragma once
 
 #include "imbrex/tile/cuda/epilogue.cuh"
@@ -7,7 +7,10 @@
 
 namespace imbrex::tile::cuda {
 
-constexpr unsigned block_side = 128, warp_side = 64, gemm_threads = 128;
+constexpr unsigned block_side = 128, warp_rows = 64;
+
+template <class Unit>
+constexpr unsigned gemm_threads = block_side / warp_rows * (block_side / Unit::warp_columns) * warp_width;
 
 // Each view has aligned lines along its last axis, whichever way that runs.
 struct Factors {
@@ -39,7 +42,7 @@ struct Factor {
     AnyMatrix from = matrix;
     from.data = static_cast<typename Unit::Element*>(from.data) + first * (along ? 1 : from.row_stride);
     fetch<typename Unit::Copies>(tile(data), from, along ? lanes : depth - first, along ? depth - first : lanes,
-                                 gemm_threads);
+                                 gemm_threads<Unit>);
   }
 
   // Of the lane with this thread's number. Threads that would meet in a bank take the depth in different orders.
@@ -57,10 +60,11 @@ struct Factor {
 };
 
 template <class Unit, Lines HowA, Lines HowB, class Epilogue>
-struct GemmKernel : KernelLimits<gemm_threads, Unit::oldest, Unit::newest> {
+struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest> {
   using A = Factor<Unit, HowA>;
   using B = Factor<Unit, HowB>;
-  using WarpSums = Sums[warp_side / 16][warp_side / 8];
+  using WarpSums = Sums[warp_rows / 16][Unit::warp_columns / 8];
+  static constexpr unsigned warps_across = block_side / Unit::warp_columns, pairs_across = Unit::warp_columns / 16;
   static constexpr unsigned tile_bytes = block_side * panel_bytes, stage_bytes = 2 * tile_bytes;
   static constexpr unsigned stages = Unit::most_shared_bytes / stage_bytes;
 
@@ -69,8 +73,8 @@ struct GemmKernel : KernelLimits<gemm_threads, Unit::oldest, Unit::newest> {
 
   Grid grid() const {
     const Shape& shape = epilogue.shape();
-    return {shape.batch() * ceil_div(shape.rows(), block_side) * ceil_div(shape.columns(), block_side), gemm_threads,
-            stages * stage_bytes};
+    return {shape.batch() * ceil_div(shape.rows(), block_side) * ceil_div(shape.columns(), block_side),
+            gemm_threads<Unit>, stages * stage_bytes};
   }
 
   IMBREX_DEVICE void operator()() const {
@@ -80,7 +84,8 @@ struct GemmKernel : KernelLimits<gemm_threads, Unit::oldest, Unit::newest> {
     const B b(shape, factors.b, corner.entry, corner.column, shape.columns());
     const Index left = factors.depth - corner.entry * factors.part_depth;
     const Index depth = factors.part_depth > 0 && factors.part_depth < left ? factors.part_depth : left;
-    const bool sums_depth = factors.depth_sums != nullptr && (factors.sums_b ? corner.row : corner.column) == 0;
+    const bool sums_depth = factors.depth_sums != nullptr && thread_number() < block_side &&
+                            (factors.sums_b ? corner.row : corner.column) == 0;
     const bool is_inside = warp_row() < a.lanes && warp_column() < b.lanes;
 
     const auto start_fetch = [&](unsigned stage, Index first) {
@@ -114,8 +119,8 @@ struct GemmKernel : KernelLimits<gemm_threads, Unit::oldest, Unit::newest> {
     finish(sums, corner);
   }
 
-  IMBREX_DEVICE static unsigned warp_row() { return warp_number() / 2 * warp_side; }
-  IMBREX_DEVICE static unsigned warp_column() { return warp_number() % 2 * warp_side; }
+  IMBREX_DEVICE static unsigned warp_row() { return warp_number() / warps_across * warp_rows; }
+  IMBREX_DEVICE static unsigned warp_column() { return warp_number() % warps_across * Unit::warp_columns; }
 
   // Blocks go down bands of a few tiles, so those that run together share both operands in L2.
   IMBREX_DEVICE Place corner_of_block() const {
@@ -129,14 +134,14 @@ struct GemmKernel : KernelLimits<gemm_threads, Unit::oldest, Unit::newest> {
   }
 
   IMBREX_DEVICE static void multiply_step(WarpSums& sums, typename A::Tile a, typename B::Tile b, unsigned k) {
-    decltype(load_b<Unit, HowB>(b, 0, 0)) columns[warp_side / 16];
+    decltype(load_b<Unit, HowB>(b, 0, 0)) columns[pairs_across];
     IMBREX_UNROLL
-    for (unsigned j = 0; j < warp_side / 16; ++j) columns[j] = load_b<Unit, HowB>(b, warp_column() + 16 * j, k);
+    for (unsigned j = 0; j < pairs_across; ++j) columns[j] = load_b<Unit, HowB>(b, warp_column() + 16 * j, k);
     IMBREX_UNROLL
-    for (unsigned i = 0; i < warp_side / 16; ++i) {
+    for (unsigned i = 0; i < warp_rows / 16; ++i) {
       const auto rows = load_a<Unit, HowA>(a, warp_row() + 16 * i, k);
       IMBREX_UNROLL
-      for (std::size_t j = 0; j < warp_side / 16; ++j) multiply_pair<Unit>(&sums[i][2 * j], rows, columns[j]);
+      for (std::size_t j = 0; j < pairs_across; ++j) multiply_pair<Unit>(&sums[i][2 * j], rows, columns[j]);
     }
   }
 
@@ -157,7 +162,7 @@ struct GemmKernel : KernelLimits<gemm_threads, Unit::oldest, Unit::newest> {
     sync_block();
     IMBREX_UNROLL
     for (unsigned number = 0; number < sizeof(WarpSums) / sizeof(Words<2>); ++number) {
-      const unsigned i = number / 16, j = number / 2 % 8;
+      const unsigned i = number / 2 / (2 * pairs_across), j = number / 2 % (2 * pairs_across);
       const int first = static_cast<int>(number % 2 * 2);
       write(reinterpret_cast<Words<2>*>(
                 tile.at(warp_row() + 16 * i + row_of_sum(first), warp_column() + 8 * j + column_of_sum(first))),
@@ -167,7 +172,7 @@ struct GemmKernel : KernelLimits<gemm_threads, Unit::oldest, Unit::newest> {
     constexpr unsigned strips = block_side / strip_width;
     const unsigned column = thread_number() % strips * strip_width;
     IMBREX_NO_UNROLL
-    for (unsigned row = thread_number() / strips; row < block_side; row += gemm_threads / strips) {
+    for (unsigned row = thread_number() / strips; row < block_side; row += gemm_threads<Unit> / strips) {
       const Place place{corner.entry, corner.row + row, corner.column + column};
       if (place.row >= epilogue.shape().rows() || place.column >= epilogue.shape().columns()) break;
       const auto left = read_floats<4>(tile.at(row, column)), right = read_floats<4>(tile.at(row, column + 4));

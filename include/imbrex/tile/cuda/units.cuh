@@ -14,6 +14,7 @@ struct AmpereUnit {
   static constexpr int oldest = ampere, newest = any_later;
   static constexpr int most_shared_bytes = 99 << 10;  // of sm_86, sm_89 and sm_120, which have the least
   static constexpr unsigned depth = 32 / sizeof(T);
+  static constexpr unsigned warp_columns = 64;  // of a GEMM's sums
 };
 
 template <class T>
@@ -51,6 +52,8 @@ struct Tf32Unit : AmpereUnit<float> {
 
 // Full precision from three TF32 products: each number is a head and a tail, and two tails are negligible.
 struct SplitUnit : AmpereUnit<float> {
+  static constexpr unsigned warp_columns = 32;  // its fragments take twice the registers
+
   // An infinity goes in the tail, behind a head of 1. As a head it would meet a tail of zero, and give NaN.
   template <int Count>
   IMBREX_DEVICE static Pair<Words<Count>> prepare(Words<Count> fragment) {
