@@ -34,16 +34,18 @@ def relative_error(got, expected):
     ids=["vit-base", "timm, with random weights"],
 )
 def test_a_vit_has_stocks_logits_and_gradients(load):
-    def results(model):
-        output = model(photographs())
+    """Stock runs in float64: in float32, its own gradients are 1.5e-4 off on some CPUs."""
+
+    def results(model, dtype):
+        output = model.to(dtype)(photographs().to(dtype))
         logits = getattr(output, "logits", output)
         F.cross_entropy(logits, torch.tensor([3, 985])).backward()
         return logits, torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
     model = load().eval()
-    expected = results(copy.deepcopy(model))
+    expected = results(copy.deepcopy(model), torch.float64)
     with imbrex.profile() as profile:
-        errors = list(map(relative_error, results(imbrex.optimize(model)), expected))
+        errors = list(map(relative_error, results(imbrex.optimize(model), torch.float32), expected))
     print("errors of the logits and the gradients:", errors)
     assert profile.native["linear"] >= 48
     assert max(errors) < 1e-4
