@@ -10,8 +10,8 @@ REPORT ?= $(BUILD)/gpu-check.json
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(abspath $(VENV))/bin
 
-CXX_FILES := $(shell find include src sim python/binding tests bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-PACKAGE_FILES := $(filter-out tests/% bench/%,$(CXX_FILES)) CMakeLists.txt cmake/cuda.cmake pyproject.toml
+CXX_FILES := $(shell find include src sim python/binding tests bench examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+PACKAGE_FILES := $(filter-out tests/% bench/% examples/%,$(CXX_FILES)) CMakeLists.txt cmake/cuda.cmake pyproject.toml
 
 .PHONY: demo test test-cpp test-python test-pretrained test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
@@ -20,8 +20,9 @@ demo: $(BUILD)/installed-train
 
 test: test-cpp test-python
 
+# Most of the time goes to Python, on one thread. The workers' idle threads must not spin.
 test-python: $(BUILD)/installed-test
-	$(BIN)/python -m pytest
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4
 
 test-pretrained: $(BUILD)/installed-test
 	$(BIN)/python -m pytest -rP tests/pretrained
@@ -53,9 +54,12 @@ bench-cpp: $(BUILD)/installed-test
 	$(BUILD)/bench/bench/kernels --benchmark_enable_random_interleaving --benchmark_repetitions=5 \
 	  --benchmark_display_aggregates_only
 
-portability:
-	mkdir -p $(BUILD)
-	$(GXX7) -std=c++17 -Iinclude -Wall -Wextra -Werror -Wno-unused-but-set-parameter -c tests/portability/gcc7.cpp -o $(BUILD)/gcc7.o
+# With the GCC 7 that Sunway's compiler is, against the simulator's headers.
+portability: $(BUILD)/installed-test
+	$(BIN)/cmake -S . -B $(BUILD)/gcc7 -G Ninja -DIMBREX_SUNWAY=ON -DCMAKE_CXX_COMPILER=$(GXX7) -DCMAKE_BUILD_TYPE=None \
+	  -DCMAKE_CXX_FLAGS='-O1 -Werror'
+	$(BIN)/cmake --build $(BUILD)/gcc7 -j $(JOBS)
+	$(BUILD)/gcc7/train_vit
 
 lint: $(BUILD)/installed-test
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

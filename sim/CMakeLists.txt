@@ -18,3 +18,7 @@ foreach(architecture 75 80)
   target_link_libraries(imbrex-sim-sm${architecture} PRIVATE simulated_cuda)
   target_compile_definitions(imbrex-sim-sm${architecture} PRIVATE IMBREX_ARCHITECTURE=${architecture})
 endforeach()
+
+add_subdirectory(sunway)
+add_target(sim-sunway "${sunway_sources}")
+target_link_libraries(imbrex-sim-sunway PRIVATE sunway_simulator)

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <cstdint>
 #include <new>
 #include <utility>
 
@@ -47,6 +48,10 @@ void Fibre::enter() {
     self->job_ = nullptr;
   }
   _longjmp(self->caller_, 1);
+}
+
+bool Fibre::has_on_stack(const void* address) const {
+  return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(stack_) < stack_bytes;
 }
 
 void Fibre::start(const std::function<void()>& job) {

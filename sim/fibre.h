@@ -23,6 +23,7 @@ class Fibre {
   // For the fibre itself.
   void pause();
 
+  bool has_on_stack(const void* address) const;
   bool has_finished() const { return job_ == nullptr; }
 
  private:

@@ -160,9 +160,9 @@ struct AdamWOptions {
 
 struct AdamWState {
   Tensor exp_avg, exp_avg_sq;
-  Optional max_exp_avg_sq;     // for AMSGrad
-  double step = 1;             // the number of this update, from 1
-  Optional compensation = {};  // for a 16-bit parameter: what rounding has kept from it so far
+  Optional max_exp_avg_sq = {};  // for AMSGrad
+  double step = 1;               // the number of this update, from 1
+  Optional compensation = {};    // for a 16-bit parameter: what rounding has kept from it so far
 };
 
 // Updates the parameter and its state in place.

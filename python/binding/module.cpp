@@ -6,6 +6,7 @@
 
 #include "imbrex/ops.h"
 #include "imbrex/runtime.h"
+#include "runtime/model.h"
 #include "tensor_caster.h"
 #include "torch_workspace.h"
 
@@ -94,6 +95,11 @@ void define_runtime(nb::module_& module) {
   module.def("use_gpu", use_gpu);
   module.def("use_host", [] { use_gpu(-1, 0, {}); });
   module.def("gpu_architecture", [] { return gpu_architecture(torch_context()); });
+  module.def("modelled_seconds", modelled_seconds);
+  module.def("assumed_costs", assumed_costs);
+  module.def("set_model", [](int groups, bool double_buffers, std::vector<std::string> doubled) {
+    set_model({groups, double_buffers, std::move(doubled)});
+  });
   module.def("allow_high_precision", [](bool high) { precision = high ? Precision::high : Precision::highest; });
   module.def("take_precision_counts", [] {
     const PrecisionCounts taken = std::exchange(counts, {});

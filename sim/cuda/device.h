@@ -2,18 +2,12 @@
 #pragma once
 
 #include <functional>
-#include <stdexcept>
 #include <vector>
 
 #include "imbrex/tile/cuda/vocabulary.cuh"
+#include "sim/fault.h"
 
 namespace imbrex::sim::cuda {
-
-// Something that would be undefined on a real device.
-class Fault : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 struct Counters {
   Index launches = 0;

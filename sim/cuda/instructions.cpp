@@ -114,7 +114,7 @@ void copy_async(void* shared, const void* global, int bytes) {
   sim::cuda::admit({shared, chunk_bytes, chunk_bytes, true, Space::shared});
   if (bytes > 0) sim::cuda::admit({global, bytes, chunk_bytes, false, Space::global});
   if (reinterpret_cast<std::uintptr_t>(global) % chunk_bytes != 0) block.fail("cp.async's unread source is misaligned");
-  std::memset(shared, sim::cuda::poison, chunk_bytes);
+  std::memset(shared, sim::poison, chunk_bytes);
   block.thread().copies.push_back({shared, global, bytes, block.thread().groups});
 }
 

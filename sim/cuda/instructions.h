@@ -71,7 +71,7 @@ template <class Kernel>
 void launch(const Context& context, Grid grid, const Kernel& kernel) {
   static_assert(sizeof(Kernel) <= 4096, "a kernel's arguments may take 4 KiB");
   if (grid.threads > Kernel::most_threads || !Kernel::runs_on(architecture(context)))
-    throw sim::cuda::Fault("a kernel was launched beyond its limits");
+    throw sim::Fault("a kernel was launched beyond its limits");
   sim::cuda::device().launch(grid, [&] { kernel(); });
 }
 

@@ -9,8 +9,6 @@ namespace imbrex::sim::cuda {
 
 using tile::cuda::warp_width;
 
-constexpr int poison = 0xff;  // NaN in every format
-
 enum class Space : std::uint8_t { any, shared, global };
 
 struct Access {

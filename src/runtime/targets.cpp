@@ -25,7 +25,7 @@ std::vector<std::string> targets_of_this_processor() {
   names.emplace_back("neon");
 #endif
   names.emplace_back("generic");
-  names.insert(names.end(), {"sim-sm80", "sim-sm75", "wide"});  // built only on request
+  names.insert(names.end(), {"sim-sm80", "sim-sm75", "sim-sunway", "wide"});  // built only on request
   return names;
 }
 
@@ -86,7 +86,8 @@ int gpu_architecture(const Context& context) {
 }
 
 double run_at_peak(const Context& context) {
-  return is_on_device(context) ? 0 : target_of(context).run_at_peak(context);
+  const auto run = target_of(context).run_at_peak;
+  return run == nullptr ? 0 : run(context);
 }
 
 const Target& target_of(const Context& context) {

@@ -6,18 +6,27 @@
 #include "imbrex/kernels/catalogue.h"
 #include "imbrex/tile/context.h"
 #include "imbrex/tile/work.h"
+#include "runtime/model.h"
 
 namespace imbrex {
 
 template <class Body, class Work>
 using Launch = void (*)(const Context&, const Body&, const Work&);
 
-// What a target has beside its schedules. Only a CPU has the first, and only a device the others.
+// What a target may have beside its schedules.
 struct Services {
+  // A CPU's.
   double (*run_at_peak)(const Context&) = nullptr;
+
+  // A device's.
   int (*architecture)(const Context&) = nullptr;
   void (*check_indices)(const Context&, const tile::IndexWork&) = nullptr;
   void (*link_rows)(const Context&, const tile::LinkWork&) = nullptr;
+
+  // A cycle model's.
+  double (*modelled_seconds)() = nullptr;
+  void (*set_model)(const ModelSettings&) = nullptr;
+  std::vector<std::string> (*assumed_costs)() = nullptr;
 };
 
 template <class Maps, class Rows, class Epilogues, class Attention>

@@ -37,6 +37,16 @@ if(IMBREX_SIMULATORS)
   add_executable(sim_test sim/faults_test.cpp sim/schedules_test.cpp)
   target_link_libraries(sim_test PRIVATE imbrex simulated_cuda GTest::gtest_main)
   add_test(NAME sim COMMAND sim_test)
+
+  add_executable(sunway_test sim/sunway_test.cpp)
+  target_link_libraries(sunway_test PRIVATE sunway_simulator GTest::gtest_main)
+  add_test(NAME sunway COMMAND sunway_test)
+
+  add_test(NAME ops.sim-sunway COMMAND ops_test --gtest_filter=-*FillManyCores:*FillsManyCores:Precision.*:Halves.*)
+  set_tests_properties(ops.sim-sunway PROPERTIES ENVIRONMENT IMBREX_TARGET=sim-sunway)
+
+  set_target_properties(train_vit PROPERTIES EXCLUDE_FROM_ALL OFF)
+  add_test(NAME example COMMAND train_vit)
   add_test(NAME ops.sim-sm80 COMMAND ops_test --gtest_filter=-*FillManyCores:*FillsManyCores:Precision.*)
   set_tests_properties(ops.sim-sm80 PROPERTIES ENVIRONMENT IMBREX_TARGET=sim-sm80)
 endif()

@@ -8,6 +8,7 @@
 
 #include "imbrex/runtime.h"
 #include "imbrex/tile/cuda/instructions.cuh"
+#include "mentions.h"
 
 namespace imbrex::test {
 
@@ -27,7 +28,7 @@ class Simulator : public testing::Test {
   std::string run(tile::cuda::Grid grid, const std::function<void()>& kernel) {
     try {
       device.launch(grid, kernel);
-    } catch (const sim::cuda::Fault& fault) {
+    } catch (const sim::Fault& fault) {
       return fault.what();
     }
     return "";
@@ -36,10 +37,5 @@ class Simulator : public testing::Test {
   sim::cuda::Device& device = sim::cuda::device();
   HostWorkspace workspace;
 };
-
-inline testing::AssertionResult mentions(const std::string& message, const std::string& part) {
-  if (message.find(part) != std::string::npos) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "the message was '" << message << "'";
-}
 
 }  // namespace imbrex::test

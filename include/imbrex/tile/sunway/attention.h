@@ -1,0 +1,188 @@
+// The `attention` schedule on a compute core. The backward pass has one sweep that holds queries and one that holds
+// keys, so that no two cores add to one gradient.
+#pragma once
+
+#include "imbrex/tile/sunway/sweep.h"
+
+namespace imbrex::tile::sunway {
+
+template <class Body>
+class AttentionSchedule {
+ public:
+  explicit AttentionSchedule(const Job& job)
+      : body_(job.body_as<Body>()),
+        sweep_(job, arena_),
+        work_(sweep_.work),
+        heads_(sweep_.take(arena_, work_.head_size)),
+        values_(sweep_.take(arena_, work_.value_size)),
+        scores_(sweep_.take(arena_, sweep_.plan.rows)),
+        gradients_(sweep_.take(arena_, sweep_.plan.rows)) {
+    if (sweep_.plan.pass == Pass::forward) return;
+    dheads_ = sweep_.take(arena_, work_.head_size);
+    dvalues_ = sweep_.take(arena_, work_.value_size);
+  }
+
+  void run(Index task) {
+    sweep_.move_to(task);
+    switch (sweep_.plan.pass) {
+      case Pass::forward: return forward();
+      case Pass::query_gradients: return query_gradients();
+      case Pass::key_gradients: return key_gradients();
+    }
+  }
+
+ private:
+  static constexpr Index most_lanes = 4 * micro_columns;
+
+  // Of the held queries.
+  struct alignas(32) QueryTotals {
+    float maxima[most_lanes], sums[most_lanes], others[most_lanes];
+  };
+
+  void forward() {
+    const Span& queries = sweep_.held;
+    const auto dropout = body_.dropout_of(sweep_.head);
+    QueryTotals totals;
+    const auto rescale = [&](Floats x, Index /*row*/, Index lane) { return x * load(totals.others + lane); };
+    for (Index lane = 0; lane < queries.count; lane += width) {
+      store(totals.maxima + lane, -infinity);
+      store(totals.sums + lane, 0.F);
+    }
+    sweep_.hold(work_.query, work_.head_size, heads_);
+    sweep_.clear(values_, work_.value_size);
+
+    sweep_.for_each_tile(0, body_.visible_keys(queries.end(), work_.scores.columns()), [&](const Streamed& keys) {
+      score(keys);
+      for (Index lane = 0; lane < queries.count; lane += width) {
+        Floats maximum = load(totals.maxima + lane), sum = load(totals.sums + lane);
+        store(totals.others + lane,
+              Body::absorb(down(scores_, keys, lane), maximum, sum, dropout, positions_down(keys, lane)));
+        store(totals.maxima + lane, maximum);
+        store(totals.sums + lane, sum);
+      }
+      sweep_.change(values_, work_.value_size, rescale);
+      sweep_.mix(keys.values, keys.span.count, scores_, work_.value_size, values_);
+    });
+
+    for (Index lane = 0; lane < queries.count; lane += width)
+      store(totals.others + lane, Body::normaliser(load(totals.sums + lane)));
+    sweep_.change(values_, work_.value_size, rescale);
+    Transfers transfers;
+    transfers.put(sweep_.matrix(work_.statistics).from(0, queries.first), totals.maxima, most_lanes, 2, queries.count);
+    sweep_.release(values_, work_.value_size, sweep_.matrix(work_.out));
+    transfers.wait();
+  }
+
+  void query_gradients() {
+    const Span& queries = sweep_.held;
+    const auto dropout = body_.dropout_of(sweep_.head);
+    QueryTotals totals;
+    Transfers transfers;
+    transfers.get(totals.maxima, most_lanes, sweep_.matrix(work_.statistics).from(0, queries.first), 2, queries.count);
+    sweep_.hold(work_.query, work_.head_size, heads_);
+    sweep_.hold(work_.dout, work_.value_size, values_);
+    sweep_.hold(work_.out, work_.value_size, dvalues_);
+    for (Index lane = 0; lane < queries.count; lane += width) {
+      Floats dot = 0.F;
+      for (Index row = 0; row < work_.value_size; ++row)
+        dot = fma(load(dvalues_.at(row, lane)), load(values_.at(row, lane)), dot);
+      store(totals.others + lane, dot);
+    }
+    float* dots = sweep_.plan.out_dot_douts + sweep_.head * work_.scores.rows() + queries.first;
+    transfers.put({dots, 0, 1}, totals.others, queries.count, 1, queries.count);
+    sweep_.clear(dheads_, work_.head_size);
+    transfers.wait();
+
+    sweep_.for_each_tile(0, body_.visible_keys(queries.end(), work_.scores.columns()), [&](const Streamed& keys) {
+      score(keys);
+      sweep_.correlate(keys.values, keys.span.count, values_, work_.value_size, gradients_);
+      for (Index lane = 0; lane < queries.count; lane += width) {
+        Body::differentiate(down(scores_, keys, lane), down(gradients_, keys, lane), load(totals.maxima + lane),
+                            load(totals.sums + lane), load(totals.others + lane), dropout, positions_down(keys, lane));
+      }
+      sweep_.mix(keys.heads, keys.span.count, gradients_, work_.head_size, dheads_);
+      if (work_.dmask.data != nullptr)
+        sweep_.put_transposed(gradients_, keys.span, scores_.data, sweep_.matrix(work_.dmask));
+    });
+    release_scaled(work_.dquery);
+  }
+
+  void key_gradients() {
+    const Span& keys = sweep_.held;
+    const auto dropout = body_.dropout_of(sweep_.head);
+    const StripWalk along{ceil_div(keys.count, width)};
+    sweep_.hold(work_.key, work_.head_size, heads_);
+    sweep_.hold(work_.value, work_.value_size, values_);
+    sweep_.clear(dheads_, work_.head_size);
+    sweep_.clear(dvalues_, work_.value_size);
+
+    sweep_.for_each_tile(body_.causal ? keys.first : 0, work_.scores.rows(), [&](const Streamed& queries) {
+      score(queries);
+      sweep_.correlate(queries.values, queries.span.count, values_, work_.value_size, gradients_);
+      for (Index row = 0; row < queries.span.count; ++row) {
+        const auto total = [&](Index which) { return Floats(read(queries.totals.at(which, row))); };
+        const LaneCounter positions{count_from((queries.span.first + row) * work_.scores.columns() + keys.first),
+                                    width};
+        Body::differentiate(make_row(along, Strip{scores_.at(row, 0), width}),
+                            make_row(along, Strip{gradients_.at(row, 0), width}), total(0), total(1), total(2), dropout,
+                            make_row(along, positions));
+      }
+      sweep_.mix(queries.values, queries.span.count, scores_, work_.value_size, dvalues_);
+      sweep_.mix(queries.heads, queries.span.count, gradients_, work_.head_size, dheads_);
+    });
+    sweep_.release(dvalues_, work_.value_size, sweep_.matrix(work_.dvalue));
+    release_scaled(work_.dkey);
+  }
+
+  void score(const Streamed& tile) const {
+    const Span& held = sweep_.held;
+    sweep_.correlate(tile.heads, tile.span.count, heads_, work_.head_size, scores_);
+    sweep_.change(scores_, tile.span.count, [&](Floats product, Index row, Index lane) {
+      if (work_.mask_kind == MaskKind::none) return product * body_.scale;
+      const Floats mask =
+          make_floats([&](Index i) { return read(tile.mask.at(row, std::min(lane + i, held.count - 1))); });
+      return product * body_.scale + (work_.mask_kind == MaskKind::boolean ? Body::bias_of_flags(mask) : mask);
+    });
+    const Span queries = sweep_.holds_keys() ? tile.span : held, keys = sweep_.holds_keys() ? held : tile.span;
+    if (body_.visible_keys(queries.first + 1, keys.end()) == keys.end()) return;
+    for (Index lane = 0; lane < held.count; lane += width) {
+      const Bits lanes = count_from(held.first + lane);
+      const auto rows =
+          make_row(StripWalk{tile.span.count}, LaneCounter{static_cast<std::uint32_t>(tile.span.first), 1});
+      sweep_.holds_keys() ? Body::hide_future(down(scores_, tile, lane), rows, lanes)
+                          : Body::hide_future(down(scores_, tile, lane), lanes, rows);
+    }
+  }
+
+  static Row<StripWalk, Strip> down(Matrix<float> scores, const Streamed& tile, Index lane) {
+    return {{tile.span.count}, {scores.at(0, lane), scores.row_stride}};
+  }
+
+  // Of each score in its head's matrix.
+  Row<StripWalk, LaneCounter> positions_down(const Streamed& keys, Index lane) const {
+    const Index length = work_.scores.columns();
+    return {{keys.span.count}, {count_from((sweep_.held.first + lane) * length + keys.span.first, length), 1}};
+  }
+
+  void release_scaled(const View& view) {
+    sweep_.change(dheads_, work_.head_size, [&](Floats x, Index /*row*/, Index /*lane*/) { return x * body_.scale; });
+    sweep_.release(dheads_, work_.head_size, sweep_.matrix(view));
+  }
+
+  const Body& body_;
+  Arena arena_;
+  Sweep sweep_;
+  const AttentionBackwardWork& work_;
+  Matrix<float> heads_, values_;  // held; in the forward pass the second is the result
+  Matrix<float> scores_, gradients_, dheads_, dvalues_;
+};
+
+template <class Body>
+void attention(const Job& job) {
+  const Share share = share_of_core(job.plan_as<AttentionPlan>().tasks(), job.groups);
+  if (share.count == 0) return;
+  AttentionSchedule<Body> schedule(job);
+  for (Index number = 0; number < share.count; ++number) schedule.run(share[number]);
+}
+
+}  // namespace imbrex::tile::sunway

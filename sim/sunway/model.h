@@ -1,0 +1,22 @@
+// The simulated chip, as its host sees it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "sim/fault.h"
+#include "sim/sunway/costs.h"
+
+namespace imbrex::sim::sunway {
+
+const Costs& costs();
+
+// Of all launches so far. The management core's own time is not counted.
+double modelled_seconds();
+
+std::vector<std::string> assumed_costs();
+
+// The others return to their usual values.
+void double_costs(const std::vector<std::string>& names);
+
+}  // namespace imbrex::sim::sunway
