@@ -19,6 +19,7 @@ from imbrex._ops import dropout as dropping
 from imbrex._ops import embedding as lookup
 from imbrex._ops import linear as products
 from imbrex._ops import softmax as softening
+from imbrex._sunway import IS_MODELLED
 
 Attempt = Any  # Tensor | str, but operators are untyped
 
@@ -278,8 +279,10 @@ def scaled_dot_product_attention(
     reason = obstacle(query, key, value, attn_mask, family="attention")
     if reason := reason or mismatch(query, key, value) or _unsupported(**options):
         return reason
-    if is_gpu(query.device) and any(size > LARGEST_HEAD for size in (*query.shape[-1:], *value.shape[-1:])):
-        return f"no kernel for heads of more than {LARGEST_HEAD} elements on a GPU"
+    if (is_gpu(query.device) or IS_MODELLED) and any(
+        size > LARGEST_HEAD for size in (*query.shape[-1:], *value.shape[-1:])
+    ):
+        return f"no kernel for heads of more than {LARGEST_HEAD} elements on this target"
     if attn_mask is not None and attn_mask.dtype != torch.float32 and (reason := mismatch(query, attn_mask)):
         return reason
     if enable_gqa and key.shape[-3:-2] != value.shape[-3:-2]:

@@ -11,6 +11,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from imbrex._gpu.lending import is_gpu
 from imbrex._gpu.trust import gpu_obstacle
 from imbrex._operator import is_transforming
+from imbrex._sunway import sunway_obstacle
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 MAX_DIMENSIONS = 7  # the library's 8, less one for splitting an axis
@@ -48,11 +49,11 @@ def obstacle(input: Any, *others: Any, family: str = "vector") -> str:
         return "a torch.func transform or forward-mode differentiation is active"
     if _jit_is_tracing():
         return "torch.jit is tracing"
-    return device_obstacle(input, family)
+    return device_obstacle(input, family) or sunway_obstacle(*others)
 
 
 def device_obstacle(input: Tensor, family: str) -> str:
-    return gpu_obstacle(input.device, family, input.dtype) if is_gpu(input.device) else ""
+    return gpu_obstacle(input.device, family, input.dtype) if is_gpu(input.device) else sunway_obstacle(input)
 
 
 def mismatch(input: Tensor, *others: Tensor | None) -> str:

@@ -13,6 +13,7 @@ from imbrex import _pool, _profile
 from imbrex._gpu.lending import is_gpu, lend
 from imbrex._layout import strides_like
 from imbrex._runtime import allows_high_precision, native
+from imbrex._sunway import IS_MODELLED
 
 _library = torch.library.Library("imbrex", "DEF")
 
@@ -86,6 +87,8 @@ def is_transforming() -> bool:
 
 def _clock(device: torch.device) -> float:
     """For a profile, which is the one thing that waits for a GPU."""
+    if IS_MODELLED:
+        return float(native.modelled_seconds())
     if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
         torch.cuda.current_stream(device).synchronize()
     return time.perf_counter()

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import torch
 
+from imbrex._sunway import IS_MODELLED
+
 
 @dataclass
 class Effort:
@@ -41,6 +43,10 @@ class Profile:
         return sum(effort.seconds for effort in self._efforts.values())
 
     @property
+    def _seconds_by_kernel(self) -> dict[str, float]:
+        return {name: effort.seconds for name, effort in self._efforts.items()}
+
+    @property
     def guarded_share(self) -> float | None:
         """Of the large products at "high" precision, the share of blocks that needed float32. None without any."""
         total = sum(self._efforts.values(), Effort())
@@ -51,6 +57,8 @@ class Profile:
         lines = [f"{'imbrex kernel':{width}} {'calls':>7} {'ms':>10} {'rate':>8}"]
         for name, effort in sorted(self._efforts.items(), key=lambda item: -item[1].seconds):
             lines.append(f"{name:{width}} {effort.calls:7} {effort.seconds * 1e3:10.2f} {effort.rate()}")
+        if IS_MODELLED:
+            lines += ["", "These times and rates are modelled. Nothing ran on a Sunway chip."]
         if self.guarded_share is not None:
             lines += [
                 "",

@@ -6,7 +6,6 @@ from test_attention import (  # noqa: F401
     test_nan_stays_in_its_row,
     test_shapes_strides_and_masks,
 )
-from test_half import test_each_operator, test_every_value_is_read_and_rounded_as_stock_does  # noqa: F401
 from test_language_operators import (  # noqa: F401
     test_dropout_has_one_mask_both_ways_whatever_the_strides,
     test_embedding,

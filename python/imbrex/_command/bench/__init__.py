@@ -4,14 +4,13 @@ import argparse
 import importlib
 from dataclasses import asdict
 from functools import partial
-from statistics import median
 
 import torch
 
 from imbrex._command import files
-from imbrex._command.bench import gpu
+from imbrex._command.bench import gpu, modelled
 from imbrex._command.bench.measure import Result, measure
-from imbrex._command.bench.timing import Effort, Step, arithmetic_probe, memory_probe, ratio, take_turns
+from imbrex._command.bench.timing import Effort, Probe, Step, arithmetic_probe, memory_probe, ratio, take_turns
 from imbrex._command.bench.workloads import WORKLOADS, Workload
 from imbrex._command.errors import UsageError
 from imbrex._gpu import measured
@@ -19,6 +18,7 @@ from imbrex._gpu.lending import IS_SIMULATED, name_of
 from imbrex._gpu.trust import architecture
 from imbrex._pool import empty_cache
 from imbrex._runtime import target
+from imbrex._sunway import IS_MODELLED
 
 QUICK, FULL = Effort(5, 0.05, 2.5), Effort(9, 0.2, 90)
 _COLUMNS = "stock", "stock-compile", "imbrex", "imbrex-compile"
@@ -61,6 +61,12 @@ def _row(result: Result) -> str:
     return f"{result.workload:32}{result.type:5}{times}{ratios}{others}"
 
 
+def _ceilings(probes: dict[str, Probe], effort: Effort) -> dict[str, float]:
+    """The best that was seen, since a busy machine only ever lowers them."""
+    times = take_turns({name: probe.step for name, probe in probes.items()}, effort)
+    return {name: probe.amount / min(times[name]) / 1e9 for name, probe in probes.items()}
+
+
 def _on_threads(count: int, step: Step) -> None:
     torch.set_num_threads(count)
     step()
@@ -85,6 +91,8 @@ def _scaling(effort: Effort) -> dict[str, dict[int, float]]:
 
 def run(args: argparse.Namespace) -> int:
     device = _gpu(args.device)
+    if IS_MODELLED and not device:
+        return modelled.run(args)
     workloads, effort = _chosen(args, gpu.WORKLOADS if device else WORKLOADS), QUICK if args.quick else FULL
     if args.plot and args.plot.suffix.lower() not in _CHART_FORMATS:
         raise UsageError(f"{args.plot} must end in one of {', '.join(_CHART_FORMATS)}")
@@ -102,8 +110,7 @@ def run(args: argparse.Namespace) -> int:
         probes = {"fp32_gflops": arithmetic_probe(False), "int16_gflops": arithmetic_probe(True)}
         probes["memory_gb_per_second"] = memory_probe()
     arithmetic, *_, memory = probes.values()
-    times = take_turns({name: probe.step for name, probe in probes.items()}, effort)
-    ceilings = {name: probe.amount / median(times[name]) / 1e9 for name, probe in probes.items()}
+    ceilings = _ceilings(probes, effort)
     machine = {
         "target": name_of(device) if device else target(),
         "threads": torch.get_num_threads(),
@@ -120,6 +127,7 @@ def run(args: argparse.Namespace) -> int:
             results.append(result)
             print(_row(result), flush=True)
         empty_cache()
+    ceilings = {name: max(rate, ceilings[name]) for name, rate in _ceilings(probes, effort).items()}
     scaling = {} if args.only or device else _scaling(effort)
     if scaling:
         print("\nspeed-up over one thread")

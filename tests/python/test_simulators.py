@@ -1,4 +1,4 @@
-"""The CUDA target on its simulator. A process has one target, so each test that needs it runs in another."""
+"""The simulated targets. A process has one target, so each test that needs them runs in another."""
 
 import json
 import sys
@@ -23,8 +23,11 @@ def test_what_gpu_check_runs(target):
 
 
 @needs_simulator
-def test_the_rest():
-    run = python_on("sim-sm80", "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", TESTS / "simulated")
+@pytest.mark.parametrize(("target", "others"), [("sim-sm80", "*test_sunway*"), ("sim-sunway", "*test_gpu*")])
+def test_the_simulators_own_suite(target, others):
+    run = python_on(
+        target, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--ignore-glob", others, TESTS / "simulated"
+    )
     assert run.returncode == 0, run.stdout
 
 
