@@ -96,6 +96,8 @@ def check(model: nn.Module, batch: Any, loss: Callable[[Any], Tensor] = _own_los
     """
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("check: the model has no parameters to train")
+    if not all(parameter.is_cpu for parameter in model.parameters()):
+        raise ValueError("check: the model must be on the CPU, where its time and memory are measured")
     model = copy.deepcopy(model)
     args, kwargs = (
         ((), batch) if isinstance(batch, Mapping) else (batch if isinstance(batch, tuple | list) else (batch,), {})

@@ -60,3 +60,8 @@ def test_the_command_fails_if_the_results_disagree(tmp_path, capsys):
 def test_the_command_names_a_model_that_it_cannot_load(name, message, tmp_path, capsys):
     assert main(["check", str(tmp_path / name)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_model_on_another_device_is_refused():
+    with pytest.raises(ValueError, match="must be on the CPU"):
+        imbrex.check(torch.nn.Linear(2, 1, device="meta"), torch.ones(2))
