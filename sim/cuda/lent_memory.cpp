@@ -21,7 +21,6 @@ void allow_views(const Views&... views) {
 
 void LentMemory::lend(const tile::Work& work) {
   for (const tile::View& view : work.operands) allow_views(view);
-  allow(work.seed, 1);
 }
 
 void LentMemory::lend(const tile::GemmWork& work) {
@@ -32,7 +31,6 @@ void LentMemory::lend(const tile::GemmWork& work) {
 
 void LentMemory::lend(const tile::AttentionWork& work) {
   allow_views(work.query, work.key, work.value, work.mask, work.out, work.statistics);
-  allow(work.seed, 1);
 }
 
 void LentMemory::lend(const tile::AttentionBackwardWork& work) {

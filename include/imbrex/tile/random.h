@@ -40,8 +40,10 @@ constexpr bool draws<Body, std::void_t<decltype(&Body::reseed)>> = true;
 
 // A seed lies in the target's memory, where a CUDA graph can change it, so it is the schedule that hands it over.
 template <class Body>
-IMBREX_KERNEL Body seeded(Body body, [[maybe_unused]] std::uint64_t seed) {
-  if constexpr (draws<Body>) body.reseed(seed);
+IMBREX_KERNEL Body seeded(Body body, [[maybe_unused]] const std::uint64_t* seed) {
+  if constexpr (draws<Body>) {
+    if (seed != nullptr) body.reseed(*seed);
+  }
   return body;
 }
 

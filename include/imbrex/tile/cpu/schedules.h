@@ -12,7 +12,7 @@ namespace imbrex::tile::cpu {
 
 template <auto Schedule, class Body, class Work>
 void with_seed(const Context& context, const Body& body, const Work& work) {
-  Schedule(context, work.seed == nullptr ? body : seeded(body, *work.seed), work);
+  Schedule(context, seeded(body, work.seed), work);
 }
 
 struct Schedules {

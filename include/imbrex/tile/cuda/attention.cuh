@@ -57,7 +57,7 @@ struct AttentionKernel : KernelLimits<sweep_threads, ampere> {
 
   IMBREX_DEVICE void operator()() const {
     const Index head = sweep.head(), first_query = sweep.warp_row(), keys = work.scores.columns();
-    const auto dropout = seeded_from(body, work.seed).dropout_of(head);
+    const auto dropout = seeded(body, work.seed).dropout_of(head);
     const ScoreRule<Body> rule(body, work, head);
     Slab mixed = {};
     float maxima[2] = {-infinity, -infinity}, sums[2] = {};

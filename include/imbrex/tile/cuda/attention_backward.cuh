@@ -62,7 +62,7 @@ struct QueryGradientKernel : BackwardKernel<Unit, Body> {
 
   IMBREX_DEVICE void operator()() const {
     const Index head = sweep.head(), first_query = sweep.warp_row(), keys = work.scores.columns();
-    const auto dropout = seeded_from(body, work.seed).dropout_of(head);
+    const auto dropout = seeded(body, work.seed).dropout_of(head);
     const ScoreRule<Body> rule(body, work, head);
     const QueryTotals totals[2] = {totals_of(first_query + row_of_sum(0)), totals_of(first_query + row_of_sum(2))};
     const auto dmask = entered(work.scores, work.dmask, {head, 0, 0});
@@ -115,7 +115,7 @@ struct KeyGradientKernel : BackwardKernel<Unit, Body> {
 
   IMBREX_DEVICE void operator()() const {
     const Index head = sweep.head(), first_key = sweep.warp_row(), queries = work.scores.rows();
-    const auto dropout = seeded_from(body, work.seed).dropout_of(head);
+    const auto dropout = seeded(body, work.seed).dropout_of(head);
     const ScoreRule<Body> rule(body, work, head);
     const Matrix<const float> statistics = this->statistics();
     const float* dots = this->out_dot_douts + head * queries;

@@ -100,7 +100,7 @@ struct MapKernel : KernelLimits<map_threads> {
 
   template <class... Tags, std::size_t... I>
   IMBREX_DEVICE void run(List<Tags...> tags, std::index_sequence<I...> /*numbers*/) const {
-    const Body ready = seeded_from(body, work.seed);
+    const Body ready = seeded(body, work.seed);
     strips.for_each([&](Place place) {
       const auto offsets = offsets_of<sizeof...(I)>(work.shape, work.operands, place);
       map_elements(ready, tags, StripCursor::at(place.column, work.shape.columns()),

@@ -105,10 +105,4 @@ IMBREX_DEVICE AnyMatrix entered(const Shape& shape, const View& view, Place plac
   return entered(view, offsets_of<1>(shape, &view, place).at[0]);
 }
 
-// The body, with the seed that only the device knows.
-template <class Body>
-IMBREX_DEVICE Body seeded_from(const Body& body, const std::uint64_t* seed) {
-  return seed == nullptr ? body : seeded(body, read(seed));
-}
-
 }  // namespace imbrex::tile::cuda

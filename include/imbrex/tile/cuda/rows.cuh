@@ -43,7 +43,7 @@ struct RowsKernel : KernelLimits<most_row_threads> {
 
   template <class... Tags, std::size_t... I>
   IMBREX_DEVICE void run_all(List<Tags...> /*operands*/, std::index_sequence<I...> /*numbers*/) const {
-    const Body ready = seeded_from(body, work.seed);
+    const Body ready = seeded(body, work.seed);
     IMBREX_NO_UNROLL
     for (Index run = block_number(); run < runs.count; run += grid_blocks()) {
       const Index entry = run < runs.per_matrix ? 0 : run / runs.per_matrix;

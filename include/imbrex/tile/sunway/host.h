@@ -26,7 +26,7 @@ class Host {
   template <class Body>
   static void map(const Context& context, const Body& body, const Work& work) {
     for (const View& view : work.operands) require_floats(view);
-    launch(context, ready(body, work.seed), plan_map(work, roles_of(typename Body::Operands{})));
+    launch(context, seeded(body, work.seed), plan_map(work, roles_of(typename Body::Operands{})));
   }
 
   template <class Body>
@@ -40,7 +40,7 @@ class Host {
         plan.work.operands[i].data =
             temporaries.take<float>(plan.tasks() * round_up(work.shape.columns(), line_floats));
     }
-    launch(context, ready(body, work.seed), plan);
+    launch(context, seeded(body, work.seed), plan);
     for (int i = 0; i < roles.count; ++i) {
       const View& totals = work.operands[i];
       if (roles.of[i] != Role::column_sum || totals.data == nullptr) continue;
@@ -60,7 +60,7 @@ class Host {
   static void attention(const Context& context, const Body& body, const AttentionWork& work) {
     Temporaries temporaries(context);
     const AttentionBackwardWork all = with_float_mask(temporaries, {work, {}, {}, {}, {}, {}});
-    launch(context, ready(body, work.seed), plan_attention(all, Pass::forward, nullptr));
+    launch(context, seeded(body, work.seed), plan_attention(all, Pass::forward, nullptr));
   }
 
   template <class Body>
@@ -69,15 +69,10 @@ class Host {
     const AttentionBackwardWork all = with_float_mask(temporaries, work);
     auto* dots = temporaries.take<float>(work.scores.batch() * work.scores.rows());
     for (const Pass pass : {Pass::query_gradients, Pass::key_gradients})
-      launch(context, ready(body, work.seed), plan_attention(all, pass, dots));
+      launch(context, seeded(body, work.seed), plan_attention(all, pass, dots));
   }
 
  private:
-  template <class Body>
-  static Body ready(const Body& body, const std::uint64_t* seed) {
-    return seed == nullptr ? body : seeded(body, *seed);
-  }
-
   // The job lies in the workspace, because the other groups cannot see this core's stack.
   template <class Body, class Plan>
   static void launch(const Context& context, const Body& body, const Plan& plan,
