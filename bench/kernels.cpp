@@ -1,9 +1,9 @@
 // The C++ operators without Python, beside OpenBLAS or BLIS and oneDNN.
 #include <benchmark/benchmark.h>
-#include <omp.h>
 
 #include <deque>
 #include <random>
+#include <thread>
 #include <vector>
 
 #include "imbrex/ops.h"
@@ -26,7 +26,7 @@ class Bench {
 #pragma omp parallel for num_threads(workers)
       for (Index worker = 0; worker < workers; ++worker) task(worker, worker + 1, shared);
     };
-    context = {&workspace_, {omp_get_max_threads(), run}, nullptr, precision};
+    context = {&workspace_, {static_cast<int>(std::thread::hardware_concurrency()), run}, nullptr, precision};
   }
 
   Tensor random(const Dims& sizes) {

@@ -27,7 +27,7 @@ Fibre::Fibre() : stack_(mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_P
   // Stacks that all began at the same place in a page would fight for a few sets of the cache.
   static thread_local std::size_t made = 0;
   ucontext_t context;
-  getcontext(&context);
+  if (getcontext(&context) != 0) throw std::bad_alloc();
   context.uc_stack = {stack_, 0, stack_bytes - ++made % 61 * 576};
   context.uc_link = nullptr;
   makecontext(&context, enter, 0);

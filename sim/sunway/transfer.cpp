@@ -106,7 +106,7 @@ int start_rma(void* to, const void* from, int length, Pair<crts_rply_t*> replies
 }
 
 // Transfers need not finish in order, so the newest lands first.
-void wait_for(crts_rply_t* reply, int count) {
+void wait_for(const crts_rply_t* reply, int count) {
   std::list<Transfer>& in_flight = group().running().in_flight;
   while (*reply < count) {
     const auto newest =

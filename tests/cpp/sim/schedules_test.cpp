@@ -34,12 +34,12 @@ class Schedules : public Simulator {
 
   // Whether the product and the sums of A's rows are right.
   bool multiplies(Index side, Index depth, Format format, int layouts = 0) {
-    tile::GemmWork work{{{{1, 1, 1, 1, 1, 1, side, side}}, {matrix(side, side, Format::float32)}},
-                        depth,
-                        matrix(side, depth, format, layouts % 2 == 0),
-                        matrix(depth, side, format, layouts / 2 == 0),
-                        {},
-                        static_cast<float*>(workspace.take(side * sizeof(float)))};
+    const tile::GemmWork work{{{{1, 1, 1, 1, 1, 1, side, side}}, {matrix(side, side, Format::float32)}},
+                              depth,
+                              matrix(side, depth, format, layouts % 2 == 0),
+                              matrix(depth, side, format, layouts / 2 == 0),
+                              {},
+                              static_cast<float*>(workspace.take(side * sizeof(float)))};
     device.counters = {};
     simulated_cuda_target().launch(context, kernels::NoEpilogue{}, work);
     const auto c = work.result.operands[0].matrix<float>({}, 0);

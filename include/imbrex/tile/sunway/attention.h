@@ -120,7 +120,7 @@ class AttentionSchedule {
       score(queries);
       sweep_.correlate(queries.values, queries.span.count, values_, work_.value_size, gradients_);
       for (Index row = 0; row < queries.span.count; ++row) {
-        const auto total = [&](Index which) { return Floats(read(queries.totals.at(which, row))); };
+        const auto total = [&](Index which) { return Floats(read(queries.totals.at(which, 0) + row)); };
         const LaneCounter positions{count_from((queries.span.first + row) * work_.scores.columns() + keys.first),
                                     width};
         Body::differentiate(make_row(along, Strip{scores_.at(row, 0), width}),

@@ -112,7 +112,8 @@ class _Block(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         *projections, out, up, down = (
-            partial(functional.linear, **dict(layer.named_parameters())) for layer in self.layers
+            partial(functional.linear, weight=layer.get_parameter("weight"), bias=layer.get_parameter("bias"))
+            for layer in self.layers
         )
         normal = functional.layer_norm(x, (192,), self.gains[0])
         heads = (project(normal).unflatten(2, (3, 64)).transpose(1, 2) for project in projections)
