@@ -26,15 +26,15 @@ def _roofline(axes: Any, ceilings: dict[str, float], results: list[Result]) -> N
             labels.add(label)
             if name == "stock":
                 axes.annotate(
-                    result.workload.replace(" ", "\n"),
+                    result.workload.partition(" ")[0],
                     (intensity, rate),
-                    (0, -22),
+                    (0, -14),
                     textcoords="offset points",
                     ha="center",
                     size=7,
                 )
     axes.set(xscale="log", xlabel="FLOP per byte", ylabel="GFLOP/s", title="Roofline", ylim=(0, None))
-    axes.legend(frameon=False, fontsize=8, loc="upper left")
+    axes.legend(frameon=False, fontsize=8, loc="lower right")
 
 
 def _speedups(axes: Any, results: list[Result]) -> None:

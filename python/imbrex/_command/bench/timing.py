@@ -7,7 +7,6 @@ from statistics import median
 
 import torch
 
-from imbrex import functional
 from imbrex._runtime import native
 
 Step = Callable[[], object]
@@ -69,6 +68,5 @@ def arithmetic_probe(int16: bool) -> Probe:
 
 def memory_probe() -> Probe:
     """`c = a + b` with streaming stores, on arrays far larger than a cache."""
-    a, b = torch.ones(2, 1 << 25)
-    functional.add(a, b)
-    return Probe(lambda: functional.add(a, b), 3 * a.nbytes)
+    a, b, c = torch.ones(3, 1 << 25)  # not from the pool, where it and the workload would displace each other
+    return Probe(lambda: native.add(a, b, 1.0, c), 3 * a.nbytes)
