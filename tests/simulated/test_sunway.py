@@ -1,4 +1,4 @@
-"""Sizes that reach each path of the Sunway schedules, and the model's figures. The model has no noise."""
+"""Sizes that reach each path of the Sunway schedules, and the model's figures. No clock is involved."""
 
 import json
 
