@@ -71,9 +71,9 @@ def test_what_needs_no_fp32(operands):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_only_the_blocks_that_would_miss_the_bound_go_to_fp32(transposed):
-    a, b = randn(600, 900), randn(900, 500)
+    a, b = randn(1200, 900), randn(900, 500)
     b[7] *= 1e-5
-    a[[3, 599], 7] *= 1e5  # large where it counts for nothing
+    a[[3, 1199], 7] *= 1e5  # large where it counts for nothing
     a[:, 7] /= 30
     a[100] *= 1e-17
     share = assert_within_bound(*((b.t(), a.t()) if transposed else (a, b)))
