@@ -34,7 +34,7 @@ struct Factor {
   IMBREX_DEVICE Factor(const Shape& shape, const View& view, Index entry, Index first, Index end)
       : matrix(entered(shape, view, {entry, along ? first : 0, along ? 0 : first})), lanes(end - first) {}
 
-  IMBREX_DEVICE static Tile tile(char* data) {
+  IMBREX_DEVICE static Tile tile(char* data) {  // NOLINT(readability-non-const-parameter): a tile is written
     return along ? Tile{data, block_side, 1} : Tile{data, stage_depth, block_side / stage_depth};
   }
 
@@ -90,8 +90,8 @@ struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest>
 
     const auto start_fetch = [&](unsigned stage, Index first) {
       if (first < depth) {
-        a.fetch_into(shared_memory() + stage * stage_bytes, first, depth);
-        b.fetch_into(shared_memory() + stage * stage_bytes + tile_bytes, first, depth);
+        a.fetch_into(tiles_of(stage), first, depth);
+        b.fetch_into(tiles_of(stage) + tile_bytes, first, depth);
       }
       Unit::Copies::commit();
     };
@@ -106,7 +106,7 @@ struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest>
       Unit::Copies::template wait<stages - 2>();
       sync_block();  // now every thread's copies have landed, and no warp still reads the spent stage
       start_fetch(spent, first + (stages - 1) * A::stage_depth);
-      char* tiles = shared_memory() + stage * stage_bytes;
+      char* tiles = tiles_of(stage);
       if (is_inside) multiply_stage(sums, A::tile(tiles), B::tile(tiles + tile_bytes));
       if (sums_depth) depth_sum += factors.sums_b ? B::sum(tiles + tile_bytes) : A::sum(tiles);
       spent = stage;
@@ -117,6 +117,11 @@ struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest>
     const Index lane = (factors.sums_b ? corner.column : corner.row) + thread_number();
     if (sums_depth && lane < lanes) write(factors.depth_sums + corner.entry * lanes + lane, depth_sum);
     finish(sums, corner);
+  }
+
+  IMBREX_DEVICE static char* tiles_of(unsigned stage) {
+    const unsigned offset = stage * stage_bytes;
+    return shared_memory() + offset;
   }
 
   IMBREX_DEVICE static unsigned warp_row() { return warp_number() / warps_across * warp_rows; }
