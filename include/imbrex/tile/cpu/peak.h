@@ -34,7 +34,7 @@ double spin(const Context& context) {
 
 template <class... Units>
 double spin_first_that_pays([[maybe_unused]] const Context& context, List<Units...> /*units*/) {
-  double done = 0;
+  double done = 0;  // NOLINT(misc-const-correctness): some targets have no units
   static_cast<void>(((Units::pays() && (done = 2 * spin<Units, isa::Bits>(context)) > 0) || ...));
   return done;
 }
