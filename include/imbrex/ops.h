@@ -8,8 +8,7 @@
 
 #include <optional>
 
-#include "imbrex/tensor.h"
-#include "imbrex/tile/context.h"
+#include "imbrex/compiled.h"
 
 #pragma GCC visibility push(default)
 
@@ -141,6 +140,7 @@ struct Attention {
   bool causal = false;
   bool grouped = false;  // several query heads may share a key and value head
   Dropout dropout = {};
+  BoundKernel modifier = {};  // of the scores, from imbrex/kernel.h
 };
 
 struct AttentionGradients {

@@ -6,6 +6,8 @@
 
 #include "imbrex/ops.h"
 #include "imbrex/runtime.h"
+#include "imbrex/tile/room.h"
+#include "kernel_module.h"
 #include "runtime/model.h"
 #include "tensor_caster.h"
 #include "torch_workspace.h"
@@ -112,6 +114,42 @@ void define_runtime(nb::module_& module) {
   });
 }
 
+void define_jit(nb::module_& module) {
+  using tile::Role;
+  using tile::Schedule;
+  nb::enum_<Role>(module, "Role")
+      .value("input", Role::in)
+      .value("out", Role::out)
+      .value("in_out", Role::in_out)
+      .value("position", Role::position)
+      .value("per_column", Role::per_column)
+      .value("per_row", Role::per_row)
+      .value("per_row_out", Role::per_row_out)
+      .value("column_sum", Role::column_sum)
+      .value("table", Role::table)
+      .value("scratch", Role::scratch);
+  nb::enum_<Schedule>(module, "Schedule")
+      .value("map", Schedule::map)
+      .value("rows", Schedule::rows)
+      .value("gemm", Schedule::gemm)
+      .value("attention", Schedule::attention)
+      .value("grid", Schedule::grid);
+  const nb::exception<tile::TilesTooLarge> too_large(module, "TilesTooLarge", PyExc_RuntimeError);
+  nb::class_<BoundKernel>(module, "BoundKernel").def(nb::init<>());
+  const auto launch = [](const KernelModule& self, const std::vector<Tensor>& tensors,
+                         const std::vector<double>& values,
+                         const ops::Optional& seed) { run(torch_context(), self.bind(values), tensors, seed); };
+  nb::class_<KernelModule>(module, "KernelModule")
+      .def(nb::init<const std::string&, std::string, std::size_t>())
+      .def_prop_ro("schedule", [](const KernelModule& self) { return self.kernel().schedule; })
+      .def_prop_ro("roles", [](const KernelModule& self) { return self.kernel().roles; })
+      .def_prop_ro("are_indices", [](const KernelModule& self) { return self.kernel().are_indices; })
+      .def_prop_ro("draws", [](const KernelModule& self) { return self.kernel().draws; })
+      .def_prop_ro("known", &KernelModule::known)
+      .def("bind", &KernelModule::bind, nb::keep_alive<0, 1>())
+      .def("run", launch, nb::arg(), nb::arg(), nb::arg().none(), nb::call_guard<nb::gil_scoped_release>());
+}
+
 void define_types(nb::module_& module) {
   using ops::Optional;
   nb::enum_<ops::Activation>(module, "Activation")
@@ -129,7 +167,8 @@ void define_types(nb::module_& module) {
   define_struct<ops::NormGradients, Optional, Optional, Optional, Optional>(module, "NormGradients");
   define_struct<ops::CrossEntropy, Tensor, Tensor, Optional, Index, float, ops::Reduction>(module, "CrossEntropy");
   define_struct<ops::LinearCrossEntropy, ops::CrossEntropy, Tensor, Optional>(module, "LinearCrossEntropy");
-  define_struct<ops::Attention, Tensor, Tensor, Tensor, Optional, float, bool, bool, ops::Dropout>(module, "Attention");
+  define_struct<ops::Attention, Tensor, Tensor, Tensor, Optional, float, bool, bool, ops::Dropout, BoundKernel>(
+      module, "Attention");
   define_struct<ops::AttentionGradients, Tensor, Tensor, Tensor, Optional>(module, "AttentionGradients");
   define_struct<ops::AdamWOptions, double, double, double, double, double, bool>(module, "AdamWOptions");
 }
@@ -169,6 +208,7 @@ void define_operators(nb::module_& module) {
 
 NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   imbrex::binding::define_runtime(module);
+  imbrex::binding::define_jit(module);
   imbrex::binding::define_types(module);
   imbrex::binding::define_operators(module);
 }

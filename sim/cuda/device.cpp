@@ -6,6 +6,8 @@
 
 namespace imbrex::sim::cuda {
 
+int Device::usual_architecture = tile::cuda::ampere;
+
 int Device::shared_bytes() const {
   switch (architecture) {
     case 75: return 64 << 10;

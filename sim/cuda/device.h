@@ -32,7 +32,7 @@ struct Allocation {
 };
 
 struct Device {
-  static inline int usual_architecture = tile::cuda::ampere;
+  static int usual_architecture;
 
   int architecture = usual_architecture;
   unsigned seed = 0;  // of the order of blocks, warps and lanes; each launch advances it

@@ -38,6 +38,10 @@ void LentMemory::lend(const tile::AttentionBackwardWork& work) {
   allow_views(work.dout, work.dquery, work.dkey, work.dvalue, work.dmask);
 }
 
+void LentMemory::lend(const tile::GridWork& work) {
+  for (const tile::GridOperand& array : work.arrays) allow_views(array.view);
+}
+
 void LentMemory::lend(const tile::IndexWork& work) {
   allow_views(work.indices);
   allow(work.flat, work.shape.elements());

@@ -6,6 +6,9 @@
 #include <cstring>
 
 namespace imbrex::sim::sunway {
+
+Pipes pipes;
+
 namespace {
 
 constexpr std::size_t block_alignment = 16;

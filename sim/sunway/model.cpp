@@ -57,6 +57,11 @@ void double_costs(const std::vector<std::string>& names) {
   current_costs = changed;
 }
 
+std::mutex& chip_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
 }  // namespace imbrex::sim::sunway
 
 namespace sunway = imbrex::sim::sunway;

@@ -1,6 +1,7 @@
 // The simulated chip, as its host sees it.
 #pragma once
 
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -18,5 +19,8 @@ std::vector<std::string> assumed_costs();
 
 // The others return to their usual values.
 void double_costs(const std::vector<std::string>& names);
+
+// There is one chip, whoever spawns on it.
+std::mutex& chip_mutex();
 
 }  // namespace imbrex::sim::sunway

@@ -16,7 +16,7 @@ struct Pipes {
   std::uintptr_t ldm_start = 0, ldm_taken = 0;
 };
 
-inline Pipes pipes;
+extern Pipes pipes;
 
 // Throws, unless it is on the core's stack, which lies in LDM too.
 void check_stack(const void* address);

@@ -1,4 +1,4 @@
-#include "ops/check.h"
+#include "ops/custom.h"
 #include "ops/launch.h"
 
 namespace imbrex::ops {
@@ -30,7 +30,7 @@ class Heads {
       const DType type = problem.mask->dtype == boolean ? boolean : float32;
       check.broadcasts("attn_mask", *problem.mask, each(queries(), key.sizes[-2]), type);
     }
-    body = {problem.scale, problem.causal, problem.dropout.probability};
+    body_ = {problem.scale, problem.causal, problem.dropout.probability};
     seed_ = check.seed("dropout_p", problem.dropout);
   }
 
@@ -58,6 +58,7 @@ class Heads {
     work.out = view_of(in_groups(out));
     work.statistics = view_of(in_groups(statistics));
     work.seed = seed_;
+    work.heads = batch_.rank() > 0 ? batch_[-1] : 1;
     if (problem_.mask) {
       work.mask = input(staging, *problem_.mask);
       work.mask_kind = problem_.mask->dtype == boolean ? tile::MaskKind::boolean : tile::MaskKind::additive;
@@ -73,7 +74,19 @@ class Heads {
                                                                           : staging.stand_in(shared, apart);
   }
 
-  kernels::Attention<float> body{};
+  template <class Work>
+  void launch(const Context& context, const Work& work) const {
+    const auto& [kernel, name, modifier] = problem_.modifier;
+    if (kernel == nullptr) return target_of(context).launch(context, body_, work);
+    const Check check(name);
+    if (kernel->schedule != tile::Schedule::attention) check.fail("it is no score modifier");
+    check_target(context, check, *kernel);
+    if constexpr (std::is_same_v<Work, tile::AttentionWork>) {
+      kernel->attention(context, modifier, body_, work);
+    } else {
+      kernel->attention_backward(context, modifier, body_, work);
+    }
+  }
 
  private:
   void join_batch(const Check& check, const char* name, const Tensor& tensor) {
@@ -88,6 +101,7 @@ class Heads {
   }
 
   const Attention& problem_;
+  kernels::Attention<float> body_{};
   Dims batch_;
   Index group_ = 1;
   const std::uint64_t* seed_ = nullptr;
@@ -105,7 +119,7 @@ void attention(const Context& context, const Attention& problem, const Tensor& o
   Staging staging(context);
   const Tensor dense =
       has_dense_rows(statistics) ? staging.out_in_float(statistics) : staging.stand_in(statistics, statistics.sizes);
-  target_of(context).launch(context, heads.body, heads.work(staging, staging.from_schedule(out), dense));
+  heads.launch(context, heads.work(staging, staging.from_schedule(out), dense));
   staging.finish();
 }
 
@@ -121,6 +135,8 @@ void attention_backward(const Context& context, const Attention& problem, const 
   check.shape("dvalue", gradients.value, problem.value.sizes);
   if (gradients.mask && (!problem.mask || problem.mask->dtype == boolean))
     check.fail("dmask needs an additive attn_mask");
+  if (gradients.mask && problem.modifier.kernel != nullptr)
+    check.fail("attn_mask can have no gradient beside a score modifier");
   if (gradients.mask) check.shape("dmask", gradients.mask, problem.mask->sizes);
 
   Staging staging(context);
@@ -142,7 +158,7 @@ void attention_backward(const Context& context, const Attention& problem, const 
     work.dmask = view_of(dmask);
   }
   if (statistics.elements() > 0) {
-    target_of(context).launch(context, heads.body, work);
+    heads.launch(context, work);
   } else {
     fill(context, dkey, 0);
     fill(context, dvalue, 0);

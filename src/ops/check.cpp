@@ -87,6 +87,18 @@ const std::uint64_t* Check::seed(const char* name, const Dropout& dropout) const
   return static_cast<const std::uint64_t*>(dropout.seed->data);
 }
 
+Dims Check::product(const Tensor& input, const Tensor& other) const {
+  least_rank("input", input, 2);
+  least_rank("other", other, 2);
+  shape("other", other, other.sizes.without_last(2) + Dims{input.sizes[-1], other.sizes[-1]});
+  const auto batch = broadcast(input.sizes.without_last(2), other.sizes.without_last(2));
+  if (!batch) {
+    fail("other must have a batch that broadcasts with that of input's shape " + describe(input.sizes) +
+         ", but has shape " + describe(other.sizes));
+  }
+  return *batch + Dims{input.sizes[-2], other.sizes[-1]};
+}
+
 Index Check::layer(const Tensor& input, const Tensor& weight, const Optional& bias) const {
   least_rank("input", input, 1);
   least_rank("weight", weight, 2);

@@ -36,6 +36,9 @@ class Check {
   // Also checks the probability, which goes by `name`. Null if that is zero.
   const std::uint64_t* seed(const char* name, const Dropout& dropout) const;
 
+  // The factors of a matrix product. Returns its shape.
+  Dims product(const Tensor& input, const Tensor& other) const;
+
   // A linear layer's arguments. Returns its number of outputs.
   Index layer(const Tensor& input, const Tensor& weight, const Optional& bias) const;
 

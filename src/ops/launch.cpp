@@ -23,8 +23,6 @@ void choose_row_axis(tile::Work& work, int operands) {
 
 constexpr Index few_rows = 16;  // of A, which a schedule may read many times and where they lie
 
-bool is_written(Role role) { return role == Role::out || role == Role::per_row_out || role == Role::column_sum; }
-
 // A view whose rows are `columns` adjacent elements. Only the roles that schedules convert keep a 16-bit type.
 tile::View dense_rows(const Context& context, Staging& staging, const Tensor& tensor, Index columns, Role role) {
   const bool type_suits =
@@ -100,6 +98,7 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
 
   tile::GemmWork work;
   work.result.shape = shape_of(result.sizes);
+  work.result.seed = product.seed;
   work.depth = product.a.sizes[-1];
   work.a = view_of(a.sizes[-2] <= few_rows ? staging.for_schedule(a) : a);
   work.b = view_of(flips ? product.a.transposed() : product.b);

@@ -6,7 +6,20 @@
 
 namespace imbrex::ops {
 
-using Operands = std::initializer_list<Optional>;
+// For the length of a call.
+class Operands {
+ public:
+  Operands(std::initializer_list<Optional> list) : Operands(list.begin(), list.size()) {}
+  Operands(const Optional* first, std::size_t count) : first_(first), count_(count) {}
+
+  const Optional* begin() const { return first_; }
+  const Optional* end() const { return first_ + count_; }
+  std::size_t size() const { return count_; }
+
+ private:
+  const Optional* first_;
+  std::size_t count_;
+};
 
 // What a launch needs of a kernel, without its type.
 template <class Work>
@@ -18,6 +31,9 @@ class Kernel {
       target_of(context).launch(context, *static_cast<const Body*>(erased), work);
     };
   }
+
+  Kernel(const BoundKernel& bound, CompiledKernel::Launch<Work> launch)
+      : body_(bound.body), roles_(bound.kernel->roles.data()), launch_(launch) {}
 
   tile::Role role(int operand) const { return roles_[operand]; }
   void operator()(const Context& context, const Work& work) const { launch_(context, body_, work); }
@@ -31,7 +47,7 @@ class Kernel {
 
   const void* body_;
   const tile::Role* roles_;
-  void (*launch_)(const Context&, const void*, const Work&);
+  CompiledKernel::Launch<Work> launch_;
 };
 
 // The operands broadcast to the last, which is an output.
@@ -46,6 +62,7 @@ struct Gemm {
   Tensor a, b, c;        // all matrices, or batches that broadcast to c's
   Optional addend = {};  // broadcasts to c, and may be c
   Optional a_row_sums = {};
+  const std::uint64_t* seed = nullptr;  // for the epilogue
 };
 
 // The epilogue's operands after the product have c's shape.

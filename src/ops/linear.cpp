@@ -45,15 +45,7 @@ void parameter_gradients(const Context& context, const Tensor& dy, const Optiona
 
 void matmul(const Context& context, const Tensor& input, const Tensor& other, const Tensor& out) {
   const Check check("matmul");
-  check.least_rank("input", input, 2);
-  check.least_rank("other", other, 2);
-  check.shape("other", other, other.sizes.without_last(2) + Dims{input.sizes[-1], other.sizes[-1]});
-  const auto batch = broadcast(input.sizes.without_last(2), other.sizes.without_last(2));
-  if (!batch) {
-    check.fail("other must have a batch that broadcasts with that of input's shape " + describe(input.sizes) +
-               ", but has shape " + describe(other.sizes));
-  }
-  check.shape("out", out, *batch + Dims{input.sizes[-2], other.sizes[-1]});
+  check.shape("out", out, check.product(input, other));
   gemm(context, {input, other, out});
 }
 

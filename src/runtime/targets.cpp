@@ -25,7 +25,7 @@ std::vector<std::string> targets_of_this_processor() {
   names.emplace_back("neon");
 #endif
   names.emplace_back("generic");
-  names.insert(names.end(), {"sim-sm80", "sim-sm75", "sim-sunway", "wide"});  // built only on request
+  names.insert(names.end(), {"checked", "sim-sm80", "sim-sm75", "sim-sunway", "wide"});  // built only on request
   return names;
 }
 
@@ -88,6 +88,12 @@ int gpu_architecture(const Context& context) {
 double run_at_peak(const Context& context) {
   const auto run = target_of(context).run_at_peak;
   return run == nullptr ? 0 : run(context);
+}
+
+const tile::cpu::Engines& cpu_engines() {
+  const auto engines = loaded().target->engines;
+  if (engines == nullptr) throw std::runtime_error("a kernel for the CPU cannot run on the target " + target_name());
+  return engines();
 }
 
 const Target& target_of(const Context& context) {

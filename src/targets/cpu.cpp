@@ -1,8 +1,12 @@
 // Compiled once for each instruction set.
+#include "imbrex/tile/cpu/own_engines.h"
+#include "imbrex/tile/cpu/peak.h"
 #include "imbrex/tile/cpu/schedules.h"
 #include "targets/target.h"
 
 const imbrex::Target* imbrex_target() {
-  static constexpr imbrex::Target target{imbrex::tile::cpu::Schedules{}, {imbrex::tile::cpu::run_at_peak}};
+  namespace cpu = imbrex::tile::cpu;
+  constexpr auto engines = &cpu::own_engines<imbrex::kernels::Attention<float>>;
+  static constexpr imbrex::Target target{cpu::Schedules<engines>{}, {cpu::run_at_peak, engines}};
   return &target;
 }

@@ -4,6 +4,6 @@
 const imbrex::Target* imbrex_target() {
   namespace cuda = imbrex::tile::cuda;
   static const imbrex::Target target{cuda::Schedules<imbrex::kernels::Epilogues<float>>{},
-                                     {nullptr, cuda::architecture, cuda::check_indices, cuda::link_rows}};
+                                     {nullptr, nullptr, cuda::architecture, cuda::check_indices, cuda::link_rows}};
   return &target;
 }

@@ -3,6 +3,7 @@
 
 #include <tuple>
 
+#include "imbrex/compiled.h"
 #include "imbrex/kernels/catalogue.h"
 #include "imbrex/tile/context.h"
 #include "imbrex/tile/work.h"
@@ -17,6 +18,7 @@ using Launch = void (*)(const Context&, const Body&, const Work&);
 struct Services {
   // A CPU's.
   double (*run_at_peak)(const Context&) = nullptr;
+  const tile::cpu::Engines& (*engines)() = nullptr;
 
   // A device's.
   int (*architecture)(const Context&) = nullptr;

@@ -5,11 +5,14 @@
 #pragma once
 
 #include "imbrex/kernels/dropout.h"
+#include "imbrex/tile/dual.h"
 
 namespace imbrex::kernels {
 
 template <class T>
 struct Attention {
+  using Plain = Attention;
+  static constexpr bool modifies = false;
   float scale;
   bool causal;
   double dropout_probability;
@@ -75,10 +78,33 @@ struct Attention {
     }
   }
 
+  // Through a modifier. What is masked stays zero, whatever the slope is there.
+  template <class V>
+  IMBREX_KERNEL static auto through_slope(V gradient, V slope) {
+    return where(gradient == 0.F, gradient, gradient * slope);
+  }
+
  private:
   template <class V>
   IMBREX_KERNEL static V finite_shift(V maximum) {
     return where(maximum == -infinity, V(0.F), maximum);
+  }
+};
+
+// Each scaled score passes through `modifier(score, head, query, key)` before it meets the masks.
+template <class Modifier>
+struct ModifiedAttention : Attention<float> {
+  static constexpr bool modifies = true;
+  Modifier modifier;
+
+  template <class V>
+  IMBREX_KERNEL V modify(V score, Index head, V query, V key) const {
+    return modifier(score, head, query, key);
+  }
+
+  template <class V>
+  IMBREX_KERNEL Dual<V> modify_with_slope(V score, Index head, V query, V key) const {
+    return modifier(Dual<V>(score, 1.F), head, Dual<V>(query), Dual<V>(key));
   }
 };
 

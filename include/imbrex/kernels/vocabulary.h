@@ -4,7 +4,7 @@
 #include "imbrex/tile/math.h"
 #include "imbrex/tile/operands.h"
 #include "imbrex/tile/random.h"
-#include "imbrex/tile/row.h"
+#include "imbrex/tile/reductions.h"
 
 namespace imbrex::kernels {
 

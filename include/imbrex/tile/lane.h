@@ -14,16 +14,36 @@ namespace imbrex::tile {
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
+// Those with a namesake in the C library are templates, so that a call is not ambiguous where both are in scope.
+
 // Compilers are told never to fuse on their own, so a value has the same bits wherever it is computed.
-IMBREX_KERNEL float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
+template <class = void>
+IMBREX_KERNEL float fma(float a, float b, float c) {
+  return ::fmaf(a, b, c);
+}
 
 // Both return `b` if either is NaN, as the x86 instructions do.
-IMBREX_KERNEL float max(float a, float b) { return a > b ? a : b; }
-IMBREX_KERNEL float min(float a, float b) { return a < b ? a : b; }
+template <class = void>
+IMBREX_KERNEL float max(float a, float b) {
+  return a > b ? a : b;
+}
+template <class = void>
+IMBREX_KERNEL float min(float a, float b) {
+  return a < b ? a : b;
+}
 
-IMBREX_KERNEL float abs(float x) { return ::fabsf(x); }
-IMBREX_KERNEL float sqrt(float x) { return ::sqrtf(x); }
-IMBREX_KERNEL float log(float x) { return ::logf(x); }
+template <class = void>
+IMBREX_KERNEL float abs(float x) {
+  return ::fabsf(x);
+}
+template <class = void>
+IMBREX_KERNEL float sqrt(float x) {
+  return ::sqrtf(x);
+}
+template <class = void>
+IMBREX_KERNEL float log(float x) {
+  return ::logf(x);
+}
 IMBREX_KERNEL float where(bool condition, float yes, float no) { return condition ? yes : no; }
 
 IMBREX_KERNEL std::uint32_t to_bits(float x) {

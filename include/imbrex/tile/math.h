@@ -1,14 +1,16 @@
-// Transcendental functions, for any lane type. The polynomials are minimax fits of relative error.
+// The exponential and what is made of it, for any lane type. The polynomials are minimax fits of relative error.
 #pragma once
 
+#include <type_traits>
 #include <utility>
 
 #include "imbrex/tile/lane.h"
 
 namespace imbrex::tile {
 
+// For a float, or a target's lanes of them.
 template <class V>
-using IfLanes = decltype(to_bits(std::declval<V>()));
+using IfLanes = std::enable_if_t<std::is_class_v<V> || std::is_same_v<V, float>, decltype(to_bits(std::declval<V>()))>;
 
 template <class V>
 IMBREX_KERNEL V polynomial(V /*x*/, float constant) {

@@ -15,7 +15,8 @@ enum class Role : std::uint8_t {
   per_row_out,
   column_sum,
   table,
-  scratch
+  scratch,
+  tile
 };
 
 template <Role R, class T>
@@ -47,5 +48,21 @@ using ColumnSum = Operand<Role::column_sum, T>;  // takes `+=`; summed over rows
 template <class T>
 using Table = Operand<Role::table, T>;          // any number of rows, to be read by index
 using Scratch = Operand<Role::scratch, float>;  // room for `keep`
+
+// For `grid` programs only, which also take In, Out and InOut: floats in the target's fast memory.
+template <int Rows, int Columns>
+struct Tile : Operand<Role::tile, float> {
+  static_assert(Rows > 0 && Columns > 0, "a tile has at least one row and one column");
+  static constexpr int rows = Rows, columns = Columns;
+};
+
+IMBREX_KERNEL constexpr bool is_written(Role role) {
+  return role == Role::out || role == Role::in_out || role == Role::per_row_out || role == Role::column_sum;
+}
+
+// Whether a tensor stands behind it.
+IMBREX_KERNEL constexpr bool is_tensor(Role role) {
+  return role != Role::position && role != Role::scratch && role != Role::tile;
+}
 
 }  // namespace imbrex::tile

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "imbrex/tile/base.h"
+#include "imbrex/tile/expression.h"
 
 namespace imbrex::tile {
 
@@ -27,6 +27,19 @@ class Random {
     Bits x = (position + low_) * 0x9e3779b1U;
     x = (x ^ (x >> 16) ^ high_) * 0x21f0aaadU;
     return (x ^ (x >> 15)) * 0x735a2d97U;
+  }
+
+  // In [0, 1), from 23 of those bits.
+  template <class Positions>
+  IMBREX_KERNEL auto uniform(Positions positions) const {
+    const Random random = *this;
+    return elementwise([random](auto at) { return from_bits((random.bits(at) >> 9) ^ 0x3f800000U) - 1.F; }, positions);
+  }
+
+  // Box and Muller's. The second draw that it needs is from half a period away.
+  template <class Positions>
+  IMBREX_KERNEL auto normal(Positions positions) const {
+    return sqrt(log(1.F - uniform(positions)) * -2.F) * cos(uniform(positions ^ 0x80000000U) * 6.28318531F);
   }
 
  private:

@@ -4,6 +4,8 @@
 //   length                       the number of columns
 //   each(visit)                  calls visit(cursor) along the row
 //   reduce(fold, expressions...) one Totals of per-row values, known to every lane that shares the row
+//   scan(pointer, expression)    stores the running sums
+//   gather(pointer, columns)     the elements at each lane's column, or zero beyond the row
 //   can_keep                     whether Scratch operands have memory behind them
 // and a Cursor with load(pointer) and store(pointer, lanes), for pointer types of its choice.
 #pragma once
@@ -12,6 +14,13 @@
 #include "imbrex/tile/expression.h"
 
 namespace imbrex::tile {
+
+template <class Value, class Cursor>
+IMBREX_KERNEL typename Cursor::Floats stored_lanes(const Value& value, Cursor cursor) {
+  static_assert(std::is_convertible_v<decltype(lanes_at(value, cursor)), typename Cursor::Floats>,
+                "only floats can be stored: convert with cast<float> or where");
+  return lanes_at(value, cursor);
+}
 
 // As an expression it stores its value and passes it on, so that one pass can store and reduce.
 template <class Walk, class Pointer, class Value>
@@ -22,7 +31,7 @@ struct Assignment : Expression {
 
   template <class Cursor>
   IMBREX_KERNEL auto at(Cursor cursor) const {
-    const auto lanes = lanes_at(value, cursor);
+    const auto lanes = stored_lanes(value, cursor);
     cursor.store(pointer, lanes);
     return lanes;
   }
@@ -83,8 +92,12 @@ IMBREX_KERNEL auto readable(Row<Walk, Pointer> out) {
 
 // Each element's column number.
 template <class E>
-IMBREX_KERNEL auto columns_of(E row) {
-  return make_row(row.walk, Counter{0, 1});
+IMBREX_KERNEL auto columns_of(E value) {
+  if constexpr (is_tile<E>) {
+    return columns_of_tile(value);
+  } else {
+    return make_row(value.walk, Counter{0, 1});
+  }
 }
 
 namespace detail {
@@ -96,7 +109,7 @@ IMBREX_KERNEL void store_all(Cursor cursor, Slot<void, Pointers, Values>... slot
 
 template <class Cursor, class A>
 IMBREX_KERNEL auto pending(Cursor cursor, const A& assignment) {
-  const auto lanes = lanes_at(assignment.value, cursor);
+  const auto lanes = stored_lanes(assignment.value, cursor);
   return Slot<void, decltype(assignment.pointer), decltype(lanes)>{assignment.pointer, lanes};
 }
 
@@ -105,9 +118,14 @@ IMBREX_KERNEL auto pending(Cursor cursor, const A& assignment) {
 // All right-hand sides are computed first. They see the old values, and what they share is computed once.
 template <class... Assignments>
 IMBREX_KERNEL void store(Assignments... assignments) {
-  walk_of(assignments...).each([&](auto cursor) {
-    detail::store_all(cursor, detail::pending(cursor, assignments)...);
-  });
+  static_assert((is_expression<Assignments> && ...), "store takes assignments, as in store(y = x)");
+  if constexpr ((is_tile<Assignments> || ...)) {
+    store_by_rows(assignments...);
+  } else {
+    walk_of(assignments...).each([&](auto cursor) {
+      detail::store_all(cursor, detail::pending(cursor, assignments)...);
+    });
+  }
 }
 
 // Holds a costly value between passes, where the target has room for it.
@@ -121,52 +139,20 @@ IMBREX_KERNEL auto keep(Slot scratch, E value) {
   }
 }
 
-template <class T, int Count>
-struct Totals {
-  T values[Count];
-};
-
-struct SumFold {
-  static constexpr float identity = 0.F;
-  template <class V>
-  IMBREX_KERNEL V operator()(V total, V next) const {
-    return total + next;
+// Each element of `to` becomes the sum of `value` up to its own column.
+template <class To, class E>
+IMBREX_KERNEL void cumsum(To to, E value) {
+  if constexpr (is_tile<To>) {
+    cumsum_by_rows(to, value);
+  } else {
+    to.walk.scan(to.pointer, value);
   }
-};
-
-// Passes over NaN, which a softmax meets again in its sum.
-struct MaxFold {
-  static constexpr float identity = -infinity;
-  template <class V>
-  IMBREX_KERNEL V operator()(V total, V next) const {
-    return max(next, total);
-  }
-};
-
-template <class E>
-IMBREX_KERNEL auto row_sum(E value) {
-  return value.walk.reduce(SumFold{}, value).values[0];
 }
 
-template <class E>
-IMBREX_KERNEL auto row_max(E value) {
-  return value.walk.reduce(MaxFold{}, value).values[0];
-}
-
-template <class E>
-IMBREX_KERNEL float row_length(E value) {
-  return static_cast<float>(value.walk.length);
-}
-
-template <class E>
-IMBREX_KERNEL float row_mean(E value) {
-  return row_sum(value) / row_length(value);
-}
-
-template <class A, class B>
-IMBREX_KERNEL Pair<float> row_means(A a, B b) {
-  const auto totals = a.walk.reduce(SumFold{}, a, b);
-  return {totals.values[0] / row_length(a), totals.values[1] / row_length(a)};
+// The elements of a row in memory, at the given columns.
+template <class Walk, class Pointer, class Columns>
+IMBREX_KERNEL auto gather(Row<Walk, Pointer> row, Columns columns) {
+  return elementwise([=](auto lanes) { return row.walk.gather(row.pointer, lanes); }, columns);
 }
 
 }  // namespace imbrex::tile

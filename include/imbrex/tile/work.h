@@ -1,11 +1,13 @@
-// What each of the four schedules is asked to do. The caller has checked it, and no output is empty.
+// What each of the five schedules is asked to do. The caller has checked it, and no output is empty.
 #pragma once
 
 #include "imbrex/tile/view.h"
 
 namespace imbrex::tile {
 
-constexpr int max_operands = 12;
+enum class Schedule : std::uint8_t { map, rows, gemm, attention, grid };
+
+constexpr int max_operands = 12, max_epilogue_operands = 6;
 
 // For `map`: any strides and formats. For `rows`: only In, Out and Table may have another format than float32 (and
 // PerColumn, on a device), a row's elements are adjacent, and a ColumnSum either has a row for each matrix of the
@@ -40,11 +42,34 @@ struct AttentionWork {
   MaskKind mask_kind = MaskKind::none;
   View statistics;  // two rows for each head: every query's largest score, and its sum of weights
   const std::uint64_t* seed = nullptr;
+  Index heads = 1;  // the batch's last axis as the caller had it, for a score modifier
 };
 
 // No two heads share memory of an output. `dmask` may be absent, and starts as zeros.
 struct AttentionBackwardWork : AttentionWork {
   View dout, dquery, dkey, dvalue, dmask;
+};
+
+// How many programs there are along three axes, or which one of them this is.
+struct Tiles {
+  Index x = 1, y = 1, z = 1;
+
+  IMBREX_KERNEL Index count() const { return x * y * z; }
+  IMBREX_KERNEL Tiles at(Index number) const { return {number % x, number / x % y, number / x / y}; }
+};
+
+constexpr int max_arrays = 8;
+
+struct GridOperand {
+  View view;
+  Shape shape;
+  int rank = 0;
+};
+
+struct GridWork {
+  Tiles tiles;
+  GridOperand arrays[max_arrays];
+  const std::uint64_t* seed = nullptr;
 };
 
 // Two more jobs for a target whose memory the host cannot read.

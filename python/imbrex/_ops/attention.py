@@ -1,6 +1,7 @@
 """Attention that never stores the scores."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from imbrex._operator import Run, operator, stock_gradients
 from imbrex._runtime import native
 
 NAME = "scaled_dot_product_attention"
-_PROBLEM = (
+PROBLEM = (
     "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed,"
     " float scale, bool causal, bool grouped, float dropout"
 )
@@ -28,6 +29,7 @@ class _Problem(NamedTuple):
     causal: bool
     grouped: bool
     dropout: float
+    modifier: Callable[[], Any] = native.BoundKernel  # which makes none
 
     def heads(self) -> tuple[int, ...]:
         heads = tuple(self.query.shape[:-2])
@@ -42,10 +44,10 @@ class _Problem(NamedTuple):
         return 2 * math.prod(self.heads()) * pairs * (self.query.shape[-1] + self.value.shape[-1])
 
     def for_native(self) -> Any:
-        return native.Attention(*self[:4], *self[5:8], native.Dropout(self.dropout, self.seed))
+        return native.Attention(*self[:4], *self[5:8], native.Dropout(self.dropout, self.seed), self.modifier())
 
 
-@operator(f"attention({_PROBLEM}) -> (Tensor, Tensor)", NAME, flops=lambda _, *args: _Problem(*args).flops())
+@operator(f"attention({PROBLEM}) -> (Tensor, Tensor)", NAME, flops=lambda _, *args: _Problem(*args).flops())
 def attention(run: Run, *args: Any) -> tuple[Tensor, Tensor]:
     """The result lies as the query does, which makes joining the heads free. Also returns the softmax's statistics."""
     problem = _Problem(*args)
@@ -88,7 +90,7 @@ def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: 
 
 
 @operator(
-    f"attention_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {_PROBLEM})"
+    f"attention_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {PROBLEM})"
     " -> (Tensor, Tensor, Tensor, Tensor?)",
     NAME,
     flops=lambda _, *args: 2 * _Problem(*args[4:]).flops(),

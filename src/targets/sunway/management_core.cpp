@@ -1,15 +1,8 @@
 // Compiled with -mhost.
-#include <athread.h>
-
-#include <mutex>
-
 #include "imbrex/tile/sunway/host.h"
 #include "targets/sunway/kernels.h"
+#include "targets/sunway/spawn.h"
 #include "targets/target.h"
-
-#ifdef IMBREX_SIMULATES_SUNWAY
-#include "sim/sunway/model.h"
-#endif
 
 namespace imbrex::sunway {
 namespace {
@@ -31,13 +24,9 @@ struct Chip {
   }
 
   static void run(tile::sunway::Job* job) {
-    static std::mutex one_at_a_time;
-    const std::lock_guard<std::mutex> lock(one_at_a_time);
-    [[maybe_unused]] static const int ready = athread_init_cgs();
-    const bool alone = job->groups == 1;
-    const int status = alone ? athread_spawn(slave_imbrex_run, job) : athread_spawn_cgs(slave_imbrex_run, job);
-    if (status != 0 || (alone ? athread_join() : athread_join_cgs()) != 0)
-      throw std::runtime_error("imbrex could not run its kernel on the compute cores");
+    run_on_chip(
+        *job, [&] { return athread_spawn(slave_imbrex_run, job); },
+        [&] { return athread_spawn_cgs(slave_imbrex_run, job); });
   }
 };
 

@@ -15,7 +15,7 @@ class AttentionBackwardTask {
 
   static Index floats(const AttentionWork& work) {
     return ScoreTile<Body>::floats(work) +
-           tile_queries * (tile_keys + 2 * padded(work.head_size) + 3 * padded(work.value_size));
+           tile_queries * (2 * tile_keys + 2 * padded(work.head_size) + 3 * padded(work.value_size));
   }
 
   AttentionBackwardTask(const Body& body, const AttentionBackwardWork& work, Index head, Wanted wanted, float* scratch)
@@ -37,6 +37,7 @@ class AttentionBackwardTask {
     out_t_ = take(padded(work.value_size));
     query_ = {take(padded(work.head_size)), padded(work.head_size), 1};
     dout_ = {take(padded(work.value_size)), padded(work.value_size), 1};
+    slopes_ = take(tile_keys);
   }
 
   // The gradients of some keys and their values. If wanted, also of every query.
@@ -59,7 +60,7 @@ class AttentionBackwardTask {
     prepare(tile, queries);
     for (Span block = key_block(keys.first, end); block.count > 0; block = key_block(block.end(), end)) {
       look_ahead_to_block(head_, key_block(block.end(), end));
-      const Span live = tile.compute(block, maxima_, lookahead_);
+      const Span live = tile.compute(block, maxima_, lookahead_, slopes_);
       if (live.count > 0) differentiate(tile, queries, live);
     }
     if (!of_queries_) return;
@@ -129,6 +130,9 @@ class AttentionBackwardTask {
     for (Index lane = 0; lane < tile.lanes(); lane += width) {
       Body::differentiate(tile.strip(weights.data, lane), tile.strip(dscores_, lane), load(maxima_ + lane),
                           load(sums_ + lane), load(out_dot_dout_ + lane), dropout, tile.positions(lane));
+      if (body_.modifier.run == nullptr) continue;
+      const auto gradients = tile.strip(dscores_, lane);
+      store(gradients = Body::through_slope(gradients, tile.strip(slopes_, lane)));
     }
     if (of_keys_) {
       clear_up_to(keys.end());
@@ -155,7 +159,7 @@ class AttentionBackwardTask {
   Lookahead lookahead_;
   Matrix<const float> key_, value_;
   Matrix<float> dkey_, dvalue_, query_, dout_;
-  float *tile_memory_, *dscores_, *dquery_t_, *dout_t_, *out_t_;  // _t: transposed
+  float *tile_memory_, *dscores_, *slopes_, *dquery_t_, *dout_t_, *out_t_;  // _t: transposed
   float maxima_[tile_queries] = {}, sums_[tile_queries] = {}, out_dot_dout_[tile_queries] = {};
 };
 

@@ -13,7 +13,7 @@ class Epilogue {
 
   void operator()(Index entry, Span rows, Span columns) const {
     if (function_ == nullptr) return;
-    alignas(64) float buffer[most_staged * staged_elements];
+    alignas(64) float buffer[max_epilogue_operands * staged_elements];
     const Index band = staged_elements / round_up(std::min(columns.count, staged_elements), width);
     for (Index row = rows.first; row < rows.end(); row += band) {
       for (Index column = columns.first; column < columns.end(); column += staged_elements) {
@@ -33,8 +33,6 @@ class Epilogue {
         lookahead.add(view.any_matrix(result_.shape, entry).from(rows.first, columns.first), rows.count, columns.count);
     }
   }
-
-  static constexpr int most_staged = 6;
 
  private:
   const TileFunction* function_;

@@ -200,22 +200,11 @@ class GemmSchedule {
   float *partials_ = nullptr, *partial_sums_ = nullptr;
 };
 
-inline void run_gemm(const Context& context, const TileFunction* function, const GemmWork& work) {
+// The epilogue may be null, and may write the product's memory.
+inline void gemm(const Context& context, const TileFunction* function, const GemmWork& work) {
   const Epilogue epilogue(function, work.result);
   if (is_skinny(work)) return skinny_gemm(context, epilogue, work);
   if (!multiply_in_pairs(context, epilogue, work)) GemmSchedule(context, epilogue, work).run();
-}
-
-// The epilogue may write the product's memory.
-template <class Body>
-void gemm(const Context& context, const Body& body, const GemmWork& work) {
-  static_assert(Body::Operands::size <= Epilogue::most_staged);
-  if constexpr (Body::Operands::size == 0) {
-    run_gemm(context, nullptr, work);
-  } else {
-    const TileFunction function = tile_function(body, typename Body::Operands{});
-    run_gemm(context, &function, work);
-  }
 }
 
 }  // namespace imbrex::tile::cpu

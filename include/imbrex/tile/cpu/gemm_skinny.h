@@ -4,7 +4,7 @@
 
 #include "imbrex/tile/cpu/epilogue.h"
 #include "imbrex/tile/cpu/micro_kernel.h"
-#include "imbrex/tile/row.h"
+#include "imbrex/tile/reductions.h"
 
 namespace imbrex::tile::cpu {
 

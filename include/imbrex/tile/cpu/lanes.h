@@ -44,6 +44,10 @@ void unrolled(Visit visit) {
 struct Mask {
   using Raw = std::int32_t __attribute__((vector_size(sizeof(isa::Floats))));
   Raw raw;
+
+  friend Mask operator!(Mask a) { return {~a.raw}; }
+  friend Mask operator&&(Mask a, Mask b) { return {a.raw & b.raw}; }
+  friend Mask operator||(Mask a, Mask b) { return {a.raw | b.raw}; }
 };
 
 struct Bits {
@@ -60,13 +64,19 @@ struct Bits {
   }
 
   friend Bits operator+(Bits a, Bits b) { return a.raw + b.raw; }
+  friend Bits operator-(Bits a, Bits b) { return a.raw - b.raw; }
+  friend Bits operator|(Bits a, Bits b) { return a.raw | b.raw; }
   friend Bits operator*(Bits a, Bits b) { return a.raw * b.raw; }
   friend Bits operator^(Bits a, Bits b) { return a.raw ^ b.raw; }
   friend Bits operator&(Bits a, Bits b) { return a.raw & b.raw; }
   friend Bits operator<<(Bits a, int count) { return a.raw << count; }
   friend Bits operator>>(Bits a, int count) { return a.raw >> count; }
   friend Mask operator==(Bits a, Bits b) { return {a.raw == b.raw}; }
+  friend Mask operator!=(Bits a, Bits b) { return {a.raw != b.raw}; }
+  friend Mask operator<(Bits a, Bits b) { return {a.raw < b.raw}; }
+  friend Mask operator<=(Bits a, Bits b) { return {a.raw <= b.raw}; }
   friend Mask operator>(Bits a, Bits b) { return {a.raw > b.raw}; }
+  friend Mask operator>=(Bits a, Bits b) { return {a.raw >= b.raw}; }
 };
 
 struct Floats {
@@ -82,8 +92,11 @@ struct Floats {
   friend Floats operator*(Floats a, Floats b) { return a.raw * b.raw; }
   friend Floats operator/(Floats a, Floats b) { return a.raw / b.raw; }
   friend Mask operator==(Floats a, Floats b) { return {a.raw == b.raw}; }
+  friend Mask operator!=(Floats a, Floats b) { return {a.raw != b.raw}; }
   friend Mask operator<(Floats a, Floats b) { return {a.raw < b.raw}; }
+  friend Mask operator<=(Floats a, Floats b) { return {a.raw <= b.raw}; }
   friend Mask operator>(Floats a, Floats b) { return {a.raw > b.raw}; }
+  friend Mask operator>=(Floats a, Floats b) { return {a.raw >= b.raw}; }
 };
 
 inline Bits to_bits(Floats x) { return reinterpret_cast<Bits::Raw>(x.raw); }

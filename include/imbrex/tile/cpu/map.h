@@ -142,9 +142,7 @@ class MapSchedule {
   Index tile_rows_ = 0, tile_columns_ = 0;
 };
 
-template <class Body>
-void map(const Context& context, const Body& body, const Work& work) {
-  const TileFunction function = tile_function(body, typename Body::Operands{});
+inline void map(const Context& context, const TileFunction& function, const Work& work) {
   MapSchedule(function, work).run(context);
 }
 

@@ -5,7 +5,7 @@
 
 #include "imbrex/tile/cpu/cursor.h"
 #include "imbrex/tile/cpu/shuffle.h"
-#include "imbrex/tile/row.h"
+#include "imbrex/tile/reductions.h"
 
 namespace imbrex::tile::cpu {
 
@@ -16,6 +16,28 @@ struct RowWalk {
   template <class Visit>
   void each(Visit visit) const {
     for_each_wide_cursor(0, length, visit);
+  }
+
+  template <class Pointer, class E>
+  void scan(Pointer to, const E& value) const {
+    float carried = 0;
+    for_each_cursor(0, length, [&](auto cursor) {
+      const Floats sums = running_sums(stored_lanes(value, cursor)) + carried;
+      cursor.store(to, sums);
+      carried = sums.raw[width - 1];
+    });
+  }
+
+  template <class Pointer>
+  Floats gather(Pointer row, Bits columns) const {
+    isa::Floats x = {};
+    for (int lane = 0; lane < width; ++lane) x[lane] = columns.raw[lane] < length ? row[columns.raw[lane]] : 0.F;
+    return x;
+  }
+
+  template <class Pointer>
+  Twin<Floats> gather(Pointer row, Twin<Bits> columns) const {
+    return {gather(row, columns.low), gather(row, columns.high)};
   }
 
   // Folds block by block, so that rounding error grows slowly with the length, and within a block

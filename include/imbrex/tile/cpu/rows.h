@@ -71,16 +71,27 @@ Floats sum_partials(At cursor, const float* partials, Index stride, Index count)
   return total;
 }
 
+// Runs a body on a chunk.
+struct ChunkFunction {
+  void (*run)(const void* body, const ChunkOperand* operands, Index rows, Index columns);
+  const void* body;
+  int operands;
+  Role roles[max_operands];
+};
+
+template <class Body, class... Tags>
+ChunkFunction chunk_function(const Body& body, List<Tags...> /*operands*/) {
+  const auto run = [](const void* erased, const ChunkOperand* operands, Index rows, Index columns) {
+    run_chunk(*static_cast<const Body*>(erased), List<Tags...>{}, std::index_sequence_for<Tags...>{}, operands, rows,
+              columns);
+  };
+  return {run, &body, sizeof...(Tags), {Tags::role...}};
+}
+
 class RowsSchedule {
  public:
-  template <class Body, class... Tags>
-  RowsSchedule(const Body& body, List<Tags...> /*operands*/, const Work& work)
-      : work_(work), body_(&body), operands_(sizeof...(Tags)), roles_{Tags::role...} {
-    run_ = [](const void* erased, const ChunkOperand* operands, Index rows, Index columns) {
-      run_chunk(*static_cast<const Body*>(erased), List<Tags...>{}, std::index_sequence_for<Tags...>{}, operands, rows,
-                columns);
-    };
-  }
+  RowsSchedule(const ChunkFunction& function, const Work& work)
+      : work_(work), function_(function), operands_(function.operands), roles_(function.roles) {}
 
   void run(const Context& context) {
     const Shape& shape = work_.shape;
@@ -142,7 +153,7 @@ class RowsSchedule {
       }
     }
     const Index rows = std::min(chunk_rows_, shape.rows() - first);
-    if (converted_ == 0) return run_(body_, chunk, rows, shape.columns());
+    if (converted_ == 0) return function_.run(function_.body, chunk, rows, shape.columns());
     for (Index row = 0; row < rows; ++row) run_converted_row(chunk, row);
   }
 
@@ -157,7 +168,7 @@ class RowsSchedule {
       if (roles_[i] == Role::in) stage(row[i].matrix(), 1, columns, chunk[i].buffer, 0);
       row[i] = {chunk[i].buffer, 0, 0, 0, false, Format::float32, nullptr};
     }
-    run_(body_, row, 1, columns);
+    function_.run(function_.body, row, 1, columns);
     for (int i = 0; i < operands_; ++i) {
       if (roles_[i] == Role::out && chunk[i].buffer != nullptr)
         unstage(chunk[i].buffer, 0, 1, columns, chunk[i].matrix().from(number, 0));
@@ -182,18 +193,16 @@ class RowsSchedule {
   }
 
   const Work& work_;
-  void (*run_)(const void* body, const ChunkOperand* operands, Index rows, Index columns);
-  const void* body_;
+  const ChunkFunction& function_;
   int operands_;
-  Role roles_[max_operands];
+  const Role* roles_;
   float* partials_[max_operands] = {};
   Index padded_columns_ = 0, chunk_rows_ = 0, chunks_ = 0;
   Index converted_ = 0;  // operands
 };
 
-template <class Body>
-void rows(const Context& context, const Body& body, const Work& work) {
-  RowsSchedule(body, typename Body::Operands{}, work).run(context);
+inline void rows(const Context& context, const ChunkFunction& function, const Work& work) {
+  RowsSchedule(function, work).run(context);
 }
 
 }  // namespace imbrex::tile::cpu

@@ -1,31 +1,50 @@
 // The CPU target.
 #pragma once
 
-#include "imbrex/tile/cpu/attention_backward.h"
-#include "imbrex/tile/cpu/gemm.h"
-#include "imbrex/tile/cpu/map.h"
-#include "imbrex/tile/cpu/peak.h"
-#include "imbrex/tile/cpu/rows.h"
+#include "imbrex/tile/cpu/grid.h"
 #include "imbrex/tile/random.h"
 
 namespace imbrex::tile::cpu {
 
-template <auto Schedule, class Body, class Work>
-void with_seed(const Context& context, const Body& body, const Work& work) {
-  Schedule(context, seeded(body, work.seed), work);
-}
-
+template <const Engines& (*Find)()>
 struct Schedules {
   template <class Body>
-  static constexpr auto map = &with_seed<&cpu::map<Body>, Body, Work>;
+  static void map(const Context& context, const Body& body, const Work& work) {
+    Find().map(context, tile_function(seeded(body, work.seed), typename Body::Operands{}), work);
+  }
+
   template <class Body>
-  static constexpr auto rows = &with_seed<&cpu::rows<Body>, Body, Work>;
-  template <class Epilogue>
-  static constexpr auto gemm = &cpu::gemm<Epilogue>;
+  static void rows(const Context& context, const Body& body, const Work& work) {
+    Find().rows(context, chunk_function(seeded(body, work.seed), typename Body::Operands{}), work);
+  }
+
   template <class Body>
-  static constexpr auto attention = &with_seed<&cpu::attention<Body>, Body, AttentionWork>;
+  static void gemm(const Context& context, [[maybe_unused]] const Body& body, const GemmWork& work) {
+    if constexpr (Body::Operands::size == 0) {
+      Find().gemm(context, nullptr, work);
+    } else {
+      const Body ready = seeded(body, work.result.seed);
+      const TileFunction function = tile_function(ready, typename Body::Operands{});
+      Find().gemm(context, &function, work);
+    }
+  }
+
   template <class Body>
-  static constexpr auto attention_backward = &with_seed<&cpu::attention_backward<Body>, Body, AttentionBackwardWork>;
+  static void attention(const Context& context, const Body& body, const AttentionWork& work) {
+    const typename Body::Plain plain = seeded(body, work.seed);
+    Find().attention(context, &plain, score_function<false>(body), work);
+  }
+
+  template <class Body>
+  static void attention_backward(const Context& context, const Body& body, const AttentionBackwardWork& work) {
+    const typename Body::Plain plain = seeded(body, work.seed);
+    Find().attention_backward(context, &plain, score_function<true>(body), work);
+  }
+
+  template <class Body>
+  static void grid(const Context& context, const Body& body, const GridWork& work) {
+    cpu::grid(context, Find(), seeded(body, work.seed), work);
+  }
 };
 
 }  // namespace imbrex::tile::cpu

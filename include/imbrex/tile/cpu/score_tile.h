@@ -5,9 +5,10 @@
 #pragma once
 
 #include "imbrex/tile/cpu/micro_kernel.h"
+#include "imbrex/tile/cpu/score_function.h"
 #include "imbrex/tile/cpu/stage.h"
 #include "imbrex/tile/cpu/tasks.h"
-#include "imbrex/tile/row.h"
+#include "imbrex/tile/reductions.h"
 #include "imbrex/tile/work.h"
 
 namespace imbrex::tile::cpu {
@@ -73,6 +74,11 @@ inline void look_ahead_to(Lookahead& lookahead, const AttentionWork& work, const
     lookahead.add(view.any_matrix(work.scores, head).from(rows.first, 0), rows.count, size);
 }
 
+template <class Plain>
+struct WithModifier : Plain {
+  ScoreFunction modifier;  // or none
+};
+
 // The masked scores of some queries of one head, against one block of keys after another.
 template <class Body>
 class ScoreTile {
@@ -117,8 +123,8 @@ class ScoreTile {
   }
 
   // Returns the keys that it computed: those up to the last that the mask leaves any weight, beside
-  // scores as large as `maxima`.
-  Span compute(Span keys, const float* maxima, Lookahead& lookahead) {
+  // scores as large as `maxima`. A backward pass also wants the modifier's `slopes`.
+  Span compute(Span keys, const float* maxima, Lookahead& lookahead, float* slopes = nullptr) {
     keys_ = keys;
     if (work_.mask_kind != MaskKind::none) stage_mask(maxima);
     keys = keys_;
@@ -126,6 +132,8 @@ class ScoreTile {
     multiply_with_tile(
         {key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size}, keys.count,
         lanes_, lookahead);
+    if (const ScoreFunction& modifier = body_.modifier; modifier.run != nullptr)
+      modifier.run(modifier.body, {scores_, slopes, tile_queries, head_ % work_.heads, {queries_.first, lanes_}, keys});
     for (Index lane = 0; lane < lanes_; lane += width) {
       const auto scores = strip(scores_, lane);
       if (work_.mask_kind != MaskKind::none) store(scores += strip(bias_, lane));

@@ -37,6 +37,12 @@ struct Swap {
   static constexpr int source(int lane) { return lane ^ Distance; }
 };
 
+// Zeros come in from `a`.
+template <int Distance>
+struct ShiftUp {
+  static constexpr int source(int lane) { return lane + width - Distance; }
+};
+
 template <int Block>
 void transpose_blocks(Floats (&rows)[width]) {
   if constexpr (Block < width) {
@@ -71,6 +77,15 @@ float fold_lanes(Fold fold, Floats x) {
     return x.raw[0];
   } else {
     return fold_lanes<Distance / 2>(fold, fold(x, shuffle<Swap<Distance>>(x, x)));
+  }
+}
+
+template <int Distance = 1>
+Floats running_sums(Floats x) {
+  if constexpr (Distance == width) {
+    return x;
+  } else {
+    return running_sums<2 * Distance>(x + shuffle<ShiftUp<Distance>>(0.F, x));
   }
 }
 

@@ -23,21 +23,28 @@ struct Twin {
   inline Twin<Result> operator symbol(Twin<Lanes> a, Twin<Lanes> b) { \
     return {a.low symbol b.low, a.high symbol b.high};                \
   }
-IMBREX_TWIN_OPERATOR(Floats, +, Floats)
-IMBREX_TWIN_OPERATOR(Floats, -, Floats)
-IMBREX_TWIN_OPERATOR(Floats, *, Floats)
+#define IMBREX_TWIN_OPERATORS(Lanes)    \
+  IMBREX_TWIN_OPERATOR(Lanes, +, Lanes) \
+  IMBREX_TWIN_OPERATOR(Lanes, -, Lanes) \
+  IMBREX_TWIN_OPERATOR(Lanes, *, Lanes) \
+  IMBREX_TWIN_OPERATOR(Mask, ==, Lanes) \
+  IMBREX_TWIN_OPERATOR(Mask, !=, Lanes) \
+  IMBREX_TWIN_OPERATOR(Mask, <, Lanes)  \
+  IMBREX_TWIN_OPERATOR(Mask, <=, Lanes) \
+  IMBREX_TWIN_OPERATOR(Mask, >, Lanes)  \
+  IMBREX_TWIN_OPERATOR(Mask, >=, Lanes)
+IMBREX_TWIN_OPERATORS(Floats)
+IMBREX_TWIN_OPERATORS(Bits)
 IMBREX_TWIN_OPERATOR(Floats, /, Floats)
-IMBREX_TWIN_OPERATOR(Mask, ==, Floats)
-IMBREX_TWIN_OPERATOR(Mask, <, Floats)
-IMBREX_TWIN_OPERATOR(Mask, >, Floats)
-IMBREX_TWIN_OPERATOR(Bits, +, Bits)
-IMBREX_TWIN_OPERATOR(Bits, *, Bits)
 IMBREX_TWIN_OPERATOR(Bits, ^, Bits)
 IMBREX_TWIN_OPERATOR(Bits, &, Bits)
-IMBREX_TWIN_OPERATOR(Mask, ==, Bits)
-IMBREX_TWIN_OPERATOR(Mask, >, Bits)
+IMBREX_TWIN_OPERATOR(Bits, |, Bits)
+IMBREX_TWIN_OPERATOR(Mask, &&, Mask)
+IMBREX_TWIN_OPERATOR(Mask, ||, Mask)
+#undef IMBREX_TWIN_OPERATORS
 #undef IMBREX_TWIN_OPERATOR
 
+inline Twin<Mask> operator!(Twin<Mask> a) { return {!a.low, !a.high}; }
 inline Twin<Bits> operator<<(Twin<Bits> a, int count) { return {a.low << count, a.high << count}; }
 inline Twin<Bits> operator>>(Twin<Bits> a, int count) { return {a.low >> count, a.high >> count}; }
 inline Twin<Bits> to_bits(Twin<Floats> x) { return {to_bits(x.low), to_bits(x.high)}; }

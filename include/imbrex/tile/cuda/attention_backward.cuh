@@ -45,11 +45,12 @@ struct BackwardKernel : KernelLimits<sweep_threads, ampere> {
   }
 
   template <class Dropout>
-  IMBREX_DEVICE void differentiate(float& score, float& gradient, QueryTotals totals, Dropout dropout, Index query,
-                                   Index key) const {
+  IMBREX_DEVICE void differentiate(float& score, float& gradient, float slope, QueryTotals totals, Dropout dropout,
+                                   Index query, Index key) const {
     const Counter position{static_cast<std::uint32_t>(query * work.scores.columns() + key), 0};
     Body::differentiate(make_row(OneScore{}, &score), make_row(OneScore{}, &gradient), totals.maximum, totals.sum,
                         totals.out_dot_dout, dropout, make_row(OneScore{}, position));
+    if (Body::modifies) gradient = Body::through_slope(gradient, slope);
   }
 };
 
@@ -69,15 +70,15 @@ struct QueryGradientKernel : BackwardKernel<Unit, Body> {
     Slab dquery = {};
 
     sweep.for_each_run(0, body.visible_keys(sweep.held_rows().end(), keys), [&](Index first_key, auto tiles) {
-      typename Base::Scores scores = {}, gradients = {};
+      typename Base::Scores scores = {}, gradients = {}, slopes = {};
       this->correlate(scores, gradients, tiles);
-      rule.template apply<false>(scores, {first_query, first_key});
+      rule.template apply<false>(scores, {first_query, first_key}, slopes);
       IMBREX_UNROLL
       for (unsigned j = 0; j < Base::tiles_of_scores; ++j) {
         IMBREX_UNROLL
         for (int i = 0; i < 4; ++i) {
           const Index query = first_query + row_of_sum(i), key = first_key + (8 * j + column_of_sum(i));
-          this->differentiate(scores[j].at[i], gradients[j].at[i], totals[i / 2], dropout, query, key);
+          this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals[i / 2], dropout, query, key);
           if (dmask.data != nullptr && sweep.first_column() == 0 && query < work.scores.rows() && key < keys)
             write_element(dmask.data, dmask.format, query * dmask.row_stride + key, gradients[j].at[i]);
         }
@@ -122,9 +123,9 @@ struct KeyGradientKernel : BackwardKernel<Unit, Body> {
     Slab dkey = {}, dvalue = {};
 
     sweep.for_each_run(body.causal ? sweep.held_rows().first : 0, queries, [&](Index first_query, auto tiles) {
-      typename Base::Scores scores = {}, gradients = {};
+      typename Base::Scores scores = {}, gradients = {}, slopes = {};
       this->correlate(scores, gradients, tiles);
-      rule.template apply<true>(scores, {first_query, first_key});
+      rule.template apply<true>(scores, {first_query, first_key}, slopes);
       IMBREX_UNROLL
       for (unsigned column = 0; column < 2 * Base::tiles_of_scores; ++column) {
         const unsigned j = column / 2;
@@ -135,7 +136,8 @@ struct KeyGradientKernel : BackwardKernel<Unit, Body> {
           totals = {read(statistics.at(0, query)), read(statistics.at(1, query)), read(dots + query)};
         IMBREX_UNROLL
         for (int i = first; i < 4; i += 2)
-          this->differentiate(scores[j].at[i], gradients[j].at[i], totals, dropout, query, first_key + row_of_sum(i));
+          this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals, dropout, query,
+                              first_key + row_of_sum(i));
       }
       sweep.mix(dvalue, scores, tiles.second, work.value_size);
       sweep.mix(dkey, gradients, tiles.first, work.head_size);

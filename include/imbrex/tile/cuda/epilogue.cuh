@@ -12,12 +12,11 @@ class AnyEpilogue;
 template <class... Epilogues>
 class AnyEpilogue<List<Epilogues...>> {
  public:
-  static_assert((std::is_empty_v<Epilogues> && ...));
-
   AnyEpilogue(const Work& result, const View& addend) : result_(result), addend_(addend) {}
 
   template <class Chosen>
-  AnyEpilogue(const Chosen& /*epilogue*/, const GemmWork& work) : result_(work.result), addend_(work.addend) {
+  AnyEpilogue(const Chosen& epilogue, const GemmWork& work) : result_(work.result), addend_(work.addend) {
+    if constexpr (!std::is_empty_v<Chosen>) static_cast<Chosen&>(bodies_) = epilogue;
     int number = 0;
     ((chosen_ = std::is_same_v<Chosen, Epilogues> ? number : chosen_, ++number), ...);
     for (int i = 1; i < Chosen::Operands::size; ++i) stores_ &= result_.operands[i].data != result_.operands[0].data;
@@ -37,16 +36,22 @@ class AnyEpilogue<List<Epilogues...>> {
   template <class Epilogue>
   IMBREX_DEVICE void apply(StripCursor cursor, Place place, Strip product) const {
     constexpr int others = Epilogue::Operands::size - 1;
-    if constexpr (others > 0) apply<Epilogue>(cursor, place, product, std::make_index_sequence<others>{});
+    if constexpr (others > 0)
+      apply<Epilogue>(cursor, place, product, typename Epilogue::Operands{}, std::make_index_sequence<others>{});
   }
 
-  template <class Epilogue, std::size_t... I>
-  IMBREX_DEVICE void apply(StripCursor cursor, Place place, Strip product, std::index_sequence<I...> /*others*/) const {
+  template <class Epilogue, class First, class... Tags, std::size_t... I>
+  IMBREX_DEVICE void apply(StripCursor cursor, Place place, Strip product, List<First, Tags...> tags,
+                           std::index_sequence<I...> /*others*/) const {
     const View* others = result_.operands + 1;
     const auto offsets = offsets_of<sizeof...(I)>(shape(), others, place);
-    map_elements(Epilogue{}, typename Epilogue::Operands{}, cursor, product, entered(others[I], offsets.at[I])...);
+    map_elements(seeded<Epilogue>(bodies_, result_.seed), tags, cursor, product,
+                 strip_pointer<Tags>(others[I], offsets.at[I])...);
   }
 
+  struct Bodies : Epilogues... {};
+
+  Bodies bodies_{};
   Work result_;
   View addend_;
   int chosen_ = -1;

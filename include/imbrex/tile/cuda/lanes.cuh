@@ -30,9 +30,16 @@ struct Lanes {
   IMBREX_LANES_OPERATOR(T, ^)
   IMBREX_LANES_OPERATOR(T, <<)
   IMBREX_LANES_OPERATOR(T, >>)
+  IMBREX_LANES_OPERATOR(T, &)
+  IMBREX_LANES_OPERATOR(T, |)
   IMBREX_LANES_OPERATOR(bool, ==)
+  IMBREX_LANES_OPERATOR(bool, !=)
   IMBREX_LANES_OPERATOR(bool, <)
+  IMBREX_LANES_OPERATOR(bool, <=)
   IMBREX_LANES_OPERATOR(bool, >)
+  IMBREX_LANES_OPERATOR(bool, >=)
+  IMBREX_LANES_OPERATOR(bool, &&)
+  IMBREX_LANES_OPERATOR(bool, ||)
 #undef IMBREX_LANES_OPERATOR
 
 #define IMBREX_LANES_FUNCTION(signature, value)             \
@@ -40,6 +47,7 @@ struct Lanes {
     return make_lanes<Count>([&](int i) { return value; }); \
   }
   IMBREX_LANES_FUNCTION(operator-(Lanes x), -x.at[i])
+  IMBREX_LANES_FUNCTION(operator!(Lanes x), !x.at[i])
   IMBREX_LANES_FUNCTION(abs(Lanes x), tile::abs(x.at[i]))
   IMBREX_LANES_FUNCTION(sqrt(Lanes x), tile::sqrt(x.at[i]))
   IMBREX_LANES_FUNCTION(max(Lanes a, Lanes b), tile::max(a.at[i], b.at[i]))

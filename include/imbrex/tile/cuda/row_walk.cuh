@@ -2,7 +2,7 @@
 #pragma once
 
 #include "imbrex/tile/cuda/memory.cuh"
-#include "imbrex/tile/row.h"
+#include "imbrex/tile/reductions.h"
 
 namespace imbrex::tile::cuda {
 
@@ -84,16 +84,65 @@ IMBREX_DEVICE float fold_lanes(Fold fold, float x) {
   return x;
 }
 
-template <int Width>
+// The sum of the lanes before this one, and that of the whole warp.
+IMBREX_DEVICE Pair<float> scan_lanes(float x) {
+  Pair<float> sums{0.F, x};
+  IMBREX_UNROLL
+  for (int distance = 1; distance < warp_width; distance *= 2) {
+    const float other = shuffle_xor(sums.second, distance);
+    sums = {(lane_number() & distance) != 0 ? other + sums.first : sums.first, sums.second + other};
+  }
+  return sums;
+}
+
+// A whole block shares the row, or one warp has it alone.
+template <int Width, bool OneWarp = false>
 struct RowWalk {
   static constexpr bool can_keep = false;
   Index length;
 
+  IMBREX_DEVICE static Index first() { return Index{OneWarp ? lane_number() : thread_number()} * Width; }
+  IMBREX_DEVICE static Index step() { return Index{OneWarp ? warp_width : block_threads()} * Width; }
+  IMBREX_DEVICE static bool spans_warps() { return !OneWarp && block_threads() > warp_width; }
+
   template <class Visit>
   IMBREX_DEVICE void each(Visit visit) const {
     IMBREX_NO_UNROLL
-    for (Index column = Index{thread_number()} * Width; column < length; column += Index{block_threads()} * Width)
-      visit(RowCursor<Width>{column});
+    for (Index column = first(); column < length; column += step()) visit(RowCursor<Width>{column});
+  }
+
+  template <class Pointer, class E>
+  IMBREX_DEVICE void scan(Pointer to, const E& value) const {
+    float carried = 0;
+    IMBREX_NO_UNROLL
+    for (Index start = 0; start < length; start += step()) {
+      const RowCursor<Width> cursor{start + first()};
+      Lanes<float, Width> x = cursor.column < length ? stored_lanes(value, cursor) : 0.F;
+      IMBREX_UNROLL
+      for (int lane = 1; lane < Width; ++lane) x.at[lane] += x.at[lane - 1];
+      Pair<float> sums = scan_lanes(x.at[Width - 1]);
+      if (spans_warps()) sums = scan_warps(sums);
+      if (cursor.column < length) cursor.store(to, x + (carried + sums.first));
+      carried += sums.second;
+    }
+  }
+
+  IMBREX_DEVICE static Pair<float> scan_warps(Pair<float> own) {
+    auto* exchange = reinterpret_cast<float*>(shared_memory());
+    if (lane_number() == 0) write(exchange + warp_number(), own.second);
+    sync_block();
+    float total = 0;
+    for (unsigned warp = 0; warp < block_threads() / warp_width; ++warp) {
+      if (warp == warp_number()) own.first += total;
+      total += read(exchange + warp);
+    }
+    sync_block();
+    return {own.first, total};
+  }
+
+  template <class Pointer>
+  IMBREX_DEVICE Lanes<float, Width> gather(Pointer row, Lanes<std::uint32_t, Width> columns) const {
+    return make_lanes<Width>([&](int i) { return columns.at[i] < length ? row[columns.at[i]] : 0.F; });
   }
 
   template <class Fold, class... E>
@@ -109,7 +158,7 @@ struct RowWalk {
     Totals<float, count> result{};
     IMBREX_UNROLL
     for (int i = 0; i < count; ++i) result.values[i] = fold_lanes<warp_width>(fold, totals.at[i]);
-    if (block_threads() > warp_width) fold_warps(fold, result);
+    if (spans_warps()) fold_warps(fold, result);
     return result;
   }
 

@@ -30,6 +30,21 @@ struct RowRuns {
   int sums_in_shared[max_operands] = {};  // where a ColumnSum's running totals are, or 0 if they do not fit
 };
 
+// A PerRowOut, in registers until the row is done.
+struct RowResult {
+  float number;
+  Index index;
+
+  template <class T>
+  IMBREX_DEVICE T& as() {
+    if constexpr (std::is_same_v<T, Index>) {
+      return index;
+    } else {
+      return number;
+    }
+  }
+};
+
 // A ColumnSum's view has become one row of partial sums for each run.
 template <class Body, int Width>
 struct RowsKernel : KernelLimits<most_row_threads> {
@@ -52,7 +67,7 @@ struct RowsKernel : KernelLimits<most_row_threads> {
       IMBREX_NO_UNROLL
       for (Index row = first; row < first + runs.rows_each && row < work.shape.rows(); ++row) {
         const auto offsets = offsets_of<sizeof...(I)>(work.shape, work.operands, {entry, row, 0});
-        float results[sizeof...(I)] = {};
+        RowResult results[sizeof...(I)] = {};
         ready(argument<Tags>(I, offsets.at[I], run, results[I])...);
         (write_result<Tags>(I, offsets.at[I], results[I]), ...);
       }
@@ -61,7 +76,7 @@ struct RowsKernel : KernelLimits<most_row_threads> {
   }
 
   template <class Tag>
-  IMBREX_DEVICE decltype(auto) argument(int operand, Index offset, Index run, float& result) const {
+  IMBREX_DEVICE decltype(auto) argument(int operand, Index offset, Index run, RowResult& result) const {
     const View& view = work.operands[operand];
     const Walk walk{work.shape.columns()};
     if constexpr (Tag::role == Role::column_sum) {
@@ -71,7 +86,7 @@ struct RowsKernel : KernelLimits<most_row_threads> {
     } else if constexpr (Tag::role == Role::per_row) {
       return read(static_cast<const typename Tag::Element*>(view.data) + offset);
     } else if constexpr (Tag::role == Role::per_row_out) {
-      return (result);
+      return result.as<typename Tag::Element>();
     } else if constexpr (Tag::role == Role::position) {
       return make_row(walk, Counter{static_cast<std::uint32_t>(offset), 1});
     } else if constexpr (Tag::role == Role::out) {
@@ -82,9 +97,12 @@ struct RowsKernel : KernelLimits<most_row_threads> {
   }
 
   template <class Tag>
-  IMBREX_DEVICE void write_result(int operand, Index offset, float result) const {
-    auto* data = static_cast<float*>(work.operands[operand].data);
-    if (Tag::role == Role::per_row_out && data != nullptr && thread_number() == 0) write(data + offset, result);
+  IMBREX_DEVICE void write_result(int operand, Index offset, RowResult result) const {
+    if constexpr (Tag::role == Role::per_row_out) {
+      using T = typename Tag::Element;
+      auto* data = static_cast<T*>(work.operands[operand].data);
+      if (data != nullptr && thread_number() == 0) write(data + offset, result.as<T>());
+    }
   }
 
   IMBREX_DEVICE float* partial_sums(int operand, Index run) const {

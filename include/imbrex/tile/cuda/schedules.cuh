@@ -3,6 +3,7 @@
 
 #include "imbrex/tile/cuda/attention_backward.cuh"
 #include "imbrex/tile/cuda/gemm.cuh"
+#include "imbrex/tile/cuda/grid.cuh"
 #include "imbrex/tile/cuda/indices.cuh"
 #include "imbrex/tile/cuda/map.cuh"
 #include "imbrex/tile/cuda/rows.cuh"
@@ -21,6 +22,8 @@ struct Schedules {
   static constexpr auto attention = &cuda::attention<Body>;
   template <class Body>
   static constexpr auto attention_backward = &cuda::attention_backward<Body>;
+  template <class Body>
+  static constexpr auto grid = &cuda::grid<Body>;
 };
 
 }  // namespace imbrex::tile::cuda

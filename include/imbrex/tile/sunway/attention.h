@@ -20,6 +20,7 @@ class AttentionSchedule {
     if (sweep_.plan.pass == Pass::forward) return;
     dheads_ = sweep_.take(arena_, work_.head_size);
     dvalues_ = sweep_.take(arena_, work_.value_size);
+    if (Body::modifies) slopes_ = sweep_.take(arena_, sweep_.plan.rows);
   }
 
   void run(Index task) {
@@ -100,6 +101,7 @@ class AttentionSchedule {
         Body::differentiate(down(scores_, keys, lane), down(gradients_, keys, lane), load(totals.maxima + lane),
                             load(totals.sums + lane), load(totals.others + lane), dropout, positions_down(keys, lane));
       }
+      pass_through_modifier(keys);
       sweep_.mix(keys.heads, keys.span.count, gradients_, work_.head_size, dheads_);
       if (work_.dmask.data != nullptr)
         sweep_.put_transposed(gradients_, keys.span, scores_.data, sweep_.matrix(work_.dmask));
@@ -127,6 +129,7 @@ class AttentionSchedule {
                             make_row(along, Strip{gradients_.at(row, 0), width}), total(0), total(1), total(2), dropout,
                             make_row(along, positions));
       }
+      pass_through_modifier(queries);
       sweep_.mix(queries.values, queries.span.count, scores_, work_.value_size, dvalues_);
       sweep_.mix(queries.heads, queries.span.count, gradients_, work_.head_size, dheads_);
     });
@@ -134,14 +137,36 @@ class AttentionSchedule {
     release_scaled(work_.dkey);
   }
 
+  Floats modified(Floats score, [[maybe_unused]] const Streamed& tile, [[maybe_unused]] Index row,
+                  [[maybe_unused]] Index lane) const {
+    if constexpr (Body::modifies) {
+      const Floats held = make_floats([&](Index i) { return static_cast<float>(sweep_.held.first + lane + i); });
+      const Floats streamed = static_cast<float>(tile.span.first + row);
+      const Floats query = sweep_.holds_keys() ? streamed : held, key = sweep_.holds_keys() ? held : streamed;
+      if (slopes_.data == nullptr) return body_.modify(score, sweep_.head % work_.heads, query, key);
+      const auto both = body_.modify_with_slope(score, sweep_.head % work_.heads, query, key);
+      store(slopes_.at(row, lane), both.slope);
+      return both.value;
+    } else {
+      return score;
+    }
+  }
+
+  void pass_through_modifier(const Streamed& tile) const {
+    sweep_.change(gradients_, Body::modifies ? tile.span.count : 0, [&](Floats gradient, Index row, Index lane) {
+      return Body::through_slope(gradient, load(slopes_.at(row, lane)));
+    });
+  }
+
   void score(const Streamed& tile) const {
     const Span& held = sweep_.held;
     sweep_.correlate(tile.heads, tile.span.count, heads_, work_.head_size, scores_);
     sweep_.change(scores_, tile.span.count, [&](Floats product, Index row, Index lane) {
-      if (work_.mask_kind == MaskKind::none) return product * body_.scale;
+      const Floats score = modified(product * body_.scale, tile, row, lane);
+      if (work_.mask_kind == MaskKind::none) return score;
       const Floats mask =
           make_floats([&](Index i) { return read(tile.mask.at(row, std::min(lane + i, held.count - 1))); });
-      return product * body_.scale + (work_.mask_kind == MaskKind::boolean ? Body::bias_of_flags(mask) : mask);
+      return score + (work_.mask_kind == MaskKind::boolean ? Body::bias_of_flags(mask) : mask);
     });
     const Span queries = sweep_.holds_keys() ? tile.span : held, keys = sweep_.holds_keys() ? held : tile.span;
     if (body_.visible_keys(queries.first + 1, keys.end()) == keys.end()) return;
@@ -174,7 +199,7 @@ class AttentionSchedule {
   Sweep sweep_;
   const AttentionBackwardWork& work_;
   Matrix<float> heads_, values_;  // held; in the forward pass the second is the result
-  Matrix<float> scores_, gradients_, dheads_, dvalues_;
+  Matrix<float> scores_, gradients_, slopes_, dheads_, dvalues_;
 };
 
 template <class Body>

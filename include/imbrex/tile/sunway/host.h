@@ -3,8 +3,10 @@
 
 #include <new>
 
+#include "imbrex/tile/array.h"
 #include "imbrex/tile/context.h"
 #include "imbrex/tile/random.h"
+#include "imbrex/tile/room.h"
 #include "imbrex/tile/sunway/plans.h"
 
 namespace imbrex::tile::sunway {
@@ -21,12 +23,12 @@ void require_floats(const Views&... views) {
 
 // `Chip` has `settings()`, `number_of<Body>()`, `number_of_epilogue<Body>()` and `run(job)`.
 template <class Chip>
-class Host {
+class Schedules {
  public:
   template <class Body>
   static void map(const Context& context, const Body& body, const Work& work) {
     for (const View& view : work.operands) require_floats(view);
-    launch(context, seeded(body, work.seed), plan_map(work, roles_of(typename Body::Operands{})));
+    launch(context, seeded(body, work.seed), plan_map(work));
   }
 
   template <class Body>
@@ -53,14 +55,15 @@ class Host {
   template <class Epilogue>
   static void gemm(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
     for (const View& view : work.result.operands) require_floats(view, work.a, work.b);
-    launch(context, epilogue, plan_gemm(work, Chip::settings().groups), Chip::template number_of_epilogue<Epilogue>());
+    launch(context, seeded(epilogue, work.result.seed), plan_gemm(work, Chip::settings().groups),
+           Chip::template number_of_epilogue<Epilogue>());
   }
 
   template <class Body>
   static void attention(const Context& context, const Body& body, const AttentionWork& work) {
     Temporaries temporaries(context);
     const AttentionBackwardWork all = with_float_mask(temporaries, {work, {}, {}, {}, {}, {}});
-    launch(context, seeded(body, work.seed), plan_attention(all, Pass::forward, nullptr));
+    launch(context, seeded(body, work.seed), plan_attention(all, Pass::forward, nullptr, Body::modifies));
   }
 
   template <class Body>
@@ -69,7 +72,15 @@ class Host {
     const AttentionBackwardWork all = with_float_mask(temporaries, work);
     auto* dots = temporaries.take<float>(work.scores.batch() * work.scores.rows());
     for (const Pass pass : {Pass::query_gradients, Pass::key_gradients})
-      launch(context, seeded(body, work.seed), plan_attention(all, pass, dots));
+      launch(context, seeded(body, work.seed), plan_attention(all, pass, dots, Body::modifies));
+  }
+
+  template <class Body>
+  static void grid(const Context& context, const Body& body, const GridWork& work) {
+    for (const GridOperand& array : work.arrays) require_floats(array.view);
+    constexpr Index word = sizeof(float);
+    require_room(tile_floats<TileLayout>(typename Body::Operands{}) * word, ldm_floats * word, "a Sunway core");
+    launch(context, seeded(body, work.seed), GridPlan{work});
   }
 
  private:
@@ -96,20 +107,6 @@ class Host {
     std::copy_n(flags, work.mask.bytes, static_cast<float*>(work.mask.data));
     return work;
   }
-};
-
-template <class Chip>
-struct Schedules {
-  template <class Body>
-  static constexpr auto map = &Host<Chip>::template map<Body>;
-  template <class Body>
-  static constexpr auto rows = &Host<Chip>::template rows<Body>;
-  template <class Epilogue>
-  static constexpr auto gemm = &Host<Chip>::template gemm<Epilogue>;
-  template <class Body>
-  static constexpr auto attention = &Host<Chip>::template attention<Body>;
-  template <class Body>
-  static constexpr auto attention_backward = &Host<Chip>::template attention_backward<Body>;
 };
 
 }  // namespace imbrex::tile::sunway

@@ -26,7 +26,6 @@ constexpr Roles roles_of(List<Tags...> /*operands*/) {
 struct MapPlan {
   Work work;
   Index tile_rows, tile_columns, down, across;
-  int leader;  // the output whose lines decide where a long row is cut
 
   Index tasks() const { return work.shape.batch() * down * across; }
 };
@@ -53,7 +52,7 @@ struct PartialSumsPlan {
 
 // A team of `side` by `side` cores computes one block of C at a time, and each core a tile of it.
 struct GemmPlan {
-  static constexpr Index piece_depth = line_floats, band_rows = 4, most_staged = 6;
+  static constexpr Index piece_depth = line_floats, band_rows = 4, most_staged = max_epilogue_operands;
 
   GemmWork work;
   int side;
@@ -78,25 +77,39 @@ struct AttentionPlan {
   Pass pass;
   Index lanes, rows;
   float* out_dot_douts;  // by head and query, from the second pass to the third
+  bool modifies;
 
   Index held_length() const { return pass == Pass::key_gradients ? work.scores.columns() : work.scores.rows(); }
   Index blocks() const { return ceil_div(held_length(), lanes); }
   Index tasks() const { return work.scores.batch() * blocks(); }
   Index both_sizes() const { return round_up(work.head_size, width) + round_up(work.value_size, width); }
 
-  // What is held, the results, the streamed rows and their totals twice, two masks, scores and their gradients.
+  // What is held, the results, the streamed rows and their totals twice, two masks, scores, their gradients and
+  // a modifier's slopes.
   Index floats() const {
     return (pass == Pass::forward ? 1 : 2) * both_sizes() * lanes +
-           2 * round_up(rows * (both_sizes() + 3), line_floats) + 4 * rows * lanes;
+           2 * round_up(rows * (both_sizes() + 3), line_floats) + (modifies ? 5 : 4) * rows * lanes;
   }
+};
+
+// A program's tile has room for whole register tiles.
+struct TileLayout {
+  static constexpr int stride(int columns) { return static_cast<int>(round_up(columns, micro_columns)); }
+  static constexpr Index floats(int rows, int columns) { return round_up(rows, micro_rows) * stride(columns); }
+};
+
+struct GridPlan {
+  GridWork work;
+
+  Index tasks() const { return work.tiles.count(); }
 };
 
 struct Job {
   int kernel = 0;  // its place in the catalogue
   int groups = 1;
   bool double_buffers = true;
-  alignas(8) char body[48] = {};
-  alignas(8) char plan[std::max({sizeof(GemmPlan), sizeof(AttentionPlan), sizeof(RowsPlan)})] = {};
+  alignas(8) char body[128] = {};
+  alignas(8) char plan[std::max({sizeof(GemmPlan), sizeof(AttentionPlan), sizeof(RowsPlan), sizeof(GridPlan)})] = {};
 
   template <class Body>
   const Body& body_as() const {

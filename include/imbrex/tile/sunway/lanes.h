@@ -79,6 +79,13 @@ inline Mask operator<(Floats a, Floats b) { return {simd_vfcmplts(a.raw, b.raw)}
 inline Mask operator>(Floats a, Floats b) { return b < a; }
 inline Mask operator==(Floats a, Floats b) { return {simd_vfcmpeqs(a.raw, b.raw)}; }
 
+inline Mask operator!(Mask a) { return Floats(a.raw) == 0.F; }
+inline Mask operator&&(Mask a, Mask b) { return {simd_vfseleqs(a.raw, a.raw, b.raw)}; }
+inline Mask operator||(Mask a, Mask b) { return {simd_vfseleqs(a.raw, b.raw, a.raw)}; }
+inline Mask operator!=(Floats a, Floats b) { return !(a == b); }
+inline Mask operator<=(Floats a, Floats b) { return a < b || a == b; }
+inline Mask operator>=(Floats a, Floats b) { return b <= a; }
+
 inline Floats fma(Floats a, Floats b, Floats c) { return simd_vmas(a.raw, b.raw, c.raw); }
 inline Floats abs(Floats x) { return simd_vabss(x.raw); }
 inline Floats sqrt(Floats x) { return simd_vsqrts(x.raw); }
@@ -93,7 +100,10 @@ inline Floats min(Floats a, Floats b) { return where(a < b, a, b); }
     return make_bits([&](Index lane) { return a.at[lane] symbol b.at[lane]; }); \
   }
 IMBREX_BITS_OPERATOR(+)
+IMBREX_BITS_OPERATOR(-)
 IMBREX_BITS_OPERATOR(*)
+IMBREX_BITS_OPERATOR(&)
+IMBREX_BITS_OPERATOR(|)
 IMBREX_BITS_OPERATOR(^)
 IMBREX_BITS_OPERATOR(<<)
 IMBREX_BITS_OPERATOR(>>)
@@ -105,13 +115,17 @@ Mask make_mask(Test test) {
   return {make_floats([&](Index lane) { return test(lane) ? 1.F : 0.F; }).raw};
 }
 
-inline Mask operator>(const Bits& a, const Bits& b) {
-  return make_mask([&](Index lane) { return a.at[lane] > b.at[lane]; });
-}
-
-inline Mask operator==(const Bits& a, const Bits& b) {
-  return make_mask([&](Index lane) { return a.at[lane] == b.at[lane]; });
-}
+#define IMBREX_BITS_COMPARISON(symbol)                                          \
+  inline Mask operator symbol(const Bits& a, const Bits& b) {                   \
+    return make_mask([&](Index lane) { return a.at[lane] symbol b.at[lane]; }); \
+  }
+IMBREX_BITS_COMPARISON(==)
+IMBREX_BITS_COMPARISON(!=)
+IMBREX_BITS_COMPARISON(<)
+IMBREX_BITS_COMPARISON(<=)
+IMBREX_BITS_COMPARISON(>)
+IMBREX_BITS_COMPARISON(>=)
+#undef IMBREX_BITS_COMPARISON
 
 inline Bits to_bits(Floats x) {
   Bits bits{};

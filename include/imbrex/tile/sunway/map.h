@@ -71,12 +71,12 @@ constexpr TileFunction tile_function() {
 }
 
 // A long row is cut where its output starts a line.
-inline TilePlace place_of(const MapPlan& plan, Index task) {
+inline TilePlace place_of(const MapPlan& plan, const View& output, Index task) {
   const Shape& shape = plan.work.shape;
   const Index entry = task / plan.across / plan.down, row = task / plan.across % plan.down * plan.tile_rows;
   const Span rows{row, std::min(plan.tile_rows, shape.rows() - row)};
   if (plan.across == 1) return {entry, rows, {0, shape.columns()}};
-  const float* start = plan.work.operands[plan.leader].matrix<float>(shape, entry).at(row, 0);
+  const float* start = output.matrix<float>(shape, entry).at(row, 0);
   const auto lead = static_cast<Index>(reinterpret_cast<std::uintptr_t>(start) / sizeof(float) % line_floats);
   const Index cut = task % plan.across * plan.tile_columns - lead, first = std::max<Index>(cut, 0);
   return {entry, rows, {first, std::min(cut + plan.tile_columns, shape.columns()) - first}};
@@ -91,7 +91,8 @@ inline void map(const Job& job, const TileFunction& function) {
   for (int i = 0; i < function.roles.count; ++i)
     streamer.add(arena, i, plan.work.operands[i], function.roles.of[i], plan.tile_rows * plan.tile_columns);
   streamer.run(
-      share.count, [&](Index step) { return place_of(plan, share[step]); },
+      share.count,
+      [&](Index step) { return place_of(plan, plan.work.operands[function.roles.count - 1], share[step]); },
       [&](Index /*step*/, const TilePlace& place, const Matrix<float>* tiles) {
         function.apply(job, plan.work, place, tiles);
       });

@@ -14,15 +14,14 @@ inline Index rows_in(Index floats, Index columns) {
   return rows < unit ? rows : rows / unit * unit;
 }
 
-inline MapPlan plan_map(const Work& work, const Roles& roles) {
+inline MapPlan plan_map(const Work& work) {
   constexpr Index smallest = 256, largest = 2048;  // DMA is at its fastest from 8 KiB
   const Shape& shape = work.shape;
   const Index floats = std::clamp(round_up(shape.elements() / chip_cores, line_floats), smallest, largest);
-  const int leader = roles.count - 1;
   if (shape.columns() > floats)
-    return {work, 1, floats, shape.rows(), ceil_div(shape.columns() + line_floats - 1, floats), leader};
+    return {work, 1, floats, shape.rows(), ceil_div(shape.columns() + line_floats - 1, floats)};
   const Index rows = rows_in(floats, shape.columns());
-  return {work, rows, shape.columns(), ceil_div(shape.rows(), rows), 1, leader};
+  return {work, rows, shape.columns(), ceil_div(shape.rows(), rows), 1};
 }
 
 inline RowsPlan plan_rows(const Work& work, const Roles& roles) {
@@ -70,9 +69,9 @@ inline GemmPlan plan_gemm(const GemmWork& work, int groups) {
 }
 
 // Each streamed row is used once for each lane, and the chip needs 45 FLOP for a byte.
-inline AttentionPlan plan_attention(const AttentionBackwardWork& work, Pass pass, float* out_dot_douts) {
+inline AttentionPlan plan_attention(const AttentionBackwardWork& work, Pass pass, float* out_dot_douts, bool modifies) {
   constexpr Index most_lanes = 4 * micro_columns, most_rows = 32;
-  AttentionPlan plan{work, pass, most_lanes, most_rows, out_dot_douts};
+  AttentionPlan plan{work, pass, most_lanes, most_rows, out_dot_douts, modifies};
   while (plan.lanes > micro_columns && (plan.floats() > ldm_floats || plan.tasks() < chip_cores))
     plan.lanes -= micro_columns;
   plan.lanes =

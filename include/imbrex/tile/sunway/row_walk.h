@@ -1,7 +1,7 @@
 // A compute core's way along one row.
 #pragma once
 
-#include "imbrex/tile/row.h"
+#include "imbrex/tile/reductions.h"
 #include "imbrex/tile/sunway/map.h"
 #include "imbrex/tile/sunway/window.h"
 
@@ -55,6 +55,21 @@ struct RowWalk {
   template <class Visit>
   void each(Visit visit) const {
     for_each_cursor(0, length, [&](TileCursor cursor) { visit(RowCursor{cursor}); });
+  }
+
+  template <class Pointer, class E>
+  void scan(Pointer to, const E& value) const {
+    float carried = 0;
+    each([&](RowCursor cursor) {
+      float sums[width];
+      note_arithmetic(width);
+      for_lanes(stored_lanes(value, cursor), width, [&](Index lane, float x) { sums[lane] = carried += x; });
+      cursor.store(to, make_floats([&](Index lane) { return sums[lane]; }));
+    });
+  }
+
+  Floats gather(Line row, const Bits& columns) const {
+    return make_floats([&](Index lane) { return columns.at[lane] < length ? row[columns.at[lane]] : 0.F; });
   }
 
   // In two levels, which keeps a long sum's error small.

@@ -121,7 +121,7 @@ class RowsSchedule {
       return read(reinterpret_cast<const T*>(tiles_[operand].at(row_, 0)));
     } else if constexpr (Tag::role == Role::per_row_out) {
       note_access(tiles_[operand].at(row_, 0), sizeof(T));
-      return *tiles_[operand].at(row_, 0);
+      return *reinterpret_cast<T*>(tiles_[operand].at(row_, 0));
     } else if constexpr (Tag::role == Role::position) {
       return make_row(walk, row_pointer<Tag>(work_, place_, tiles_, operand, row_));
     } else if constexpr (Tag::role == Role::out) {

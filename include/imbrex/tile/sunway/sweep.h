@@ -2,7 +2,7 @@
 // streamed rows are multiplied as they arrive.
 #pragma once
 
-#include "imbrex/tile/row.h"
+#include "imbrex/tile/reductions.h"
 #include "imbrex/tile/sunway/jobs.h"
 #include "imbrex/tile/sunway/micro_kernel.h"
 #include "imbrex/tile/sunway/transfers.h"

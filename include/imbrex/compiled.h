@@ -1,0 +1,59 @@
+// A user's kernel without its type, as the library runs it. kernel.h makes one.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "imbrex/tensor.h"
+#include "imbrex/tile/context.h"
+#include "imbrex/tile/operands.h"
+#include "imbrex/tile/work.h"
+
+namespace imbrex {
+
+namespace kernels {
+template <class T>
+struct Attention;
+}
+
+namespace tile::cpu {
+struct Engines;
+}
+
+constexpr std::size_t max_body_bytes = 96;
+
+struct CompiledKernel {
+  template <class Work>
+  using Launch = void (*)(const Context&, const void* body, const Work&);
+  template <class Work>
+  using Attend = void (*)(const Context&, const void* modifier, const kernels::Attention<float>&, const Work&);
+
+  tile::Schedule schedule;
+  bool is_for_device, draws;
+  std::vector<tile::Role> roles;  // without the tiles
+  std::vector<bool> are_indices;
+
+  // Only its schedule's are there.
+  Launch<tile::Work> map_or_rows = nullptr;
+  Launch<tile::GemmWork> gemm = nullptr;
+  Attend<tile::AttentionWork> attention = nullptr;
+  Attend<tile::AttentionBackwardWork> attention_backward = nullptr;
+  Launch<tile::GridWork> grid = nullptr;
+  tile::Tiles (*tiles)(const void* body, const tile::GridWork&) = nullptr;
+};
+
+// A kernel with the values of its members.
+struct BoundKernel {
+  const CompiledKernel* kernel = nullptr;
+  const char* name = "kernel";
+  alignas(8) char body[max_body_bytes] = {};
+};
+
+// `tensors` are a GEMM's two factors, and then one for each operand that has memory. Throws ArgumentError.
+IMBREX_API void run(const Context& context, const BoundKernel& bound, const std::vector<Tensor>& tensors,
+                    const std::optional<Tensor>& seed = {});
+
+// Those of the CPU target in use.
+IMBREX_API const tile::cpu::Engines& cpu_engines();
+
+}  // namespace imbrex

@@ -1,0 +1,25 @@
+// The bulk of each schedule, which does not depend on the kernel. A target compiles it once, and a user's kernel
+// borrows it, so that only the body has to be compiled. The two sides may have vectors of different widths.
+#pragma once
+
+#include "imbrex/tile/cpu/map.h"
+#include "imbrex/tile/cpu/rows.h"
+#include "imbrex/tile/cpu/score_function.h"
+#include "imbrex/tile/tile.h"
+
+namespace imbrex::tile::cpu {
+
+struct Engines {
+  void (*map)(const Context&, const TileFunction&, const Work&);
+  void (*rows)(const Context&, const ChunkFunction&, const Work&);
+  void (*gemm)(const Context&, const TileFunction*, const GemmWork&);
+  void (*attention)(const Context&, const void* plain_body, ScoreFunction, const AttentionWork&);
+  void (*attention_backward)(const Context&, const void* plain_body, ScoreFunction, const AttentionBackwardWork&);
+
+  // For `grid`.
+  void (*stage)(AnyMatrix from, Index rows, Index columns, float* to, Index to_stride);
+  void (*unstage)(const float* from, Index from_stride, Index rows, Index columns, AnyMatrix to);
+  void (*multiply)(TileMemory c, TileMemory a, TileMemory b);
+};
+
+}  // namespace imbrex::tile::cpu

@@ -1,0 +1,32 @@
+// Compiles the engines.
+#pragma once
+
+#include "imbrex/tile/cpu/attention_backward.h"
+#include "imbrex/tile/cpu/engines.h"
+#include "imbrex/tile/cpu/gemm.h"
+
+namespace imbrex::tile::cpu {
+
+inline void multiply_tiles(TileMemory c, TileMemory a, TileMemory b) {
+  const Matrix<float> sums{c.data, c.stride, 1};
+  Lookahead lookahead;
+  multiply<Known<0, 1, 0>>({{a.data, a.stride, 1}, {b.data, b.stride, 1}, sums, a.columns, sums}, c.rows, c.columns,
+                           lookahead);
+}
+
+template <class Attention>
+const Engines& own_engines() {
+  using Body = WithModifier<Attention>;
+  const auto forward = [](const Context& context, const void* plain, ScoreFunction modifier,
+                          const AttentionWork& work) {
+    attention(context, Body{*static_cast<const Attention*>(plain), modifier}, work);
+  };
+  const auto backward = [](const Context& context, const void* plain, ScoreFunction modifier,
+                           const AttentionBackwardWork& work) {
+    attention_backward(context, Body{*static_cast<const Attention*>(plain), modifier}, work);
+  };
+  static const Engines engines{map, rows, gemm, forward, backward, stage, unstage, multiply_tiles};
+  return engines;
+}
+
+}  // namespace imbrex::tile::cpu

@@ -1,5 +1,0 @@
-file(GLOB sunway_simulator_sources CONFIGURE_DEPENDS *.cpp)
-add_library(sunway_simulator STATIC ../fibre.cpp ${sunway_simulator_sources})
-target_include_directories(sunway_simulator PUBLIC ${PROJECT_SOURCE_DIR} include)
-target_link_libraries(sunway_simulator PUBLIC imbrex_headers)
-set_target_properties(sunway_simulator PROPERTIES POSITION_INDEPENDENT_CODE ON)
