@@ -2,9 +2,24 @@
 
 from imbrex import functional, optim
 from imbrex._check import check
+from imbrex._jit import jit
+from imbrex._jit.diagnostics import CompileError
+from imbrex._jit.differentiable import differentiable
 from imbrex._optimize import optimize, restore
 from imbrex._pool import empty_cache
 from imbrex._profile import profile
 from imbrex._runtime import target
 
-__all__ = ["check", "empty_cache", "functional", "optim", "optimize", "profile", "restore", "target"]
+__all__ = [
+    "CompileError",
+    "check",
+    "differentiable",
+    "empty_cache",
+    "functional",
+    "jit",
+    "optim",
+    "optimize",
+    "profile",
+    "restore",
+    "target",
+]

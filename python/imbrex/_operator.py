@@ -85,7 +85,7 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def _clock(device: torch.device) -> float:
+def clock(device: torch.device) -> float:
     """For a profile, which is the one thing that waits for a GPU."""
     if IS_MODELLED:
         return float(native.modelled_seconds())
@@ -184,9 +184,9 @@ class Operator:
         if not _profile.active:
             return self.function(run, *args)
         native.take_precision_counts()
-        start = _clock(device)
+        start = clock(device)
         outputs = self.function(run, *args)
-        seconds = _clock(device) - start
+        seconds = clock(device) - start
         flops = self._flops(outputs, *args) if self._flops else 0
         effort = _profile.Effort(1, seconds, flops, _bytes_in((args, outputs)), *native.take_precision_counts())
         _profile.record_kernel(self._names(*args), effort)

@@ -11,7 +11,8 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -137,8 +138,16 @@ def empty(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtyp
         storage = pool.take_for_gradient(size) if is_gradient else pool.take(size)
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides or ())
     if strides is None:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(size=shape, dtype=dtype, device="cpu")  # by position, a tuple takes twice as long
     return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+def maker(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
+    """For many contiguous tensors of one kind."""
+    if dtype.itemsize * math.prod(shape) >= SMALLEST_BYTES:
+        return partial(empty, shape, None, dtype)
+    strides = torch.empty(size=shape, device="meta").stride()
+    return partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=torch.device("cpu"))
 
 
 def empty_cache() -> None:

@@ -1,9 +1,18 @@
+import os
+import tempfile
+
 import hypothesis
 import pytest
 import torch
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=120)
 hypothesis.settings.load_profile("seeded")
+
+# One cache of kernels for a run and all the processes that it starts.
+if "IMBREX_TEST_CACHE" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["IMBREX_TEST_CACHE"] = _cache.name
+os.environ["XDG_CACHE_HOME"] = os.environ["IMBREX_TEST_CACHE"]
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """What `imbrex bench` has measured against cuBLAS and stock's attention, for `optimize` to go by."""
 
 import json
-import os
 import tempfile
 from functools import cache
 from importlib import metadata
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from imbrex._cache_folder import cache_folder
 from imbrex._gpu.lending import name_of
 from imbrex._runtime import allows_high_precision
 
@@ -17,7 +17,7 @@ _FORMAT = 1
 
 
 def path() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "imbrex" / "measured.json"
+    return cache_folder() / "measured.json"
 
 
 def _read() -> dict[str, Any]:

@@ -1,0 +1,91 @@
+"""Keeps compiled kernels on disk.
+
+A manifest lists the digest of each file that a library was made from, and of the library. It is written last, so a
+process that is killed leaves nothing that another would trust.
+"""
+
+import fcntl
+import hashlib
+import json
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+
+from imbrex._cache_folder import cache_folder
+from imbrex._jit.source import Source
+from imbrex._jit.toolchain import Toolchain
+
+
+def digest(value: object) -> str:
+    data = value if isinstance(value, bytes) else json.dumps(value, default=str).encode()
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@cache
+def _stand_in() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="imbrex-", ignore_cleanup_errors=True)
+
+
+@contextmanager
+def locked(key: str) -> Iterator[Path]:
+    """Gives the folder in which `key` is this caller's alone. The lock ends with the process, however that ends."""
+    with ExitStack() as stack:
+        try:
+            folder = cache_folder() / "kernels"
+            folder.mkdir(parents=True, exist_ok=True)
+            lock = stack.enter_context((folder / f"{key}.lock").open("a"))
+        except (OSError, RuntimeError) as error:
+            warnings.warn(f"imbrex cannot keep compiled kernels: {error}", stacklevel=2)
+            folder = Path(_stand_in().name)
+            lock = stack.enter_context((folder / f"{key}.lock").open("a"))
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            yield folder
+        finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child would otherwise keep it
+
+
+def publish(path: Path, data: bytes) -> None:
+    """For the holder of the lock."""
+    partial = path.with_suffix(".partial")
+    partial.write_bytes(data)
+    partial.replace(path)
+
+
+def _is_current(digests: dict[str, str]) -> bool:
+    return all(digest(Path(path).read_bytes()) == known for path, known in digests.items())
+
+
+def _find(manifest: Path) -> Path | None:
+    try:
+        stored = json.loads(manifest.read_text())
+        library = manifest.with_name(stored["library"])
+        return library if _is_current({**stored["sources"], str(library): stored["digest"]}) else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def compiled(source: Source, module: str, toolchain: Toolchain) -> Path:
+    """A library's name changes with its contents, or a process would get the one that it had already loaded."""
+    key = digest([source.path or source.text, source.include_dirs, source.flags, module, toolchain.identity()])
+    with locked(key) as folder:
+        manifest = folder / f"{key}.json"
+        if library := _find(manifest):
+            return library
+        with tempfile.TemporaryDirectory(prefix="imbrex-") as scratch:
+            start = time.time_ns()
+            built, sources = toolchain.build(source, module, Path(scratch))
+            code = built.read_bytes()
+        library = folder / f"{key}-{digest(code)}.so"
+        publish(library, code)
+        # The compiler may have read an earlier state of a file that was saved while it ran.
+        if all(path.exists() and not start < path.stat().st_mtime_ns <= time.time_ns() for path in sources):
+            digests = {str(path): digest(path.read_bytes()) for path in sources}
+            publish(
+                manifest, json.dumps({"library": library.name, "digest": digest(code), "sources": digests}).encode()
+            )
+        return library

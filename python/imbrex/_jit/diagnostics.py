@@ -1,0 +1,72 @@
+"""Turns a compiler's pages of output into a few lines that point at the author's own."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from imbrex._jit.source import Source
+
+_MOST_ERRORS = 3
+_LONGEST_MESSAGE = 240
+
+# As GCC and Clang write a place, or as nvcc does.
+_PLACE = re.compile(r"^(?:\./)?(?P<file>[^\s].*?)(?::(?P<line>\d+)(?::\d+)?|\((?P<nvcc_line>\d+)\)):\s+(?P<rest>.*)")
+_NVCC_CONTEXT = re.compile(r"at line (?P<line>\d+) of (?:\./)?(?P<file>.*)")
+_ERROR = re.compile(
+    r"(?:fatal |catastrophic )?error: (?:static assertion failed(?: with|:| due to requirement '.*':?)? )?(.*)"
+)
+
+Place = tuple[str, int]
+
+
+class CompileError(RuntimeError):
+    """A kernel could not be compiled. `output` is all that the compiler said."""
+
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
+
+
+def _errors(output: str) -> Iterator[tuple[Place | None, str]]:
+    """Each with the author's line that is nearest to it. GCC names that before the error, and the others after."""
+    place: Place | None = None
+    message = None
+    for line in output.splitlines():
+        found = _PLACE.match(line) or _NVCC_CONTEXT.search(line)
+        error = _ERROR.match(found["rest"]) if found and "rest" in found.groupdict() else None
+        if message is not None and (error or ": In " in line):
+            yield place, message
+            place, message = None if ": In " in line else place, None
+        is_aside = "warning" in line or "note: candidate" in line
+        if found and found["file"].startswith(("near/", "include")) and (error or (place is None and not is_aside)):
+            place = found["file"], int(found["line"] or found.groupdict()["nvcc_line"])
+        if error:
+            message = error[1]
+    if message is not None:
+        yield place, message
+
+
+def explain(source: Source, output: str, folder: Path, links: dict[str, Path]) -> CompileError:
+    def shown(file: str) -> str:
+        first, _, rest = file.partition("/")
+        return str(links[first] / rest) if first in links else "<source>"
+
+    errors = list(_errors(output))
+    # What follows a failed assertion of ours is its consequence.
+    asserted = next((i for i, (_, message) in enumerate(errors) if _is_asserted(message, output)), _MOST_ERRORS)
+    lines = [f"{source.name} does not compile:"]
+    for place, message in list(dict.fromkeys(errors[: asserted + 1]))[:_MOST_ERRORS]:
+        file, number = place or _declaration(source)
+        text = (folder / file).read_text("utf-8-sig", errors="replace").split("\n")[number - 1 : number]
+        lines += [f"{shown(file)}:{number}: error: {message[:_LONGEST_MESSAGE]}", *(f"    {t.strip()}" for t in text)]
+    return CompileError("\n".join(lines if errors else [*lines, output[-2000:]]), output)
+
+
+def _is_asserted(message: str, output: str) -> bool:
+    return any("static assertion" in line and line.endswith(message) for line in output.splitlines())
+
+
+def _declaration(source: Source) -> Place:
+    found = re.search(rf"\b(struct|class)\s+{source.name.split('::')[-1]}\b", source.text)
+    line = source.text.count("\n", 0, found.start() if found else 0) + 1
+    return "near/" + (source.path.name if source.path else "source"), line

@@ -1,0 +1,80 @@
+"""Attention with a user's score modifier, whose derivative the compiler works out."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from imbrex._jit import tracing
+from imbrex._jit.arguments import check_arguments
+from imbrex._jit.comparison import Comparison, compare
+from imbrex._jit.kernel import Kernel
+from imbrex._operator import Run, operator
+from imbrex._ops.attention import NAME, PROBLEM, attention, attention_backward
+from imbrex._ops.dropout import draw_seed
+
+_MODIFIER = "str modifier, str keywords, Scalar[] values"
+
+
+def _bound(args: tuple[Any, ...], query: Tensor) -> tuple[Any, ...]:
+    """The modifier itself, in place of the last three arguments."""
+    *others, key, keywords, values = args
+    kernel = tracing.registered(key)
+    build = kernel._admit(kernel._builds_for(query.device, tuple(keywords.split()))[0], (), strict=True)
+    return *others, lambda: build.module.bind(values)
+
+
+@operator(f"modified_attention({PROBLEM}, {_MODIFIER}) -> (Tensor, Tensor)", NAME)
+def _attention(run: Run, *args: Any) -> Any:
+    return attention.function(run, *_bound(args, args[0]))
+
+
+@operator(
+    f"modified_attention_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {PROBLEM}, {_MODIFIER})"
+    " -> (Tensor, Tensor, Tensor, Tensor?)",
+    NAME,
+)
+def _attention_backward(run: Run, *args: Any) -> Any:
+    return attention_backward.function(run, *_bound(args, args[0]))
+
+
+def _save(ctx: Any, outputs: tuple[Tensor, Tensor], *args: Any) -> None:
+    ctx.options = args[5:]
+    ctx.save_for_backward(*outputs, *args[:5])
+
+
+@_attention.gradient(_save)
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    out, statistics, *tensors = ctx.saved_tensors
+    return *_attention_backward(dout, out, statistics, ctx.needs_input_grad[3], *tensors, *ctx.options), *[None] * 8
+
+
+class ScoreModifier(Kernel):
+    """Call it as `scaled_dot_product_attention`, with its members by keyword."""
+
+    def __call__(  # type: ignore[override]
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+        **members: float,
+    ) -> Any:
+        tensors = [query, key, value] if attn_mask is None else [query, key, value, attn_mask]
+        if len(self._sizes) > 1:
+            raise TypeError("a score modifier has no tile sizes to choose from")
+        check_arguments(self._source.name, tensors, None, None, members)
+        seed = draw_seed(query.device) if dropout_p > 0 else None
+        options = 1 / math.sqrt(max(1, query.shape[-1])) if scale is None else scale, is_causal, enable_gqa, dropout_p
+        modifier = self._key, " ".join(members), list(members.values())
+        return _attention(query, key, value, attn_mask, seed, *options, *modifier)[0]
+
+    def check(self, formula: Callable[..., Any], /, *inputs: Tensor, **keywords: Any) -> Comparison:
+        """Compares results and gradients with those of `formula(*inputs)` in float64, and raises AssertionError."""
+        return compare(lambda *tensors: self(*tensors, **keywords), formula, inputs, gradients=True)

@@ -1,0 +1,92 @@
+"""Finds a target's compiler, and runs it."""
+
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from imbrex._jit.diagnostics import CompileError, explain
+from imbrex._jit.source import Source
+from imbrex._runtime import native
+
+LIBRARY = Path(native.__file__).parent
+
+# A row's expression is a large struct. Unless GCC takes it apart, it is copied through memory for each row.
+_GCC = "--param=sra-max-scalarization-size-Ospeed=4096"
+_HOST = "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"
+_SEARCH_PATHS = "CPATH", "CPLUS_INCLUDE_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"
+
+
+def _program(variable: str, names: list[str], wanted: str) -> str:
+    asked = os.environ.get(variable)
+    found = next(filter(None, map(shutil.which, [asked] if asked else names)), None)
+    if found is None:
+        cause = (
+            f"{variable} is {asked!r}, which is no program" if asked else f"found none. Install it, or set {variable}"
+        )
+        raise CompileError(f"imbrex.jit needs {wanted}, but {cause}")
+    return str(Path(found).absolute())
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    compiler: str
+    flags: tuple[str, ...]
+
+    @staticmethod
+    def of(target: str) -> "Toolchain":
+        """`target` is one for CPU tensors, or a GPU's architecture such as "sm_80"."""
+        if re.fullmatch(r"sm_\d+", target):
+            toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
+            nvcc = _program("CUDACXX", ["nvcc", str(toolkit / "bin/nvcc")], "nvcc")
+            return Toolchain(nvcc, (f"-arch={target}", "-O2", "-fmad=false", "-Xcompiler=" + ",".join(_HOST), "-x=cu"))
+        if target not in (targets := native.available_targets()):
+            raise ValueError(f"there is no target {target!r}, only {', '.join(targets)} and GPUs such as sm_80")
+        compiler = _program("CXX", ["c++", "g++", "clang++"], "a C++20 compiler")
+        is_gcc = "clang" not in Path(compiler).resolve().name
+        own = (LIBRARY / f"imbrex-{target}.flags").read_text().split()
+        return Toolchain(compiler, (*_HOST, *[_GCC] * is_gcc, "-Wno-psabi", "-ftemplate-backtrace-limit=0", *own))
+
+    def identity(self) -> list[object]:
+        """Whatever could change the code, but for the source."""
+        program = Path(self.compiler).resolve()
+        status = program.stat()
+        environment = [os.environ.get(name) for name in _SEARCH_PATHS]
+        return [self.compiler, str(program), status.st_size, status.st_mtime_ns, self.flags, environment, str(LIBRARY)]
+
+    def build(self, source: Source, module: str, folder: Path) -> tuple[Path, list[Path]]:
+        """Returns the library, and the files that it was made from.
+
+        Every path is a link with a plain name, because nvcc hands its arguments on through a shell.
+        """
+        links = {"imbrex": LIBRARY} | {f"include{i}": path for i, path in enumerate(source.include_dirs)}
+        if source.path is None:
+            (folder / "near").mkdir()
+            (folder / "near/source").write_text(source.text, "utf-8")
+        else:
+            links["near"] = source.path.parent
+        for name, path in links.items():
+            (folder / name).symlink_to(path)
+        (folder / "module.cpp").write_bytes(os.fsencode(module))
+        includes = ["-Iimbrex/include", "-I.", *(f"-Iinclude{i}" for i in range(len(source.include_dirs)))]
+        before, libraries = [f for f in self.flags if f[:2] != "-l"], [f for f in self.flags if f[:2] == "-l"]
+        command = [self.compiler, "-std=c++20", "-shared", *before, *includes, "module.cpp", *source.flags]
+        command += ["-MMD", "-MF", "module.d", "-o", "module.so", "-Limbrex", "-limbrex", *libraries]
+        try:
+            run = subprocess.run(command, cwd=folder, env=os.environ | {"LC_ALL": "C"}, capture_output=True)
+        except OSError as error:
+            raise CompileError(f"imbrex.jit cannot run {self.compiler}: {error.strerror}") from error
+        if run.returncode != 0:
+            raise explain(source, os.fsdecode(run.stderr + run.stdout), folder, links)
+        if not ((folder / "module.so").exists() and (folder / "module.d").exists()):
+            raise CompileError(f"{self.compiler} made no library. Is it a C++ compiler?")
+        return folder / "module.so", _dependencies(folder, links)
+
+
+def _dependencies(folder: Path, links: dict[str, Path]) -> list[Path]:
+    rule = os.fsdecode((folder / "module.d").read_bytes()).replace("\\\n", " ").partition(":")[2]
+    names = (re.sub(r"\\([ \t#])|\$(\$)", r"\1\2", word) for word in re.findall(r"(?:\\[ \t]|\S)+", rule))
+    paths = {links[p.parts[0]].joinpath(*p.parts[1:]) if p.parts[0] in links else p for p in map(Path, names)}
+    return sorted(path for path in paths if path.is_absolute())
