@@ -13,12 +13,12 @@ BIN := $(abspath $(VENV))/bin
 CXX_FILES := $(shell find include src sim python/binding tests bench examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PACKAGE_FILES := $(filter-out tests/% bench/% examples/%,$(CXX_FILES)) CMakeLists.txt cmake/cuda.cmake pyproject.toml
 
-.PHONY: demo test test-cpp test-python test-pretrained test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
+.PHONY: demo test test-cpp test-package test-python test-pretrained test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
 
-test: test-cpp test-python
+test: test-cpp test-package test-python
 
 # Most of the time goes to Python, on one thread. The workers' idle threads must not spin.
 test-python: $(BUILD)/installed-test
@@ -29,6 +29,13 @@ test-pretrained: $(BUILD)/installed-test
 
 test-cpp: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/cpp,-DIMBREX_SIMULATORS=ON)
+
+# A copy of the examples, outside the tree, against the installed package.
+test-package: test-cpp
+	outside=$$(mktemp -d) && trap 'rm -rf "$$outside"' EXIT && cp -r examples "$$outside" && \
+	  $(BIN)/cmake --install $(BUILD)/cpp --prefix "$$outside/prefix" >/dev/null && cd "$$outside" && \
+	  $(BIN)/cmake -S examples/cpp -B build -G Ninja -DCMAKE_PREFIX_PATH="$$outside/prefix" && \
+	  $(BIN)/cmake --build build && build/train_vit && build/own_kernel
 
 sanitize: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/sanitize,-DIMBREX_SANITIZE=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-Og -g1')

@@ -1,0 +1,16 @@
+import runpy
+from pathlib import Path
+
+import pytest
+
+TUTORIALS = sorted((Path(__file__).parents[2] / "examples/tutorials").glob("*.h"))
+
+
+@pytest.mark.parametrize("source", TUTORIALS, ids=lambda path: path.stem)
+def test_tutorial(source, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(source.parent)
+    runpy.run_path(str(source.with_suffix(".py")), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "errors against float64" in printed
+    assert "of the speed of" in printed or "not timed" in printed
+    assert len(source.read_text().splitlines()) < 40

@@ -1,0 +1,30 @@
+"""tests/language, on each kind of target."""
+
+import os
+import shutil
+from pathlib import Path
+
+import imbrex
+import pytest
+from imbrex._runtime import native
+from test_targets import python_on
+
+ROOT = Path(__file__).parents[2]
+TARGETS = [imbrex.target(), "checked", "sim-sm80", "sim-sunway"]
+
+
+@pytest.mark.parametrize("target", dict.fromkeys(TARGETS))
+def test_the_language_and_the_tutorials(target):
+    if target not in native.available_targets():
+        pytest.skip("it was not built")
+    run = python_on(target, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/language")
+    assert run.returncode == 0, run.stdout
+
+
+@pytest.mark.skipif(not shutil.which(os.environ.get("CUDACXX", "nvcc")), reason="it needs nvcc")
+@pytest.mark.parametrize("source", sorted((ROOT / "examples/tutorials").glob("*.h")), ids=lambda path: path.stem)
+def test_a_tutorial_compiles_with_nvcc(source):
+    names = {"layer_norm": ["LayerNorm", "LayerNormBackward"], "squared_relu_norm": ["SquaredReluNormBackward"]}
+    for name in names.get(source.stem, [None]):
+        kernel = imbrex.jit(source, name, sizes=[(64, 64, 64)] * (source.stem == "grouped_gemm"))
+        assert b".nv_fatbin" in kernel._compile("sm_80", ())[0].library.read_bytes()
