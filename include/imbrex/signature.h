@@ -32,7 +32,7 @@ struct Anything {
 };
 
 template <class Tag>
-using Argument = Anything&;
+using Argument = std::conditional_t<true, Anything&, Tag>;  // nvcc loses a pack that an alias does not use
 
 template <class Tag, bool IsChosen>
 using TemporaryIf = std::conditional_t<IsChosen && is_written(Tag::role), Anything, Anything&>;
