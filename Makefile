@@ -43,11 +43,12 @@ sanitize: $(BUILD)/installed-test
 test-neon: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/neon,--toolchain cmake/aarch64.cmake)
 
-# Needs nvcc and no GPU. One PTX serves the later four architectures, and a spill is an error.
+# Needs nvcc and no GPU. One PTX serves three of the architectures, and a spill is an error.
 test-cuda: $(BUILD)/installed-test $(VENV)/cutlass
 	$(BIN)/cmake -S . -B $(BUILD)/cuda -G Ninja -DIMBREX_TESTS=ON -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER=$(NVCC) \
-	  -DIMBREX_CUTLASS=$(abspath $(VENV))/cutlass/cutlass_library/source/include -DCMAKE_CUDA_ARCHITECTURES=75-real \
-	  -DIMBREX_CUDA_OPTIONS='-gencode=arch=compute_80,code=[sm_80,sm_89,sm_90,sm_120];-Xptxas=-warn-spills;-Werror=all-warnings'
+	  -DIMBREX_CUTLASS=$(abspath $(VENV))/cutlass/cutlass_library/source/include \
+	  -DCMAKE_CUDA_ARCHITECTURES='75-real;90a-real;100a-real' -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURDIR)/cmake/strict_nvcc.sh \
+	  -DIMBREX_CUDA_OPTIONS='-gencode=arch=compute_80,code=[sm_80,sm_89,sm_120];-Xptxas=-warn-spills;-Werror=all-warnings'
 	$(BIN)/cmake --build $(BUILD)/cuda -j $(JOBS) --target imbrex-cuda probe probe_simulated cute_test
 	$(BUILD)/cuda/tests/gpu/probe_simulated >/dev/null
 	$(BUILD)/cuda/tests/cpp/cute_test

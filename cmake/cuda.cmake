@@ -12,6 +12,7 @@ if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   list(TRANSFORM capabilities REPLACE "[.\n]" "")
   list(FILTER capabilities EXCLUDE REGEX "^([0-6][0-9]|7[0-4])$")
   list(REMOVE_DUPLICATES capabilities)
+  list(TRANSFORM capabilities REPLACE "^(90|100)$" "\\1a") # with the instructions that only these chips have
   if(NOT capabilities)
     set(capabilities 75-virtual 80-virtual)
   endif()

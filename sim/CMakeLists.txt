@@ -9,7 +9,7 @@ function(add_simulator name)
   install(TARGETS ${name} LIBRARY DESTINATION ${library_folder})
 endfunction()
 
-file(GLOB cuda_simulator_sources CONFIGURE_DEPENDS cuda/*.cpp)
+file(GLOB_RECURSE cuda_simulator_sources CONFIGURE_DEPENDS cuda/*.cpp)
 add_simulator(cuda_simulator ${cuda_simulator_sources})
 if(NOT IMBREX_SIMULATORS)
   return()
@@ -20,7 +20,7 @@ target_link_libraries(simulated_cuda PUBLIC cuda_simulator)
 target_compile_options(simulated_cuda PRIVATE -O1) # the time goes to the simulator, and more would take minutes
 set_target_properties(simulated_cuda PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
-foreach(architecture 75 80)
+foreach(architecture 75 80 90 100)
   add_target(sim-sm${architecture} ${PROJECT_SOURCE_DIR}/src/targets/simulated_gpu.cpp
     JIT -O0 -DIMBREX_SCHEDULES=<targets/simulated_schedules.h> -limbrex-cuda_simulator)
   target_link_libraries(imbrex-sim-sm${architecture} PRIVATE simulated_cuda)

@@ -22,6 +22,9 @@ IMBREX_API bool has_cuda();
 // The compute capability, times ten, of the code that the context's GPU or simulator runs. Zero for a CPU.
 IMBREX_API int gpu_architecture(const Context& context);
 
+// Whether a context may ask for FP8.
+IMBREX_API bool gpu_has_fp8(const Context& context);
+
 // Keeps the arithmetic units of the context's threads busy for a moment, and returns how many operations that was.
 // At Precision::high it uses the int16 unit. Zero if there is none that pays, or if the target is no CPU.
 IMBREX_API double run_at_peak(const Context& context);

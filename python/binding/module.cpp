@@ -25,6 +25,7 @@ thread_local HostWorkspace workspace;
 thread_local TorchWorkspace gpu_workspace;
 thread_local void* stream = nullptr;
 thread_local Precision precision = Precision::highest;
+thread_local Fp8 fp8 = Fp8::none;
 thread_local PrecisionCounts counts;
 
 void connect(nb::handle tensor_type, std::uintptr_t parallel_for, std::uintptr_t get_num_threads) {
@@ -50,7 +51,7 @@ Context torch_context() {
       throw std::runtime_error("PyTorch could not start its threads");
   };
   Workspace* lent = gpu_workspace.empty ? static_cast<Workspace*>(&gpu_workspace) : &workspace;
-  return {lent, {static_cast<int>(threads), run}, stream, precision, &counts, gpu};
+  return {lent, {static_cast<int>(threads), run}, stream, precision, &counts, gpu, fp8};
 }
 
 template <class>
@@ -97,6 +98,9 @@ void define_runtime(nb::module_& module) {
   module.def("use_gpu", use_gpu);
   module.def("use_host", [] { use_gpu(-1, 0, {}); });
   module.def("gpu_architecture", [] { return gpu_architecture(torch_context()); });
+  module.def("gpu_has_fp8", [] { return gpu_has_fp8(torch_context()); });
+  nb::enum_<Fp8>(module, "Fp8").value("none", Fp8::none).value("e4m3", Fp8::e4m3).value("e5m2", Fp8::e5m2);
+  module.def("use_fp8", [](Fp8 format) { fp8 = format; });
   module.def("modelled_seconds", modelled_seconds);
   module.def("assumed_costs", assumed_costs);
   module.def("set_model", [](int groups, bool double_buffers, std::vector<std::string> doubled) {

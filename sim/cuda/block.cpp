@@ -33,6 +33,7 @@ void Block::run(Index number, const std::function<void()>& kernel) {
   running_block = this;
   number_ = number;
   memory_.poison_shared();
+  units_ = {};
   warps_.assign(grid_.threads / warp_width, State::ready);
   for (int i = 0; i < grid_.threads; ++i) {
     Thread& thread = *threads_[i];
@@ -40,13 +41,47 @@ void Block::run(Index number, const std::function<void()>& kernel) {
     thread.groups = thread.omissible = 0;
     thread.fibre.start(kernel);
   }
-  do {
-    while (std::count(warps_.begin(), warps_.end(), State::ready) > 0) {
-      const unsigned warp = random_() % warps_.size();
-      for (int burst = 1 << random_() % 4 * 4; burst > 0 && warps_[warp] == State::ready; --burst)
-        warps_[warp] = step(warp);
+  while (run_ready_warps() || pass_barrier()) {
+  }
+  units_.check_at_exit(*this);
+}
+
+// A blocked warp takes its turns among the others, so it may wake soon after its event or long after.
+bool Block::run_ready_warps() {
+  while (std::count(warps_.begin(), warps_.end(), State::ready) > 0) {
+    const unsigned warp = random_() % warps_.size();
+    if (warps_[warp] == State::blocked && try_collective(warp).empty()) warps_[warp] = State::ready;
+    for (int burst = 1 << random_() % 4 * 4; burst > 0 && warps_[warp] == State::ready; --burst)
+      warps_[warp] = step(warp);
+  }
+  // One warp's wait can finish work that another, already passed over, is waiting for.
+  std::string waits;
+  for (unsigned turn = 0; turn < 2 * warps_.size(); ++turn) {
+    const unsigned warp = turn % warps_.size();
+    if (warps_[warp] != State::blocked) continue;
+    const std::string awaited = try_collective(warp);
+    if (awaited.empty()) {
+      warps_[warp] = State::ready;
+      return true;
     }
-  } while (pass_barrier());
+    if (turn >= warps_.size()) waits += ". Warp " + std::to_string(warp) + " waits for " + awaited;
+  }
+  if (!waits.empty()) fail("deadlock" + waits);
+  return false;
+}
+
+Arguments Block::arguments_of(unsigned warp) const {
+  Arguments arguments{};
+  for (unsigned i = 0; i < warp_width; ++i) arguments[i] = threads_[warp * warp_width + i]->arguments;
+  return arguments;
+}
+
+std::string Block::try_collective(unsigned warp) {
+  running_ = threads_[std::size_t{warp} * warp_width].get();
+  const Arguments arguments = arguments_of(warp);
+  std::string awaited = running_->condition != nullptr ? running_->condition(arguments) : "";
+  if (awaited.empty()) running_->waits_in(arguments);
+  return awaited;
 }
 
 Block::State Block::step(unsigned warp) {
@@ -58,18 +93,15 @@ Block::State Block::step(unsigned warp) {
   memory_.count_conflicts();
 
   const Thread& first = *lane(0);
-  Arguments arguments{};
   for (unsigned i = 0; i < warp_width; ++i) {
     running_ = lane(i);
     const bool finished = running_->fibre.has_finished();
     if (finished != first.fibre.has_finished() || (!finished && running_->waits_in != first.waits_in))
       fail("deadlock: it and the first lane of its warp wait for different things");
-    arguments[i] = running_->arguments;
   }
   if (first.fibre.has_finished()) return State::finished;
   if (first.waits_in == nullptr) return State::at_barrier;
-  first.waits_in(arguments);
-  return State::ready;
+  return try_collective(warp).empty() ? State::ready : State::blocked;
 }
 
 bool Block::pass_barrier() {
@@ -82,8 +114,9 @@ bool Block::pass_barrier() {
   return true;
 }
 
-void Block::meet_warp(Collective collective, void* arguments) const {
+void Block::meet_warp(Collective collective, void* arguments, Condition condition) const {
   running_->waits_in = collective;
+  running_->condition = condition;
   running_->arguments = arguments;
   running_->fibre.pause();
 }

@@ -10,6 +10,7 @@
 #include <random>
 #include <string>
 
+#include "sim/cuda/asynchronous/units.h"
 #include "sim/cuda/device.h"
 #include "sim/cuda/memory.h"
 #include "sim/fibre.h"
@@ -19,6 +20,9 @@ namespace imbrex::sim::cuda {
 // An instruction of a whole warp. Each lane passes its own arguments.
 using Arguments = std::array<void*, warp_width>;
 using Collective = void (*)(const Arguments&);
+
+// Says what the warp still waits for, or is empty if it may go on.
+using Condition = std::string (*)(const Arguments&);
 
 struct Copy {
   void* to;
@@ -30,6 +34,7 @@ struct Thread {
   Fibre fibre;
   unsigned number = 0;
   Collective waits_in = nullptr;  // or null at a barrier
+  Condition condition = nullptr;
   void* arguments = nullptr;
   std::deque<Copy> copies;  // issued, and not yet waited for
   int groups = 0;
@@ -47,25 +52,30 @@ class Block {
 
   Device& device() const { return device_; }
   Memory& memory() { return memory_; }
+  Units& units() { return units_; }
   Thread& thread() const { return *running_; }
   const tile::cuda::Grid& grid() const { return grid_; }
   Index number() const { return number_; }
 
   // These are for the running thread.
-  void meet_warp(Collective collective, void* arguments) const;
+  void meet_warp(Collective collective, void* arguments, Condition condition = nullptr) const;
   void meet_block() const;
   bool omits(Omission::Kind kind) const;
   [[noreturn]] void fail(const std::string& what) const;
 
  private:
-  enum class State : std::uint8_t { ready, at_barrier, finished };
+  enum class State : std::uint8_t { ready, blocked, at_barrier, finished };
 
   State step(unsigned warp);
+  Arguments arguments_of(unsigned warp) const;
+  std::string try_collective(unsigned warp);
+  bool run_ready_warps();
   bool pass_barrier();
 
   Device& device_;
   tile::cuda::Grid grid_;
   Memory memory_;
+  Units units_;
   std::vector<std::unique_ptr<Thread>>& threads_;
   std::vector<State> warps_;
   std::mt19937 random_;

@@ -16,11 +16,13 @@ struct Counters {
   Index shared_bytes = 0;
   Index bank_conflicts = 0;  // the extra cycles
   Index matrix_loads = 0, matrix_products = 0;
+  Index box_loads = 0, box_stores = 0;  // of TMA
+  Index wgmma_multiply_adds = 0, tcgen05_multiply_adds = 0;
 };
 
 // For tests that plant a fault: each thread passes over its `number`th instruction of this kind.
 struct Omission {
-  enum class Kind : std::uint8_t { none, wait, barrier };
+  enum class Kind : std::uint8_t { none, wait, barrier, phase_wait, product_wait, proxy_fence, release };
 
   Kind kind = Kind::none;
   int number = 0;
@@ -35,7 +37,8 @@ struct Device {
   static int usual_architecture;
 
   int architecture = usual_architecture;
-  unsigned seed = 0;  // of the order of blocks, warps and lanes; each launch advances it
+  int multiprocessors = 2;  // so few that a persistent block takes several tiles
+  unsigned seed = 0;        // of the order of blocks, warps and lanes; each launch advances it
   Omission omission;
   Counters counters;
   std::vector<Allocation> memory;  // all that kernels may touch

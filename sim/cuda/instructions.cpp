@@ -54,7 +54,13 @@ void ballot_for_warp(const Arguments& lanes) {
 
 }  // namespace
 
-void check_access(const void* address, int bytes, bool writes) { admit({address, bytes, bytes, writes}); }
+void check_access(const void* address, int bytes, const void* written) {
+  admit({address, bytes, bytes, written != nullptr});
+  Block& block = Block::current();
+  if (!block.units().is_in_use) return;
+  block.units().lines.touch(address, written != nullptr);
+  if (written != nullptr) refuse_unfinished_sums(written, bytes);
+}
 
 void land_copies(int pending_groups) {
   const Block& block = Block::current();
@@ -123,10 +129,12 @@ void commit_copies() { ++Block::current().thread().groups; }
 std::uint32_t round_to_tf32(float x) { return std::isnan(x) ? 0x7fffe000U : (to_bits(x) + 0x1000U) & ~0x1fffU; }
 
 std::uint32_t narrow(BFloat16 /*type*/, Pair<float> pair) {
+  sim::cuda::refuse_unfinished_sums(&pair, sizeof pair);
   return BFloat16::narrow(pair.first) | BFloat16::narrow(pair.second) << 16;
 }
 
 std::uint32_t narrow(Float16 /*type*/, Pair<float> pair) {
+  sim::cuda::refuse_unfinished_sums(&pair, sizeof pair);
   return Float16::narrow(pair.first) | Float16::narrow(pair.second) << 16;
 }
 

@@ -8,7 +8,8 @@
 
 namespace imbrex::sim::cuda {
 
-void check_access(const void* address, int bytes, bool writes);
+// `written` is null for a read.
+void check_access(const void* address, int bytes, const void* written);
 void land_copies(int pending_groups);
 tile::cuda::Words<4> load_matrices(const void* row, bool transposed);
 
@@ -29,7 +30,7 @@ std::uint32_t ballot(bool vote);
 
 template <class T>
 T read(const T* from) {
-  sim::cuda::check_access(from, sizeof(T), false);
+  sim::cuda::check_access(from, sizeof(T), nullptr);
   T value;
   std::memcpy(&value, from, sizeof value);
   return value;
@@ -37,7 +38,7 @@ T read(const T* from) {
 
 template <class T>
 void write(T* to, T value) {
-  sim::cuda::check_access(to, sizeof(T), true);
+  sim::cuda::check_access(to, sizeof(T), &value);
   std::memcpy(to, &value, sizeof value);
 }
 

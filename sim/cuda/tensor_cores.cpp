@@ -2,6 +2,7 @@
 #include "sim/cuda/block.h"
 #include "sim/cuda/instructions.h"
 #include "sim/cuda/layouts.h"
+#include "sim/cuda/numbers.h"
 
 namespace imbrex::sim::cuda {
 namespace {
@@ -24,14 +25,6 @@ float element(const std::uint32_t* words, int value) {
   } else {
     return static_cast<float>(T{static_cast<std::uint16_t>(words[value / 2] >> (value % 2 * 16))});
   }
-}
-
-float towards_zero(double x) {
-  std::uint64_t bits = 0;
-  std::memcpy(&bits, &x, sizeof bits);
-  bits &= ~std::uint64_t{0} << 29;
-  std::memcpy(&x, &bits, sizeof bits);
-  return static_cast<float>(x);
 }
 
 template <class T, int Registers>

@@ -104,6 +104,10 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   work.b = view_of(flips ? product.a.transposed() : product.b);
   if (product.addend) work.addend = dense_rows(context, staging, *product.addend, c.sizes[-1], Role::per_column);
   work.sums_b = flips;
+  if (product.fp8 != Fp8::none) {
+    if (!has_fp8(context)) throw ArgumentError("FP8 products need a Hopper GPU, and code for sm_90a");
+    work.fp8 = flips ? Pair<Fp8>{Fp8::e4m3, product.fp8} : Pair<Fp8>{product.fp8, Fp8::e4m3};
+  }
   if (work.depth == 0) work.a = work.b = {};
   if (product.a_row_sums) {
     work.depth_sums =

@@ -63,6 +63,7 @@ struct Gemm {
   Optional addend = {};  // broadcasts to c, and may be c
   Optional a_row_sums = {};
   const std::uint64_t* seed = nullptr;  // for the epilogue
+  Fp8 fp8 = Fp8::none;                  // A's format, beside a B in e4m3
 };
 
 // The epilogue's operands after the product have c's shape.

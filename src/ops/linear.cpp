@@ -32,10 +32,10 @@ void check_backward(const Check& check, const Tensor& dout, const Optional& inpu
   check.shape("dbias", gradients.bias, dout.sizes.last(1));
 }
 
-void parameter_gradients(const Context& context, const Tensor& dy, const Optional& x,
-                         const LinearGradients& gradients) {
+void parameter_gradients(const Context& context, const Tensor& dy, const Optional& x, const LinearGradients& gradients,
+                         Fp8 fp8 = Fp8::none) {
   if (gradients.weight) {
-    gemm(context, {dy.transposed(), *x, *gradients.weight, {}, gradients.bias});
+    gemm(context, {dy.transposed(), *x, *gradients.weight, {}, gradients.bias, nullptr, fp8});
   } else if (gradients.bias) {
     sum(context, dy, *gradients.bias);
   }
@@ -52,7 +52,9 @@ void matmul(const Context& context, const Tensor& input, const Tensor& other, co
 void linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
             const Tensor& out) {
   Staging staging(context);
-  gemm(context, linear_product(staging, input, weight, bias, out));
+  Gemm product = linear_product(staging, input, weight, bias, out);
+  product.fp8 = context.fp8 == Fp8::none ? Fp8::none : Fp8::e4m3;
+  gemm(context, product);
   staging.finish();
 }
 
@@ -80,8 +82,9 @@ void linear_backward(const Context& context, const Tensor& dout, const Optional&
   {
     LiveRows live(context, all_dy, all_x);
     const Tensor dy = live.input(all_dy);
-    if (dx) gemm(context, {dy, *weight, live.output(*dx), live.skips() ? Optional() : so_far});
-    parameter_gradients(context, dy, all_x ? live.input(*all_x) : Optional(), gradients);
+    if (dx)
+      gemm(context, {dy, *weight, live.output(*dx), live.skips() ? Optional() : so_far, {}, nullptr, context.fp8});
+    parameter_gradients(context, dy, all_x ? live.input(*all_x) : Optional(), gradients, context.fp8);
     live.finish();
     if (dx && so_far && live.skips()) add(context, *dx, *so_far, 1, *dx);
   }

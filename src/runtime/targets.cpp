@@ -25,7 +25,8 @@ std::vector<std::string> targets_of_this_processor() {
   names.emplace_back("neon");
 #endif
   names.emplace_back("generic");
-  names.insert(names.end(), {"checked", "sim-sm80", "sim-sm75", "sim-sunway", "wide"});  // built only on request
+  names.insert(names.end(), {"checked", "sim-sm80", "sim-sm90", "sim-sm100", "sim-sm75", "sim-sunway",
+                             "wide"});  // built only on request
   return names;
 }
 
@@ -84,6 +85,8 @@ bool has_cuda() { return is_installed("cuda"); }
 int gpu_architecture(const Context& context) {
   return is_on_device(context) ? target_of(context).architecture(context) : 0;
 }
+
+bool gpu_has_fp8(const Context& context) { return has_fp8(context); }
 
 double run_at_peak(const Context& context) {
   const auto run = target_of(context).run_at_peak;

@@ -3,7 +3,8 @@
 
 const imbrex::Target* imbrex_target() {
   namespace cuda = imbrex::tile::cuda;
-  static const imbrex::Target target{cuda::Schedules<imbrex::kernels::Epilogues<float>>{},
-                                     {nullptr, nullptr, cuda::architecture, cuda::check_indices, cuda::link_rows}};
+  static const imbrex::Target target{
+      cuda::Schedules<imbrex::kernels::Epilogues<float>>{},
+      {nullptr, nullptr, cuda::architecture, cuda::check_indices, cuda::link_rows, cuda::has_fp8}};
   return &target;
 }

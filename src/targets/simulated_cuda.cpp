@@ -16,7 +16,7 @@ const Target& simulated_cuda_target() {
   static constexpr Target target{
       SimulatedSchedules<kernels::Epilogues<float>>{},
       {nullptr, nullptr, tile::cuda::architecture, service<tile::IndexWork, tile::cuda::check_indices>,
-       service<tile::LinkWork, tile::cuda::link_rows>}};
+       service<tile::LinkWork, tile::cuda::link_rows>, tile::cuda::has_fp8}};
   return target;
 }
 

@@ -24,6 +24,7 @@ struct Services {
   int (*architecture)(const Context&) = nullptr;
   void (*check_indices)(const Context&, const tile::IndexWork&) = nullptr;
   void (*link_rows)(const Context&, const tile::LinkWork&) = nullptr;
+  bool (*has_fp8)(const Context&) = nullptr;
 
   // A cycle model's.
   double (*modelled_seconds)() = nullptr;
@@ -64,6 +65,8 @@ const Target& target_of(const Context& context);
 // Whether operators must not read a tensor themselves, which would wait for the device. Its schedules also take
 // 16-bit operands where a CPU's do not.
 inline bool is_on_device(const Context& context) { return target_of(context).architecture != nullptr; }
+
+inline bool has_fp8(const Context& context) { return is_on_device(context) && target_of(context).has_fp8(context); }
 
 }  // namespace imbrex
 

@@ -35,9 +35,10 @@ if(IMBREX_CUTLASS AND TARGET imbrex-cuda)
 endif()
 
 if(IMBREX_SIMULATORS)
-  add_executable(sim_test sim/faults_test.cpp sim/schedules_test.cpp)
+  add_executable(sim_test sim/asynchronous_faults_test.cpp sim/faults_test.cpp sim/schedules_test.cpp sim/tensor_cores_test.cpp)
   target_link_libraries(sim_test PRIVATE imbrex simulated_cuda GTest::gtest_main)
   add_test(NAME sim COMMAND sim_test)
+  set_tests_properties(sim PROPERTIES ENVIRONMENT IMBREX_TARGET=sim-sm90)
 
   add_executable(sunway_test sim/sunway_test.cpp)
   target_link_libraries(sunway_test PRIVATE sunway_simulator GTest::gtest_main)

@@ -84,6 +84,13 @@ struct RoundToTf32 : KernelLimits<warp_width, ampere> {
   }
 };
 
+struct ConvertToBytes : KernelLimits<warp_width, hopper, hopper> {
+  IMBREX_DEVICE static Words<4> result(const Memory& /*memory*/) {
+    const Pair<float> pair{number(0) * 68, number(1) * 0.0013F};
+    return {{narrow(E4M3{}, pair), narrow(E5M2{}, pair), narrow(E5M2{}, {pair.first * 128, pair.second / 128}), 0}};
+  }
+};
+
 template <class Instruction>
 struct Probe : Instruction {
   Memory* memory;
@@ -102,6 +109,7 @@ void finish() { check(cudaDeviceSynchronize()); }
 #else
 Memory* allocate() {
   static Memory memory;
+  sim::cuda::device().architecture = hopper;  // which has them all
   sim::cuda::device().memory.push_back({&memory, sizeof memory});
   return &memory;
 }
@@ -113,7 +121,7 @@ template <class Instruction>
 void report(const char* name, Memory* memory) {
   Context context;
   context.gpu = 0;
-  if (!Instruction::runs_on(architecture(context))) return;
+  if (!Instruction::runs_on(Instruction::is_specific ? specific_architecture(context) : architecture(context))) return;
   launch(context, {1, warp_width, sizeof memory->source}, Probe<Instruction>{{}, memory});
   finish();
   std::cout << name << ':' << std::hex;
@@ -136,6 +144,7 @@ void report_all() {
   report<Exchange>("shfl and vote", memory);
   report<Convert>("cvt to and from 16 bits", memory);
   report<RoundToTf32>("cvt.rna.tf32", memory);
+  report<ConvertToBytes>("cvt to 8 bits", memory);
 }
 
 }  // namespace

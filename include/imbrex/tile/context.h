@@ -30,13 +30,17 @@ struct PrecisionCounts {
   Index guarded = 0;  // done in float32 after all, to keep the error within its bound
 };
 
+// The 8-bit floats, by their bits of exponent and of mantissa.
+enum class Fp8 : std::uint8_t { none, e4m3, e5m2 };
+
 struct Context {
   Workspace* workspace = nullptr;
   Threads threads;
   void* stream = nullptr;  // for a GPU
   Precision precision = Precision::highest;
   PrecisionCounts* counts = nullptr;  // is added to, if there is one
-  int gpu = -1;  // the CUDA device that holds the tensors and the workspace, if any; a call makes it current
+  int gpu = -1;         // the CUDA device that holds the tensors and the workspace, if any; a call makes it current
+  Fp8 fp8 = Fp8::none;  // for `linear` and `linear_backward` on Hopper: the format of gradients. The rest is in e4m3
 };
 
 // Workspace that lasts to the end of a scope.

@@ -1,6 +1,7 @@
 // What each of the five schedules is asked to do. The caller has checked it, and no output is empty.
 #pragma once
 
+#include "imbrex/tile/context.h"
 #include "imbrex/tile/view.h"
 
 namespace imbrex::tile {
@@ -30,6 +31,8 @@ struct GemmWork {
   // Not for batches.
   float* depth_sums = nullptr;
   bool sums_b = false;
+
+  Pair<Fp8> fp8{};  // what A and B are quantised to, if anything. Not for batches, and at most one is e5m2
 };
 
 enum class MaskKind : std::uint8_t { none, additive, boolean };

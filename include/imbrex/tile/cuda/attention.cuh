@@ -4,8 +4,9 @@
 #include <stdexcept>
 
 #include "imbrex/tile/cuda/aligned.cuh"
+#include "imbrex/tile/cuda/hopper/sweep.cuh"
 #include "imbrex/tile/cuda/row_walk.cuh"
-#include "imbrex/tile/cuda/sweep.cuh"
+#include "imbrex/tile/cuda/score_rule.cuh"
 
 namespace imbrex::tile::cuda {
 
@@ -48,9 +49,8 @@ struct QuadWalk {
   }
 };
 
-template <class Unit, class Body>
-struct AttentionKernel : KernelLimits<sweep_threads, ampere> {
-  using Plan = Sweep<Unit, 128 / sizeof(typename Unit::Element)>;
+template <class Plan, class Body>
+struct AttentionKernel : Plan::Limits {
   Body body;
   AttentionWork work;
   Plan sweep;
@@ -59,24 +59,26 @@ struct AttentionKernel : KernelLimits<sweep_threads, ampere> {
     const Index head = sweep.head(), first_query = sweep.warp_row(), keys = work.scores.columns();
     const auto dropout = seeded(body, work.seed).dropout_of(head);
     const ScoreRule<Body> rule(body, work, head);
-    Slab mixed = {};
+    typename Plan::Slab mixed = {};
     float maxima[2] = {-infinity, -infinity}, sums[2] = {};
 
-    sweep.for_each_run(0, body.visible_keys(sweep.held_rows().end(), keys), [&](Index first_key, auto tiles) {
-      typename Plan::Scores scores = {};
-      Plan::correlate(scores, sweep.held().first, tiles.first, work.head_size);
-      rule.template apply<false>(scores, {first_query, first_key});
-      IMBREX_UNROLL
-      for (int row = 0; row < 2; ++row) {
-        const QuadWalk<Plan::streamed_rows / 8> walk;
-        const Counter positions{static_cast<std::uint32_t>((first_query + row_of_sum(2 * row)) * keys + first_key), 1};
-        const float fade = Body::absorb(make_row(walk, SumsRow{scores, 2 * row}), maxima[row], sums[row], dropout,
-                                        make_row(walk, positions));
-        const auto so_far = make_row(QuadWalk<slab_columns / 8>{}, SumsRow{mixed, 2 * row});
-        store(so_far = so_far * fade);
-      }
-      sweep.mix(mixed, scores, tiles.second, work.value_size);
-    });
+    sweep.for_each_run(
+        0, body.visible_keys(sweep.held_rows().end(), keys), [&](Index first_key, auto tiles) IMBREX_INLINED {
+          typename Plan::Scores scores = {};
+          Plan::correlate(scores, sweep.held().first, tiles.first, work.head_size);
+          rule.template apply<false>(scores, {first_query, first_key});
+          IMBREX_UNROLL
+          for (int row = 0; row < 2; ++row) {
+            const QuadWalk<Plan::streamed_rows / 8> walk;
+            const Counter positions{static_cast<std::uint32_t>((first_query + row_of_sum(2 * row)) * keys + first_key),
+                                    1};
+            const float fade = Body::absorb(make_row(walk, SumsRow{scores, 2 * row}), maxima[row], sums[row], dropout,
+                                            make_row(walk, positions));
+            const auto so_far = make_row(QuadWalk<sizeof mixed / sizeof(Sums)>{}, SumsRow{mixed, 2 * row});
+            store(so_far = so_far * fade);
+          }
+          sweep.mix(mixed, scores, tiles.second, work.value_size);
+        });
 
     sweep.write_slab(work.out, mixed, work.value_size, {Body::normaliser(sums[0]), Body::normaliser(sums[1])});
     IMBREX_UNROLL
@@ -116,6 +118,18 @@ class Sides {
     format_ == Format::bfloat16 ? use(HalfUnit<BFloat16>{}) : use(HalfUnit<Float16>{});
   }
 
+  // Calls use(type, size) if Hopper has kernels for this problem, and returns whether that took it.
+  template <class Use>
+  bool with_wgmma(const Context& context, const AttentionWork& work, Use use) const {
+    if (format_ == Format::float32 || work.head_size != work.value_size || specific_architecture(context) != hopper)
+      return false;
+    const auto with_size = [&](auto type) {
+      if (work.head_size == 64) return use(type, std::integral_constant<unsigned, 64>{});
+      return work.head_size == 128 && use(type, std::integral_constant<unsigned, 128>{});
+    };
+    return format_ == Format::bfloat16 ? with_size(BFloat16{}) : with_size(Float16{});
+  }
+
   Side queries{}, keys{};
 
  private:
@@ -126,10 +140,18 @@ class Sides {
 template <class Body>
 void attention(const Context& context, const Body& body, const AttentionWork& work) {
   const Sides sides(context, work, {});
+  const auto start = [&](const auto& sweep) {
+    launch(context, sweep.grid(), AttentionKernel<std::decay_t<decltype(sweep)>, Body>{{}, body, work, sweep});
+  };
+  const bool is_done = sides.with_wgmma(context, work, [&](auto type, auto size) {
+    const auto sweep = GroupSweep<decltype(type), decltype(size)::value, 64>::of(work, sides.queries, sides.keys);
+    if (sweep) start(*sweep);
+    return sweep.has_value();
+  });
+  if (is_done) return;
   sides.with_unit([&](auto unit) {
-    const AttentionKernel<decltype(unit), Body> kernel{
-        {}, body, work, {work, sides.queries, sides.keys, work.value_size}};
-    launch(context, kernel.sweep.grid(), kernel);
+    using Unit = decltype(unit);
+    start(Sweep<Unit, 128 / sizeof(typename Unit::Element)>(work, sides.queries, sides.keys, work.value_size));
   });
 }
 

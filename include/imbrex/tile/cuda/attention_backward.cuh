@@ -24,9 +24,8 @@ struct QueryTotals {
   float maximum, sum, out_dot_dout;
 };
 
-template <class Unit, class Body>
-struct BackwardKernel : KernelLimits<sweep_threads, ampere> {
-  using Plan = Sweep<Unit, 64 / sizeof(typename Unit::Element)>;
+template <class Plan, class Body>
+struct BackwardKernel : Plan::Limits {
   using Scores = typename Plan::Scores;
   static constexpr unsigned tiles_of_scores = Plan::streamed_rows / 8;
 
@@ -54,9 +53,9 @@ struct BackwardKernel : KernelLimits<sweep_threads, ampere> {
   }
 };
 
-template <class Unit, class Body>
-struct QueryGradientKernel : BackwardKernel<Unit, Body> {
-  using Base = BackwardKernel<Unit, Body>;
+template <class Plan, class Body>
+struct QueryGradientKernel : BackwardKernel<Plan, Body> {
+  using Base = BackwardKernel<Plan, Body>;
   using Base::body;
   using Base::sweep;
   using Base::work;
@@ -67,24 +66,26 @@ struct QueryGradientKernel : BackwardKernel<Unit, Body> {
     const ScoreRule<Body> rule(body, work, head);
     const QueryTotals totals[2] = {totals_of(first_query + row_of_sum(0)), totals_of(first_query + row_of_sum(2))};
     const auto dmask = entered(work.scores, work.dmask, {head, 0, 0});
-    Slab dquery = {};
+    typename Plan::Slab dquery = {};
 
-    sweep.for_each_run(0, body.visible_keys(sweep.held_rows().end(), keys), [&](Index first_key, auto tiles) {
-      typename Base::Scores scores = {}, gradients = {}, slopes = {};
-      this->correlate(scores, gradients, tiles);
-      rule.template apply<false>(scores, {first_query, first_key}, slopes);
-      IMBREX_UNROLL
-      for (unsigned j = 0; j < Base::tiles_of_scores; ++j) {
-        IMBREX_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const Index query = first_query + row_of_sum(i), key = first_key + (8 * j + column_of_sum(i));
-          this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals[i / 2], dropout, query, key);
-          if (dmask.data != nullptr && sweep.first_column() == 0 && query < work.scores.rows() && key < keys)
-            write_element(dmask.data, dmask.format, query * dmask.row_stride + key, gradients[j].at[i]);
-        }
-      }
-      sweep.mix(dquery, gradients, tiles.first, work.head_size);
-    });
+    sweep.for_each_run(
+        0, body.visible_keys(sweep.held_rows().end(), keys), [&](Index first_key, auto tiles) IMBREX_INLINED {
+          typename Base::Scores scores = {}, gradients = {}, slopes = {};
+          this->correlate(scores, gradients, tiles);
+          rule.template apply<false>(scores, {first_query, first_key}, slopes);
+          IMBREX_UNROLL
+          for (unsigned j = 0; j < Base::tiles_of_scores; ++j) {
+            IMBREX_UNROLL
+            for (int i = 0; i < 4; ++i) {
+              const Index query = first_query + row_of_sum(i), key = first_key + (8 * j + column_of_sum(i));
+              this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals[i / 2], dropout, query,
+                                  key);
+              if (dmask.data != nullptr && sweep.first_column() == 0 && query < work.scores.rows() && key < keys)
+                write_element(dmask.data, dmask.format, query * dmask.row_stride + key, gradients[j].at[i]);
+            }
+          }
+          sweep.mix(dquery, gradients, tiles.first, work.head_size);
+        });
     sweep.write_slab(work.dquery, dquery, work.head_size, {body.scale, body.scale});
   }
 
@@ -107,9 +108,9 @@ struct QueryGradientKernel : BackwardKernel<Unit, Body> {
 };
 
 // Its scores are transposed: a row is a key.
-template <class Unit, class Body>
-struct KeyGradientKernel : BackwardKernel<Unit, Body> {
-  using Base = BackwardKernel<Unit, Body>;
+template <class Plan, class Body>
+struct KeyGradientKernel : BackwardKernel<Plan, Body> {
+  using Base = BackwardKernel<Plan, Body>;
   using Base::body;
   using Base::sweep;
   using Base::work;
@@ -120,28 +121,29 @@ struct KeyGradientKernel : BackwardKernel<Unit, Body> {
     const ScoreRule<Body> rule(body, work, head);
     const Matrix<const float> statistics = this->statistics();
     const float* dots = this->out_dot_douts + head * queries;
-    Slab dkey = {}, dvalue = {};
+    typename Plan::Slab dkey = {}, dvalue = {};
 
-    sweep.for_each_run(body.causal ? sweep.held_rows().first : 0, queries, [&](Index first_query, auto tiles) {
-      typename Base::Scores scores = {}, gradients = {}, slopes = {};
-      this->correlate(scores, gradients, tiles);
-      rule.template apply<true>(scores, {first_query, first_key}, slopes);
-      IMBREX_UNROLL
-      for (unsigned column = 0; column < 2 * Base::tiles_of_scores; ++column) {
-        const unsigned j = column / 2;
-        const int first = static_cast<int>(column % 2);
-        const Index query = first_query + (8 * j + column_of_sum(first));
-        QueryTotals totals{};
-        if (query < queries)
-          totals = {read(statistics.at(0, query)), read(statistics.at(1, query)), read(dots + query)};
-        IMBREX_UNROLL
-        for (int i = first; i < 4; i += 2)
-          this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals, dropout, query,
-                              first_key + row_of_sum(i));
-      }
-      sweep.mix(dvalue, scores, tiles.second, work.value_size);
-      sweep.mix(dkey, gradients, tiles.first, work.head_size);
-    });
+    sweep.for_each_run(
+        body.causal ? sweep.held_rows().first : 0, queries, [&](Index first_query, auto tiles) IMBREX_INLINED {
+          typename Base::Scores scores = {}, gradients = {}, slopes = {};
+          this->correlate(scores, gradients, tiles);
+          rule.template apply<true>(scores, {first_query, first_key}, slopes);
+          IMBREX_UNROLL
+          for (unsigned column = 0; column < 2 * Base::tiles_of_scores; ++column) {
+            const unsigned j = column / 2;
+            const int first = static_cast<int>(column % 2);
+            const Index query = first_query + (8 * j + column_of_sum(first));
+            QueryTotals totals{};
+            if (query < queries)
+              totals = {read(statistics.at(0, query)), read(statistics.at(1, query)), read(dots + query)};
+            IMBREX_UNROLL
+            for (int i = first; i < 4; i += 2)
+              this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals, dropout, query,
+                                  first_key + row_of_sum(i));
+          }
+          sweep.mix(dvalue, scores, tiles.second, work.value_size);
+          sweep.mix(dkey, gradients, tiles.first, work.head_size);
+        });
     sweep.write_slab(work.dvalue, dvalue, work.value_size, {1.F, 1.F});
     sweep.write_slab(work.dkey, dkey, work.head_size, {body.scale, body.scale});
   }
@@ -152,14 +154,25 @@ void attention_backward(const Context& context, const Body& body, const Attentio
   const Sides sides(context, work, work.dout);
   Temporaries temporaries(context);
   auto* dots = temporaries.take<float>(work.scores.batch() * work.scores.rows());
+  const auto start = [&](const auto& of_queries, const auto& of_keys) {
+    using Plan = std::decay_t<decltype(of_queries)>;
+    launch(context, of_queries.grid(), QueryGradientKernel<Plan, Body>{{{}, body, work, of_queries, dots}});
+    if (sides.keys.length > 0)
+      launch(context, of_keys.grid(), KeyGradientKernel<Plan, Body>{{{}, body, work, of_keys, dots}});
+  };
+  const bool is_done = sides.with_wgmma(context, work, [&](auto type, auto size) {
+    constexpr unsigned streamed = 4096 / decltype(size)::value;  // what fits the registers beside two gradients
+    using Plan = GroupSweep<decltype(type), decltype(size)::value, streamed>;
+    const auto of_queries = Plan::of(work, sides.queries, sides.keys),
+               of_keys = Plan::of(work, sides.keys, sides.queries);
+    if (of_queries && of_keys) start(*of_queries, *of_keys);
+    return of_queries && of_keys;
+  });
+  if (is_done) return;
   sides.with_unit([&](auto unit) {
-    using Unit = decltype(unit);
-    const QueryGradientKernel<Unit, Body> of_queries{
-        {{}, body, work, {work, sides.queries, sides.keys, work.head_size}, dots}};
-    launch(context, of_queries.sweep.grid(), of_queries);
-    const KeyGradientKernel<Unit, Body> of_keys{
-        {{}, body, work, {work, sides.keys, sides.queries, std::max(work.head_size, work.value_size)}, dots}};
-    if (sides.keys.length > 0) launch(context, of_keys.sweep.grid(), of_keys);
+    using Plan = Sweep<decltype(unit), 64 / sizeof(typename decltype(unit)::Element)>;
+    start(Plan(work, sides.queries, sides.keys, work.head_size),
+          Plan(work, sides.keys, sides.queries, std::max(work.head_size, work.value_size)));
   });
 }
 

@@ -2,8 +2,14 @@
 #pragma once
 
 #include "imbrex/tile/cuda/map.cuh"
+#include "imbrex/tile/cuda/shared_tile.cuh"
 
 namespace imbrex::tile::cuda {
+
+IMBREX_DEVICE Strip read_strip(SharedTile<float> tile, unsigned row, unsigned column) {
+  const auto left = read_floats<4>(tile.at(row, column)), right = read_floats<4>(tile.at(row, column + 4));
+  return make_lanes<strip_width>([&](int i) { return i < 4 ? left.at[i % 4] : right.at[i % 4]; });
+}
 
 // One of some epilogues, chosen at run time. Otherwise each would multiply the number of GEMM kernels.
 template <class Epilogues>
@@ -18,13 +24,20 @@ class AnyEpilogue<List<Epilogues...>> {
   AnyEpilogue(const Chosen& epilogue, const GemmWork& work) : result_(work.result), addend_(work.addend) {
     if constexpr (!std::is_empty_v<Chosen>) static_cast<Chosen&>(bodies_) = epilogue;
     int number = 0;
-    ((chosen_ = std::is_same_v<Chosen, Epilogues> ? number : chosen_, ++number), ...);
+    ((chosen_ = std::is_same_v<Chosen, Epilogues> && Chosen::Operands::size > 0 ? number : chosen_, ++number), ...);
     for (int i = 1; i < Chosen::Operands::size; ++i) stores_ &= result_.operands[i].data != result_.operands[0].data;
   }
 
   IMBREX_KERNEL const Shape& shape() const { return result_.shape; }
+  IMBREX_KERNEL const View& product() const { return result_.operands[0]; }
+  IMBREX_KERNEL const View& addend() const { return addend_; }
+  bool has_body() const { return chosen_ >= 0; }
+  IMBREX_DEVICE bool holds(Place place) const { return place.row < shape().rows() && place.column < shape().columns(); }
 
-  IMBREX_OUTLINED void operator()(Place place, Strip product) const {
+  // One copy serves all of Ampere's kernels. A kernel with `wgmma` must make no calls, and takes `finish`.
+  IMBREX_OUTLINED void operator()(Place place, Strip product) const { finish(place, product); }
+
+  IMBREX_DEVICE void finish(Place place, Strip product) const {
     const StripCursor cursor = StripCursor::at(place.column, shape().columns());
     if (addend_.data != nullptr) product = product + cursor.load(entered(shape(), addend_, place));
     if (stores_) cursor.store(entered(shape(), result_.operands[0], place), product);

@@ -5,8 +5,10 @@
 #include <stdexcept>
 
 #include "imbrex/tile/cuda/aligned.cuh"
+#include "imbrex/tile/cuda/blackwell/gemm_kernel.cuh"
+#include "imbrex/tile/cuda/depth_sums.cuh"
 #include "imbrex/tile/cuda/gemm_kernel.cuh"
-#include "imbrex/tile/cuda/partial_sums.cuh"
+#include "imbrex/tile/cuda/hopper/fp8.cuh"
 
 namespace imbrex::tile::cuda {
 
@@ -42,6 +44,10 @@ class Gemm {
                 0,
                 work.depth_sums,
                 work.sums_b};
+    if (format_ != Format::float32 && work.depth > 0) generation_ = specific_architecture(context);
+    if (generation_ == 0) return;
+    sum_along_depth(context, work);
+    factors_.depth_sums = nullptr;
   }
 
   void run(const Epilogue& epilogue) {
@@ -90,7 +96,19 @@ class Gemm {
                     : aligned(context_, temporaries_, transposed(view), shape_, depth, lanes, format_);
   }
 
+  // False if TMA cannot address the factors.
+  bool with_tma(const Factors& factors, const Epilogue& epilogue) const {
+    const auto feed = HalfProduct::Source::of(factors, {a_is_along_, b_is_along_}, epilogue.shape());
+    if (!feed) return false;
+    const auto start = [&](const auto& kernel) { launch(context_, kernel.grid(context_), kernel); };
+    generation_ == hopper
+        ? start(HopperGemmKernel<HalfProduct, Epilogue>{{}, *feed, GroupFinish<Epilogue>(epilogue), {format_}})
+        : start(BlackwellGemmKernel<Epilogue>{{}, *feed, epilogue, format_});
+    return true;
+  }
+
   void with_unit(const Factors& factors, const Epilogue& epilogue) const {
+    if (generation_ != 0 && with_tma(factors, epilogue)) return;
     if (format_ == Format::bfloat16) return with_lines<HalfUnit<BFloat16>>(factors, epilogue);
     if (format_ == Format::float16) {
       return architecture(context_) < ampere ? with_lines<TuringUnit>(factors, epilogue)
@@ -114,6 +132,7 @@ class Gemm {
   Temporaries temporaries_;
   Shape shape_;
   Format format_;
+  int generation_ = 0;  // if it has a kernel of its own for this format
   bool a_is_along_ = true, b_is_along_ = true;
   Factors factors_;
 };
@@ -121,7 +140,10 @@ class Gemm {
 // `Epilogues` lists all that share these kernels.
 template <class Epilogues, class Epilogue>
 void gemm(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
-  Gemm<AnyEpilogue<Epilogues>>(context, work).run({epilogue, work});
+  const AnyEpilogue<Epilogues> chosen(epilogue, work);
+  if (work.fp8.first == Fp8::none || work.depth == 0) return Gemm<AnyEpilogue<Epilogues>>(context, work).run(chosen);
+  sum_along_depth(context, work);
+  multiply_in_fp8(context, work, chosen);
 }
 
 }  // namespace imbrex::tile::cuda

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "imbrex/tile/cuda/epilogue.cuh"
+#include "imbrex/tile/cuda/factors.cuh"
 #include "imbrex/tile/cuda/fragments.cuh"
 
 namespace imbrex::tile::cuda {
@@ -11,15 +12,6 @@ constexpr unsigned block_side = 128, warp_rows = 64;
 
 template <class Unit>
 constexpr unsigned gemm_threads = block_side / warp_rows * (block_side / Unit::warp_columns) * warp_width;
-
-// Each view has aligned lines along its last axis, whichever way that runs.
-struct Factors {
-  View a, b;
-  Index depth = 0;
-  Index part_depth = 0;  // if the batch is the parts of one product's depth
-  float* depth_sums = nullptr;
-  bool sums_b = false;
-};
 
 // A block's rows of A or its columns of B.
 template <class Unit, Lines How>
@@ -79,7 +71,7 @@ struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest>
 
   IMBREX_DEVICE void operator()() const {
     const Shape& shape = epilogue.shape();
-    const Place corner = corner_of_block();
+    const Place corner = TileOrder(shape, block_side, block_side).corner(block_number());
     const A a(shape, factors.a, corner.entry, corner.row, shape.rows());
     const B b(shape, factors.b, corner.entry, corner.column, shape.columns());
     const Index left = factors.depth - corner.entry * factors.part_depth;
@@ -127,17 +119,6 @@ struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest>
   IMBREX_DEVICE static unsigned warp_row() { return warp_number() / warps_across * warp_rows; }
   IMBREX_DEVICE static unsigned warp_column() { return warp_number() % warps_across * Unit::warp_columns; }
 
-  // Blocks go down bands of a few tiles, so those that run together share both operands in L2.
-  IMBREX_DEVICE Place corner_of_block() const {
-    constexpr unsigned band = 8;
-    const auto down = static_cast<unsigned>(ceil_div(epilogue.shape().rows(), block_side));
-    const auto across = static_cast<unsigned>(ceil_div(epilogue.shape().columns(), block_side));
-    const auto block = static_cast<unsigned>(block_number());
-    const unsigned tile = block % (down * across), top = tile / across / band * band;
-    const unsigned height = down - top < band ? down - top : band, in_band = tile - top * across;
-    return {block / (down * across), Index{top + in_band % height} * block_side, Index{in_band / height} * block_side};
-  }
-
   IMBREX_DEVICE static void multiply_step(WarpSums& sums, typename A::Tile a, typename B::Tile b, unsigned k) {
     decltype(load_b<Unit, HowB>(b, 0, 0)) columns[pairs_across];
     IMBREX_UNROLL
@@ -179,9 +160,8 @@ struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest>
     IMBREX_NO_UNROLL
     for (unsigned row = thread_number() / strips; row < block_side; row += gemm_threads<Unit> / strips) {
       const Place place{corner.entry, corner.row + row, corner.column + column};
-      if (place.row >= epilogue.shape().rows() || place.column >= epilogue.shape().columns()) break;
-      const auto left = read_floats<4>(tile.at(row, column)), right = read_floats<4>(tile.at(row, column + 4));
-      epilogue(place, make_lanes<strip_width>([&](int i) { return i < 4 ? left.at[i % 4] : right.at[i % 4]; }));
+      if (!epilogue.holds(place)) break;
+      epilogue(place, read_strip(tile, row, column));
     }
   }
 };

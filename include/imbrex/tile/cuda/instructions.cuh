@@ -2,9 +2,13 @@
 #pragma once
 
 #ifdef __CUDACC__
+#include "imbrex/tile/cuda/blackwell/ptx.cuh"
+#include "imbrex/tile/cuda/hopper/ptx.cuh"
+#include "imbrex/tile/cuda/hopper/wgmma.cuh"
 #include "imbrex/tile/cuda/launch.cuh"
 #include "imbrex/tile/cuda/ptx.cuh"
 #else
+#include "sim/cuda/asynchronous/instructions.h"
 #include "sim/cuda/instructions.h"
 #endif
 

@@ -1,6 +1,7 @@
 // Starts kernels through the CUDA runtime. Nothing here waits for the device, and every error is thrown.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <limits>
@@ -23,24 +24,68 @@ inline void select_device(const Context& context) {
   if (current != context.gpu) check(cudaSetDevice(context.gpu));
 }
 
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL) || defined(__CUDA_ARCH_FEAT_SM100_ALL)
+constexpr bool is_specific_code = true;
+#else
+constexpr bool is_specific_code = false;
+#endif
+
 // Unless it is told that one block is enough, ptxas spills to fit more.
 template <class Kernel>
 __global__ __launch_bounds__(Kernel::most_threads, 1) void run(const __grid_constant__ Kernel kernel) {
 #ifdef __CUDA_ARCH__
-  if constexpr (Kernel::runs_on(__CUDA_ARCH__ / 10)) kernel();
+  if constexpr (Kernel::runs_on(__CUDA_ARCH__ / 10) && (is_specific_code || !Kernel::is_specific)) kernel();
 #endif
 }
 
-struct EmptyKernel : KernelLimits<warp_width> {
-  IMBREX_DEVICE void operator()() const {}
-};
+// No attribute tells sm_90a from sm_90, so this kernel's limit does.
+template <class = void>
+__global__ __launch_bounds__(is_specific_code ? 2 * warp_width : warp_width) void witness() {}
 
-// That of the code which the device will run. It may be older than the device.
-inline int architecture(const Context& context) {
+inline cudaFuncAttributes loaded_code(const Context& context) {
   select_device(context);
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, run<EmptyKernel>));
-  return attributes.ptxVersion;
+  check(cudaFuncGetAttributes(&attributes, witness<>));
+  return attributes;
+}
+
+// That of the code which the device will run. It may be older than the device.
+inline int architecture(const Context& context) { return loaded_code(context).ptxVersion; }
+
+// `hopper` or `blackwell` if that code has the chip's own instructions, and otherwise zero.
+inline int specific_architecture(const Context& context) {
+  const cudaFuncAttributes code = loaded_code(context);
+  return code.maxThreadsPerBlock > warp_width ? code.ptxVersion : 0;
+}
+
+inline int multiprocessors(const Context& context) {
+  int count = 0;
+  check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, context.gpu));
+  return count;
+}
+
+// Through the runtime, so that nothing links against the driver.
+inline TensorMap make_tensor_map(const TensorLayout& layout) {
+  static const auto encode = [] {
+    void* entry = nullptr;
+#if CUDART_VERSION >= 12050
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000, cudaEnableDefault, nullptr));
+#else
+    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &entry, cudaEnableDefault, nullptr));
+#endif
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(entry);
+  }();
+  const cuuint32_t box[] = {TensorLayout::box_columns, layout.box_rows, 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  CUtensorMap encoded{};
+  if (encode == nullptr ||
+      encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, TensorLayout::rank, layout.data, layout.sizes, layout.strides,
+             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
+    throw std::runtime_error("CUDA error in imbrex: the driver refused a tensor map");
+  TensorMap map;
+  static_assert(sizeof map == sizeof encoded);
+  memcpy(&map, &encoded, sizeof map);
+  return map;
 }
 
 template <class Kernel>

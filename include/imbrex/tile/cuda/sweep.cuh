@@ -14,40 +14,15 @@ constexpr int sweep_threads = 128;
 
 // The columns of a result that fit a thread's registers. A wider result takes several blocks.
 constexpr unsigned slab_columns = 128;
-using Slab = Sums[slab_columns / 8];
 
 struct Side {
   View heads, values;
   Index length;
 };
 
-template <class Unit, unsigned Streamed>
-class Sweep {
+// Which rows and columns of the results are this block's.
+class HeldRows {
  public:
-  using Tile = SharedTile<typename Unit::Element>;
-  using Scores = Sums[Streamed / 8];
-  static constexpr unsigned streamed_rows = Streamed;
-
-  // `held.values` may be absent. `widest` is the widest result.
-  Sweep(const AttentionWork& work, const Side& held, const Side& streamed, Index widest)
-      : heads_(work.scores),
-        held_(held),
-        streamed_(streamed),
-        head_size_(work.head_size),
-        value_size_(work.value_size),
-        head_panels_(ceil_div(head_size_, Tile::panel_columns)),
-        value_panels_(ceil_div(value_size_, Tile::panel_columns)),
-        held_value_panels_(held.values.data != nullptr ? value_panels_ : 0),
-        slabs_(std::max<Index>(1, ceil_div(widest, slab_columns))) {
-    if (shared_bytes() > Unit::most_shared_bytes) stages_ = 1;
-    if (shared_bytes() > Unit::most_shared_bytes) held_rows_ /= 2;
-    groups_ = ceil_div(held.length, held_rows_);
-  }
-
-  Grid grid() const {
-    return {heads_.batch() * groups_ * slabs_, static_cast<int>(threads()), static_cast<int>(shared_bytes())};
-  }
-
   IMBREX_DEVICE Index head() const { return block() / slabs_ / groups_; }
   IMBREX_DEVICE unsigned first_column() const { return block() % slabs_ * slab_columns; }
 
@@ -56,6 +31,68 @@ class Sweep {
     return {Index{groups_ - 1 - block() / slabs_ % groups_} * held_rows_, held_rows_};
   }
   IMBREX_DEVICE Index warp_row() const { return held_rows().first + Index{16} * warp_number(); }
+
+  // Each of a thread's two rows has a factor.
+  template <unsigned Tiles>
+  IMBREX_DEVICE void write_slab(const View& view, const Sums (&slab)[Tiles], unsigned size, Pair<float> factors) const {
+    IMBREX_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+      const Index row = warp_row() + row_of_sum(i);
+      const unsigned column = first_column() + column_of_sum(0);
+      if (row >= length_) continue;
+      const AnyMatrix to = entered(heads_, view, {head(), row, column});
+      const float factor = i == 0 ? factors.first : factors.second;
+      IMBREX_UNROLL
+      for (unsigned j = 0; j < 2 * Tiles; ++j) {
+        const unsigned step = j / 2 * 8 + j % 2;
+        if (column + step < size)
+          write_element(to.data, to.format, step * to.column_stride, slab[j / 2].at[i + j % 2] * factor);
+      }
+    }
+  }
+
+ protected:
+  HeldRows(const Shape& heads, Index length, Index widest)
+      : heads_(heads), length_(length), slabs_(std::max<Index>(1, ceil_div(widest, slab_columns))) {}
+
+  void hold(unsigned rows) {
+    held_rows_ = rows;
+    groups_ = ceil_div(length_, rows);
+  }
+
+  Index blocks() const { return heads_.batch() * groups_ * slabs_; }
+  IMBREX_DEVICE static unsigned block() { return static_cast<unsigned>(block_number()); }
+
+  Shape heads_;
+  Index length_;
+  unsigned slabs_, held_rows_ = 0, groups_ = 0;
+};
+
+template <class Unit, unsigned Streamed>
+class Sweep : public HeldRows {
+ public:
+  using Limits = KernelLimits<sweep_threads, ampere>;
+  using Slab = Sums[slab_columns / 8];
+  using Tile = SharedTile<typename Unit::Element>;
+  using Scores = Sums[Streamed / 8];
+  static constexpr unsigned streamed_rows = Streamed;
+
+  // `held.values` may be absent. `widest` is the widest result.
+  Sweep(const AttentionWork& work, const Side& held, const Side& streamed, Index widest)
+      : HeldRows(work.scores, held.length, widest),
+        held_(held),
+        streamed_(streamed),
+        head_size_(work.head_size),
+        value_size_(work.value_size),
+        head_panels_(ceil_div(head_size_, Tile::panel_columns)),
+        value_panels_(ceil_div(value_size_, Tile::panel_columns)),
+        held_value_panels_(held.values.data != nullptr ? value_panels_ : 0) {
+    hold(16 * sweep_threads / warp_width);
+    if (shared_bytes() > Unit::most_shared_bytes) stages_ = 1;
+    if (shared_bytes() > Unit::most_shared_bytes) hold(held_rows_ / 2);
+  }
+
+  Grid grid() const { return {blocks(), static_cast<int>(threads()), static_cast<int>(shared_bytes())}; }
 
   // Calls visit(first, tiles) for each run of the streamed side's rows.
   template <class Visit>
@@ -109,26 +146,7 @@ class Sweep {
     }
   }
 
-  // Each of a thread's two rows has a factor.
-  IMBREX_DEVICE void write_slab(const View& view, const Slab& slab, unsigned size, Pair<float> factors) const {
-    IMBREX_UNROLL
-    for (int i = 0; i < 4; i += 2) {
-      const Index row = warp_row() + row_of_sum(i);
-      const unsigned column = first_column() + column_of_sum(0);
-      if (row >= held_.length) continue;
-      const AnyMatrix to = entered(heads_, view, {head(), row, column});
-      const float factor = i == 0 ? factors.first : factors.second;
-      IMBREX_UNROLL
-      for (unsigned j = 0; j < slab_columns / 4; ++j) {
-        const unsigned step = j / 2 * 8 + j % 2;
-        if (column + step < size)
-          write_element(to.data, to.format, step * to.column_stride, slab[j / 2].at[i + j % 2] * factor);
-      }
-    }
-  }
-
  private:
-  IMBREX_DEVICE static unsigned block() { return static_cast<unsigned>(block_number()); }
   IMBREX_KERNEL unsigned threads() const { return held_rows_ / 16 * warp_width; }
   IMBREX_KERNEL unsigned held_bytes() const { return held_rows_ * (head_panels_ + held_value_panels_) * panel_bytes; }
   IMBREX_KERNEL unsigned stage_bytes() const { return Streamed * (head_panels_ + value_panels_) * panel_bytes; }
@@ -153,79 +171,8 @@ class Sweep {
     commit_copies();
   }
 
-  Shape heads_;
   Side held_, streamed_;
-  unsigned head_size_, value_size_, head_panels_, value_panels_, held_value_panels_, slabs_;
-  unsigned held_rows_ = 16 * sweep_threads / warp_width, stages_ = 2, groups_ = 0;
-};
-
-// Scales one head's products, and applies its masks.
-template <class Body>
-class ScoreRule {
- public:
-  IMBREX_DEVICE ScoreRule(const Body& body, const AttentionWork& work, Index head)
-      : body_(body),
-        work_(work),
-        head_(Body::modifies ? head % work.heads : 0),
-        mask_offset_(offsets_of<1>(work.scores, &work.mask, {head, 0, 0}).at[0]) {}
-
-  // `scores` start at `corner`, which is a query and a key. Their rows are queries, unless they are `Transposed`.
-  // A backward pass also wants a modifier's `slopes`.
-  template <bool Transposed, unsigned Tiles, class Slopes = std::nullptr_t>
-  IMBREX_DEVICE void apply(Sums (&scores)[Tiles], Pair<Index> corner, [[maybe_unused]] Slopes slopes = {}) const {
-    const Index queries_end = corner.first + (Transposed ? 8 * Tiles : 16);
-    const Index keys_end = corner.second + (Transposed ? 16 : 8 * Tiles);
-    const bool is_plain = work_.mask_kind == MaskKind::none && queries_end <= work_.scores.rows() &&
-                          keys_end <= body_.visible_keys(corner.first + 1, work_.scores.columns());
-    IMBREX_UNROLL
-    for (Sums& sums : scores) {
-      IMBREX_UNROLL
-      for (float& score : sums.at) score *= body_.scale;
-    }
-    if constexpr (Body::modifies) {
-      for_each_score<Transposed, Tiles>(corner, [&](unsigned j, int i, Index query, Index key) {
-        float& score = scores[j].at[i];
-        if constexpr (std::is_pointer_v<Slopes>) {
-          const auto modified =
-              body_.modify_with_slope(score, head_, static_cast<float>(query), static_cast<float>(key));
-          score = modified.value;
-          slopes[j].at[i] = modified.slope;
-        } else {
-          score = body_.modify(score, head_, static_cast<float>(query), static_cast<float>(key));
-        }
-      });
-    }
-    if (is_plain) return;
-    for_each_score<Transposed, Tiles>(corner, [&](unsigned j, int i, Index query, Index key) {
-      scores[j].at[i] = masked(scores[j].at[i], query, key);
-    });
-  }
-
- private:
-  template <bool Transposed, unsigned Tiles, class Visit>
-  IMBREX_DEVICE static void for_each_score(Pair<Index> corner, Visit visit) {
-    IMBREX_UNROLL
-    for (unsigned j = 0; j < Tiles; ++j) {
-      IMBREX_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const unsigned row = row_of_sum(i), column = 8 * j + column_of_sum(i);
-        visit(j, i, corner.first + (Transposed ? column : row), corner.second + (Transposed ? row : column));
-      }
-    }
-  }
-
-  IMBREX_DEVICE float masked(float score, Index query, Index key) const {
-    if (query >= work_.scores.rows() || key >= body_.visible_keys(query + 1, work_.scores.columns())) return -infinity;
-    if (work_.mask_kind == MaskKind::none) return score;
-    const View& mask = work_.mask;
-    const Index offset = mask_offset_ + query * mask.row_stride() + key * mask.column_stride();
-    if (work_.mask_kind == MaskKind::additive) return score + read_element(mask.data, mask.format, offset);
-    return score + Body::bias_of_flags(static_cast<float>(read(static_cast<const std::uint8_t*>(mask.data) + offset)));
-  }
-
-  const Body& body_;
-  const AttentionWork& work_;
-  Index head_, mask_offset_;
+  unsigned head_size_, value_size_, head_panels_, value_panels_, held_value_panels_, stages_ = 2;
 };
 
 }  // namespace imbrex::tile::cuda
