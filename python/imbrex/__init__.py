@@ -2,6 +2,7 @@
 
 from imbrex import functional, optim
 from imbrex._check import check
+from imbrex._fp8 import fp8
 from imbrex._jit import jit
 from imbrex._jit.diagnostics import CompileError
 from imbrex._jit.differentiable import differentiable
@@ -15,6 +16,7 @@ __all__ = [
     "check",
     "differentiable",
     "empty_cache",
+    "fp8",
     "functional",
     "jit",
     "optim",

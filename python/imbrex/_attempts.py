@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 
 from imbrex._eligibility import FLOATS, autocast, autocast_type, is_autocast_to_float, mismatch, obstacle
+from imbrex._fp8 import fp8_gradients
 from imbrex._gpu.lending import is_gpu
-from imbrex._gpu.trust import LARGEST_HEAD
+from imbrex._gpu.trust import LARGEST_HEAD, uses_fp8
 from imbrex._layout import broadcast
 from imbrex._ops import activation, arithmetic, attention, loss, norm
 from imbrex._ops import dropout as dropping
 from imbrex._ops import embedding as lookup
 from imbrex._ops import linear as products
 from imbrex._ops import softmax as softening
+from imbrex._ops.fp8 import fp8_linear
 from imbrex._sunway import IS_MODELLED
 
 Attempt = Any  # Tensor | str, but operators are untyped
@@ -136,6 +138,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options:
         return reason
     if weight.dim() == 1 or (bias is not None and (bias.dim() != 1 or bias.shape[0] == 1 != weight.shape[0])):
         return "no kernel for a weight that is a vector, or a bias that broadcasts"
+    if uses_fp8(input):
+        return fp8_linear(input, weight, bias, fp8_gradients())
     return products.linear(input, weight, bias)
 
 

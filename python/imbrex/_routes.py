@@ -11,6 +11,7 @@ from torch import Tensor
 from imbrex import _attempts
 from imbrex._eligibility import autocast_type
 from imbrex._gpu.lending import is_gpu
+from imbrex._gpu.trust import uses_fp8
 from imbrex._matrix_units import why_stock_multiplies
 from imbrex._profile import record_fallback
 from imbrex._runtime import constant_when_traced
@@ -57,7 +58,7 @@ class Route(NamedTuple):
 
     def _why_stock_is_faster(self, args: Any, options: dict[str, Any]) -> str:
         tensors = [value for value in (*args, *options.values()) if isinstance(value, Tensor)]
-        if not tensors or is_forced():
+        if not tensors or is_forced() or (self.name == "linear" and uses_fp8(tensors[0])):
             return ""
         device, dtype = tensors[0].device, autocast_type(tensors[0]) or tensors[0].dtype
         family = _FAMILIES.get(self.name)

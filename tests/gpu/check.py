@@ -53,6 +53,9 @@ class Check:
     def operators(self):
         return json.loads(self.run(sys.executable, HERE / "operators.py", "cuda:0"))
 
+    def figures(self):
+        return json.loads(self.run(sys.executable, HERE / "figures.py", "cuda:0"))
+
     def benchmark(self, *options):
         file = self.folder / "bench.json"
         self.run(sys.executable, "-m", "imbrex", "bench", "--device", "cuda", "--json", file, *options)
@@ -94,6 +97,7 @@ def main():
         check.build,
         check.instructions,
         check.operators,
+        check.figures,
         check.quick_benchmark,
         check.sanitizer,
         check.beside_triton,

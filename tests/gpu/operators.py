@@ -14,7 +14,7 @@ import torch
 from imbrex import functional
 from imbrex._gpu import cases
 from imbrex._gpu.cases import Case
-from imbrex._gpu.trust import architecture
+from imbrex._gpu.trust import architecture, has_fp8
 from imbrex._runtime import matmul_precision
 from torch import nn
 
@@ -31,11 +31,18 @@ MORE_CASES = {
         Case("layer_norm", [[2, 13000], (13000,), [13000], [13000]]),
         Case("softmax", [[6, 1024], -1]),
     ],
-    "gemm": [Case("linear", [[1100, 24], [40, 24], [40]]), Case("linear", [[130, 72], [136, 72]])],
+    "gemm": [
+        Case("linear", [[1100, 24], [40, 24], [40]]),
+        Case("linear", [[130, 72], [136, 72]]),
+        Case("matmul", [[2, 1, 3, 20, 40], [2, 1, 40, 24]]),
+    ],
+    "fp8": [Case("linear", [[130, 150], [140, 150]], fp8="e4m3")],
     "attention": [
         Case(ATTENTION, [[2, 2, 30, 64], [2, 1, 75, 64], [2, 1, 75, 40], PADDING], {"enable_gqa": True}),
         Case(ATTENTION, [[1, 70, 256], [1, 70, 256], [1, 70, 256]], {"is_causal": True}),
         Case(ATTENTION, [[2, 21, 7], [2, 35, 7], [2, 35, 136], [21, 35]]),
+        Case(ATTENTION, [[2, 2, 30, 64], [2, 1, 75, 64], [2, 1, 75, 64], PADDING], {"enable_gqa": True}),
+        Case(ATTENTION, [[1, 20, 128], [1, 270, 128], [1, 270, 128], [20, 270]]),
     ],
 }
 
@@ -51,7 +58,13 @@ def no_fallbacks():
 def agrees(case, kind, device):
     with matmul_precision("high" if kind == "high" else "highest"), no_fallbacks():
         error = cases.error(case, device, TYPES[kind])
-        assert error <= cases.tolerance(device, TYPES[kind]), error
+        assert error <= cases.tolerance(device, TYPES[kind], case.fp8), error
+
+
+def large_products_agree(device):
+    """Enough tiles for each block of a real GPU to take several."""
+    agrees(Case("linear", [[6000, 1096], [4104, 1096], [4104]]), "bf16", device)
+    agrees(Case(ATTENTION, [[2, 8, 1100, 128]] * 3, {"is_causal": True}), "bf16", device)
 
 
 def dropout_draws_one_mask_both_ways(device):
@@ -141,6 +154,8 @@ def checks(device, few):
     has_all = architecture(device) >= 80
     for family, more in MORE_CASES.items():
         kinds = [kind for kind in TYPES if (kind != "high" or family == "gemm") and not (few and kind == "fp16")]
+        if family == "fp8" and not has_fp8(device):
+            continue
         if not has_all and family != "vector":
             kinds = ["fp16"] * (family == "gemm")
         for number, case in enumerate(cases.cases(family) + ([] if few else more)):
@@ -151,6 +166,7 @@ def checks(device, few):
         yield "compile", partial(a_model_trains_as_stock_does, compile_forward)
         yield "repeats", results_repeat
         if device.type == "cuda":
+            yield "large", large_products_agree
             yield "stream", it_follows_the_stream_and_never_waits
             yield "graph", a_cuda_graph_draws_new_masks
 

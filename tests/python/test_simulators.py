@@ -15,7 +15,7 @@ needs_simulator = pytest.mark.skipif("sim-sm80" not in native.available_targets(
 
 
 @needs_simulator
-@pytest.mark.parametrize("target", ["sim-sm80", "sim-sm75"])
+@pytest.mark.parametrize("target", ["sim-sm80", "sim-sm75", "sim-sm90", "sim-sm100"])
 def test_what_gpu_check_runs(target):
     run = python_on(target, TESTS / "gpu/operators.py", "cpu")
     assert run.returncode == 0, run.stdout + run.stderr
@@ -29,6 +29,18 @@ def test_the_simulators_own_suite(target, others):
         target, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--ignore-glob", others, TESTS / "simulated"
     )
     assert run.returncode == 0, run.stdout
+
+
+@needs_simulator
+def test_fp8():
+    run = python_on("sim-sm90", "-m", "pytest", "-qx", "-p", "no:cacheprovider", TESTS / "simulated/test_gpu_fp8.py")
+    assert run.returncode == 0, run.stdout
+
+
+def test_the_program_that_times_a_gpu():
+    run = python_on("", TESTS / "gpu/figures.py", "cpu", "--shrink", "128")
+    assert run.returncode == 0, run.stderr
+    assert [speed > 0 for speed in json.loads(run.stdout).values()] == [True] * 4
 
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="it is about a machine with no GPU")

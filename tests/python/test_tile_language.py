@@ -10,7 +10,7 @@ from imbrex._runtime import native
 from test_targets import python_on
 
 ROOT = Path(__file__).parents[2]
-TARGETS = [imbrex.target(), "checked", "sim-sm80", "sim-sunway"]
+TARGETS = [imbrex.target(), "checked", "sim-sm80", "sim-sunway", "sim-sm90", "sim-sm100"]
 
 
 @pytest.mark.parametrize("target", dict.fromkeys(TARGETS))

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._gpu.trust import uses_fp8
 from imbrex._ops import activation, fused_linear, norm
 from imbrex._ops import rotary as turning
 from imbrex._ops.dropout import draw_seed
@@ -44,6 +45,8 @@ def gate(x: Tensor, gain: Tensor, function: str) -> Any:
 
 
 def linear_activate(x: Tensor, weight: Tensor, bias: Tensor | None, function: str) -> Any:
+    if uses_fp8(x):  # which has no fused forms
+        return activation.activate(call_routed(F.linear, x, weight, bias), None, function)
     return fused_linear.linear_activate(x, weight, bias, function)[1]
 
 
@@ -56,16 +59,22 @@ def _next_layer(
 
 
 def activated_linear(x: Tensor, gain: Tensor | None, function: str, weight: Tensor, bias: Tensor | None) -> Any:
+    if uses_fp8(x):
+        return call_routed(F.linear, activation.activate(x, gain, function), weight, bias)
     return _next_layer(activation.activate.constant(x, gain, function), x, gain, function, weight, bias)
 
 
 def mlp(x: Tensor, weight1: Tensor, bias1: Tensor | None, function: str, weight2: Tensor, bias2: Tensor | None) -> Any:
+    if uses_fp8(x):
+        return call_routed(F.linear, linear_activate(x, weight1, bias1, function), weight2, bias2)
     hidden, value = fused_linear.linear_activate(x, weight1, bias1, function)
     return _next_layer(value, hidden, None, function, weight2, bias2)
 
 
 def projections(x: Tensor, *parameters: Tensor | None) -> Any:
     layers = list(zip(parameters[::2], parameters[1::2], strict=True))
+    if uses_fp8(x):
+        return [call_routed(F.linear, x, *layer) for layer in layers]
     if x.requires_grad:
         return fused_linear.projections(x, *parameters, *[None] * (6 - len(parameters)))
     return [linear(x, *layer) for layer in layers]  # there is nothing to sum, and some results may need no gradient

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import imbrex
+from imbrex._fp8 import fp8_in_this_thread
 from imbrex._runtime import allows_high_precision
 
 _ATTENTION = "scaled_dot_product_attention"
@@ -16,6 +17,7 @@ class Case(NamedTuple):
     operator: str
     arguments: list[Any]  # a list stands for a random tensor of that shape
     options: dict[str, Any] = {}  # noqa: RUF012
+    fp8: str = ""  # the format of its gradients
 
 
 def cases(family: str) -> list[Case]:
@@ -31,12 +33,18 @@ def cases(family: str) -> list[Case]:
             Case("embedding", [classes % 9, [50, 24]]),
         ],
         "gemm": [Case("linear", [[50, 264], [40, 264], [40]]), Case("matmul", [[2, 37, 29], [29, 41]])],
-        "attention": [Case(_ATTENTION, [[2, 70, 24], [2, 70, 24], [2, 70, 24]], {"is_causal": True})],
+        "fp8": [Case("linear", [[50, 840], [40, 840], [40]], fp8=gradients) for gradients in ("e4m3", "e5m2")],
+        "attention": [
+            Case(_ATTENTION, [[heads, 70, size]] * 3, {"is_causal": True})
+            for heads, size in [(2, 24), (1, 64), (1, 128)]
+        ],
     }[family]
 
 
-def tolerance(device: torch.device, dtype: torch.dtype) -> float:
+def tolerance(device: torch.device, dtype: torch.dtype, fp8: str = "") -> float:
     """Several roundings of the type. A wrong index or layout gives errors near 1."""
+    if fp8:
+        return 0.05 if fp8 == "e4m3" else 0.07
     if dtype == torch.float32:
         return 2e-3 if allows_high_precision(device) else 1e-5
     return 4 * torch.finfo(dtype).eps
@@ -61,7 +69,8 @@ def error(case: Case, device: torch.device, dtype: torch.dtype) -> float:
         inputs = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
         return [result, *torch.autograd.grad(result, inputs, random(result.shape).to(where, result.dtype))]
 
-    ours = both_ways(getattr(imbrex.functional, case.operator), device, dtype)
+    with fp8_in_this_thread(case.fp8):
+        ours = both_ways(getattr(imbrex.functional, case.operator), device, dtype)
     exact = both_ways(getattr(F, case.operator, None) or getattr(torch, case.operator), "cpu", torch.float64)
     errors = [(got.cpu().double() - want).norm() / want.norm() for got, want in zip(ours, exact, strict=True)]
     return torch.stack(errors).max().item()

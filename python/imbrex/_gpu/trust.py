@@ -8,8 +8,9 @@ from functools import cache
 import torch
 
 from imbrex import _profile
+from imbrex._fp8 import fp8_gradients
 from imbrex._gpu import cases
-from imbrex._gpu.lending import lend, name_of
+from imbrex._gpu.lending import is_gpu, lend, name_of
 from imbrex._runtime import allows_high_precision, constant_when_traced, native
 
 LARGEST_HEAD = 256
@@ -43,7 +44,7 @@ def _try(device: torch.device, family: str, dtype: torch.dtype) -> str:
                 raise
             except RuntimeError as failure:
                 return f"{case.operator} failed: {failure}"
-            if not error <= cases.tolerance(device, dtype):
+            if not error <= cases.tolerance(device, dtype, case.fp8):
                 return f"{case.operator} differs from stock by {error:.1e}"
     return ""
 
@@ -63,7 +64,7 @@ def _verdict(device: torch.device, family: str, dtype: torch.dtype) -> str:
 
 @constant_when_traced
 def gpu_obstacle(device: torch.device, family: str, dtype: torch.dtype) -> str:
-    """`family` is "gemm", "attention", or "vector" for the `map` and `rows` kernels, which the others also use."""
+    """`family` is "gemm", "fp8", "attention", or "vector" for `map` and `rows`, which the others also use."""
     found = architecture(device)
     if isinstance(found, str):
         return found
@@ -72,3 +73,27 @@ def gpu_obstacle(device: torch.device, family: str, dtype: torch.dtype) -> str:
     if getattr(_trial, "is_running", False):
         return ""
     return _verdict(device, "vector", dtype) or _verdict(device, family, dtype)
+
+
+@cache
+def has_fp8(device: torch.device) -> bool:
+    if not is_gpu(device) or isinstance(architecture(device), str):
+        return False
+    with lend(device):
+        return bool(native.gpu_has_fp8())
+
+
+@constant_when_traced
+def _can_use_fp8(device: torch.device, dtype: torch.dtype) -> bool:
+    if not has_fp8(device):
+        warnings.warn(
+            f"imbrex.fp8 has no effect on {device}, which is no Hopper GPU with code for sm_90a", stacklevel=2
+        )
+        return False
+    return not gpu_obstacle(device, "fp8", dtype)
+
+
+def uses_fp8(input: torch.Tensor) -> bool:
+    """For a linear layer on this input."""
+    is_float = input.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return bool(fp8_gradients()) and is_float and _can_use_fp8(input.device, input.dtype)

@@ -14,7 +14,8 @@ MOST_DIMENSIONS = 8
 
 def target_of(device: torch.device, kernel: str) -> str:
     if device.type == "cuda":
-        return "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+        capability = torch.cuda.get_device_capability(device)
+        return "sm_{}{}".format(*capability) + "a" * (capability in ((9, 0), (10, 0)))
     if device.type != "cpu":
         raise TypeError(f"{kernel} cannot run on the device {device.type}")
     return str(native.target())

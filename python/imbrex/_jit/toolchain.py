@@ -38,10 +38,11 @@ class Toolchain:
     @staticmethod
     def of(target: str) -> "Toolchain":
         """`target` is one for CPU tensors, or a GPU's architecture such as "sm_80"."""
-        if re.fullmatch(r"sm_\d+", target):
+        if re.fullmatch(r"sm_\d+a?", target):
             toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
             nvcc = _program("CUDACXX", ["nvcc", str(toolkit / "bin/nvcc")], "nvcc")
-            return Toolchain(nvcc, (f"-arch={target}", "-O2", "-fmad=false", "-Xcompiler=" + ",".join(_HOST), "-x=cu"))
+            code = f"-gencode=arch={target.replace('sm', 'compute')},code={target}"
+            return Toolchain(nvcc, (code, "-O2", "-fmad=false", "-Xcompiler=" + ",".join(_HOST), "-x=cu"))
         if target not in (targets := native.available_targets()):
             raise ValueError(f"there is no target {target!r}, only {', '.join(targets)} and GPUs such as sm_80")
         compiler = _program("CXX", ["c++", "g++", "clang++"], "a C++20 compiler")
