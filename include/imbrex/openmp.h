@@ -1,8 +1,6 @@
 // Threads for a Context, for programs that are compiled with OpenMP.
 #pragma once
 
-#include <omp.h>
-
 #include "imbrex/tile/context.h"
 
 namespace imbrex {
@@ -12,7 +10,10 @@ inline Threads openmp_threads() {
 #pragma omp parallel for schedule(static, 1)
     for (Index worker = 0; worker < workers; ++worker) task(worker, worker + 1, state);
   };
-  return {omp_get_max_threads(), run};
+  int count = 0;
+#pragma omp parallel reduction(+ : count)
+  count += 1;
+  return {count, run};
 }
 
 }  // namespace imbrex

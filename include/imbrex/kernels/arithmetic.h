@@ -5,7 +5,7 @@
 namespace imbrex::kernels {
 
 template <class T>
-struct Copy {
+struct Copy : KeepsSubnormals {
   using Operands = List<In<T>, Out<T>>;
 
   template <class V>
@@ -26,7 +26,7 @@ struct Fill {
 };
 
 template <class T>
-struct Add {
+struct Add : KeepsSubnormals {
   using Operands = List<In<T>, In<T>, Out<T>>;
   float alpha = 1.F;
 
@@ -37,7 +37,7 @@ struct Add {
 };
 
 template <class T>
-struct Mul {
+struct Mul : KeepsSubnormals {
   using Operands = List<In<T>, In<T>, Out<T>>;
 
   template <class V>

@@ -12,6 +12,15 @@ struct Counter {
   std::uint32_t first, step;
 };
 
+// The same, from a different start in each lane.
+template <class Bits>
+struct LanesCounter {
+  Bits first;
+  std::uint32_t step;
+
+  Bits at(Index column) const { return first + static_cast<std::uint32_t>(column) * step; }
+};
+
 namespace detail {
 
 template <class Tag, class Cursor, class Pointer>

@@ -56,6 +56,9 @@ struct Tile : Operand<Role::tile, float> {
   static constexpr int rows = Rows, columns = Columns;
 };
 
+// A base for a `map` body whose results must be exact, even where subnormal numbers are slow.
+struct KeepsSubnormals {};
+
 IMBREX_KERNEL constexpr bool is_written(Role role) {
   return role == Role::out || role == Role::in_out || role == Role::per_row_out || role == Role::column_sum;
 }

@@ -97,7 +97,7 @@ struct HeldTile : TileExpression {
     }
   }
 
-  // NOLINTBEGIN(misc-unconventional-assign-operator, cert-oop54-cpp): these describe a store, and make none
+  // NOLINTBEGIN(misc-unconventional-assign-operator, cert-oop54-cpp, bugprone-unhandled-*): as a Row's
   template <class Value>
   [[nodiscard]] IMBREX_KERNEL auto operator=(Value value) const {
     using Both = Extent<HeldTile, Value>;
@@ -107,7 +107,7 @@ struct HeldTile : TileExpression {
                                          [self, value](int row) { return self.line(row) = row_of(value, row); });
   }
   [[nodiscard]] IMBREX_KERNEL auto operator=(const HeldTile& other) const { return operator= <HeldTile>(other); }
-  // NOLINTEND(misc-unconventional-assign-operator, cert-oop54-cpp)
+  // NOLINTEND(misc-unconventional-assign-operator, cert-oop54-cpp, bugprone-unhandled-*)
 
   template <class Value>
   [[nodiscard]] IMBREX_KERNEL auto operator+=(Value value) const {

@@ -16,6 +16,12 @@
 
 namespace imbrex::test {
 
+#ifdef __SANITIZE_THREAD__
+constexpr int thread_counts[] = {2, 3, 4, 7, 16, 33};
+#else
+constexpr int thread_counts[] = {3};
+#endif
+
 // Every block is fresh, exact in size and full of NaN, so that sanitizers and results both show misuse.
 class StrictWorkspace final : public Workspace {
  public:
@@ -133,7 +139,7 @@ class OpsTest : public testing::Test {
   template <class Run>
   void expect_same_bits_on_64_threads(Run run) {
     const std::vector<float> alone = run(on_threads(1));
-    EXPECT_TRUE(run(on_threads(3)) == alone);
+    for (const int count : thread_counts) EXPECT_TRUE(run(on_threads(count)) == alone) << count;
     most_workers = 0;
     EXPECT_TRUE(run(on_threads(64)) == alone);
     EXPECT_GE(most_workers, 56);  // whole tiles do not always divide by 64

@@ -111,8 +111,9 @@ struct Program {
 
   std::vector<double> values(TileMemory tile) const {
     const Memory& from = held(tile);
-    std::vector<double> all;
-    for (Index at = 0; at < floats(tile.rows, tile.columns); ++at) all.push_back(from.read(at));
+    std::vector<double> all(floats(tile.rows, tile.columns));
+    Index at = 0;
+    for (double& value : all) value = from.read(at++);
     return all;
   }
 

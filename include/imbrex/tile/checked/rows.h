@@ -105,7 +105,7 @@ class RowArguments<List<Tags...>> {
   template <class Tag, class T>
   decltype(auto) argument(std::size_t number, T& result) {
     const RowWalk walk{shape_.columns()};
-    Memory& memory = memories_[number];
+    Memory& memory = memories_[number];  // NOLINT(misc-const-correctness): only some roles change it
     if constexpr (Tag::role == Role::scratch || Tag::role == Role::column_sum) {
       const auto row = make_row(walk, Line<>{&memory, 0, 1, walk.length});
       memory.poison();

@@ -19,7 +19,7 @@
 #endif
 
 // Inlines all that a function calls, so that expressions dissolve into its loops. In test builds that takes minutes.
-#if defined(__SANITIZE_ADDRESS__) || defined(IMBREX_WIDE_SHAPES)
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || defined(IMBREX_WIDE_SHAPES)
 #define IMBREX_FLATTEN
 #else
 #define IMBREX_FLATTEN [[gnu::flatten]]

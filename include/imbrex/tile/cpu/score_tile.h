@@ -24,11 +24,7 @@ inline void multiply_with_tile(const Product& product, Index rows, Index lanes, 
   multiply(product, rows, lanes, lookahead);
 }
 
-// Counts from a different start in each lane.
-struct LaneCounter {
-  Bits first;
-  std::uint32_t step;
-};
+using LaneCounter = LanesCounter<Bits>;
 
 // Walks `width` rows of scores at once, so a per-row value is a vector.
 struct StripWalk {
@@ -40,7 +36,7 @@ struct StripWalk {
     Index column;
 
     Floats load(const float* strip) const { return cpu::load(strip + column * tile_queries); }
-    Bits load(LaneCounter counter) const { return counter.first + static_cast<std::uint32_t>(column) * counter.step; }
+    Bits load(LaneCounter counter) const { return counter.at(column); }
     void store(float* strip, Floats x) const { cpu::store(strip + column * tile_queries, x); }
   };
 

@@ -1,12 +1,10 @@
 // The `attention` schedule, forward: a block holds some queries, and the keys and values stream past.
 #pragma once
 
-#include <stdexcept>
-
-#include "imbrex/tile/cuda/aligned.cuh"
 #include "imbrex/tile/cuda/hopper/sweep.cuh"
 #include "imbrex/tile/cuda/row_walk.cuh"
 #include "imbrex/tile/cuda/score_rule.cuh"
+#include "imbrex/tile/cuda/sides.cuh"
 
 namespace imbrex::tile::cuda {
 
@@ -90,51 +88,6 @@ struct AttentionKernel : Plan::Limits {
       write(statistics.at(1, 0), sums[row]);
     }
   }
-};
-
-// The two sides of a problem, aligned and in one format.
-class Sides {
- public:
-  Sides(const Context& context, const AttentionWork& work, const View& dout) : temporaries_(context) {
-    if (architecture(context) < ampere) throw std::runtime_error("imbrex's attention needs sm_80 or later");
-    if (std::max(work.head_size, work.value_size) > largest_head)
-      throw std::runtime_error("on a GPU, imbrex's attention takes heads of at most 256 elements");
-    if (work.query.format == work.key.format && work.query.format == work.value.format) format_ = work.query.format;
-    const auto side = [&](const View& heads, const View& values, Index length) {
-      return Side{aligned(context, temporaries_, heads, work.scores, length, work.head_size, format_),
-                  values.data == nullptr
-                      ? values
-                      : aligned(context, temporaries_, values, work.scores, length, work.value_size, format_),
-                  length};
-    };
-    queries = side(work.query, dout, work.scores.rows());
-    keys = side(work.key, work.value, work.scores.columns());
-  }
-
-  // Floats are always at full precision, as in stock's kernels.
-  template <class Use>
-  void with_unit(Use use) const {
-    if (format_ == Format::float32) return use(SplitUnit{});
-    format_ == Format::bfloat16 ? use(HalfUnit<BFloat16>{}) : use(HalfUnit<Float16>{});
-  }
-
-  // Calls use(type, size) if Hopper has kernels for this problem, and returns whether that took it.
-  template <class Use>
-  bool with_wgmma(const Context& context, const AttentionWork& work, Use use) const {
-    if (format_ == Format::float32 || work.head_size != work.value_size || specific_architecture(context) != hopper)
-      return false;
-    const auto with_size = [&](auto type) {
-      if (work.head_size == 64) return use(type, std::integral_constant<unsigned, 64>{});
-      return work.head_size == 128 && use(type, std::integral_constant<unsigned, 128>{});
-    };
-    return format_ == Format::bfloat16 ? with_size(BFloat16{}) : with_size(Float16{});
-  }
-
-  Side queries{}, keys{};
-
- private:
-  Temporaries temporaries_;
-  Format format_ = Format::float32;
 };
 
 template <class Body>

@@ -151,10 +151,7 @@ struct Strip {
   Index step;
 };
 
-struct LaneCounter {
-  Bits first;
-  std::uint32_t step;
-};
+using LaneCounter = LanesCounter<Bits>;
 
 struct StripWalk {
   Index length;
@@ -164,9 +161,7 @@ struct StripWalk {
     Index number;
 
     Floats load(Strip strip) const { return sunway::load(strip.data + number * strip.step); }
-    Bits load(const LaneCounter& counter) const {
-      return counter.first + static_cast<std::uint32_t>(number) * counter.step;
-    }
+    Bits load(const LaneCounter& counter) const { return counter.at(number); }
     void store(Strip strip, Floats x) const { sunway::store(strip.data + number * strip.step, x); }
   };
 

@@ -9,7 +9,7 @@ namespace imbrex::tile::cuda {
 template <class Epilogue>
 class GroupFinish {
  public:
-  static constexpr unsigned side = 64, bytes = side * side * sizeof(float);
+  static constexpr unsigned side = 64, bytes = sizeof(float) * side * side;
 
   // A 16-bit result with at most a bias leaves by TMA, while the next tile is multiplied.
   explicit GroupFinish(const Epilogue& epilogue) : epilogue_(epilogue) {

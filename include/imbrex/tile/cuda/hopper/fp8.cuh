@@ -27,14 +27,14 @@ struct Fp8Product {
   template <class A, class B>
   IMBREX_DEVICE void multiply(Tile& sums, Source::Stream& ring, Place corner, unsigned first_row,
                               unsigned steps) const {
-    const Index row = corner.row + (first_row + warp_number() % group_warps * 16 + row_of_sum(0));
+    const Index lane = corner.row + (first_row + warp_number() % group_warps * 16 + row_of_sum(0));
     Tile part = {};
     IMBREX_UNROLL
     for (Sums& some : sums) some = {};
     IMBREX_NO_UNROLL
     for (unsigned step = 0; step < steps; ++step, ring.advance()) {
       const float of_b = read(scales.second.at(step, corner.column));
-      const float factors[] = {read(scales.first.at(step, row)) * of_b, read(scales.first.at(step, row + 8)) * of_b};
+      const float factors[] = {read(scales.first.at(step, lane)) * of_b, read(scales.first.at(step, lane + 8)) * of_b};
       ring.wait_until_full();
       const auto [a, b] = Source::tiles(ring.stage(), {true, true});
       pin_all(part);
