@@ -11,6 +11,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from imbrex._gpu.lending import is_gpu
 from imbrex._gpu.trust import gpu_obstacle
 from imbrex._operator import is_transforming
+from imbrex._runtime import IS_OFF
 from imbrex._sunway import sunway_obstacle
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
@@ -28,6 +29,8 @@ def obstacle(input: Any, *others: Any, family: str = "vector") -> str:
     `others` may be None. Their types are left for the kernel to check, which names a wrong one.
     `family` is that of the call's kernels on a GPU.
     """
+    if IS_OFF:
+        return "IMBREX_DISABLE is set"
     if input is None:
         return "the input is not a tensor"
     for tensor in (input, *others):

@@ -7,73 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils import dlpack
 
-from imbrex import _pool, _profile
-from imbrex._gpu.lending import is_gpu, lend
-from imbrex._layout import strides_like
+from imbrex import _profile
+from imbrex._gpu.lending import is_gpu
+from imbrex._run import OnGpu, Run, ShapesOnly
 from imbrex._runtime import allows_high_precision, native
 from imbrex._sunway import IS_MODELLED
 
 _library = torch.library.Library("imbrex", "DEF")
-
-
-class Run:
-    """What an operator's function allocates and launches with. Results have the first argument's type by default."""
-
-    def __init__(self, first: Tensor) -> None:
-        self.dtype, self._first = first.dtype, first
-
-    def empty(
-        self,
-        shape: Sequence[int],
-        strides: Sequence[int] | None = None,
-        dtype: torch.dtype | None = None,
-        is_gradient: bool = False,
-    ) -> Tensor:
-        return self._allocate(shape, strides, dtype or self.dtype, is_gradient)
-
-    def empty_like(self, model: Tensor, dense_rows: bool = False) -> Tensor:
-        return self.empty(model.shape, strides_like(model.shape, model, dense_rows=dense_rows), model.dtype)
-
-    def _allocate(
-        self, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool
-    ) -> Tensor:
-        return _pool.empty(shape, strides, dtype, is_gradient)
-
-    def summable(self, gradient: Tensor) -> Tensor:
-        """Autograd sums gradients in place only in a storage with one holder, which the pool's are not."""
-        return (
-            dlpack.from_dlpack(torch._C._to_dlpack(gradient)) if gradient.nbytes >= _pool.SMALLEST_BYTES else gradient
-        )
-
-    def __call__(self, kernel: Callable[..., Any], *args: Any) -> Any:
-        return kernel(*args)
-
-
-class _Unpooled(Run):
-    """On the first argument's device, whose allocator has a cache of its own."""
-
-    def _allocate(
-        self, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool
-    ) -> Tensor:
-        if strides is None:
-            return torch.empty(shape, dtype=dtype, device=self._first.device)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=self._first.device)
-
-    def summable(self, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-class _OnGpu(_Unpooled):
-    def __call__(self, kernel: Callable[..., Any], *args: Any) -> Any:
-        with lend(self._first.device):
-            return kernel(*args)
-
-
-class _ShapesOnly(_Unpooled):
-    def __call__(self, kernel: Callable[..., Any], *args: Any) -> None:
-        pass
 
 
 def _first_tensor(args: tuple[Any, ...]) -> Any:
@@ -180,7 +121,7 @@ class Operator:
         device = first.device
         if self._flops is not None:
             native.allow_high_precision(allows_high_precision(device))
-        run = _OnGpu(first) if is_gpu(device) else Run(first)
+        run = OnGpu(first) if is_gpu(device) else Run(first)
         if not _profile.active:
             return self.function(run, *args)
         native.take_precision_counts()
@@ -193,7 +134,7 @@ class Operator:
         return outputs
 
     def _run_shapes_only(self, *args: Any) -> Any:
-        return self.function(_ShapesOnly(_first_tensor(args)), *args)
+        return self.function(ShapesOnly(_first_tensor(args)), *args)
 
 
 def _is_batched(gradient: Tensor) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 from imbrex._deferred_logits import Deferring
 from imbrex._rerouting import Rerouting, region
-from imbrex._runtime import target
+from imbrex._runtime import IS_OFF, target
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -111,6 +111,8 @@ def optimize(model: ModuleT, *, fuse_loss: bool | nn.Module = False) -> ModuleT:
         raise TypeError(f"optimize: model must be a torch.nn.Module, but is a {type(model).__name__}")
     target()  # a wrong IMBREX_TARGET is reported here, not in the middle of a step
     output_layers = _output_layers(model, fuse_loss)
+    if IS_OFF:
+        return model
     for module in model.modules():  # all of them, because each may be called or checkpointed by itself
         if _MARK not in vars(module) and not type(module).__module__.startswith("torch.jit"):
             vars(module)[_MARK] = vars(module)["forward"] = _Forward(module)

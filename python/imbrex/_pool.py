@@ -135,7 +135,12 @@ def empty(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtyp
     """An uninitialised CPU tensor. `strides` must leave no gaps. A weight's gradient cannot be enlarged."""
     size = dtype.itemsize * math.prod(shape)
     if size >= SMALLEST_BYTES and _use_count is not None:
-        storage = pool.take_for_gradient(size) if is_gradient else pool.take(size)
+        take = pool.take_for_gradient if is_gradient else pool.take
+        try:
+            storage = take(size)
+        except RuntimeError:  # out of memory, perhaps only for what is kept for reuse
+            empty_cache()
+            storage = take(size)
         return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides or ())
     if strides is None:
         return torch.empty(size=shape, dtype=dtype, device="cpu")  # by position, a tuple takes twice as long

@@ -1,5 +1,6 @@
 """Counts and times what ran on imbrex kernels, and what went to stock PyTorch."""
 
+import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -73,6 +74,14 @@ class Profile:
 active: list[Profile] = []
 _lock = threading.Lock()
 _thread = threading.local()
+
+
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_replace_lock)  # another thread may have held it
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 
 native: Any = importlib.import_module("imbrex._native")
+
+IS_OFF = os.environ.get("IMBREX_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -45,8 +48,12 @@ def matmul_precision(precision: str) -> Iterator[None]:
 
 
 def target() -> str:
-    """The name of the target that runs CPU tensors: the fastest, or the one that IMBREX_TARGET names."""
-    return str(native.target())
+    """The name of the target that runs CPU tensors: the fastest, or the one that IMBREX_TARGET names.
+
+    It is "off" under IMBREX_DISABLE.
+    """
+    return "off" if IS_OFF else str(native.target())
 
 
-_connect()
+if not IS_OFF:
+    _connect()

@@ -4,9 +4,12 @@ import tempfile
 import hypothesis
 import pytest
 import torch
+from hypothesis.internal.conjecture import providers
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=120)
 hypothesis.settings.load_profile("seeded")
+# It also draws from the constants of whatever modules are loaded, so examples would depend on the order of the tests.
+providers.is_local_module_file = lambda path: False
 
 # One cache of kernels for a run and all the processes that it starts.
 if "IMBREX_TEST_CACHE" not in os.environ:

@@ -58,10 +58,10 @@ def assert_same_function(ours, stock, args, options=None, upstream=None, scale=1
         assert_near(*results, scale)
 
 
-def assert_operator(name, *args, upstream=None, **options):
+def assert_operator(name, *args, upstream=None, terms=1.0, **options):
     with native(name):
         stock = getattr(F, name, None) or getattr(torch, name)
-        assert_same_function(getattr(imbrex.functional, name), stock, args, options, upstream)
+        assert_same_function(getattr(imbrex.functional, name), stock, args, options, upstream, terms)
 
 
 def gradients(model, loss_of):

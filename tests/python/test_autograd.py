@@ -1,6 +1,9 @@
 """Second derivatives, transforms and tracing."""
 
+from pathlib import Path
+
 import imbrex
+import imbrex._compile  # which registers the fused operators
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +14,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 TARGET = torch.tensor([1, 0, -100, 3])
 SEED = torch.tensor(3)
+TUTORIALS = Path(__file__).parents[2] / "examples/tutorials"
+DROPOUT = imbrex.jit(TUTORIALS / "dropout.h")
+MODIFIER = imbrex.jit(TUTORIALS / "attention.h")._key, "heads window", [2, 4]
 
 CALLS = {
     "linear": (lambda ops, x, w, b: ops("linear")(x, w, b), [(2, 4, 5), (3, 5), (3,)]),
@@ -170,6 +176,16 @@ SAMPLES = {
         *(randn(2, 3, 4), randn(2, 3, 4), torch.rand(2, 2, 3), False),
         *(*randn(3, 2, 3, 4), None, SEED, *ATTENTION_OPTIONS),
     ),
+    "modified_attention": lambda: (*(trained(2, 3, 4) for _ in range(3)), None, SEED, *ATTENTION_OPTIONS, *MODIFIER),
+    "modified_attention_backward": lambda: (*SAMPLES["attention_backward"](), *MODIFIER),
+    "user_kernel": lambda: (DROPOUT._key, [randn(3, 4)], SEED, "p", [0.25], True, [], []),
+    "user_operator": lambda: (
+        imbrex.differentiable(DROPOUT, DROPOUT, lambda x, y: ())._key,
+        [trained(3, 4)],
+        SEED,
+        "p",
+        [0.25],
+    ),
     "adamw_": lambda: (
         *([torch.rand(5)] for _ in range(4)),
         [],
@@ -192,4 +208,5 @@ def test_opcheck(name):
 
 def test_opcheck_covers_every_operator():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("imbrex::")}
-    assert registered == {f"imbrex::{name}" for name in SAMPLES}
+    on_hopper = "fp8_linear", "fp8_linear_backward"  # in tests/simulated
+    assert registered == {f"imbrex::{name}" for name in (*SAMPLES, *on_hopper)}

@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from imbrex._compile import clean, fusions, idioms, routing
 from imbrex._compile.rewrite import Rule, apply
+from imbrex._runtime import IS_OFF
 
 # In this order: later rules match the calls that earlier ones write.
 RULES: list[Rule] = [
@@ -39,6 +40,8 @@ def _is_transformed(graph: Graph) -> bool:
 
 
 def imbrex(module: GraphModule, example_inputs: Sequence[torch.Tensor], **ignored: Any) -> Callable[..., Any]:
+    if IS_OFF:
+        return module.forward
     parts = [part for part in module.modules() if isinstance(part, GraphModule)]  # a checkpoint has its own
     fuses = not any(_is_transformed(part.graph) for part in parts)
     for part in parts:

@@ -11,7 +11,7 @@ from imbrex._jit import cache
 from imbrex._jit.source import Source
 from imbrex._jit.toolchain import Toolchain
 from imbrex._layout import broadcast
-from imbrex._runtime import native
+from imbrex._runtime import IS_OFF, native
 
 Role, Schedule = native.Role, native.Schedule
 Shape = Sequence[int]
@@ -19,6 +19,10 @@ Shape = Sequence[int]
 
 class Build:
     def __init__(self, source: Source, target: str, sizes: Sequence[int], keywords: Sequence[str]) -> None:
+        if IS_OFF:
+            raise RuntimeError(
+                f"{source.name} cannot run, since IMBREX_DISABLE is set and stock PyTorch has no such kernel"
+            )
         self.name = source.name
         self.library = cache.compiled(source, source.module(sizes, keywords), Toolchain.of(target))
         self.module = module = native.KernelModule(str(self.library), source.name, len(keywords))

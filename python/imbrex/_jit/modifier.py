@@ -10,9 +10,10 @@ from imbrex._jit import tracing
 from imbrex._jit.arguments import check_arguments
 from imbrex._jit.comparison import Comparison, compare
 from imbrex._jit.kernel import Kernel
-from imbrex._operator import Run, operator
-from imbrex._ops.attention import NAME, PROBLEM, attention, attention_backward
+from imbrex._operator import operator
+from imbrex._ops.attention import NAME, PROBLEM, attention, attention_backward, pair
 from imbrex._ops.dropout import draw_seed
+from imbrex._run import Run
 
 _MODIFIER = "str modifier, str keywords, Scalar[] values"
 
@@ -39,15 +40,7 @@ def _attention_backward(run: Run, *args: Any) -> Any:
     return attention_backward.function(run, *_bound(args, args[0]))
 
 
-def _save(ctx: Any, outputs: tuple[Tensor, Tensor], *args: Any) -> None:
-    ctx.options = args[5:]
-    ctx.save_for_backward(*outputs, *args[:5])
-
-
-@_attention.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    out, statistics, *tensors = ctx.saved_tensors
-    return *_attention_backward(dout, out, statistics, ctx.needs_input_grad[3], *tensors, *ctx.options), *[None] * 8
+pair(_attention, _attention_backward)
 
 
 class ScoreModifier(Kernel):

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._operator import Run, operator, stock_gradients
+from imbrex._operator import operator, stock_gradients
+from imbrex._run import Run
 from imbrex._runtime import native
 
 

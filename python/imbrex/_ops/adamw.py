@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from imbrex._operator import Run, operator
+from imbrex._operator import operator
+from imbrex._run import Run
 from imbrex._runtime import native
 
 

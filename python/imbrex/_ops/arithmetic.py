@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from imbrex._layout import broadcast, strides_like
-from imbrex._operator import Run, operator
+from imbrex._operator import operator
+from imbrex._run import Run
 from imbrex._runtime import native
 
 

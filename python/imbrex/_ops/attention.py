@@ -9,7 +9,8 @@ from torch import Tensor
 
 from imbrex._gpu.trust import LARGEST_HEAD
 from imbrex._layout import broadcast, strides_like
-from imbrex._operator import Run, operator, stock_gradients
+from imbrex._operator import Operator, operator, stock_gradients
+from imbrex._run import Run
 from imbrex._runtime import native
 
 NAME = "scaled_dot_product_attention"
@@ -112,12 +113,18 @@ def attention_backward(
     return gradients
 
 
-def _save(ctx: Any, outputs: tuple[Tensor, Tensor], *args: Any) -> None:
-    ctx.options = args[5:]
-    ctx.save_for_backward(*outputs, *args[:5])
+def pair(forward: Operator, backward: Operator) -> None:
+    """Makes one the other's gradient. They may have more arguments after the problem's."""
+
+    def save(ctx: Any, outputs: tuple[Tensor, Tensor], *args: Any) -> None:
+        ctx.options = args[5:]
+        ctx.save_for_backward(*outputs, *args[:5])
+
+    @forward.gradient(save)
+    def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        out, statistics, *tensors = ctx.saved_tensors
+        gradients = backward(dout, out, statistics, ctx.needs_input_grad[3], *tensors, *ctx.options)
+        return *gradients, *[None] * (1 + len(ctx.options))
 
 
-@attention.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    out, statistics, *tensors = ctx.saved_tensors
-    return *attention_backward(dout, out, statistics, ctx.needs_input_grad[3], *tensors, *ctx.options), *[None] * 5
+pair(attention, attention_backward)

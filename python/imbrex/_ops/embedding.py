@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor
 
-from imbrex._operator import Run, operator
+from imbrex._operator import operator
+from imbrex._run import Run
 from imbrex._runtime import native
 
 

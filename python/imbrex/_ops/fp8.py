@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from imbrex._operator import Run, operator
+from imbrex._operator import operator
 from imbrex._ops import linear as plain
 from imbrex._ops.arithmetic import save_factors
+from imbrex._run import Run
 from imbrex._runtime import native
 
 

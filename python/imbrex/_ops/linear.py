@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from imbrex._layout import broadcast
-from imbrex._operator import Run, operator
+from imbrex._operator import operator
 from imbrex._ops.arithmetic import save_factors, sum_to
+from imbrex._run import Run
 from imbrex._runtime import native
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]

@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._operator import Run, operator, stock_gradients
+from imbrex._operator import operator, stock_gradients
 from imbrex._ops.linear import Gradients, as_matrix, empty_gradients
+from imbrex._run import Run
 from imbrex._runtime import native
 
 _PROBLEM = (

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._operator import Run, operator
+from imbrex._operator import operator
+from imbrex._run import Run
 from imbrex._runtime import native
 
 
