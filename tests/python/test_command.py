@@ -5,7 +5,8 @@ import struct
 import imbrex
 import pytest
 import torch
-from imbrex._command import data, main
+from imbrex._command import main
+from imbrex._command.train import data
 
 
 def idx(values, code=0x08, dtype=">u1"):

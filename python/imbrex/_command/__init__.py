@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from imbrex._command.errors import UsageError
-from imbrex._runtime import target
+from imbrex._runtime import IS_OFF, target
 
-_FROM_EXTRAS = {"matplotlib", "numpy", "peft", "sklearn", "tqdm", "transformers"}
+_FROM_EXTRAS = {"matplotlib", "numpy", "peft", "PIL", "safetensors", "sklearn", "tqdm", "transformers"}
 
 
 def _positive(text: str) -> int:
@@ -28,13 +28,20 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print the target, threads and versions")
 
-    train = commands.add_parser("train", help="train a small Vision Transformer")
-    train.add_argument("--data", type=Path, metavar="DIR", help="IDX files, plain or gzipped (default: digits)")
-    train.add_argument("--epochs", type=_positive, metavar="N", help="default: enough to see 40,000 images")
-    train.add_argument("--seed", type=_seed, default=0, metavar="N", help="default: 0")
+    train = commands.add_parser("train", help="train or fine-tune a Vision Transformer")
     train.add_argument(
-        "--precision", choices=["highest", "high"], default="highest", help="of imbrex's products (default: highest)"
+        "--data", type=Path, metavar="DIR", help="a folder of images for each class, or IDX files (default: digits)"
     )
+    train.add_argument(
+        "--model", metavar="NAME", help="mini (default), vit-tiny, vit-small, vit-base, or a Hugging Face ViT"
+    )
+    train.add_argument("--out", type=Path, metavar="DIR", help="keep the model, and the state of the run, in DIR")
+    train.add_argument(
+        "--resume", nargs="?", const=True, type=Path, metavar="DIR", help="go on with the run in DIR or --out"
+    )
+    train.add_argument("--epochs", type=_positive, metavar="N", help="default: enough to see 40,000 images")
+    train.add_argument("--seed", type=_seed, metavar="N", help="default: 0")
+    train.add_argument("--precision", choices=["highest", "high"], help="of imbrex's products (default: highest)")
     train.add_argument("--compare", action="store_true", help="also train with stock PyTorch, from the same seed")
     train.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
     check = commands.add_parser("check", help="compare one training step of a model with stock PyTorch's")
@@ -57,6 +64,8 @@ def _run(args: argparse.Namespace) -> int:
         target()
     except RuntimeError as error:
         raise UsageError(error) from error
+    if IS_OFF and args.command in ("bench", "check"):
+        raise UsageError(f"{args.command} has nothing to measure, since IMBREX_DISABLE is set")
     # Each command imports its own dependencies, which are slow to load and may not be installed.
     try:
         if args.command == "info":
@@ -82,6 +91,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"imbrex: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        print("imbrex: interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print(f"imbrex: {str(interrupt) or 'interrupted'}", file=sys.stderr)
         return 130

@@ -17,15 +17,23 @@ from imbrex._command.errors import UsageError
 MAX_BYTES = 4 << 30  # a file is held in memory
 
 _ELEMENT_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_LEVELS = "*", "*/*", "*/*/*"
 _SPLIT_NAMES = {"train": "train", "test": "t10k|test"}
+
+
+def _pattern(split: str, kind: str) -> re.Pattern[str]:
+    return re.compile(rf"(?!\.).*({split})[-_.]({kind})([-_.]idx\d?([-_.]\w+)?)?(\.gz)?", re.IGNORECASE)
+
+
+def is_in(folder: Path) -> bool:
+    pattern = _pattern("|".join(_SPLIT_NAMES.values()), "images|labels")
+    return any(pattern.fullmatch(path.name) and path.is_file() for level in _LEVELS for path in folder.glob(level))
 
 
 def find(folder: Path, split: str, kind: str) -> Path:
     """The file of "images" or "labels" for "train" or "test", in `folder` or up to two levels below it."""
-    if not folder.is_dir():
-        raise UsageError(f"{folder} is not a folder")
-    pattern = re.compile(rf"(?!\.).*({_SPLIT_NAMES[split]})[-_.]{kind}([-_.]idx\d?([-_.]\w+)?)?(\.gz)?", re.IGNORECASE)
-    for level in "*", "*/*", "*/*/*":
+    pattern = _pattern(_SPLIT_NAMES[split], kind)
+    for level in _LEVELS:
         found = sorted(path for path in folder.glob(level) if pattern.fullmatch(path.name) and path.is_file())
         if len({path.name.lower().removesuffix(".gz").replace(".", "-") for path in found}) > 1 or (
             len({path.parent for path in found}) > 1
