@@ -7,13 +7,19 @@ NVCC ?= nvcc
 GXX7 ?= g++-7
 REPORT ?= $(BUILD)/gpu-check.json
 
+# Otherwise pip and CMake call the compiler by different names, and ccache builds each target twice.
+ifeq ($(origin CXX),default)
+CXX := c++
+endif
+export CXX
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(abspath $(VENV))/bin
 
 CXX_FILES := $(shell find include src sim python/binding tests bench examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-PACKAGE_FILES := $(filter-out tests/% bench/% examples/%,$(CXX_FILES)) CMakeLists.txt cmake/cuda.cmake pyproject.toml
+PACKAGE_FILES := $(filter-out tests/% bench/% examples/%,$(CXX_FILES)) CMakeLists.txt sim/CMakeLists.txt $(wildcard cmake/*) pyproject.toml
 
-.PHONY: demo test test-cpp test-package test-python test-pretrained test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
+.PHONY: demo test test-cpp test-package test-python test-pretrained test-threads test-large test-install test-oldest \
+  test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
@@ -39,6 +45,25 @@ test-package: test-cpp
 
 sanitize: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/sanitize,-DIMBREX_SANITIZE=ON -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-Og -g1')
+
+# Without a random layout of addresses, which ThreadSanitizer cannot always cope with.
+test-threads: $(BUILD)/installed-test
+	$(BIN)/cmake -S . -B $(BUILD)/threads -G Ninja -DIMBREX_CUDA=OFF -DIMBREX_TESTS=ON -DIMBREX_SANITIZE_THREADS=ON \
+	  -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS='-O1 -g1'
+	$(BIN)/cmake --build $(BUILD)/threads -j $(JOBS) --target imbrex-generic ops_test
+	$$(setarch -R true && echo setarch -R) $(BUILD)/threads/tests/cpp/ops_test
+
+test-large: $(BUILD)/installed-test
+	$(BIN)/python -m pytest tests/large
+
+test-install: $(BUILD)/installed-test
+	$(BIN)/python -m pytest --durations 0 tests/install
+
+# Everything in Python, on the oldest PyTorch that imbrex takes.
+test-oldest:
+	$(PYTHON) -m venv $(VENV)-oldest
+	$(VENV)-oldest/bin/python -m pip install --quiet 'torch==2.11.*'
+	$(MAKE) VENV=$(VENV)-oldest BUILD=$(BUILD)-oldest test-python
 
 test-neon: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/neon,--toolchain cmake/aarch64.cmake)
@@ -68,6 +93,7 @@ portability: $(BUILD)/installed-test
 	  -DCMAKE_CXX_FLAGS='-O1 -Werror'
 	$(BIN)/cmake --build $(BUILD)/gcc7 -j $(JOBS)
 	$(BUILD)/gcc7/train_vit
+	printf '#include "%s"\n' examples/tutorials/*.h | $(GXX7) -std=c++17 -fconcepts -fsyntax-only -Iinclude -xc++ -
 
 lint: $(BUILD)/installed-test
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

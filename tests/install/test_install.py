@@ -1,0 +1,52 @@
+"""Each way to install, into a new environment outside the checkout. It borrows only the dependencies from this one."""
+
+import json
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+CPU_ONLY = "--config-setting=cmake.define.IMBREX_CUDA=OFF"
+KERNEL = """
+import imbrex, torch
+double = imbrex.jit("struct K : Map<In<float>, Out<float>> { void operator()(auto x, auto& y) const { y = x + x; } };")
+print(imbrex.__file__, imbrex._runtime.native.__file__, double(torch.ones(1)).item(), sep="\\n")
+"""
+
+
+def run(*command, folder):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def built(kind, folder):
+    run(sys.executable, "-m", "build", f"--{kind}", CPU_ONLY, "--outdir", folder / "dist", ROOT, folder=folder)
+    return next((folder / "dist").iterdir())
+
+
+@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+def test_it_trains_and_compiles_a_kernel(kind, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    source = f"git+{ROOT.as_uri()}" if kind == "git" else built(kind, tmp_path)
+    if kind == "wheel":
+        assert ("-cp312-abi3-" in source.name) == (sys.version_info >= (3, 12))
+        assert {"imbrex/py.typed", "imbrex/_native.pyi"} <= set(zipfile.ZipFile(source).namelist())
+
+    environment = tmp_path / "new environment"
+    venv.create(environment, with_pip=True)
+    python = environment / "bin/python"
+    run(python, "-m", "pip", "install", "--no-deps", CPU_ONLY, source, folder=tmp_path)
+    (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+
+    run(environment / "bin/imbrex", "train", "--epochs", "3", "--json", "report.json", folder=tmp_path)
+    assert json.loads((tmp_path / "report.json").read_text())["test_accuracy"] > 0.5
+    *files, result = run(python, "-c", KERNEL, folder=tmp_path).splitlines()
+    assert all(Path(file).is_relative_to(environment) for file in files)
+    assert result == "2.0"
