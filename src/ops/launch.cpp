@@ -35,6 +35,12 @@ tile::View dense_rows(const Context& context, Staging& staging, const Tensor& te
   return view_of(dense);
 }
 
+Pair<Fp8> fp8_formats(const Context& context, Fp8 of_a, bool flips) {
+  if (of_a == Fp8::none) return {};
+  if (!has_fp8(context)) throw ArgumentError("FP8 products need a Hopper GPU, and code for sm_90a");
+  return flips ? Pair<Fp8>{Fp8::e4m3, of_a} : Pair<Fp8>{of_a, Fp8::e4m3};
+}
+
 }  // namespace
 
 void map(const Context& context, const Kernel<tile::Work>& kernel, Operands operands, const std::uint64_t* seed) {
@@ -104,10 +110,7 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   work.b = view_of(flips ? product.a.transposed() : product.b);
   if (product.addend) work.addend = dense_rows(context, staging, *product.addend, c.sizes[-1], Role::per_column);
   work.sums_b = flips;
-  if (product.fp8 != Fp8::none) {
-    if (!has_fp8(context)) throw ArgumentError("FP8 products need a Hopper GPU, and code for sm_90a");
-    work.fp8 = flips ? Pair<Fp8>{Fp8::e4m3, product.fp8} : Pair<Fp8>{product.fp8, Fp8::e4m3};
-  }
+  work.fp8 = fp8_formats(context, product.fp8, flips);
   if (work.depth == 0) work.a = work.b = {};
   if (product.a_row_sums) {
     work.depth_sums =

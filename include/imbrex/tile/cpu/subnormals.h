@@ -14,7 +14,7 @@ inline bool subnormals_are_slow() {
 #ifdef IMBREX_WIDE_SHAPES
   return true;  // so that any machine tests it
 #else
-  return static_cast<bool>(__builtin_cpu_is("intel"));
+  return __builtin_cpu_is("intel");
 #endif
 }
 
