@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 from imbrex import functional
-from imbrex._command.bench.timing import Effort, ratio, take_turns
+from imbrex._cli.bench.timing import Effort, ratio, take_turns
 
 ORDINARY = torch.randn(512, 512)
 OPERATORS = {

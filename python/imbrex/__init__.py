@@ -1,15 +1,15 @@
 """Fast Transformer training operators for PyTorch."""
 
 from imbrex import functional, optim
-from imbrex._check import check
-from imbrex._fp8 import fp8
 from imbrex._jit import jit
 from imbrex._jit.diagnostics import CompileError
 from imbrex._jit.differentiable import differentiable
 from imbrex._optimize import optimize, restore
-from imbrex._pool import empty_cache
-from imbrex._profile import profile
-from imbrex._runtime import target
+from imbrex._runtime.native import target
+from imbrex._runtime.pool import empty_cache
+from imbrex._runtime.precision import fp8
+from imbrex._tools.check import check
+from imbrex._tools.profile import profile
 
 __all__ = [
     "CompileError",

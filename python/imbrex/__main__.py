@@ -1,5 +1,5 @@
 import sys
 
-from imbrex._command import main
+from imbrex._cli import main
 
 sys.exit(main())

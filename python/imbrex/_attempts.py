@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._eligibility import FLOATS, autocast, autocast_type, is_autocast_to_float, mismatch, obstacle
-from imbrex._fp8 import fp8_gradients
-from imbrex._gpu.lending import is_gpu
-from imbrex._gpu.trust import LARGEST_HEAD, uses_fp8
-from imbrex._layout import broadcast
 from imbrex._ops import activation, arithmetic, attention, loss, norm
 from imbrex._ops import dropout as dropping
 from imbrex._ops import embedding as lookup
 from imbrex._ops import linear as products
 from imbrex._ops import softmax as softening
+from imbrex._ops.eligibility import FLOATS, autocast, autocast_type, is_autocast_to_float, mismatch, unsupported_reason
 from imbrex._ops.fp8 import fp8_linear
-from imbrex._sunway import IS_MODELLED
+from imbrex._ops.layout import broadcast
+from imbrex._runtime.device_guard import is_gpu
+from imbrex._runtime.precision import fp8_gradients
+from imbrex._runtime.self_test import LARGEST_HEAD, uses_fp8
+from imbrex._runtime.target import IS_MODELLED
 
 Attempt = Any  # Tensor | str, but operators are untyped
 
@@ -39,7 +39,7 @@ def _widened(input: Any) -> Any:
 
 def _other_operand(input: Tensor, other: Any, options: dict[str, Any]) -> Tensor | str:
     is_number = isinstance(other, int | float)
-    if reason := obstacle(input, None if is_number else other) or _unsupported(**options):
+    if reason := unsupported_reason(input, None if is_number else other) or _unsupported(**options):
         return reason
     if is_number and input.dim() == 0 and input.dtype != torch.float32:
         return "no kernel for a 16-bit scalar and a number"
@@ -66,7 +66,7 @@ def mul(input: Tensor, other: Any = None, **options: Any) -> Attempt:
 def sum(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Attempt:
     if options.get("dtype") == getattr(input, "dtype", None):
         options = {**options, "dtype": None}
-    if reason := obstacle(input) or _unsupported(**options):
+    if reason := unsupported_reason(input) or _unsupported(**options):
         return reason
     input = _widened(input)
     dims = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
@@ -83,7 +83,7 @@ def sum(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -
 
 def matmul(input: Tensor, other: Tensor, **options: Any) -> Attempt:
     input, other = autocast(input, other)
-    if reason := obstacle(input, other, family="gemm") or mismatch(input, other) or _unsupported(**options):
+    if reason := unsupported_reason(input, other, family="gemm") or mismatch(input, other) or _unsupported(**options):
         return reason
     for name, operand in ("input", input), ("other", other):
         if operand.dim() == 0:
@@ -122,7 +122,7 @@ def baddbmm(
     if more or beta != 1 or type(alpha) not in (int, float) or input.dim() > 3:
         return "no kernel for beta"
     input, batch1, batch2 = autocast(input, batch1, batch2)
-    product = obstacle(input) or mismatch(input, batch1) or bmm(batch1, batch2, **options)
+    product = unsupported_reason(input) or mismatch(input, batch1) or bmm(batch1, batch2, **options)
     if isinstance(product, str) or broadcast(product.shape, input.shape) != product.shape:
         return product if isinstance(product, str) else "the input does not broadcast to the product"
     return arithmetic.add(input, product, float(alpha)).contiguous()
@@ -131,7 +131,7 @@ def baddbmm(
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Attempt:
     input, weight, bias = autocast(input, weight, bias)
     if (
-        reason := obstacle(input, weight, bias, family="gemm")
+        reason := unsupported_reason(input, weight, bias, family="gemm")
         or mismatch(input, weight, bias)
         or _unsupported(**options)
     ):
@@ -163,7 +163,7 @@ def patch_embedding(
 ) -> Attempt:
     """A `conv2d` whose stride equals its kernel, as a linear layer on the patches."""
     input, weight, bias = autocast(input, weight, bias)
-    if reason := obstacle(input, weight, bias, family="gemm") or mismatch(input, weight, bias):
+    if reason := unsupported_reason(input, weight, bias, family="gemm") or mismatch(input, weight, bias):
         return reason
     height, width = weight.shape[2:]
     if input.dim() != 4 or input.shape[1] != weight.shape[1] or input.shape[2] < height or input.shape[3] < width:
@@ -197,7 +197,7 @@ def layer_norm(
     cudnn_enable: bool = True,
 ) -> Attempt:
     input, weight, bias = map(_widened, (input, weight, bias))
-    if reason := obstacle(input, weight, bias):
+    if reason := unsupported_reason(input, weight, bias):
         return reason
     in_float32 = all(parameter is None or parameter.dtype == torch.float32 for parameter in (weight, bias))
     reason = "" if in_float32 else mismatch(input, weight, bias)
@@ -207,7 +207,7 @@ def layer_norm(
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Attempt:
-    if reason := obstacle(input, weight):
+    if reason := unsupported_reason(input, weight):
         return reason
     if is_autocast_to_float(input):
         return "autocast's rule for it depends on the release of PyTorch"
@@ -220,7 +220,9 @@ def rms_norm(
 def softmax(input: Tensor, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 3, **options: Any) -> Attempt:
     if type(dim) is not int:
         return "no kernel for an implicit dim"
-    reason = obstacle(input) or _unsupported(dtype=None if dtype in (input.dtype, torch.float32) else dtype, **options)
+    reason = unsupported_reason(input) or _unsupported(
+        dtype=None if dtype in (input.dtype, torch.float32) else dtype, **options
+    )
     return reason or softening.softmax(
         input, dim, dtype or (torch.float32 if is_autocast_to_float(input) else input.dtype)
     )
@@ -229,12 +231,12 @@ def softmax(input: Tensor, dim: Any = None, dtype: Any = None, *, _stacklevel: i
 def gelu(input: Tensor, approximate: str = "none", **options: Any) -> Attempt:
     if approximate not in ("none", "tanh"):
         raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', but is {approximate!r}")
-    reason = obstacle(input) or _unsupported(**options)
+    reason = unsupported_reason(input) or _unsupported(**options)
     return reason or activation.activate(input, None, "gelu" if approximate == "none" else "gelu_tanh")
 
 
 def silu(input: Tensor, inplace: bool = False) -> Attempt:
-    return obstacle(input) or ("no kernel in place" if inplace else activation.activate(input, None, "silu"))
+    return unsupported_reason(input) or ("no kernel in place" if inplace else activation.activate(input, None, "silu"))
 
 
 def embedding(
@@ -247,7 +249,7 @@ def embedding(
     sparse: bool = False,
 ) -> Attempt:
     options = {"max_norm": max_norm, "scale_grad_by_freq": scale_grad_by_freq or None, "sparse": sparse or None}
-    if reason := obstacle(weight, input) or _unsupported(**options):
+    if reason := unsupported_reason(weight, input) or _unsupported(**options):
         return reason
     words = weight.shape[0] if weight.dim() > 0 else 0
     if padding_idx is not None and not -words <= padding_idx < words:
@@ -261,7 +263,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
         raise ValueError(f"dropout: p must be between 0 and 1, but is {p}")
     if p == 0 or not training:
         return input
-    if reason := obstacle(input):
+    if reason := unsupported_reason(input):
         return reason
     out = dropping.dropout(input, float(p), dropping.draw_seed(input.device))
     return input.copy_(out) if inplace else out
@@ -280,7 +282,7 @@ def scaled_dot_product_attention(
     **options: Any,
 ) -> Attempt:
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
-    reason = obstacle(query, key, value, attn_mask, family="attention")
+    reason = unsupported_reason(query, key, value, attn_mask, family="attention")
     if reason := reason or mismatch(query, key, value) or _unsupported(**options):
         return reason
     if (is_gpu(query.device) or IS_MODELLED) and any(
@@ -310,7 +312,7 @@ def _loss_problem(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> tuple[Any, ...] | str:
-    if reason := obstacle(input, target, weight) or _unsupported(size_average=size_average, reduce=reduce):
+    if reason := unsupported_reason(input, target, weight) or _unsupported(size_average=size_average, reduce=reduce):
         return reason
     if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"{name}: reduction must be 'none', 'mean' or 'sum', but is {reduction!r}")
@@ -333,6 +335,6 @@ def cross_entropy(*args: Any, **options: Any) -> Attempt:
 def linear_cross_entropy(layer: Sequence[Any], *args: Any, in_float32: bool = False, **options: Any) -> Attempt:
     """`layer` holds the arguments of `linear`, and the rest are those of `cross_entropy` after its first."""
     layer = autocast(*layer)
-    reason = obstacle(*layer, family="gemm") or mismatch(*layer)
+    reason = unsupported_reason(*layer, family="gemm") or mismatch(*layer)
     problem = reason or _loss_problem("linear_cross_entropy", in_float32, layer[0], *args, **options)
     return problem if isinstance(problem, str) else loss.linear_cross_entropy(*layer[1:], *problem)[0]

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from imbrex._deferred_logits import Deferring
-from imbrex._rerouting import Rerouting, region
-from imbrex._runtime import IS_OFF, target
+from imbrex._eager.lazy_logits import Deferring
+from imbrex._eager.mode import RoutingMode, region
+from imbrex._runtime.native import IS_OFF, target
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
@@ -17,7 +17,7 @@ _MARK = "_imbrex_forward"
 
 
 class _Current(threading.local):
-    mode: Rerouting | None = None
+    mode: RoutingMode | None = None
 
 
 _current = _Current()
@@ -67,14 +67,14 @@ class _Forward:
         if torch.compiler.is_dynamo_compiling():
             if _is_our_back_end():  # it fuses stock's calls, so it has to see them
                 return forward(*args, **kwargs)
-            with Rerouting():
+            with RoutingMode():
                 return forward(*args, **kwargs)
         if self.defers_logits and self.module.training and torch.is_grad_enabled():
             forward = _deferring(forward)
         outer = _current.mode
         if outer is not None and outer.region == region():
             return forward(*args, **kwargs)
-        mode = outer or Rerouting()
+        mode = outer or RoutingMode()
         outer_region = mode.region
         try:
             _current.mode, mode.region = mode, region()

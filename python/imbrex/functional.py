@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex import _attempts
-from imbrex._profile import record_fallback
+from imbrex._tools.profile import record_fallback
 
 __all__ = [
     "add",

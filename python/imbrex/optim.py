@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw as stock_adamw
 
-from imbrex._eligibility import obstacle
 from imbrex._ops.adamw import adamw_
-from imbrex._profile import record_fallback
+from imbrex._ops.eligibility import unsupported_reason
+from imbrex._tools.profile import record_fallback
 
 __all__ = ["AdamW"]
 
 _STOCK_OPTIONS = "lr", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"
 
 
-def _step_obstacle(step: Tensor) -> str:
+def _step_unsupported_reason(step: Tensor) -> str:
     if not step.is_cpu:
         return "the step count is on the GPU"
     return "" if step.dtype == torch.float32 else "the step count is not float32"
@@ -42,9 +42,9 @@ class AdamW(torch.optim.AdamW):
         # Parameters, gradients, two or three moments and step counts. Stock makes them, so they are stock's.
         columns: list[list[Tensor]] = [[] for _ in range(6)]
         has_complex = self._init_group(group, *columns)  # type: ignore[no-untyped-call]
-        reason = self._obstacle(group)
+        reason = self._unsupported_reason(group)
         reasons = [
-            reason or obstacle(*tensors) or _step_obstacle(step)
+            reason or unsupported_reason(*tensors) or _step_unsupported_reason(step)
             for *tensors, step in zip(columns[0], columns[1], columns[2], columns[5], strict=True)
         ]
 
@@ -77,7 +77,7 @@ class AdamW(torch.optim.AdamW):
             state["compensation"] = torch.zeros_like(parameter)
         return state["compensation"]
 
-    def _obstacle(self, group: dict[str, Any]) -> str:
+    def _unsupported_reason(self, group: dict[str, Any]) -> str:
         if group["differentiable"] or group["capturable"]:
             return "no kernel for a differentiable or capturable step"
         return "a GradScaler is in use" if getattr(self, "found_inf", None) is not None else ""

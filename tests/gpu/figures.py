@@ -10,7 +10,7 @@ from functools import partial
 import imbrex
 import torch
 import torch.nn.functional as F
-from imbrex._command.bench.timing import Effort, ratio, take_turns
+from imbrex._cli.bench.timing import Effort, ratio, take_turns
 from imbrex._compile.fused import linear_activate
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel

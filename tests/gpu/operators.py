@@ -12,10 +12,10 @@ from functools import partial, reduce
 import imbrex
 import torch
 from imbrex import functional
-from imbrex._gpu import cases
-from imbrex._gpu.cases import Case
-from imbrex._gpu.trust import architecture, has_fp8
-from imbrex._runtime import matmul_precision
+from imbrex._runtime import self_test_cases as cases
+from imbrex._runtime.native import matmul_precision
+from imbrex._runtime.self_test import architecture, has_fp8
+from imbrex._runtime.self_test_cases import Case
 from torch import nn
 
 ATTENTION = "scaled_dot_product_attention"

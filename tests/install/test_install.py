@@ -15,7 +15,7 @@ CPU_ONLY = "--config-setting=cmake.define.IMBREX_CUDA=OFF"
 KERNEL = """
 import imbrex, torch
 double = imbrex.jit("struct K : Map<In<float>, Out<float>> { void operator()(auto x, auto& y) const { y = x + x; } };")
-print(imbrex.__file__, imbrex._runtime.native.__file__, double(torch.ones(1)).item(), sep="\\n")
+print(imbrex.__file__, imbrex._native.__file__, double(torch.ones(1)).item(), sep="\\n")
 """
 
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
-from imbrex._command import main
-from imbrex._command.bench.workloads import WORKLOADS
+from imbrex._cli import main
+from imbrex._cli.bench.workloads import WORKLOADS
 from reference import native
 
 

@@ -5,7 +5,7 @@ import models
 import pytest
 import torch
 from imbrex import _attempts
-from imbrex._command import main
+from imbrex._cli import main
 from torch import nn
 
 

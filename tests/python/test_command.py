@@ -5,8 +5,8 @@ import struct
 import imbrex
 import pytest
 import torch
-from imbrex._command import main
-from imbrex._command.train import data
+from imbrex._cli import main
+from imbrex._cli.train import data
 
 
 def idx(values, code=0x08, dtype=">u1"):

@@ -8,7 +8,7 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
-from imbrex._resident import peak_growth
+from imbrex._tools.resident import peak_growth
 from reference import assert_model, gradients, native
 from torch import nn
 

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from imbrex import _matrix_units, functional
-from imbrex._matrix_units import matrix_units
+from imbrex import functional
+from imbrex._runtime.matrix_units import matrix_units
 from reference import ATTENTION, as_double, both_ways, gradients, native
 from strategies import positive, tensors
 from torch import nn, randn
@@ -156,7 +156,9 @@ def test_products_are_left_to_a_faster_unit(monkeypatch):
     assert matrix_units("Linux", "x86_64", {"avx512_bf16": True}) == {}
     assert set(matrix_units("Darwin", "arm64", {})) == {torch.float32}
     monkeypatch.delenv("IMBREX_FORCE")
-    monkeypatch.setattr(_matrix_units, "MATRIX_UNITS", matrix_units("Linux", "x86_64", {"amx_bf16": True}))
+    monkeypatch.setattr(
+        "imbrex._runtime.matrix_units.MATRIX_UNITS", matrix_units("Linux", "x86_64", {"amx_bf16": True})
+    )
     layer, x = imbrex.optimize(nn.Linear(300, 300)), randn(200, 300)
     with imbrex.profile() as profile:
         layer(x)

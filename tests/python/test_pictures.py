@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from imbrex._command import main
-from imbrex._command.train import class_folders, pictures
+from imbrex._cli import main
+from imbrex._cli.train import class_folders, pictures
 from PIL import Image
 
 

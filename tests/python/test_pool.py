@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import imbrex
 import pytest
 import torch
-from imbrex import _pool
+from imbrex._runtime import pool as _pool
 from torch import nn
 
 ONES = torch.ones(500, 500)

@@ -13,8 +13,8 @@ import models
 import pytest
 import safetensors.torch
 import transformers
-from imbrex._command import main
-from imbrex._command.train import checkpoint, keeper, trainer
+from imbrex._cli import main
+from imbrex._cli.train import checkpoint, checkpointer, trainer
 from test_pictures import fill, save
 
 
@@ -76,7 +76,7 @@ def test_death_between_any_two_renames(unbroken, tmp_path, monkeypatch, renames)
 
     left, real_replace = iter(range(renames)), Path.replace
     with monkeypatch.context() as patch:
-        patch.setattr(keeper, "_WORK_PER_SAVE", 0)
+        patch.setattr(checkpointer, "_WORK_PER_SAVE", 0)
         patch.setattr(Path, "replace", replace)
         with pytest.raises(Killed):
             main([*unbroken[0], "--out", str(tmp_path / "out")])

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from imbrex._command import main
-from imbrex._runtime import native
+from imbrex._cli import main
+from imbrex._runtime.native import native
 from test_targets import python_on
 
 TESTS = Path(__file__).parents[1]

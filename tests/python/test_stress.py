@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import imbrex
 import pytest
 import torch
-from imbrex import _resident, functional
+from imbrex import functional
+from imbrex._tools import resident
 from reference import ATTENTION, assert_operator
 
 
@@ -44,7 +45,11 @@ def test_forked_workers_of_a_data_loader():
     x = torch.randn(600, 128)
     expected = list(map(forward, range(6)))
     options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": multiprocessing.get_context("fork")}
-    with imbrex.profile(), imbrex._profile._lock, imbrex._pool.pool._lock:  # as another thread might hold them
+    with (
+        imbrex.profile(),
+        imbrex._tools.profile._lock,
+        imbrex._runtime.pool.pool._lock,
+    ):  # as another thread might hold them
         found = list(torch.utils.data.DataLoader(Steps(), **options, timeout=60))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
@@ -76,13 +81,13 @@ def test_a_failed_allocation_is_an_exception_and_the_next_call_works():
 
 def test_the_pool_gives_way_when_memory_runs_out(monkeypatch):
     def block(size, for_gradients):
-        if imbrex._pool.pool.held_bytes() > 0:
+        if imbrex._runtime.pool.pool.held_bytes() > 0:
             raise RuntimeError("can't allocate memory")
         return real_block(size, for_gradients)
 
-    real_block = imbrex._pool._Block
+    real_block = imbrex._runtime.pool._Block
     functional.gelu(torch.ones(1 << 18))
-    monkeypatch.setattr(imbrex._pool, "_Block", block)
+    monkeypatch.setattr(imbrex._runtime.pool, "_Block", block)
     assert functional.add(torch.ones(1 << 18 | 1), 1).eq(2).all()
 
 
@@ -90,7 +95,7 @@ def test_attention_at_16384_tokens_takes_linear_memory():
     def growth(tokens):
         inputs = [torch.randn(1, tokens, 32, requires_grad=True) for _ in range(3)]
         attend = lambda: functional.scaled_dot_product_attention(*inputs, is_causal=True).sum().backward()  # noqa: E731
-        peak = _resident.peak_growth(attend)
+        peak = resident.peak_growth(attend)
         assert inputs[2].grad.sum().item() == pytest.approx(tokens * 32, rel=1e-4)  # each query's weights sum to 1
         return peak or 0
 

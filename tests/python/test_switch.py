@@ -4,7 +4,7 @@ import sys
 
 OFF = """
 import imbrex, pathlib, torch
-from imbrex._command import main
+from imbrex._cli import main
 
 x, model = torch.randn(512, 512), torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU())
 expected = model(x)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import imbrex
 import pytest
-from imbrex._runtime import native
+from imbrex._runtime.native import native
 
 
 def python_on(target, *args):

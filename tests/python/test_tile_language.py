@@ -6,7 +6,7 @@ from pathlib import Path
 
 import imbrex
 import pytest
-from imbrex._runtime import native
+from imbrex._runtime.native import native
 from test_targets import python_on
 
 ROOT = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
-from imbrex._gpu import measured
+from imbrex._runtime import measured
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 

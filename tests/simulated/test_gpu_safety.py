@@ -4,12 +4,12 @@ import imbrex
 import pytest
 import torch
 from imbrex import functional
-from imbrex._command import main
-from imbrex._command.bench import gpu, workloads
-from imbrex._command.bench.measure import Result, measure
-from imbrex._command.bench.timing import Effort
-from imbrex._gpu import measured, trust
-from imbrex._runtime import native
+from imbrex._cli import main
+from imbrex._cli.bench import gpu, workloads
+from imbrex._cli.bench.measure import Result, measure
+from imbrex._cli.bench.timing import Effort
+from imbrex._runtime import measured, self_test
+from imbrex._runtime.native import native
 from reference import ATTENTION
 from torch import nn, randn
 
@@ -18,7 +18,7 @@ DEVICE = torch.device("cpu")
 
 @pytest.fixture
 def untried(monkeypatch):
-    monkeypatch.setattr(trust, "_verdicts", {})
+    monkeypatch.setattr(self_test, "_verdicts", {})
 
 
 def test_a_family_that_differs_from_stock_is_switched_off_with_one_warning(untried, monkeypatch, recwarn):

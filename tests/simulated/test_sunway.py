@@ -6,9 +6,9 @@ import imbrex
 import pytest
 import torch
 from imbrex import functional
-from imbrex._command import main
-from imbrex._command.bench import modelled
-from imbrex._runtime import native
+from imbrex._cli import main
+from imbrex._cli.bench import modelled
+from imbrex._runtime.native import native
 from reference import ATTENTION, assert_operator, both_ways
 from torch import randn
 

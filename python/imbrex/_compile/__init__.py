@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from imbrex._compile import clean, fusions, idioms, routing
 from imbrex._compile.rewrite import Rule, apply
-from imbrex._runtime import IS_OFF
+from imbrex._runtime.native import IS_OFF
 
 # In this order: later rules match the calls that earlier ones write.
 RULES: list[Rule] = [

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._gpu.trust import uses_fp8
 from imbrex._ops import activation, fused_linear, norm
 from imbrex._ops import rotary as turning
 from imbrex._ops.dropout import draw_seed
 from imbrex._ops.linear import linear
-from imbrex._routes import call_routed
+from imbrex._ops.routes import call_routed
+from imbrex._runtime.self_test import uses_fp8
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Any:

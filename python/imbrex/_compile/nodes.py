@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from imbrex._eligibility import FLOATS
+from imbrex._ops.eligibility import FLOATS
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "bmm": "matmul"}
 _HOMES = operator, torch, F, torch._C._nn

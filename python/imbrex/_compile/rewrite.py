@@ -11,9 +11,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from imbrex._compile import fused
 from imbrex._compile.nodes import example, has_kernels, is_tensor, name_of
-from imbrex._eligibility import FLOATS, MAX_DIMENSIONS, device_obstacle
-from imbrex._matrix_units import why_stock_multiplies
-from imbrex._routes import is_forced
+from imbrex._ops.eligibility import FLOATS, MAX_DIMENSIONS, device_unsupported_reason
+from imbrex._ops.routes import is_forced
+from imbrex._runtime.matrix_units import why_stock_multiplies
 
 _SMALL = 1 << 12  # elements, below which stock's calls are faster than a fused one
 _UPDATES = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"
@@ -79,7 +79,7 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
         "gemm" if rewrite.function in fused.PRODUCTS else "vector",
         [v for v in values if v.dtype in FLOATS],
     )
-    if len({value.device for value in values}) > 1 or any(device_obstacle(value, family) for value in floats):
+    if len({value.device for value in values}) > 1 or any(device_unsupported_reason(value, family) for value in floats):
         return None
     is_small = all(statically_known_true(value.numel() < _SMALL) for value in values)
     has_faster_unit = family == "gemm" and any(why_stock_multiplies(v.device, family, v.dtype) for v in floats)

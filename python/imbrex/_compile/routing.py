@@ -10,8 +10,8 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from imbrex._compile.nodes import is_tensor
-from imbrex._rerouting import OPENED, Rerouting, region
-from imbrex._routes import ROUTES
+from imbrex._eager.mode import OPENED, RoutingMode, region
+from imbrex._ops.routes import ROUTES
 
 _OPERATORS: dict[Any, Any] = {operator.add: torch.add, operator.mul: torch.mul, operator.matmul: torch.matmul}
 
@@ -30,7 +30,7 @@ def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _opened(stock: Callable[..., Any]) -> Callable[..., Any]:
     def opened(*args: Any, **options: Any) -> Any:
-        with Rerouting(region()):
+        with RoutingMode(region()):
             return stock(*args, **options)
 
     return opened

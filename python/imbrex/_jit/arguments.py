@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._runtime import native
+from imbrex._runtime.native import native
 
 MOST_DIMENSIONS = 8
 

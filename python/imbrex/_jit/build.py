@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex import _pool
 from imbrex._jit import cache
 from imbrex._jit.source import Source
 from imbrex._jit.toolchain import Toolchain
-from imbrex._layout import broadcast
-from imbrex._runtime import IS_OFF, native
+from imbrex._ops.layout import broadcast
+from imbrex._runtime import pool as _pool
+from imbrex._runtime.native import IS_OFF, native
 
 Role, Schedule = native.Role, native.Schedule
 Shape = Sequence[int]

@@ -15,9 +15,9 @@ from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
 
-from imbrex._cache_folder import cache_folder
 from imbrex._jit.source import Source
 from imbrex._jit.toolchain import Toolchain
+from imbrex._runtime.cache_folder import cache_folder
 
 
 def digest(value: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._runtime import allows_high_precision
+from imbrex._runtime.native import allows_high_precision
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex import _pool, _profile
-from imbrex._gpu.lending import IS_SIMULATED, lend
 from imbrex._jit import tracing, tuning
 from imbrex._jit.arguments import check_arguments, target_of
 from imbrex._jit.build import Build, as_list
 from imbrex._jit.comparison import Comparison, compare
 from imbrex._jit.source import Source
-from imbrex._operator import clock
 from imbrex._ops.dropout import draw_seed
-from imbrex._runtime import allows_high_precision, native
+from imbrex._ops.operator import clock
+from imbrex._runtime import pool as _pool
+from imbrex._runtime.device_guard import IS_SIMULATED, device_guard
+from imbrex._runtime.native import allows_high_precision, native
+from imbrex._tools import profile as _profile
 
 _CPU = torch.device("cpu")
 _PLAIN = Tensor, torch.nn.Parameter
@@ -161,7 +162,7 @@ def _launch(
     if device is _CPU and not IS_SIMULATED:
         build.module.run(build.in_order(tensors), values, seed)
     else:
-        with lend(device):
+        with device_guard(device):
             build.module.run(build.in_order(tensors), values, seed)
 
 

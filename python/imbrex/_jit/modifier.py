@@ -10,10 +10,10 @@ from imbrex._jit import tracing
 from imbrex._jit.arguments import check_arguments
 from imbrex._jit.comparison import Comparison, compare
 from imbrex._jit.kernel import Kernel
-from imbrex._operator import operator
 from imbrex._ops.attention import NAME, PROBLEM, attention, attention_backward, pair
 from imbrex._ops.dropout import draw_seed
-from imbrex._run import Run
+from imbrex._ops.operator import operator
+from imbrex._ops.run import Run
 
 _MODIFIER = "str modifier, str keywords, Scalar[] values"
 

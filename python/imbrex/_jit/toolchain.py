@@ -9,7 +9,7 @@ from pathlib import Path
 
 from imbrex._jit.diagnostics import CompileError, explain
 from imbrex._jit.source import Source
-from imbrex._runtime import native
+from imbrex._runtime.native import native
 
 LIBRARY = Path(native.__file__).parent
 

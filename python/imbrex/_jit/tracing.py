@@ -9,7 +9,7 @@ from torch import Tensor
 
 from imbrex._jit.cache import digest
 from imbrex._ops.dropout import draw_seed
-from imbrex._runtime import constant_when_traced
+from imbrex._runtime.native import constant_when_traced
 
 _registered: dict[str, Any] = {}
 _numbers = itertools.count()

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from imbrex._gpu.lending import name_of
 from imbrex._jit import cache
 from imbrex._jit.build import Build
-from imbrex._runtime import allows_high_precision, native
+from imbrex._runtime.device_guard import name_of
+from imbrex._runtime.native import allows_high_precision, native
 
 _ROUNDS = 5
 

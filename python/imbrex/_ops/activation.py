@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._operator import operator, stock_gradients
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.operator import operator, stock_gradients
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 
 class Activation(NamedTuple):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from imbrex._operator import operator
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.operator import operator
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 
 @operator(

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._layout import broadcast, strides_like
-from imbrex._operator import operator
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.layout import broadcast, strides_like
+from imbrex._ops.operator import operator
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 
 @operator("contiguous(Tensor input) -> Tensor", "copy")

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from imbrex._gpu.trust import LARGEST_HEAD
-from imbrex._layout import broadcast, strides_like
-from imbrex._operator import Operator, operator, stock_gradients
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.layout import broadcast, strides_like
+from imbrex._ops.operator import Operator, operator, stock_gradients
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
+from imbrex._runtime.self_test import LARGEST_HEAD
 
 NAME = "scaled_dot_product_attention"
 PROBLEM = (

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._operator import operator
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.operator import operator
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 
 def draw_seed(device: torch.device) -> Tensor:

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from imbrex._operator import operator
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.operator import operator
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 
 @operator("embedding(Tensor input, Tensor weight, int padding_index) -> Tensor", "embedding")

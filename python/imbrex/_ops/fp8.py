@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from imbrex._operator import operator
 from imbrex._ops import linear as plain
 from imbrex._ops.arithmetic import save_factors
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.operator import operator
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 
 def _in_fp8(run: Run, gradients: str, function: Callable[..., Any], *args: Any) -> Any:

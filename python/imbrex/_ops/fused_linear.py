@@ -5,12 +5,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._operator import operator, stock_gradients
 from imbrex._ops import activation
 from imbrex._ops.arithmetic import add
 from imbrex._ops.linear import backward_flops, empty_gradients, lies_by_columns, linear, linear_backward, product_flops
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.operator import operator, stock_gradients
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 
 @operator(

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._layout import broadcast
-from imbrex._operator import operator
 from imbrex._ops.arithmetic import save_factors, sum_to
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.layout import broadcast
+from imbrex._ops.operator import operator
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._operator import operator, stock_gradients
 from imbrex._ops.linear import Gradients, as_matrix, empty_gradients
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.operator import operator, stock_gradients
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 _PROBLEM = (
     "Tensor input, Tensor target, Tensor? weight, int ignore_index, float label_smoothing, str reduction,"

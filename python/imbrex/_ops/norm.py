@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._operator import operator
 from imbrex._ops.dropout import dropout
-from imbrex._run import Run
-from imbrex._runtime import native
+from imbrex._ops.operator import operator
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
 
 _NORM = "Tensor input, SymInt[] shape, Tensor? weight, Tensor? bias, float eps, bool centred"
 

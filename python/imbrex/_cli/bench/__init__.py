@@ -1,0 +1,147 @@
+"""`imbrex bench`."""
+
+import argparse
+import importlib
+from dataclasses import asdict
+from functools import partial
+
+import torch
+
+from imbrex._cli import files
+from imbrex._cli.bench import gpu, modelled
+from imbrex._cli.bench.measure import Result, measure
+from imbrex._cli.bench.timing import Effort, Probe, Step, arithmetic_probe, memory_probe, ratio, take_turns
+from imbrex._cli.bench.workloads import WORKLOADS, Workload
+from imbrex._cli.errors import UsageError
+from imbrex._runtime import measured
+from imbrex._runtime.device_guard import IS_SIMULATED, name_of
+from imbrex._runtime.native import target
+from imbrex._runtime.pool import empty_cache
+from imbrex._runtime.self_test import architecture
+from imbrex._runtime.target import IS_MODELLED
+
+QUICK, FULL = Effort(5, 0.05, 2.5), Effort(9, 0.2, 90)
+_COLUMNS = "stock", "stock-compile", "imbrex", "imbrex-compile"
+_UNITS = {f"{unit}_gflops": f"GFLOP/s in {unit}" for unit in ("fp32", "int16", "fp16")} | {
+    "memory_gb_per_second": "GB/s"
+}
+_CHART_FORMATS = ".png", ".svg", ".pdf"
+
+
+def _chosen(args: argparse.Namespace, known: list[Workload]) -> list[Workload]:
+    if not args.only:
+        return [workload for workload in known if workload.quick or not args.quick]
+    for text in args.only:
+        if not any(text in workload.name for workload in known):
+            raise UsageError(f"no workload's name holds {text!r}. They are: {'; '.join(w.name for w in known)}")
+    return [workload for workload in known if any(text in workload.name for text in args.only)]
+
+
+def _gpu(name: str) -> torch.device | None:
+    if name == "cpu":
+        if IS_SIMULATED:
+            raise UsageError(f"{target()} is a simulator, which says nothing of speed")
+        return None
+    if not torch.cuda.is_available():
+        raise UsageError("--device cuda needs a GPU, but PyTorch finds none")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if isinstance(reason := architecture(device), str):
+        raise UsageError(reason)
+    return device
+
+
+def _row(result: Result) -> str:
+    times = "".join(
+        f"{result.seconds[name] * 1e3:15.2f}" if name in result.seconds else f"{'':15}" for name in _COLUMNS
+    )
+    others = "".join(
+        f"  {name} {seconds * 1e3:.2f}" for name, seconds in result.seconds.items() if name not in _COLUMNS
+    )
+    ratios = f"{result.share:9.0%}{result.speedup:8.2f}x{result.over_fp32:9.2f}x"
+    return f"{result.workload:32}{result.type:5}{times}{ratios}{others}"
+
+
+def _ceilings(probes: dict[str, Probe], effort: Effort) -> dict[str, float]:
+    """The best that was seen, since a busy machine only ever lowers them."""
+    times = take_turns({name: probe.step for name, probe in probes.items()}, effort)
+    return {name: probe.amount / min(times[name]) / 1e9 for name, probe in probes.items()}
+
+
+def _on_threads(count: int, step: Step) -> None:
+    torch.set_num_threads(count)
+    step()
+
+
+def _scaling(effort: Effort) -> dict[str, dict[int, float]]:
+    """The speed-up over one thread, on the same work."""
+    most = torch.get_num_threads()
+    counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
+    speedups = {}
+    for name in "linear 3152x768x192", "attention 8x12x197x64", "layer_norm 16384x1024":
+        step = next(workload for workload in WORKLOADS if workload.name == name).build("imbrex", torch.float32)
+        step()
+
+        try:
+            times = take_turns({str(count): partial(_on_threads, count, step) for count in counts}, effort)
+        finally:
+            torch.set_num_threads(most)
+        speedups[name] = {count: ratio(times["1"], times[str(count)]) for count in counts}
+    return speedups
+
+
+def run(args: argparse.Namespace) -> int:
+    device = _gpu(args.device)
+    if IS_MODELLED and not device:
+        return modelled.run(args)
+    workloads, effort = _chosen(args, gpu.WORKLOADS if device else WORKLOADS), QUICK if args.quick else FULL
+    if args.plot and args.plot.suffix.lower() not in _CHART_FORMATS:
+        raise UsageError(f"{args.plot} must end in one of {', '.join(_CHART_FORMATS)}")
+    for path in filter(None, (args.json, args.plot)):
+        files.check_writable(path)
+    # A missing package is reported now, and not after the minutes of timing.
+    chart = importlib.import_module("imbrex._cli.bench.chart") if args.plot else None
+    for package, needed_by in ("transformers", ""), ("peft", "lora"):
+        if any(workload.is_model and needed_by in workload.name for workload in workloads):
+            importlib.import_module(package)
+
+    if device:
+        workloads, probes = [gpu.placed(workload, device) for workload in workloads], gpu.probes(device)
+    else:
+        probes = {"fp32_gflops": arithmetic_probe(False), "int16_gflops": arithmetic_probe(True)}
+        probes["memory_gb_per_second"] = memory_probe()
+    arithmetic, *_, memory = probes.values()
+    ceilings = _ceilings(probes, effort)
+    machine = {
+        "target": name_of(device) if device else target(),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+    }
+    title = "target {target}, threads: {threads}, PyTorch {torch}".format_map(machine)
+    rates = [f"{rate:.0f} {_UNITS[name]}" for name, rate in ceilings.items() if rate]
+    print(f"{title}\nceilings: {', '.join(rates)}\n")
+    print(f"{'ms, forward and backward':37}{''.join(f'{name:>15}' for name in _COLUMNS)}  ceiling speed-up over fp32")
+
+    results: list[Result] = []
+    for workload in workloads:
+        for result in measure(workload, arithmetic if workload.flops else memory, effort, compiles=not args.quick):
+            results.append(result)
+            print(_row(result), flush=True)
+        empty_cache()
+    ceilings = {name: max(rate, ceilings[name]) for name, rate in _ceilings(probes, effort).items()}
+    scaling = {} if args.only or device else _scaling(effort)
+    if scaling:
+        print("\nspeed-up over one thread")
+    for name, speedups in scaling.items():
+        print(f"{name:32}" + "  ".join(f"{count}: {speedup:.2f}x" for count, speedup in speedups.items()))
+
+    if args.json:
+        files.write_json(
+            args.json, machine | {"ceilings": ceilings, "results": list(map(asdict, results)), "scaling": scaling}
+        )
+    if chart:
+        with files.writing(args.plot):
+            chart.draw(args.plot, title, ceilings, results)
+    if device and not args.only:
+        with files.writing(measured.path()):
+            gpu.record(device, results)
+    return 0

@@ -1,0 +1,71 @@
+"""The benchmark's workloads and ceilings on a GPU, and what `optimize` learns from them."""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from imbrex._cli.bench import workloads
+from imbrex._cli.bench.measure import Result
+from imbrex._cli.bench.timing import Probe, Step
+from imbrex._cli.bench.workloads import Workload
+from imbrex._runtime import measured
+from imbrex._runtime.native import matmul_precision
+from imbrex._runtime.self_test import gpu_unsupported_reason
+
+_FAMILIES = {"linear": "gemm", "matmul": "gemm", "attention": "attention"}
+
+WORKLOADS = [
+    *workloads.products(8192, 3072, 768, quick=True),
+    *workloads.products(4096, 4096, 4096, quick=False),
+    workloads.attention((8, 12, 1024, 64), "attention", quick=True),
+    workloads.attention((2, 16, 4096, 128), "attention-causal", quick=False, is_causal=True),
+    *workloads.passes_over(65536, 1024, quick=True),
+]
+
+
+def _family(name: str) -> str:
+    return next((family for start, family in _FAMILIES.items() if name.startswith(start)), "vector")
+
+
+def _built_on(device: torch.device, workload: Workload, contestant: str, dtype: torch.dtype) -> Step:
+    with device:
+        return workload.build(contestant, dtype)
+
+
+def placed(workload: Workload, device: torch.device) -> Workload:
+    """Without the types for which the device has no kernel, since stock would be timed in its place."""
+    family = _family(workload.name)
+
+    def has_kernel(kind: str) -> bool:
+        with matmul_precision("high" if kind == "high" else "highest"):
+            return not gpu_unsupported_reason(device, family, workloads.DTYPES[kind])
+
+    kinds = {"gemm": ("fp32", "high", "bf16", "fp16"), "attention": ("fp32", "bf16", "fp16")}.get(
+        family, workload.types
+    )
+    build = partial(_built_on, device, workload)
+    return replace(workload, build=build, types=tuple(filter(has_kernel, kinds)), on_gpu=True)
+
+
+def probes(device: torch.device, side: int = 8192) -> dict[str, Probe]:
+    """cuBLAS on one large product, and a copy."""
+    square = torch.randn(side, side, device=device)
+    half, copy = square.half(), torch.empty_like(square)
+    found = {
+        "fp16_gflops": Probe(lambda: half @ half, 2 * side**3),
+        "memory_gb_per_second": Probe(lambda: copy.copy_(square), 2 * square.nbytes),
+    }
+    for probe in found.values():
+        probe.step()
+    return found
+
+
+def record(device: torch.device, results: list[Result]) -> None:
+    """A family counts as faster only if it won on every workload."""
+    speedups: dict[tuple[str, str], float] = {}
+    for result in results:
+        if (family := _family(result.workload)) != "vector":
+            speedup = result.seconds["stock"] / result.seconds["imbrex"]
+            speedups[family, result.type] = min(speedup, speedups.get((family, result.type), speedup))
+    measured.record(device, speedups)

@@ -1,0 +1,72 @@
+"""Times contestants in turn, and this machine's ceilings between them, so that ratios hold while its speed drifts."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from statistics import median
+
+import torch
+
+from imbrex._runtime.native import native
+
+Step = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Effort:
+    rounds: int
+    turn_seconds: float  # a short step is repeated for this long
+    most_seconds: float  # after which no further round starts
+
+
+def _clock() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _seconds(step: Step, repeats: int = 1) -> float:
+    start = _clock()
+    for _ in range(repeats):
+        step()
+    return (_clock() - start) / repeats
+
+
+def take_turns(steps: Mapping[str, Step], effort: Effort) -> dict[str, list[float]]:
+    """Each step's seconds in each round. The steps have been run before."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    deadline = time.perf_counter() + effort.most_seconds
+    for number in range(effort.rounds):
+        if number > 0 and time.perf_counter() > deadline:
+            break
+        for name, step in steps.items():
+            once = _seconds(step)
+            repeats = int(effort.turn_seconds / once)
+            times[name].append(_seconds(step, repeats) if repeats > 1 else once)
+    return times
+
+
+def ratio(theirs: list[float], ours: list[float]) -> float:
+    return median(a / b for a, b in zip(theirs, ours, strict=True))
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A step that runs at a ceiling, and the operations or bytes that it gets through."""
+
+    step: Step
+    amount: float
+
+
+def arithmetic_probe(int16: bool) -> Probe:
+    def step() -> float:
+        native.allow_high_precision(int16)
+        return float(native.run_at_peak())
+
+    return Probe(step, step())
+
+
+def memory_probe() -> Probe:
+    """`c = a + b` with streaming stores, on arrays far larger than a cache."""
+    a, b, c = torch.ones(3, 1 << 25)  # not from the pool, where it and the workload would displace each other
+    return Probe(lambda: native.add(a, b, 1.0, c), 3 * a.nbytes)

@@ -1,0 +1,177 @@
+"""What is timed: operators forward and backward, and whole training steps."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import imbrex
+from imbrex._cli.bench.timing import Step
+
+ATTENTION = "scaled_dot_product_attention"
+DTYPES = {"fp32": torch.float32, "high": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+BACKENDS = {"stock-compile": "inductor", "triton": "inductor", "zentorch": "zentorch", "imbrex-compile": "imbrex"}
+_TRITON_PRODUCTS: dict[str, Any] = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    build: Callable[[str, torch.dtype], Step]  # for a contestant
+    flops: float  # the textbook count, or 0 where memory sets the pace
+    elements: float  # each read or written once, or 0 for a model
+    types: tuple[str, ...]
+    quick: bool = False
+    on_gpu: bool = False
+
+    @property
+    def is_model(self) -> bool:
+        return self.elements == 0
+
+
+def _operator_step(
+    name: str, arguments: Callable[..., list[Any]], options: dict[str, Any], contestant: str, dtype: torch.dtype
+) -> Step:
+    stock = getattr(F, name, None) or getattr(torch, name)
+    function = getattr(imbrex.functional, name) if contestant == "imbrex" else stock
+    if contestant in BACKENDS:
+        settings = _TRITON_PRODUCTS if contestant == "triton" else None
+        function = torch.compile(lambda *a, **k: stock(*a, **k), backend=BACKENDS[contestant], options=settings)
+    args = arguments(lambda *shape: torch.randn(shape).to(dtype).requires_grad_())
+    inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+    upstream = torch.randn_like(function(*args, **options))
+    return lambda: torch.autograd.grad(function(*args, **options), inputs, upstream)
+
+
+def products(m: int, n: int, k: int, quick: bool) -> Iterator[Workload]:
+    flops, elements = 6 * m * n * k, 2 * m * n + 3 * (m + n) * k
+    types = ("fp32", "high", "bf16", "fp16") if flops < 1e9 else ("fp32", "high")  # stock's 16-bit products can crawl
+    build = partial(_operator_step, "linear", lambda new: [new(m, k), new(n, k), new(n)], {})
+    yield Workload(f"linear {m}x{n}x{k}", build, flops, elements, types, quick)
+    if m == n == k:
+        build = partial(_operator_step, "matmul", lambda new: [new(m, k), new(k, n)], {})
+        yield Workload(f"matmul {m}x{n}x{k}", build, flops, elements, ("fp32", "high"))
+
+
+def attention(shape: tuple[int, int, int, int], label: str, quick: bool, **options: Any) -> Workload:
+    flops = (6 if options else 12) * math.prod(shape) * shape[2]
+    build = partial(_operator_step, ATTENTION, lambda new: [new(*shape) for _ in range(3)], options)
+    name = f"{label} {'x'.join(map(str, shape))}"
+    return Workload(name, build, flops, 12 * math.prod(shape), ("fp32",) if quick else ("fp32", "bf16"), quick)
+
+
+def passes_over(rows: int, columns: int, quick: bool) -> Iterator[Workload]:
+    def ids() -> Tensor:
+        return torch.randint(columns, (rows,))
+
+    cases: dict[str, tuple[int, Callable[..., list[Any]]]] = {
+        "add": (3, lambda new: [new(rows, columns), new(rows, columns)]),
+        "mul": (8, lambda new: [new(rows, columns), new(rows, columns)]),
+        "sum": (1, lambda new: [new(rows, columns), 0]),
+        "gelu": (5, lambda new: [new(rows, columns)]),
+        "silu": (5, lambda new: [new(rows, columns)]),
+        "dropout": (4, lambda new: [new(rows, columns), 0.1]),
+        "softmax": (5, lambda new: [new(rows, columns), 1]),
+        "layer_norm": (5, lambda new: [new(rows, columns), (columns,), new(columns), new(columns)]),
+        "rms_norm": (5, lambda new: [new(rows, columns), (columns,), new(columns)]),
+        "cross_entropy": (3, lambda new: [new(rows, columns), ids()]),
+        "embedding": (2, lambda new: [ids(), new(columns, columns)]),
+    }
+    for name, (passes, arguments) in cases.items():
+        build, is_quick = partial(_operator_step, name, arguments, {}), quick and name in ("add", "gelu", "layer_norm")
+        yield Workload(f"{name} {rows}x{columns}", build, 0, passes * rows * columns, ("fp32", "bf16"), is_quick)
+
+
+def _training_step(
+    make: Callable[[torch.dtype], tuple[Any, dict[str, Tensor]]], contestant: str, dtype: torch.dtype
+) -> Step:
+    model, batch = make(dtype)
+    adamw = imbrex.optim.AdamW if contestant.startswith("imbrex") else torch.optim.AdamW
+    optimizer = adamw([parameter for parameter in model.parameters() if parameter.requires_grad], 1e-5, fused=True)
+    if contestant == "imbrex":
+        imbrex.optimize(model)
+    elif contestant in BACKENDS:
+        model.compile(backend=BACKENDS[contestant])
+
+    def step() -> None:
+        optimizer.zero_grad()
+        model.train()(**batch).loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def _vit(layers: int, dtype: torch.dtype) -> tuple[Any, dict[str, Tensor]]:
+    import transformers
+
+    sizes: dict[str, Any] = {
+        "hidden_size": 192,
+        "num_attention_heads": 3,
+        "intermediate_size": 768,
+        "num_hidden_layers": layers,
+    }
+    model: Any = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes))
+    return model.to(dtype), {"pixel_values": torch.randn(16, 3, 224, 224).to(dtype), "labels": torch.randint(2, (16,))}
+
+
+def _padded_text(words: int) -> dict[str, Tensor]:
+    """Of 512 positions, 41% are tokens, as in batches of ordinary paragraphs."""
+    ids, real = torch.randint(words, (4, 128)), torch.arange(128) < torch.tensor([[128], [45], [25], [12]])
+    return {"input_ids": ids, "attention_mask": real.long(), "labels": ids.masked_fill(~real, -100)}
+
+
+def _gpt2(dtype: torch.dtype) -> tuple[Any, dict[str, Tensor]]:
+    import transformers
+
+    settings: dict[str, Any] = {"n_layer": 6, "use_cache": False}
+    model: Any = transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings))
+    ids = torch.randint(model.config.vocab_size, (1, 512))
+    return model.to(dtype), {"input_ids": ids, "labels": ids}
+
+
+def _llama_with_lora(dtype: torch.dtype) -> tuple[Any, dict[str, Tensor]]:
+    """The shape of a 135M-parameter Llama."""
+    import peft
+    import transformers
+
+    settings: dict[str, Any] = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "vocab_size": 49152,
+    }
+    settings |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True, "use_cache": False}
+    base: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
+    adapters = peft.LoraConfig(r=8, lora_dropout=0.05, target_modules="all-linear")
+    return peft.get_peft_model(base.to(dtype), adapters), _padded_text(settings["vocab_size"])
+
+
+def _models() -> Iterator[Workload]:
+    for layers in 2, 12:
+        flops = 16 * 197 * (3 * layers * (24 * 192**2 + 4 * 197 * 192) + 4 * 768 * 192)
+        build = partial(_training_step, partial(_vit, layers))
+        yield Workload(f"vit-tiny, {layers} layers", build, flops, 0, ("fp32", "high"), quick=layers == 2)
+    flops = 3 * 512 * (6 * (24 * 768**2 + 2 * 512 * 768) + 2 * 768 * 50257)
+    yield Workload("gpt2, 6 layers", partial(_training_step, _gpt2), flops, 0, ("fp32", "high"))
+    flops = 4 * 512 * 576 * (30 * (2 * 576 + 2 * 192 + 3 * 1536) + 49152)
+    yield Workload("llama-lora, padded", partial(_training_step, _llama_with_lora), flops, 0, ("fp32", "high", "bf16"))
+
+
+WORKLOADS = [
+    *products(384, 384, 384, quick=False),
+    *products(2048, 2048, 2048, quick=False),
+    *products(1576, 3072, 768, quick=True),
+    *products(3152, 768, 192, quick=True),
+    *products(1024, 8, 768, quick=False),
+    attention((8, 12, 197, 64), "attention", quick=True),
+    attention((2, 12, 1024, 64), "attention-causal", quick=False, is_causal=True),
+    attention((2, 12, 1024, 64), "attention-dropout", quick=False, is_causal=True, dropout_p=0.1),
+    *passes_over(1024, 768, quick=False),
+    *passes_over(16384, 1024, quick=True),
+    *_models(),
+]

@@ -1,0 +1,25 @@
+"""`imbrex info`."""
+
+import argparse
+import platform
+from importlib import metadata
+
+import torch
+
+from imbrex._runtime.native import native, target
+
+
+def run(args: argparse.Namespace) -> int:
+    facts = {
+        "target": target(),
+        "available": ", ".join(native.available_targets()),
+        "CUDA": "built" if native.has_cuda() else "not built",
+        "threads": torch.get_num_threads(),
+        "imbrex": metadata.version("imbrex"),
+        "PyTorch": torch.__version__,
+        "Python": platform.python_version(),
+        "platform": f"{platform.system()} {platform.machine()}",
+    }
+    for name, value in facts.items():
+        print(f"{name:10} {value}")
+    return 0

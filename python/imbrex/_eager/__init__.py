@@ -1,0 +1,1 @@
+"""Takes calls over while an optimised module runs."""

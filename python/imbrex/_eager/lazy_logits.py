@@ -1,0 +1,221 @@
+"""Logits that are not computed unless something other than their cross-entropy wants them.
+
+An output layer returns a tensor that only remembers the layer's arguments. Reshaping it or cutting its rows
+is done to the layer's input instead, and its cross-entropy is `linear_cross_entropy`. Any other use computes
+the real logits, unless the weights may have changed since: then it is an error.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from imbrex import _attempts, functional
+from imbrex._ops.eligibility import autocast, mismatch, unsupported_reason
+from imbrex._ops.linear import linear_backward
+from imbrex._ops.routes import call_routed
+from imbrex._tools.profile import record_fallback
+
+
+class _Layer:
+    """One call of the output layer, shared by all that was derived from its result."""
+
+    def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.arguments = input, weight, bias
+        self.versions = self._versions()
+        self.is_stale = False
+        self.derived: list[weakref.ref[LazyLogits]] = []
+        _watch(self)
+
+    def _versions(self) -> list[int]:
+        return [tensor._version for tensor in self.arguments if tensor is not None]
+
+    def check(self) -> None:
+        if self.is_stale or self.versions != self._versions():
+            raise RuntimeError(
+                "These logits were never computed, because of imbrex.optimize(fuse_loss=True), and the weights may "
+                "have changed since. Use them before backward(), call model.eval(), or leave fuse_loss out."
+            )
+
+    def expire(self) -> None:
+        self.is_stale = True
+
+    def compute(self) -> None:
+        """All at once, so that they are views or copies of each other just as they would have been."""
+        self.check()
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(self.arguments[0].device.type, enabled=False),
+        ):
+            logits = functional.linear(*self.arguments)
+            real: dict[int, Tensor] = {}
+            for reference in self.derived:  # parents come first, and their children keep them alive
+                if (deferred := reference()) is not None:
+                    parent = logits if deferred.parent is None else real[id(deferred.parent)]
+                    deferred.result = real[id(deferred)] = deferred.derive(parent)
+
+
+_layers: weakref.WeakSet[_Layer] = weakref.WeakSet()
+_step_hook: list[Any] = []
+
+
+def _expire_all(*_: Any) -> None:
+    for layer in list(_layers):
+        layer.expire()
+
+
+def _watch(layer: _Layer) -> None:
+    """Fused optimisers change a weight without a new version."""
+    if not _step_hook:
+        _step_hook.append(register_optimizer_step_post_hook(_expire_all))
+    _layers.add(layer)
+
+
+_DESCRIBING = {
+    *(
+        getattr(Tensor, name).__get__
+        for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn")
+    ),
+    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_leaf")),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point),
+}
+_RESHAPING = {
+    Tensor.view,
+    Tensor.reshape,
+    torch.reshape,
+    Tensor.flatten,
+    torch.flatten,
+    Tensor.squeeze,
+    Tensor.unsqueeze,
+}
+
+
+class LazyLogits(Tensor):
+    layer: _Layer
+    input: Tensor  # of the layer, with these logits' leading axes
+    parent: "LazyLogits | None"
+    derive: Callable[[Tensor], Tensor]  # makes these logits out of the parent's
+    outline: Tensor  # on the meta device
+    result: Tensor | None  # once they are computed
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else None
+        with torch._C.DisableTorchFunctionSubclass():
+            if isinstance(first, cls) and first.result is None:
+                if func in _DESCRIBING:
+                    return func(*args, **kwargs)
+                if (result := first._without_computing(func, args[1:], kwargs)) is not None:
+                    return result
+        args, kwargs = tree_map_only(cls, cls._computed, (args, kwargs))
+        return call_routed(func, *args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = tree_map_only(cls, lambda logits: logits._computed().detach(), (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def _computed(self) -> Tensor:
+        if self.result is None:
+            self.layer.compute()
+        assert self.result is not None
+        return self.result
+
+    def _without_computing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        if not torch.is_grad_enabled():
+            return None
+        if func is F.cross_entropy and self.dim() == 2:
+            return self._loss(args, kwargs)
+        if func is Tensor.float or (func is Tensor.to and not kwargs and _is_no_conversion(args, self.device)):
+            if self.dtype == torch.float32 or not (func is Tensor.float or torch.float32 in args):
+                return self
+            return _defer(self.layer, self.input, self.outline.float(), self, Tensor.float)
+        if not (
+            func in _RESHAPING or func is Tensor.contiguous or (func is Tensor.__getitem__ and self._cuts_rows(*args))
+        ):
+            return None
+        outline = func(self.outline, *args, **kwargs)
+        if outline.shape[-1:] != self.shape[-1:] or outline.dtype != self.dtype:
+            return None
+        if func is Tensor.__getitem__:
+            input = self.input[args[0]]
+        else:
+            input = self.input.reshape(*outline.shape[:-1], self.input.shape[-1])
+        return _defer(self.layer, input, outline, self, lambda parent: func(parent, *args, **kwargs))
+
+    def _cuts_rows(self, index: Any) -> bool:
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(part is Ellipsis or type(part) in (int, slice) for part in parts):
+            return False
+        reaches_classes = len(parts) >= self.dim() or any(part is Ellipsis for part in parts)
+        return not reaches_classes or parts[-1] is Ellipsis or parts[-1] == slice(None)
+
+    def _loss(self, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        self.layer.check()
+        layer = self.input, *self.layer.arguments[1:]
+        loss = _attempts.linear_cross_entropy(layer, *args, in_float32=self.dtype == torch.float32, **kwargs)
+        if isinstance(loss, str):
+            record_fallback("linear_cross_entropy", loss)
+            return None
+        loss.grad_fn.register_hook(_expiring(self.layer))
+        return loss  # type: ignore[no-any-return]
+
+
+def _expiring(layer: _Layer) -> Callable[..., None]:
+    """Once there are gradients, anything may update the weights, also through `.data`."""
+    reference = weakref.ref(layer)
+    return lambda *_: None if (alive := reference()) is None else alive.expire()
+
+
+def _is_no_conversion(args: Any, device: torch.device) -> bool:
+    return all(
+        arg is torch.float32 or (isinstance(arg, str | torch.device) and str(arg) == str(device)) for arg in args
+    )
+
+
+class _Link(torch.autograd.Function):
+    """Gives deferred logits a place in the graph, for whatever reaches them without `__torch_function__`."""
+
+    @staticmethod
+    def forward(ctx: Any, outline: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(input, weight)
+        return Tensor._make_wrapper_subclass(LazyLogits, outline.shape, dtype=outline.dtype, device=input.device)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> Any:
+        (input, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        return None, *linear_backward(
+            dout.to(input.dtype), input if needs[2] else None, weight if needs[1] else None, needs[3], False, None
+        )
+
+
+def _defer(
+    layer: _Layer, input: Tensor, outline: Tensor, parent: LazyLogits | None, derive: Callable[[Tensor], Tensor]
+) -> Tensor:
+    logits: LazyLogits = _Link.apply(outline, input, *layer.arguments[1:])
+    logits.layer, logits.input, logits.outline, logits.parent, logits.derive = layer, input, outline, parent, derive
+    logits.result = None
+    layer.derived.append(weakref.ref(logits))
+    return logits
+
+
+class Deferring(TorchFunctionMode):
+    """Under this, `linear` returns deferred logits."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and len(args) == 3:
+            input, weight, bias = args = autocast(*args)
+            reason = unsupported_reason(*args, family="gemm") or mismatch(*args)
+            if not reason and input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1]):
+                outline = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
+                return _defer(_Layer(*args), input, outline, None, lambda logits: logits)
+            record_fallback("linear_cross_entropy", reason)
+        return func(*args, **(kwargs or {}))

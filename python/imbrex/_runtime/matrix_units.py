@@ -1,0 +1,31 @@
+"""Where stock PyTorch multiplies faster than imbrex, or has to be taken to."""
+
+import platform
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from imbrex._runtime import measured
+from imbrex._runtime.device_guard import is_gpu
+from imbrex._runtime.native import constant_when_traced
+
+
+def matrix_units(system: str, machine: str, features: Mapping[str, Any]) -> dict[torch.dtype, str]:
+    """Their names, by the type that they take."""
+    if (system, machine) == ("Darwin", "arm64"):
+        return {torch.float32: "Apple's matrix unit"}
+    units = {torch.bfloat16: {"amx_bf16": "AMX", "bf16": "BFMMLA"}, torch.float16: {"amx_fp16": "AMX"}}
+    return {dtype: name for dtype, names in units.items() for feature, name in names.items() if features.get(feature)}
+
+
+MATRIX_UNITS = matrix_units(platform.system(), platform.machine(), torch.cpu.get_capabilities())
+
+
+@constant_when_traced
+def why_stock_multiplies(device: torch.device, family: str, dtype: torch.dtype) -> str:
+    """`family` is "gemm" or "attention"."""
+    if is_gpu(device):
+        return "" if measured.is_faster(device, family, dtype) else "imbrex bench has not measured ours faster here"
+    unit = MATRIX_UNITS.get(dtype) if family == "gemm" else None
+    return f"stock has {unit} for {dtype}" if unit else ""

@@ -1,0 +1,54 @@
+"""What `imbrex bench` has measured against cuBLAS and stock's attention, for `optimize` to go by."""
+
+import json
+import tempfile
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from imbrex._runtime.cache_folder import cache_folder
+from imbrex._runtime.device_guard import name_of
+from imbrex._runtime.native import allows_high_precision
+
+_FORMAT = 1
+
+
+def path() -> Path:
+    return cache_folder() / "measured.json"
+
+
+def _read() -> dict[str, Any]:
+    """It is only a cache, so what cannot be read has not been measured."""
+    try:
+        stored = json.loads(path().read_text())
+        return dict(stored["speedups"]) if stored["format"] == _FORMAT else {}
+    except (OSError, RuntimeError, ValueError, KeyError, TypeError):
+        return {}
+
+
+def _key(device: torch.device, family: str, kind: str) -> str:
+    return f"{name_of(device)}, imbrex {metadata.version('imbrex')}, PyTorch {torch.__version__}, {family}, {kind}"
+
+
+@cache
+def _is_faster(device: torch.device, family: str, kind: str) -> bool:
+    speedup = _read().get(_key(device, family, kind))
+    return isinstance(speedup, int | float) and speedup > 1
+
+
+def is_faster(device: torch.device, family: str, dtype: torch.dtype) -> bool:
+    in_float = "high" if family == "gemm" and allows_high_precision(device) else "fp32"
+    return _is_faster(device, family, {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, in_float))
+
+
+def record(device: torch.device, speedups: dict[tuple[str, str], float]) -> None:
+    """`speedups` are by family and by the benchmark's name of a type."""
+    all_speedups = _read() | {_key(device, *which): speedup for which, speedup in speedups.items()}
+    path().parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path().parent, delete=False) as file:
+        json.dump({"format": _FORMAT, "speedups": all_speedups}, file, indent=2)
+    Path(file.name).replace(path())
+    _is_faster.cache_clear()
