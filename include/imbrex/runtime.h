@@ -16,6 +16,18 @@ IMBREX_API std::vector<std::string> available_targets();
 // std::runtime_error, with a list of the available targets, if the variable names another.
 IMBREX_API std::string target_name();
 
+// What a target says of itself.
+struct TargetTraits {
+  bool has_device_memory = false;      // the host must not read a tensor, which would wait for the device
+  bool takes_16_bit_floats = true;     // bfloat16 and float16
+  bool converts_all_operands = false;  // its schedules take those in every role, so none has to be widened first
+  bool is_modelled = false;            // its times come from a cycle model
+  Index largest_head = 0;              // of attention, or zero for any size
+};
+
+// Of the context's GPU, or else of the target that `target_name` names.
+IMBREX_API TargetTraits target_traits(const Context& context);
+
 // Whether the CUDA target is installed. It is loaded only by a context that names a GPU.
 IMBREX_API bool has_cuda();
 
@@ -26,7 +38,8 @@ IMBREX_API int gpu_architecture(const Context& context);
 IMBREX_API bool gpu_has_fp8(const Context& context);
 
 // Keeps the arithmetic units of the context's threads busy for a moment, and returns how many operations that was.
-// At Precision::high it uses the int16 unit. Zero if there is none that pays, or if the target is no CPU.
+// At Precision::high it uses the int16 unit, and at int8 that one. Zero if there is none that pays, or if the target is
+// no CPU.
 IMBREX_API double run_at_peak(const Context& context);
 
 // Keeps modest blocks between calls, because fresh memory costs a page fault per page. For one thread.

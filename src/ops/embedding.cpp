@@ -32,9 +32,10 @@ void embedding_backward(const Context& context, const Tensor& dout, const Tensor
       flat, tokens, words, padding_index, staging.take<Index>(words), staging.take<Index>(tokens)};
   link_rows(context, lists);
   // A device keeps the running sum in the output itself.
-  rows(context, kernels::SumLinkedRows<float>{}, dweight.sizes,
-       {is_on_device(context) ? staging.out_in_float(dweight) : dweight, Tensor::dense(lists.first, {words}, int64),
-        Tensor::dense(lists.next, {tokens, 1}, int64), staging.as_matrix(dout)});
+  rows(
+      context, kernels::SumLinkedRows<float>{}, dweight.sizes,
+      {has_device_memory(context) ? staging.out_in_float(dweight) : dweight, Tensor::dense(lists.first, {words}, int64),
+       Tensor::dense(lists.next, {tokens, 1}, int64), staging.as_matrix(dout)});
   staging.finish();
 }
 

@@ -13,14 +13,14 @@ void check_indices(const Context& context, const Check& check, const char* name,
   if (indices.elements() == 0) return;
   const tile::Shape shape = shape_of(indices.sizes);
   const tile::View view = view_of(indices);
-  if (is_on_device(context) && (count > 0 || allowed))
+  if (has_device_memory(context) && (count > 0 || allowed))
     return target_of(context).check_indices(context, {shape, view, count, allowed.value_or(0), flat});
 
   const auto refuse = [&](const std::string& found) {
     check.fail_range(name + (" must hold indices in [0, " + std::to_string(count) + ")") +
                      (allowed ? " or " + std::to_string(*allowed) : "") + ", but " + found);
   };
-  if (is_on_device(context)) refuse("there are none");
+  if (has_device_memory(context)) refuse("there are none");
   for (Index entry = 0; entry < shape.batch(); ++entry) {
     const auto matrix = view.matrix<const Index>(shape, entry);
     for (Index row = 0; row < shape.rows(); ++row) {
@@ -35,7 +35,7 @@ void check_indices(const Context& context, const Check& check, const char* name,
 
 void link_rows(const Context& context, const tile::LinkWork& work) {
   if (work.words == 0) return;
-  if (is_on_device(context)) return target_of(context).link_rows(context, work);
+  if (has_device_memory(context)) return target_of(context).link_rows(context, work);
   std::fill_n(work.first, work.words, -1);
   for (Index token = 0; token < work.tokens; ++token) {
     const Index word = work.indices[token];

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "imbrex/runtime.h"
+
 namespace imbrex::ops {
 namespace {
 
@@ -25,8 +27,8 @@ constexpr Index few_rows = 16;  // of A, which a schedule may read many times an
 
 // A view whose rows are `columns` adjacent elements. Only the roles that schedules convert keep a 16-bit type.
 tile::View dense_rows(const Context& context, Staging& staging, const Tensor& tensor, Index columns, Role role) {
-  const bool type_suits =
-      !tensor.is_half() || role == Role::in || role == Role::out || (role == Role::per_column && is_on_device(context));
+  const bool type_suits = !tensor.is_half() || role == Role::in || role == Role::out ||
+                          (role == Role::per_column && target_of(context).traits.converts_all_operands);
   if (type_suits && has_dense_rows(tensor) && tensor.rank() > 0 && tensor.sizes[-1] == columns) return view_of(tensor);
   if (is_written(role)) return view_of(staging.stand_in(tensor, tensor.sizes));
   const Tensor dense =
@@ -35,10 +37,11 @@ tile::View dense_rows(const Context& context, Staging& staging, const Tensor& te
   return view_of(dense);
 }
 
-Pair<Fp8> fp8_formats(const Context& context, Fp8 of_a, bool flips) {
-  if (of_a == Fp8::none) return {};
-  if (!has_fp8(context)) throw ArgumentError("FP8 products need a Hopper GPU, and code for sm_90a");
-  return flips ? Pair<Fp8>{Fp8::e4m3, of_a} : Pair<Fp8>{of_a, Fp8::e4m3};
+Pair<NumberFormat> operand_formats(const Context& context, NumberFormat of_a, bool flips) {
+  constexpr NumberFormat of_b = NumberFormat::e4m3;
+  if (of_a == NumberFormat::float32 || of_a == NumberFormat::int8) return {of_a, of_a};
+  if (!gpu_has_fp8(context)) throw ArgumentError("FP8 products need a Hopper GPU, and code for sm_90a");
+  return flips ? Pair<NumberFormat>{of_b, of_a} : Pair<NumberFormat>{of_a, of_b};
 }
 
 }  // namespace
@@ -97,7 +100,8 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   // C^T = B^T A^T, so an output that lies by columns needs no copy.
   const bool flips = operands.size() == 0 && !product.addend && !has_dense_rows(c) && has_dense_rows(c.transposed());
   const Tensor out = flips ? c.transposed() : c, a = flips ? product.b.transposed() : product.a;
-  const bool narrows = operands.size() == 0 && out.is_half() && !is_on_device(context);  // in an epilogue
+  const bool narrows =
+      operands.size() == 0 && out.is_half() && !target_of(context).traits.converts_all_operands;  // in an epilogue
   const Tensor result = narrows               ? staging.empty(out.sizes)
                         : has_dense_rows(out) ? staging.from_schedule(out)
                                               : staging.stand_in(out, out.sizes);
@@ -110,7 +114,7 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   work.b = view_of(flips ? product.a.transposed() : product.b);
   if (product.addend) work.addend = dense_rows(context, staging, *product.addend, c.sizes[-1], Role::per_column);
   work.sums_b = flips;
-  work.fp8 = fp8_formats(context, product.fp8, flips);
+  work.formats = operand_formats(context, product.format, flips);
   if (work.depth == 0) work.a = work.b = {};
   if (product.a_row_sums) {
     work.depth_sums =

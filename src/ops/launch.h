@@ -62,8 +62,8 @@ struct Gemm {
   Tensor a, b, c;        // all matrices, or batches that broadcast to c's
   Optional addend = {};  // broadcasts to c, and may be c
   Optional a_row_sums = {};
-  const std::uint64_t* seed = nullptr;  // for the epilogue
-  Fp8 fp8 = Fp8::none;                  // A's format, beside a B in e4m3
+  const std::uint64_t* seed = nullptr;          // for the epilogue
+  NumberFormat format = NumberFormat::float32;  // to round A to. Beside either kind of FP8, B goes to e4m3
 };
 
 // The epilogue's operands after the product have c's shape.

@@ -75,8 +75,10 @@ Optional merged(const Tensor& tensor, int first, int end) {
   return view;
 }
 
+bool Staging::converts_all_operands() const { return target_of(context_).traits.converts_all_operands; }
+
 Tensor Staging::empty(const Dims& sizes, DType beside) {
-  const DType type = is_on_device(context_) ? beside : float32;
+  const DType type = converts_all_operands() ? beside : float32;
   return Tensor::dense(temporaries_.take<char>(sizes.product() * (type.bits / 8)), sizes, type);
 }
 
@@ -104,8 +106,8 @@ Tensor Staging::in_float(const Tensor& input) {
   return converted;
 }
 
-Tensor Staging::for_schedule(const Tensor& input) { return is_on_device(context_) ? input : in_float(input); }
-Tensor Staging::from_schedule(const Tensor& out) { return is_on_device(context_) ? out : out_in_float(out); }
+Tensor Staging::for_schedule(const Tensor& input) { return converts_all_operands() ? input : in_float(input); }
+Tensor Staging::from_schedule(const Tensor& out) { return converts_all_operands() ? out : out_in_float(out); }
 
 Tensor Staging::stand_in(const Tensor& out, const Dims& sizes) {
   stand_ins_.push_back({empty(sizes), out});

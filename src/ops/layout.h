@@ -64,6 +64,8 @@ class Staging {
   }
 
  private:
+  bool converts_all_operands() const;
+
   const Context& context_;
   Temporaries temporaries_;
   std::vector<Pair<Tensor>> stand_ins_;

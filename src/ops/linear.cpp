@@ -53,7 +53,7 @@ void linear(const Context& context, const Tensor& input, const Tensor& weight, c
             const Tensor& out) {
   Staging staging(context);
   Gemm product = linear_product(staging, input, weight, bias, out);
-  product.fp8 = context.fp8 == Fp8::none ? Fp8::none : Fp8::e4m3;
+  product.format = context.fp8 == Fp8::none ? Fp8::none : Fp8::e4m3;
   gemm(context, product);
   staging.finish();
 }

@@ -15,7 +15,7 @@ void gather(const Context& context, const Tensor& table, Index* indices, const T
 
 LiveRows::LiveRows(const Context& context, const Tensor& gradient, const Optional& factor)
     : context_(context), staging_(context), total_(gradient.sizes[0]) {
-  if (is_on_device(context)) return;
+  if (has_device_memory(context)) return;
   const Tensor flags = staging_.empty({total_});
   rows(context, kernels::IsLive<float>{}, gradient.sizes, {gradient, flags});
   choose([live = static_cast<const float*>(flags.data)](Index row) { return live[row] != 0; });

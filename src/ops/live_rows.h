@@ -12,7 +12,7 @@ class LiveRows {
   // `is_live(row)` chooses among `total` rows.
   template <class IsLive>
   LiveRows(const Context& context, Index total, IsLive is_live) : context_(context), staging_(context), total_(total) {
-    if (!is_on_device(context)) choose(is_live);
+    if (!has_device_memory(context)) choose(is_live);
   }
 
   // The rows of `gradient` that are not all zero. If skipping the others would save less than it costs,

@@ -83,10 +83,8 @@ std::string target_name() { return loaded().name; }
 bool has_cuda() { return is_installed("cuda"); }
 
 int gpu_architecture(const Context& context) {
-  return is_on_device(context) ? target_of(context).architecture(context) : 0;
+  return has_device_memory(context) ? target_of(context).architecture(context) : 0;
 }
-
-bool gpu_has_fp8(const Context& context) { return has_fp8(context); }
 
 double run_at_peak(const Context& context) {
   const auto run = target_of(context).run_at_peak;

@@ -15,8 +15,9 @@ void service(const Context& context, const Work& work) {
 const Target& simulated_cuda_target() {
   static constexpr Target target{
       SimulatedSchedules<kernels::Epilogues<float>>{},
-      {nullptr, nullptr, tile::cuda::architecture, service<tile::IndexWork, tile::cuda::check_indices>,
-       service<tile::LinkWork, tile::cuda::link_rows>, tile::cuda::has_fp8}};
+      with_gpu_traits({nullptr, nullptr, tile::cuda::architecture, service<tile::IndexWork, tile::cuda::check_indices>,
+                       service<tile::LinkWork, tile::cuda::link_rows>, tile::cuda::has_fp8},
+                      tile::cuda::largest_head)};
   return target;
 }
 

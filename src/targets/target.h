@@ -5,6 +5,7 @@
 
 #include "imbrex/compiled.h"
 #include "imbrex/kernels/catalogue.h"
+#include "imbrex/runtime.h"
 #include "imbrex/tile/context.h"
 #include "imbrex/tile/work.h"
 #include "runtime/model.h"
@@ -30,7 +31,19 @@ struct Services {
   double (*modelled_seconds)() = nullptr;
   void (*set_model)(const ModelSettings&) = nullptr;
   std::vector<std::string> (*assumed_costs)() = nullptr;
+
+  // A CPU's: the room for a tile::PackedOperand, or zero if a product of these sizes would not be in int8.
+  Index (*packed_bytes)(const Context&, const tile::Shape& result, Index depth, bool of_a) = nullptr;
+
+  TargetTraits traits = {};
 };
+
+// Of the CUDA target and its simulators.
+constexpr Services with_gpu_traits(Services services, Index largest_head) {
+  services.traits.has_device_memory = services.traits.converts_all_operands = true;
+  services.traits.largest_head = largest_head;
+  return services;
+}
 
 template <class Maps, class Rows, class Epilogues, class Attention>
 class KernelTable;
@@ -62,11 +75,7 @@ using Target = KernelTable<kernels::MapBodies<float>, kernels::RowsBodies<float>
 // It is loaded at the first call.
 const Target& target_of(const Context& context);
 
-// Whether operators must not read a tensor themselves, which would wait for the device. Its schedules also take
-// 16-bit operands where a CPU's do not.
-inline bool is_on_device(const Context& context) { return target_of(context).architecture != nullptr; }
-
-inline bool has_fp8(const Context& context) { return is_on_device(context) && target_of(context).has_fp8(context); }
+inline bool has_device_memory(const Context& context) { return target_of(context).traits.has_device_memory; }
 
 }  // namespace imbrex
 

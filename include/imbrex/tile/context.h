@@ -21,17 +21,20 @@ class Workspace {
   virtual void give_back() noexcept = 0;
 };
 
-// As PyTorch's fp32 matmul precision. `high` allows products that are about as accurate as TF32's.
-enum class Precision : std::uint8_t { highest, high };
+// `highest` and `high` are PyTorch's fp32 matmul precisions: `high` allows products about as accurate as TF32's.
+// `int8` allows 8 bits in the products of linear layers on a CPU, and is `high` elsewhere.
+enum class Precision : std::uint8_t { highest, high, int8 };
 
-// Of the large products at Precision::high, in multiply-adds.
+// Of the large products below Precision::highest, in multiply-adds.
 struct PrecisionCounts {
-  Index narrow = 0;   // done in narrower numbers
-  Index guarded = 0;  // done in float32 after all, to keep the error within its bound
+  Index narrow = 0;   // done in the narrowest format that was allowed and pays
+  Index guarded = 0;  // done in a wider one after all, to keep the error within its bound
+  Index int8 = 0;     // those of `narrow` that were in int8
 };
 
-// The 8-bit floats, by their bits of exponent and of mantissa.
-enum class Fp8 : std::uint8_t { none, e4m3, e5m2 };
+// What a matrix unit multiplies. e4m3 and e5m2 are the 8-bit floats, by their bits of exponent and of mantissa.
+enum class NumberFormat : std::uint8_t { float32, e4m3, e5m2, bfloat16, int16, int8, none = float32 };
+using Fp8 = NumberFormat;
 
 struct Context {
   Workspace* workspace = nullptr;
@@ -41,6 +44,7 @@ struct Context {
   PrecisionCounts* counts = nullptr;  // is added to, if there is one
   int gpu = -1;         // the CUDA device that holds the tensors and the workspace, if any; a call makes it current
   Fp8 fp8 = Fp8::none;  // for `linear` and `linear_backward` on Hopper: the format of gradients. The rest is in e4m3
+  bool forces_int8 = false;  // Precision::int8 rounds to 8 bits even where that is no faster
 };
 
 // Workspace that lasts to the end of a scope.

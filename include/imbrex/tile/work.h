@@ -20,6 +20,12 @@ struct Work {
   const std::uint64_t* seed = nullptr;  // for a body that draws random numbers
 };
 
+// Memory in which a CPU keeps an operand as it has rounded and packed it, for later products.
+struct PackedOperand {
+  void* data = nullptr;    // aligned to 64 bytes
+  bool is_filled = false;  // by the first product that rounds it
+};
+
 // C = A B + addend, followed by an epilogue: a `map` body whose first operand is the product.
 struct GemmWork {
   Work result;  // the epilogue's shape and operands; the first is C, which on a CPU has adjacent floats
@@ -32,7 +38,10 @@ struct GemmWork {
   float* depth_sums = nullptr;
   bool sums_b = false;
 
-  Pair<Fp8> fp8{};  // what A and B are quantised to, if anything. Not for batches, and at most one is e5m2
+  // The 8-bit formats to round A and B to, if any. Not for batches. Only a target that has FP8 is asked for it, and
+  // for at most one e5m2. int8 is a permission, for both or neither.
+  Pair<NumberFormat> formats{};
+  PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // for int8
 };
 
 enum class MaskKind : std::uint8_t { none, additive, boolean };

@@ -32,7 +32,10 @@ struct Chip {
 
 Services services() {
   Services all;
+  all.traits.takes_16_bit_floats = false;
+  all.traits.largest_head = tile::sunway::largest_head;
 #ifdef IMBREX_SIMULATES_SUNWAY
+  all.traits.is_modelled = true;
   all.modelled_seconds = sim::sunway::modelled_seconds;
   all.set_model = [](const ModelSettings& settings) {
     if (settings.groups < 1 || settings.groups > tile::sunway::most_groups)

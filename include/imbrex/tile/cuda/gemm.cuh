@@ -141,7 +141,8 @@ class Gemm {
 template <class Epilogues, class Epilogue>
 void gemm(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
   const AnyEpilogue<Epilogues> chosen(epilogue, work);
-  if (work.fp8.first == Fp8::none || work.depth == 0) return Gemm<AnyEpilogue<Epilogues>>(context, work).run(chosen);
+  const bool in_fp8 = work.formats.first == NumberFormat::e4m3 || work.formats.first == NumberFormat::e5m2;
+  if (!in_fp8 || work.depth == 0) return Gemm<AnyEpilogue<Epilogues>>(context, work).run(chosen);
   sum_along_depth(context, work);
   multiply_in_fp8(context, work, chosen);
 }

@@ -13,13 +13,13 @@ struct Fp8Product {
   using Source = Feed<scale_side, 6>;
   using Tile = Sums[Source::columns / 8];
 
-  Pair<Fp8> formats;
+  Pair<NumberFormat> formats;
   Pair<Matrix<const float>> scales;  // by the block of the depth, and then by lane
 
   IMBREX_DEVICE void operator()(Tile& sums, Source::Stream& ring, Pair<bool> /*are_along*/, Place corner,
                                 unsigned first_row, unsigned steps) const {
-    if (formats.first == Fp8::e5m2) return multiply<E5M2, E4M3>(sums, ring, corner, first_row, steps);
-    if (formats.second == Fp8::e5m2) return multiply<E4M3, E5M2>(sums, ring, corner, first_row, steps);
+    if (formats.first == NumberFormat::e5m2) return multiply<E5M2, E4M3>(sums, ring, corner, first_row, steps);
+    if (formats.second == NumberFormat::e5m2) return multiply<E4M3, E5M2>(sums, ring, corner, first_row, steps);
     multiply<E4M3, E4M3>(sums, ring, corner, first_row, steps);
   }
 
@@ -61,7 +61,8 @@ void multiply_in_fp8(const Context& context, const GemmWork& work, const Epilogu
   const Shape& shape = work.result.shape;
   const Index depth = round_up(work.depth, scale_side);
   Temporaries temporaries(context);
-  const auto quantised = [&](AnyMatrix from, Index lanes, Fp8 format, bool shares_scale, Matrix<const float>& scales) {
+  const auto quantised = [&](AnyMatrix from, Index lanes, NumberFormat format, bool shares_scale,
+                             Matrix<const float>& scales) {
     const Index padded = round_up(lanes, scale_side);
     const QuantiseKernel kernel{{},
                                 from,
@@ -75,11 +76,12 @@ void multiply_in_fp8(const Context& context, const GemmWork& work, const Epilogu
     scales = {kernel.scales, padded, 1};
     return View{kernel.codes, {0, 0, 0, 0, 0, 0, depth / 2, 1}, Format::float16};
   };
-  Fp8Product product{work.fp8, {}};
-  const Factors pairs{quantised(work.a.any_matrix(shape, 0), shape.rows(), work.fp8.first, false, product.scales.first),
-                      quantised(work.b.any_matrix(shape, 0).transposed(), shape.columns(), work.fp8.second, true,
-                                product.scales.second),
-                      depth / 2};
+  Fp8Product product{work.formats, {}};
+  const Factors pairs{
+      quantised(work.a.any_matrix(shape, 0), shape.rows(), work.formats.first, false, product.scales.first),
+      quantised(work.b.any_matrix(shape, 0).transposed(), shape.columns(), work.formats.second, true,
+                product.scales.second),
+      depth / 2};
   const auto feed = Fp8Product::Source::of(pairs, {true, true}, shape);
   if (!feed) throw std::runtime_error("this product is too large for FP8");
   const HopperGemmKernel<Fp8Product, Epilogue> kernel{{}, *feed, GroupFinish<Epilogue>(epilogue), product};

@@ -13,7 +13,7 @@ struct QuantiseKernel : KernelLimits<256, hopper, hopper> {
 
   AnyMatrix from;  // lanes by depth
   Index lanes, depth;
-  Fp8 format;
+  NumberFormat format;
   bool shares_scale;  // among a square's lanes; or else each has its own
   std::uint32_t* codes;
   float* scales;  // by the block of the depth, and then by lane
@@ -33,7 +33,7 @@ struct QuantiseKernel : KernelLimits<256, hopper, hopper> {
       const auto size = abs(x);
       const float own = tile::max(tile::max(size.at[0], size.at[1]), tile::max(size.at[2], size.at[3]));
       const float largest = shares_scale ? of_square : fold_lanes<warp_width>(MaxFold{}, own);
-      const float scale = tile::max(largest, 1e-30F) / (format == Fp8::e4m3 ? E4M3::largest : E5M2::largest);
+      const float scale = tile::max(largest, 1e-30F) / (format == NumberFormat::e4m3 ? E4M3::largest : E5M2::largest);
       const auto scaled = x / scale;
       const Index lane = first_lane + row;
       write(codes + (lane * blocks_deep() + block) * warp_width + lane_number(),
@@ -47,7 +47,7 @@ struct QuantiseKernel : KernelLimits<256, hopper, hopper> {
   }
 
   IMBREX_DEVICE std::uint32_t encode(Pair<float> pair) const {
-    return format == Fp8::e4m3 ? narrow(E4M3{}, pair) : narrow(E5M2{}, pair);
+    return format == NumberFormat::e4m3 ? narrow(E4M3{}, pair) : narrow(E5M2{}, pair);
   }
 
   // Returns its largest size.
