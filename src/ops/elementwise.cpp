@@ -26,7 +26,7 @@ void copy(const Context& context, const Tensor& input, const Tensor& out) {
 }
 
 void add(const Context& context, const Tensor& input, const Tensor& other, float alpha, const Tensor& out) {
-  binary(context, Check("add"), kernels::Add<float>{{}, alpha}, input, other, out);
+  binary(context, Check("add"), kernels::Add<float>{alpha}, input, other, out);
 }
 
 void mul(const Context& context, const Tensor& input, const Tensor& other, const Tensor& out) {

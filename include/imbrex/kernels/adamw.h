@@ -24,6 +24,15 @@ struct AdamWStep {
   IMBREX_KERNEL V moved(V parameter, V mean, V square) const {
     return fma(mean / fma(sqrt(square), V(unbias), V(epsilon)), V(-step_size), parameter * decay);
   }
+
+  // Without a gradient the moments decay to subnormals, where rounding holds them for good and Intel's cores take a
+  // hundred times as long. They become zero instead, if they are too small to show beside the parameter and epsilon.
+  template <class V>
+  IMBREX_KERNEL void flush_decayed(V parameter, V gradient, V& mean, V& square) const {
+    const V limit = where(gradient == 0.F, V(0x1p-126F), V(0.F));
+    mean = where(abs(mean) < min(limit, abs(parameter) * (epsilon * 0x1p-32F)), V(0.F), mean);
+    square = where(square < (epsilon > unbias * 0x1p-38F ? limit : V(0.F)), V(0.F), square);
+  }
 };
 
 template <class T>
@@ -34,6 +43,7 @@ struct AdamW : AdamWStep {
   IMBREX_KERNEL void operator()(V& parameter, V gradient, V& mean, V& square) const {
     observe(gradient, mean, square);
     parameter = moved(parameter, mean, square);
+    flush_decayed(parameter, gradient, mean, square);
   }
 };
 
@@ -46,6 +56,7 @@ struct AmsGrad : AdamWStep {
     observe(gradient, mean, square);
     largest_square = max(largest_square, square);
     parameter = moved(parameter, mean, largest_square);
+    flush_decayed(parameter, gradient, mean, square);
   }
 };
 

@@ -5,7 +5,7 @@
 namespace imbrex::kernels {
 
 template <class T>
-struct Copy : KeepsSubnormals {
+struct Copy {
   using Operands = List<In<T>, Out<T>>;
 
   template <class V>
@@ -26,7 +26,7 @@ struct Fill {
 };
 
 template <class T>
-struct Add : KeepsSubnormals {
+struct Add {
   using Operands = List<In<T>, In<T>, Out<T>>;
   float alpha = 1.F;
 
@@ -37,7 +37,7 @@ struct Add : KeepsSubnormals {
 };
 
 template <class T>
-struct Mul : KeepsSubnormals {
+struct Mul {
   using Operands = List<In<T>, In<T>, Out<T>>;
 
   template <class V>

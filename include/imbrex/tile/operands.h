@@ -56,7 +56,7 @@ struct Tile : Operand<Role::tile, float> {
   static constexpr int rows = Rows, columns = Columns;
 };
 
-// A base for a `map` body whose results must be exact, even where subnormal numbers are slow.
+// Has no effect, since every kernel keeps subnormal numbers. Released kernels may derive from it.
 struct KeepsSubnormals {};
 
 IMBREX_KERNEL constexpr bool is_written(Role role) {

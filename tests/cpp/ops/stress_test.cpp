@@ -71,7 +71,7 @@ TEST_F(Stress, TheCallersFloatingPointModeIsUnchanged) {
   }
 }
 
-TEST_F(Stress, SubnormalsAreExactInSumsAndAtWorstZeroInProducts) {
+TEST_F(Stress, SubnormalsAreKept) {
   const Tensor tiny = unwritten({8, 8}), ones = unwritten({8, 8}), out = unwritten({8, 8});
   std::fill_n(static_cast<float*>(tiny.data), 64, 0x1p-140F);
   std::fill_n(static_cast<float*>(ones.data), 64, 1.F);
@@ -80,12 +80,7 @@ TEST_F(Stress, SubnormalsAreExactInSumsAndAtWorstZeroInProducts) {
   ops::mul(context(), tiny, ones, out);
   EXPECT_EQ(at(out, {3, 3}), 0x1p-140F);
   ops::matmul(context(), tiny, ones, out);
-  EXPECT_NEAR(at(out, {3, 3}), 0x1p-137F, 0x1p-137F);
-#ifdef __SSE2__
-  if (target_name() == "wide") {
-    EXPECT_EQ(at(out, {3, 3}), 0);
-  }
-#endif
+  EXPECT_EQ(at(out, {3, 3}), 0x1p-137F);
 }
 
 }  // namespace

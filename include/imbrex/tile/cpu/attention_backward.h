@@ -2,6 +2,10 @@
 //
 // With many heads, a task makes all the gradients of one head in one pass. With few, tasks take either
 // some queries or some keys, at the price of two more products. Both ways add in the same order.
+//
+// A peaked softmax has probabilities down to 2^-125, and their products with gradients would be subnormal, which takes
+// Intel's cores a hundred times as long. So, as in loss scaling, a task scales the probabilities up by a power of two
+// and its results down again. If they overflow, it starts again unscaled.
 #pragma once
 
 #include "imbrex/tile/cpu/attention.h"
@@ -41,6 +45,41 @@ class AttentionBackwardTask {
   }
 
   // The gradients of some keys and their values. If wanted, also of every query.
+  void run_keys(const QueryBlocks& blocks, Span keys) {
+    with_scaling([&] { sweep(blocks, keys); });
+  }
+
+  // The gradients of some queries.
+  void run_queries(Span queries) {
+    with_scaling([&] { run(queries, {0, work_.scores.columns()}); });
+  }
+
+ private:
+  template <class Pass>
+  void with_scaling(Pass pass) {
+    for (const float factor : {0x1p48F, 1.F}) {
+      unscale_ = 1.F / factor;
+      is_finite_ = true;
+      pass();
+      if (is_finite_) return;
+    }
+  }
+
+  // Scales results down, and notes whether any overflowed.
+  void unscale(Matrix<float> results, Index rows, Index columns) {
+    const Floats factor = unscale_;
+    Floats overflows = 0.F;
+    for (Index row = 0; row < rows; ++row) {
+      float* data = results.at(row, 0);
+      for_each_cursor(0, columns, [&](auto at) {
+        const Floats x = at.load(data);
+        overflows = where(abs(x) < infinity, overflows, Floats(1.F));
+        at.store(data, x * factor);
+      });
+    }
+    is_finite_ &= fold_lanes(SumFold{}, overflows) == 0;
+  }
+
   void sweep(const QueryBlocks& blocks, Span keys) {
     cleared_ = keys.first;
     for (Index block = 0; block < blocks.count(); ++block) {
@@ -51,6 +90,8 @@ class AttentionBackwardTask {
       run(blocks[block], keys);
     }
     clear_up_to(keys.end());
+    unscale(dkey_.from(keys.first, 0), keys.count, work_.head_size);
+    unscale(dvalue_.from(keys.first, 0), keys.count, work_.value_size);
   }
 
   IMBREX_FLATTEN void run(Span queries, Span keys) {
@@ -66,10 +107,10 @@ class AttentionBackwardTask {
     if (!of_queries_) return;
     if (!dquery_started_) std::fill_n(dquery_t_, work_.head_size * tile_queries, 0.F);
     tile.for_each_vector(dquery_t_, work_.head_size, [&](Floats x, Index /*lane*/) { return x * body_.scale; });
+    unscale({dquery_t_, tile_queries, 1}, work_.head_size, queries.count);
     tile.unstage_transposed(dquery_t_, work_.head_size, work_.dquery);
   }
 
- private:
   static Index padded(Index size) { return round_up(size, line_floats); }
   Matrix<float> matrix(const View& view) const { return view.matrix<float>(work_.scores, head_); }
 
@@ -129,7 +170,7 @@ class AttentionBackwardTask {
     const auto dropout = body_.dropout_of(head_);
     for (Index lane = 0; lane < tile.lanes(); lane += width) {
       Body::differentiate(tile.strip(weights.data, lane), tile.strip(dscores_, lane), load(maxima_ + lane),
-                          load(sums_ + lane), load(out_dot_dout_ + lane), dropout, tile.positions(lane));
+                          load(sums_ + lane) * unscale_, load(out_dot_dout_ + lane), dropout, tile.positions(lane));
       if (body_.modifier.run == nullptr) continue;
       const auto gradients = tile.strip(dscores_, lane);
       store(gradients = Body::through_slope(gradients, tile.strip(slopes_, lane)));
@@ -146,6 +187,7 @@ class AttentionBackwardTask {
                         std::exchange(dquery_started_, true) ? dquery : Matrix<float>{}},
                        head_size, tile.lanes(), lookahead_);
     if (work_.dmask.data != nullptr) {
+      unscale(dscores, keys.count, queries.count);
       unstage(dscores_, tile_queries, keys.count, queries.count,
               matrix(work_.dmask).from(queries.first, keys.first).transposed());
     }
@@ -154,7 +196,8 @@ class AttentionBackwardTask {
   const Body& body_;
   const AttentionBackwardWork& work_;
   Index head_;
-  bool of_queries_, of_keys_, dquery_started_ = false;
+  bool of_queries_, of_keys_, dquery_started_ = false, is_finite_ = true;
+  float unscale_ = 1;
   Index cleared_ = 0;
   Lookahead lookahead_;
   Matrix<const float> key_, value_;
@@ -174,7 +217,7 @@ void attention_backward(const Context& context, const Body& body, const Attentio
   Temporaries temporaries(context);
   const WorkerScratch scratch(temporaries, workers, Task::floats(work));
   const auto sweep_queries = [&](Index head, Wanted wanted, Span some_keys, int worker) {
-    Task(body, work, head, wanted, scratch[worker]).sweep(blocks, some_keys);
+    Task(body, work, head, wanted, scratch[worker]).run_keys(blocks, some_keys);
   };
 
   constexpr Index one_pass_products = 5, two_pass_products = 7;
@@ -193,7 +236,7 @@ void attention_backward(const Context& context, const Body& body, const Attentio
     if (part < key_parts) {
       sweep_queries(head, Wanted::of_keys, {part * part_keys, std::min(part_keys, keys - part * part_keys)}, worker);
     } else {
-      Task(body, work, head, Wanted::of_queries, scratch[worker]).run(query_parts[per_head - 1 - part], {0, keys});
+      Task(body, work, head, Wanted::of_queries, scratch[worker]).run_queries(query_parts[per_head - 1 - part]);
     }
   });
 }

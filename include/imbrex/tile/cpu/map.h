@@ -65,7 +65,6 @@ struct TileFunction {
   const void* body;
   int operands;
   std::array<Role, max_operands> roles;
-  bool keeps_subnormals;
 
   // `buffer` has `staged_elements` for each operand that needs staging, and if any does, they hold the tile.
   void operator()(const TileOperand* memory, Index rows, Index columns, float* buffer) const {
@@ -92,7 +91,7 @@ TileFunction tile_function(const Body& body, List<Tags...> /*operands*/) {
     map_tile(*static_cast<const Body*>(erased), List<Tags...>{}, std::index_sequence_for<Tags...>{}, operands, rows,
              columns);
   };
-  return {run, &body, sizeof...(Tags), {Tags::role...}, std::is_base_of_v<KeepsSubnormals, Body>};
+  return {run, &body, sizeof...(Tags), {Tags::role...}};
 }
 
 class MapSchedule {
@@ -122,7 +121,7 @@ class MapSchedule {
     const auto run_task = [&](Index task, int worker) {
       run_tile(task / across / down, task / across % down * tile_rows_, task % across * tile_columns_, scratch[worker]);
     };
-    for_each_task(context, tasks, workers, run_task, 1, function_.keeps_subnormals);
+    for_each_task(context, tasks, workers, run_task);
   }
 
  private:

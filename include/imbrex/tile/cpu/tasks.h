@@ -7,7 +7,6 @@
 
 #include "imbrex/tile/context.h"
 #include "imbrex/tile/cpu/lanes.h"
-#include "imbrex/tile/cpu/subnormals.h"
 
 namespace imbrex::tile::cpu {
 
@@ -33,13 +32,11 @@ struct Crew {
   int workers;
   void (*run)(const void* body, Index task, int worker);
   const void* body;
-  bool may_flush;
 };
 
 // A worker starts on a run of neighbouring tasks, which keeps its memory streams long, and then helps the others.
 inline void drain(Index first_worker, Index end_worker, void* state) {
   const Crew& crew = *static_cast<const Crew*>(state);
-  [[maybe_unused]] const FlushedSubnormals flushed(crew.may_flush);
   for (auto worker = static_cast<int>(first_worker); worker < end_worker; ++worker) {
     for (int step = 0; step < crew.workers; ++step) {
       Queue& queue = crew.queues[(worker + step) % crew.workers];
@@ -57,8 +54,7 @@ inline void drain(Index first_worker, Index end_worker, void* state) {
 // Calls body(task, worker) for every task. No result may depend on which worker got a task.
 // Within each run of `run_length`, tasks are handed out in order.
 template <class Body>
-void for_each_task(const Context& context, Index tasks, int workers, const Body& body, Index run_length = 1,
-                   bool keeps_subnormals = false) {
+void for_each_task(const Context& context, Index tasks, int workers, const Body& body, Index run_length = 1) {
   Temporaries temporaries(context);
   const auto start = [&](int worker) { return share(tasks / run_length, workers, worker) * run_length; };
   auto* queues = temporaries.take<detail::Queue>(workers);
@@ -68,7 +64,7 @@ void for_each_task(const Context& context, Index tasks, int workers, const Body&
   const auto run = [](const void* erased, Index task, int worker) {
     (*static_cast<const Body*>(erased))(task, worker);
   };
-  detail::Crew crew{queues, workers, run, &body, !keeps_subnormals};
+  detail::Crew crew{queues, workers, run, &body};
   if (workers == 1) {
     detail::drain(0, 1, &crew);
   } else {
