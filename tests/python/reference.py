@@ -24,7 +24,7 @@ def as_double(value):
     return value.double() if torch.is_tensor(value) and value.is_floating_point() else value
 
 
-def assert_near(ours, stock, exact, scale=0.0):
+def assert_near(ours, stock, exact, scale=0.0, name=""):
     """`scale` is the size of the terms, for a small result that is their sum and may cancel by chance."""
     assert ours.shape == stock.shape
     assert ours.dtype == stock.dtype
@@ -32,7 +32,7 @@ def assert_near(ours, stock, exact, scale=0.0):
     finite = exact.isfinite()
     torch.testing.assert_close(ours[~finite], exact[~finite], equal_nan=True)
     error, stock_error = ((t - exact)[finite].nan_to_num(nan).norm() for t, nan in ((ours, torch.inf), (stock, 0)))
-    assert error <= 4 * stock_error + 1.5e-6 * (exact[finite].norm() + scale)
+    assert error <= 4 * stock_error + 1.5e-6 * (exact[finite].norm() + scale), name
 
 
 def both_ways(function, args, options=None, upstream=None):
@@ -64,17 +64,26 @@ def assert_operator(name, *args, upstream=None, terms=1.0, **options):
         assert_same_function(getattr(imbrex.functional, name), stock, args, options, upstream, terms)
 
 
-def gradients(model, loss_of):
+def named_gradients(model, loss_of):
     model.zero_grad()
     loss_of(model).backward()
-    return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def assert_model(model, batch, *operators, prepare=imbrex.optimize, loss=lambda output: output.loss):
-    """`prepare(model)` has `model`'s gradients, and runs `operators` on imbrex kernels."""
-    exact = gradients(copy.deepcopy(model).double(), lambda m: loss(m(**{k: as_double(v) for k, v in batch.items()})))
-    usual = gradients(copy.deepcopy(model), lambda m: loss(m(**batch)))
+def gradients(model, loss_of):
+    return torch.cat([each.flatten() for each in named_gradients(model, loss_of).values() if each is not None])
+
+
+def assert_model(model, batch, *operators, prepare=imbrex.optimize, loss=lambda output: output.loss, ran=native):
+    """`prepare(model)` has `model`'s gradient for each parameter, and runs `operators` on imbrex kernels."""
+    doubles = {name: as_double(value) for name, value in batch.items()}
+    exact = named_gradients(copy.deepcopy(model).double(), lambda m: loss(m(**doubles)))
+    usual = named_gradients(copy.deepcopy(model), lambda m: loss(m(**batch)))
     prepared = prepare(model)
-    with native(*operators) as profile:
-        assert_near(gradients(prepared, lambda m: loss(m(**batch))), usual, exact)
+    with ran(*operators) as profile:
+        ours = named_gradients(prepared, lambda m: loss(m(**batch)))
+    for got, (name, expected) in zip(ours.values(), exact.items(), strict=True):  # a wrapper may prefix the names
+        assert (got is None) == (expected is None), name
+        if expected is not None:
+            assert_near(got, usual[name], expected, name=name)
     return profile
