@@ -24,6 +24,8 @@ struct Functions : Map<In<float>, In<float>, Out<float>> {
       case 11: y = cast<Float16>(x); break;
       case 12: y = cast<float>(cast<std::uint32_t>(abs(x))); break;
       case 13: y = cast<float>((x <= other && x != 0.F) || !(x >= -3.F)); break;
+      case 14: y = log1p(x); break;
+      case 15: y = expm1(x); break;
       default:
         y = x;
         y += other;
@@ -36,6 +38,15 @@ struct Noise : Map<Position, Out<float>, Out<float>>, Draws {
   IMBREX_KERNEL void operator()(auto position, auto& uniform, auto& normal) const {
     uniform = random.uniform(position);
     normal = random.normal(position);
+  }
+};
+
+struct NoisyGate : Map<In<float>, Out<float>, Position, In<float>, Out<float>>, Draws {
+  float spread = 1;
+
+  IMBREX_KERNEL void operator()(auto x, auto& gated, auto position, auto gate, auto& soft) const {
+    gated = x * sigmoid(gate) * (random.uniform(position) * spread);
+    soft = max(x, 0.F) + log1p(exp(-abs(x)));
   }
 };
 

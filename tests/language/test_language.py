@@ -39,6 +39,8 @@ FUNCTIONS = {
     "float16": lambda x, _: x.float().half(),
     "integer": lambda x, _: x.abs().floor(),
     "conditions": lambda x, other: ((x <= other) & (x != 0)) | ~(x >= -3),
+    "log1p": lambda x, _: x.log1p(),
+    "expm1": lambda x, _: x.expm1(),
     "compound": lambda x, other: (x + other) * 2,
 }
 
@@ -53,6 +55,31 @@ def test_functions(name):
     expected = FUNCTIONS[name](x.double(), other.double()).float()
     near_zeros = 2e-7 if name in ("sin", "cos") else 1e-37
     assert_close(actual, expected, rtol=4e-6 if name == "pow" else 1e-6, atol=near_zeros, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in ("integer", "conditions")])
+def test_derivatives(name):
+    x = torch.cat([torch.randn(500) * 10 ** torch.linspace(-5, 0.7, 500), torch.tensor([0.0, 1, -0.5])])
+    x = {"log": x.abs() + 1e-6, "rsqrt": x.abs() + 1e-6, "log1p": x.abs() - 0.9}.get(name, x)
+    inputs = [tensor.requires_grad_() for tensor in (x, torch.rand_like(x) + 1.1)]
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    found = torch.autograd.grad(kernel("Functions")(*inputs, which=list(FUNCTIONS).index(name)).sum(), inputs)
+    known = torch.autograd.grad(FUNCTIONS[name](*exact).sum(), exact, materialize_grads=True)
+    assert_close(found, known, rtol=1e-5, atol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_maps_gradient_broadcasts_and_redraws(dtype):
+    x, gate = torch.randn(5, 70, 9).to(dtype).transpose(1, 2), torch.randn(9, 1).to(dtype)
+    x[0] = 0  # where max and abs have their kinks
+    inputs, douts = [x.requires_grad_(), gate.requires_grad_()], torch.randn(2, 5, 9, 70).to(dtype)
+    torch.manual_seed(1)
+    found = torch.autograd.grad(kernel("NoisyGate")(x, gate, spread=3), inputs, list(douts))
+    torch.manual_seed(1)
+    noise = kernel("Noise")(out=[x.shape] * 2)[0].double()
+    x, gate = (tensor.detach().double().requires_grad_() for tensor in inputs)
+    known = torch.autograd.grad([x * gate.sigmoid() * noise * 3, F.softplus(x)], [x, gate], list(douts.double()))
+    assert_close(found, [gradient.to(dtype) for gradient in known])
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -1,12 +1,13 @@
 import copy
 import pickle
+import re
 from pathlib import Path
 
 import imbrex
 import pytest
 import torch
 import torch.nn.functional as F
-from imbrex._jit import tuning
+from imbrex._jit import diagnostics, tuning
 from torch.testing import assert_close
 
 TUTORIALS = Path(__file__).parents[2] / "examples/tutorials"
@@ -89,6 +90,9 @@ GRID = """struct K : Grid<Out<float>, Tile<4, 8>, Tile<4, 6>> { Tiles tiles(auto
     ("source", "line", "message"),
     [
         (ROWS % "store(y = z)", 3, "'z'"),
+        (ROWS % "store(y = softplus(x))", 3, "the tile language has no function softplus. Its mathematics: abs,"),
+        (ROWS % "store(y = exp(atan(x)))", 3, "the tile language has no function atan."),
+        (ROWS % "store(y = std::exp(x))", 3, "std::exp takes only single numbers: write exp"),
         (ROWS % "store(y = x + columns_of(x))", 3, "mixes floats, integers and conditions"),
         (ROWS % "store(y = x > 0.F)", 3, "only floats can be stored"),
         (GRID % "dot(a, a, b)", 3, "a must have as many columns as b has rows"),
@@ -96,7 +100,7 @@ GRID = """struct K : Grid<Out<float>, Tile<4, 8>, Tile<4, 6>> { Tiles tiles(auto
         ("\nstruct K : Map<In<float>, Out<float>> { void operator()(auto x, auto y) const {} };", 2, "by reference"),
         ("struct K : Map<In<float>, Out<float>> { void operator()(auto& y) const {} };", 1, "one parameter for each"),
     ],
-    ids=["name", "types", "stored type", "dot", "shapes", "by value", "parameters"],
+    ids=["name", "function", "function of C", "std", "types", "stored type", "dot", "shapes", "by value", "parameters"],
 )
 def test_a_compile_error_is_short_and_at_the_authors_line(source, line, message):
     with pytest.raises(imbrex.CompileError) as error:
@@ -105,6 +109,11 @@ def test_a_compile_error_is_short_and_at_the_authors_line(source, line, message)
     assert lines[1].startswith(f"<source>:{line}: error: ")
     assert message in lines[1]
     assert len(lines) == 3
+
+
+def test_an_error_lists_every_function():
+    header = (TUTORIALS.parents[1] / "include/imbrex/tile/expression.h").read_text()
+    assert re.findall(r"\nIMBREX_LAZY_FUNCTION\(\w+, (\w+)\)", header) == diagnostics.FUNCTIONS
 
 
 def test_a_missing_compiler(monkeypatch):

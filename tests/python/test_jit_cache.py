@@ -49,6 +49,13 @@ def test_what_the_cache_is_keyed_on(source):
     assert (value(source), value(source), runs(source)) == (4, 4, 5)
 
 
+def test_a_compiler_behind_a_launcher(source, monkeypatch):
+    monkeypatch.setenv("CXX", "env ./compiler '-DUNUSED=a b'")
+    assert (value(source), value(source), runs(source)) == (1, 1, 1)
+    os.utime("compiler", (0, 0))
+    assert (value(source), runs(source)) == (1, 2)
+
+
 def test_an_error_names_the_file(source):
     source.with_name("value.h").write_text("\nint wrong = ;\n#define VALUE 1.F\n")
     with pytest.raises(imbrex.CompileError) as error:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import imbrex
 import pytest
+from imbrex._jit.build import Build
 from imbrex._runtime.native import native
 from test_targets import python_on
 
@@ -28,3 +29,9 @@ def test_a_tutorial_compiles_with_nvcc(source):
     for name in names.get(source.stem, [None]):
         kernel = imbrex.jit(source, name, sizes=[(64, 64, 64)] * (source.stem == "grouped_gemm"))
         assert b".nv_fatbin" in kernel._compile("sm_80", ())[0].library.read_bytes()
+
+
+@pytest.mark.skipif(not shutil.which(os.environ.get("CUDACXX", "nvcc")), reason="it needs nvcc")
+def test_a_maps_backward_pass_compiles_with_nvcc():
+    source = imbrex.jit(ROOT / "examples/tutorials/dropout.h")._source
+    assert b".nv_fatbin" in Build(source, "sm_80", (), (), wanted=[0]).library.read_bytes()

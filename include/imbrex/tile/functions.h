@@ -60,10 +60,31 @@ IMBREX_KERNEL V log(V x) {
   return where(x > 0.F, where(x < infinity, result, x), where(x == 0.F, V(-infinity), not_a_number));
 }
 
+// log(1 + x). The quotient makes up for what rounding the sum has lost.
+template <class V, class = IfLanes<V>>
+IMBREX_KERNEL V log1p(V x) {
+  const V sum = x + 1.F;
+  return where(sum == 1.F, x, log(sum) * where(x < 0x1p24F, x / (sum - 1.F), V(1.F)));
+}
+
+// e^x - 1, by its series where the difference would cancel.
+template <class V, class = IfLanes<V>>
+IMBREX_KERNEL V expm1(V x) {
+  const V series =
+      polynomial(x, 1.F, 1.F / 2, 1.F / 6, 1.F / 24, 1.F / 120, 1.F / 720, 1.F / 5040, 1.F / 40320, 1.F / 362880);
+  return where(abs(x) < 0.7F, x * series, exp(x) - 1.F);
+}
+
+// `pow` of two arguments of one type, which dual numbers overload.
+template <class V>
+IMBREX_KERNEL V pow_lanes(V base, V exponent) {
+  return where(exponent == 0.F, V(1.F), exp(exponent * log(base)));
+}
+
 // For a base that is not negative.
 template <class A, class B, class V = decltype(std::declval<A>() * std::declval<B>()), class = IfLanes<V>>
 IMBREX_KERNEL V pow(A base, B exponent) {
-  return where(V(exponent) == 0.F, V(1.F), exp(V(exponent) * log(V(base))));
+  return pow_lanes(V(base), V(exponent));
 }
 
 template <class V, class = IfLanes<V>>
@@ -110,6 +131,18 @@ constexpr bool holds_integers = false;
 template <class V>
 constexpr bool holds_integers<V, std::void_t<decltype(from_bits(std::declval<V>()))>> = std::is_class_v<V>;
 
+// The nearest number of a 16-bit format, as a float.
+template <class Half, class V>
+IMBREX_KERNEL V round_to_format(Half /*format*/, V x) {
+  return Half::widen(Half::narrow(x));
+}
+
+// The bits of a whole number, which has no derivative for them to lose.
+template <class V>
+IMBREX_KERNEL auto bits_of_whole(V x) {
+  return to_bits(x);
+}
+
 // To float, or to std::uint32_t by cutting off the fraction. To a 16-bit format it rounds, and the result is a float.
 template <class To, class V>
 IMBREX_KERNEL auto cast_lanes(V x) {
@@ -120,7 +153,7 @@ IMBREX_KERNEL auto cast_lanes(V x) {
   // A number under 2^23 is the last bits of its sum with 2^23, so both ways take 16 bits at a time.
   constexpr std::uint32_t magic = 0x4b000000U;
   if constexpr (to_halves) {
-    return To::widen(To::narrow(cast_lanes<float>(x)));
+    return round_to_format(To{}, cast_lanes<float>(x));
   } else if constexpr (std::is_arithmetic_v<V>) {
     return static_cast<To>(x);
   } else if constexpr (to_integers ? holds_integers<V> : holds_floats<V>) {
@@ -129,7 +162,7 @@ IMBREX_KERNEL auto cast_lanes(V x) {
     return (from_bits((x >> 16) ^ magic) - 0x1p23F) * 0x1p16F + (from_bits((x & 0xffffU) ^ magic) - 0x1p23F);
   } else if constexpr (holds_floats<V>) {
     const V high = floor(x * 0x1p-16F), low = floor(x - high * 0x1p16F);
-    return (to_bits(high + 0x1p23F) << 16) + (to_bits(low + 0x1p23F) ^ magic);
+    return (bits_of_whole(high + 0x1p23F) << 16) + (bits_of_whole(low + 0x1p23F) ^ magic);
   } else {
     return cast_lanes<To>(where(x, 1.F, 0.F));
   }

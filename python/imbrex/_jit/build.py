@@ -18,13 +18,18 @@ Shape = Sequence[int]
 
 
 class Build:
-    def __init__(self, source: Source, target: str, sizes: Sequence[int], keywords: Sequence[str]) -> None:
+    def __init__(
+        self, source: Source, target: str, sizes: Sequence[int], keywords: Sequence[str], wanted: Sequence[int] = ()
+    ) -> None:
+        """With the numbers of `wanted` operands, it is the backward pass of a Map."""
         if IS_OFF:
             raise RuntimeError(
                 f"{source.name} cannot run, since IMBREX_DISABLE is set and stock PyTorch has no such kernel"
             )
         self.name = source.name
-        self.library = cache.compiled(source, source.module(sizes, keywords), Toolchain.of(target))
+        self.library, self.sources = cache.compiled(
+            source, source.module(sizes, keywords, wanted), Toolchain.of(target)
+        )
         self.module = module = native.KernelModule(str(self.library), source.name, len(keywords))
         self.schedule, self.draws = module.schedule, module.draws
         self.multiplies = self.schedule in (Schedule.gemm, Schedule.grid)
@@ -55,11 +60,11 @@ class Build:
             dtype = next((tensor.dtype for tensor in inputs if tensor.is_floating_point()), torch.float32)
         if out is None:
             shape = self._shape(inputs) if self._parts else ()
-            return [_empty(shape[part], own or dtype, device, pooled) for part, own in self._parts]
+            return [empty(shape[part], own or dtype, device, pooled) for part, own in self._parts]
         if len(out) != len(self._parts):
             raise TypeError(f"{self.name} has {len(self._parts)} outputs, but out has {len(out)}")
         return [
-            given if isinstance(given, Tensor) else _empty(given, own or dtype, device, pooled)
+            given if isinstance(given, Tensor) else empty(given, own or dtype, device, pooled)
             for given, (_, own) in zip(out, self._parts, strict=True)
         ]
 
@@ -82,7 +87,7 @@ def _part(role: Any, is_index: bool) -> tuple[slice, torch.dtype | None]:
     return slice(-1) if role == Role.per_row_out else slice(-1, None), torch.int64 if is_index else torch.float32
 
 
-def _empty(shape: Shape, dtype: torch.dtype, device: torch.device, pooled: bool) -> Tensor:
+def empty(shape: Shape, dtype: torch.dtype, device: torch.device, pooled: bool) -> Tensor:
     return _pool.empty(shape, None, dtype) if pooled else torch.empty(shape, dtype=dtype, device=device)
 
 

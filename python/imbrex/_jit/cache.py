@@ -4,7 +4,6 @@ A manifest lists the digest of each file that a library was made from, and of th
 process that is killed leaves nothing that another would trust.
 """
 
-import fcntl
 import hashlib
 import json
 import tempfile
@@ -14,10 +13,18 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
 
 from imbrex._jit.source import Source
 from imbrex._jit.toolchain import Toolchain
 from imbrex._runtime.cache_folder import cache_folder
+
+
+class Compiled(NamedTuple):
+    library: Path
+    sources: dict[str, str]  # the digest of each file that it was made from
 
 
 def digest(value: object) -> str:
@@ -37,16 +44,12 @@ def locked(key: str) -> Iterator[Path]:
         try:
             folder = cache_folder() / "kernels"
             folder.mkdir(parents=True, exist_ok=True)
-            lock = stack.enter_context((folder / f"{key}.lock").open("a"))
+            stack.enter_context(FileLock(folder / f"{key}.lock"))
         except (OSError, RuntimeError) as error:
             warnings.warn(f"imbrex cannot keep compiled kernels: {error}", stacklevel=2)
             folder = Path(_stand_in().name)
-            lock = stack.enter_context((folder / f"{key}.lock").open("a"))
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        try:
-            yield folder
-        finally:
-            fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child would otherwise keep it
+            stack.enter_context(FileLock(folder / f"{key}.lock"))
+        yield folder
 
 
 def publish(path: Path, data: bytes) -> None:
@@ -60,32 +63,33 @@ def _is_current(digests: dict[str, str]) -> bool:
     return all(digest(Path(path).read_bytes()) == known for path, known in digests.items())
 
 
-def _find(manifest: Path) -> Path | None:
+def _find(manifest: Path) -> Compiled | None:
     try:
         stored = json.loads(manifest.read_text())
         library = manifest.with_name(stored["library"])
-        return library if _is_current({**stored["sources"], str(library): stored["digest"]}) else None
+        is_current = _is_current({**stored["sources"], str(library): stored["digest"]})
+        return Compiled(library, stored["sources"]) if is_current else None
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
-def compiled(source: Source, module: str, toolchain: Toolchain) -> Path:
+def compiled(source: Source, module: str, toolchain: Toolchain) -> Compiled:
     """A library's name changes with its contents, or a process would get the one that it had already loaded."""
     key = digest([source.path or source.text, source.include_dirs, source.flags, module, toolchain.identity()])
     with locked(key) as folder:
         manifest = folder / f"{key}.json"
-        if library := _find(manifest):
-            return library
+        if found := _find(manifest):
+            return found
         with tempfile.TemporaryDirectory(prefix="imbrex-") as scratch:
             start = time.time_ns()
             built, sources = toolchain.build(source, module, Path(scratch))
             code = built.read_bytes()
         library = folder / f"{key}-{digest(code)}.so"
         publish(library, code)
+        digests = {str(path): digest(path.read_bytes()) for path in sources if path.exists()}
         # The compiler may have read an earlier state of a file that was saved while it ran.
         if all(path.exists() and not start < path.stat().st_mtime_ns <= time.time_ns() for path in sources):
-            digests = {str(path): digest(path.read_bytes()) for path in sources}
             publish(
                 manifest, json.dumps({"library": library.name, "digest": digest(code), "sources": digests}).encode()
             )
-        return library
+        return Compiled(library, digests)

@@ -1,5 +1,6 @@
 """Turns a compiler's pages of output into a few lines that point at the author's own."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,15 @@ _NVCC_CONTEXT = re.compile(r"at line (?P<line>\d+) of (?:\./)?(?P<file>.*)")
 _ERROR = re.compile(
     r"(?:fatal |catastrophic )?error: (?:static assertion failed(?: with|:| due to requirement '.*':?)? )?(.*)"
 )
+
+# What the compilers say of a name that does not exist, and of a C function that is given an element or a row.
+_UNDECLARED = re.compile(
+    r"not declared|undeclared identifier|is undefined|no arguments to|not a member of|no member named"
+)
+_UNFIT = re.compile(r"cannot convert .* to '(double|float)'|no matching function|no instance of|no suitable conversion")
+_CALL = re.compile(r"(?<![\w.>])(std::|::)?(\w+)\s*\(")
+FUNCTIONS = "abs clamp cos erf exp expm1 floor fma log log1p max min pow rsqrt sigmoid sin sqrt tanh where".split()  # noqa: SIM905
+_OF_C = {*dir(math), "exp2", "exp10", "cbrt", "fmax", "fmin", "round", "rint", "nearbyint", "signbit", "tgamma"}
 
 Place = tuple[str, int]
 
@@ -58,8 +68,24 @@ def explain(source: Source, output: str, folder: Path, links: dict[str, Path]) -
     for place, message in list(dict.fromkeys(errors[: asserted + 1]))[:_MOST_ERRORS]:
         file, number = place or _declaration(source)
         text = (folder / file).read_text("utf-8-sig", errors="replace").split("\n")[number - 1 : number]
+        cause = _unknown_function(message, "".join(text))
+        message = cause or message
         lines += [f"{shown(file)}:{number}: error: {message[:_LONGEST_MESSAGE]}", *(f"    {t.strip()}" for t in text)]
+        if cause:  # and what follows this is its consequence too
+            break
     return CompileError("\n".join(lines if errors else [*lines, output[-2000:]]), output)
+
+
+def _unknown_function(message: str, line: str) -> str | None:
+    """The cause, if the author's line calls a function that the language lacks."""
+    for scope, name in _CALL.findall(line):
+        plain = name if name in _OF_C else name.removesuffix("f")
+        is_of_c = _UNFIT.search(message) and (plain in _OF_C or scope) and (scope or name not in FUNCTIONS)
+        if is_of_c and plain in FUNCTIONS:
+            return f"{scope}{name} takes only single numbers: write {plain}"
+        if is_of_c or (_UNDECLARED.search(message) and re.search(rf"['\"]{name}['\"]", message)):
+            return f"the tile language has no function {scope}{name}. Its mathematics: {', '.join(FUNCTIONS)}"
+    return None
 
 
 def _is_asserted(message: str, output: str) -> bool:

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from imbrex._jit import tracing
+from imbrex._jit import no_gradient, registry, tracing
 from imbrex._jit.comparison import Comparison, compare
 from imbrex._jit.kernel import Kernel
 from imbrex._jit.modifier import ScoreModifier
@@ -21,7 +20,7 @@ class Differentiable:
 
     def __init__(self, forward: Kernel, backward: Callable[..., Any], saved: Saved | None, outputs: int) -> None:
         self._forward, self._backward, self._saved, self._outputs = forward, backward, saved, outputs
-        self._key = tracing.register(self, (forward._key, getattr(backward, "_key", None), outputs))
+        self._key = registry.register(self, (forward._key, getattr(backward, "_key", None), outputs))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Differentiable, (self._forward, self._backward, self._saved, self._outputs)
@@ -50,7 +49,11 @@ class Differentiable:
             backward = self._backward._builds_for(inputs[0].device, tuple(members))[0]
             if unknown := [keyword for keyword in build.unknown if keyword in backward.unknown]:
                 raise TypeError(f"neither {build.name} nor {backward.name} has a member named {unknown[0]}")
-        return _Paired.apply(self, members, seed, *inputs)
+        outputs = _Paired.apply(self, members, seed, *inputs)[1:]
+        if members and no_gradient.is_recorded((), members):
+            reason = f"{build.name} has no gradient for a member: make that tensor an operand"
+            return no_gradient.refuse(reason, [output.detach() for output in outputs], [*inputs, *members.values()])
+        return outputs
 
 
 class _Paired(torch.autograd.Function):
@@ -59,21 +62,22 @@ class _Paired(torch.autograd.Function):
         outputs = pair._forward._outputs(inputs, None, seed, members, strict=False)
         saved = inputs if pair._saved is None else pair._saved(*inputs, *outputs)
         ctx.pair, ctx.members, ctx.are_floats = pair, members, [tensor.is_floating_point() for tensor in inputs]
-        ctx.save_for_backward(seed, *([saved] if isinstance(saved, Tensor) else saved))
-        return tuple(outputs[: pair._outputs])
+        anchor = torch.empty(0)  # leads a second derivative back to this call, whatever else is saved
+        ctx.save_for_backward(anchor, seed, *([saved] if isinstance(saved, Tensor) else saved))
+        return anchor, *outputs[: pair._outputs]
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *douts: Tensor) -> Any:
-        (seed, *saved), backward = ctx.saved_tensors, ctx.pair._backward
-        if isinstance(backward, Kernel):
-            gradients = backward._outputs([*douts, *saved], None, seed, ctx.members, strict=False)
-        else:
-            gradients = backward(*douts, *saved, **ctx.members, **({} if seed is None else {"seed": seed}))
+    def backward(ctx: Any, _: Tensor, *douts: Tensor) -> Any:
+        (anchor, seed, *saved), backward = ctx.saved_tensors, ctx.pair._backward
+        with torch.no_grad():
+            if isinstance(backward, Kernel):
+                gradients = backward._outputs([*douts, *saved], None, seed, ctx.members, strict=False)
+            else:
+                gradients = backward(*douts, *saved, **ctx.members, **({} if seed is None else {"seed": seed}))
         gradients = [gradients] if isinstance(gradients, Tensor) else list(gradients)
         if len(gradients) > sum(ctx.are_floats):
             raise TypeError(f"{backward} gives {len(gradients)} gradients, for {sum(ctx.are_floats)} inputs of floats")
-        remaining = iter(gradients)
+        remaining = iter(no_gradient.once_differentiable(ctx.pair._forward._source.name, gradients, [anchor, *douts]))
         results = [next(remaining, None) if is_float else None for is_float in ctx.are_floats]
         for number, (result, wanted) in enumerate(zip(results, ctx.needs_input_grad[3:], strict=True)):
             if wanted and result is None:

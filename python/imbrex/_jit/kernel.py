@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._jit import tracing, tuning
+from imbrex._jit import autograd, registry, tracing, tuning
 from imbrex._jit.arguments import check_arguments, target_of
 from imbrex._jit.build import Build, as_list
 from imbrex._jit.comparison import Comparison, compare
+from imbrex._jit.launch import launch, launch_profiled
+from imbrex._jit.map_backward import MapBackward
+from imbrex._jit.no_gradient import is_recorded
 from imbrex._jit.source import Source
 from imbrex._ops.dropout import draw_seed
-from imbrex._ops.operator import clock
 from imbrex._runtime import pool as _pool
-from imbrex._runtime.device_guard import IS_SIMULATED, device_guard
-from imbrex._runtime.native import allows_high_precision, native
+from imbrex._runtime.device_guard import IS_SIMULATED
+from imbrex._runtime.native import native
 from imbrex._tools import profile as _profile
 
 _CPU = torch.device("cpu")
@@ -40,7 +42,8 @@ class Kernel:
         self._builds: dict[tuple[object, ...], list[Build]] = {}
         self._choices: dict[tuple[object, ...], Build] = {}
         self._shortcuts: dict[object, tuple[Callable[..., None], list[Callable[[], Tensor]]]] = {}
-        self._key = tracing.register(self, (source, self._sizes))
+        self._backward = MapBackward(source, self._sizes[0])
+        self._key = registry.register(self, (source, self._sizes))
 
     def __repr__(self) -> str:
         return f"<imbrex kernel {self._source.name}>"
@@ -51,6 +54,7 @@ class Kernel:
     def __call__(self, /, *inputs: Tensor, out: Any = None, seed: Tensor | None = None, **members: float) -> Any:
         """out: a tensor to write or a shape to allocate, for each output. seed: one int64, if the kernel draws."""
         is_usual = out is None and seed is None and not _is_compiling() and not _profile.active
+        is_usual = is_usual and not is_recorded(inputs, members)
         if shortcut := is_usual and self._shortcuts.get(kind := _kind(inputs, members)):
             run, makers = shortcut
             outputs = [make() for make in makers]
@@ -86,11 +90,21 @@ class Kernel:
         """Unless it is `strict`, it passes over keywords that are not its members."""
         if _is_compiling() or (inputs and type(inputs[0]) not in _PLAIN and isinstance(inputs[0], Tensor)):
             return tracing.call_kernel(self, inputs, out, seed, members, strict)
-        return self._run(inputs, out, seed, members, strict)
+        return self._run_recorded(inputs, out, seed, members, strict)
+
+    def _run_recorded(
+        self, inputs: Sequence[Tensor], out: Any, seed: Tensor | None, members: dict[str, float], strict: bool
+    ) -> list[Tensor]:
+        """Also enters the call in autograd's graph, if it belongs there."""
+        outputs, build, seed = self._run(inputs, out, seed, members, strict)
+        if is_recorded([*inputs, *out] if out else inputs, members):
+            return autograd.record(self._key, build, inputs, outputs, out or (), seed, members)
+        return outputs
 
     def _run(
         self, inputs: Sequence[Tensor], out: Any, seed: Tensor | None, members: dict[str, float], strict: bool
-    ) -> list[Tensor]:
+    ) -> tuple[list[Tensor], Build, Tensor | None]:
+        """Returns the outputs, and the build and the seed that made them."""
         try:
             first = inputs[0] if inputs or out is None else out[0]
             device = first.device if isinstance(first, Tensor) and not first.is_cpu else _CPU
@@ -102,13 +116,13 @@ class Kernel:
             tensors, values = [*inputs, *outputs], list(members.values())
             if len(builds) > 1:
                 build = self._tuned(builds, tensors, values, seed, device)
-            (_profiled if _profile.active else _launch)(build, tensors, values, seed, device)
+            (launch_profiled if _profile.active else launch)(build, tensors, values, seed, device)
         except (AttributeError, IndexError, TypeError):
             check_arguments(self._source.name, inputs, out, seed, members)
             raise
         if out is not None or build.updated:
             torch.autograd.graph.increment_version([*outputs, *(inputs[number] for number in build.updated)])
-        return outputs
+        return outputs, build, seed
 
     def _admit(self, build: Build, inputs: Sequence[Tensor], strict: bool) -> Build:
         if len(inputs) != len(build.inputs):
@@ -133,7 +147,7 @@ class Kernel:
         self, builds: list[Build], tensors: list[Tensor], values: list[float], seed: Tensor | None, device: torch.device
     ) -> Build:
         def trial(build: Build) -> None:
-            _launch(build, spares, values, seed, device)
+            launch(build, spares, values, seed, device)
 
         kind = tuning.shape_class(tensors, device)
         if (builds[0], kind) not in self._choices:
@@ -152,23 +166,3 @@ def _kind(inputs: Sequence[Tensor], members: dict[str, float]) -> tuple[object, 
     except (AttributeError, IndexError, RuntimeError):
         pass
     return None
-
-
-def _launch(
-    build: Build, tensors: list[Tensor], values: list[float], seed: Tensor | None, device: torch.device
-) -> None:
-    if build.multiplies:
-        native.allow_high_precision(allows_high_precision(device))
-    if device is _CPU and not IS_SIMULATED:
-        build.module.run(build.in_order(tensors), values, seed)
-    else:
-        with device_guard(device):
-            build.module.run(build.in_order(tensors), values, seed)
-
-
-def _profiled(
-    build: Build, tensors: list[Tensor], values: list[float], seed: Tensor | None, device: torch.device
-) -> None:
-    start = clock(device)
-    _launch(build, tensors, values, seed, device)
-    _profile.record_kernel([build.name], _profile.Effort(1, clock(device) - start, 0, sum(t.nbytes for t in tensors)))

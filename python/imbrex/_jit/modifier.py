@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from imbrex._jit import tracing
+from imbrex._jit import registry
 from imbrex._jit.arguments import check_arguments
 from imbrex._jit.comparison import Comparison, compare
 from imbrex._jit.kernel import Kernel
@@ -21,7 +21,7 @@ _MODIFIER = "str modifier, str keywords, Scalar[] values"
 def _bound(args: tuple[Any, ...], query: Tensor) -> tuple[Any, ...]:
     """The modifier itself, in place of the last three arguments."""
     *others, key, keywords, values = args
-    kernel = tracing.registered(key)
+    kernel = registry.registered(key)
     build = kernel._admit(kernel._builds_for(query.device, tuple(keywords.split()))[0], (), strict=True)
     return *others, lambda: build.module.bind(values)
 

@@ -48,8 +48,11 @@ class Source:
         folders = tuple(Path(folder).expanduser().absolute() for folder in include_dirs)
         return Source(text, path, name, bases.get(name.split("::")[-1]) == "Scores", folders, tuple(flags))
 
-    def module(self, sizes: Sequence[int], keywords: Sequence[str]) -> str:
-        """The user's file is reached through the link `near`, so that no compiler's command holds its path."""
+    def module(self, sizes: Sequence[int], keywords: Sequence[str], wanted: Sequence[int] = ()) -> str:
+        """The kernel, or the backward pass of a Map for the operands whose numbers are `wanted`.
+
+        The user's file is reached through the link `near`, so that no compiler's command holds its path.
+        """
         if len(keywords) > MOST_KEYWORDS or not all(map(_NAME.fullmatch, keywords)):
             raise TypeError(f"{self.name}: keywords must be the names of its members, but are {', '.join(keywords)}")
         file = "near/" + (self.path.name if self.path else "source")
@@ -63,13 +66,15 @@ class Source:
             for number, keyword in enumerate(keywords)
         ]
         arguments = f"<{', '.join(map(str, sizes))}>" if sizes else ""
+        bound = f"imbrex::jit::backward_of<{', '.join(map(str, wanted))}>(body)" if wanted else "body"
         lines = [
+            *['#include "jit/gradient.h"'] * bool(wanted),
             '#include "jit/prelude.h"',
             f"#include <{file}>" if '"' in file else f'#include "{file}"',
             "void imbrex_kernel(imbrex::BoundKernel& bound, const double* values, std::uint64_t& known) {",
             "  bound = [&](auto body) {",
             *assignments,
-            "    return imbrex::bind(body);",
+            f"    return imbrex::bind({bound});",
             f"  }}(::{self.name}{arguments}{{}});",
             "}\n",
         ]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -19,20 +20,36 @@ _HOST = "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-math-errno"
 _SEARCH_PATHS = "CPATH", "CPLUS_INCLUDE_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS"
 
 
-def _program(variable: str, names: list[str], wanted: str) -> str:
-    asked = os.environ.get(variable)
-    found = next(filter(None, map(shutil.which, [asked] if asked else names)), None)
+def _words(command: str) -> list[str]:
+    """As a shell splits "ccache g++", unless the whole is a program's path."""
+    try:
+        return [command] if shutil.which(command) else shlex.split(command)
+    except ValueError:  # a quote is left open
+        return [command]
+
+
+def _command(variable: str, names: list[str], wanted: str) -> tuple[str, ...]:
+    """The compiler, with any launcher and flags that `variable` gives. It will be run from another folder."""
+    asked = os.environ.get(variable, "").strip()
+    words = _words(asked) if asked else []
+    found = next(filter(None, map(shutil.which, words[:1] or names)), None)
     if found is None:
         cause = (
             f"{variable} is {asked!r}, which is no program" if asked else f"found none. Install it, or set {variable}"
         )
         raise CompileError(f"imbrex.jit needs {wanted}, but {cause}")
-    return str(Path(found).absolute())
+    return tuple(str(Path(w).absolute()) if os.sep in w and shutil.which(w) else w for w in [found, *words[1:]])
+
+
+def _programs(command: tuple[str, ...]) -> list[Path]:
+    """Each that it names, and the file that each is a link to."""
+    found = [Path(path) for path in map(shutil.which, command) if path]
+    return [*found, *(path.resolve() for path in found)]
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    compiler: str
+    compiler: tuple[str, ...]
     flags: tuple[str, ...]
 
     @staticmethod
@@ -40,22 +57,21 @@ class Toolchain:
         """`target` is one for CPU tensors, or a GPU's architecture such as "sm_80"."""
         if re.fullmatch(r"sm_\d+a?", target):
             toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
-            nvcc = _program("CUDACXX", ["nvcc", str(toolkit / "bin/nvcc")], "nvcc")
+            nvcc = _command("CUDACXX", ["nvcc", str(toolkit / "bin/nvcc")], "nvcc")
             code = f"-gencode=arch={target.replace('sm', 'compute')},code={target}"
             return Toolchain(nvcc, (code, "-O2", "-fmad=false", "-Xcompiler=" + ",".join(_HOST), "-x=cu"))
         if target not in (targets := native.available_targets()):
             raise ValueError(f"there is no target {target!r}, only {', '.join(targets)} and GPUs such as sm_80")
-        compiler = _program("CXX", ["c++", "g++", "clang++"], "a C++20 compiler")
-        is_gcc = "clang" not in Path(compiler).resolve().name
+        compiler = _command("CXX", ["c++", "g++", "clang++"], "a C++20 compiler")
+        is_gcc = not any("clang" in program.name for program in _programs(compiler))
         own = (LIBRARY / f"imbrex-{target}.flags").read_text().split()
         return Toolchain(compiler, (*_HOST, *[_GCC] * is_gcc, "-Wno-psabi", "-ftemplate-backtrace-limit=0", *own))
 
     def identity(self) -> list[object]:
         """Whatever could change the code, but for the source."""
-        program = Path(self.compiler).resolve()
-        status = program.stat()
+        programs = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in _programs(self.compiler)]
         environment = [os.environ.get(name) for name in _SEARCH_PATHS]
-        return [self.compiler, str(program), status.st_size, status.st_mtime_ns, self.flags, environment, str(LIBRARY)]
+        return [self.compiler, programs, self.flags, environment, str(LIBRARY)]
 
     def build(self, source: Source, module: str, folder: Path) -> tuple[Path, list[Path]]:
         """Returns the library, and the files that it was made from.
@@ -73,16 +89,16 @@ class Toolchain:
         (folder / "module.cpp").write_bytes(os.fsencode(module))
         includes = ["-Iimbrex/include", "-I.", *(f"-Iinclude{i}" for i in range(len(source.include_dirs)))]
         before, libraries = [f for f in self.flags if f[:2] != "-l"], [f for f in self.flags if f[:2] == "-l"]
-        command = [self.compiler, "-std=c++20", "-shared", *before, *includes, "module.cpp", *source.flags]
+        command = [*self.compiler, "-std=c++20", "-shared", *before, *includes, "module.cpp", *source.flags]
         command += ["-MMD", "-MF", "module.d", "-o", "module.so", "-Limbrex", "-limbrex", *libraries]
         try:
             run = subprocess.run(command, cwd=folder, env=os.environ | {"LC_ALL": "C"}, capture_output=True)
         except OSError as error:
-            raise CompileError(f"imbrex.jit cannot run {self.compiler}: {error.strerror}") from error
+            raise CompileError(f"imbrex.jit cannot run {self.compiler[0]}: {error.strerror}") from error
         if run.returncode != 0:
             raise explain(source, os.fsdecode(run.stderr + run.stdout), folder, links)
         if not ((folder / "module.so").exists() and (folder / "module.d").exists()):
-            raise CompileError(f"{self.compiler} made no library. Is it a C++ compiler?")
+            raise CompileError(f"{shlex.join(self.compiler)} made no library. Is it a C++ compiler?")
         return folder / "module.so", _dependencies(folder, links)
 
 

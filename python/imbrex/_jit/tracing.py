@@ -1,4 +1,4 @@
-"""The operators that stand for users' kernels in a traced graph, where a kernel is known by a key."""
+"""The operators that stand for users' kernels in a traced graph."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._jit.cache import digest
+from imbrex._jit import autograd
+from imbrex._jit.no_gradient import is_recorded
+from imbrex._jit.registry import members_of, registered
 from imbrex._ops.dropout import draw_seed
 from imbrex._runtime.native import constant_when_traced
-
-_registered: dict[str, Any] = {}
-_numbers = itertools.count()
 
 _CALL = "str key, Tensor[] inputs, Tensor? seed, str keywords, Scalar[] values"
 _library = torch.library.Library("imbrex", "FRAGMENT")
@@ -20,24 +19,9 @@ _library.define(f"user_kernel({_CALL}, bool strict, SymInt[] sizes, int[] ranks)
 _library.define(f"user_operator({_CALL}) -> Tensor[]")
 
 
-def register(callee: Any, contents: object) -> str:
-    """Graphs are also cached on disk, so the key follows the contents."""
-    key = f"{digest(contents)}-{next(_numbers)}"
-    _registered[key] = callee
-    return key
-
-
-def registered(key: str) -> Any:
-    return _registered[key]
-
-
-def members_of(keywords: str, values: Sequence[float]) -> dict[str, float]:
-    return dict(zip(keywords.split(), values, strict=True))
-
-
 @constant_when_traced
 def draws_and_updates(key: str, device: torch.device, keywords: str) -> tuple[bool, bool]:
-    build = _registered[key]._builds_for(device, tuple(keywords.split()))[0]
+    build = registered(key)._builds_for(device, tuple(keywords.split()))[0]
     return build.draws, bool(build.updated)
 
 
@@ -47,33 +31,38 @@ def _shapes(sizes: Sequence[int], ranks: Sequence[int]) -> list[Sequence[int]] |
 
 def _run(key: str, inputs: list[Tensor], seed: Tensor | None, *args: Any) -> Any:
     keywords, values, strict, sizes, ranks = args
-    return _registered[key]._run(inputs, _shapes(sizes, ranks), seed, members_of(keywords, values), strict)
+    return registered(key)._run(inputs, _shapes(sizes, ranks), seed, members_of(keywords, values), strict)[0]
 
 
 def _run_shapes_only(key: str, inputs: list[Tensor], seed: Tensor | None, *args: Any) -> Any:
-    (keywords, _, strict, sizes, ranks), kernel, device = args, _registered[key], inputs[0].device
+    (keywords, _, strict, sizes, ranks), kernel, device = args, registered(key), inputs[0].device
     build = kernel._admit(kernel._builds_for(device, tuple(keywords.split()))[0], inputs, strict)
     return build.make_outputs(inputs, _shapes(sizes, ranks), device, False)
 
 
-def _without_autograd(*args: Any) -> Any:
+def _run_recorded(key: str, inputs: list[Tensor], seed: Tensor | None, *args: Any) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.imbrex.user_kernel(*args)
+        outputs = torch.ops.imbrex.user_kernel(key, inputs, seed, *args)
+    members = members_of(*args[:2])
+    if not is_recorded(inputs, members):
+        return outputs
+    build = registered(key)._builds_for(inputs[0].device, tuple(members))[0]
+    return autograd.record(key, build, inputs, outputs, (), seed, members)
 
 
 def _run_operator(key: str, inputs: list[Tensor], seed: Tensor | None, keywords: str, values: list[float]) -> Any:
-    return list(_registered[key]._apply(inputs, seed, members_of(keywords, values)))
+    return list(registered(key)._apply(inputs, seed, members_of(keywords, values)))
 
 
 _library.impl("user_kernel", _run, "CompositeExplicitAutograd")
-_library.impl("user_kernel", _without_autograd, "Autograd")
+_library.impl("user_kernel", _run_recorded, "Autograd")
 torch.library.register_fake("imbrex::user_kernel", _run_shapes_only, lib=_library)
 _library.impl("user_operator", _run_operator, "CompositeImplicitAutograd")
 
 
 @torch._compile._disable_dynamo
 def _outside_the_graph(kernel: Any, *args: Any) -> Any:
-    return kernel._run(*args)
+    return kernel._run_recorded(*args)
 
 
 def call_kernel(

@@ -1,7 +1,8 @@
-import os
 from pathlib import Path
+
+from platformdirs import user_cache_path
 
 
 def cache_folder() -> Path:
     """Everything in it can be deleted at any time."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()) / "imbrex"
+    return user_cache_path("imbrex")

@@ -1,0 +1,80 @@
+"""The backward pass of a Map, which jit/gradient.h derives from its body. It is compiled at its first use."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from imbrex import functional
+from imbrex._jit.arguments import target_of
+from imbrex._jit.build import Build, Role, empty
+from imbrex._jit.diagnostics import CompileError
+from imbrex._jit.launch import launch, launch_profiled
+from imbrex._jit.no_gradient import are_zero
+from imbrex._jit.source import Source
+from imbrex._tools import profile as _profile
+
+_MOST_OPERANDS = 12
+
+
+class MapBackward:
+    def __init__(self, source: Source, sizes: Sequence[int]) -> None:
+        self._source, self._sizes = source, sizes
+        self._builds: dict[tuple[object, ...], Build | CompileError] = {}
+
+    def __call__(
+        self,
+        forward: Build,
+        inputs: list[Tensor],
+        douts: list[Tensor],
+        wanted: list[int],
+        seed: Tensor | None,
+        members: dict[str, float],
+    ) -> list[Tensor]:
+        """The gradients of the inputs whose numbers are `wanted`, contiguous and of those inputs' shapes and types."""
+        shape, device, gradients = douts[0].shape, douts[0].device, list[Tensor]()
+        room = _MOST_OPERANDS - len(forward.module.roles)  # for so many gradients in one launch
+        for start in range(0, len(wanted), room or 1):
+            numbers = wanted[start : start + (room or 1)]
+            build = self._build(forward, numbers, device, tuple(members))
+            if isinstance(build, CompileError):
+                if are_zero(douts):
+                    return [inputs[number].new_zeros(inputs[number].shape) for number in wanted]
+                raise CompileError(str(build), build.output)
+            # What is still to be summed stays in float32.
+            types = [inputs[n].dtype if inputs[n].shape == shape else torch.float32 for n in numbers]
+            results = [empty(shape, dtype if room else torch.float32, device, device.type == "cpu") for dtype in types]
+            given = forward.in_order([*inputs, *douts])
+            tensors = [*given, *results] if room else [*given[:-1], results[0].copy_(given[-1])]
+            (launch_profiled if _profile.active else launch)(build, tensors, [*members.values()], seed, device)
+            gradients += [_reduced(result, inputs[number]) for result, number in zip(results, numbers, strict=True)]
+        return gradients
+
+    def _build(
+        self, forward: Build, numbers: list[int], device: torch.device, keywords: tuple[str, ...]
+    ) -> Build | CompileError:
+        key = forward, *numbers
+        if key not in self._builds:
+            operands = [operand for operand, role in enumerate(forward.module.roles) if role == Role.input]
+            target, wanted = target_of(device, forward.name), [operands[number] for number in numbers]
+            try:
+                self._builds[key] = _of_same_source(Build(self._source, target, self._sizes, keywords, wanted), forward)
+            except CompileError as error:
+                advice = f"{forward.name} has no gradient: give it one with imbrex.differentiable. On dual numbers,"
+                self._builds[key] = CompileError(f"{advice} {error}", error.output)
+        return self._builds[key]
+
+
+def _of_same_source(backward: Build, forward: Build) -> Build:
+    for path, digest in forward.sources.items():
+        if backward.sources.get(path, digest) != digest:
+            raise RuntimeError(f"{forward.name} has no gradient, since {path} has changed: call imbrex.jit again")
+    backward.name += " backward"  # for a profile
+    return backward
+
+
+def _reduced(gradient: Tensor, input: Tensor) -> Tensor:
+    """Summed over the axes along which `input` was broadcast."""
+    extra = gradient.dim() - input.dim()
+    axes = [axis for axis, size in enumerate((1,) * extra + input.shape) if size != gradient.shape[axis]]
+    return (functional.sum(gradient, axes) if axes else gradient).reshape(input.shape).to(input.dtype).contiguous()
