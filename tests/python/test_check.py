@@ -4,6 +4,7 @@ import imbrex
 import models
 import pytest
 import torch
+import transformers as hf
 from imbrex import _attempts
 from imbrex._cli import main
 from torch import nn
@@ -47,6 +48,38 @@ def test_the_command_on_a_folder(build, part, tmp_path, capsys):
     part(build()[0]).save_pretrained(tmp_path)
     assert main(["check", str(tmp_path), "--length", "20"]) == 0
     assert "the results agree" in capsys.readouterr().out
+
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: hf.CLIPModel(hf.CLIPConfig(text_config=SMALL, vision_config=SMALL | {"image_size": 64})),
+        lambda: hf.XLNetLMHeadModel(hf.XLNetConfig(vocab_size=301, d_model=64, n_layer=1, n_head=4, d_inner=64)),
+        lambda: hf.BertForMultipleChoice(hf.BertConfig(vocab_size=301, **SMALL)),
+    ],
+    ids=["CLIP", "XLNet", "multiple choice"],
+)
+def test_the_command_makes_up_other_kinds_of_batch(build, tmp_path):
+    build().save_pretrained(tmp_path)
+    assert main(["check", str(tmp_path), "--length", "20"]) == 0
+
+
+@pytest.mark.parametrize(
+    ("fail", "message"),
+    [
+        (lambda: torch.empty(2**60, dtype=torch.uint8), "memory ran out. Try a smaller --batch"),
+        (lambda: bytearray(2**60), "memory ran out"),
+        (lambda: [][0], "failed (list index out of range)"),
+    ],
+)
+def test_a_step_that_fails_gets_a_message(fail, message, tmp_path, capsys, monkeypatch):
+    models.bert()[0].save_pretrained(tmp_path)
+    monkeypatch.setattr(nn.Embedding, "forward", lambda *args: fail())
+    assert main(["check", str(tmp_path)]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("wrong_kernel")

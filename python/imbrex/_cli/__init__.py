@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from imbrex._cli.errors import UsageError
+from imbrex._cli.errors import UsageError, is_out_of_memory
 from imbrex._runtime.native import IS_OFF, target
 
 _FROM_EXTRAS = {"matplotlib", "numpy", "peft", "PIL", "safetensors", "sklearn", "tqdm", "transformers"}
@@ -82,6 +82,11 @@ def _run(args: argparse.Namespace) -> int:
         if package not in _FROM_EXTRAS:
             raise
         raise UsageError(f"{args.command} needs {package}. Install it with: pip install 'imbrex[{extra}]'") from error
+    except Exception as error:
+        if isinstance(error, UsageError) or not is_out_of_memory(error):
+            raise
+        advice = ". Try a smaller --batch or --length" if args.command == "check" else ""
+        raise UsageError(f"memory ran out{advice}") from error
 
 
 def main(argv: Sequence[str] | None = None) -> int:
