@@ -6,7 +6,7 @@ import imbrex
 import pytest
 import torch
 from imbrex._cli import main
-from imbrex._cli.train import data
+from imbrex._cli.train import data, trainer
 
 
 def idx(values, code=0x08, dtype=">u1"):
@@ -44,13 +44,16 @@ def test_it_learns_the_digits(tmp_path):
     assert report["images_per_second"] > 0
 
 
-def test_compare_starts_both_from_one_seed(folder, tmp_path, capsys):
+def test_compare_starts_both_from_one_seed_and_runs_them_in_turn(folder, tmp_path, capsys, monkeypatch):
+    turns, step = [], trainer.Trainer.step
+    monkeypatch.setattr(trainer.Trainer, "step", lambda self: turns.append(self.name[0]) or step(self))
     assert (
         main(["train", "--data", str(folder), "--epochs", "2", "--compare", "--json", str(tmp_path / "out.json")]) == 0
     )
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["test_accuracy"] == report["stock"]["test_accuracy"] == 1
     assert report["loss"] == pytest.approx(report["stock"]["loss"], rel=1e-3)
+    assert "".join(turns) == "iiiissssiiss"
     assert "stock" in capsys.readouterr().out
 
 

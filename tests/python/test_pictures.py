@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import unicodedata
+from functools import partial
 
 import models
 import numpy as np
@@ -36,6 +37,10 @@ def half_dark():
     return Image.fromarray(np.repeat(np.array([[64, 192]], dtype=np.uint8), 16, 0).repeat(16, 1))
 
 
+def scaled(kind, white, path):
+    Image.fromarray((np.asarray(half_dark()) * (white / 255)).astype(kind)).save(path)
+
+
 def turned(path):
     exif = Image.Exif()
     exif[0x0112] = 6  # to be turned clockwise
@@ -62,6 +67,10 @@ def translucent(path):
             lambda path: Image.fromarray((np.asarray(half_dark()).astype(np.uint16) * 257).astype(">u2")).save(path),
         ),
         ("floats.tif", lambda path: Image.fromarray(np.asarray(half_dark()).astype(np.float32) / 255).save(path)),
+        *(
+            (f"{np.dtype(kind)} to {white}.tif", partial(scaled, kind, white))
+            for kind, white in [(np.int32, 255), (np.int32, 4095), (np.int32, 65535), (np.float32, 65535)]
+        ),
         ("turned.jpg", turned),
         ("bad exif.jpg", lambda path: half_dark().save(path, exif=b"Exif\0\0nonsense")),
         ("really a png.jpg", lambda path: half_dark().save(path, "PNG")),

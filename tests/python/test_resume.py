@@ -44,15 +44,19 @@ def assert_ends_alike(unbroken, out, *arguments):
     assert sorted(path.name for path in out.iterdir()) == sorted(path.name for path in (unbroken[1] / "out").iterdir())
 
 
-def interrupt(arguments, out, step):
-    def step_and_signal(self, *args):
+def before_step(patch, step, action):
+    def act_and_step(self, *args):
         if self.progress.step + 1 == step:
-            signal.raise_signal(signal.SIGINT)
+            action()
         return real_step(self, *args)
 
     real_step = trainer.Trainer._step
+    patch.setattr(trainer.Trainer, "_step", act_and_step)
+
+
+def interrupt(arguments, out, step):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer.Trainer, "_step", step_and_signal)
+        before_step(patch, step, lambda: signal.raise_signal(signal.SIGINT))
         assert main([*arguments, "--out", str(out), "--resume"]) == 130
     assert checkpoint.read_record(out).progress.step == step
 
@@ -61,6 +65,36 @@ def test_ctrl_c_saves_the_step_and_resume_needs_only_the_folder(unbroken, tmp_pa
     for step in 1, 3, 5:
         interrupt(unbroken[0], tmp_path / "out", step)
     assert_ends_alike(unbroken, tmp_path / "out", "train")
+
+
+@pytest.mark.parametrize(
+    "lose",
+    [
+        shutil.rmtree,
+        lambda data: shutil.rmtree(data / "chats é"),
+        lambda data: [path.unlink() for path in data.glob("*/*")],
+        lambda data: [path.write_bytes(b"") for path in data.glob("*/*")],
+    ],
+    ids=["folder", "class", "files", "contents"],
+)
+def test_a_run_whose_images_go_away_stops_and_goes_on_later(unbroken, tmp_path, capsys, lose):
+    data, out = shutil.copytree(unbroken[1] / "data", tmp_path / "data"), tmp_path / "out"
+    with pytest.MonkeyPatch.context() as patch:
+        before_step(patch, 5, lambda: lose(data))
+        assert main([*unbroken[0], "--data", str(data), "--out", str(out)]) == 2
+    assert "can no longer be read" in capsys.readouterr().err
+    assert checkpoint.read_record(out).progress.step == 4
+    assert_ends_alike(unbroken, out, *unbroken[0])
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-4] + bytes(4), lambda data: data.replace(b'step\\": 9', b'step\\": 8')]
+)
+def test_a_damaged_state_is_refused(unbroken, tmp_path, capsys, damage):
+    state = shutil.copytree(unbroken[1] / "out", tmp_path / "out") / checkpoint.STATE
+    state.write_bytes(damage(state.read_bytes()))
+    assert main(["train", "--resume", str(state.parent)]) == 2
+    assert "its checksum does not match" in capsys.readouterr().err
 
 
 class Killed(BaseException):

@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tqdm import tqdm
 from transformers.utils import logging
 
 from imbrex._cli.errors import UsageError
 from imbrex._cli.train import checkpoint
 from imbrex._cli.train.checkpoint import Record, Settings
 from imbrex._cli.train.checkpointer import Checkpointer, machine, share_unreadable
-from imbrex._cli.train.data import Dataset
+from imbrex._cli.train.data import DataLost, Dataset
 from imbrex._cli.train.recipe import Recipe, model_of, new_model
-from imbrex._cli.train.trainer import Result, Trainer, rank_and_ranks
+from imbrex._cli.train.trainer import Trainer, rank_and_ranks
 from imbrex._runtime.native import matmul_precision, target
+
+_STEPS_IN_A_TURN = 4
 
 
 def _say(text: str) -> None:
@@ -50,36 +53,73 @@ def _resumed(data: Dataset, settings: Settings, out: Path, record: Record) -> Tr
     return trainer
 
 
-def _with_imbrex(data: Dataset, settings: Settings, out: Path | None, record: Record | None) -> Result:
-    if out and record:
-        trainer = _resumed(data, settings, out, record)
-    else:
-        trainer = Trainer(*new_model(settings.model, data, settings.seed), data, settings, with_imbrex=True)
-    if out is None:
-        return trainer.run()
-    checkpointer = Checkpointer(out, data.fingerprint())
+def _catch_up(stock: Trainer, step: int) -> None:
+    with matmul_precision("highest"):
+        while stock.progress.step < step:
+            stock.step()
+
+
+def _take_steps(ours: Trainer, stock: Trainer | None, checkpointer: Checkpointer | None) -> None:
+    """The two take turns, so that whatever else the machine does slows both alike."""
+    options: dict[str, Any] = {"unit": "step", "disable": rank_and_ranks()[0] > 0, "mininterval": 0.5}
+    name = "imbrex and stock" if stock else "imbrex"
+    with tqdm(total=ours.steps, initial=ours.progress.step, desc=name, **options) as bar:
+        while ours.progress.step < ours.steps:
+            bar.set_postfix_str(f"loss {ours.step():.3f}", refresh=False)
+            bar.update()
+            if checkpointer:
+                checkpointer.after_step(ours)
+            if stock and (ours.progress.step % _STEPS_IN_A_TURN == 0 or ours.progress.step == ours.steps):
+                _catch_up(stock, ours.progress.step)
+
+
+def _take_and_save_steps(ours: Trainer, stock: Trainer | None, out: Path) -> None:
+    checkpointer = Checkpointer(out, ours.data.fingerprint())
     with _without_transformers_bars():
-        if trainer.progress.step == trainer.steps:
-            checkpointer.save(trainer)  # it may have been killed between its state and its model
-        with checkpointer.deferring_interrupts():
-            trainer.train(checkpointer.after_step)
-    return trainer.run()
+        if ours.progress.step == ours.steps:
+            checkpointer.save(ours)  # it may have been killed between its state and its model
+        try:
+            with checkpointer.deferring_interrupts():
+                _take_steps(ours, stock, checkpointer)
+        except DataLost as error:
+            checkpointer.save(ours)
+            saved = f"Step {ours.progress.step:,} is saved: go on with --resume once the images are back"
+            raise UsageError(f"{error}. {saved}") from error
+
+
+def _train(ours: Trainer, stock: Trainer | None, out: Path | None) -> float | None:
+    """Returns the speed-up, over the steps that the two took in turn if there were any."""
+    if stock:
+        with matmul_precision("highest"):
+            stock.start()
+        _catch_up(stock, ours.progress.step)  # with a resumed run
+    ours.start()
+    is_finished = ours.progress.step == ours.steps
+    before = (0, 0) if is_finished or not stock else (stock.progress.seconds, ours.progress.seconds)
+    _take_and_save_steps(ours, stock, out) if out else _take_steps(ours, stock, None)
+    return (stock.progress.seconds - before[0]) / (ours.progress.seconds - before[1]) if stock else None
 
 
 def train(data: Dataset, settings: Settings, out: Path | None, record: Record | None, compares: bool) -> dict[str, Any]:
+    def new_trainer(with_imbrex: bool) -> Trainer:
+        return Trainer(*new_model(settings.model, data, settings.seed), data, settings, with_imbrex)
+
     count, classes = len(data.train.labels), len(data.class_names)
     _say(f"{data.name}: {count:,} training images, {classes} classes, epochs: {settings.epochs}\n{machine()}")
+    ours = _resumed(data, settings, out, record) if out and record else new_trainer(True)
+    stock = new_trainer(False) if compares else None
     with matmul_precision(settings.precision):
-        results = {"imbrex": _with_imbrex(data, settings, out, record)}
-    if compares:
-        with matmul_precision("highest"):
-            results["stock"] = Trainer(*new_model(settings.model, data, settings.seed), data, settings, False).run()
+        speedup = _train(ours, stock, out)
+        results = {"imbrex": ours.result()}
+    if stock:
+        results["stock"] = stock.result()
     share_unreadable(data)
 
-    _say(f"\n{'':8}{'test accuracy':>14}{'images/s':>10}{'seconds':>9}")
+    _say(f"\n{'':8}{'test accuracy':>14}{'images/s':>10}{'seconds':>9}{'+ warm-up':>11}")
     for name, result in results.items():
         accuracy = "no images" if result.test_accuracy is None else f"{result.test_accuracy:.1%}"
-        _say(f"{name:8}{accuracy:>14}{result.images_per_second:10,.0f}{result.seconds:9.1f}")
+        times = f"{result.images_per_second:10,.0f}{result.seconds:9.1f}{result.warm_up_seconds:11.1f}"
+        _say(f"{name:8}{accuracy:>14}{times}")
     report = asdict(results["imbrex"]) | {
         "epochs": settings.epochs,
         "precision": settings.precision,
@@ -89,8 +129,7 @@ def train(data: Dataset, settings: Settings, out: Path | None, record: Record | 
         "skipped_images": len(data.unreadable),
     }
     if compares:
-        speedup = results["stock"].seconds / results["imbrex"].seconds
-        _say(f"\nimbrex ran at {speedup:.2f} times the speed of stock PyTorch.")
+        _say(f"\nimbrex's steps ran at {speedup:.2f} times the speed of stock PyTorch's.")
         report |= {"stock": asdict(results["stock"]), "speedup": speedup}
     if out:
         _say(f"\nThe model is in {out}.")

@@ -4,18 +4,20 @@ The state file holds all that a run needs to go on, the weights too, so replacin
 The model's files, which Transformers loads, follow it. No file is replaced until all the new ones are on the disk.
 """
 
-import fcntl
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import filelock
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from imbrex._cli.errors import UsageError
@@ -24,6 +26,7 @@ FORMAT = 1
 STATE = "training_state.safetensors"
 _MODEL_FILES = "config.json", "preprocessor_config.json", "model.safetensors"
 _UNFINISHED = ".imbrex-unfinished"
+_LOCK = ".imbrex-lock"
 
 
 @dataclass
@@ -57,37 +60,30 @@ class Record:
     unreadable: list[int]
 
 
-def _lock(handle: int, folder: Path) -> None:
-    try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise UsageError(f"another run is writing to {folder}") from None
-    except OSError:
-        pass  # some network file systems have no locks
-
-
 @contextmanager
 def claimed(folder: Path, resumes: bool) -> Iterator[None]:
     """For one run at a time. It never replaces the work of another."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise UsageError(f"{folder} cannot be written: {cause}") from error
-    try:
-        _lock(handle, folder)
-        if not os.access(folder, os.W_OK):
-            raise UsageError(f"{folder} cannot be written: permission denied")
+    if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+        raise UsageError(f"{folder} cannot be written: permission denied")
+    if (others := [name for name in _MODEL_FILES if (folder / name).exists()]) and not (folder / STATE).exists():
+        raise UsageError(
+            f"{folder} holds a {others[0]} but no {STATE}, and it would be replaced: choose another folder"
+        )
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(folder / _LOCK, timeout=0))
+        except filelock.Timeout:
+            raise UsageError(f"another run is writing to {folder}") from None
+        except (OSError, NotImplementedError):
+            pass  # some network file systems have no locks
         if (folder / STATE).exists() and not resumes:
             raise UsageError(f"{folder} holds a run already: add --resume to go on with it, or choose another folder")
-        if not (folder / STATE).exists() and (others := [name for name in _MODEL_FILES if (folder / name).exists()]):
-            raise UsageError(
-                f"{folder} holds a {others[0]} but no {STATE}, and it would be replaced: choose another folder"
-            )
         yield
-    finally:
-        os.close(handle)
 
 
 def read_record(folder: Path) -> Record | None:
@@ -109,8 +105,37 @@ def read_record(folder: Path) -> Record | None:
         raise UsageError(f"{path} is damaged: {error}") from error
 
 
+def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
+    """The CRC-32 of the record, and then of each tensor's name and bytes in the order of the names."""
+    crc = zlib.crc32(record.encode())
+    for name in sorted(tensors):
+        crc = zlib.crc32(name.encode(), crc)
+        crc = zlib.crc32(tensors[name].detach().flatten().view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def _has_zeroed_tail(tensors: dict[str, Tensor]) -> bool:
+    """For a file with no checksum. It ends with the steps and then the weights, and AdamW leaves neither at zero."""
+
+    def ends_in_zero(kind: str, name: str) -> bool:
+        return f"{kind}/{name}" not in tensors or not tensors[f"{kind}/{name}"].flatten()[-1:].any()
+
+    names = [key.removeprefix("step/") for key in tensors if key.startswith("step/")]
+    return any(
+        ends_in_zero("step", name) or (ends_in_zero("weights", name) and not ends_in_zero("exp_avg", name))
+        for name in names
+    )
+
+
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    return safetensors.torch.load_file(folder / STATE)
+    """For a folder whose record has been read."""
+    with safetensors.safe_open(folder / STATE, "pt") as file:
+        metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if "crc32" in metadata and metadata["crc32"] != _checksum(metadata["record"], tensors):
+        raise UsageError(f"{folder / STATE} is damaged: its checksum does not match")
+    if "crc32" not in metadata and _has_zeroed_tail(tensors):
+        raise UsageError(f"{folder / STATE} is damaged: it ends in zeros")
+    return tensors
 
 
 def _flush(path: Path) -> None:
@@ -127,6 +152,7 @@ def save(folder: Path, record: Record, tensors: dict[str, Tensor], write_model: 
         shutil.rmtree(unfinished, ignore_errors=True)
         unfinished.mkdir()
         metadata = {"imbrex_format": str(FORMAT), "record": json.dumps(asdict(record))}
+        metadata["crc32"] = _checksum(metadata["record"], tensors)
         safetensors.torch.save_file(tensors, unfinished / STATE, metadata)
         write_model(unfinished)
         for name in STATE, *_MODEL_FILES:

@@ -57,8 +57,8 @@ class Checkpointer:
             for kind, handler in before.items():
                 signal.signal(kind, handler)
 
-    def after_step(self, trainer: Trainer, ends_epoch: bool) -> None:
-        wait = max(_WORK_PER_SAVE * self._seconds_to_save, 0 if ends_epoch else _SECONDS_WITHIN_AN_EPOCH)
+    def after_step(self, trainer: Trainer) -> None:
+        wait = max(_WORK_PER_SAVE * self._seconds_to_save, 0 if trainer.has_ended_epoch else _SECONDS_WITHIN_AN_EPOCH)
         is_due = rank_and_ranks()[0] == 0 and time.monotonic() - self._saved_at >= wait
         stops, saves = sum_over_ranks(self._is_asked_to_stop, is_due)
         if stops or saves or trainer.progress.step == trainer.steps:

@@ -21,6 +21,17 @@ class Split(NamedTuple):
     labels: Tensor
 
 
+class DataLost(UsageError):
+    """Files have gone or changed since the run began."""
+
+
+def _size(path: Path) -> int | None:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return None
+
+
 @dataclass
 class Dataset:
     name: str
@@ -28,6 +39,10 @@ class Dataset:
     test: Split
     class_names: list[str]
     unreadable: set[int] = field(default_factory=set)  # of the training images and then the test's
+
+    def __post_init__(self) -> None:
+        files = (path for images, _ in (self.train, self.test) if isinstance(images, list) for path in images)
+        self._sizes = {path: _size(path) for path in files}  # as the run found them
 
     def batch(self, split: Split, numbers: Tensor, side: int) -> tuple[Tensor, Tensor]:
         """Images and labels, without those that cannot be read. Files come as squares of `side`."""
@@ -37,15 +52,28 @@ class Dataset:
         wanted = [number for number in numbers.tolist() if first + number not in self.unreadable]
         with ThreadPoolExecutor(torch.get_num_threads()) as readers:
             readings = {number: readers.submit(pictures.read, paths[number], side) for number in wanted}
-        images = {}
+        images, causes = {}, {}
         for number, reading in readings.items():
             try:
                 images[number] = reading.result()
             except pictures.Unreadable as cause:
-                self.unreadable.add(first + number)
-                tqdm.write(f"imbrex: skipped {paths[number]}: {cause}", file=sys.stderr)
+                causes[number] = cause
+        self._check_for_loss({paths[number]: cause for number, cause in causes.items()}, len(wanted))
+        for number, reason in causes.items():
+            self.unreadable.add(first + number)
+            tqdm.write(f"imbrex: skipped {paths[number]}: {reason}", file=sys.stderr)
         stacked = torch.stack(list(images.values())) if images else torch.empty(0, 3, side, side, dtype=torch.uint8)
         return stacked, split.labels[list(images)]
+
+    def _check_for_loss(self, causes: dict[Path, pictures.Unreadable], batch: int) -> None:
+        """A bad file here and there is passed over, but not the loss of a folder or of most of a batch."""
+        lost = [
+            path
+            for path, cause in causes.items()
+            if self._sizes[path] is not None and (cause.is_systems_fault or _size(path) != self._sizes[path])
+        ]
+        if len(lost) > max(1, batch / 2) or any(_size(path.parent) is None for path in lost):
+            raise DataLost(f"the images in {self.name} can no longer be read. {lost[0]}: {causes[lost[0]]}")
 
     def fingerprint(self) -> str:
         """It stays the same if the folder moves."""
@@ -56,7 +84,7 @@ class Dataset:
                 for part in images.split(1024):
                     digest.update(part.numpy().tobytes())
             else:
-                digest.update(repr([path.stat().st_size if path.exists() else None for path in images]).encode())
+                digest.update(repr([self._sizes[path] for path in images]).encode())
         return digest.hexdigest()
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.image_processing_base import ImageProcessingMixin
 from transformers.utils.hub import cached_file
 
-from imbrex._cli.errors import UsageError
+from imbrex._cli.errors import UsageError, cause_of
 from imbrex._cli.train.data import Dataset
 from imbrex._cli.train.presets import DEFAULT, PRESETS
 
@@ -132,7 +132,7 @@ def _from_pretrained(name: str, data: Dataset) -> tuple[Any, Recipe]:
     except UsageError:
         raise
     except Exception as error:  # the hub, the configuration and the weights have their own kinds
-        raise UsageError(f"{name} cannot be loaded: {str(error).strip().splitlines()[0]}") from error
+        raise UsageError(f"{name} cannot be loaded: {cause_of(error)}") from error
     sides = {config.image_size} if isinstance(config.image_size, int) else set(config.image_size)
     if len(sides) > 1:
         raise UsageError(f"{name} must take square images, but takes {config.image_size}")

@@ -3,18 +3,18 @@
 import math
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, distributed, nn
-from tqdm import tqdm
 
 import imbrex
 from imbrex._cli.train.checkpoint import Progress, Settings
-from imbrex._cli.train.data import Dataset
+from imbrex._cli.train.data import DataLost, Dataset
 from imbrex._cli.train.recipe import Recipe
 
 _MOMENTS = "step", "exp_avg", "exp_avg_sq"
@@ -24,8 +24,9 @@ _MOMENTS = "step", "exp_avg", "exp_avg_sq"
 class Result:
     test_accuracy: float | None  # if any image was left for the test
     images_per_second: float
-    seconds: float
+    seconds: float  # of the steps
     loss: float
+    warm_up_seconds: float  # before them
 
 
 def rank_and_ranks() -> tuple[int, int]:
@@ -39,11 +40,23 @@ def sum_over_ranks(*values: float) -> list[float]:
     return totals.tolist()
 
 
+@contextmanager
+def _reading_together() -> Iterator[None]:
+    """If one rank loses its images, all of them stop at the same point."""
+    lost = None
+    try:
+        yield
+    except DataLost as error:
+        lost = error
+    if sum_over_ranks(lost is not None)[0]:
+        raise lost or DataLost("another rank can no longer read its images")
+
+
 class Trainer:
     def __init__(self, model: Any, recipe: Recipe, data: Dataset, settings: Settings, with_imbrex: bool) -> None:
         self.model, self.recipe, self.data, self.settings = model, recipe, data, settings
         self.name = "imbrex" if with_imbrex else "stock"
-        self.progress = Progress()
+        self.progress, self._warm_up_seconds = Progress(), 0.0
         self._rank, self._ranks = rank_and_ranks()
         self._steps_per_epoch = math.ceil(len(data.train.labels) / recipe.batch)
         self.steps = settings.epochs * self._steps_per_epoch
@@ -64,35 +77,45 @@ class Trainer:
             if f"step/{name}" in tensors:
                 self._optimizer.state[parameter] = {key: tensors[f"{key}/{name}"].clone() for key in _MOMENTS}
 
-    def run(self) -> Result:
-        """Takes the steps that are left, and then the test."""
-        self.train()
-        progress = self.progress
-        loss = progress.epoch_loss / max(progress.epoch_images, 1)
-        return Result(self._test_accuracy(), progress.images / progress.seconds, progress.seconds, loss)
-
-    def train(self, after_step: Callable[["Trainer", bool], None] | None = None) -> None:
-        """`after_step` is also told whether an epoch has ended."""
+    def start(self) -> None:
+        """Does what is done once, so that the steps' times hold none of it."""
         if self.progress.step == self.steps:
             return
-        schedule, model, progress = self._schedule(), self._on_all_ranks(), self.progress
-        options: dict[str, Any] = {"unit": "step", "disable": self._rank > 0, "mininterval": 0.5}
-        with tqdm(total=self.steps, initial=progress.step, desc=self.name, **options) as bar:
-            for batch in self._batches():
-                start = time.perf_counter()
-                if progress.step % self._steps_per_epoch == 0:
-                    progress.epoch_loss = progress.epoch_images = 0
-                loss, images = sum_over_ranks(*self._step(model, batch))
-                schedule.step()
-                progress.step += 1
-                progress.images += int(images)
-                progress.epoch_images += int(images)
-                progress.epoch_loss += loss
-                progress.seconds += time.perf_counter() - start
-                bar.set_postfix_str(f"loss {loss / max(images, 1):.3f}", refresh=False)
-                bar.update()
-                if after_step is not None:
-                    after_step(self, progress.step % self._steps_per_epoch == 0)
+        start = time.perf_counter()
+        self._rates, self._remaining = self._schedule(), self._batches()
+        self._replica = self.model.train()
+        if distributed.is_initialized():
+            self._replica = nn.parallel.DistributedDataParallel(self.model)
+        # Each size of batch is met in a fixed order, and DDP sums its first gradients in another order than the rest.
+        # Either would otherwise tell where a run was resumed.
+        count, batch = len(self.data.train.labels), self.recipe.batch
+        for size in dict.fromkeys([min(count, batch), count % batch or batch]):
+            self._logits(self._replica, self._blank(len(range(size)[self._rank :: self._ranks]) or 1)).sum().backward()
+        self._warm_up_seconds = time.perf_counter() - start
+
+    @property
+    def has_ended_epoch(self) -> bool:
+        return self.progress.step % self._steps_per_epoch == 0
+
+    def step(self) -> float:
+        """Takes the next step, and returns its mean loss."""
+        start, progress = time.perf_counter(), self.progress
+        loss, images = self._step(next(self._remaining))
+        self._rates.step()
+        if self.has_ended_epoch:
+            progress.epoch_loss = progress.epoch_images = 0
+        progress.step += 1
+        progress.images += images
+        progress.epoch_images += images
+        progress.epoch_loss += loss
+        progress.seconds += time.perf_counter() - start
+        return loss / max(images, 1)
+
+    def result(self) -> Result:
+        """It takes the test."""
+        progress = self.progress
+        loss, speed = progress.epoch_loss / max(progress.epoch_images, 1), progress.images / progress.seconds
+        return Result(self._test_accuracy(), speed, progress.seconds, loss, self._warm_up_seconds)
 
     def _schedule(self) -> torch.optim.lr_scheduler.LRScheduler:
         # It divides by zero if a phase has no length, as in a run of a few steps.
@@ -104,46 +127,42 @@ class Trainer:
                 schedule.step()
         return schedule
 
-    def _on_all_ranks(self) -> nn.Module:
-        model: nn.Module = self.model.train()
-        if distributed.is_initialized():
-            model = nn.parallel.DistributedDataParallel(model)
-            # DDP sums its first gradients in another order than the rest, which would tell where a run was resumed.
-            self._logits(model, self._blank()).sum().backward()
-        return model
-
     def _batches(self) -> Iterator[Tensor]:
         shuffler = torch.Generator().manual_seed(self.settings.seed)
         for epoch in range(self.settings.epochs):
             batches = torch.randperm(len(self.data.train.labels), generator=shuffler).split(self.recipe.batch)
             yield from batches[max(0, self.progress.step - epoch * self._steps_per_epoch) :]
 
-    def _blank(self) -> Tensor:
-        return torch.zeros(1, self.recipe.channels, self.recipe.side, self.recipe.side)
+    def _blank(self, count: int) -> Tensor:
+        return torch.zeros(count, self.recipe.channels, self.recipe.side, self.recipe.side)
 
     def _logits(self, model: nn.Module, images: Tensor) -> Tensor:
         logits: Tensor = model(self.recipe.pixels(images)).logits
         return logits
 
-    def _step(self, model: nn.Module, batch: Tensor) -> tuple[float, int]:
-        """Returns this rank's sum of losses, and its number of images."""
-        images, labels = self.data.batch(self.data.train, batch[self._rank :: self._ranks], self.recipe.side)
+    def _step(self, batch: Tensor) -> tuple[float, int]:
+        """Returns the sum of the losses, and the number of images, over all ranks."""
+        with _reading_together():
+            images, labels = self.data.batch(self.data.train, batch[self._rank :: self._ranks], self.recipe.side)
         count = len(labels)
         if count == 0:  # a rank with no images must still take part
-            images, labels = self._blank(), torch.zeros(1, dtype=torch.int64)
+            images, labels = self._blank(1), torch.zeros(1, dtype=torch.int64)
         draw = self.progress.step * self._ranks + self._rank
         torch.default_generator.manual_seed((self.settings.seed + 0x9E3779B1 * (draw + 1)) % 2**32)  # for dropout
         cross_entropy = imbrex.functional.cross_entropy if self.name == "imbrex" else F.cross_entropy
-        loss = cross_entropy(self._logits(model, images), labels)
+        loss = cross_entropy(self._logits(self._replica, images), labels)
         self._optimizer.zero_grad()
         (loss * (count * self._ranks / len(batch))).backward()  # DDP averages
+        total_loss, total_count = sum_over_ranks(loss.item() * count, count)
+        if total_count == 0:
+            self._optimizer.zero_grad()  # or momentum and decay would still move the weights
         self._optimizer.step()
-        return loss.item() * count, count
+        return total_loss, int(total_count)
 
     def _test_accuracy(self) -> float | None:
         self.model.eval()
         correct, count = 0, 0
-        with torch.no_grad():
+        with torch.no_grad(), _reading_together():
             for batch in torch.arange(len(self.data.test.labels)).split(4 * self.recipe.batch)[
                 self._rank :: self._ranks
             ]:
