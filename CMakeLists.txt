@@ -123,6 +123,10 @@ if(IMBREX_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS python/binding/module.cpp)
   target_link_libraries(_native PRIVATE imbrex ${CMAKE_DL_LIBS})
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0], end='')"
+    OUTPUT_VARIABLE tvm_ffi_folder) # DLPack's authors publish its header in that package
+  find_path(DLPACK_INCLUDE dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include NO_CACHE REQUIRED)
+  target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE})
   nanobind_add_stub(stub MODULE _native OUTPUT _native.pyi PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
   install(TARGETS _native LIBRARY DESTINATION ${library_folder})
   install(FILES ${PROJECT_BINARY_DIR}/_native.pyi DESTINATION ${library_folder})

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "imbrex/compiled.h"
 
@@ -60,6 +61,21 @@ void matmul(const Context& context, const Tensor& input, const Tensor& other, co
 // out = input weight^T + bias
 void linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias, const Tensor& out);
 
+struct Projection {
+  Tensor weight;
+  Optional bias;
+  Tensor out;
+};
+
+// Several linear layers on one input. At Precision::int8 they share its rounding.
+void projections(const Context& context, const Tensor& input, const std::vector<Projection>& layers);
+
+// At Precision::int8, a layer's input can be kept for its weight's gradient in a quarter of the room: a dense uint8
+// tensor that stands for it in `linear_backward`. It suits gradients that lie as `weight` does, in this process. Its
+// size is zero where that product would not be in int8.
+Index rounded_input_bytes(const Context& context, const Tensor& input, const Tensor& weight);
+void round_input(const Context& context, const Tensor& input, const Tensor& weight, const Tensor& rounded);
+
 // Also applies the activation, in the epilogue.
 void linear_activate(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
                      Activation activation, const Tensor& out, const Tensor& activated);
@@ -70,7 +86,7 @@ struct LinearGradients {
 };
 
 // The input's gradient needs `weight`, and the weight's needs `input`. Rows of `dout` that are all zero are
-// skipped, so an infinity in that row of `input` does not turn the weight's gradient into NaN.
+// skipped, so an infinity in that row of `input` does not turn the weight's gradient into NaN, unless it is rounded.
 void linear_backward(const Context& context, const Tensor& dout, const Optional& input, const Optional& weight,
                      const LinearGradients& gradients, const Optional& dinput_so_far = {});
 
@@ -132,6 +148,10 @@ void linear_cross_entropy(const Context& context, const LinearCrossEntropy& prob
                           const Tensor& statistics);
 void linear_cross_entropy_backward(const Context& context, const LinearCrossEntropy& problem, const Tensor& statistics,
                                    const Tensor& dloss, const LinearGradients& gradients);
+
+// Both passes of a mean or a sum, with three products instead of four. The gradients are those of the loss.
+void linear_cross_entropy_with_gradients(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
+                                         const Tensor& statistics, const LinearGradients& gradients);
 
 struct Attention {
   Tensor query, key, value;  // [..., heads, length, size]; the axes before the last two broadcast

@@ -97,6 +97,7 @@ constexpr DType float32{DType::Kind::floating, 32};
 constexpr DType bfloat16{DType::Kind::bfloat, 16};
 constexpr DType float16{DType::Kind::floating, 16};
 constexpr DType int64{DType::Kind::signed_integer, 64};
+constexpr DType uint8{DType::Kind::unsigned_integer, 8};
 constexpr DType boolean{DType::Kind::boolean, 8};
 
 // Its members return other views of the same memory.

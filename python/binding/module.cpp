@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "imbrex/ops.h"
@@ -25,11 +26,11 @@ thread_local HostWorkspace workspace;
 thread_local TorchWorkspace gpu_workspace;
 thread_local void* stream = nullptr;
 thread_local Precision precision = Precision::highest;
-thread_local Fp8 fp8 = Fp8::none;
+thread_local NumberFormat fp8 = NumberFormat::none;
 thread_local PrecisionCounts counts;
 
-void connect(nb::handle tensor_type, std::uintptr_t parallel_for, std::uintptr_t get_num_threads) {
-  use_tensor_type(tensor_type);
+void connect(nb::handle tensor, nb::handle parameter, std::uintptr_t parallel_for, std::uintptr_t get_num_threads) {
+  use_tensor_types(tensor, parameter);
   // NOLINTBEGIN(performance-no-int-to-ptr)
   torch_parallel_for = reinterpret_cast<decltype(torch_parallel_for)>(parallel_for);
   torch_get_num_threads = reinterpret_cast<decltype(torch_get_num_threads)>(get_num_threads);
@@ -43,6 +44,36 @@ void use_gpu(int index, std::uintptr_t its_stream, nb::handle empty) {
   gpu_workspace.empty = empty;
 }
 
+bool is_forced() {
+  const char* value = std::getenv("IMBREX_FORCE");  // NOLINT(concurrency-mt-unsafe): only Python sets it
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+// Until the next such call on this thread.
+void use_precision(std::string_view name) {
+  precision = name == "int8" ? Precision::int8 : name == "high" ? Precision::high : Precision::highest;
+  fp8 = name == "e4m3" ? NumberFormat::e4m3 : name == "e5m2" ? NumberFormat::e5m2 : NumberFormat::none;
+}
+
+// Calls `function` between the two callables of each pair. If those are not written in Python, no signal handler can
+// run among them, so Ctrl-C never leaves a first without its second.
+nb::object call_between(const nb::list& pairs, nb::handle function, const nb::tuple& args, const nb::dict& kwargs) {
+  std::size_t entered = 0;
+  const auto leave = [&] {
+    while (entered > 0) pairs[--entered][1]();
+  };
+  try {
+    for (; entered < pairs.size(); ++entered) pairs[entered][0]();
+    nb::object result = nb::steal(PyObject_Call(function.ptr(), args.ptr(), kwargs.ptr()));
+    if (!result.is_valid()) throw nb::python_error();
+    leave();
+    return result;
+  } catch (...) {
+    leave();
+    throw;
+  }
+}
+
 Context torch_context() {
   std::uint32_t threads = 1;
   torch_get_num_threads(&threads);
@@ -51,7 +82,8 @@ Context torch_context() {
       throw std::runtime_error("PyTorch could not start its threads");
   };
   Workspace* lent = gpu_workspace.empty ? static_cast<Workspace*>(&gpu_workspace) : &workspace;
-  return {lent, {static_cast<int>(threads), run}, stream, precision, &counts, gpu, fp8};
+  return {lent, {static_cast<int>(threads), run},           stream, precision, &counts, gpu,
+          fp8,  precision == Precision::int8 && is_forced()};
 }
 
 template <class>
@@ -59,9 +91,9 @@ auto any_argument() {
   return nb::arg().none();
 }
 
-template <class... Arguments>
-void define(nb::module_& module, const char* name, void (*operation)(const Context&, Arguments...)) {
-  const auto call = [operation](Arguments... arguments) { operation(torch_context(), arguments...); };
+template <class Result, class... Arguments>
+void define(nb::module_& module, const char* name, Result (*operation)(const Context&, Arguments...)) {
+  const auto call = [operation](Arguments... arguments) { return operation(torch_context(), arguments...); };
   module.def(name, call, any_argument<Arguments>()..., nb::call_guard<nb::gil_scoped_release>());
 }
 
@@ -99,17 +131,24 @@ void define_runtime(nb::module_& module) {
   module.def("use_host", [] { use_gpu(-1, 0, {}); });
   module.def("gpu_architecture", [] { return gpu_architecture(torch_context()); });
   module.def("gpu_has_fp8", [] { return gpu_has_fp8(torch_context()); });
-  nb::enum_<Fp8>(module, "Fp8").value("none", Fp8::none).value("e4m3", Fp8::e4m3).value("e5m2", Fp8::e5m2);
-  module.def("use_fp8", [](Fp8 format) { fp8 = format; });
+  nb::class_<TargetTraits>(module, "TargetTraits")
+      .def_ro("has_device_memory", &TargetTraits::has_device_memory)
+      .def_ro("takes_16_bit_floats", &TargetTraits::takes_16_bit_floats)
+      .def_ro("is_modelled", &TargetTraits::is_modelled)
+      .def_ro("largest_head", &TargetTraits::largest_head);
+  module.def("target_traits", [] { return target_traits(torch_context()); });
+  module.def("are_plain", are_plain);
+  module.def("is_forced", is_forced);
+  module.def("call_between", call_between);
   module.def("modelled_seconds", modelled_seconds);
   module.def("assumed_costs", assumed_costs);
   module.def("set_model", [](int groups, bool double_buffers, std::vector<std::string> doubled) {
     set_model({groups, double_buffers, std::move(doubled)});
   });
-  module.def("allow_high_precision", [](bool high) { precision = high ? Precision::high : Precision::highest; });
+  module.def("use_precision", use_precision);
   module.def("take_precision_counts", [] {
     const PrecisionCounts taken = std::exchange(counts, {});
-    return nb::make_tuple(taken.narrow, taken.guarded);
+    return nb::make_tuple(taken.narrow, taken.guarded, taken.int8);
   });
   module.def("run_at_peak", [] { return run_at_peak(torch_context()); });
   module.def("release_workspace", [] { workspace.release(); });
@@ -166,6 +205,7 @@ void define_types(nb::module_& module) {
       .value("sum", ops::Reduction::sum);
   define_struct<ops::Activated, ops::Activation, Tensor, Optional>(module, "Activated");
   define_struct<ops::Dropout, double, Optional>(module, "Dropout");
+  define_struct<ops::Projection, Tensor, Optional, Tensor>(module, "Projection");
   define_struct<ops::LinearGradients, Optional, Optional, Optional>(module, "LinearGradients");
   define_struct<ops::Norm, Tensor, Dims, Optional, Optional, float, bool, Tensor, Tensor>(module, "Norm");
   define_struct<ops::NormGradients, Optional, Optional, Optional, Optional>(module, "NormGradients");
@@ -187,11 +227,15 @@ void define_operators(nb::module_& module) {
   define(module, "dropout", ops::dropout);
   define(module, "matmul", ops::matmul);
   define(module, "linear", ops::linear);
+  define(module, "projections", ops::projections);
+  define(module, "rounded_input_bytes", ops::rounded_input_bytes);
+  define(module, "round_input", ops::round_input);
   define(module, "linear_backward", ops::linear_backward);
   define(module, "linear_activate", ops::linear_activate);
   define(module, "activated_linear_backward", ops::activated_linear_backward);
   define(module, "linear_cross_entropy", ops::linear_cross_entropy);
   define(module, "linear_cross_entropy_backward", ops::linear_cross_entropy_backward);
+  define(module, "linear_cross_entropy_with_gradients", ops::linear_cross_entropy_with_gradients);
   define(module, "rotary", ops::rotary);
   define(module, "embedding", ops::embedding);
   define(module, "embedding_backward", ops::embedding_backward);

@@ -2,34 +2,27 @@
 // a tensor for the length of a call, with no capsule to make and no call into Python.
 #pragma once
 
+#include <dlpack/dlpack.h>
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/vector.h>
 
 #include "imbrex/tensor.h"
 
 namespace imbrex::binding {
 
-// The layout of DLPackExchangeAPI, major version 1.
-struct Exchange {
-  std::uint32_t major, minor;
-  const Exchange* older;
-  void* unused[3];
-  int (*describe)(void* object, nanobind::dlpack::dltensor* out);
-};
+inline const DLPackExchangeAPI* exchange = nullptr;
+inline PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
 
-inline const Exchange* exchange = nullptr;
-inline PyTypeObject* tensor_type = nullptr;
-
-inline void use_tensor_type(nanobind::handle type) {
-  const auto* table = static_cast<const Exchange*>(
-      PyCapsule_GetPointer(nanobind::object(type.attr("__dlpack_c_exchange_api__")).ptr(), "dlpack_exchange_api"));
-  if (table == nullptr) throw nanobind::python_error();
-  while (table != nullptr && table->major != 1) table = table->older;
-  if (table == nullptr || table->describe == nullptr)
+inline void use_tensor_types(nanobind::handle tensor, nanobind::handle parameter) {
+  const auto* header = static_cast<const DLPackExchangeAPIHeader*>(
+      PyCapsule_GetPointer(nanobind::object(tensor.attr("__dlpack_c_exchange_api__")).ptr(), "dlpack_exchange_api"));
+  if (header == nullptr) throw nanobind::python_error();
+  while (header != nullptr && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+  exchange = reinterpret_cast<const DLPackExchangeAPI*>(header);
+  if (exchange == nullptr || exchange->dltensor_from_py_object_no_sync == nullptr)
     throw std::runtime_error("imbrex needs version 1 of DLPack's exchange interface");
-  exchange = table;
-  tensor_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
+  tensor_type = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
+  parameter_type = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
 }
 
 // The CUDA device that this thread's next call is for. A tensor that lies anywhere else is refused.
@@ -40,20 +33,37 @@ struct HostTensor : Tensor {};
 
 inline bool describe(nanobind::handle object, int on_gpu, Tensor& view) noexcept {
   if (exchange == nullptr || PyObject_TypeCheck(object.ptr(), tensor_type) == 0) return false;
-  nanobind::dlpack::dltensor tensor;
-  if (exchange->describe(object.ptr(), &tensor) != 0) {
+  DLTensor tensor;
+  if (exchange->dltensor_from_py_object_no_sync(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
     return false;
   }
-  const int type = tensor.device.device_type;
-  const bool is_there = on_gpu < 0 ? type == nanobind::device::cpu::value || type == nanobind::device::cuda_host::value
-                                   : type == nanobind::device::cuda::value && tensor.device.device_id == on_gpu;
+  const DLDeviceType type = tensor.device.device_type;
+  const bool is_there =
+      on_gpu < 0 ? type == kDLCPU || type == kDLCUDAHost : type == kDLCUDA && tensor.device.device_id == on_gpu;
   if (!is_there || tensor.ndim > max_rank) return false;
   view = {tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset,
           {static_cast<DType::Kind>(tensor.dtype.code), tensor.dtype.bits},
           {tensor.shape, tensor.shape + tensor.ndim},
           {tensor.strides, tensor.strides + tensor.ndim}};
   return view.data != nullptr || view.elements() == 0;  // a tensor's storage can be freed under it
+}
+
+// Whether each tensor among `values` is an ordinary one in host memory, which a kernel can read as it lies. One axis
+// is left for an operator to split.
+inline bool are_plain(const nanobind::tuple& values) {
+  static PyObject* const is_neg = PyUnicode_InternFromString("is_neg");
+  for (const nanobind::handle value : values) {
+    if (PyObject_TypeCheck(value.ptr(), tensor_type) == 0) continue;
+    Tensor view;
+    if (Py_TYPE(value.ptr()) != tensor_type && Py_TYPE(value.ptr()) != parameter_type) return false;
+    if (!describe(value, -1, view) || view.rank() == max_rank) return false;
+    if (!nanobind::steal(PyObject_CallMethodObjArgs(value.ptr(), is_neg, nullptr)).is(nanobind::handle(Py_False))) {
+      PyErr_Clear();
+      return false;
+    }
+  }
+  return true;
 }
 
 }  // namespace imbrex::binding

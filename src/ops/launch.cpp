@@ -44,7 +44,38 @@ Pair<NumberFormat> operand_formats(const Context& context, NumberFormat of_a, bo
   return flips ? Pair<NumberFormat>{of_b, of_a} : Pair<NumberFormat>{of_a, of_b};
 }
 
+// C^T = B^T A^T, so an output that lies by columns needs no copy.
+bool is_flipped(const Gemm& product) {
+  return !product.addend && !has_dense_rows(product.c) && has_dense_rows(product.c.transposed());
+}
+
+tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) {
+  tile::GemmWork work;
+  work.result.shape = shape_of((flips ? product.c.transposed() : product.c).sizes);
+  work.result.seed = product.seed;
+  work.depth = product.a.sizes[-1];
+  work.a = view_of(flips ? product.b.transposed() : product.a);
+  work.b = view_of(flips ? product.a.transposed() : product.b);
+  work.sums_b = flips;
+  work.formats = operand_formats(context, product.format, flips);
+  work.packed_a = flips ? product.packed_b : product.packed_a;
+  work.packed_b = flips ? product.packed_a : product.packed_b;
+  return work;
+}
+
 }  // namespace
+
+Index packed_bytes(const Context& context, const Gemm& product, bool of_a) {
+  const auto bytes = target_of(context).packed_bytes;
+  if (bytes == nullptr || product.format != NumberFormat::int8 || product.c.elements() == 0) return 0;
+  const bool flips = is_flipped(product);
+  const tile::GemmWork work = work_of(context, product, flips);
+  return bytes(context, work.result.shape, work.depth, of_a != flips);
+}
+
+void pack_ahead(const Context& context, const Gemm& product) {
+  target_of(context).pack_ahead(context, work_of(context, product, is_flipped(product)));
+}
 
 void map(const Context& context, const Kernel<tile::Work>& kernel, Operands operands, const std::uint64_t* seed) {
   tile::Work work{shape_of(std::prev(operands.end())->value().sizes), {}, seed};
@@ -97,8 +128,7 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
     return;
   }
   Staging staging(context);
-  // C^T = B^T A^T, so an output that lies by columns needs no copy.
-  const bool flips = operands.size() == 0 && !product.addend && !has_dense_rows(c) && has_dense_rows(c.transposed());
+  const bool flips = operands.size() == 0 && is_flipped(product);
   const Tensor out = flips ? c.transposed() : c, a = flips ? product.b.transposed() : product.a;
   const bool narrows =
       operands.size() == 0 && out.is_half() && !target_of(context).traits.converts_all_operands;  // in an epilogue
@@ -106,15 +136,9 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
                         : has_dense_rows(out) ? staging.from_schedule(out)
                                               : staging.stand_in(out, out.sizes);
 
-  tile::GemmWork work;
-  work.result.shape = shape_of(result.sizes);
-  work.result.seed = product.seed;
-  work.depth = product.a.sizes[-1];
-  work.a = view_of(a.sizes[-2] <= few_rows ? staging.for_schedule(a) : a);
-  work.b = view_of(flips ? product.a.transposed() : product.b);
+  tile::GemmWork work = work_of(context, product, flips);
+  if (a.sizes[-2] <= few_rows && a.data != nullptr) work.a = view_of(staging.for_schedule(a));
   if (product.addend) work.addend = dense_rows(context, staging, *product.addend, c.sizes[-1], Role::per_column);
-  work.sums_b = flips;
-  work.formats = operand_formats(context, product.format, flips);
   if (work.depth == 0) work.a = work.b = {};
   if (product.a_row_sums) {
     work.depth_sums =

@@ -64,11 +64,17 @@ struct Gemm {
   Optional a_row_sums = {};
   const std::uint64_t* seed = nullptr;          // for the epilogue
   NumberFormat format = NumberFormat::float32;  // to round A to. Beside either kind of FP8, B goes to e4m3
+  tile::PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // for int8. One that is filled may have no tensor data
 };
 
 // The epilogue's operands after the product have c's shape.
 void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{},
           Operands operands = {});
+
+// For keeping A or B of a product as int8 packs it. The bytes are zero if the product would not be in int8. Only the
+// sizes and strides of the other tensors matter.
+Index packed_bytes(const Context& context, const Gemm& product, bool of_a);
+void pack_ahead(const Context& context, const Gemm& product);
 
 inline void fill(const Context& context, const Tensor& out, float value) {
   map(context, kernels::Fill<float>{value}, {out});

@@ -1,3 +1,5 @@
+#include "ops/linear.h"
+
 #include "ops/activation.h"
 #include "ops/check.h"
 #include "ops/launch.h"
@@ -7,12 +9,13 @@ namespace imbrex::ops {
 namespace {
 
 // Returns the product, whose C is a stand-in if `out` is no matrix.
-Gemm linear_product(Staging& staging, const Tensor& input, const Tensor& weight, const Optional& bias,
-                    const Tensor& out) {
+Gemm linear_product(const Context& context, Staging& staging, const Tensor& input, const Tensor& weight,
+                    const Optional& bias, const Tensor& out) {
   const Check check("linear");
   const Index features = check.layer(input, weight, bias);
   check.shape("out", out, input.sizes.without_last(1) + Dims{features});
-  return {staging.as_matrix(input), weight.transposed(), staging.as_output_matrix(out), bias};
+  return {staging.as_matrix(input), weight.transposed(), staging.as_output_matrix(out), bias, {}, nullptr,
+          linear_format(context)};
 }
 
 void check_backward(const Check& check, const Tensor& dout, const Optional& input, const Optional& weight,
@@ -33,12 +36,53 @@ void check_backward(const Check& check, const Tensor& dout, const Optional& inpu
 }
 
 void parameter_gradients(const Context& context, const Tensor& dy, const Optional& x, const LinearGradients& gradients,
-                         Fp8 fp8 = Fp8::none) {
+                         NumberFormat format) {
   if (gradients.weight) {
-    gemm(context, {dy.transposed(), *x, *gradients.weight, {}, gradients.bias, nullptr, fp8});
+    gemm(context, {dy.transposed(), *x, *gradients.weight, {}, gradients.bias, nullptr, format});
   } else if (gradients.bias) {
     sum(context, dy, *gradients.bias);
   }
+}
+
+// The product for a weight's gradient, of which only the input's data exists.
+Gemm weight_gradient_product(const Context& context, const Tensor& x, const Tensor& like_gradient) {
+  Tensor dweight = like_gradient;
+  const bool by_columns = dweight.strides[0] < dweight.strides[1];
+  dweight.strides = by_columns ? Dims{1, dweight.sizes[0]} : Dims{dweight.sizes[1], 1};
+  return {Tensor::dense(nullptr, {dweight.sizes[0], x.sizes[0]}), x, dweight, {}, {}, nullptr, linear_format(context)};
+}
+
+Tensor outline_as_matrix(const Dims& sizes) {
+  return Tensor::dense(nullptr, {sizes.without_last(1).product(), sizes[-1]});
+}
+
+void check_rounded(const Check& check, const Context& context, const Gemm& product, const Tensor& rounded) {
+  const Index bytes = packed_bytes(context, product, false);
+  if (bytes == 0) check.fail("a rounded input is only for a product in int8");
+  check.shape("the rounded input", rounded, {bytes}, uint8);
+  if (rounded.strides[0] != 1) check.fail("the rounded input must be dense");
+}
+
+void backward_from_rounded(const Context& context, const Tensor& dout, const Tensor& rounded, const Optional& weight,
+                           const LinearGradients& gradients, const Optional& dinput_so_far) {
+  const Check check("linear backward");
+  if (!gradients.weight) check.fail("a rounded input is only for dweight");
+  check.least_rank("dout", dout, 1);
+  check.least_rank("dweight", *gradients.weight, 2);
+  const Tensor x = outline_as_matrix(dout.sizes.without_last(1) + gradients.weight->sizes.last(1));
+  check.shape("dweight", gradients.weight, {dout.sizes[-1], x.sizes[1]});
+  check.shape("dbias", gradients.bias, dout.sizes.last(1));
+  Gemm product = weight_gradient_product(context, x, *gradients.weight);
+  check_rounded(check, context, product, rounded);
+  if (!(product.c.strides == gradients.weight->strides)) check.fail("dweight must be dense");
+
+  if (gradients.input) linear_backward(context, dout, {}, weight, {gradients.input, {}, {}}, dinput_so_far);
+  Staging staging(context);
+  tile::PackedOperand packed{rounded.data, true};
+  product.a = staging.as_matrix(dout).transposed();
+  product.a_row_sums = gradients.bias;
+  product.packed_b = &packed;
+  gemm(context, product);
 }
 
 }  // namespace
@@ -52,16 +96,53 @@ void matmul(const Context& context, const Tensor& input, const Tensor& other, co
 void linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
             const Tensor& out) {
   Staging staging(context);
-  Gemm product = linear_product(staging, input, weight, bias, out);
-  product.format = context.fp8 == Fp8::none ? Fp8::none : Fp8::e4m3;
+  Gemm product = linear_product(context, staging, input, weight, bias, out);
+  if (context.fp8 != NumberFormat::none) product.format = NumberFormat::e4m3;
   gemm(context, product);
   staging.finish();
+}
+
+void projections(const Context& context, const Tensor& input, const std::vector<Projection>& layers) {
+  for (const Projection& layer : layers) {
+    const Index features = Check("linear").layer(input, layer.weight, layer.bias);
+    Check("linear").shape("out", layer.out, input.sizes.without_last(1) + Dims{features});
+  }
+  Staging staging(context);
+  const Tensor x = staging.as_matrix(input);
+  tile::PackedOperand packed;
+  for (const Projection& layer : layers) {
+    Gemm product{x, layer.weight.transposed(), staging.as_output_matrix(layer.out), layer.bias};
+    product.format = linear_format(context);
+    if (const Index bytes = has_dense_rows(product.c) ? packed_bytes(context, product, true) : 0; bytes > 0) {
+      if (packed.data == nullptr) packed.data = staging.take<char>(bytes);
+      product.packed_a = &packed;
+    }
+    gemm(context, product);
+  }
+  staging.finish();
+}
+
+Index rounded_input_bytes(const Context& context, const Tensor& input, const Tensor& weight) {
+  Check("linear").layer(input, weight, {});
+  if (std::min(weight.sizes[0], weight.sizes[1]) < 2) return 0;  // whose strides do not say how it lies
+  return packed_bytes(context, weight_gradient_product(context, outline_as_matrix(input.sizes), weight), false);
+}
+
+void round_input(const Context& context, const Tensor& input, const Tensor& weight, const Tensor& rounded) {
+  const Check check("linear");
+  check.layer(input, weight, {});
+  Staging staging(context);
+  Gemm product = weight_gradient_product(context, staging.as_matrix(input), weight);
+  check_rounded(check, context, product, rounded);
+  tile::PackedOperand packed{rounded.data};
+  product.packed_b = &packed;
+  pack_ahead(context, product);
 }
 
 void linear_activate(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
                      Activation activation, const Tensor& out, const Tensor& activated) {
   Staging staging(context);
-  const Gemm product = linear_product(staging, input, weight, bias, out);
+  const Gemm product = linear_product(context, staging, input, weight, bias, out);
   Check("linear").shape("activated", activated, out.sizes);
   with_function(activation, [&](auto function) {
     gemm(context, product, kernels::Activate<float, decltype(function)>{}, {staging.as_output_matrix(activated)});
@@ -71,6 +152,9 @@ void linear_activate(const Context& context, const Tensor& input, const Tensor& 
 
 void linear_backward(const Context& context, const Tensor& dout, const Optional& input, const Optional& weight,
                      const LinearGradients& gradients, const Optional& dinput_so_far) {
+  if (input && input->dtype == uint8)
+    return backward_from_rounded(context, dout, *input, weight, gradients, dinput_so_far);
+  const NumberFormat format = context.fp8 != NumberFormat::none ? context.fp8 : linear_format(context);
   const Check check("linear backward");
   check_backward(check, dout, input, weight, gradients);
   if (gradients.input) check.shape("dinput_so_far", dinput_so_far, gradients.input->sizes);
@@ -82,9 +166,8 @@ void linear_backward(const Context& context, const Tensor& dout, const Optional&
   {
     LiveRows live(context, all_dy, all_x);
     const Tensor dy = live.input(all_dy);
-    if (dx)
-      gemm(context, {dy, *weight, live.output(*dx), live.skips() ? Optional() : so_far, {}, nullptr, context.fp8});
-    parameter_gradients(context, dy, all_x ? live.input(*all_x) : Optional(), gradients, context.fp8);
+    if (dx) gemm(context, {dy, *weight, live.output(*dx), live.skips() ? Optional() : so_far, {}, nullptr, format});
+    parameter_gradients(context, dy, all_x ? live.input(*all_x) : Optional(), gradients, format);
     live.finish();
     if (dx && so_far && live.skips()) add(context, *dx, *so_far, 1, *dx);
   }
@@ -106,14 +189,14 @@ void activated_linear_backward(const Context& context, const Tensor& dout, const
     LiveRows live(context, all_dy, all_x);
     const Tensor dy = live.input(all_dy), x = live.input(all_x);
     const Optional value = gradients.weight ? live.empty(x.sizes[1], x.dtype) : Optional();
-    const Gemm product{dy, weight, live.output(*all_dx)};
+    const Gemm product{dy, weight, live.output(*all_dx), {}, {}, nullptr, linear_format(context)};
     with_function(activated.function, [&](auto function) {
       using Function = decltype(function);
       if (!dgain) return gemm(context, product, kernels::ActivateBackward<float, Function>{}, {x, value, product.c});
       gemm(context, product, kernels::GateBackward<float, Function>{},
            {x, live.input(*all_gain), value, live.output(*all_dgain), product.c});
     });
-    parameter_gradients(context, dy, value, gradients);
+    parameter_gradients(context, dy, value, gradients, linear_format(context));
     live.finish();
   }
   staging.finish();

@@ -1,10 +1,11 @@
-// An output layer and its loss, a chunk of rows at a time. The backward pass computes the logits again.
+// An output layer and its loss, a chunk of rows at a time. A backward pass of its own computes the logits again.
 #include <algorithm>
 
 #include "ops/check.h"
 #include "ops/cross_entropy.h"
 #include "ops/indices.h"
 #include "ops/launch.h"
+#include "ops/linear.h"
 #include "ops/live_rows.h"
 
 namespace imbrex::ops {
@@ -80,23 +81,84 @@ Index* checked_targets(const Context& context, const Check& check, const LinearC
 
 Tensor as_column(const Tensor& tensor) { return tensor.unsqueezed(tensor.rank()); }
 
-}  // namespace
+// Gathers the gradients of a layer from those of its logits, chunk by chunk.
+class LayerGradients {
+ public:
+  LayerGradients(const Context& context, Staging& staging, const Tensor& weight, const LinearGradients& gradients)
+      : context_(context),
+        weight_(weight),
+        all_dx_(staging.as_output_matrix(gradients.input)),
+        dweight_(gradients.weight ? staging.out_in_float(*gradients.weight) : Optional()),
+        dbias_(gradients.bias ? staging.out_in_float(*gradients.bias) : Optional()),
+        chunk_dbias_(dbias_ ? staging.filled(dbias_->sizes, 0) : Optional()) {
+    if (dbias_) fill(context, *dbias_, 0);
+  }
 
-void linear_cross_entropy(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
-                          const Tensor& statistics) {
-  const Check check = check_problem(problem, statistics, "loss", loss);
+  void skip_rows(LiveRows& live) { dx_ = all_dx_ ? live.output(*all_dx_) : Optional(); }
+
+  void add_chunk(Index first, const Tensor& x, const Tensor& dlogits) const {
+    const NumberFormat format = linear_format(context_);
+    if (dx_) gemm(context_, {dlogits, weight_, dx_->narrowed(0, first, x.sizes[0]), {}, {}, nullptr, format});
+    if (dweight_) {
+      const Optional so_far = first > 0 ? dweight_ : Optional();
+      gemm(context_, {dlogits.transposed(), x, *dweight_, so_far, chunk_dbias_, nullptr, format});
+    } else if (chunk_dbias_) {
+      sum(context_, dlogits, *chunk_dbias_);
+    }
+    if (chunk_dbias_) add(context_, *dbias_, *chunk_dbias_, 1, *dbias_);
+  }
+
+ private:
+  const Context& context_;
+  const Tensor& weight_;
+  Optional all_dx_, dx_, dweight_, dbias_, chunk_dbias_;
+};
+
+void check_gradients(const Check& check, const LinearCrossEntropy& problem, const LinearGradients& gradients) {
+  check.shape("dinput", gradients.input, problem.loss.input.sizes);
+  check.shape("dweight", gradients.weight, problem.weight.sizes);
+  check.shape("dbias", gradients.bias, {problem.weight.sizes[0]});
+}
+
+// What a row's loss counts for in a sum or a mean.
+Tensor share_of_loss(const Context& context, Staging& staging, const CrossEntropy& problem, const Index* targets) {
+  const Tensor share = staging.filled({}, 1);
+  if (problem.reduction == Reduction::sum) return share;
+  const Index count = problem.target.elements();
+  Index* kept = staging.take<Index>(count);
+  std::transform(targets, targets + count, kept, [&](Index target) {
+    return target == problem.ignore_index ? -1 : problem.weight ? target : 0;
+  });
+  const Tensor table = problem.weight ? *problem.weight : staging.filled({1}, 1);
+  const Tensor weights = staging.empty({count, 1}), total = staging.empty({});
+  rows(context, kernels::GatherRows<float>{}, weights.sizes,
+       {weights, Tensor::dense(kept, {count}, int64), as_column(table)});
+  sum(context, weights, total);
+  map(context, kernels::Div<float>{}, {share, total, share});
+  return share;
+}
+
+void forward(const Context& context, const Check& check, const LinearCrossEntropy& problem, const Tensor& loss,
+             const Tensor& statistics, const LinearGradients* gradients) {
   Staging outer(context);
   Index* targets = checked_targets(context, check, problem, outer);
   const Tensor total = outer.out_in_float(loss);  // a sum could overflow float16 where its mean does not
   Staging staging(context);
   const Tensor all_losses = staging.as_output_matrix(as_column(each_loss(staging, problem.loss, total)));
   const Tensor all_statistics = staging.as_output_matrix(statistics);
+  const Optional share = gradients != nullptr ? share_of_loss(context, staging, problem.loss, targets) : Optional();
+  LayerGradients layer(context, staging, problem.weight, gradients != nullptr ? *gradients : LinearGradients{});
   {
     Chunks chunks(context, problem, targets);
     const Tensor losses = chunks.live().output(all_losses), kept = chunks.live().output(all_statistics);
-    chunks.each([&](Index first, const Tensor& x, const CrossEntropy& chunk) {
-      cross_entropy(context, chunk, losses.narrowed(0, first, x.sizes[0]).selected(1, 0),
-                    kept.narrowed(0, first, x.sizes[0]));
+    layer.skip_rows(chunks.live());
+    chunks.each([&](Index first, const Tensor& x, CrossEntropy chunk) {
+      const Tensor its_statistics = kept.narrowed(0, first, x.sizes[0]);
+      cross_entropy(context, chunk, losses.narrowed(0, first, x.sizes[0]).selected(1, 0), its_statistics);
+      if (!share) return;
+      chunk.reduction = Reduction::sum;
+      cross_entropy_backward(context, chunk, its_statistics, *share, chunk.input);
+      layer.add_chunk(first, x, chunk.input);
     });
     chunks.live().finish();
   }
@@ -105,39 +167,42 @@ void linear_cross_entropy(const Context& context, const LinearCrossEntropy& prob
   outer.finish();
 }
 
+}  // namespace
+
+void linear_cross_entropy(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
+                          const Tensor& statistics) {
+  forward(context, check_problem(problem, statistics, "loss", loss), problem, loss, statistics, nullptr);
+}
+
+void linear_cross_entropy_with_gradients(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
+                                         const Tensor& statistics, const LinearGradients& gradients) {
+  const Check check = check_problem(problem, statistics, "loss", loss);
+  check_gradients(check, problem, gradients);
+  if (problem.loss.reduction == Reduction::none) check.fail("gradients in the forward pass need a mean or a sum");
+  if (has_device_memory(context)) check.fail("gradients in the forward pass are not for a GPU");
+  forward(context, check, problem, loss, statistics, &gradients);
+}
+
 void linear_cross_entropy_backward(const Context& context, const LinearCrossEntropy& problem, const Tensor& statistics,
                                    const Tensor& dloss, const LinearGradients& gradients) {
   const Check check = check_problem(problem, statistics, "dloss", dloss);
-  check.shape("dinput", gradients.input, problem.loss.input.sizes);
-  check.shape("dweight", gradients.weight, problem.weight.sizes);
-  check.shape("dbias", gradients.bias, {problem.weight.sizes[0]});
+  check_gradients(check, problem, gradients);
 
   Staging staging(context);
   Index* targets = checked_targets(context, check, problem, staging);
   const Tensor all_dlosses = staging.empty(problem.loss.target.sizes);
   copy(context, each_dloss(context, staging, problem.loss, statistics, dloss), all_dlosses);
   const Tensor dloss_column = staging.as_matrix(as_column(all_dlosses)), all_statistics = staging.as_matrix(statistics);
-  const Optional all_dx = staging.as_output_matrix(gradients.input);
-  const Optional dweight = gradients.weight ? staging.out_in_float(*gradients.weight) : Optional();
-  const Optional dbias = gradients.bias ? staging.out_in_float(*gradients.bias) : Optional();
-  const Optional chunk_dbias = dbias ? staging.filled(dbias->sizes, 0) : Optional();
-  if (dbias) fill(context, *dbias, 0);
+  LayerGradients layer(context, staging, problem.weight, gradients);
   {
     Chunks chunks(context, problem, targets);
     LiveRows& live = chunks.live();
     const Tensor dlosses = live.input(dloss_column).selected(1, 0), kept = live.input(all_statistics);
-    const Optional dx = all_dx ? live.output(*all_dx) : Optional();
+    layer.skip_rows(live);
     chunks.each([&](Index first, const Tensor& x, const CrossEntropy& chunk) {
       const auto part = [&](const Tensor& tensor) { return tensor.narrowed(0, first, x.sizes[0]); };
-      const Tensor& dlogits = chunk.input;
-      cross_entropy_backward(context, chunk, part(kept), part(dlosses), dlogits);
-      if (dx) gemm(context, {dlogits, problem.weight, part(*dx)});
-      if (dweight) {
-        gemm(context, {dlogits.transposed(), x, *dweight, first > 0 ? dweight : Optional(), chunk_dbias});
-      } else if (chunk_dbias) {
-        sum(context, dlogits, *chunk_dbias);
-      }
-      if (chunk_dbias) add(context, *dbias, *chunk_dbias, 1, *dbias);
+      cross_entropy_backward(context, chunk, part(kept), part(dlosses), chunk.input);
+      layer.add_chunk(first, x, chunk.input);
     });
     live.finish();
   }

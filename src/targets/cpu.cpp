@@ -7,6 +7,12 @@
 const imbrex::Target* imbrex_target() {
   namespace cpu = imbrex::tile::cpu;
   constexpr auto engines = &cpu::own_engines<imbrex::kernels::Attention<float>>;
-  static constexpr imbrex::Target target{cpu::Schedules<engines>{}, {cpu::run_at_peak, engines}};
+  constexpr imbrex::Services services = [] {
+    imbrex::Services all{cpu::run_at_peak, engines};
+    all.packed_bytes = cpu::packed_bytes;
+    all.pack_ahead = cpu::pack_ahead;
+    return all;
+  }();
+  static constexpr imbrex::Target target{cpu::Schedules<engines>{}, services};
   return &target;
 }

@@ -34,6 +34,7 @@ struct Services {
 
   // A CPU's: the room for a tile::PackedOperand, or zero if a product of these sizes would not be in int8.
   Index (*packed_bytes)(const Context&, const tile::Shape& result, Index depth, bool of_a) = nullptr;
+  void (*pack_ahead)(const Context&, const tile::GemmWork&) = nullptr;
 
   TargetTraits traits = {};
 };

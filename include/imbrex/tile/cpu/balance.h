@@ -7,25 +7,20 @@
 #include <cfloat>
 #include <cmath>
 
+#include "imbrex/tile/cpu/micro_kernel_record.h"
 #include "imbrex/tile/cpu/row_walk.h"
 #include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {
 
-// The rows of A or the columns of B, as a matrix of the depth by these lanes.
-struct Factor {
-  AnyMatrix matrix;
-  Index lanes;
-};
-
 class Balance {
  public:
-  Balance(const Context& context, Temporaries& temporaries, Pair<Factor> factors, Index depth)
+  Balance(const Context& context, Temporaries& temporaries, Pair<Operand> operands, Index depth)
       : depth_(depth), of_a_(temporaries.take<float>(3 * depth)), of_b_(of_a_ + depth), weights_(of_b_ + depth) {
     Temporaries passing(context);
     auto* a = passing.take<double>(2 * depth);
     double* b = a + depth;
-    measure(context, factors, {a, b});
+    measure(context, operands, {a, b});
     double largest = 0;
     for (Index k = 0; k < depth; ++k) {
       is_usable_ &= std::isfinite(a[k] + b[k]);
@@ -46,12 +41,9 @@ class Balance {
   // Not for operands that hold NaN or infinity, are all zero, or are near the ends of float's range.
   bool is_usable() const { return is_usable_; }
 
-  const float* of_a() const { return of_a_; }
-  const float* of_b() const { return of_b_; }
-  float worth() const { return worth_; }  // what each balanced operand has to be multiplied by
-
-  // Each step's squared norm after balancing, as a share of the largest.
-  const float* weights() const { return weights_; }
+  // A weight is the step's squared norm after balancing, as a share of the largest.
+  Scaling of_a() const { return {of_a_, weights_, worth_}; }
+  Scaling of_b() const { return {of_b_, weights_, worth_}; }
 
   static constexpr double top = 1 << 10;
 
@@ -65,12 +57,12 @@ class Balance {
   };
 
   template <class T>
-  IMBREX_FLATTEN static void measure(Matrix<T> x, Index depth, Index lanes, Sizes sizes) {
+  IMBREX_FLATTEN static void measure(Matrix<T> x, Index depth, Index lines, Sizes sizes) {
     if (x.column_stride == 1) {
       for (Index k = 0; k < depth; ++k) {
         Twin<Floats> squares = 0.F, largest = 0.F;
         for_each_wide_cursor(
-            0, lanes, [&](auto at) { observe(at.load(Input<T>{x.at(k, 0), 2 * x.row_stride}), squares, largest); });
+            0, lines, [&](auto at) { observe(at.load(Input<T>{x.at(k, 0), 2 * x.row_stride}), squares, largest); });
         sizes.squares[k] = fold_lanes(SumFold{}, squares.low + squares.high);
         sizes.largest[k] = fold_lanes(MaxFold{}, max(largest.low, largest.high));
       }
@@ -78,18 +70,18 @@ class Balance {
     }
     std::fill_n(sizes.squares, depth, 0.F);
     std::fill_n(sizes.largest, depth, 0.F);
-    const auto observe_lanes = [&](Index lane, auto count) {
+    const auto observe_lines = [&](Index line, auto count) {
       for_each_cursor(0, depth, [&](auto at) {
         Floats squares = at.load(sizes.squares), largest = at.load(sizes.largest);
         unrolled<count>(
-            [&](auto i) { observe(at.load(Input<T>{x.at(0, lane + i), count * x.column_stride}), squares, largest); });
+            [&](auto i) { observe(at.load(Input<T>{x.at(0, line + i), count * x.column_stride}), squares, largest); });
         at.store(sizes.squares, squares);
         at.store(sizes.largest, largest);
       });
     };
-    Index lane = 0;
-    for (; lane + 4 <= lanes; lane += 4) observe_lanes(lane, std::integral_constant<Index, 4>{});
-    for (; lane < lanes; ++lane) observe_lanes(lane, std::integral_constant<Index, 1>{});
+    Index line = 0;
+    for (; line + 4 <= lines; line += 4) observe_lines(line, std::integral_constant<Index, 4>{});
+    for (; line < lines; ++line) observe_lines(line, std::integral_constant<Index, 1>{});
   }
 
   template <class V>
@@ -100,25 +92,25 @@ class Balance {
 
   static void observe(Floats x, Twin<Floats>& squares, Twin<Floats>& largest) { observe(x, squares.low, largest.low); }
 
-  void measure(const Context& context, Pair<Factor> factors, Pair<double*> norms) const {
+  void measure(const Context& context, Pair<Operand> operands, Pair<double*> norms) const {
     Temporaries temporaries(context);
     const Index down = ceil_div(depth_, piece_depth), stride = round_up(depth_, line_floats);
-    const auto parts_of = [&](Factor factor) {
-      return std::min(ceil_div(factor.lanes, 512), ceil_div(most_pieces, down));
+    const auto parts_of = [&](Operand operand) {
+      return std::min(ceil_div(operand.lines, 512), ceil_div(most_pieces, down));
     };
-    const Index a_parts = parts_of(factors.first), parts = a_parts + parts_of(factors.second);
+    const Index a_parts = parts_of(operands.first), parts = a_parts + parts_of(operands.second);
     auto* partials = temporaries.take<float>(2 * parts * stride);
     const auto sizes_of = [&](Index part, Index k) {
       return Sizes{partials + 2 * part * stride + k, partials + (2 * part + 1) * stride + k};
     };
 
-    const int workers = workers_for(context, parts * down, (factors.first.lanes + factors.second.lanes) * depth_);
+    const int workers = workers_for(context, parts * down, (operands.first.lines + operands.second.lines) * depth_);
     for_each_task(context, parts * down, workers, [&](Index task, int /*worker*/) {
       const Index part = task / down, k = task % down * piece_depth;
-      const Factor factor = part < a_parts ? factors.first : factors.second;
-      const Index own = part < a_parts ? part : part - a_parts, first = share(factor.lanes, parts_of(factor), own);
-      with_elements(factor.matrix.from(k, first), [&](auto x) {
-        measure(x, std::min(piece_depth, depth_ - k), share(factor.lanes, parts_of(factor), own + 1) - first,
+      const Operand operand = part < a_parts ? operands.first : operands.second;
+      const Index own = part < a_parts ? part : part - a_parts, first = share(operand.lines, parts_of(operand), own);
+      with_elements(operand.matrix.from(k, first), [&](auto x) {
+        measure(x, std::min(piece_depth, depth_ - k), share(operand.lines, parts_of(operand), own + 1) - first,
                 sizes_of(part, k));
       });
     });

@@ -7,7 +7,7 @@
 
 #include <thread>
 
-#include "imbrex/tile/cpu/gemm_pairs.h"
+#include "imbrex/tile/cpu/gemm_narrow.h"
 #include "imbrex/tile/cpu/gemm_plan.h"
 #include "imbrex/tile/cpu/gemm_skinny.h"
 #include "imbrex/tile/cpu/pack.h"
@@ -203,8 +203,8 @@ class GemmSchedule {
 // The epilogue may be null, and may write the product's memory.
 inline void gemm(const Context& context, const TileFunction* function, const GemmWork& work) {
   const Epilogue epilogue(function, work.result);
-  if (is_skinny(work)) return skinny_gemm(context, epilogue, work);
-  if (!multiply_in_pairs(context, epilogue, work)) GemmSchedule(context, epilogue, work).run();
+  if (multiply_narrow(context, epilogue, work)) return;
+  is_skinny(work) ? skinny_gemm(context, epilogue, work) : GemmSchedule(context, epilogue, work).run();
 }
 
 }  // namespace imbrex::tile::cpu

@@ -1,15 +1,38 @@
-// Keeps the error of int16 products within twice TF32's, for each row and column of the result.
+// Finds the lines of an operand whose results would be too wrong, and flags their blocks to be computed in float.
 //
-// Balancing cannot cure outliers that only a few rows have. Rounding to a step d errs by d^2 / 12 in the mean
-// square, whatever the value, while TF32's error is relative to each value. Where a lane's expected error is over
-// its allowance, the blocks that are to blame are flagged, and computed in float.
+// Balancing cannot cure outliers that only a few lines have. Rounding to a step d errs by d^2 / 12 in the mean
+// square, whatever the value, so a line's expected error follows from its steps.
 #pragma once
 
-#include "imbrex/tile/cpu/pack_pairs.h"
+#include <cfloat>
+
+#include "imbrex/tile/cpu/balance.h"
 
 namespace imbrex::tile::cpu {
 
-inline void guard(const Context& context, const Rounding& own, const Rounding& other) {
+// `excess(place, block)` is how far a vector of lines' squared error in a block is over its allowance, or NaN. Where a
+// line's total is over, the blocks that are to blame are flagged.
+template <class Excess>
+void flag_blocks(const PackedMatrix& packed, Excess excess) {
+  for (Index line = 0; line < packed.source.lines; line += width) {
+    const auto over = [&](Index block) {
+      const Floats value = excess(block * packed.stride + line, block);
+      return where(value == value, value, infinity);  // NOLINT(misc-redundant-expression)
+    };
+    Floats total = 0.F;
+    for (Index block = 0; block < packed.blocks; ++block) total = total + over(block);
+    if (fold_lanes(MaxFold{}, total) <= 0) continue;
+    for (Index block = 0; block < packed.blocks; ++block) {
+      const Floats blame = min(total, over(block));
+      for (int i = 0; i < width; ++i) {
+        if (blame.raw[i] > 0) packed.flag(line + i, block) = 1;
+      }
+    }
+  }
+}
+
+// Keeps each row's and column's error within twice that of TF32, which is relative to each value.
+inline void guard_int16(const Context& context, const PackedMatrix& own, const PackedMatrix& other) {
   constexpr float tf32_error = 2.94e-4F, most_error = 2 * tf32_error * Balance::top;
   Temporaries temporaries(context);
   auto* totals = temporaries.take<Pair<float>>(own.blocks);
@@ -19,34 +42,37 @@ inline void guard(const Context& context, const Rounding& own, const Rounding& o
     };
     totals[block] = {total(other.squares) / 12, total(other.steps) / 12};
   }
-  for (Index lane = 0; lane < own.stride; lane += width) {
-    const auto excess = [&](Index block) {
-      const Index at = block * own.stride + lane;
-      const Floats error = load(own.steps + at) * totals[block].first + load(own.squares + at) * totals[block].second;
-      return error - load(own.signal + at) * (most_error * most_error);
-    };
-    Floats total = 0.F;
-    for (Index block = 0; block < own.blocks; ++block) total = total + excess(block);
-    if (fold_lanes(MaxFold{}, total) <= 0) continue;
-    for (Index block = 0; block < own.blocks; ++block) {
-      const Floats blame = min(total, excess(block));
-      for (int i = 0; i < width; ++i) {
-        if (blame.raw[i] > 0) own.flag(lane + i, block) = 1;
-      }
-    }
-  }
+  flag_blocks(own, [&](Index place, Index block) {
+    const Floats error =
+        load(own.steps + place) * totals[block].first + load(own.squares + place) * totals[block].second;
+    return error - load(own.signal + place) * (most_error * most_error);
+  });
+}
+
+// Keeps each row's and column's error within five times the usual one. It takes the other operand's lines to be as
+// the weights say, and its rounding to add as much again.
+inline void guard_int8(const Context& context, const PackedMatrix& own) {
+  const float most_error = KNOB("GUARD", 0.05F);
+  Temporaries temporaries(context);
+  auto* totals = temporaries.take<float>(own.blocks);
+  for (Index block = 0; block < own.blocks; ++block)
+    totals[block] = 2 * row_sum(make_row(RowWalk{own.block_depth}, own.scaling.weights + block * own.block_depth)) / 12;
+  flag_blocks(own, [&](Index place, Index block) {
+    return load(own.steps + place) * totals[block] - load(own.signal + place) * (most_error * most_error);
+  });
 }
 
 // The share of a product's tiles and blocks that either operand has flagged.
-inline double share_in_float(const Rounding& a, Index rows, const Rounding& b, Index columns) {
+inline double share_in_float(const PackedMatrix& a, const PackedMatrix& b) {
   double total = 0;
   for (Index block = 0; block < a.blocks; ++block) {
-    const auto unflagged = [&](const Rounding& side, Index lanes) {
+    const auto unflagged = [&](const PackedMatrix& side) {
+      const Index panels = ceil_div(side.source.lines, side.panel_lines);
       Index count = 0;
-      for (Index lane = 0; lane < lanes; lane += side.panel_lanes) count += side.flag(lane, block) == 0 ? 1 : 0;
-      return static_cast<double>(count) / static_cast<double>(ceil_div(lanes, side.panel_lanes));
+      for (Index panel = 0; panel < panels; ++panel) count += side.in_float[panel * side.blocks + block] == 0 ? 1 : 0;
+      return static_cast<double>(count) / static_cast<double>(panels);
     };
-    total += 1 - unflagged(a, rows) * unflagged(b, columns);
+    total += 1 - unflagged(a) * unflagged(b);
   }
   return total / static_cast<double>(a.blocks);
 }

@@ -102,6 +102,10 @@ struct Floats {
 inline Bits to_bits(Floats x) { return reinterpret_cast<Bits::Raw>(x.raw); }
 inline Floats from_bits(Bits bits) { return reinterpret_cast<isa::Floats>(bits.raw); }
 
+inline Floats to_floats(Bits integers) {  // which are signed
+  return __builtin_convertvector(reinterpret_cast<Mask::Raw>(integers.raw), isa::Floats);
+}
+
 inline Floats fma(Floats a, Floats b, Floats c) { return isa::fma(a.raw, b.raw, c.raw); }
 inline Floats max(Floats a, Floats b) { return isa::max(a.raw, b.raw); }
 inline Floats min(Floats a, Floats b) { return isa::min(a.raw, b.raw); }

@@ -27,6 +27,10 @@ class Lookahead {
                           rows};
   }
 
+  void add_bytes(const void* first, Index count) {
+    add({const_cast<void*>(first), 0, 1}, 1, count / Index{sizeof(float)});
+  }
+
   void clear() {
     run_ = {};
     count_ = 0;

@@ -1,129 +1,103 @@
-// Packs one whole operand of a product as pairs of 16-bit numbers.
+// Packs operands as pairs of 16-bit numbers: block-scaled int16, or bfloat16 as it is.
 #pragma once
 
 #include <numeric>
 
-#include "imbrex/tile/cpu/balance.h"
-#include "imbrex/tile/cpu/pair_kernel.h"
+#include "imbrex/tile/cpu/micro_kernel_record.h"
 #include "imbrex/tile/cpu/stage.h"
 
 namespace imbrex::tile::cpu {
 
-// What rounding did to each lane in each block of the depth: matrices of the blocks by the lanes.
-struct Rounding {
-  Index blocks, stride, panel_lanes;
-  float* squares;          // the sum of the balanced values' squares
-  float* steps;            // the square of the distance between two integers
-  float* signal;           // the sum of the squares, each times its step's weight
-  std::uint8_t* in_float;  // by panel and block: whether its tiles must not use the pairs
+constexpr Index pair_depth_step = Index{2} * isa::micro_unroll;  // KR: a block ends with zeros up to a multiple
 
-  std::uint8_t& flag(Index lane, Index block) const { return in_float[lane / panel_lanes * blocks + block]; }
+template <Index Lines>
+struct alignas(64) PairBlock {
+  float steps[round_up(Lines, line_floats)];  // what one unit of each line's numbers is worth
+  float pairs[scale_depth / 2 * Lines];       // their bits; each step of K has adjacent lines
 };
 
-template <Index Lanes>
-class PackedPairs {
+template <Index Lines>
+class PairPacker {
  public:
-  // Panels are packed in groups that fill whole vectors.
-  static constexpr Index group = std::lcm(Lanes, Index{width}), vectors = group / width;
+  static constexpr Index group = std::lcm(Lines, Index{width}), vectors = group / width;
 
-  // Without a balance, the values are bfloat16 already. `sums` is whether `sum_along_depth` will be called.
-  PackedPairs(Temporaries& temporaries, Factor factor, Index depth, const Balance* balance, const float* multipliers,
-              bool sums)
-      : factor_(factor), depth_(depth), balance_(balance), multipliers_(multipliers) {
-    const Index blocks = ceil_div(depth, scale_depth), stride = round_up(factor.lanes, group), each = blocks * stride;
-    blocks_ = temporaries.take<PairBlock<Lanes>>(each / Lanes);
-    auto* floats = temporaries.take<float>(4 * each);
-    rounding_ = {
-        blocks, stride, Lanes, floats, floats + each, floats + 2 * each, temporaries.take<std::uint8_t>(each / Lanes)};
-    sums_ = sums ? floats + 3 * each : nullptr;
-    std::fill_n(rounding_.in_float, each / Lanes, 0);
-  }
-
-  const Rounding& rounding() const { return rounding_; }
-  const Factor& factor() const { return factor_; }
-  Index tasks() const { return rounding_.blocks * (rounding_.stride / group); }
-  PairBlock<Lanes>* at(Index lane, Index block) const { return blocks_ + lane / Lanes * rounding_.blocks + block; }
-
-  // `tile` has room for a block of a group.
-  IMBREX_FLATTEN void pack(Index task, float* tile) const {
-    const Place here = place(task), next = place(task + 1);
-    const Index padded = round_up(here.depth, padded_depth);
-    if (here.lanes < group || here.depth < padded) std::fill_n(tile, padded * group, 0.F);
-    stage(factor_.matrix.from(here.k, here.lane), here.depth, here.lanes, tile, group);
-    if (sums_ != nullptr) sum(here, tile);
-
-    Lookahead lookahead;
-    if (task + 1 < tasks()) lookahead.add(factor_.matrix.from(next.k, next.lane), next.depth, next.lanes);
-    for (Index lane = 0; lane < group; lane += Lanes)  // and first, where the pairs will go
-      lookahead.add(any({at(here.lane + lane, here.block)->pairs, 0, 1}), 1, padded / 2 * Lanes);
-    Floats scales[vectors];
-    alignas(64) float steps[group];
-    if (balance_ == nullptr) {
-      std::fill_n(steps, group, 1.F);
-      write_pairs(here, tile, lookahead, [](Floats x, Index /*vector*/) { return to_bits(x) >> 16; });
-    } else {
-      choose_scales(here, tile, lookahead, scales, steps);
-      constexpr float rounder = 12582912.F;  // 1.5 * 2^23 leaves the nearest integer in the low bits
-      write_pairs(here, tile, lookahead,
-                  [&](Floats x, Index vector) { return to_bits(fma(x, scales[vector], rounder)); });
-    }
-    for (Index lane = 0; lane < group; lane += Lanes)
-      std::copy_n(steps + lane, Lanes, at(here.lane + lane, here.block)->steps);
-  }
-
-  void sum_along_depth(float* totals) const {
-    for_each_cursor(0, factor_.lanes, [&](auto at) {
-      Floats total = at.load(sums_);
-      for (Index block = 1; block < rounding_.blocks; ++block)
-        total = total + at.load(sums_ + block * rounding_.stride);
-      at.store(totals, total);
-    });
+  static constexpr Packing packing() {
+    return {Lines, group, [](Index /*block_depth*/) { return Index{sizeof(PairBlock<Lines>)}; },
+            [](const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
+              PairPacker(packed, task, scratch).pack(next);
+            }};
   }
 
  private:
-  struct Place {
-    Index lane, lanes, block, k, depth;
-  };
+  PairPacker(const PackedMatrix& packed, PackTask task, float* tile)
+      : packed_(packed),
+        lines_(task.lines),
+        block_(task.block),
+        k_(task.block * scale_depth),
+        depth_(packed.depth_of(task.block)),
+        tile_(tile) {}
 
-  // In the order of the operand's memory.
-  Place place(Index task) const {
-    const Index groups = rounding_.stride / group;
-    const bool lanes_first = factor_.matrix.column_stride == 1;
-    const Index lane = (lanes_first ? task % groups : task / rounding_.blocks) * group;
-    const Index block = lanes_first ? task / groups : task % rounding_.blocks, k = block * scale_depth;
-    return {lane, std::min(group, factor_.lanes - lane), block, k, std::min(scale_depth, depth_ - k)};
+  PairBlock<Lines>* at(Index line) const {
+    return reinterpret_cast<PairBlock<Lines>*>(packed_.at(lines_.first + line, block_));
   }
 
-  void sum(const Place& here, const float* tile) const {
+  Index place(Index vector) const { return block_ * packed_.stride + lines_.first + vector * width; }
+
+  // Without factors, the values are bfloat16 already.
+  IMBREX_FLATTEN void pack(PackTask next) {
+    const AnyMatrix source = packed_.source.matrix;
+    const Index padded = round_up(depth_, pair_depth_step);
+    if (lines_.count < group || depth_ < padded) std::fill_n(tile_, padded * group, 0.F);
+    stage(source.from(k_, lines_.first), depth_, lines_.count, tile_, group);
+    if (packed_.sums != nullptr) sum();
+
+    lookahead_.add(source.from(next.block * scale_depth, next.lines.first), packed_.depth_of(next.block),
+                   next.lines.count);
+    for (Index line = 0; line < group; line += Lines)  // and first, where the pairs will go
+      lookahead_.add_bytes(at(line)->pairs, padded / 2 * Lines * Index{sizeof(float)});
+    Floats scales[vectors];
+    alignas(64) float steps[group];
+    if (packed_.scaling.factors == nullptr) {
+      std::fill_n(steps, group, 1.F);
+      write_pairs([](Floats x, Index /*vector*/) { return to_bits(x) >> 16; });
+    } else {
+      choose_scales(scales, steps);
+      constexpr float rounder = 12582912.F;  // 1.5 * 2^23 leaves the nearest integer in the low bits
+      write_pairs([&](Floats x, Index vector) { return to_bits(fma(x, scales[vector], rounder)); });
+    }
+    for (Index line = 0; line < group; line += Lines) std::copy_n(steps + line, Lines, at(line)->steps);
+  }
+
+  void sum() const {
     Floats totals[vectors];
     unrolled<vectors>([&](auto j) { totals[j] = 0.F; });
-    for (Index k = 0; k < here.depth; ++k)
-      unrolled<vectors>([&](auto j) { totals[j] = totals[j] + load(tile + k * group + j * width); });
-    unrolled<vectors>([&](auto j) { store(sums_ + here.block * rounding_.stride + here.lane + j * width, totals[j]); });
+    for (Index k = 0; k < depth_; ++k)
+      unrolled<vectors>([&](auto j) { totals[j] = totals[j] + load(tile_ + k * group + j * width); });
+    unrolled<vectors>([&](auto j) { store(packed_.sums + place(j), totals[j]); });
   }
 
-  // Balances the tile in place. A lane's norm is scaled to just under the square root of 2^31, with room for the
+  // Balances the tile in place. A line's norm is scaled to just under the square root of 2^31, with room for the
   // rounding, so by Cauchy-Schwarz no sum of products can overflow.
-  void choose_scales(const Place& here, float* tile, Lookahead& lookahead, Floats (&scales)[vectors],
-                     float* steps) const {
+  void choose_scales(Floats (&scales)[vectors], float* steps) {
     constexpr float most_norm = 46300.F, most_value = 32767.F, least = 0x1p-40F;  // whose squares are still normal
+    const Scaling scaling = packed_.scaling;
     Floats squares[vectors], signal[vectors], largest[vectors];
     unrolled<vectors>([&](auto j) { squares[j] = signal[j] = largest[j] = 0.F; });
-    Lookahead::Run run = lookahead.resume();
-    for (Index k = 0; k < here.depth; ++k) {
-      lookahead.step(run);
-      lookahead.step(run);
-      const Floats multiplier = multipliers_[here.k + k], weight = balance_->weights()[here.k + k];
+    Lookahead::Run run = lookahead_.resume();
+    for (Index k = 0; k < depth_; ++k) {
+      lookahead_.step(run);
+      lookahead_.step(run);
+      const Floats factor = scaling.factors[k_ + k], weight = scaling.weights[k_ + k];
       unrolled<vectors>([&](auto j) {
-        float* at = tile + k * group + j * width;
-        const Floats x = load(at) * multiplier, square = x * x;
-        store(at, x);
+        float* values = tile_ + k * group + j * width;
+        const Floats x = load(values) * factor, square = x * x;
+        store(values, x);
         squares[j] = squares[j] + square;
         signal[j] = fma(square, weight, signal[j]);
         largest[j] = max(abs(x), largest[j]);
       });
     }
-    lookahead.pause(run);
+    lookahead_.pause(run);
 
     alignas(64) float sizes[group];
     unrolled<vectors>([&](auto j) {
@@ -131,50 +105,48 @@ class PackedPairs {
       const Floats whole = min(most_value, most_norm * largest[j] / sqrt(squares[j])) - 0.5F + 0x1p23F - 0x1p23F;
       const Floats step = where(largest[j] > least, largest[j] / whole, 0.F);
       scales[j] = where(largest[j] > least, whole / largest[j], 0.F);
-      const Index at = here.block * rounding_.stride + here.lane + j * width;
-      store(rounding_.squares + at, squares[j]);
-      store(rounding_.signal + at, signal[j]);
-      store(rounding_.steps + at, step * step);
-      store(steps + j * width, step * balance_->worth());
+      store(packed_.squares + place(j), squares[j]);
+      store(packed_.signal + place(j), signal[j]);
+      store(packed_.steps + place(j), step * step);
+      store(steps + j * width, step * scaling.unit);
       store(sizes + j * width, largest[j]);
     });
-    for (Index lane = 0; lane < here.lanes; ++lane) {
-      if (sizes[lane] > 0 && sizes[lane] <= least) rounding_.flag(here.lane + lane, here.block) = 1;
+    for (Index line = 0; line < lines_.count; ++line) {
+      if (sizes[line] > 0 && sizes[line] <= least) packed_.flag(lines_.first + line, block_) = 1;
     }
   }
 
   // `narrow(x, vector)` has the 16 bits at the bottom. The pairs replace the tile, and then go to their panels.
   template <class Narrow>
-  void write_pairs(const Place& here, float* tile, Lookahead& lookahead, Narrow narrow) const {
-    const Index pairs = round_up(here.depth, padded_depth) / 2;
-    float* to = group == Lanes ? at(here.lane, here.block)->pairs : tile;
-    Lookahead::Run run = lookahead.resume();
+  void write_pairs(Narrow narrow) {
+    const Index pairs = round_up(depth_, pair_depth_step) / 2;
+    float* to = group == Lines ? at(0)->pairs : tile_;
+    Lookahead::Run run = lookahead_.resume();
     for (Index pair = 0; pair < pairs; ++pair) {
       unrolled<vectors>([&](auto j) {
-        lookahead.step(run);
-        const float* from = tile + 2 * pair * group + j * width;
+        lookahead_.step(run);
+        const float* from = tile_ + 2 * pair * group + j * width;
         store(to + pair * group + j * width,
               from_bits((narrow(load(from), j) & 0xffffU) ^ (narrow(load(from + group), j) << 16)));
       });
     }
-    if constexpr (group != Lanes) {
-      constexpr Index copied = round_up(Lanes, 4);  // whole vectors, whose excess the next pair overwrites
-      for (Index lane = 0; lane < group; lane += Lanes) {
-        float* panel = at(here.lane + lane, here.block)->pairs;
+    if constexpr (group != Lines) {
+      constexpr Index copied = round_up(Lines, 4);  // whole vectors, whose excess the next pair overwrites
+      for (Index line = 0; line < group; line += Lines) {
+        float* panel = at(line)->pairs;
+        const float* from = tile_ + line;
         for (Index pair = 0; pair + 1 < pairs; ++pair)
-          std::memcpy(panel + pair * Lanes, tile + pair * group + lane, copied * sizeof(float));
-        std::memcpy(panel + (pairs - 1) * Lanes, tile + (pairs - 1) * group + lane, Lanes * sizeof(float));
+          std::memcpy(panel + pair * Lines, from + pair * group, copied * sizeof(float));
+        std::memcpy(panel + (pairs - 1) * Lines, from + (pairs - 1) * group, Lines * sizeof(float));
       }
     }
   }
 
-  Factor factor_;
-  Index depth_;
-  const Balance* balance_;
-  const float* multipliers_;
-  PairBlock<Lanes>* blocks_;
-  Rounding rounding_{};
-  float* sums_;
+  const PackedMatrix& packed_;
+  Span lines_;
+  Index block_, k_, depth_;
+  float* tile_;
+  Lookahead lookahead_;
 };
 
 }  // namespace imbrex::tile::cpu

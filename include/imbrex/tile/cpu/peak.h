@@ -1,7 +1,7 @@
 // The arithmetic units' ceiling: the micro-kernels' instructions, on registers alone.
 #pragma once
 
-#include "imbrex/tile/cpu/pair_kernel.h"
+#include "imbrex/tile/cpu/micro_kernel.h"
 #include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {
@@ -32,16 +32,18 @@ double spin(const Context& context) {
   return static_cast<double>(spin_chains * spin_rounds * width) * threads;
 }
 
+// `steps` is how many products a lane adds at once.
 template <class... Units>
-double spin_first_that_pays([[maybe_unused]] const Context& context, List<Units...> /*units*/) {
+double spin_first_that_pays([[maybe_unused]] const Context& context, List<Units...> /*units*/, int steps) {
   double done = 0;  // NOLINT(misc-const-correctness): some targets have no units
-  static_cast<void>(((Units::pays() && (done = 2 * spin<Units, isa::Bits>(context)) > 0) || ...));
-  return done;
+  static_cast<void>(((Units::is_supported() && Units::pays() && (done = spin<Units, isa::Bits>(context)) > 0) || ...));
+  return steps * done;
 }
 
 inline double run_at_peak(const Context& context) {
-  return 2 * (context.precision == Precision::high ? spin_first_that_pays(context, isa::Int16Units{})
-                                                   : spin<FloatUnit, isa::Floats>(context));
+  if (context.precision == Precision::int8) return 2 * spin_first_that_pays(context, isa::Int8Units{}, 4);
+  if (context.precision == Precision::high) return 2 * spin_first_that_pays(context, isa::Int16Units{}, 2);
+  return 2 * spin<FloatUnit, isa::Floats>(context);
 }
 
 }  // namespace imbrex::tile::cpu

@@ -114,8 +114,8 @@ class Gemm {
       return architecture(context_) < ampere ? with_lines<TuringUnit>(factors, epilogue)
                                              : with_lines<HalfUnit<Float16>>(factors, epilogue);
     }
-    context_.precision == Precision::high ? with_lines<Tf32Unit>(factors, epilogue)
-                                          : with_lines<SplitUnit>(factors, epilogue);
+    context_.precision != Precision::highest ? with_lines<Tf32Unit>(factors, epilogue)
+                                             : with_lines<SplitUnit>(factors, epilogue);
   }
 
   template <class Unit>

@@ -130,7 +130,7 @@ void grid(const Context& context, const Body& body, const GridWork& work) {
   if (architecture(context) < ampere) throw std::runtime_error("a grid kernel needs sm_80 or later");
   require_room(bytes, SplitUnit::most_shared_bytes, "a GPU");
   launch(context, {work.tiles.count(), program_threads, static_cast<int>(bytes)},
-         GridKernel<Body>{{}, body, work, {context.precision == Precision::high}});
+         GridKernel<Body>{{}, body, work, {context.precision != Precision::highest}});
 }
 
 }  // namespace imbrex::tile::cuda

@@ -68,9 +68,9 @@ inline GemmPlan plan_gemm(const GemmWork& work, int groups) {
   return best;
 }
 
-// Each streamed row is used once for each lane, and the chip needs 45 FLOP for a byte.
 constexpr Index largest_head = 256;  // that is sure to fit LDM
 
+// Each streamed row is used once for each lane, and the chip needs 45 FLOP for a byte.
 inline AttentionPlan plan_attention(const AttentionBackwardWork& work, Pass pass, float* out_dot_douts, bool modifies) {
   constexpr Index most_lanes = 4 * micro_columns, most_rows = 32;
   AttentionPlan plan{work, pass, most_lanes, most_rows, out_dot_douts, modifies};

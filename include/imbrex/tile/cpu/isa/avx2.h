@@ -13,6 +13,7 @@ namespace imbrex::tile::cpu::isa {
 constexpr int width = 8;
 constexpr int micro_rows = 6, micro_vectors = 2;  // 12 accumulators, 2 of B and 1 of A
 constexpr int micro_unroll = 8;                   // about 50 cycles, in which the lookahead fetches one line
+constexpr int int8_rows = 4, int8_vectors = 3;
 constexpr int usual_l2_bytes = 512 << 10;
 constexpr int gemm_depth = 384;
 
@@ -62,13 +63,17 @@ inline void finish_streaming() { _mm_sfence(); }
 
 // Instructions that add the products of two pairs to each lane. See pair_kernel.h.
 struct Vnni {
-  static bool pays() { return has_avx_vnni(); }
+  static constexpr const char* name = "AVX-VNNI int16";
+  static bool is_supported() { return has_avx_vnni(); }
+  static bool pays() { return true; }
   static void accumulate(Bits& sum, Bits a, Bits b) {
     asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
   }
 };
 
 struct MultiplyThenAdd {
+  static constexpr const char* name = "AVX2 int16";
+  static bool is_supported() { return true; }
   static bool pays() { return is_intel() || is_zen3_or_later(); }  // earlier Zen has one integer multiplier
   static void accumulate(Bits& sum, Bits a, Bits b) {
     Bits products;
@@ -76,6 +81,18 @@ struct MultiplyThenAdd {
   }
 };
 
+// See int8_kernel.h. Without it, vpmaddubsw would saturate.
+struct VnniQuads {
+  static constexpr const char* name = "AVX-VNNI int8";
+  static constexpr bool takes_unsigned_a = true;
+  static bool is_supported() { return has_avx_vnni(); }
+  static bool pays() { return true; }
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  }
+};
+
+using Int8Units = List<VnniQuads>;
 using Int16Units = List<Vnni, MultiplyThenAdd>;
 using BFloat16Units = List<>;
 

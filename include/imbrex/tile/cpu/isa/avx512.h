@@ -62,19 +62,35 @@ inline void finish_streaming() { _mm_sfence(); }
 // Instructions that add the products of two pairs to each lane. See pair_kernel.h. Without VNNI, the
 // multiplication and the addition of int16 take the very ports that two multiply-adds of floats would.
 struct Vnni {
-  static bool pays() { return has_avx512_vnni(); }
+  static constexpr const char* name = "AVX-512 VNNI int16";
+  static bool is_supported() { return has_avx512_vnni(); }
+  static bool pays() { return true; }
   static void accumulate(Bits& sum, Bits a, Bits b) {
     asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   }
 };
 
 struct DotBFloat16 {
-  static bool pays() { return has_avx512_bf16() && !is_intel(); }  // Intel's runs at half the rate of a multiply-add
+  static constexpr const char* name = "AVX-512 BF16";
+  static bool is_supported() { return has_avx512_bf16(); }
+  static bool pays() { return !is_intel(); }  // Intel's runs at half the rate of a multiply-add
   static void accumulate(Bits& sum, Bits a, Bits b) {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   }
 };
 
+// See int8_kernel.h.
+struct VnniQuads {
+  static constexpr const char* name = "AVX-512 VNNI int8";
+  static constexpr bool takes_unsigned_a = true;
+  static bool is_supported() { return has_avx512_vnni(); }
+  static bool pays() { return true; }
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  }
+};
+
+using Int8Units = List<VnniQuads>;
 using Int16Units = List<Vnni>;
 using BFloat16Units = List<DotBFloat16>;
 

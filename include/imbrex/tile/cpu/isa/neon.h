@@ -11,6 +11,7 @@ namespace imbrex::tile::cpu::isa {
 
 constexpr int micro_rows = 6, micro_vectors = 4;  // 24 accumulators, 4 of B and 1 of A
 constexpr int micro_unroll = 4;
+constexpr int int8_rows = 8, int8_vectors = 3;
 constexpr int usual_l2_bytes = 512 << 10;
 constexpr int gemm_depth = 256;
 
@@ -32,6 +33,7 @@ inline void store_float16(void* to, Floats x) {
 
 // A widening multiply-add of int16 makes four products, as one of floats does.
 using Int16Units = List<>;
+using Int8Units = List<>;
 using BFloat16Units = List<>;
 
 }  // namespace imbrex::tile::cpu::isa

@@ -7,6 +7,8 @@
 namespace imbrex::tile::cpu::isa {
 
 struct Int16Pairs {
+  static constexpr const char* name = "emulated int16";
+  static bool is_supported() { return true; }
   static bool pays() { return true; }
   static void accumulate(Bits& sum, Bits a, Bits b) {
     using Ints = std::int32_t __attribute__((vector_size(sizeof(Bits))));
@@ -16,6 +18,8 @@ struct Int16Pairs {
 };
 
 struct BFloat16Pairs {
+  static constexpr const char* name = "emulated bfloat16";
+  static bool is_supported() { return true; }
   static bool pays() { return true; }
   static void accumulate(Bits& sum, Bits a, Bits b) {
     const auto floats = [](Bits x) { return reinterpret_cast<Floats>(x); };
@@ -24,6 +28,7 @@ struct BFloat16Pairs {
   }
 };
 
+using Int8Units = List<>;
 using Int16Units = List<Int16Pairs>;
 using BFloat16Units = List<BFloat16Pairs>;
 

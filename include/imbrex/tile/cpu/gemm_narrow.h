@@ -1,0 +1,157 @@
+// Chooses the narrowest format that a product is allowed and that pays, and falls back to wider ones.
+#pragma once
+
+#include "imbrex/tile/cpu/guard.h"
+#include "imbrex/tile/cpu/micro_kernels.h"
+
+namespace imbrex::tile::cpu {
+
+// Packing an element costs what some dozens of its products save. Batches are attention's products, whose small
+// probabilities would all round to zero.
+inline bool packing_pays(const Shape& shape, Index depth, Index products_per_element) {
+  const Index rows = shape.rows(), columns = shape.columns();
+  return shape.batch() == 1 && depth >= 64 && rows * columns >= products_per_element * (rows + columns);
+}
+
+// The micro-kernel, if a product of these sizes that may be in int8 would be.
+inline const MicroKernel* int8_kernel_for(const Context& context, const Shape& shape, Index depth) {
+  const bool is_forced = context.forces_int8 && shape.batch() == 1 && depth > 0;
+  return is_forced || packing_pays(shape, depth, 40) ? int8_micro_kernel(context) : nullptr;
+}
+
+// A tile::PackedOperand holds the product's factors, and then the operand.
+inline Index factor_bytes(Index depth) { return Int8Factors::floats(depth) * Index{sizeof(float)}; }
+
+inline Index packed_bytes(const Context& context, const Shape& shape, Index depth, bool of_a) {
+  const MicroKernel* kernel = int8_kernel_for(context, shape, depth);
+  if (kernel == nullptr) return 0;
+  const PackedLayout layout(*kernel, of_a ? kernel->a : kernel->b, of_a ? shape.rows() : shape.columns(), depth);
+  return factor_bytes(depth) + layout.bytes();
+}
+
+// Fills the one that `work` keeps, ahead of the product. Its other operand and its result need not exist yet.
+inline void pack_ahead(const Context& context, const GemmWork& work) {
+  const MicroKernel& kernel = *int8_kernel_for(context, work.result.shape, work.depth);
+  const bool is_a = work.packed_a != nullptr;
+  PackedOperand& kept = is_a ? *work.packed_a : *work.packed_b;
+  const Operand source = is_a ? operands_of(work).first : operands_of(work).second;
+  const Int8Factors factors(static_cast<float*>(kept.data), work.depth);
+  equalise_by_sample(context, source, is_a, work.depth, factors);
+  Temporaries temporaries(context);
+  const PackedLayout layout(kernel, is_a ? kernel.a : kernel.b, source.lines, work.depth);
+  const PackedMatrix packed =
+      packed_matrix(temporaries, layout, source, work.depth, is_a ? factors.of_a() : factors.of_b(), false,
+                    static_cast<char*>(kept.data) + factor_bytes(work.depth));
+  pack_operands(context, {&layout.packing, &packed});
+  kept.is_filled = true;
+}
+
+class NarrowGemm {
+ public:
+  NarrowGemm(const Context& context, const Epilogue& epilogue, const GemmWork& work)
+      : context_(context), epilogue_(epilogue), work_(work), operands_(operands_of(work)), temporaries_(context) {}
+
+  void in_bfloat16(const MicroKernel& kernel) {
+    const PackedMatrix a = packed(kernel, true, {}), b = packed(kernel, false, {});
+    pack_operands(context_, {&kernel.a, &a}, {&kernel.b, &b});
+    PackedGemm(context_, epilogue_, work_, kernel, a, b).run();
+  }
+
+  // These return the share that was done in float. If that is all, nothing has been done.
+  double in_int16(const MicroKernel& kernel) {
+    const Balance balance(context_, temporaries_, operands_, work_.depth);
+    if (!balance.is_usable()) return 1;
+    const PackedMatrix a = packed(kernel, true, balance.of_a()), b = packed(kernel, false, balance.of_b());
+    pack_operands(context_, {&kernel.a, &a}, {&kernel.b, &b});
+    guard_int16(context_, a, b);
+    guard_int16(context_, b, a);
+    return multiply_unless_flagged(kernel, a, b, 0.2);  // a flagged tile costs three others
+  }
+
+  // At most one operand is kept. Once it is filled, its factors hold for every product that it takes part in. If its
+  // source is gone, nothing can be done in float, and the way that it was packed has to do without a guard.
+  double in_int8(const MicroKernel& kernel) {
+    PackedOperand* kept = work_.packed_a != nullptr ? work_.packed_a : work_.packed_b;
+    const bool is_filled = kept != nullptr && kept->is_filled;
+    const Index depth = work_.depth;
+    const Int8Factors factors(
+        kept != nullptr ? static_cast<float*>(kept->data) : temporaries_.take<float>(Int8Factors::floats(depth)),
+        depth);
+    if (!is_filled) balance_by_sample(context_, operands_, depth, factors);
+    const PackedMatrix a = packed(kernel, true, factors.of_a(), work_.packed_a);
+    const PackedMatrix b = packed(kernel, false, factors.of_b(), work_.packed_b);
+    const bool packs_a = !is_filled || kept != work_.packed_a, packs_b = !is_filled || kept != work_.packed_b;
+    pack_operands(context_, {packs_a ? &kernel.a : nullptr, &a}, {packs_b ? &kernel.b : nullptr, &b});
+    if (a.source.matrix.data != nullptr && b.source.matrix.data != nullptr) {
+      if (packs_a) guard_int8(context_, a);
+      if (packs_b) guard_int8(context_, b);
+    }
+    if (kept != nullptr) kept->is_filled = true;
+    return multiply_unless_flagged(kernel, a, b,
+                                   0.2);  // a flagged tile costs six others, and int16 two and more packing
+  }
+
+ private:
+  PackedMatrix packed(const MicroKernel& kernel, bool of_a, Scaling scaling, const PackedOperand* kept = nullptr) {
+    const Operand source = of_a ? operands_.first : operands_.second;
+    const bool sums = work_.depth_sums != nullptr && work_.sums_b != of_a;
+    return packed_matrix(temporaries_, {kernel, of_a ? kernel.a : kernel.b, source.lines, work_.depth}, source,
+                         work_.depth, scaling, sums,
+                         kept != nullptr ? static_cast<char*>(kept->data) + factor_bytes(work_.depth) : nullptr);
+  }
+
+  double multiply_unless_flagged(const MicroKernel& kernel, const PackedMatrix& a, const PackedMatrix& b,
+                                 double most_in_float) const {
+    const double in_float = share_in_float(a, b);
+    if (in_float > most_in_float) return 1;
+    PackedGemm(context_, epilogue_, work_, kernel, a, b).run();
+    return in_float;
+  }
+
+  const Context& context_;
+  const Epilogue& epilogue_;
+  const GemmWork& work_;
+  Pair<Operand> operands_;
+  Temporaries temporaries_;
+};
+
+inline void count_product(const Context& context, const GemmWork& work, double guarded_share, bool is_int8) {
+  if (context.counts == nullptr) return;
+  const Index all = work.result.shape.elements() * work.depth;
+  const Index guarded = std::llround(guarded_share * static_cast<double>(all));
+  context.counts->guarded += guarded;
+  context.counts->narrow += all - guarded;
+  if (is_int8) context.counts->int8 += all - guarded;
+}
+
+// Returns whether it computed the product.
+inline bool multiply_narrow(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
+  const Shape& shape = work.result.shape;
+  const bool may_use_int8 = work.formats.first == NumberFormat::int8;
+  const MicroKernel* int8 = may_use_int8 ? int8_kernel_for(context, shape, work.depth) : nullptr;
+  if (int8 != nullptr) {
+    const double in_float = NarrowGemm(context, epilogue, work).in_int8(*int8);
+    count_product(context, work, in_float, true);
+    if (in_float < 1) return true;
+  }
+
+  const auto has_adjacent_elements = [](const View& view) {
+    return view.row_stride() == 1 || view.column_stride() == 1;
+  };
+  if (!packing_pays(shape, work.depth, 90) || !has_adjacent_elements(work.a) || !has_adjacent_elements(work.b))
+    return false;
+  if (work.a.format == Format::bfloat16 && work.b.format == Format::bfloat16) {
+    if (const MicroKernel* kernel = micro_kernel_for<NumberFormat::bfloat16>(context)) {
+      NarrowGemm(context, epilogue, work).in_bfloat16(*kernel);
+      return true;
+    }
+  }
+  if (context.precision == Precision::highest) return false;
+  const MicroKernel* int16 = micro_kernel_for<NumberFormat::int16>(context);
+  if (int16 == nullptr) return false;
+  const double in_float = NarrowGemm(context, epilogue, work).in_int16(*int16);
+  if (int8 == nullptr) count_product(context, work, in_float, false);
+  return in_float < 1;
+}
+
+}  // namespace imbrex::tile::cpu

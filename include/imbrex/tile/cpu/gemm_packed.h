@@ -1,0 +1,217 @@
+// The driver of products whose operands are rounded and packed whole, for any micro-kernel record.
+//
+// They are packed whole because the guard has to see all of them. A task then takes some rows past a block of B that
+// fits L2. An element is the sum, in order, of one exact or rounded total for each block of K.
+#pragma once
+
+#include "imbrex/tile/cpu/epilogue.h"
+#include "imbrex/tile/cpu/gemm_plan.h"
+#include "imbrex/tile/cpu/micro_kernel_record.h"
+#include "imbrex/tile/cpu/pack.h"
+
+namespace imbrex::tile::cpu {
+
+inline Pair<Operand> operands_of(const GemmWork& work) {
+  const Shape& shape = work.result.shape;
+  return {{work.a.any_matrix(shape, 0).transposed(), shape.rows()}, {work.b.any_matrix(shape, 0), shape.columns()}};
+}
+
+// The memory of a packed operand: its blocks, and then their flags.
+struct PackedLayout {
+  PackedLayout(const MicroKernel& kernel, const Packing& packing, Index lines, Index depth)
+      : packing(packing),
+        block_depth(kernel.block_depth(depth)),
+        blocks(ceil_div(depth, block_depth)),
+        stride(round_up(lines, packing.group_lines)),
+        flags(stride / packing.panel_lines * blocks) {}
+
+  Index bytes() const { return flags * packing.block_bytes(block_depth) + round_up(flags, 64); }
+
+  const Packing& packing;
+  Index block_depth, blocks, stride, flags;
+};
+
+// Lays an operand out in `memory`, or in the temporaries if that is null.
+inline PackedMatrix packed_matrix(Temporaries& temporaries, const PackedLayout& layout, Operand source, Index depth,
+                                  Scaling scaling, bool sums, char* memory = nullptr) {
+  const Index block_bytes = layout.packing.block_bytes(layout.block_depth), each = layout.blocks * layout.stride;
+  char* data = memory != nullptr ? memory : temporaries.take<char>(layout.bytes());
+  auto* flags = reinterpret_cast<std::uint8_t*>(data + layout.flags * block_bytes);
+  auto* floats = temporaries.take<float>(4 * each);
+  return {source,
+          scaling,
+          depth,
+          layout.block_depth,
+          layout.blocks,
+          layout.packing.panel_lines,
+          block_bytes,
+          data,
+          flags,
+          layout.stride,
+          floats,
+          floats + each,
+          floats + 2 * each,
+          sums ? floats + 3 * each : nullptr};
+}
+
+struct PackJob {
+  const Packing* packing;  // or null, for no job
+  const PackedMatrix* packed;
+
+  Index groups() const { return packed->stride / packing->group_lines; }
+  Index tasks() const { return packing == nullptr ? 0 : groups() * packed->blocks; }
+
+  // In the order of the operand's memory. Past the last, a task has no lines.
+  PackTask task(Index number) const {
+    if (number >= tasks()) return {};
+    const bool lines_first = packed->source.matrix.column_stride == 1;
+    const Index line = (lines_first ? number % groups() : number / packed->blocks) * packing->group_lines;
+    return {{line, std::min(packing->group_lines, packed->source.lines - line)},
+            lines_first ? number / groups() : number % packed->blocks};
+  }
+};
+
+inline void pack_operands(const Context& context, PackJob first, PackJob second = {}) {
+  Index elements = 0, most_lines = 0;
+  for (const PackJob& job : {first, second}) {
+    if (job.packing == nullptr) continue;
+    elements += job.packed->source.lines * job.packed->depth;
+    most_lines = std::max(most_lines, job.packing->group_lines);
+    std::fill_n(job.packed->in_float, job.packed->stride / job.packed->panel_lines * job.packed->blocks, 0);
+  }
+  Temporaries temporaries(context);
+  const Index tasks = first.tasks() + second.tasks();
+  const int workers = workers_for(context, tasks, elements);
+  const WorkerScratch scratch(temporaries, workers, scale_depth * (most_lines + 2 * line_floats));
+  for_each_task(context, tasks, workers, [&](Index number, int worker) {
+    const PackJob& job = number < first.tasks() ? first : second;
+    const Index own = number < first.tasks() ? number : number - first.tasks();
+    job.packing->pack(*job.packed, job.task(own), job.task(own + 1), scratch[worker]);
+  });
+}
+
+class PackedGemm {
+ public:
+  PackedGemm(const Context& context, const Epilogue& epilogue, const GemmWork& work, const MicroKernel& kernel,
+             const PackedMatrix& a, const PackedMatrix& b)
+      : context_(context), epilogue_(epilogue), work_(work), kernel_(kernel), a_(a), b_(b) {}
+
+  void run() const {
+    // A panel's run of blocks stays in L1, and a task's C in L2 from one run to the next.
+    constexpr Index most_a_bytes = 26 << 10, most_rows = 384;
+    const Index rows = a_.source.lines, columns = b_.source.lines, blocks = a_.blocks;
+    const Index most_blocks = kernel_.format == NumberFormat::int8 ? most_a_bytes / a_.block_bytes : 2;
+    const Index run = ceil_div(blocks, ceil_div(blocks, most_blocks));
+    const Index row_panels = ceil_div(rows, a_.panel_lines), column_panels = ceil_div(columns, b_.panel_lines);
+    const Index widest = std::max<Index>(1, packed_block_bytes() / (run * b_.block_bytes));
+    const int workers = workers_for(context_, row_panels * column_panels, rows * columns * work_.depth / 64);
+    const Index wanted = workers == 1 ? 1 : Index{4} * workers;
+    const Index across =
+        std::max(ceil_div(column_panels, widest), std::min(column_panels, ceil_div(wanted, row_panels)));
+    Index down = std::max(ceil_div(rows, most_rows), ceil_div(wanted, across));
+    while (across * down % workers != 0 && across * down < 4 * wanted) ++down;  // a few tasks should divide evenly
+    down = std::min(down, row_panels);
+    const auto part = [](Index size, Index unit, Index parts, Index number) {
+      const Index units = ceil_div(size, unit), first = share(units, parts, number) * unit;
+      return Span{first, std::min(size, share(units, parts, number + 1) * unit) - first};
+    };
+    Temporaries temporaries(context_);
+    const WorkerScratch scratch(temporaries, workers, edge_floats() + 2 * scale_depth * edge_stride());
+    for_each_task(context_, across * down, workers, [&](Index task, int worker) {
+      const Span some_rows = part(rows, a_.panel_lines, down, task % down);
+      const Span some_columns = part(columns, b_.panel_lines, across, task / down);
+      if (kernel_.enter != nullptr) kernel_.enter();
+      for (Index block = 0; block < blocks; block += run)
+        multiply_part(some_rows, some_columns, {block, std::min(run, blocks - block)}, scratch[worker]);
+      if (kernel_.leave != nullptr) kernel_.leave();
+    });
+    if (work_.depth_sums != nullptr) add_sums(work_.sums_b ? b_ : a_);
+  }
+
+ private:
+  Index edge_stride() const { return round_up(std::max(a_.panel_lines, b_.panel_lines), line_floats); }
+  Index edge_floats() const { return a_.panel_lines * edge_stride(); }
+
+  static bool is_flagged(const PackedMatrix& side, Span lines, Span blocks) {
+    for (Index line = lines.first; line < lines.end(); line += side.panel_lines) {
+      const std::uint8_t* flags = &side.flag(line, blocks.first);
+      if (std::find(flags, flags + blocks.count, 1) != flags + blocks.count) return true;
+    }
+    return false;
+  }
+
+  PanelProduct product_at(Index row, Index column, Index tiles, Span blocks) const {
+    const Shape& shape = work_.result.shape;
+    const Matrix<float> c = work_.result.operands[0].matrix<float>(shape, 0).from(row, column);
+    const Index depth = std::min(blocks.count * a_.block_depth, work_.depth - blocks.first * a_.block_depth);
+    return {a_.at(row, blocks.first),
+            b_.at(column, blocks.first),
+            b_.panel_bytes(),
+            tiles,
+            depth,
+            a_.block_depth,
+            c,
+            blocks.first > 0 ? c : work_.addend.matrix<const float>(shape, 0).from(row, column)};
+  }
+
+  void multiply_part(Span rows, Span columns, Span blocks, float* scratch) const {
+    const Index tile_rows = a_.panel_lines, tile_columns = b_.panel_lines;
+    const bool finishes = blocks.end() == a_.blocks, b_is_flagged = is_flagged(b_, columns, blocks);
+    for (Index row = rows.first; row < rows.end(); row += tile_rows) {
+      const Span panel{row, std::min(tile_rows, rows.end() - row)};
+      Lookahead lookahead;
+      if (const Index ahead = std::min(tile_rows, a_.source.lines - panel.end()); ahead > 0) {
+        const PanelProduct next = product_at(panel.end(), columns.first, 0, blocks);
+        lookahead.add(any(next.c), ahead, columns.count);
+        lookahead.add_bytes(next.a, blocks.count * a_.block_bytes);
+      }
+      if (finishes) epilogue_.look_ahead(lookahead, 0, panel, columns);
+      const bool is_plain = panel.count == tile_rows && !b_is_flagged && !is_flagged(a_, panel, blocks);
+      const Index plain_tiles = is_plain ? columns.count / tile_columns : 0;
+      kernel_.multiply(product_at(row, columns.first, plain_tiles, blocks), lookahead);
+      for (Index column = columns.first + plain_tiles * tile_columns; column < columns.end(); column += tile_columns)
+        multiply_edge_tile(panel, {column, std::min(tile_columns, columns.end() - column)}, blocks, scratch, lookahead);
+      if (finishes) epilogue_(0, panel, columns);
+    }
+  }
+
+  // One that is not whole, or may have a flagged block.
+  void multiply_edge_tile(Span rows, Span columns, Span blocks, float* scratch, Lookahead& lookahead) const {
+    const Index stride = edge_stride();
+    const Matrix<float> tile{scratch, stride, 1};
+    float* staged_b = scratch + edge_floats();
+    const PanelProduct whole = product_at(rows.first, columns.first, 1, blocks);
+    std::fill_n(tile.data, edge_floats(), 0.F);
+    if (whole.addend.data != nullptr) stage(whole.addend, rows.count, columns.count, tile.data, stride);
+    for (Index block = blocks.first; block < blocks.end(); ++block) {
+      const Index k = block * a_.block_depth, depth = a_.depth_of(block);
+      if (a_.flag(rows.first, block) == 0 && b_.flag(columns.first, block) == 0) {
+        kernel_.multiply(
+            {a_.at(rows.first, block), b_.at(columns.first, block), 0, 1, depth, a_.block_depth, tile, tile},
+            lookahead);
+        continue;
+      }
+      stage(b_.source.matrix.from(k, columns.first), depth, columns.count, staged_b, stride);
+      const auto a = as_floats(a_.source.matrix.from(k, rows.first).transposed(), rows.count, depth,
+                               staged_b + scale_depth * stride);
+      multiply({a, {staged_b, stride, 1}, tile, depth, tile}, rows.count, columns.count, lookahead);
+    }
+    unstage(tile.data, stride, rows.count, columns.count, whole.c);
+  }
+
+  void add_sums(const PackedMatrix& side) const {
+    for_each_cursor(0, side.source.lines, [&](auto at) {
+      Floats total = at.load(side.sums);
+      for (Index block = 1; block < side.blocks; ++block) total = total + at.load(side.sums + block * side.stride);
+      at.store(work_.depth_sums, total);
+    });
+  }
+
+  const Context& context_;
+  const Epilogue& epilogue_;
+  const GemmWork& work_;
+  const MicroKernel& kernel_;
+  const PackedMatrix &a_, &b_;
+};
+
+}  // namespace imbrex::tile::cpu

@@ -1,0 +1,111 @@
+// The register tile for instructions that add the products of four pairs of bytes to each lane.
+//
+// A unit is such an instruction: its `name`, `is_supported()`, `pays()`, `accumulate(sum, a, b)`, and whether it
+// `takes_unsigned_a`.
+#pragma once
+
+#include "imbrex/tile/cpu/micro_kernel.h"
+#include "imbrex/tile/cpu/pack_int8.h"
+
+namespace imbrex::tile::cpu {
+
+// A panel of A is one vector of lines, as packing makes them. It is multiplied `isa::int8_rows` at a time.
+constexpr Index int8_panel_rows = std::max(width, isa::int8_rows),
+                int8_panel_columns = Index{isa::int8_vectors} * width;
+
+// For one block of K: c = a b + addend, where `a` and `b` are at their blocks' words.
+template <class Unit>
+IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Matrix<float> c,
+                                Matrix<const float> addend, Lookahead& lookahead) {
+  constexpr Index rows = isa::int8_rows, vectors = isa::int8_vectors, unroll = 2;
+  using A = Int8Block<int8_panel_rows>;
+  using B = Int8Block<int8_panel_columns>;
+  isa::Bits sums[rows][vectors];
+  unrolled<vectors>([&](auto j) {
+    const Bits offset = to_bits(load(b + B::offsets + j * width));
+    unrolled<rows>([&](auto i) { sums[i][j] = offset.raw; });
+  });
+
+  const float *a_quads = a + A::quads, *b_quads = b + B::quads;
+  Lookahead::Run run = lookahead.resume();
+  for (const float* end = a_quads + quads * int8_panel_rows; a_quads != end;) {
+    lookahead.step(run);
+    unrolled<unroll>([&](auto /*number*/) {
+      isa::Bits columns[vectors];  // NOLINT(misc-const-correctness)
+      unrolled<vectors>([&](auto j) { columns[j] = to_bits(load(b_quads + j * width)).raw; });
+      unrolled<rows>([&](auto i) {
+        std::uint32_t quad = 0;
+        std::memcpy(&quad, a_quads + i, sizeof quad);
+        const Bits element = quad;
+        unrolled<vectors>([&](auto j) { Unit::accumulate(sums[i][j], element.raw, columns[j]); });
+      });
+      a_quads += int8_panel_rows;
+      b_quads += int8_panel_columns;
+    });
+  }
+  lookahead.pause(run);
+
+  Floats column_steps[vectors];
+  unrolled<vectors>([&](auto j) { column_steps[j] = load(b + B::steps + j * width); });
+  unrolled<rows>([&](auto i) {
+    const Floats row_step = a[A::steps + i];
+    unrolled<vectors>([&](auto j) {
+      store(c.data + j * width, fma(to_floats(sums[i][j]) * column_steps[j], row_step, load(addend.data + j * width)));
+    });
+    c.data += c.row_stride;
+    addend.data += addend.row_stride;
+    hide(c.data);
+    hide(addend.data);
+  });
+}
+
+// A tile's totals stay in L1 from block to block, since the rows of C may all fall into one set of the cache.
+template <class Unit>
+IMBREX_FLATTEN void multiply_int8(const PanelProduct& product, Lookahead& lookahead) {
+  constexpr Index rows = int8_panel_rows, columns = int8_panel_columns;
+  alignas(64) static constexpr float zeros[columns] = {};
+  alignas(64) float buffer[rows * columns];
+  const Matrix<float> totals{buffer, columns, 1};
+  const Index block_depth = product.block_depth;
+  for (Index tile = 0; tile < product.tiles; ++tile) {
+    const char *a = product.a, *b = product.b + tile * product.b_panel_bytes;
+    Matrix<const float> addend{zeros, 0, 1};
+    if (product.addend.data != nullptr) addend = product.addend.from(0, tile * columns);
+    for (Index left = product.depth; left > 0; left -= block_depth) {
+      const Matrix<float> c = left > block_depth ? totals : product.c.from(0, tile * columns);
+#pragma GCC unroll 1
+      for (Index row = 0; row < rows; row += isa::int8_rows) {
+        int8_kernel<Unit>(reinterpret_cast<const float*>(a) + row, reinterpret_cast<const float*>(b), block_depth / 4,
+                          c.from(row, 0), addend.from(row, 0), lookahead);
+      }
+      addend = totals;
+      a += Int8Block<rows>::bytes(block_depth);
+      b += Int8Block<columns>::bytes(block_depth);
+    }
+  }
+}
+
+template <class Unit>
+constexpr MicroKernel int8_record() {
+  using A = Int8Packer<int8_panel_rows, Unit::takes_unsigned_a ? Bytes::shifted : Bytes::plain, void>;
+  using B = Int8Packer<int8_panel_columns, Unit::takes_unsigned_a ? Bytes::with_offsets : Bytes::plain, Unit>;
+  return {Unit::name,   NumberFormat::int8,  int8_block_depth,   A::packing(),
+          B::packing(), multiply_int8<Unit>, Unit::is_supported, Unit::pays};
+}
+
+// The same sums in ordinary instructions, so that any processor can round as the others do.
+struct EmulatedQuads {
+  static constexpr const char* name = "emulated int8";
+  static constexpr bool takes_unsigned_a = true;
+  static bool is_supported() { return true; }
+  static bool pays() { return false; }
+
+  static void accumulate(isa::Bits& sum, isa::Bits a, isa::Bits b) {
+    unrolled<4>([&](auto i) {
+      const Mask::Raw signed_byte = reinterpret_cast<Mask::Raw>(b << (24 - 8 * int{i})) >> 24;
+      sum += (a >> 8 * int{i} & 0xffU) * reinterpret_cast<isa::Bits>(signed_byte);
+    });
+  }
+};
+
+}  // namespace imbrex::tile::cpu

@@ -1,0 +1,90 @@
+// One record describes a micro-kernel on packed operands. The driver in gemm_packed.h runs any of them, so a new
+// matrix instruction needs only its record, listed in micro_kernels.h.
+#pragma once
+
+#include <cstdlib>
+
+#include "imbrex/tile/context.h"
+#include "imbrex/tile/cpu/lookahead.h"
+#define KNOB(n, d)                                                      \
+  ([] {                                                                 \
+    static const auto v = getenv(n) ? decltype(d)(atof(getenv(n))) : d; \
+    return v;                                                           \
+  }())
+namespace imbrex::tile::cpu {
+
+// The most steps of K over which a line has one scale. Rounding error grows with its square root.
+constexpr Index scale_depth = 256;
+
+// A or B as a matrix of K by its lines: the rows of A, or the columns of B.
+struct Operand {
+  AnyMatrix matrix;
+  Index lines;
+};
+
+// What is done to an operand before it is rounded. The arrays have an element for each step of K.
+struct Scaling {
+  const float* factors = nullptr;  // multiply the steps
+  const float* weights = nullptr;  // the other operand's squared size at each step, for the guard
+  float unit = 1;                  // multiplies the result
+};
+
+// An operand cut into panels of MR or NR lines. A panel is a run of blocks along K, in the micro-kernel's own layout.
+struct PackedMatrix {
+  Operand source;
+  Scaling scaling;
+  Index depth, block_depth, blocks;
+  Index panel_lines, block_bytes;
+  char* data;
+  std::uint8_t* in_float;  // by panel and block: whether its tiles must be computed from the source
+
+  // What packing found: matrices of the blocks by the lines.
+  Index stride;
+  float* squares;  // the sum of the scaled values' squares
+  float* steps;    // the square of the distance between two integers
+  float* signal;   // the sum of the squares, each times its step's weight
+  float* sums;     // of the source's values, if this is not null
+
+  Index panel_bytes() const { return blocks * block_bytes; }
+  Index depth_of(Index block) const { return std::min(block_depth, depth - block * block_depth); }
+  char* at(Index line, Index block) const { return data + line / panel_lines * panel_bytes() + block * block_bytes; }
+  std::uint8_t& flag(Index line, Index block) const { return in_float[line / panel_lines * blocks + block]; }
+};
+
+// One block of a group of lines.
+struct PackTask {
+  Span lines;
+  Index block;
+};
+
+struct Packing {
+  Index panel_lines;  // MR or NR
+  Index group_lines;  // of a task: whole panels and whole vectors. Its scratch holds a block of them in float
+  Index (*block_bytes)(Index block_depth);
+  void (*pack)(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch);
+};
+
+// C = A B + addend, for one panel of A by `tiles` whole panels of B. The addend may be C, or absent.
+struct PanelProduct {
+  const char *a, *b;  // at the first block
+  Index b_panel_bytes, tiles;
+  Index depth, block_depth;
+  Matrix<float> c;
+  Matrix<const float> addend;
+};
+
+struct MicroKernel {
+  const char* name;
+  NumberFormat format;
+  Index (*block_depth)(Index depth);  // a multiple of KR, up to `scale_depth`
+  Packing a, b;
+  void (*multiply)(const PanelProduct& product, Lookahead& lookahead);
+  bool (*is_supported)();  // by this processor and system
+  bool (*pays)();          // whether it beats the next wider format here
+
+  // Around each task's calls of `multiply`, on its thread. They may be null.
+  void (*enter)() = nullptr;
+  void (*leave)() = nullptr;
+};
+
+}  // namespace imbrex::tile::cpu

@@ -1,0 +1,155 @@
+// Evens out the two operands of an int8 product along K, as balance.h does for int16, from a sample of their lines.
+//
+// The factors change no product, so an estimate costs only accuracy, and spares a pass over memory. Each line has a
+// scale of its own, so it counts as if its norm were one: otherwise one huge token would set the factors for all.
+#pragma once
+
+#include "imbrex/tile/cpu/pack_int8.h"
+#include "imbrex/tile/cpu/tasks.h"
+
+namespace imbrex::tile::cpu {
+
+// The arrays of both operands' Scaling, in one piece of memory.
+class Int8Factors {
+ public:
+  // The arrays go on with zeros to the end of the last block, and a vector further.
+  static Index stride(Index depth) { return round_up(depth, int8_block_depth(depth)) + line_floats; }
+  static Index floats(Index depth) { return 3 * stride(depth); }
+
+  Int8Factors(float* memory, Index depth) : memory_(memory), depth_(depth), stride_(stride(depth)) {}
+
+  Scaling of_a() const { return {memory_, memory_ + 2 * stride_, 1}; }
+  Scaling of_b() const { return {memory_ + stride_, memory_ + 2 * stride_, 1}; }
+
+  // `balance(at)` gives A's factors, and the weights, of the steps at a cursor.
+  template <class Balance>
+  void fill(Balance balance) const {
+    std::fill_n(memory_, 3 * stride_, 0.F);
+    for_each_cursor(0, depth_, [&](auto at) {
+      const auto [factor, weight] = balance(at);
+      const Floats sign = signs(Bits::lane_numbers() + static_cast<std::uint32_t>(at.column)) * (1 / hadamard_gain);
+      at.store(memory_, sign * factor);
+      at.store(memory_ + stride_, sign / factor);
+      at.store(memory_ + 2 * stride_, weight);
+    });
+  }
+
+ private:
+  // Fixed and irregular, so that the transform does not gather a smooth line into one output.
+  static Floats signs(Bits k) {
+    Bits mixed = (k + 1U) * 0x9e3779b1U;
+    mixed = (mixed ^ (mixed >> 15)) * 0x85ebca6bU;
+    return from_bits((mixed & 0x80000000U) | to_bits(Floats(1.F)));
+  }
+
+  float* memory_;
+  Index depth_, stride_;
+};
+
+class LineSample {
+ public:
+  static constexpr Index run_lines = 16;
+
+  explicit LineSample(Operand operand)
+      : operand_(operand),
+        runs_(std::min(ceil_div(operand.lines, run_lines),
+                       std::clamp<Index>(operand.lines / 256, KNOB("RUNS", 4), KNOB("MOST", 8)))) {}
+
+  Index runs() const { return runs_; }
+
+  // Gives each step's sum of squares over one run of lines. `scratch` has room for those.
+  IMBREX_FLATTEN void measure(Index run, Index depth, float* squares, float* scratch) const {
+    AnyMatrix lines = operand_.matrix.transposed();
+    Index first = share(operand_.lines, runs_, run), count = share(operand_.lines, runs_, run + 1) - first;
+    if (lines.row_stride == 1) first = first / run_lines * run_lines;
+    lines = lines.from(first, 0);
+    // Lines that share no cache line may as well be spread out. An odd spacing avoids a batch's period.
+    if (lines.row_stride != 1) lines.row_stride *= (std::max<Index>(1, count / run_lines) - 1) | 1;
+    count = std::min(count, run_lines);
+    const Matrix<const float> x = floats_of(lines, count, depth, scratch);
+    std::fill_n(squares, depth, 0.F);
+    for (Index line = 0; line < count; ++line) {
+      const float* values = x.at(line, 0);
+      Twin<Floats> total = 0.F;
+      for_each_wide_cursor(0, depth, [&](auto at) { add_square(at.load(values), total); });
+      const float norm = fold_lanes(SumFold{}, total.low + total.high);
+      if (!(norm > 1e-36F && norm <= FLT_MAX)) continue;
+      for_each_cursor(0, depth, [&](auto at) {
+        at.store(squares, fma(at.load(values) * (1 / norm), at.load(values), at.load(squares)));
+      });
+    }
+  }
+
+ private:
+  static Matrix<const float> floats_of(AnyMatrix lines, Index count, Index depth, float* scratch) {
+    if (lines.is_float() && lines.column_stride == 1) return lines.as<const float>();
+    const Index stride = round_up(depth, line_floats) | line_floats;  // odd in cache lines
+    stage(lines, count, depth, scratch, stride);
+    return {scratch, stride, 1};
+  }
+
+  static void add_square(Twin<Floats> x, Twin<Floats>& total) { total = fma(x, x, total); }
+  static void add_square(Floats x, Twin<Floats>& total) { total.low = fma(x, x, total.low); }
+
+  Operand operand_;
+  Index runs_;
+};
+
+// Adds the runs' squares into the first's. A step that the sample found empty need not be so in the other lines, so
+// none is taken to be far below the usual.
+inline void join_runs(float* squares, Index runs, Index stride, Index depth) {
+  const float floor = KNOB("FLOOR", 0.01F);
+  Floats roots = 0.F;
+  for_each_cursor(0, depth, [&](auto at) {
+    Floats total = at.load(squares);
+    for (Index run = 1; run < runs; ++run) total = total + at.load(squares + run * stride);
+    at.store(squares, total);
+    roots = roots + sqrt(sqrt(total));
+  });
+  const float root = fold_lanes(SumFold{}, roots) / static_cast<float>(depth), usual = root * root * root * root;
+  const float scale = usual > 1e-30F ? 1 / usual : 0;
+  for_each_cursor(0, depth, [&](auto at) { at.store(squares, fma(at.load(squares), scale, floor)); });
+}
+
+// Calls use(A's squares, B's squares), each relative to its usual step. An operand with no lines has none.
+template <class Use>
+void sample_squares(const Context& context, Pair<Operand> operands, Index depth, Use use) {
+  const LineSample of_a(operands.first), of_b(operands.second);
+  const Index runs = of_a.runs() + of_b.runs(), stride = round_up(depth, line_floats) + line_floats;
+  const int workers = workers_for(context, runs, runs * LineSample::run_lines * depth);
+  Temporaries temporaries(context);
+  auto* a = temporaries.take<float>(runs * stride);
+  float* b = a + of_a.runs() * stride;
+  const WorkerScratch scratch(temporaries, workers, LineSample::run_lines * stride);
+  for_each_task(context, runs, workers, [&](Index run, int worker) {
+    const bool is_of_a = run < of_a.runs();
+    (is_of_a ? of_a : of_b).measure(is_of_a ? run : run - of_a.runs(), depth, a + run * stride, scratch[worker]);
+  });
+  if (of_a.runs() > 0) join_runs(a, of_a.runs(), stride, depth);
+  if (of_b.runs() > 0) join_runs(b, of_b.runs(), stride, depth);
+  use(a, b);
+}
+
+// Equal norms make the error least.
+inline void balance_by_sample(const Context& context, Pair<Operand> operands, Index depth, const Int8Factors& factors) {
+  sample_squares(context, operands, depth, [&](const float* a, const float* b) {
+    factors.fill([&](auto at) {
+      const Floats a_norm = sqrt(at.inside_or(at.load(a), 1.F)), b_norm = sqrt(at.inside_or(at.load(b), 1.F));
+      return Pair<Floats>{sqrt(b_norm / a_norm), a_norm * b_norm};
+    });
+  });
+}
+
+// For an operand that is packed before the other is known. Once all its steps have one norm, the error is that of
+// Gaussian operands, whatever the other turns out to be.
+inline void equalise_by_sample(const Context& context, Operand operand, bool is_a, Index depth,
+                               const Int8Factors& factors) {
+  sample_squares(context, {operand, {}}, depth, [&](const float* squares, const float* /*none*/) {
+    factors.fill([&](auto at) {
+      const Floats norm = sqrt(at.inside_or(at.load(squares), 1.F));
+      return Pair<Floats>{is_a ? 1.F / norm : norm, 1.F};
+    });
+  });
+}
+
+}  // namespace imbrex::tile::cpu
