@@ -5,9 +5,9 @@ from imbrex._jit import jit
 from imbrex._jit.diagnostics import CompileError
 from imbrex._jit.differentiable import differentiable
 from imbrex._optimize import optimize, restore
-from imbrex._runtime.native import target
 from imbrex._runtime.pool import empty_cache
-from imbrex._runtime.precision import fp8
+from imbrex._runtime.precision import fp8, precision
+from imbrex._runtime.target import target
 from imbrex._tools.check import check
 from imbrex._tools.profile import profile
 
@@ -21,6 +21,7 @@ __all__ = [
     "jit",
     "optim",
     "optimize",
+    "precision",
     "profile",
     "restore",
     "target",

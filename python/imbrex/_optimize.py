@@ -1,89 +1,19 @@
 """Switches a model over to imbrex kernels by replacing the operators that it calls, never its code."""
 
-import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
-from imbrex._eager.lazy_logits import Deferring
-from imbrex._eager.mode import RoutingMode, region
-from imbrex._runtime.native import IS_OFF, target
+from imbrex._compile.blocks import mark_blocks
+from imbrex._eager.module_call import call_as
+from imbrex._eager.options import KEY, Options, mark, options_of
+from imbrex._runtime.native import IS_OFF
+from imbrex._runtime.precision import checked_precision
+from imbrex._runtime.target import target
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-
-_MARK = "_imbrex_forward"
-
-
-class _Current(threading.local):
-    mode: RoutingMode | None = None
-
-
-_current = _Current()
-
-
-def _is_our_back_end() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    compiler = InstructionTranslator.current_tx().output.compiler_fn
-    return "imbrex" in (getattr(compiler, "_compiler_name", None), getattr(compiler, "__name__", None))
-
-
-# What torch.compiler.assume_constant_result sets, without the seconds that it takes to import Dynamo.
-vars(_is_our_back_end)["_dynamo_marked_constant"] = True
-
-
-def _deferring(forward: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with Deferring():
-            return forward(*args, **kwargs)
-
-    return call
-
-
-class _Forward:
-    """Stands in for one module's `forward`. Unlike hooks it is unwound by Ctrl-C, and unlike a closure it is
-    copied and pickled with the module."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.enabled, self.defers_logits = module, True, False
-        self.replaced: Callable[..., Any] | None = module.__dict__.get("forward")
-
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """Also lets `inspect.signature` see through, as trainers need it to."""
-        return self.replaced or type(self.module).forward.__get__(self.module)
-
-    def __getattr__(self, name: str) -> Any:
-        if name in ("__code__", "__name__", "__qualname__"):  # tracers read these
-            return getattr(self.__wrapped__, name)
-        raise AttributeError(name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        forward = self.__wrapped__
-        if not self.enabled or torch.compiler.is_exporting():  # an exported program should not need imbrex
-            return forward(*args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
-            if _is_our_back_end():  # it fuses stock's calls, so it has to see them
-                return forward(*args, **kwargs)
-            with RoutingMode():
-                return forward(*args, **kwargs)
-        if self.defers_logits and self.module.training and torch.is_grad_enabled():
-            forward = _deferring(forward)
-        outer = _current.mode
-        if outer is not None and outer.region == region():
-            return forward(*args, **kwargs)
-        mode = outer or RoutingMode()
-        outer_region = mode.region
-        try:
-            _current.mode, mode.region = mode, region()
-            if outer is not None:
-                return forward(*args, **kwargs)
-            with mode:
-                return forward(*args, **kwargs)
-        finally:
-            _current.mode, mode.region = outer, outer_region
 
 
 def _output_layers(model: nn.Module, fuse_loss: bool | nn.Module) -> list[nn.Module]:
@@ -101,36 +31,79 @@ def _output_layers(model: nn.Module, fuse_loss: bool | nn.Module) -> list[nn.Mod
     return layers
 
 
-def optimize(model: ModuleT, *, fuse_loss: bool | nn.Module = False) -> ModuleT:
+def optimize(
+    model: ModuleT, *, fuse_loss: bool | nn.Module = False, compile: bool = False, precision: str | None = None
+) -> ModuleT:
     """Runs `model` on imbrex kernels from now on, and returns it. Its parameters, hooks and class stay as they are.
 
-    With `fuse_loss`, which is True or the output layer, training never holds all the logits. They are computed
-    after all if something other than their cross-entropy uses them, and to use them after `backward` is an error.
+    fuse_loss: True or the output layer. Training then never holds all the logits. They are computed after all if
+        something other than their cross-entropy uses them, and to use them after `backward` is an error.
+    compile: traces each kind of repeated block once, and runs it fused.
+    precision: of the products: "highest", "high", "int8" or "fp8". The default follows PyTorch's own switch.
+
+    A second call adds to the options of the first.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize: model must be a torch.nn.Module, but is a {type(model).__name__}")
+    if not isinstance(compile, bool):
+        raise TypeError(f"optimize: compile must be True or False, but is {compile!r}")
+    changes: dict[str, Any] = {} if precision is None else {"precision": checked_precision("optimize", precision)}
     target()  # a wrong IMBREX_TARGET is reported here, not in the middle of a step
     output_layers = _output_layers(model, fuse_loss)
     if IS_OFF:
         return model
+    fresh = Options()
     for module in model.modules():  # all of them, because each may be called or checkpointed by itself
-        if _MARK not in vars(module) and not type(module).__module__.startswith("torch.jit"):
-            vars(module)[_MARK] = vars(module)["forward"] = _Forward(module)
+        before = options_of(module)
+        mark(module, replace(before if before and not before.is_implied else fresh, **changes))
     for layer in output_layers:
-        vars(layer)[_MARK].defers_logits = True
+        vars(layer)[KEY].defers_logits = True
+    if (root := options_of(model)) is not None:
+        root.is_root, root.fuses_loss = True, root.fuses_loss or bool(output_layers)
+        if compile and not mark_blocks(model):
+            root.warn_once("compile=True has no effect: the model has no ModuleList or Sequential of repeated blocks")
     return model
 
 
 def restore(model: ModuleT) -> ModuleT:
     """Undoes `optimize`, and returns `model`."""
     for module in model.modules():
-        forward = vars(module).pop(_MARK, None)
-        if forward is None:
-            continue
-        forward.enabled = False  # something else may have wrapped it since
-        replaced = forward.replaced
-        if vars(module).get("forward") is forward:
-            del vars(module)["forward"]
-            if replaced is not None:
-                vars(module)["forward"] = replaced
+        vars(module).pop(KEY, None)
+        if isinstance(forward := vars(module).pop(_Forward.KEY, None), _Forward):
+            forward.remove()
     return model
+
+
+class _Forward:
+    """What the first release put in place of each `forward`, and so is in the models that it pickled.
+
+    Such a module gets today's options at its first call. It cannot while it is unpickled, since it is still empty.
+    """
+
+    KEY = "_imbrex_forward"
+    module: nn.Module
+    replaced: Callable[..., Any] | None
+    enabled: bool
+    defers_logits: bool
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """Also lets `inspect.signature` see through, as trainers need it to."""
+        return self.replaced or type(self.module).forward.__get__(self.module)
+
+    def remove(self) -> None:
+        self.enabled = False  # something else may have wrapped it
+        if vars(self.module).get("forward") is self:
+            del vars(self.module)["forward"]
+            if self.replaced is not None:
+                vars(self.module)["forward"] = self.replaced
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.enabled:
+            return self.__wrapped__(*args, **kwargs)
+        for module in self.module.modules():
+            if isinstance(forward := vars(module).pop(self.KEY, None), _Forward):
+                forward.remove()
+                options = options_of(module) or Options(is_root=module is self.module)
+                mark(module, replace(options, defers_logits=options.defers_logits or forward.defers_logits))
+        return call_as(self.module, self.__wrapped__, args, kwargs)

@@ -11,8 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex import _attempts
-from imbrex._tools.profile import record_fallback
+from imbrex._ops.activation import try_gelu, try_silu
+from imbrex._ops.arithmetic import try_add, try_mul, try_sum
+from imbrex._ops.attention import try_attention
+from imbrex._ops.dropout import try_dropout
+from imbrex._ops.embedding import try_embedding
+from imbrex._ops.linear import try_linear
+from imbrex._ops.loss import try_cross_entropy, try_linear_cross_entropy
+from imbrex._ops.matmul import try_matmul
+from imbrex._ops.norm import try_layer_norm, try_rms_norm
+from imbrex._ops.softmax import try_softmax
+from imbrex._runtime.counters import record_fallback
 
 __all__ = [
     "add",
@@ -33,39 +42,41 @@ __all__ = [
 ]
 
 
-def _call(attempt: Callable[..., Tensor | str], stock: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
-    result = attempt(*args, **options)
+def _call(
+    name: str, try_kernel: Callable[..., Tensor | str], stock: Callable[..., Tensor], *args: Any, **options: Any
+) -> Tensor:
+    result = try_kernel(*args, **options)
     if not isinstance(result, str):
         return result
-    record_fallback(attempt.__name__, result)
+    record_fallback(name, result)
     return stock(*args, **options)
 
 
 def add(input: Tensor, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """`input + alpha * other`, with broadcasting."""
-    return _call(_attempts.add, torch.add, input, other, alpha=alpha, out=out)
+    return _call("add", try_add, torch.add, input, other, alpha=alpha, out=out)
 
 
 def mul(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """`input * other`, with broadcasting."""
-    return _call(_attempts.mul, torch.mul, input, other, out=out)
+    return _call("mul", try_mul, torch.mul, input, other, out=out)
 
 
 def sum(
     input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
     """The sum over `dim`, or over everything."""
-    return _call(_attempts.sum, torch.sum, input, dim, keepdim, dtype=dtype)
+    return _call("sum", try_sum, torch.sum, input, dim, keepdim, dtype=dtype)
 
 
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The matrix product, for any strides, with batches that broadcast."""
-    return _call(_attempts.matmul, torch.matmul, input, other, out=out)
+    return _call("matmul", try_matmul, torch.matmul, input, other, out=out)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
-    return _call(_attempts.linear, F.linear, input, weight, bias)
+    return _call("linear", try_linear, F.linear, input, weight, bias)
 
 
 def layer_norm(
@@ -76,29 +87,29 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Normalises the last dimensions to a mean of 0 and a variance of 1, then scales and shifts them."""
-    return _call(_attempts.layer_norm, F.layer_norm, input, normalized_shape, weight, bias, eps)
+    return _call("layer_norm", try_layer_norm, F.layer_norm, input, normalized_shape, weight, bias, eps)
 
 
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     """Scales the last dimensions to a root mean square of 1, and then by `weight`."""
-    return _call(_attempts.rms_norm, F.rms_norm, input, normalized_shape, weight, eps)
+    return _call("rms_norm", try_rms_norm, F.rms_norm, input, normalized_shape, weight, eps)
 
 
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
-    return _call(_attempts.softmax, F.softmax, input, dim, _stacklevel=_stacklevel, dtype=dtype)
+    return _call("softmax", try_softmax, F.softmax, input, dim, _stacklevel=_stacklevel, dtype=dtype)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """The Gaussian error linear unit, exact or with `approximate="tanh"`."""
-    return _call(_attempts.gelu, F.gelu, input, approximate=approximate)
+    return _call("gelu", try_gelu, F.gelu, input, approximate=approximate)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
-    return _call(_attempts.silu, F.silu, input, inplace)
+    return _call("silu", try_silu, F.silu, input, inplace)
 
 
 def embedding(
@@ -112,13 +123,22 @@ def embedding(
 ) -> Tensor:
     """The rows of `weight` that `input` names."""
     return _call(
-        _attempts.embedding, F.embedding, input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        "embedding",
+        try_embedding,
+        F.embedding,
+        input,
+        weight,
+        padding_idx,
+        max_norm,
+        norm_type,
+        scale_grad_by_freq,
+        sparse,
     )
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zeroes each element with probability `p`. It follows `torch.manual_seed`, but draws other masks than stock."""
-    return _call(_attempts.dropout, F.dropout, input, p, training, inplace)
+    return _call("dropout", try_dropout, F.dropout, input, p, training, inplace)
 
 
 def scaled_dot_product_attention(
@@ -134,8 +154,14 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """Attention, without ever storing the scores. A query whose keys are all masked gives zeros."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
-    attempt = _attempts.scaled_dot_product_attention
-    return _call(attempt, F.scaled_dot_product_attention, *arguments, scale=scale, enable_gqa=enable_gqa)
+    return _call(
+        "scaled_dot_product_attention",
+        try_attention,
+        F.scaled_dot_product_attention,
+        *arguments,
+        scale=scale,
+        enable_gqa=enable_gqa,
+    )
 
 
 def cross_entropy(
@@ -150,7 +176,7 @@ def cross_entropy(
 ) -> Tensor:
     """The cross-entropy between logits and class indices."""
     arguments = input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
-    return _call(_attempts.cross_entropy, F.cross_entropy, *arguments)
+    return _call("cross_entropy", try_cross_entropy, F.cross_entropy, *arguments)
 
 
 def linear_cross_entropy(
@@ -173,4 +199,6 @@ def linear_cross_entropy(
             logits, target = logits.movedim(-1, 1), target.movedim(-1, 1) if target.is_floating_point() else target
         return F.cross_entropy(logits, target, *args, **options)
 
-    return _call(_attempts.linear_cross_entropy, stock, (x, weight, bias), target, class_weight, **options)
+    return _call(
+        "linear_cross_entropy", try_linear_cross_entropy, stock, (x, weight, bias), target, class_weight, **options
+    )

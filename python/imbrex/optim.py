@@ -9,7 +9,7 @@ from torch.optim.adamw import adamw as stock_adamw
 
 from imbrex._ops.adamw import adamw_
 from imbrex._ops.eligibility import unsupported_reason
-from imbrex._tools.profile import record_fallback
+from imbrex._runtime.counters import record_fallback
 
 __all__ = ["AdamW"]
 

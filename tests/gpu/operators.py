@@ -13,7 +13,7 @@ import imbrex
 import torch
 from imbrex import functional
 from imbrex._runtime import self_test_cases as cases
-from imbrex._runtime.native import matmul_precision
+from imbrex._runtime.precision import matmul_precision
 from imbrex._runtime.self_test import architecture, has_fp8
 from imbrex._runtime.self_test_cases import Case
 from torch import nn

@@ -9,7 +9,7 @@ import timm
 import torch
 import torch.nn.functional as F
 import transformers
-from imbrex._runtime.native import matmul_precision
+from imbrex._runtime.precision import matmul_precision
 from sklearn.datasets import load_sample_images
 from torch.utils._python_dispatch import TorchDispatchMode
 

@@ -5,15 +5,15 @@ import models
 import pytest
 import torch
 import transformers as hf
-from imbrex import _attempts
 from imbrex._cli import main
+from imbrex._ops import activation
 from torch import nn
 
 
 @pytest.fixture
 def wrong_kernel(monkeypatch):
-    right = _attempts.activation.activate
-    monkeypatch.setattr(_attempts.activation, "activate", lambda *args: right(*args) * 1.05)
+    right = activation.activate
+    monkeypatch.setattr(activation, "activate", lambda *args: right(*args) * 1.05)
 
 
 def test_the_report():

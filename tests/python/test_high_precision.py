@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from imbrex import functional
 from imbrex._cli.bench.timing import arithmetic_probe
-from imbrex._runtime.native import matmul_precision
+from imbrex._runtime.precision import matmul_precision
 from reference import both_ways, gradients
 from strategies import tensors
 from torch import inf, nan, randn

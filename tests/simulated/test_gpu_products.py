@@ -1,7 +1,7 @@
 import pytest
 import torch
 from imbrex import functional
-from imbrex._runtime.native import matmul_precision
+from imbrex._runtime.precision import matmul_precision
 from reference import assert_operator
 from test_half import test_each_operator, test_every_value_is_read_and_rounded_as_stock_does  # noqa: F401
 from torch import inf, randn

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from imbrex._cli.errors import UsageError, is_out_of_memory
-from imbrex._runtime.native import IS_OFF, target
+from imbrex._runtime.native import IS_OFF
+from imbrex._runtime.target import target
 
 _FROM_EXTRAS = {"matplotlib", "numpy", "peft", "PIL", "safetensors", "sklearn", "tqdm", "transformers"}
 

@@ -6,7 +6,8 @@ from importlib import metadata
 
 import torch
 
-from imbrex._runtime.native import native, target
+from imbrex._runtime.native import native
+from imbrex._runtime.target import target
 
 
 def run(args: argparse.Namespace) -> int:

@@ -8,14 +8,23 @@ from torch import Tensor
 
 from imbrex._ops import activation, fused_linear, norm
 from imbrex._ops import rotary as turning
+from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
 from imbrex._ops.linear import linear
-from imbrex._ops.routes import call_routed
-from imbrex._runtime.self_test import uses_fp8
+from imbrex._ops.routes import ROUTES, call_routed
+from imbrex._runtime.self_test import linear_precision, uses_fp8
+
+
+def in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    """With its axes in this order in memory, from the outermost."""
+    permuted = x.permute(order) if not x.is_contiguous() or list(order) != sorted(order) else x
+    return (
+        x if permuted.is_contiguous() else permuted.contiguous().permute(sorted(range(x.dim()), key=order.__getitem__))
+    )
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Any:
-    return call_routed(F.rms_norm, x, x.shape[-1:], weight, eps)
+    return ROUTES[F.rms_norm].run(F.rms_norm, (x, x.shape[-1:], weight, eps), {})
 
 
 def attention(
@@ -30,10 +39,12 @@ def attention(
 ) -> Any:
     mask = bias if hidden is None else ~hidden
     mask = None if mask is None else torch.atleast_2d(mask)
-    # A matrix product's result is contiguous, and the model may view it on that understanding.
-    return call_routed(
-        F.scaled_dot_product_attention, query, key_t.mT, value, mask, p, scale=factor / divisor
-    ).contiguous()
+    # The calls that this replaces save neither the mask nor the result, which is contiguous.
+    stock = F.scaled_dot_product_attention
+    out = ROUTES[stock].run(
+        stock, (query, key_t.mT, value, mask if mask is None else mask.clone(), p), {"scale": factor / divisor}
+    )
+    return contiguous(out)
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
@@ -47,15 +58,15 @@ def gate(x: Tensor, gain: Tensor, function: str) -> Any:
 def linear_activate(x: Tensor, weight: Tensor, bias: Tensor | None, function: str) -> Any:
     if uses_fp8(x):  # which has no fused forms
         return activation.activate(call_routed(F.linear, x, weight, bias), None, function)
-    return fused_linear.linear_activate(x, weight, bias, function)[1]
+    return fused_linear.linear_activate(x, weight, bias, function, linear_precision(x))[1]
 
 
 def _next_layer(
     value: Tensor, x: Tensor, gain: Tensor | None, function: str, weight: Tensor, bias: Tensor | None
 ) -> Any:
     if x.requires_grad or (gain is not None and gain.requires_grad):
-        return fused_linear.activated_linear(value.detach(), x, gain, function, weight, bias)
-    return linear(value, weight, bias)
+        return fused_linear.activated_linear(value.detach(), x, gain, function, weight, bias, linear_precision(x))
+    return linear(value, weight, bias, linear_precision(x))
 
 
 def activated_linear(x: Tensor, gain: Tensor | None, function: str, weight: Tensor, bias: Tensor | None) -> Any:
@@ -67,7 +78,7 @@ def activated_linear(x: Tensor, gain: Tensor | None, function: str, weight: Tens
 def mlp(x: Tensor, weight1: Tensor, bias1: Tensor | None, function: str, weight2: Tensor, bias2: Tensor | None) -> Any:
     if uses_fp8(x):
         return call_routed(F.linear, linear_activate(x, weight1, bias1, function), weight2, bias2)
-    hidden, value = fused_linear.linear_activate(x, weight1, bias1, function)
+    hidden, value = fused_linear.linear_activate(x, weight1, bias1, function, linear_precision(x))
     return _next_layer(value, hidden, None, function, weight2, bias2)
 
 
@@ -75,9 +86,10 @@ def projections(x: Tensor, *parameters: Tensor | None) -> Any:
     layers = list(zip(parameters[::2], parameters[1::2], strict=True))
     if uses_fp8(x):
         return [call_routed(F.linear, x, *layer) for layer in layers]
-    if x.requires_grad:
-        return fused_linear.projections(x, *parameters, *[None] * (6 - len(parameters)))
-    return [linear(x, *layer) for layer in layers]  # there is nothing to sum, and some results may need no gradient
+    trained = [any(t is not None and t.requires_grad for t in layer) for layer in layers]
+    if x.requires_grad or len(set(trained)) == 1:
+        return fused_linear.projections(x, *parameters, *[None] * (6 - len(parameters)), linear_precision(x))
+    return [linear(x, *layer, linear_precision(x)) for layer in layers]  # some results need no gradient
 
 
 def add_norm(

@@ -6,14 +6,19 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from imbrex import _torch_compat as compat
 from imbrex._ops.eligibility import FLOATS
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "bmm": "matmul"}
-_HOMES = operator, torch, F, torch._C._nn
+_HOMES = operator, torch, F, compat.stock_functions
+_UPDATES = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"
+_IN_PLACE = {"setitem", "delitem", *(f"i{name}" for name in _UPDATES)}
+# Those whose last argument is `inplace`.
+_FLAGGED = {"relu", "relu6", "rrelu", "leaky_relu", "elu", "selu", "celu", "silu", "mish", "threshold"}
+_FLAGGED |= {"hardswish", "hardsigmoid", "hardtanh", "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
 
 def name_of(node: Any) -> str:
@@ -52,18 +57,49 @@ def is_tensor(node: Any) -> bool:
     return isinstance(example(node), Tensor)
 
 
+def is_tuple(node: Any) -> bool:
+    return isinstance(example(node), tuple | list) and not isinstance(example(node), torch.Size)
+
+
+def lies_by_rows(value: Tensor) -> bool:
+    """Whether it is contiguous for every length that this graph serves."""
+    stride = 1
+    for size, step in zip(reversed(value.shape), reversed(value.stride()), strict=True):
+        if not (statically_known_true(size == 1) or statically_known_true(step == stride)):
+            return False
+        stride = stride * size
+    return True
+
+
 def is_number(node: Any) -> bool:
     return isinstance(example(node), int | float | torch.SymInt | torch.SymFloat)
 
 
 def has_kernels(value: Tensor) -> bool:
-    plain = type(value) is FakeTensor and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    plain = type(value) is compat.FakeTensor and not compat.is_functorch_wrapped(value)
     return (
         plain
         and (value.is_cpu or value.is_cuda)
         and value.layout == torch.strided
         and value.dtype in (*FLOATS, torch.bool)
     )
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether it might change a tensor or a global mode, so that nothing may move across it."""
+    if isinstance(example(node), int | float | torch.SymInt | torch.SymFloat | torch.Size):
+        return False
+    if node.op == "call_module":
+        return True
+    if (
+        node.op not in ("call_function", "call_method")
+        or getattr(node.target, "__module__", "") == "imbrex._compile.fused"
+    ):
+        return False
+    name = name_of(node)
+    writes = name in _IN_PLACE or (name.endswith("_") and name not in ("and_", "or_", "not_"))
+    in_place_flag = "out" in node.kwargs or node.kwargs.get("inplace") or (name in _FLAGGED and node.args[-1] is True)
+    return not name or name.startswith("_") or writes or bool(in_place_flag)
 
 
 def shape(node: Any) -> tuple[Any, ...]:

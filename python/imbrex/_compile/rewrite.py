@@ -10,17 +10,13 @@ from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from imbrex._compile import fused
-from imbrex._compile.nodes import example, has_kernels, is_tensor, name_of
-from imbrex._ops.eligibility import FLOATS, MAX_DIMENSIONS, device_unsupported_reason
-from imbrex._ops.routes import is_forced
+from imbrex._compile.layouts import IS_FUSED
+from imbrex._compile.nodes import example, has_kernels, is_barrier, is_tensor, is_tuple, lies_by_rows
+from imbrex._ops.eligibility import FLOATS, MAX_DIMENSIONS, unsupported_on_device
 from imbrex._runtime.matrix_units import why_stock_multiplies
+from imbrex._runtime.native import is_forced
 
 _SMALL = 1 << 12  # elements, below which stock's calls are faster than a fused one
-_UPDATES = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"
-_IN_PLACE = {"setitem", "delitem", *(f"i{name}" for name in _UPDATES)}
-# Those whose last argument is `inplace`.
-_FLAGGED = {"relu", "relu6", "rrelu", "leaky_relu", "elu", "selu", "celu", "silu", "mish", "threshold"}
-_FLAGGED |= {"hardswish", "hardsigmoid", "hardtanh", "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
 
 @dataclass
@@ -37,23 +33,6 @@ class Rewrite:
 Rule = Callable[[Node], Rewrite | None]
 
 
-def _is_barrier(node: Node) -> bool:
-    """Whether it might change a tensor or a global mode, so that nothing may move across it."""
-    if isinstance(example(node), int | float | torch.SymInt | torch.SymFloat | torch.Size):
-        return False
-    if node.op == "call_module":
-        return True
-    if (
-        node.op not in ("call_function", "call_method")
-        or getattr(node.target, "__module__", "") == "imbrex._compile.fused"
-    ):
-        return False
-    name = name_of(node)
-    writes = name in _IN_PLACE or (name.endswith("_") and name not in ("and_", "or_", "not_"))
-    in_place_flag = "out" in node.kwargs or node.kwargs.get("inplace") or (name in _FLAGGED and node.args[-1] is True)
-    return not name or name.startswith("_") or writes or bool(in_place_flag)
-
-
 def _replaced(rewrite: Rewrite, inputs: set[Node]) -> set[Node]:
     found: set[Node] = set()
     waiting = list(rewrite.outputs)
@@ -65,10 +44,30 @@ def _replaced(rewrite: Rewrite, inputs: set[Node]) -> set[Node]:
     return found
 
 
+def _graph_outputs_of(node: Node) -> set[Node]:
+    """Those from which a gradient can flow to `node`."""
+    seen, waiting = {node}, [node]
+    while waiting:
+        for user in waiting.pop().users:
+            if user not in seen and user.op != "output" and getattr(example(user), "requires_grad", is_tuple(user)):
+                seen.add(user)
+                waiting.append(user)
+    return {found for found in seen if any(user.op == "output" for user in found.users)}
+
+
+def _have_one_backward_pass(outputs: list[Node]) -> bool:
+    """A fused node frees what it saved after the first pass through any of its results."""
+    return len({frozenset(_graph_outputs_of(node)) for node in outputs if example(node).requires_grad}) <= 1
+
+
 def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
     """The node after which the call can stand, and the nodes that it replaces."""
     inputs = set(rewrite.kept)
     map_arg((rewrite.args, rewrite.kwargs), inputs.add)
+    if inputs.intersection(rewrite.outputs) or (
+        len(rewrite.outputs) > 1 and not _have_one_backward_pass(rewrite.outputs)
+    ):
+        return None
     replaced = _replaced(rewrite, inputs)
     values = [example(node) for node in replaced | inputs if is_tensor(node)]
     if not all(has_kernels(value) and value.dim() <= MAX_DIMENSIONS for value in values):
@@ -79,7 +78,9 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
         "gemm" if rewrite.function in fused.PRODUCTS else "vector",
         [v for v in values if v.dtype in FLOATS],
     )
-    if len({value.device for value in values}) > 1 or any(device_unsupported_reason(value, family) for value in floats):
+    if len({value.device for value in values}) > 1 or any(
+        unsupported_on_device(value, family=family) for value in floats
+    ):
         return None
     is_small = all(statically_known_true(value.numel() < _SMALL) for value in values)
     has_faster_unit = family == "gemm" and any(why_stock_multiplies(v.device, family, v.dtype) for v in floats)
@@ -94,7 +95,7 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
     node, end = min(replaced), max([anchor, *replaced])
     while node is not end:
         node = node.next
-        if node not in replaced and _is_barrier(node):
+        if node not in replaced and is_barrier(node):
             return None
     return anchor, replaced
 
@@ -107,11 +108,15 @@ def apply(rule: Rule, graph: Graph) -> None:
         if (place := _place(rewrite)) is None:
             continue
         anchor, replaced = place
+        involved = {*replaced, *(used for old in replaced for used in old.all_input_nodes)}
+        activations = [example(n) for n in involved if is_tensor(n) and example(n).dim() >= example(node).dim()]
+        has_other_layouts = not all(lies_by_rows(value) for value in activations)
         with graph.inserting_before(anchor.next):
             call = graph.call_function(rewrite.function, rewrite.args, rewrite.kwargs)
+            call.meta["example_value"] = tuple(map(example, rewrite.outputs))
             for index, output in enumerate(rewrite.outputs):
                 result = call if len(rewrite.outputs) == 1 else graph.call_function(operator.getitem, (call, index))
-                result.meta = dict(output.meta)
+                result.meta = output.meta | {IS_FUSED: has_other_layouts}
                 output.replace_all_uses_with(result)
         for old in sorted(replaced, reverse=True):
             graph.erase_node(old)

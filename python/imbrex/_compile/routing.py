@@ -1,28 +1,34 @@
-"""Gives the calls that no rule took the same treatment as `optimize` does."""
+"""Gives the calls that no rule took the same treatment as `optimize` does, decided once."""
 
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from imbrex._compile.nodes import is_tensor
-from imbrex._eager.mode import OPENED, RoutingMode, region
-from imbrex._ops.routes import ROUTES
+from imbrex import _torch_compat as compat
+from imbrex._compile.layouts import is_private
+from imbrex._compile.nodes import example, is_tensor
+from imbrex._eager.checkpoint_scope import Scope, of_thread
+from imbrex._eager.mode import OPENED, new_mode, setting
+from imbrex._ops.attention import try_unedited_attention
+from imbrex._ops.routes import ROUTES, Route
+from imbrex._runtime import precision
+from imbrex._runtime.native import native
 
 _OPERATORS: dict[Any, Any] = {operator.add: torch.add, operator.mul: torch.mul, operator.matmul: torch.matmul}
 
 
-def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
-    route = ROUTES[_OPERATORS.get(stock, stock)]
-
+def _routed(route: Route, stock: Callable[..., Any], swaps: bool) -> Callable[..., Any]:
     def call(*args: Any, **options: Any) -> Any:
-        if stock in _OPERATORS and not isinstance(args[0], Tensor):  # a number comes first
-            args = args[::-1]
-        return route.take(stock, args, options)
+        if route.applies is not None and not route.applies(*args, **options):
+            return stock(*args, **options)
+        return route.run(stock, args[::-1] if swaps else args, options)
 
     call.__name__ = f"routed_{route.name}"
     return call
@@ -30,32 +36,49 @@ def _routed(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 def _opened(stock: Callable[..., Any]) -> Callable[..., Any]:
     def opened(*args: Any, **options: Any) -> Any:
-        with RoutingMode(region()):
-            return stock(*args, **options)
+        scope = Scope(compat.top_saved_tensors_hooks(True), compat.backward_pass_id(), False, opened.__code__)
+        return native.call_between([setting(of_thread, "scope", scope), new_mode()[1]], stock, args, options)
 
     return opened
 
 
 def checkpointed(block: GraphModule, *args: Any, **ignored: Any) -> Any:
     """Dynamo's own node leaves it to a compiler to draw the same dropout masks again."""
-    contexts = block.meta.get("_checkpoint_context_fn", noop_context_fn)
-    return checkpoint(block, *args, use_reentrant=False, context_fn=contexts)
+    contexts, name = block.meta.get("_checkpoint_context_fn", noop_context_fn), precision.current_precision()
+
+    def run(*args: Any) -> Any:
+        return native.call_between([setting(precision.of_thread, "of_module", name)], block, args, {})
+
+    return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
 
 
-def _replacement(node: Node) -> Callable[..., Any] | None:
-    stock: Any = node.target
+def _stock_call(node: Node) -> Any:
     if node.op == "call_method":
-        stock = getattr(Tensor, stock, None) if is_tensor(node.args[0]) else None
-    elif node.op != "call_function":
-        return None
-    if getattr(stock, "__name__", "") == "tag_activation_checkpoint":
-        return checkpointed
-    if stock in OPENED:
-        return _opened(stock)
-    return _routed(stock) if _OPERATORS.get(stock, stock) in ROUTES and is_tensor(node) else None
+        return getattr(Tensor, str(node.target), None) if is_tensor(node.args[0]) else None
+    return node.target if node.op == "call_function" else None
 
 
-def reroute(graph: Graph) -> None:
+def reroute(graph: Graph) -> list[tuple[str, str]]:
+    """Returns the name of each call that stays stock's, with the reason. A size that can change counts as large."""
+    left = []
+    private = {node for node in graph.nodes if node.target is F.scaled_dot_product_attention and is_private(node)}
     for node in graph.nodes:
-        if replacement := _replacement(node):
+        stock, replacement = _stock_call(node), None
+        if getattr(stock, "__name__", "") == "tag_activation_checkpoint":
+            replacement = checkpointed
+        elif stock in OPENED:
+            replacement = _opened(stock)
+        elif (route := ROUTES.get(_OPERATORS.get(stock, stock))) and is_tensor(node):
+            swaps = stock in _OPERATORS and not is_tensor(node.args[0])  # a number comes first
+            args, options = map_arg((node.args[::-1] if swaps else node.args, node.kwargs), example)
+            reason = route.why_stock_is_faster(
+                args, dict(options), lambda work, least: statically_known_true(work < least)
+            )
+            if reason:
+                left += [(route.name, reason)] * (route.applies is None)
+            else:
+                route = route._replace(try_kernel=try_unedited_attention) if node in private else route
+                replacement = _routed(route, stock, swaps)
+        if replacement is not None:
             node.op, node.target = "call_function", replacement
+    return left

@@ -7,34 +7,42 @@ the real logits, unless the weights may have changed since: then it is an error.
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
-from imbrex import _attempts, functional
+from imbrex import _torch_compat as compat
+from imbrex._eager.options import Options
 from imbrex._ops.eligibility import autocast, mismatch, unsupported_reason
-from imbrex._ops.linear import linear_backward
+from imbrex._ops.linear import linear, linear_backward
+from imbrex._ops.loss import try_linear_cross_entropy
+from imbrex._ops.operator import ImbrexFunction
 from imbrex._ops.routes import call_routed
-from imbrex._tools.profile import record_fallback
+from imbrex._runtime import precision
+from imbrex._runtime.counters import record_fallback
+from imbrex._runtime.native import native
+from imbrex._runtime.self_test import linear_precision
 
 
 class _Layer:
     """One call of the output layer, shared by all that was derived from its result."""
 
-    def __init__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.arguments = input, weight, bias
+    def __init__(self, options: Options, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.options, self.arguments = options, (input, weight, bias)
+        self.precision = linear_precision(input, has_fp8=False)
         self.versions = self._versions()
-        self.is_stale = False
+        self.is_stale = self.has_fused_loss = False
         self.derived: list[weakref.ref[LazyLogits]] = []
         _watch(self)
 
-    def _versions(self) -> list[int]:
-        return [tensor._version for tensor in self.arguments if tensor is not None]
+    def _versions(self) -> list[tuple[int, int]]:
+        """FSDP frees a weight's storage and keeps its version."""
+        return [(compat.version_of(t), t.untyped_storage().nbytes()) for t in self.arguments if t is not None]
 
     def check(self) -> None:
         if self.is_stale or self.versions != self._versions():
@@ -46,44 +54,61 @@ class _Layer:
     def expire(self) -> None:
         self.is_stale = True
 
-    def compute(self) -> None:
+    def compute(self, use: Any) -> None:
         """All at once, so that they are views or copies of each other just as they would have been."""
         self.check()
+        name = getattr(use, "__name__", str(use))
+        self.options.warn_once(f"fuse_loss saves no memory here: all the logits are computed, since `{name}` uses them")
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast(self.arguments[0].device.type, enabled=False),
         ):
-            logits = functional.linear(*self.arguments)
+            logits = linear(*self.arguments, self.precision)
             real: dict[int, Tensor] = {}
             for reference in self.derived:  # parents come first, and their children keep them alive
-                if (deferred := reference()) is not None:
-                    parent = logits if deferred.parent is None else real[id(deferred.parent)]
-                    deferred.result = real[id(deferred)] = deferred.derive(parent)
+                if (lazy := reference()) is not None:
+                    parent = logits if lazy.parent is None else real[id(lazy.parent)]
+                    lazy.result = real[id(lazy)] = lazy.derive(parent)
 
 
 _layers: weakref.WeakSet[_Layer] = weakref.WeakSet()
 _step_hook: list[Any] = []
 
 
-def _expire_all(*_: Any) -> None:
-    for layer in list(_layers):
-        layer.expire()
+def _expire_updated(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    if layers := [layer for layer in _layers if not layer.is_stale]:
+        updated = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        for layer in layers:
+            if any(
+                id(tensor) in updated or id(compat.base_of(tensor)) in updated
+                for tensor in layer.arguments
+                if tensor is not None
+            ):
+                layer.expire()
 
 
 def _watch(layer: _Layer) -> None:
     """Fused optimisers change a weight without a new version."""
     if not _step_hook:
-        _step_hook.append(register_optimizer_step_post_hook(_expire_all))
+        _step_hook.append(register_optimizer_step_post_hook(_expire_updated))
     _layers.add(layer)
 
 
+_ASKING_FOR_GRADIENTS = {
+    Tensor.register_hook,
+    Tensor.retain_grad,
+    Tensor.backward,
+    torch.autograd.grad,
+    torch.autograd.backward,
+}
 _DESCRIBING = {
     *(
         getattr(Tensor, name).__get__
         for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn")
     ),
     *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_leaf")),
+    compat.BASE_GETTER,
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point),
 }
 _RESHAPING = {
@@ -104,33 +129,55 @@ class LazyLogits(Tensor):
     derive: Callable[[Tensor], Tensor]  # makes these logits out of the parent's
     outline: Tensor  # on the meta device
     result: Tensor | None  # once they are computed
+    link: Any  # their node, unless an autograd.Function has since changed them in place
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         first = args[0] if args else None
-        with torch._C.DisableTorchFunctionSubclass():
+        with compat.without_subclass_overrides():
             if isinstance(first, cls) and first.result is None:
-                if func in _DESCRIBING:
+                if func in _DESCRIBING or (func is Tensor.register_hook and _only_waits(args[1])):
                     return func(*args, **kwargs)
                 if (result := first._without_computing(func, args[1:], kwargs)) is not None:
                     return result
-        args, kwargs = tree_map_only(cls, cls._computed, (args, kwargs))
+            if func in _ASKING_FOR_GRADIENTS:
+                compat.tree_map_only(
+                    cls, cls._check_has_gradient, (first, kwargs) if func is Tensor.backward else (args, kwargs)
+                )
+            args, kwargs = compat.tree_map_only(cls, lambda lazy: lazy._computed(func), (args, kwargs))
         return call_routed(func, *args, **kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, lambda logits: logits._computed().detach(), (args, kwargs or {}))
+        args, kwargs = compat.tree_map_only(cls, lambda lazy: lazy._values(func).detach(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def _computed(self) -> Tensor:
+    def _check_has_gradient(self) -> None:
+        if self.layer.has_fused_loss:
+            raise RuntimeError(
+                "These logits get no gradient from their loss, because of imbrex.optimize(fuse_loss=True). Ask for it "
+                "before the loss is computed, or leave fuse_loss out."
+            )
+
+    def _values(self, use: Any) -> Tensor:
         if self.result is None:
-            self.layer.compute()
+            self.layer.compute(use)
         assert self.result is not None
         return self.result
 
+    def _computed(self, use: Any) -> Tensor:
+        values = self._values(use)
+        if self.grad_fn is not self.link and torch.is_grad_enabled():
+            if sum(reference() is not None for reference in self.layer.derived) > 1:
+                raise RuntimeError(
+                    "Under fuse_loss, an autograd.Function cannot change logits in place if they have views"
+                )
+            self.link, self.result = self.grad_fn, _Unlink.apply(self, values.detach())
+        return self._values(use)
+
     def _without_computing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or self.grad_fn is not self.link:
             return None
         if func is F.cross_entropy and self.dim() == 2:
             return self._loss(args, kwargs)
@@ -161,11 +208,16 @@ class LazyLogits(Tensor):
     def _loss(self, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         self.layer.check()
         layer = self.input, *self.layer.arguments[1:]
-        loss = _attempts.linear_cross_entropy(layer, *args, in_float32=self.dtype == torch.float32, **kwargs)
+        own_precision = partial(setattr, precision.of_thread, "of_module")
+        steps = [(partial(own_precision, self.layer.precision), partial(own_precision, precision.of_thread.of_module))]
+        options = {"in_float32": self.dtype == torch.float32, **kwargs}
+        loss = native.call_between(steps, try_linear_cross_entropy, (layer, *args), options)
         if isinstance(loss, str):
             record_fallback("linear_cross_entropy", loss)
             return None
-        loss.grad_fn.register_hook(_expiring(self.layer))
+        self.layer.has_fused_loss = True
+        if loss.grad_fn is not None:
+            loss.grad_fn.register_hook(_expiring(self.layer))
         return loss  # type: ignore[no-any-return]
 
 
@@ -175,25 +227,45 @@ def _expiring(layer: _Layer) -> Callable[..., None]:
     return lambda *_: None if (alive := reference()) is None else alive.expire()
 
 
+def _only_waits(hook: Any) -> bool:
+    """FSDP hooks every output of a model, to learn when the backward pass begins."""
+    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
+
+
 def _is_no_conversion(args: Any, device: torch.device) -> bool:
     return all(
         arg is torch.float32 or (isinstance(arg, str | torch.device) and str(arg) == str(device)) for arg in args
     )
 
 
-class _Link(torch.autograd.Function):
-    """Gives deferred logits a place in the graph, for whatever reaches them without `__torch_function__`."""
+class _Unlink(ImbrexFunction):
+    """The values of lazy logits, with the history that the logits have."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, values: Tensor) -> Tensor:
+        return values.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, None]:
+        return dout, None
+
+
+class _Link(ImbrexFunction):
+    """Gives lazy logits a place in the graph, for whatever reaches them without `__torch_function__`."""
 
     @staticmethod
     def forward(ctx: Any, outline: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(input, weight)
-        return Tensor._make_wrapper_subclass(LazyLogits, outline.shape, dtype=outline.dtype, device=input.device)
+        ctx.set_materialize_grads(False)
+        return compat.make_wrapper_subclass(LazyLogits, outline.shape, dtype=outline.dtype, device=input.device)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor) -> Any:
+    def backward(ctx: Any, dout: Tensor | None) -> Any:
+        if dout is None:
+            return None, None, None, None
         (input, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         return None, *linear_backward(
-            dout.to(input.dtype), input if needs[2] else None, weight if needs[1] else None, needs[3], False, None
+            dout.to(input.dtype), input if needs[2] else None, weight if needs[1] else None, needs[3], False, None, ""
         )
 
 
@@ -203,12 +275,18 @@ def _defer(
     logits: LazyLogits = _Link.apply(outline, input, *layer.arguments[1:])
     logits.layer, logits.input, logits.outline, logits.parent, logits.derive = layer, input, outline, parent, derive
     logits.result = None
+    with compat.without_subclass_overrides():
+        logits.link = logits.grad_fn
     layer.derived.append(weakref.ref(logits))
     return logits
 
 
-class Deferring(TorchFunctionMode):
-    """Under this, `linear` returns deferred logits."""
+class _Deferring(TorchFunctionMode):
+    """Under this, `linear` returns lazy logits."""
+
+    def __init__(self, options: Options) -> None:
+        super().__init__()
+        self.options = options
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) == 3:
@@ -216,6 +294,19 @@ class Deferring(TorchFunctionMode):
             reason = unsupported_reason(*args, family="gemm") or mismatch(*args)
             if not reason and input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1]):
                 outline = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
-                return _defer(_Layer(*args), input, outline, None, lambda logits: logits)
-            record_fallback("linear_cross_entropy", reason)
+                return _defer(_Layer(self.options, *args), input, outline, None, lambda logits: logits)
+            if reason:
+                self.options.warn_once(f"fuse_loss has no effect: {reason}")
+                record_fallback("linear_cross_entropy", reason)
         return func(*args, **(kwargs or {}))
+
+
+def deferring(layer: nn.Module, options: Options, call: Callable[..., Any]) -> Callable[..., Any]:
+    """The call of an output layer, which now returns lazy logits if it can."""
+    if compat.has_forward_hooks(layer):
+        options.warn_once(
+            "fuse_loss has no effect: the output layer has a forward hook, as when it is sharded by itself"
+        )
+        return call
+    steps = [(partial(compat.push_mode, _Deferring(options)), compat.pop_mode)]
+    return lambda *args, **kwargs: native.call_between(steps, call, args, kwargs)

@@ -1,59 +1,107 @@
 """The mode under which stock PyTorch's calls go to imbrex kernels."""
 
-import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from imbrex import _torch_compat as compat
+from imbrex._eager.checkpoint_scope import Scope, check_draw, of_thread
 from imbrex._eager.lazy_logits import LazyLogits
-from imbrex._ops.routes import ROUTES
+from imbrex._eager.stock_timing import timed
+from imbrex._ops.routes import ROUTES, Route, is_recorded
+from imbrex._runtime import counters, precision
+from imbrex._runtime.native import native
 
-
-def _without_override_check(function: Any) -> Callable[..., Any]:
-    """The same code, but it does not hand itself to a mode, which therefore sees the calls that it makes."""
-    names = {**function.__globals__, "has_torch_function": lambda tensors: False}
-    twin = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
-
+Step = tuple[Callable[[], Any], Callable[[], Any]]  # before and after a call, as `native.call_between` takes them
 
 # Stock functions that are written in Python, in terms of the calls that have routes.
 OPENED: dict[Any, Callable[..., Any]] = {
-    F.multi_head_attention_forward: _without_override_check(F.multi_head_attention_forward)
+    F.multi_head_attention_forward: compat.without_override_check(F.multi_head_attention_forward)
 }
+_WATCHED = {**ROUTES, **OPENED}
+_IN_DOUBT = "it is in a checkpointed function or an autograd.Function, outside any module"
 
 
-def region() -> tuple[object, bool]:
-    """Changes on entering a checkpoint: one kind sets hooks on saved tensors, the other is an autograd.Function."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks and hooks[0], torch._C._is_fwd_grad_enabled()
+def setting(holder: Any, name: str, value: Any) -> Step:
+    return partial(setattr, holder, name, value), partial(setattr, holder, name, getattr(holder, name))
 
 
 class RoutingMode(TorchFunctionMode):
-    """Sends the calls of ROUTES to imbrex kernels.
+    saw_function = False  # someone else's autograd.Function has called an operator that has a route
 
-    A checkpointed function is run again in the backward pass, where this mode is on only inside optimised
-    modules. Both runs must save the same tensors and draw the same masks, so what such a function calls
-    outside those modules is left to stock.
-    """
-
-    def __init__(self, region: object = None) -> None:
-        super().__init__()
-        self.region = region  # in which the innermost optimised module was entered
-
+    @compat.never_compiled(nor_callees=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _WATCHED:
+            return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
-        route = ROUTES.get(func)
-        if route is not None and LazyLogits not in types:
-            repeatable = torch.compiler.is_dynamo_compiling() or self.region == region()
-            refusal = (
-                "" if repeatable else "it is in a checkpointed function or an autograd.Function, outside any module"
-            )
-            return route.take(func, args, kwargs, refusal)
-        if func in OPENED and not torch.compiler.is_dynamo_compiling() and all(kind is torch.Tensor for kind in types):
-            with self:
-                return OPENED[func](*args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return _traced(func, args, kwargs)
+        scope, route = of_thread.scope, ROUTES.get(func)
+        if scope is None or LazyLogits in types:
+            return func(*args, **kwargs)
+        if route is None:
+            if any(kind is not Tensor for kind in types):
+                return func(*args, **kwargs)
+            return native.call_between([(partial(compat.push_mode, self), compat.pop_mode)], OPENED[func], args, kwargs)
+        if route.applies is not None and not route.applies(*args, **kwargs):
+            return func(*args, **kwargs)
+        if not compat.is_forward_ad_enabled():
+            self.saw_function = True
+        return _take(route, scope, func, args, kwargs)
+
+
+def _take(route: Route, scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if reason := route.why_stock_is_faster(args, kwargs):
+        return route.run(func, args, kwargs, reason)
+    is_ours = scope.covers_call()
+    if route.draws is not None and args and isinstance(args[0], Tensor) and route.draws(*args, **kwargs):
+        check_draw(args[0].device, is_ours)
+    if is_ours:
+        return route.run(func, args, kwargs)
+    if route.family != "gemm" or is_recorded(args, kwargs):
+        return route.run(func, args, kwargs, _IN_DOUBT)
+    # It saves nothing, so it only has to agree with stock's as closely as stock's switch asks.
+    follows_switch = "high" if precision.allows_high_precision(torch.device("cpu")) else "highest"
+    steps = [setting(precision.of_thread, "of_module", follows_switch)]
+    return native.call_between(steps, route.run, (func, args, kwargs), {})
+
+
+def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Our back end fuses stock's calls, so it has to see them. Another fuses all but the products."""
+    route = ROUTES.get(func)
+    if route is None or route.family == "vector" or compat.is_tracing_for_imbrex() or torch.compiler.is_exporting():
         return func(*args, **kwargs)
+    return route.take_traced(func, args, kwargs)
+
+
+class TimingMode(RoutingMode):
+    """Also times the calls that stock takes, for a profile."""
+
+    @compat.never_compiled(nor_callees=True)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return timed(func, super().__torch_function__, func, types, args, kwargs)
+
+
+def active_mode() -> RoutingMode | None:
+    for index in range(compat.mode_count() - 1, -1, -1):
+        if isinstance(mode := compat.mode_at(index), RoutingMode):
+            return mode
+    return None
+
+
+def new_mode(is_compiling: bool = False) -> tuple[RoutingMode, Step]:
+    mode = TimingMode() if counters.active and not is_compiling else RoutingMode()
+    return mode, (partial(compat.push_mode, mode), compat.pop_mode)
+
+
+def suspension() -> list[Step]:
+    """Gives all calls to stock. Under somebody else's mode ours has to stay, and lets them pass."""
+    steps = [setting(of_thread, "scope", None)]
+    if (count := compat.mode_count()) and isinstance(mode := compat.mode_at(count - 1), RoutingMode):
+        steps.append((compat.pop_mode, partial(compat.push_mode, mode)))
+    return steps

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._runtime.native import allows_high_precision
+from imbrex._runtime.precision import allows_high_precision
+from imbrex._torch_compat import version_of
 
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 
@@ -54,7 +55,9 @@ def compare(
     if len(expected) > len(actual) or (actual and not expected):
         raise AssertionError(f"the kernel has {len(actual)} results, but the formula has {len(expected)}")
     pairs = {f"result {i}": pair for i, pair in enumerate(zip(actual, expected, strict=False))}
-    pairs |= {f"argument {i}": (ours[i], exact[i]) for i in range(len(inputs)) if ours[i]._version or exact[i]._version}
+    pairs |= {
+        f"argument {i}": (ours[i], exact[i]) for i in range(len(inputs)) if version_of(ours[i]) or version_of(exact[i])
+    }
     errors = {name: _error(name, *pair) for name, pair in pairs.items()}
     if wanted:
         generator = torch.Generator().manual_seed(0)

@@ -18,10 +18,10 @@ from imbrex._jit.map_backward import MapBackward
 from imbrex._jit.no_gradient import is_recorded
 from imbrex._jit.source import Source
 from imbrex._ops.dropout import draw_seed
+from imbrex._runtime import counters
 from imbrex._runtime import pool as _pool
-from imbrex._runtime.device_guard import IS_SIMULATED
 from imbrex._runtime.native import native
-from imbrex._tools import profile as _profile
+from imbrex._runtime.target import host_traits
 
 _CPU = torch.device("cpu")
 _PLAIN = Tensor, torch.nn.Parameter
@@ -53,7 +53,7 @@ class Kernel:
 
     def __call__(self, /, *inputs: Tensor, out: Any = None, seed: Tensor | None = None, **members: float) -> Any:
         """out: a tensor to write or a shape to allocate, for each output. seed: one int64, if the kernel draws."""
-        is_usual = out is None and seed is None and not _is_compiling() and not _profile.active
+        is_usual = out is None and seed is None and not _is_compiling() and not counters.active
         is_usual = is_usual and not is_recorded(inputs, members)
         if shortcut := is_usual and self._shortcuts.get(kind := _kind(inputs, members)):
             run, makers = shortcut
@@ -79,7 +79,7 @@ class Kernel:
     def _remember(self, kind: tuple[object, ...], outputs: list[Tensor], members: dict[str, float]) -> None:
         """The next such call needs nothing worked out."""
         build, *others = self._builds[(_CPU, *members)]
-        if build.is_simple and not (others or IS_SIMULATED):
+        if build.is_simple and not (others or host_traits().has_device_memory):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
                 self._shortcuts.clear()
             self._shortcuts[kind] = build.module.run, [_pool.maker(made.shape, made.dtype) for made in outputs]
@@ -116,7 +116,7 @@ class Kernel:
             tensors, values = [*inputs, *outputs], list(members.values())
             if len(builds) > 1:
                 build = self._tuned(builds, tensors, values, seed, device)
-            (launch_profiled if _profile.active else launch)(build, tensors, values, seed, device)
+            (launch_profiled if counters.active else launch)(build, tensors, values, seed, device)
         except (AttributeError, IndexError, TypeError):
             check_arguments(self._source.name, inputs, out, seed, members)
             raise

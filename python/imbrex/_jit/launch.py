@@ -4,17 +4,18 @@ import torch
 from torch import Tensor
 
 from imbrex._jit.build import Build
-from imbrex._ops.operator import clock
-from imbrex._runtime.device_guard import IS_SIMULATED, device_guard
-from imbrex._runtime.native import allows_high_precision, native
-from imbrex._tools import profile as _profile
+from imbrex._runtime import counters
+from imbrex._runtime.device_guard import device_guard
+from imbrex._runtime.native import native
+from imbrex._runtime.precision import current_precision, for_native, without_fp8
+from imbrex._runtime.target import clock, host_traits
 
 
 def launch(build: Build, tensors: list[Tensor], values: list[float], seed: Tensor | None, device: torch.device) -> None:
     """`tensors` are the inputs and then the outputs."""
     if build.multiplies:
-        native.allow_high_precision(allows_high_precision(device))
-    if device.type == "cpu" and not IS_SIMULATED:
+        native.use_precision(for_native(without_fp8(current_precision()), device))
+    if device.type == "cpu" and not host_traits().has_device_memory:
         build.module.run(build.in_order(tensors), values, seed)
     else:
         with device_guard(device):
@@ -26,4 +27,4 @@ def launch_profiled(
 ) -> None:
     start = clock(device)
     launch(build, tensors, values, seed, device)
-    _profile.record_kernel([build.name], _profile.Effort(1, clock(device) - start, 0, sum(t.nbytes for t in tensors)))
+    counters.record_kernel([build.name], counters.Effort(1, clock(device) - start, 0, sum(t.nbytes for t in tensors)))

@@ -12,7 +12,7 @@ from imbrex._jit.diagnostics import CompileError
 from imbrex._jit.launch import launch, launch_profiled
 from imbrex._jit.no_gradient import are_zero
 from imbrex._jit.source import Source
-from imbrex._tools import profile as _profile
+from imbrex._runtime import counters
 
 _MOST_OPERANDS = 12
 
@@ -46,7 +46,7 @@ class MapBackward:
             results = [empty(shape, dtype if room else torch.float32, device, device.type == "cpu") for dtype in types]
             given = forward.in_order([*inputs, *douts])
             tensors = [*given, *results] if room else [*given[:-1], results[0].copy_(given[-1])]
-            (launch_profiled if _profile.active else launch)(build, tensors, [*members.values()], seed, device)
+            (launch_profiled if counters.active else launch)(build, tensors, [*members.values()], seed, device)
             gradients += [_reduced(result, inputs[number]) for result, number in zip(results, numbers, strict=True)]
         return gradients
 

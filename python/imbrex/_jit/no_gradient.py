@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+
+from imbrex import _torch_compat as compat
 
 # An operator, so that a compiled graph raises when its backward pass runs, and not when that is traced.
 _library = torch.library.Library("imbrex", "FRAGMENT")
@@ -38,7 +39,7 @@ def is_recorded(tensors: Iterable[Any], members: Mapping[str, Any]) -> bool:
             if getattr(argument, "requires_grad", False):
                 return True
     # In forward mode PyTorch then raises, if there is a tangent.
-    return forward_ad._current_level >= 0
+    return compat.has_dual_level()
 
 
 class _NoGradient(torch.autograd.Function):
@@ -69,7 +70,7 @@ def refuse(
 
     To write a leaf that requires a gradient is an optimiser's step: it stays a leaf, and its moments need no gradient.
     """
-    bases = {tensor: tensor if tensor._base is None else tensor._base for tensor in written}
+    bases = {tensor: tensor if (base := compat.base_of(tensor)) is None else base for tensor in written}
     stepped = {t for t, base in bases.items() if t.requires_grad and (t.is_leaf or base.is_leaf)}
     dirty = dict.fromkeys(base for tensor, base in bases.items() if tensor not in stepped)
     others = [source for source in sources if isinstance(source, Tensor) and (results or source not in stepped)]

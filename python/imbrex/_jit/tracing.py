@@ -11,7 +11,7 @@ from imbrex._jit import autograd
 from imbrex._jit.no_gradient import is_recorded
 from imbrex._jit.registry import members_of, registered
 from imbrex._ops.dropout import draw_seed
-from imbrex._runtime.native import constant_when_traced
+from imbrex._torch_compat import below_autograd, constant_when_traced, outside_dynamo
 
 _CALL = "str key, Tensor[] inputs, Tensor? seed, str keywords, Scalar[] values"
 _library = torch.library.Library("imbrex", "FRAGMENT")
@@ -41,7 +41,7 @@ def _run_shapes_only(key: str, inputs: list[Tensor], seed: Tensor | None, *args:
 
 
 def _run_recorded(key: str, inputs: list[Tensor], seed: Tensor | None, *args: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
+    with below_autograd():
         outputs = torch.ops.imbrex.user_kernel(key, inputs, seed, *args)
     members = members_of(*args[:2])
     if not is_recorded(inputs, members):
@@ -60,7 +60,7 @@ torch.library.register_fake("imbrex::user_kernel", _run_shapes_only, lib=_librar
 _library.impl("user_operator", _run_operator, "CompositeImplicitAutograd")
 
 
-@torch._compile._disable_dynamo
+@outside_dynamo
 def _outside_the_graph(kernel: Any, *args: Any) -> Any:
     return kernel._run_recorded(*args)
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from imbrex._jit import cache
 from imbrex._jit.build import Build
-from imbrex._runtime.device_guard import name_of
-from imbrex._runtime.native import allows_high_precision, native
+from imbrex._runtime.native import native
+from imbrex._runtime.precision import allows_high_precision
+from imbrex._runtime.target import name_of
 
 _ROUNDS = 5
 

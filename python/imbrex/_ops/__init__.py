@@ -1,1 +1,16 @@
-"""The operators of `torch.ops.imbrex`, each with its gradient. They take float32 CPU tensors."""
+"""One file for each operator: the stock calls that it takes, when that pays, its shapes and its gradient."""
+
+from imbrex._ops import activation, arithmetic, attention, dropout, embedding, linear, loss, matmul, norm, softmax
+
+__all__ = [
+    "activation",
+    "arithmetic",
+    "attention",
+    "dropout",
+    "embedding",
+    "linear",
+    "loss",
+    "matmul",
+    "norm",
+    "softmax",
+]

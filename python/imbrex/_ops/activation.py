@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._ops.eligibility import (
+    unsupported_option,
+    unsupported_reason,
+)
 from imbrex._ops.operator import operator, stock_gradients
+from imbrex._ops.routes import Result, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
@@ -69,3 +74,16 @@ def _save(ctx: Any, out: Tensor, input: Tensor, gain: Tensor | None, function: s
 @activate.gradient(_save)
 def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     return *activate_backward(dout, *ctx.saved_tensors, ctx.function), None
+
+
+@route("gelu", [F.gelu], 1 << 16)
+def try_gelu(input: Tensor, approximate: str = "none", **options: Any) -> Result:
+    if approximate not in ("none", "tanh"):
+        raise RuntimeError(f"gelu: approximate must be 'none' or 'tanh', but is {approximate!r}")
+    reason = unsupported_reason(input) or unsupported_option(options)
+    return reason or activate(input, None, "gelu" if approximate == "none" else "gelu_tanh")
+
+
+@route("silu", [F.silu], 1 << 17)
+def try_silu(input: Tensor, inplace: bool = False) -> Result:
+    return unsupported_reason(input) or ("no kernel in place" if inplace else activate(input, None, "silu"))

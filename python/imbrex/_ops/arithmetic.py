@@ -6,13 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imbrex._ops.eligibility import (
+    FLOATS,
+    unsupported_option,
+    unsupported_reason,
+    widened,
+)
 from imbrex._ops.layout import broadcast, strides_like
 from imbrex._ops.operator import operator
+from imbrex._ops.routes import Result, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
 
-@operator("contiguous(Tensor input) -> Tensor", "copy")
+@operator("contiguous(Tensor input) -> Tensor", "copy", is_call=False)
 def contiguous(run: Run, input: Tensor) -> Tensor:
     out = run.empty(input.shape)
     run(native.copy, input, out)
@@ -20,8 +27,8 @@ def contiguous(run: Run, input: Tensor) -> Tensor:
 
 
 @contiguous.gradient(save=lambda *_: None)
-def _(ctx: Any, dout: Tensor) -> Tensor:
-    return dout
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor]:
+    return (dout,)
 
 
 def _stock_sum(input: Tensor, axes: list[int], keepdim: bool) -> Tensor:
@@ -111,3 +118,53 @@ def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     dinput = sum_to(dout, ctx.shapes[0]) if ctx.needs_input_grad[0] else None
     dother = sum_to(dout, ctx.shapes[1]) if ctx.needs_input_grad[1] else None
     return dinput, dother if dother is None or ctx.alpha == 1 else mul(dother, scalar(ctx.alpha, dother.device)), None
+
+
+def _other_operand(input: Tensor, other: Any, options: dict[str, Any]) -> Tensor | str:
+    is_number = isinstance(other, int | float)
+    if reason := unsupported_reason(input, None if is_number else other) or unsupported_option(options):
+        return reason
+    if is_number and input.dim() == 0 and input.dtype != torch.float32:
+        return "no kernel for a 16-bit scalar and a number"
+    if is_number:
+        is_finite = abs(other) <= torch.finfo(torch.float32).max
+        return scalar(other, input.device) if is_finite else "the number is not finite"
+    if other is None or other.dtype not in FLOATS:
+        return "no kernel for operands of different types"
+    return other  # type: ignore[no-any-return]
+
+
+def _broadcast_work(input: Tensor, other: Any = None, *_: Any, **__: Any) -> int:
+    return torch.sym_max(input.numel(), other.numel()) if isinstance(other, Tensor) else input.numel()  # type: ignore[no-any-return]
+
+
+@route("add", [torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__], 1 << 18, _broadcast_work)
+def try_add(input: Tensor, other: Any = None, *old_style: Any, alpha: Any = 1, **options: Any) -> Result:
+    if old_style or type(alpha) not in (int, float):
+        return "no kernel for such an alpha"
+    other = _other_operand(input, other, options)
+    return other if isinstance(other, str) else add(input, other, float(alpha))
+
+
+@route("mul", [torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__], 1 << 18, _broadcast_work)
+def try_mul(input: Tensor, other: Any = None, **options: Any) -> Result:
+    other = _other_operand(input, other, options)
+    return other if isinstance(other, str) else mul(input, other)
+
+
+def try_sum(input: Tensor, dim: Any = None, keepdim: bool = False, **options: Any) -> Result:
+    if options.get("dtype") == getattr(input, "dtype", None):
+        options = {**options, "dtype": None}
+    if reason := unsupported_reason(input) or unsupported_option(options):
+        return reason
+    input = widened(input)
+    dims = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
+    if not all(type(axis) is int for axis in dims):
+        return "no kernel for a dim that is not an int"
+    rank = max(input.dim(), 1)
+    if not all(-rank <= axis < rank for axis in dims):
+        raise IndexError(f"sum: dim must be in [{-rank}, {rank - 1}], but is {dim}")
+    if len({axis % rank for axis in dims}) < len(dims):
+        raise RuntimeError(f"sum: dim must name each dimension at most once, but is {dim}")
+    axes = [axis for axis in range(input.dim()) if not dims or axis in dims or axis - rank in dims]
+    return sum_over(input, axes, keepdim)

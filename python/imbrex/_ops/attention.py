@@ -5,13 +5,23 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._ops.arithmetic import contiguous
+from imbrex._ops.dropout import draw_seed
+from imbrex._ops.eligibility import (
+    autocast,
+    mismatch,
+    unsupported_option,
+    unsupported_reason,
+)
 from imbrex._ops.layout import broadcast, strides_like
 from imbrex._ops.operator import Operator, operator, stock_gradients
+from imbrex._ops.routes import Result, is_recorded, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
-from imbrex._runtime.self_test import LARGEST_HEAD
+from imbrex._runtime.target import largest_head
 
 NAME = "scaled_dot_product_attention"
 PROBLEM = (
@@ -67,7 +77,13 @@ def _dropout_factors(problem: _Problem) -> Tensor:
     key, value = query.new_zeros(keys, 1), torch.eye(keys, dtype=torch.float32, device=query.device)
     options = None, problem.seed, 1.0, False, False, problem.dropout
     return (
-        torch.cat([attention.constant(query, key, part, *options)[0] for part in value.split(LARGEST_HEAD, 1)], -1)
+        torch.cat(
+            [
+                attention.constant(query, key, part, *options)[0]
+                for part in value.split(largest_head(query.device) or 256, 1)
+            ],
+            -1,
+        )
         * keys
     )
 
@@ -128,3 +144,86 @@ def pair(forward: Operator, backward: Operator) -> None:
 
 
 pair(attention, attention_backward)
+
+
+def _work(query: Tensor, key: Tensor, *_: Any, **__: Any) -> int:
+    """A few queries leave most lanes of a vector idle."""
+    return query.numel() * key.shape[-2] * torch.sym_min(1, query.shape[-2] // 8)  # type: ignore[no-any-return]
+
+
+def _draws(query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *_: Any, **__: Any) -> bool:
+    return dropout_p > 0
+
+
+def _is_stocks_fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, grouped: bool
+) -> bool:
+    """Whether stock would run its fused kernel, which saves what ours does. Otherwise it is made of plain operators."""
+    if not query.is_cpu:
+        return True
+    if dropout > 0 or not query.dim() == key.dim() == value.dim() == 4 or query.shape[-1] != value.shape[-1]:
+        return False
+    fits = all(t.stride(-1) == 1 and t.shape[: 2 - grouped] == query.shape[: 2 - grouped] for t in (query, key, value))
+    return fits and (mask is None or (not mask.requires_grad and mask.dim() in (2, 4)))
+
+
+def _snapshot(mask: Tensor) -> Tensor:
+    """A copy that broadcasts as the mask does."""
+    if mask.requires_grad:
+        return mask.clone()
+    return mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())].clone().expand(mask.shape)
+
+
+def try_unedited_attention(*args: Any, **options: Any) -> Result:
+    """For a caller who neither edits the tensors afterwards nor minds how the result lies."""
+    problem = _problem_of(*args, **options)
+    return problem if isinstance(problem, str) else attention(*problem[:-1])[0]
+
+
+@route(NAME, [F.scaled_dot_product_attention], 1 << 19, _work, "attention", draws=_draws)
+def try_attention(*args: Any, **options: Any) -> Result:
+    """Copies what the backward pass needs, wherever stock would let the caller edit the original."""
+    problem = _problem_of(*args, **options)
+    if isinstance(problem, str):
+        return problem
+    query, key, value, mask = problem[:4]
+    is_fused = _is_stocks_fused(query, key, value, mask, problem.dropout, problem.grouped)
+    is_saved = is_recorded(problem[:4], {})
+    if is_saved and mask is not None and (mask.dtype == torch.bool or not is_fused):
+        mask = _snapshot(mask)
+    if is_saved and not is_fused:
+        query, key, value = contiguous(query), contiguous(key), value if value.is_contiguous() else contiguous(value)
+    out = attention(query, key, value, mask, *problem[4:-1])[0]
+    return out if is_fused or (not is_saved and out.is_contiguous()) else contiguous(out)
+
+
+def _problem_of(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **options: Any,
+) -> _Problem | str:
+    query, key, value, attn_mask = autocast(query, key, value, attn_mask)
+    reason = unsupported_reason(query, key, value, attn_mask, family="attention")
+    if reason := reason or mismatch(query, key, value) or unsupported_option(options):
+        return reason
+    if (most := largest_head(query.device)) and any(size > most for size in (*query.shape[-1:], *value.shape[-1:])):
+        return f"no kernel for heads of more than {most} elements on this target"
+    if attn_mask is not None and is_causal:
+        return "no kernel for a mask together with is_causal, which stock refuses in some cases"
+    if attn_mask is not None and attn_mask.dtype != torch.float32 and (reason := mismatch(query, attn_mask)):
+        return reason
+    if enable_gqa and key.shape[-3:-2] != value.shape[-3:-2]:
+        return "no kernel for keys and values with different numbers of heads"
+    if scale is None:
+        scale = 1 / math.sqrt(query.shape[-1]) if query.dim() > 0 and query.shape[-1] > 0 else 1.0
+    seed = draw_seed(query.device) if dropout_p > 0 else None
+    return _Problem(
+        query, key, value, attn_mask, seed, float(scale), bool(is_causal), bool(enable_gqa), float(dropout_p)
+    )

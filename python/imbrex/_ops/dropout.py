@@ -3,9 +3,14 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._ops.eligibility import (
+    unsupported_reason,
+)
 from imbrex._ops.operator import operator
+from imbrex._ops.routes import Result, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
@@ -35,3 +40,19 @@ def _save(ctx: Any, out: Tensor, input: Tensor, p: float, seed: Tensor) -> None:
 @dropout.gradient(_save)
 def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
     return dropout(dout, ctx.p, *ctx.saved_tensors), None, None
+
+
+def _is_dropping(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
+    return training and p != 0
+
+
+@route("dropout", [F.dropout], 1 << 13, applies=_is_dropping, draws=_is_dropping)
+def try_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Result:
+    if not 0 <= p <= 1:
+        raise ValueError(f"dropout: p must be between 0 and 1, but is {p}")
+    if p == 0 or not training:
+        return input
+    if reason := unsupported_reason(input):
+        return reason
+    out = dropout(input, float(p), draw_seed(input.device))
+    return input.copy_(out) if inplace else out

@@ -5,22 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 
-from imbrex._ops.operator import is_transforming
-from imbrex._runtime.device_guard import is_gpu
-from imbrex._runtime.native import IS_OFF
+from imbrex import _torch_compat as compat
+from imbrex._runtime.native import IS_OFF, native
 from imbrex._runtime.self_test import gpu_unsupported_reason
-from imbrex._runtime.target import sunway_unsupported_reason
+from imbrex._runtime.target import is_gpu, is_plain_cpu, takes_16_bit_floats
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 MAX_DIMENSIONS = 7  # the library's 8, less one for splitting an axis
 
-_ORDINARY = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)  # the last two stand in while tracing
-
-
-_jit_is_tracing = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)  # TorchScript is on its way out
+_ORDINARY = (Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)  # the last two while tracing
 
 
 def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
@@ -29,6 +23,22 @@ def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
     `others` may be None. Their types are left for the kernel to check, which names a wrong one.
     `family` is that of the call's kernels on a GPU.
     """
+    is_tracing = torch.compiler.is_dynamo_compiling()
+    is_plain = not is_tracing and is_plain_cpu() and native.are_plain((input, *others))
+    for tensor in others:
+        is_plain = is_plain and (tensor is None or isinstance(tensor, Tensor))
+    if not (is_plain and isinstance(input, Tensor)) and (reason := _unsupported_tensor(input, others)):
+        return reason
+    if input.dtype not in FLOATS:
+        return f"no kernel for {input.dtype}"
+    if compat.is_transforming():
+        return "a torch.func transform or forward-mode differentiation is active"
+    if not is_tracing and compat.is_jit_tracing():
+        return "torch.jit is tracing"
+    return "" if is_plain else unsupported_on_device(input, *others, family=family)
+
+
+def _unsupported_tensor(input: Any, others: Sequence[Any]) -> str:
     if IS_OFF:
         return "IMBREX_DISABLE is set"
     if input is None:
@@ -46,32 +56,40 @@ def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
             return "no kernel for sparse or nested tensors"
         if tensor.dim() > MAX_DIMENSIONS:
             return f"no kernel for more than {MAX_DIMENSIONS} dimensions"
-    if input.dtype not in FLOATS:
-        return f"no kernel for {input.dtype}"
-    if is_transforming():
-        return "a torch.func transform or forward-mode differentiation is active"
-    if _jit_is_tracing():
-        return "torch.jit is tracing"
-    return device_unsupported_reason(input, family) or sunway_unsupported_reason(*others)
+    return ""
 
 
-def device_unsupported_reason(input: Tensor, family: str) -> str:
-    return (
-        gpu_unsupported_reason(input.device, family, input.dtype)
-        if is_gpu(input.device)
-        else sunway_unsupported_reason(input)
-    )
+def unsupported_on_device(input: Tensor, *others: Tensor | None, family: str) -> str:
+    if is_gpu(input.device):
+        return gpu_unsupported_reason(input.device, family, input.dtype)
+    for tensor in () if takes_16_bit_floats(input.device) else (input, *others):
+        if tensor is not None and tensor.dtype in FLOATS[1:]:
+            return f"no kernel for {tensor.dtype} on this target"
+    return ""
+
+
+def unsupported_option(options: dict[str, Any]) -> str:
+    for name, value in options.items():
+        if value is not None:
+            return f"no kernel for the option {name}"
+    return ""
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
 def mismatch(input: Tensor, *others: Tensor | None) -> str:
     """The kernels would take a mixture of these types, but stock refuses it or promotes it by its own rules."""
-    mixed = any(other is not None and other.dtype in FLOATS and other.dtype != input.dtype for other in others)
-    return "no kernel for operands of different types" if mixed else ""
+    for other in others:
+        if other is not None and other.dtype != input.dtype and other.dtype in FLOATS:
+            return "no kernel for operands of different types"
+    return ""
 
 
 def autocast_type(value: Any) -> torch.dtype | None:
     """What `torch.autocast` has products computed in on this tensor's device, if it is on."""
-    if not isinstance(value, Tensor) or not (value.is_cpu or value.is_cuda):
+    if not compat.is_any_autocast_enabled() or not isinstance(value, Tensor) or not (value.is_cpu or value.is_cuda):
         return None
     kind = "cuda" if value.is_cuda else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -88,3 +106,7 @@ def autocast(*values: Any) -> Sequence[Any]:
 def is_autocast_to_float(input: Any) -> bool:
     """On a GPU, `torch.autocast` widens the input of a norm, a softmax or a sum."""
     return autocast_type(input) is not None and input.is_cuda and input.dtype in FLOATS[1:]
+
+
+def widened(input: Any) -> Any:
+    return input.float() if is_autocast_to_float(input) else input

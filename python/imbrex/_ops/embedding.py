@@ -2,9 +2,16 @@
 
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._ops.eligibility import (
+    unsupported_option,
+    unsupported_reason,
+)
 from imbrex._ops.operator import operator
+from imbrex._ops.routes import Result, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
@@ -41,3 +48,27 @@ def _save(ctx: Any, out: Tensor, input: Tensor, weight: Tensor, padding_index: i
 @embedding.gradient(_save)
 def _(ctx: Any, dout: Tensor) -> tuple[None, Tensor, None]:
     return None, embedding_backward(dout, *ctx.saved_tensors, *ctx.options), None
+
+
+def _work(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return torch.sym_max(input.numel(), weight.numel())  # type: ignore[no-any-return]
+
+
+@route("embedding", [F.embedding], 1 << 18, _work)
+def try_embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Result:
+    options = {"max_norm": max_norm, "scale_grad_by_freq": scale_grad_by_freq or None, "sparse": sparse or None}
+    if reason := unsupported_reason(weight, input) or unsupported_option(options):
+        return reason
+    words = weight.shape[0] if weight.dim() > 0 else 0
+    if padding_idx is not None and not -words <= padding_idx < words:
+        raise IndexError(f"embedding: padding_idx must be in [{-words}, {words}), but is {padding_idx}")
+    padding_index = -1 if padding_idx is None else padding_idx + words if padding_idx < 0 else padding_idx
+    return embedding(input.long() if input.dtype == torch.int32 else input, weight, padding_index)

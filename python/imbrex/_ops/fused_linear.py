@@ -7,14 +7,15 @@ from torch import Tensor
 
 from imbrex._ops import activation
 from imbrex._ops.arithmetic import add
-from imbrex._ops.linear import backward_flops, empty_gradients, lies_by_columns, linear, linear_backward, product_flops
-from imbrex._ops.operator import operator, stock_gradients
+from imbrex._ops.linear import backward_flops, empty_gradients, input_to_save, layer_gradients, lies_by_columns, linear
+from imbrex._ops.matmul import product_flops
+from imbrex._ops.operator import PRECISION, operator, stock_gradients
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
 
 @operator(
-    "linear_activate(Tensor input, Tensor weight, Tensor? bias, str function) -> (Tensor, Tensor)",
+    f"linear_activate(Tensor input, Tensor weight, Tensor? bias, str function, {PRECISION}) -> (Tensor, Tensor)",
     lambda *args: ["linear", *activation.names(None, args[3])],
     flops=lambda outputs, *args: product_flops(outputs[0], *args),
 )
@@ -31,22 +32,25 @@ def linear_activate(
 def _save_linear_activate(ctx: Any, outputs: tuple[Tensor, Tensor], *args: Any) -> None:
     (input, weight, _, ctx.function), needs = args, ctx.needs_input_grad
     ctx.by_columns = lies_by_columns(weight)
-    ctx.save_for_backward(outputs[0], input if needs[1] else None, weight if needs[0] else None)
+    ctx.save_for_backward(outputs[0], input_to_save(ctx, input, [weight] * needs[1]), weight if needs[0] else None)
 
 
 @linear_activate.gradient(_save_linear_activate, outputs=2)
 def _(ctx: Any, dout: Tensor | None, dactivated: Tensor | None) -> tuple[Tensor | None, ...]:
-    out, *factors = ctx.saved_tensors
+    out, input, weight = ctx.saved_tensors
     if dactivated is not None:
         through = activation.activate_backward(dactivated, out, None, ctx.function)[0]
         dout = through if dout is None else add(dout, through, 1.0)
-    return *linear_backward(dout, *factors, ctx.needs_input_grad[2], ctx.by_columns, None), None
+    assert dout is not None
+    return layer_gradients(ctx, dout, input, weight, ctx.needs_input_grad[2], ctx.by_columns)
 
 
 _ACTIVATED = "Tensor input, Tensor? gain, str function, Tensor weight"
 
 
-@operator(f"activated_linear(Tensor value, {_ACTIVATED}, Tensor? bias) -> Tensor", "linear", flops=product_flops)
+@operator(
+    f"activated_linear(Tensor value, {_ACTIVATED}, Tensor? bias, {PRECISION}) -> Tensor", "linear", flops=product_flops
+)
 def activated_linear(
     run: Run, value: Tensor, input: Tensor, gain: Any, function: str, weight: Tensor, bias: Tensor | None
 ) -> Tensor:
@@ -68,7 +72,8 @@ def _stock_activated_backward(
 
 
 @operator(
-    f"activated_linear_backward(Tensor dout, {_ACTIVATED}, bool[2] wanted) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    f"activated_linear_backward(Tensor dout, {_ACTIVATED}, bool[2] wanted, {PRECISION})"
+    " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     lambda *args: [*activation.names(*args[2:4]), "linear"],
     flops=backward_flops,
     stock=_stock_activated_backward,
@@ -95,8 +100,10 @@ def _save_activated_linear(ctx: Any, out: Tensor, *args: Any) -> None:
 
 @activated_linear.gradient(_save_activated_linear)
 def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    (input, gain, weight), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[4:])
-    dinput, dweight, dbias, dgain = activated_linear_backward(dout, input, gain, ctx.function, weight, wanted)
+    (input, gain, weight), wanted = ctx.saved_tensors, list(ctx.needs_input_grad[4:6])
+    dinput, dweight, dbias, dgain = activated_linear_backward(
+        dout, input, gain, ctx.function, weight, wanted, ctx.precision
+    )
     return None, dinput, dgain, None, dweight, dbias
 
 
@@ -106,27 +113,34 @@ def _layers(parameters: Any) -> list[tuple[Tensor | None, Tensor | None]]:
 
 @operator(
     "projections(Tensor input, Tensor weight0, Tensor? bias0, Tensor weight1, Tensor? bias1,"
-    " Tensor? weight2, Tensor? bias2) -> (Tensor, Tensor, Tensor?)",
+    f" Tensor? weight2, Tensor? bias2, {PRECISION}) -> (Tensor, Tensor, Tensor?)",
     lambda *args: ["linear"] * (2 + (args[5] is not None)),
     flops=lambda outputs, input, *_: sum(product_flops(out, input) for out in outputs if out is not None),
 )
 def projections(run: Run, input: Tensor, *parameters: Tensor | None) -> tuple[Tensor | None, ...]:
     """Two or three linear layers on one input, whose gradient is summed as its products are written."""
-    return tuple(None if w is None else linear.function(run, input, w, bias) for w, bias in _layers(parameters))
+    layers = [
+        (w, bias, run.empty((*input.shape[:-1], *w.shape[:1]))) for w, bias in _layers(parameters) if w is not None
+    ]
+    run(lambda: native.projections(input, [native.Projection(*layer) for layer in layers]))
+    return *(out for _, _, out in layers), *[None] * (3 - len(layers))
 
 
 def _save_projections(ctx: Any, outputs: Any, input: Tensor, *parameters: Tensor | None) -> None:
-    ctx.save_for_backward(input if any(ctx.needs_input_grad[1::2]) else None, *parameters[::2])
+    trained = [
+        w for w, needs in zip(parameters[::2], ctx.needs_input_grad[1:7:2], strict=True) if needs and w is not None
+    ]
+    ctx.save_for_backward(input_to_save(ctx, input, trained), *parameters[::2])
 
 
 @projections.gradient(_save_projections, outputs=3)
 def _(ctx: Any, *douts: Tensor | None) -> tuple[Tensor | None, ...]:
     (input, *weights), needs = ctx.saved_tensors, ctx.needs_input_grad
     dinput, dparameters = None, []
-    for dout, weight, (of_weight, of_bias) in zip(douts, weights, _layers(needs[1:]), strict=True):
+    for dout, weight, (of_weight, of_bias) in zip(douts, weights, _layers(needs[1:7]), strict=True):
         gradients = [None, None]
         if dout is not None:
             factors = input if of_weight else None, weight if needs[0] else None
-            dinput, *gradients = linear_backward(dout, *factors, of_bias, lies_by_columns(weight), dinput)
+            dinput, *gradients = layer_gradients(ctx, dout, *factors, of_bias, lies_by_columns(weight), dinput)
         dparameters += gradients
     return dinput, *dparameters

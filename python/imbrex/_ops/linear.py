@@ -1,61 +1,42 @@
-"""Matrix products."""
+"""The linear layer, and a convolution that is one."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._ops.arithmetic import save_factors, sum_to
-from imbrex._ops.layout import broadcast
-from imbrex._ops.operator import operator
+from imbrex._ops.arithmetic import contiguous
+from imbrex._ops.eligibility import as_tuple, autocast, mismatch, unsupported_option, unsupported_reason
+from imbrex._ops.matmul import LEAST_PRODUCT, as_matrix, biased_product_work, product_flops, product_work
+from imbrex._ops.operator import PRECISION, operator
+from imbrex._ops.routes import Result, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
+from imbrex._runtime.pool import summable
+from imbrex._runtime.self_test import linear_precision
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
-
-def product_flops(out: Tensor, input: Tensor, *_: Any) -> int:
-    return 2 * out.numel() * input.shape[-1]
+_LAYER = f"(Tensor input, Tensor weight, Tensor? bias, {PRECISION}) -> Tensor"
 
 
-@operator("matmul(Tensor input, Tensor other) -> Tensor", "matmul", flops=product_flops, stock=torch.matmul)
-def matmul(run: Run, input: Tensor, other: Tensor) -> Tensor:
-    """Both have two or more dimensions."""
-    out = run.empty((*broadcast(input.shape[:-2], other.shape[:-2]), *input.shape[-2:-1], *other.shape[-1:]))
-    run(native.matmul, input, other, out)
-    return out
-
-
-@matmul.gradient(save_factors)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None]:
-    input, other = ctx.saved_tensors
-    return (
-        None if other is None else sum_to(matmul(dout, other.mT), ctx.shapes[0]),
-        None if input is None else sum_to(matmul(input.mT, dout), ctx.shapes[1]),
-    )
-
-
-@operator("linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", "linear", flops=product_flops)
+@operator(f"linear{_LAYER}", "linear", flops=product_flops)
 def linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = run.empty((*input.shape[:-1], *weight.shape[:1]))
     run(native.linear, input, weight, bias, out)
     return out
 
 
-@operator("patch_linear(Tensor input, Tensor weight, Tensor? bias) -> Tensor", "linear", flops=product_flops)
+@operator(f"patch_linear{_LAYER}", "linear", flops=product_flops)
 def patch_linear(run: Run, *args: Any) -> Any:
     """Always in full precision. Filters cancel most of a smooth patch, which magnifies the rounding of its pixels."""
-    run(native.allow_high_precision, False)
+    run(native.use_precision, "highest")
     return linear.function(run, *args)
 
 
-def as_matrix(tensor: Tensor) -> Tensor:
-    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
-
-
-def stock_linear_backward(
+def _stock_backward(
     dout: Tensor, input: Tensor | None, weight: Tensor | None, bias: bool, _: bool, so_far: Tensor | None
 ) -> Gradients:
     return (
@@ -77,21 +58,22 @@ def empty_gradients(
     run: Run, input_shape: Sequence[int], outputs: int, wanted: Sequence[bool], by_columns: bool
 ) -> Gradients:
     """A weight's gradient has to lie as the weight does, by rows or `by_columns`, or autograd copies it."""
+    strides = (1, outputs) if by_columns else None
     return (
-        run.summable(run.empty(input_shape)) if wanted[0] else None,  # other layers may share the input
-        run.empty((outputs, input_shape[-1]), (1, outputs) if by_columns else None, is_gradient=True)
-        if wanted[1]
-        else None,
+        run.empty(input_shape) if wanted[0] else None,
+        run.empty((outputs, input_shape[-1]), strides, is_gradient=True) if wanted[1] else None,
         run.empty((outputs,)) if wanted[2] else None,
     )
 
 
+_BACKWARD = "Tensor dout, Tensor? input, Tensor? weight, bool bias, bool by_columns, Tensor? so_far"
+
+
 @operator(
-    "linear_backward(Tensor dout, Tensor? input, Tensor? weight, bool bias, bool by_columns, Tensor? so_far)"
-    " -> (Tensor?, Tensor?, Tensor?)",
+    f"linear_backward({_BACKWARD}, {PRECISION}) -> (Tensor?, Tensor?, Tensor?)",
     "linear",
     flops=backward_flops,
-    stock=stock_linear_backward,
+    stock=_stock_backward,
 )
 def linear_backward(
     run: Run,
@@ -101,21 +83,131 @@ def linear_backward(
     bias: bool,
     by_columns: bool,
     so_far: Tensor | None,
+    features: int | None = None,
 ) -> Gradients:
     """Each of `input` and `weight` that is given yields the other's gradient. The input's is added to `so_far`."""
-    width = next((tensor.shape[-1] for tensor in (input, weight) if tensor is not None), 0)
+    if features is None:
+        features = input.shape[-1] if input is not None else 0 if weight is None else weight.shape[-1]
     wanted = weight is not None, input is not None, bias
-    gradients = empty_gradients(run, (*dout.shape[:-1], width), dout.shape[-1], wanted, by_columns)
+    gradients = empty_gradients(run, (*dout.shape[:-1], features), dout.shape[-1], wanted, by_columns)
     run(lambda: native.linear_backward(dout, input, weight, native.LinearGradients(*gradients), so_far))
     return gradients
 
 
-def _save_linear(ctx: Any, out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    save_factors(ctx, out, input, weight)
-    ctx.by_columns = lies_by_columns(weight)
+@operator(f"round_input(Tensor input, Tensor weight, int bytes, {PRECISION}) -> Tensor", "round to int8", is_call=False)
+def round_input(run: Run, input: Tensor, weight: Tensor, bytes: int) -> Tensor:
+    rounded = run.empty((bytes,), dtype=torch.uint8)
+    run(native.round_input, input, weight, rounded)
+    return rounded
 
 
-@linear.gradient(_save_linear)
-@patch_linear.gradient(_save_linear)
-def _(ctx: Any, dout: Tensor) -> Any:
-    return linear_backward(dout, *ctx.saved_tensors, ctx.needs_input_grad[2], ctx.by_columns, None)
+rounded_linear_backward = operator(
+    f"rounded_linear_backward({_BACKWARD}, int features, {PRECISION}) -> (Tensor?, Tensor?, Tensor?)",
+    "linear",
+    flops=backward_flops,
+)(linear_backward.function)
+
+
+def input_to_save(ctx: Any, input: Tensor, weights: Sequence[Tensor]) -> Tensor | None:
+    """For these weights' gradients: the input itself, or in int8 a quarter as much. Prepares `layer_gradients`."""
+    ctx.features, ctx.is_leaf = input.shape[-1], input.is_leaf
+    if not weights or ctx.precision != "int8" or not native.are_plain((input, *weights)):
+        return input if weights else None
+    native.use_precision("int8")
+    kinds = {(native.rounded_input_bytes(input, weight), lies_by_columns(weight)) for weight in weights}
+    bytes = kinds.pop()[0]
+    return round_input.constant(input, weights[0], bytes, "int8") if bytes and not kinds else input
+
+
+def layer_gradients(
+    ctx: Any,
+    dout: Tensor,
+    input: Tensor | None,
+    weight: Tensor | None,
+    bias: bool,
+    by_columns: bool,
+    so_far: Tensor | None = None,
+) -> Gradients:
+    if input is None or input.dtype != torch.uint8:
+        dinput, dweight, dbias = linear_backward(dout, input, weight, bias, by_columns, so_far, ctx.precision)
+    elif torch.is_grad_enabled():
+        raise RuntimeError(
+            'A linear layer at precision="int8" keeps its input in 8 bits, so it has no second derivative'
+        )
+    else:
+        arguments = dout, input, weight, bias, by_columns, so_far, ctx.features, ctx.precision
+        dinput, dweight, dbias = rounded_linear_backward(*arguments)
+    # Other layers may share the input. A leaf keeps its gradient, which must then be an ordinary tensor.
+    return dinput if dinput is None or ctx.is_leaf else summable(dinput), dweight, dbias
+
+
+def _save(ctx: Any, out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    needs, ctx.by_columns = ctx.needs_input_grad, lies_by_columns(weight)
+    ctx.save_for_backward(input_to_save(ctx, input, [weight] * needs[1]), weight if needs[0] else None)
+
+
+@linear.gradient(_save)
+@patch_linear.gradient(_save)
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    input, weight = ctx.saved_tensors
+    return layer_gradients(ctx, dout, input, weight, ctx.needs_input_grad[2], ctx.by_columns)
+
+
+@route("linear", [F.linear], LEAST_PRODUCT, product_work, "gemm")
+def try_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Result:
+    input, weight, bias = autocast(input, weight, bias)
+    reason = unsupported_reason(input, weight, bias, family="gemm")
+    if reason := reason or mismatch(input, weight, bias) or unsupported_option(options):
+        return reason
+    if weight.dim() == 1 or (bias is not None and (bias.dim() != 1 or bias.shape[0] == 1 != weight.shape[0])):
+        return "no kernel for a weight that is a vector, or a bias that broadcasts"
+    if not input.is_contiguous() and input.dim() > 2:  # stock saves this view or copy, and so allows edits of the input
+        input = as_matrix(input).view(input.shape)
+    return linear(input, weight, bias, linear_precision(input))
+
+
+@route("linear", [torch.addmm, Tensor.addmm], LEAST_PRODUCT, biased_product_work, "gemm")
+def try_addmm(
+    input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, beta: Any = 1, alpha: Any = 1, **options: Any
+) -> Result:
+    if more or beta != 1 or alpha != 1 or not mat1.dim() == mat2.dim() == 2:
+        return "no kernel for alpha or beta"
+    return try_linear(mat1, mat2.t(), input, **options)
+
+
+def _pair(value: Any) -> tuple[Any, ...]:
+    values = as_tuple(value)
+    return values * 2 if len(values) == 1 else values
+
+
+def _is_patch_embedding(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> bool:
+    unpadded = padding == "valid" or _pair(padding) == (0, 0)
+    return unpadded and groups == 1 and _pair(dilation) == (1, 1) and _pair(stride) == tuple(weight.shape[2:])
+
+
+def _patch_work(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
+    return input.numel() * weight.shape[0]
+
+
+@route("linear", [F.conv2d], 1 << 16, _patch_work, "gemm", _is_patch_embedding)
+def try_patch_embedding(input: Tensor, weight: Tensor, bias: Tensor | None = None, *_: Any, **__: Any) -> Result:
+    """A `conv2d` whose stride equals its kernel, as a linear layer on the patches."""
+    input, weight, bias = autocast(input, weight, bias)
+    if reason := unsupported_reason(input, weight, bias, family="gemm") or mismatch(input, weight, bias):
+        return reason
+    height, width = weight.shape[2:]
+    if input.dim() != 4 or input.shape[1] != weight.shape[1] or input.shape[2] < height or input.shape[3] < width:
+        return "the input is not a batch of images that fit the kernel"
+    patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+    rows = contiguous(patches).flatten(3)
+    images = patch_linear(rows, weight.flatten(1), bias, linear_precision(input, has_fp8=False)).permute(0, 3, 1, 2)
+    channels_last = any(t.shape[1] > 1 and t.stride(1) < t.stride(3) for t in (input, weight))
+    return images if channels_last else contiguous(images)

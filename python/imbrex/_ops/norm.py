@@ -1,12 +1,22 @@
 """Layer norm and RMS norm, which is not `centred`, alone or after dropout and a residual sum."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex._ops.dropout import dropout
+from imbrex._ops.eligibility import (
+    as_tuple,
+    is_autocast_to_float,
+    mismatch,
+    unsupported_reason,
+    widened,
+)
 from imbrex._ops.operator import operator
+from imbrex._ops.routes import Result, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
@@ -25,7 +35,8 @@ def _statistics(run: Run, input: Tensor, shape: list[int]) -> tuple[Tensor, Tens
 @operator(f"norm({_NORM}) -> (Tensor, Tensor, Tensor)", _names)
 def norm(run: Run, *problem: Any) -> tuple[Tensor, ...]:
     """Also returns each row's mean and reciprocal standard deviation."""
-    out, statistics = run.empty(problem[0].shape), _statistics(run, *problem[:2])
+    out = run.empty(problem[0].shape) if problem[5] else run.empty_like(problem[0])  # as stock's lie
+    statistics = _statistics(run, *problem[:2])
     run(lambda: native.norm(native.Norm(*problem, *statistics), out))
     return out, *statistics
 
@@ -100,8 +111,40 @@ def _save_add_norm(ctx: Any, outputs: tuple[Tensor, ...], *args: Any) -> None:
 @add_norm.gradient(_save_add_norm, outputs=2)
 def _(ctx: Any, dout: Tensor | None, dskip: Tensor | None) -> tuple[Tensor | None, ...]:
     (seed, weight, total, *statistics), needs, drops = ctx.saved_tensors, ctx.needs_input_grad, ctx.p > 0
-    dout = torch.zeros_like(total) if dout is None else dout
+    if dout is None:  # only the sum was used, so the parameters get no gradient
+        return dropout(dskip, ctx.p, seed) if drops else dskip, None, None, None, None, None, dskip
     wanted = [True, drops and needs[0], needs[2], needs[3]]
     gradients = norm_backward(dout, dskip, total, weight, *ctx.options, *statistics, ctx.p, seed, wanted)
     dtotal, ddropped, dweight, dbias = gradients
     return ddropped if drops else dtotal, None, dweight, dbias, None, None, dtotal, None, None
+
+
+@route("layer_norm", [F.layer_norm, torch.layer_norm], 1 << 15)
+def try_layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Result:
+    input, weight, bias = map(widened, (input, weight, bias))
+    if reason := unsupported_reason(input, weight, bias):
+        return reason
+    in_float32 = all(parameter is None or parameter.dtype == torch.float32 for parameter in (weight, bias))
+    reason = "" if in_float32 else mismatch(input, weight, bias)
+    return reason or norm(input, as_tuple(normalized_shape), weight, bias, eps, True)[0]
+
+
+@route("rms_norm", [F.rms_norm, torch.rms_norm], 1 << 14)
+def try_rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Result:
+    if reason := unsupported_reason(input, weight):
+        return reason
+    if is_autocast_to_float(input):
+        return "autocast's rule for it depends on the release of PyTorch"
+    if weight is not None and weight.is_floating_point() and weight.dtype != input.dtype:
+        return "no kernel for operands of different types"
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return norm(input, as_tuple(normalized_shape), weight, None, eps, False)[0]

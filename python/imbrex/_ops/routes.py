@@ -1,127 +1,111 @@
-"""Which of stock PyTorch's calls are taken over, and when that pays."""
+"""Which of stock PyTorch's calls are taken over, and when that pays. Each operator's file adds its own."""
 
-import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from operator import lt
+from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex import _attempts
 from imbrex._ops.eligibility import autocast_type
-from imbrex._runtime.device_guard import is_gpu
+from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.matrix_units import why_stock_multiplies
-from imbrex._runtime.native import constant_when_traced
+from imbrex._runtime.native import is_forced
 from imbrex._runtime.self_test import uses_fp8
-from imbrex._tools.profile import record_fallback
+from imbrex._runtime.target import is_gpu
 
-_FAMILIES = {"linear": "gemm", "matmul": "gemm", "scaled_dot_product_attention": "attention"}
+Result = Any  # a tensor, or a string that says why stock has to take the call
+_Try = TypeVar("_Try", bound=Callable[..., Result])
 
-
-def _elements(*tensors: Tensor) -> int:
-    return max([tensor.numel() for tensor in tensors])
-
-
-def _product_work(input: Tensor, other: Tensor, *_: Tensor) -> int:
-    """Multiply-adds, where a few rows count for more: they still have to read all of `other`."""
-    depth = input.shape[-1] if input.dim() else 1
-    batch = other.shape[:-2].numel() if other.dim() > 2 else 1
-    return (input.numel() // ((depth or 1) * (batch or 1)) + 16) * other.numel()
+TOO_SMALL = "stock is faster at this size"
 
 
-def _attention_work(query: Tensor, key: Tensor, *_: Tensor) -> int:
-    """A few queries leave most lanes of a vector idle."""
-    return query.numel() * key.shape[-2] if key.dim() > 1 and query.dim() > 1 and query.shape[-2] >= 8 else 0
-
-
-def _is_dropping(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
-    return training and p != 0
+def elements(input: Tensor, *_: Any, **__: Any) -> int:
+    return input.numel()
 
 
 class Route(NamedTuple):
     name: str
-    attempt: Callable[..., Tensor | str]
+    try_kernel: Callable[..., Result]  # with stock's signature, as the next ones have
     least_work: int  # below this, a call costs more in Python than the kernel saves
-    work: Callable[..., int] = _elements  # of the tensor arguments
-    applies: Callable[..., bool] | None = None  # the other calls are not ours to count
+    work: Callable[..., int]
+    family: str  # of kernels: "vector", "gemm" or "attention"
+    applies: Callable[..., bool] | None  # the other calls are not ours to count
+    draws: Callable[..., bool] | None  # random numbers
 
-    def take(self, stock: Callable[..., Any], args: Any, options: dict[str, Any], refusal: str = "") -> Any:
-        if self.applies is not None and not self.applies(*args, **options):
-            return stock(*args, **options)
-        refusal = refusal or self._why_stock_is_faster(args, options)
-        result = refusal or self.attempt(*args, **options)
-        if not isinstance(result, str):
+    def why_stock_is_faster(self, args: Any, options: dict[str, Any], is_below: Callable[..., Any] = lt) -> str:
+        """`is_below` compares the work, which is symbolic in a traced graph, with the least that pays."""
+        if is_forced():
+            return ""
+        try:
+            work, first = self.work(*args, **options), args[0] if args else next(iter(options.values()))
+            device = first.device
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            return "the arguments are not those of an ordinary call"
+        least_work = self.least_work
+        if self.family == "vector":
+            least_work <<= 5 * is_gpu(device)  # an estimate: Python takes as long as it did, and the kernel far less
+        else:
+            if self.name == "linear" and uses_fp8(first):
+                return ""
+            dtype = autocast_type(first) or first.dtype
+            if reason := why_stock_multiplies(device, self.family, dtype):
+                return reason
+            if is_gpu(device):
+                least_work <<= 9
+            elif self.family == "gemm" and dtype.itemsize == 2:
+                least_work >>= 6  # without a unit for them, stock is that much slower
+        return TOO_SMALL if is_below(work, least_work) else ""
+
+    def run(self, stock: Callable[..., Any], args: Any, options: dict[str, Any], refusal: str = "") -> Any:
+        """On the kernel at any size, unless there is none or a `refusal`."""
+        result = refusal or self.try_kernel(*args, **options)
+        if type(result) is not str:
             return result
         record_fallback(self.name, result)
         return stock(*args, **options)
 
-    def _why_stock_is_faster(self, args: Any, options: dict[str, Any]) -> str:
-        tensors = [value for value in (*args, *options.values()) if isinstance(value, Tensor)]
-        if not tensors or is_forced() or (self.name == "linear" and uses_fp8(tensors[0])):
-            return ""
-        device, dtype = tensors[0].device, autocast_type(tensors[0]) or tensors[0].dtype
-        family = _FAMILIES.get(self.name)
-        if family and (reason := why_stock_multiplies(device, family, dtype)):
-            return reason
-        # A traced graph must not depend on the sizes, or each new length would compile it again.
-        if torch.compiler.is_dynamo_compiling() or any(t.is_nested or type(t.numel()) is not int for t in tensors):
-            return ""
-        least_work = self.least_work
-        if is_gpu(device):
-            least_work <<= 9 if family else 5  # an estimate: Python takes as long as it did, and the kernel far less
-        elif family == "gemm" and dtype.itemsize == 2:
-            least_work >>= 6  # without a unit for them, stock is that much slower
-        return "stock is faster at this size" if self.work(*tensors) < least_work else ""
+    def take(self, stock: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+        if self.applies is not None and not self.applies(*args, **options):
+            return stock(*args, **options)
+        return self.run(stock, args, options, self.why_stock_is_faster(args, options))
+
+    def take_traced(self, stock: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+        """Under Dynamo, where a look at the sizes would compile the graph again for each new length."""
+        if not args or not isinstance(args[0], Tensor) or (self.applies and not self.applies(*args, **options)):
+            return stock(*args, **options)
+        dtype = autocast_type(args[0]) or args[0].dtype
+        return self.run(
+            stock, args, options, "" if is_forced() else why_stock_multiplies(args[0].device, self.family, dtype)
+        )
 
 
-@constant_when_traced
-def is_forced() -> bool:
-    return os.environ.get("IMBREX_FORCE") == "1"
+ROUTES: dict[Callable[..., Any], Route] = {}
 
 
-def _product(name: str, attempt: Callable[..., Tensor | str]) -> Route:
-    return Route(name, attempt, 1 << 23, _product_work)
+def route(
+    name: str,
+    stock_calls: list[Any],
+    least_work: int,
+    work: Callable[..., int] = elements,
+    family: str = "vector",
+    applies: Callable[..., bool] | None = None,
+    draws: Callable[..., bool] | None = None,
+) -> Callable[[_Try], _Try]:
+    """Sends `stock_calls` to the decorated function, which returns a Result."""
 
+    def register(try_kernel: _Try) -> _Try:
+        ROUTES.update(dict.fromkeys(stock_calls, Route(name, try_kernel, least_work, work, family, applies, draws)))
+        return try_kernel
 
-def _biased_product(name: str, attempt: Callable[..., Tensor | str]) -> Route:
-    return Route(name, attempt, 1 << 23, lambda _, *factors: _product_work(*factors))
-
-
-_ROUTES: list[tuple[list[Any], Route]] = [
-    ([torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__], Route("add", _attempts.add, 1 << 18)),
-    ([torch.mul, Tensor.mul, Tensor.__mul__, Tensor.__rmul__], Route("mul", _attempts.mul, 1 << 18)),
-    ([F.softmax, torch.softmax, Tensor.softmax], Route("softmax", _attempts.softmax, 1 << 18)),
-    ([F.layer_norm, torch.layer_norm], Route("layer_norm", _attempts.layer_norm, 1 << 18)),
-    ([F.rms_norm, torch.rms_norm], Route("rms_norm", _attempts.rms_norm, 1 << 15)),
-    ([F.gelu], Route("gelu", _attempts.gelu, 1 << 17)),
-    ([F.silu], Route("silu", _attempts.silu, 1 << 18)),
-    ([F.dropout], Route("dropout", _attempts.dropout, 1 << 13, applies=_is_dropping)),
-    ([F.embedding], Route("embedding", _attempts.embedding, 1 << 18)),
-    ([F.cross_entropy], Route("cross_entropy", _attempts.cross_entropy, 1 << 17)),
-    ([F.linear], _product("linear", _attempts.linear)),
-    ([torch.matmul, Tensor.matmul, Tensor.__matmul__], _product("matmul", _attempts.matmul)),
-    ([torch.mm, Tensor.mm], _product("matmul", _attempts.mm)),
-    ([torch.bmm, Tensor.bmm], _product("matmul", _attempts.bmm)),
-    ([torch.addmm, Tensor.addmm], _biased_product("linear", _attempts.addmm)),
-    ([torch.baddbmm, Tensor.baddbmm], _biased_product("matmul", _attempts.baddbmm)),
-    (
-        [F.conv2d],
-        Route(
-            "linear",
-            _attempts.patch_embedding,
-            1 << 20,
-            lambda x, w, *_: x.numel() * len(w),
-            _attempts.is_patch_embedding,
-        ),
-    ),
-    (
-        [F.scaled_dot_product_attention],
-        Route("scaled_dot_product_attention", _attempts.scaled_dot_product_attention, 1 << 19, _attention_work),
-    ),
-]
-ROUTES: dict[Callable[..., Any], Route] = {function: route for functions, route in _ROUTES for function in functions}
+    return register
 
 
 def call_routed(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
     return ROUTES[stock].take(stock, args, options) if stock in ROUTES else stock(*args, **options)
+
+
+def is_recorded(args: Any, options: dict[str, Any]) -> bool:
+    """Whether autograd will record a call."""
+    values = *args, *options.values()
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)

@@ -5,10 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import dlpack
 
 from imbrex._ops.layout import strides_like
-from imbrex._runtime import pool as _pool
+from imbrex._runtime import pool
 from imbrex._runtime.device_guard import device_guard
 
 
@@ -33,13 +32,7 @@ class Run:
     def _allocate(
         self, shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool
     ) -> Tensor:
-        return _pool.empty(shape, strides, dtype, is_gradient)
-
-    def summable(self, gradient: Tensor) -> Tensor:
-        """Autograd sums gradients in place only in a storage with one holder, which the pool's are not."""
-        return (
-            dlpack.from_dlpack(torch._C._to_dlpack(gradient)) if gradient.nbytes >= _pool.SMALLEST_BYTES else gradient
-        )
+        return pool.empty(shape, strides, dtype, is_gradient)
 
     def __call__(self, kernel: Callable[..., Any], *args: Any) -> Any:
         return kernel(*args)
@@ -54,9 +47,6 @@ class _Unpooled(Run):
         if strides is None:
             return torch.empty(shape, dtype=dtype, device=self._first.device)
         return torch.empty_strided(shape, strides, dtype=dtype, device=self._first.device)
-
-    def summable(self, gradient: Tensor) -> Tensor:
-        return gradient
 
 
 class OnGpu(_Unpooled):

@@ -3,9 +3,16 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._ops.eligibility import (
+    is_autocast_to_float,
+    unsupported_option,
+    unsupported_reason,
+)
 from imbrex._ops.operator import operator
+from imbrex._ops.routes import Result, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
@@ -36,3 +43,13 @@ def _save_softmax(ctx: Any, out: Tensor, input: Tensor, dim: int, dtype: torch.d
 @softmax.gradient(_save_softmax)
 def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
     return softmax_backward(dout, *ctx.saved_tensors, ctx.dim), None, None
+
+
+@route("softmax", [F.softmax, torch.softmax, Tensor.softmax], 1 << 17)
+def try_softmax(input: Tensor, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 3, **options: Any) -> Result:
+    if type(dim) is not int:
+        return "no kernel for an implicit dim"
+    reason = unsupported_reason(input) or unsupported_option(
+        {"dtype": None if dtype in (input.dtype, torch.float32) else dtype, **options}
+    )
+    return reason or softmax(input, dim, dtype or (torch.float32 if is_autocast_to_float(input) else input.dtype))

@@ -1,18 +1,11 @@
-"""Lends the native library a device, its current stream and PyTorch's allocator."""
+"""Gives the native library a device, its current stream and PyTorch's allocator."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
 
 from imbrex._runtime.native import native
-
-IS_SIMULATED = os.environ.get("IMBREX_TARGET", "").startswith("sim-sm")
-
-
-def is_gpu(device: torch.device) -> bool:
-    return device.type == "cuda" or (IS_SIMULATED and device.type == "cpu")
 
 
 @contextmanager
@@ -29,7 +22,3 @@ def device_guard(device: torch.device) -> Iterator[None]:
             yield
         finally:
             native.use_host()
-
-
-def name_of(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(native.target())

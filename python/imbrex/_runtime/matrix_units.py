@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from imbrex._runtime import measured
-from imbrex._runtime.device_guard import is_gpu
-from imbrex._runtime.native import constant_when_traced
+from imbrex._runtime.target import is_gpu
+from imbrex._torch_compat import constant_when_traced
 
 
 def matrix_units(system: str, machine: str, features: Mapping[str, Any]) -> dict[torch.dtype, str]:

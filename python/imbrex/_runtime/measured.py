@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from imbrex._runtime.cache_folder import cache_folder
-from imbrex._runtime.device_guard import name_of
-from imbrex._runtime.native import allows_high_precision
+from imbrex._runtime.precision import allows_high_precision
+from imbrex._runtime.target import name_of
 
 _FORMAT = 1
 

@@ -3,116 +3,165 @@
 The pool holds ordinary PyTorch storages, each of exactly its tensor's size, so a result can be resized,
 saved or shared like any other. A storage is free when the pool is its only holder.
 
-Weights' gradients appear just as the activations go, so they are lodged in the activations' free blocks.
+Weights' gradients appear just as the activations go, so they are sub-allocated from the activations' free blocks.
 That keeps the peak down without giving memory back and faulting it in again in every step.
 """
 
 import math
 import os
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils import dlpack
 
+from imbrex import _torch_compat as compat
 from imbrex._runtime.native import native
 
 SMALLEST_BYTES = 256 << 10  # the C library reuses smaller blocks well
 SPARE_BYTES = 64 << 20  # the pool may exceed the most that was ever in use at once by this, or by an eighth
 _ALIGNMENT = 64
+_RECENT = 4  # blocks of a size that are tried first: a temporary dies young, and is still in cache
+_MOST_PARENTS = 8
+_CPU = torch.device("cpu")
 
-# This is private to PyTorch. Without it there is no pool.
-_use_count = getattr(torch._C, "_storage_Use_Count", None)
+
+class _SubAllocation(UntypedStorage):
+    """Part of a block, which it keeps alive. It moves to memory of its own when it is resized."""
+
+    def resizable(self) -> bool:
+        return True
+
+    def resize_(self, size: int) -> "_SubAllocation":
+        assert compat.swap_storages is not None
+        own, kept = UntypedStorage(size), min(size, self.nbytes())
+        own[:kept].copy_(self[:kept])
+        compat.swap_storages(self, own)
+        return self
 
 
 class _Block:
-    __slots__ = ("address", "for_gradients", "handle", "references", "room", "size", "storage")
+    __slots__ = ("address", "base", "for_gradients", "holders", "room", "size", "storage")
 
     def __init__(self, size: int, for_gradients: bool) -> None:
-        self.storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
-        self.size, self.address, self.handle = size, self.storage.data_ptr(), self.storage._cdata
-        self.references = sys.getrefcount(self.storage)
-        self.for_gradients = for_gradients
-        self.room = 0  # for more lodgers
+        self.storage = torch.empty(size, dtype=torch.uint8, device=_CPU).untyped_storage()
+        self.size, self.address, self.for_gradients = size, self.storage.data_ptr(), for_gradients
+        self.holders = compat.storage_holders(self.storage)
+        self.base = self.holders()
+        self.room = 0  # for more sub-allocations
         native.advise_huge_pages(self.address, size)
 
     def is_free(self) -> bool:
-        """No tensor or lodger uses the storage, and no Python code holds it."""
-        assert _use_count is not None
-        return bool(_use_count(self.handle) == 1 and sys.getrefcount(self.storage) == self.references)
+        return self.holders() == self.base
 
     def is_intact(self) -> bool:
         """Its last user has not resized it, moved it to shared memory or fixed its size for NumPy."""
         storage = self.storage
         return storage.nbytes() == self.size and storage.data_ptr() == self.address and storage.resizable()
 
-    def lodge(self, size: int) -> UntypedStorage:
-        """A storage of its own, which keeps this one alive."""
-        start = self.size - self.room
+    def sub_allocate(self, size: int) -> UntypedStorage:
+        assert compat.swap_storages is not None
+        start, part = self.size - self.room, _SubAllocation()
         self.room -= size + -size % _ALIGNMENT
-        return self.storage[start : start + size]  # type: ignore[no-any-return]
+        compat.swap_storages(part, self.storage[start : start + size])
+        return part
+
+
+class _Size:
+    """The blocks of one size. PyTorch does not say when a storage is let go, so those in use have to be asked."""
+
+    __slots__ = ("free", "has_gradients", "in_use")
+
+    def __init__(self) -> None:
+        self.free: list[_Block] = []
+        self.in_use: list[_Block] = []  # when they were last asked
+        self.has_gradients = False
+
+    def collect(self) -> None:
+        """One pass finds all that a step has let go, which keeps the cost of a block constant on average."""
+        blocks, self.in_use = self.in_use, []
+        for block in blocks:
+            (self.free if block.is_free() else self.in_use).append(block)
+
+    def _pop_free(self) -> _Block | None:
+        in_use = self.in_use
+        for index in range(len(in_use) - 1, max(-1, len(in_use) - 1 - _RECENT), -1):
+            if in_use[index].is_free():
+                return in_use.pop(index)
+        if not self.free:
+            self.collect()
+        return self.free.pop() if self.free else None
+
+    def reuse(self) -> _Block | None:
+        while (block := self._pop_free()) is not None:
+            if block.is_intact():
+                block.room = 0
+                self.in_use.append(block)
+                return block
+        return None
 
 
 class Pool:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._blocks: dict[int, list[_Block]] = {}  # by size; sizes and blocks both in the order of last use
-        self._hosts: list[_Block] = []  # those with room
+        self._sizes: dict[int, _Size] = {}  # in the order of last use
+        self._parents: list[_Block] = []  # the latest of those with room for sub-allocations
         self._most_in_use = 0
 
-    def take(self, size: int) -> UntypedStorage:
+    def take(self, size: int, for_gradients: bool = False) -> UntypedStorage:
         with self._lock:
-            block = self._reuse(size) or self._add(size, for_gradients=False)
-            block.room = 0
-            return block.storage
+            return (self._reuse(size) or self._add(size, for_gradients)).storage
 
     def take_for_gradient(self, size: int) -> UntypedStorage:
+        if compat.swap_storages is None:  # before PyTorch 2.12, a sub-allocation could not be resized
+            return self.take(size, for_gradients=True)
         with self._lock:
-            self._hosts = [host for host in self._hosts if host.room >= SMALLEST_BYTES and not host.is_free()]
-            host = min((host for host in self._hosts if host.room >= size), key=lambda host: host.room, default=None)
-            if host is None:
-                host = self._reuse(size) or self._reuse_larger(size) or self._add(size, for_gradients=True)
-                host.room = host.size
-                self._hosts.append(host)
-            return host.lodge(size)
+            self._parents = [b for b in self._parents[-_MOST_PARENTS:] if b.room >= SMALLEST_BYTES and not b.is_free()]
+            parent = min((b for b in self._parents if b.room >= size), key=lambda b: b.room, default=None)
+            if parent is None:
+                parent = self._reuse(size) or self._reuse_larger(size) or self._add(size, for_gradients=True)
+                if parent.size == size:
+                    return parent.storage
+                parent.room = parent.size
+                self._parents.append(parent)
+            return parent.sub_allocate(size)
 
     def held_bytes(self) -> int:
         with self._lock:
-            return sum(size * len(blocks) for size, blocks in self._blocks.items())
+            return sum(size * (len(blocks.free) + len(blocks.in_use)) for size, blocks in self._sizes.items())
 
     def clear(self) -> None:
         """Memory that is still in use is freed with its tensor."""
         with self._lock:
-            self._blocks, self._hosts, self._most_in_use = {}, [], 0
-
-    def _keep(self, block: _Block) -> _Block:
-        self._blocks[block.size] = self._blocks.pop(block.size, [])
-        self._blocks[block.size].append(block)
-        return block
-
-    def _reuse_larger(self, size: int) -> _Block | None:
-        """The largest wastes the least at its end, but one that is far too large might be held for one lodger."""
-        sizes = sorted((other for other in self._blocks if size < other <= 128 * size), reverse=True)
-        return next(filter(None, (self._reuse(other) for other in sizes if not self._is_reserved(other))), None)
-
-    def _is_reserved(self, size: int) -> bool:
-        return any(block.for_gradients for block in self._blocks[size])
+            self._sizes, self._parents, self._most_in_use = {}, [], 0
 
     def _reuse(self, size: int) -> _Block | None:
-        blocks = self._blocks.get(size, [])
-        for index in range(len(blocks) - 1, -1, -1):  # the last used is the most likely to be in cache
-            if blocks[index].is_free() and (block := blocks.pop(index)).is_intact():
-                return self._keep(block)
-        return None
+        if (blocks := self._sizes.pop(size, None)) is None:
+            return None
+        self._sizes[size] = blocks
+        return blocks.reuse()
 
-    def _free_blocks(self) -> Iterator[_Block]:
-        return (block for blocks in self._blocks.values() for block in blocks if block.is_free())
+    def _reuse_larger(self, size: int) -> _Block | None:
+        """The largest wastes the least at its end, but one that is far too large might be held for one gradient."""
+        sizes = [
+            other for other, blocks in self._sizes.items() if size < other <= 128 * size and not blocks.has_gradients
+        ]
+        return next(filter(None, map(self._reuse, sorted(sizes, reverse=True))), None)
 
     def _add(self, size: int, for_gradients: bool) -> _Block:
+        self._make_room(size, for_gradients)
+        block, blocks = _Block(size, for_gradients), self._sizes.setdefault(size, _Size())
+        blocks.in_use.append(block)
+        blocks.has_gradients |= for_gradients
+        return block
+
+    def _make_room(self, size: int, for_gradients: bool) -> None:
+        for blocks in self._sizes.values():
+            blocks.collect()
         # A gradient's own block is needed again in the next step, however large, so only another displaces it.
-        spare = [block for block in self._free_blocks() if for_gradients or not block.for_gradients]
+        spare = [b for blocks in self._sizes.values() for b in blocks.free if for_gradients or not b.for_gradients]
         held = self.held_bytes() + size
         self._most_in_use = max(self._most_in_use, held - sum(block.size for block in spare))
         for block in spare:
@@ -120,11 +169,9 @@ class Pool:
                 break
             held -= block.size
             block.room = 0
-            self._blocks[block.size].remove(block)
-        self._blocks = {size: blocks for size, blocks in self._blocks.items() if blocks}
-        self._hosts = [host for host in self._hosts if host.room > 0]
-        del spare
-        return self._keep(_Block(size, for_gradients))
+            self._sizes[block.size].free.remove(block)
+        self._sizes = {size: blocks for size, blocks in self._sizes.items() if blocks.free or blocks.in_use}
+        self._parents = [parent for parent in self._parents if parent.room > 0]
 
 
 pool = Pool()
@@ -132,19 +179,19 @@ os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))  # another threa
 
 
 def empty(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool = False) -> Tensor:
-    """An uninitialised CPU tensor. `strides` must leave no gaps. A weight's gradient cannot be enlarged."""
+    """An uninitialised CPU tensor. `strides` must leave no gaps."""
     size = dtype.itemsize * math.prod(shape)
-    if size >= SMALLEST_BYTES and _use_count is not None:
+    if size >= SMALLEST_BYTES and compat.CAN_COUNT_HOLDERS:
         take = pool.take_for_gradient if is_gradient else pool.take
         try:
             storage = take(size)
         except RuntimeError:  # out of memory, perhaps only for what is kept for reuse
             empty_cache()
             storage = take(size)
-        return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides or ())
+        return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides or ())
     if strides is None:
-        return torch.empty(size=shape, dtype=dtype, device="cpu")  # by position, a tuple takes twice as long
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        return torch.empty(size=shape, dtype=dtype, device=_CPU)  # by position, a tuple takes twice as long
+    return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
 
 
 def maker(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
@@ -152,7 +199,14 @@ def maker(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
     if dtype.itemsize * math.prod(shape) >= SMALLEST_BYTES:
         return partial(empty, shape, None, dtype)
     strides = torch.empty(size=shape, device="meta").stride()
-    return partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=torch.device("cpu"))
+    return partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=_CPU)
+
+
+def summable(gradient: Tensor) -> Tensor:
+    """Autograd sums gradients in place only in a storage with one holder, which the pool's are not."""
+    if type(gradient) is not Tensor or gradient.requires_grad or not native.are_plain((gradient,)):
+        return gradient
+    return dlpack.from_dlpack(compat.to_dlpack(gradient)) if gradient.nbytes >= SMALLEST_BYTES else gradient
 
 
 def empty_cache() -> None:

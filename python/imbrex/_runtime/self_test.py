@@ -8,12 +8,13 @@ from functools import cache
 import torch
 
 from imbrex._runtime import self_test_cases as cases
-from imbrex._runtime.device_guard import device_guard, is_gpu, name_of
-from imbrex._runtime.native import allows_high_precision, constant_when_traced, native
-from imbrex._runtime.precision import fp8_gradients
-from imbrex._tools import profile as _profile
+from imbrex._runtime.counters import muted
+from imbrex._runtime.device_guard import device_guard
+from imbrex._runtime.native import native
+from imbrex._runtime.precision import FP8_FORMATS, allows_high_precision, current_precision
+from imbrex._runtime.target import is_gpu, name_of
+from imbrex._torch_compat import constant_when_traced
 
-LARGEST_HEAD = 256
 _AMPERE = 80
 
 _verdicts: dict[tuple[object, ...], str] = {}
@@ -36,7 +37,7 @@ def architecture(device: torch.device) -> int | str:
 def _try(device: torch.device, family: str, dtype: torch.dtype) -> str:
     _trial.is_running = True
     # The device's own autograd thread may be the one that is waiting for this.
-    with _profile.muted(), torch.autograd.set_multithreading_enabled(False):
+    with muted(), torch.autograd.set_multithreading_enabled(False):
         for case in cases.cases(family):
             try:
                 error = cases.error(case, device, dtype)
@@ -87,13 +88,20 @@ def has_fp8(device: torch.device) -> bool:
 def _can_use_fp8(device: torch.device, dtype: torch.dtype) -> bool:
     if not has_fp8(device):
         warnings.warn(
-            f"imbrex.fp8 has no effect on {device}, which is no Hopper GPU with code for sm_90a", stacklevel=2
+            f"imbrex's FP8 has no effect on {device}, which is no Hopper GPU with code for sm_90a", stacklevel=2
         )
         return False
     return not gpu_unsupported_reason(device, "fp8", dtype)
 
 
-def uses_fp8(input: torch.Tensor) -> bool:
+def linear_precision(input: torch.Tensor, has_fp8: bool = True) -> str:
     """For a linear layer on this input."""
+    precision = current_precision()
+    if precision not in FP8_FORMATS:
+        return precision
     is_float = input.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    return bool(fp8_gradients()) and is_float and _can_use_fp8(input.device, input.dtype)
+    return precision if has_fp8 and is_float and _can_use_fp8(input.device, input.dtype) else ""
+
+
+def uses_fp8(input: torch.Tensor) -> bool:
+    return linear_precision(input) in FP8_FORMATS

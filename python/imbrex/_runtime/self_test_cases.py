@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import imbrex
-from imbrex._runtime.native import allows_high_precision
-from imbrex._runtime.precision import fp8_in_this_thread
+from imbrex._runtime.precision import allows_high_precision, in_this_thread
 
 _ATTENTION = "scaled_dot_product_attention"
 
@@ -69,7 +68,7 @@ def error(case: Case, device: torch.device, dtype: torch.dtype) -> float:
         inputs = [value for value in arguments if isinstance(value, Tensor) and value.requires_grad]
         return [result, *torch.autograd.grad(result, inputs, random(result.shape).to(where, result.dtype))]
 
-    with fp8_in_this_thread(case.fp8):
+    with in_this_thread(case.fp8):
         ours = both_ways(getattr(imbrex.functional, case.operator), device, dtype)
     exact = both_ways(getattr(F, case.operator, None) or getattr(torch, case.operator), "cpu", torch.float64)
     errors = [(got.cpu().double() - want).norm() / want.norm() for got, want in zip(ours, exact, strict=True)]

@@ -1,16 +1,78 @@
-"""What the simulated Sunway target cannot take."""
+"""What the target of each device can do, as it says itself."""
 
-import os
-from typing import Any
+import time
+from functools import cache
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-IS_MODELLED = os.environ.get("IMBREX_TARGET") == "sim-sunway"
+from imbrex._runtime.device_guard import device_guard
+from imbrex._runtime.native import IS_OFF, native
+from imbrex._torch_compat import constant_when_traced
+
+CPU = torch.device("cpu")
 
 
-def sunway_unsupported_reason(*tensors: Any) -> str:
-    for tensor in tensors if IS_MODELLED else ():
-        if isinstance(tensor, Tensor) and tensor.is_cpu and tensor.dtype in (torch.bfloat16, torch.float16):
-            return f"no Sunway kernel for {tensor.dtype}"
-    return ""
+class Traits(NamedTuple):
+    has_device_memory: bool = False  # a GPU, or a simulated one, which takes CPU tensors
+    takes_16_bit_floats: bool = True
+    is_modelled: bool = False
+    largest_head: int = 0  # or any
+
+
+def target() -> str:
+    """The name of the target that runs CPU tensors: the fastest, or the one that IMBREX_TARGET names.
+
+    It is "off" under IMBREX_DISABLE.
+    """
+    return "off" if IS_OFF else str(native.target())
+
+
+def _ask() -> Traits:
+    found = native.target_traits()
+    return Traits(*(getattr(found, name) for name in Traits._fields))
+
+
+@cache
+def host_traits() -> Traits:
+    return Traits() if IS_OFF else _ask()
+
+
+@cache
+def _gpu_traits(device: torch.device) -> Traits:
+    with device_guard(device):
+        return _ask()
+
+
+@cache
+def is_plain_cpu() -> bool:
+    """Whether CPU tensors run on a target with no limits and no need of a device guard."""
+    return not IS_OFF and host_traits() == Traits()
+
+
+@constant_when_traced
+def largest_head(device: torch.device) -> int:
+    return (_gpu_traits(device) if device.type == "cuda" else host_traits()).largest_head
+
+
+@constant_when_traced
+def takes_16_bit_floats(device: torch.device) -> bool:
+    return device.type == "cuda" or host_traits().takes_16_bit_floats
+
+
+@constant_when_traced
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" or (device.type == "cpu" and host_traits().has_device_memory)
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else str(native.target())
+
+
+def clock(device: torch.device) -> float:
+    """For a profile, which is the one thing that waits for a GPU."""
+    if host_traits().is_modelled:
+        return float(native.modelled_seconds())
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.current_stream(device).synchronize()
+    return time.perf_counter()

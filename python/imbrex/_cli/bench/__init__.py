@@ -14,11 +14,9 @@ from imbrex._cli.bench.timing import Effort, Probe, Step, arithmetic_probe, memo
 from imbrex._cli.bench.workloads import WORKLOADS, Workload
 from imbrex._cli.errors import UsageError
 from imbrex._runtime import measured
-from imbrex._runtime.device_guard import IS_SIMULATED, name_of
-from imbrex._runtime.native import target
 from imbrex._runtime.pool import empty_cache
 from imbrex._runtime.self_test import architecture
-from imbrex._runtime.target import IS_MODELLED
+from imbrex._runtime.target import host_traits, name_of, target
 
 QUICK, FULL = Effort(5, 0.05, 2.5), Effort(9, 0.2, 90)
 _COLUMNS = "stock", "stock-compile", "imbrex", "imbrex-compile"
@@ -39,7 +37,7 @@ def _chosen(args: argparse.Namespace, known: list[Workload]) -> list[Workload]:
 
 def _gpu(name: str) -> torch.device | None:
     if name == "cpu":
-        if IS_SIMULATED:
+        if host_traits().has_device_memory:
             raise UsageError(f"{target()} is a simulator, which says nothing of speed")
         return None
     if not torch.cuda.is_available():
@@ -91,7 +89,7 @@ def _scaling(effort: Effort) -> dict[str, dict[int, float]]:
 
 def run(args: argparse.Namespace) -> int:
     device = _gpu(args.device)
-    if IS_MODELLED and not device:
+    if host_traits().is_modelled and not device:
         return modelled.run(args)
     workloads, effort = _chosen(args, gpu.WORKLOADS if device else WORKLOADS), QUICK if args.quick else FULL
     if args.plot and args.plot.suffix.lower() not in _CHART_FORMATS:

@@ -9,7 +9,7 @@ import torch
 
 from imbrex._cli.bench.timing import Effort, Probe, Step, ratio, take_turns
 from imbrex._cli.bench.workloads import BACKENDS, DTYPES, Workload
-from imbrex._runtime.native import matmul_precision
+from imbrex._runtime.precision import matmul_precision
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ class Probe:
 
 def arithmetic_probe(int16: bool) -> Probe:
     def step() -> float:
-        native.allow_high_precision(int16)
+        native.use_precision("high" if int16 else "highest")
         return float(native.run_at_peak())
 
     return Probe(step, step())

@@ -18,7 +18,8 @@ from imbrex._cli.train.checkpointer import Checkpointer, machine, share_unreadab
 from imbrex._cli.train.data import DataLost, Dataset
 from imbrex._cli.train.recipe import Recipe, model_of, new_model
 from imbrex._cli.train.trainer import Trainer, rank_and_ranks
-from imbrex._runtime.native import matmul_precision, target
+from imbrex._runtime.precision import matmul_precision
+from imbrex._runtime.target import target
 
 _STEPS_IN_A_TURN = 4
 

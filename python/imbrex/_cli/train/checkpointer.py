@@ -16,7 +16,7 @@ from imbrex._cli.errors import Interrupted
 from imbrex._cli.train import checkpoint
 from imbrex._cli.train.data import Dataset
 from imbrex._cli.train.trainer import Trainer, rank_and_ranks, sum_over_ranks
-from imbrex._runtime.native import target
+from imbrex._runtime.target import target
 
 _SECONDS_WITHIN_AN_EPOCH = 30
 _WORK_PER_SAVE = 20  # so that saving takes a twentieth of the time at most

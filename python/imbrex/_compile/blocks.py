@@ -1,0 +1,137 @@
+"""Compiles a model's repeated blocks, so that one graph serves every layer and checkpointing stays outside it."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from imbrex import _torch_compat as compat
+from imbrex._eager.mode import suspension
+from imbrex._eager.module_call import with_forward
+from imbrex._eager.options import Options, mark, options_of
+from imbrex._runtime import counters
+from imbrex._runtime.native import native
+
+_MOST_GRAPHS = 24  # for one kind of block: training and evaluation, fixed and changing lengths, with and without a mask
+_MOST_GRAPHS_FOR_LIKE_CALLS = 3
+_numbers = itertools.count()
+
+
+def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that have submodules, and stand in a list of their kind."""
+    children = list(module.children())
+    kinds = Counter(map(type, children))
+    for child in children:
+        is_list = isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and kinds[type(child)] > 1)
+        is_stage = isinstance(child, nn.ModuleList | nn.ModuleDict) or any(
+            isinstance(part, nn.ModuleList | nn.Sequential) and _holds_like_blocks(part) for part in child.children()
+        )
+        if is_list and not is_stage and next(child.children(), None) is not None:
+            yield child
+        else:
+            yield from _repeated_blocks(child)
+
+
+def _holds_like_blocks(container: nn.Module) -> bool:
+    """As a stage of a hierarchical model does, but not a list of experts, whose blocks have no norm."""
+    blocks = [child for child in container.children() if any(p.dim() == 1 for p in child.parameters())]
+    return len(blocks) > 1 and len(set(map(type, blocks))) == 1 and len(list(blocks[0].children())) > 2
+
+
+def mark_blocks(model: nn.Module, is_implied: bool = False) -> bool:
+    """Returns whether there were any."""
+    compilers: defaultdict[type, BlockCompiler] = defaultdict(BlockCompiler)
+    blocks = list(_repeated_blocks(model))
+    for block in blocks:
+        options = options_of(block) or Options(is_implied=is_implied)
+        if options.compiler is None:
+            mark(block, replace(options, compiler=compilers[type(block)]))
+    return bool(blocks)
+
+
+def _run_forward(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    return block.forward(*args, **kwargs)
+
+
+def _signature(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
+    values = *args, *kwargs.values()
+    kinds = [(v.shape, v.dtype, v.requires_grad) if isinstance(v, Tensor) else type(v) for v in values]
+    return block.training, torch.is_grad_enabled(), compat.is_any_autocast_enabled(), *kinds
+
+
+def _first_lines(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    return ": ".join(line.removeprefix("Explanation: ") for line in lines[:2])[:300]
+
+
+class BlockCompiler:
+    """Calls the blocks of one class. A call that was once compiled always is, so a recomputation repeats its graph."""
+
+    def __init__(self) -> None:
+        self._compiled: Callable[..., Any] | None = None
+        self._graphs = 0
+        self._graphs_by_signature: Counter[object] = Counter()
+        self._calls: set[tuple[int, object]] = set()  # that have been compiled
+        self._failures: dict[object, str] = {}  # by the signature without its tensors
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockCompiler, ()  # a copy traces its own
+
+    def _compile(self) -> Callable[..., Any]:
+        from imbrex._compile.backend import compile_graph  # it imports FX's shapes, which takes seconds
+
+        def imbrex(graph: Any, inputs: Any) -> Callable[..., Any]:
+            self._graphs += 1
+            return compile_graph(graph)
+
+        compat.prefer_oldest_graph()
+        # Dynamo keeps graphs with the code, and the sizes that have changed with its name.
+        code = _run_forward.__code__.replace(co_name=f"run_block_{next(_numbers)}")
+        return torch.compile(FunctionType(code, globals()), backend=imbrex, fullgraph=True)
+
+    @compat.never_compiled(nor_callees=False)
+    def __call__(self, block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return with_forward(block, partial(self._forward, block), call, args, kwargs)
+
+    @compat.outside_dynamo
+    def _forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        reason = "a transform, a tracer or a dispatch mode is active" if _is_observed() else ""
+        if not reason:
+            reason, result = native.call_between(suspension(), self._try_compiled, (block, args, kwargs), {})
+        if not reason:
+            return result
+        counters.record_note(f"{type(block).__name__} was not compiled: {reason}")
+        return block.forward(*args, **kwargs)
+
+    def _try_compiled(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[str, Any]:
+        signature = _signature(block, args, kwargs)
+        call, kind = (id(block), signature), (*signature[:3], *(k for k in signature[3:] if isinstance(k, type)))
+        if kind in self._failures and call not in self._calls:
+            return self._failures[kind], None
+        self._compiled, graphs = self._compiled or self._compile(), self._graphs
+        try:
+            with compat.tracing_blocks(_MOST_GRAPHS):
+                result = self._compiled(block, args, kwargs)
+        except compat.tracing_errors() as error:  # nothing has run
+            return self._give_up(block, kind, _first_lines(error)), None
+        self._calls.add(call)
+        self._graphs_by_signature[signature] += self._graphs - graphs
+        if self._graphs_by_signature[signature] >= _MOST_GRAPHS_FOR_LIKE_CALLS and self._graphs > graphs:
+            self._give_up(block, kind, "each layer needs a graph of its own, as with a cache of keys and values")
+        return "", result
+
+    def _give_up(self, block: nn.Module, kind: object, reason: str) -> str:
+        self._failures[kind] = reason
+        if block.training and (options := options_of(block)) is not None:
+            options.warn_once(f"compile=True leaves {type(block).__name__} unfused: {reason}")
+        return reason
+
+
+def _is_observed() -> bool:
+    return compat.is_transforming() or compat.is_jit_tracing() or compat.dispatch_mode_count() > 0

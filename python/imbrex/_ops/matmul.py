@@ -1,0 +1,121 @@
+"""Matrix products, with batches that broadcast."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imbrex._ops.arithmetic import add, save_factors, sum_to
+from imbrex._ops.eligibility import autocast, autocast_type, mismatch, unsupported_option, unsupported_reason
+from imbrex._ops.layout import broadcast
+from imbrex._ops.operator import PRECISION, operator
+from imbrex._ops.routes import Result, is_recorded, route
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
+from imbrex._runtime.precision import current_precision, without_fp8
+
+LEAST_PRODUCT = 1 << 21  # multiply-adds
+
+
+def product_flops(out: Tensor, input: Tensor, *_: Any) -> int:
+    return 2 * out.numel() * input.shape[-1]
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
+
+
+@operator(
+    f"matmul(Tensor input, Tensor other, {PRECISION}) -> Tensor", "matmul", flops=product_flops, stock=torch.matmul
+)
+def matmul(run: Run, input: Tensor, other: Tensor) -> Tensor:
+    """Both have two or more dimensions."""
+    out = run.empty((*broadcast(input.shape[:-2], other.shape[:-2]), *input.shape[-2:-1], *other.shape[-1:]))
+    run(native.matmul, input, other, out)
+    return out
+
+
+@matmul.gradient(save_factors)
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    input, other = ctx.saved_tensors
+    return (
+        None if other is None else sum_to(matmul(dout, other.mT, ctx.precision), ctx.shapes[0]),
+        None if input is None else sum_to(matmul(input.mT, dout, ctx.precision), ctx.shapes[1]),
+    )
+
+
+def product_work(*args: Any, **options: Any) -> int:
+    """Multiply-adds, where a few rows count for more: they still have to read all of the other factor."""
+    input, other = args[:2] if len(args) > 1 else [*args, *(v for v in options.values() if isinstance(v, Tensor))][:2]
+    shape = other.shape
+    terms = input.shape[-1] * (math.prod(shape[:-2]) if len(shape) > 2 else 1)
+    return (input.numel() // torch.sym_max(terms, 1) + 16) * other.numel()  # type: ignore[no-any-return]
+
+
+def biased_product_work(input: Any, *args: Any, **options: Any) -> int:
+    return product_work(*args, **options)
+
+
+@route("matmul", [torch.matmul, Tensor.matmul, Tensor.__matmul__], 4 * LEAST_PRODUCT, product_work, "gemm")
+def try_matmul(input: Tensor, other: Tensor, **options: Any) -> Result:
+    input, other = autocast(input, other)
+    if (
+        reason := unsupported_reason(input, other, family="gemm")
+        or mismatch(input, other)
+        or unsupported_option(options)
+    ):
+        return reason
+    for name, operand in ("input", input), ("other", other):
+        if operand.dim() == 0:
+            raise RuntimeError(f"matmul: {name} must have 1 or more dimensions, but has shape []")
+    if other.dim() == 1:
+        return try_matmul(input, other.unsqueeze(-1)).squeeze(-1)
+    precision = without_fp8(current_precision())
+    if input.dim() == 1:
+        return matmul(input.unsqueeze(0), other, precision).squeeze(-2)
+    if input.dim() > 2 and other.dim() == 2:  # one product, and no gradient of `other` for each of the batch
+        return matmul(as_matrix(input), other, precision).view(*input.shape[:-1], other.shape[-1])
+    return matmul(input, other, precision)
+
+
+@route("matmul", [torch.mm, Tensor.mm], 4 * LEAST_PRODUCT, product_work, "gemm")
+def try_mm(input: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Result:
+    if more or not input.dim() == mat2.dim() == 2:
+        return "they are not two matrices"
+    out = options.get("out")
+    fits = isinstance(out, Tensor) and out.shape == (len(input), mat2.shape[1]) and out.dtype == input.dtype
+    if not (fits and len(options) == 1) or is_recorded((input, mat2), options) or autocast_type(input):
+        return try_matmul(input, mat2, **options)
+    product = unsupported_reason(input, out) or try_matmul(input, mat2)
+    return product if isinstance(product, str) else out.copy_(product)  # type: ignore[union-attr]
+
+
+@route("matmul", [torch.bmm, Tensor.bmm], 4 * LEAST_PRODUCT, product_work, "gemm")
+def try_bmm(input: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Result:
+    is_batch = input.dim() == mat2.dim() == 3 and input.shape[0] == mat2.shape[0] and not more
+    return try_matmul(input, mat2, **options) if is_batch else "they are not two equal batches"
+
+
+@route("matmul", [torch.baddbmm, Tensor.baddbmm], 4 * LEAST_PRODUCT, biased_product_work, "gemm")
+def try_baddbmm(
+    input: Tensor, batch1: Tensor, batch2: Tensor, *more: Any, beta: Any = 1, alpha: Any = 1, **options: Any
+) -> Result:
+    if more or beta != 1 or type(alpha) not in (int, float) or input.dim() > 3:
+        return "no kernel for beta"
+    input, batch1, batch2 = autocast(input, batch1, batch2)
+    product = unsupported_reason(input) or mismatch(input, batch1) or try_bmm(batch1, batch2, **options)
+    if isinstance(product, str) or broadcast(product.shape, input.shape) != product.shape:
+        return product if isinstance(product, str) else "the input does not broadcast to the product"
+    return add(input, product, float(alpha)).contiguous()
+
+
+@route("matmul", [Tensor.addmm_], 16 * LEAST_PRODUCT, biased_product_work, "gemm")
+def try_addmm_(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, beta: Any = 1, alpha: Any = 1) -> Result:
+    """As a hand-written backward pass gathers a gradient."""
+    if more or beta != 1 or input.dtype != torch.float32 or input.shape != (*mat1.shape[:1], *mat2.shape[1:]):
+        return "no kernel for beta, or for a sum that is not a float32 matrix"
+    if is_recorded((input, mat1, mat2), {}) or autocast_type(input):
+        return "no kernel in place under autograd or autocast"
+    product = unsupported_reason(input) or mismatch(input, mat1) or try_mm(mat1, mat2)
+    return product if isinstance(product, str) else input.add_(product, alpha=alpha)

@@ -1,0 +1,121 @@
+"""Counts and times what runs while a profile is open."""
+
+import os
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from imbrex._torch_compat import backward_pass_id
+
+
+@dataclass
+class Effort:
+    calls: int = 0
+    seconds: float = 0
+    flops: int = 0
+    bytes: int = 0
+    narrow: int = 0  # multiply-adds in int16 or int8
+    guarded: int = 0  # those that the guard sent to a wider format
+    int8: int = 0  # those of `narrow` that were in int8
+
+    def __add__(self, other: "Effort") -> "Effort":
+        return Effort(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.native: Counter[str] = Counter()
+        self.fallback: Counter[str] = Counter()
+        self._efforts: defaultdict[str, Effort] = defaultdict(Effort)
+        self._stock_efforts: defaultdict[str, Effort] = defaultdict(Effort)
+        self._reasons: Counter[tuple[str, str]] = Counter()
+        self._notes: Counter[str] = Counter()
+
+
+class _Thread(threading.local):
+    is_muted = False
+    timed_seconds = 0.0  # of all that has been recorded, so that a call can leave out those inside it
+
+
+active: list[Counters] = []
+_lock = threading.Lock()
+thread = _Thread()
+
+
+def _replace_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_replace_lock)  # another thread may have held it
+
+
+@contextmanager
+def counting(counters: Counters) -> Iterator[None]:
+    with _lock:
+        active.append(counters)
+    try:
+        yield
+    finally:
+        with _lock:
+            active.remove(counters)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """For this thread's calls that are imbrex's own business."""
+    before, thread.is_muted = thread.is_muted, True
+    try:
+        yield
+    finally:
+        thread.is_muted = before
+
+
+def _listeners() -> list[Counters]:
+    return [] if thread.is_muted else active
+
+
+def _suffix() -> str:
+    return " (backward)" if backward_pass_id() != -1 else ""
+
+
+def record_kernel(names: Sequence[str], effort: Effort, is_call: bool = True) -> None:
+    """Unless it `is_call`, it is only a further step of one."""
+    backward = _suffix()
+    label = " + ".join(dict.fromkeys(names)) + backward
+    thread.timed_seconds += effort.seconds
+    with _lock:
+        for counters in _listeners():
+            if is_call and not backward:
+                counters.native.update(names)
+            counters._efforts[label] += effort
+
+
+def record_stock(name: str, seconds: float) -> None:
+    label = name + _suffix()
+    thread.timed_seconds += seconds
+    with _lock:
+        for counters in _listeners():
+            counters._stock_efforts[label] += Effort(1, seconds)
+
+
+def record_fallback(name: str, reason: str) -> None:
+    if torch.compiler.is_dynamo_compiling() or not active:
+        return
+    backward = _suffix()
+    with _lock:
+        for counters in _listeners():
+            if not backward:
+                counters.fallback[name] += 1
+            counters._reasons[name + backward, reason] += 1
+
+
+def record_note(note: str) -> None:
+    if active:
+        with _lock:
+            for counters in _listeners():
+                counters._notes[note] += 1
