@@ -30,6 +30,22 @@ def test_the_report():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("highest", 1e-3), ("high", 0.02), ("int8", 0.25), ("bf16", 0.05)]
+)
+def test_each_precision_has_its_tolerance(precision, tolerance):
+    model, x = nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 256)), torch.randn(256, 256)
+    report = imbrex.check(model, x, lambda y: (y - x).square().mean(), precision=precision)
+    assert report.agrees
+    assert report.tolerance == tolerance
+    assert precision != "bf16" or report.gradient_error > 1e-3
+
+
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(ValueError, match="highest, high, bf16, int8"):
+        imbrex.check(models.mlp(), torch.randn(4, 12), precision="int7")
+
+
 def test_a_model_of_ones_own_shows_what_fell_back():
     model = nn.Sequential(models.mlp(), nn.SiLU(inplace=True))
     report = imbrex.check(model, torch.randn(4, 12), loss=torch.sum)

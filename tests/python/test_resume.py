@@ -12,6 +12,7 @@ from pathlib import Path
 import models
 import pytest
 import safetensors.torch
+import torch
 import transformers
 from imbrex._cli import main
 from imbrex._cli.train import checkpoint, checkpointer, trainer
@@ -95,6 +96,14 @@ def test_a_damaged_state_is_refused(unbroken, tmp_path, capsys, damage):
     state.write_bytes(damage(state.read_bytes()))
     assert main(["train", "--resume", str(state.parent)]) == 2
     assert "its checksum does not match" in capsys.readouterr().err
+
+
+def test_a_run_in_int8_resumes_bit_for_bit(tmp_path):
+    arguments = ["train", "--data", str(fill(tmp_path / "data", 90)), "--epochs", "2", "--precision", "int8"]
+    assert main([*arguments, "--out", str(tmp_path / "out"), "--json", str(tmp_path / "report.json")]) == 0
+    interrupt(arguments, tmp_path / "again/out", 1)
+    torch.compiler.reset()  # as in a new process
+    assert_ends_alike((arguments, tmp_path), tmp_path / "again/out", "train")
 
 
 class Killed(BaseException):

@@ -42,7 +42,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--epochs", type=_positive, metavar="N", help="default: enough to see 40,000 images")
     train.add_argument("--seed", type=_seed, metavar="N", help="default: 0")
-    train.add_argument("--precision", choices=["highest", "high"], help="of imbrex's products (default: highest)")
+    train.add_argument(
+        "--precision", choices=["highest", "high", "int8"], help="of imbrex's products (default: highest)"
+    )
     train.add_argument("--compare", action="store_true", help="also train with stock PyTorch, from the same seed")
     train.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
     check = commands.add_parser("check", help="compare one training step of a model with stock PyTorch's")
@@ -50,6 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--batch", type=_positive, default=4, metavar="N", help="default: 4")
     check.add_argument(
         "--length", type=_positive, default=128, metavar="N", help="tokens in the longest text (default: 128)"
+    )
+    check.add_argument(
+        "--precision", choices=["highest", "high", "int8", "bf16"], help="bf16 means autocast (default: highest)"
     )
     bench = commands.add_parser("bench", help="time operators and models beside stock PyTorch and the ceilings")
     bench.add_argument("--quick", action="store_true", help="a few workloads and no compilers, in under a minute")

@@ -96,7 +96,7 @@ def _report(model: Any, args: argparse.Namespace) -> Report:
     batch = inputs | _labels(model, inputs, args.batch)
     shapes = ", ".join(f"{name} {list(value.shape)}" for name, value in batch.items() if isinstance(value, Tensor))
     print(f"{type(model).__name__} on random {shapes}\n", flush=True)
-    return imbrex.check(model, batch, _loss)
+    return imbrex.check(model, batch, _loss, precision=args.precision)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -3,6 +3,7 @@
 import copy
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from imbrex._optimize import optimize, restore
+from imbrex._runtime.precision import matmul_precision
 from imbrex._tools.profile import Profile, profile
 from imbrex._tools.resident import peak_growth
 
-TOLERANCE = 1e-3  # two correct float32 runs of a deep model differ by up to about 1e-4
+# For the worst parameter's gradient, against stock's in float32. Two correct float32 runs of a deep model differ by up
+# to about 1e-4.
+TOLERANCES = {"highest": 1e-3, "high": 2e-2, "bf16": 5e-2, "int8": 0.25}
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,11 @@ class Report:
     padding: float | None  # the share of positions that `attention_mask` hides
     remainder: float  # the share of imbrex's step that is spent outside its kernels
     profile: Profile
+    tolerance: float = TOLERANCES["highest"]
 
     @property
     def agrees(self) -> bool:
-        return self.loss_error <= TOLERANCE and self.gradient_error <= TOLERANCE
+        return self.loss_error <= self.tolerance and self.gradient_error <= self.tolerance
 
     @property
     def amdahl_bound(self) -> float:
@@ -45,10 +50,11 @@ class Report:
         def megabytes(count: int | None) -> str:
             return "unknown" if count is None else f"{count / 2**20:,.0f} MB"
 
-        verdict = "the results agree" if self.agrees else f"THE RESULTS DISAGREE, by more than {TOLERANCE:.0e}"
+        verdict = "the results agree, within" if self.agrees else "THE RESULTS DISAGREE, by more than"
         speedup = self.stock_seconds / self.seconds
         facts = {
-            "gradient error": f"{self.gradient_error:.1e}, and {self.loss_error:.1e} in the loss: {verdict}",
+            "gradient error": f"{self.gradient_error:.1e}, and {self.loss_error:.1e} in the loss: "
+            f"{verdict} {self.tolerance:.2g}",
             "step time": f"{self.seconds * 1e3:,.1f} ms, stock {self.stock_seconds * 1e3:,.1f} ms: {speedup:.2f}x",
             "peak memory": f"{megabytes(self.memory_bytes)}, stock {megabytes(self.stock_memory_bytes)}",
             "padding": "no attention mask" if self.padding is None else f"{self.padding:.0%} of the positions",
@@ -88,12 +94,22 @@ def _without_dropout(model: nn.Module, step: Callable[[], Tensor]) -> list[Tenso
     return [step(), *(parameter.grad for parameter in model.parameters())]
 
 
-def check(model: nn.Module, batch: Any, loss: Callable[[Any], Tensor] = _own_loss) -> Report:
+def _errors(got: list[Tensor | None], expected: list[Tensor | None]) -> tuple[float, float]:
+    """Of the loss, and of the gradients."""
+    return _relative_error(got[:1], expected[:1]), _relative_error(got[1:], expected[1:])
+
+
+def check(
+    model: nn.Module, batch: Any, loss: Callable[[Any], Tensor] = _own_loss, *, precision: str | None = None
+) -> Report:
     """Runs forward and backward passes on a copy of `model`, with and without imbrex. Print the result.
 
     `batch` is a mapping of keyword arguments, a tuple of positional ones, or the only argument. `loss` takes
-    the model's output, and by default is its `loss`.
+    the model's output, and by default is its `loss`. `precision` is "highest", "high" or "int8", as for `optimize`,
+    or "bf16" for autocast, under which stock is then timed too. By default both sides follow PyTorch's own switch.
     """
+    if precision is not None and precision not in TOLERANCES:
+        raise ValueError(f"check: precision must be one of {', '.join(TOLERANCES)}, but is {precision!r}")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("check: the model has no parameters to train")
     if not all(parameter.is_cpu for parameter in model.parameters()):
@@ -103,9 +119,12 @@ def check(model: nn.Module, batch: Any, loss: Callable[[Any], Tensor] = _own_los
         ((), batch) if isinstance(batch, Mapping) else (batch if isinstance(batch, tuple | list) else (batch,), {})
     )
 
-    def step() -> Tensor:
+    is_bf16, tolerance = precision == "bf16", TOLERANCES[precision or "highest"]
+
+    def step(autocasts: bool = is_bf16) -> Tensor:
         model.zero_grad()
-        value = loss(model(*args, **kwargs))
+        with torch.autocast("cpu", torch.bfloat16) if autocasts else nullcontext():
+            value = loss(model(*args, **kwargs))
         torch.autograd.backward(
             value, inputs=[parameter for parameter in model.parameters() if parameter.requires_grad]
         )
@@ -120,15 +139,17 @@ def check(model: nn.Module, batch: Any, loss: Callable[[Any], Tensor] = _own_los
         model.train().zero_grad()
         return peak_growth(step), min(timed_step(), timed_step())
 
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        expected = _without_dropout(restore(model), step)
-        got = _without_dropout(optimize(model), step)
-        errors = _relative_error(got[:1], expected[:1]), _relative_error(got[1:], expected[1:])
-        del got, expected
+    in_float32 = matmul_precision("highest") if precision else nullcontext()
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), in_float32:
+        expected = _without_dropout(restore(model), lambda: step(autocasts=False))
+        if is_bf16:  # some models lose far more to it than others, in stock too
+            tolerance = max(tolerance, *(2 * error for error in _errors(_without_dropout(model, step), expected)))
+        errors = _errors(_without_dropout(optimize(model, precision=None if is_bf16 else precision), step), expected)
+        del expected
         memory, seconds = measure()
         with profile() as record:
             profiled_seconds = timed_step()
         restore(model)
         stock_memory, stock_seconds = measure()
     remainder = 1 - record.seconds / profiled_seconds
-    return Report(*errors, seconds, stock_seconds, memory, stock_memory, _padding(batch), remainder, record)
+    return Report(*errors, seconds, stock_seconds, memory, stock_memory, _padding(batch), remainder, record, tolerance)

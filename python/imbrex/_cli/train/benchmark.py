@@ -55,9 +55,8 @@ def _resumed(data: Dataset, settings: Settings, out: Path, record: Record) -> Tr
 
 
 def _catch_up(stock: Trainer, step: int) -> None:
-    with matmul_precision("highest"):
-        while stock.progress.step < step:
-            stock.step()
+    while stock.progress.step < step:
+        stock.step()
 
 
 def _take_steps(ours: Trainer, stock: Trainer | None, checkpointer: Checkpointer | None) -> None:
@@ -91,8 +90,7 @@ def _take_and_save_steps(ours: Trainer, stock: Trainer | None, out: Path) -> Non
 def _train(ours: Trainer, stock: Trainer | None, out: Path | None) -> float | None:
     """Returns the speed-up, over the steps that the two took in turn if there were any."""
     if stock:
-        with matmul_precision("highest"):
-            stock.start()
+        stock.start()
         _catch_up(stock, ours.progress.step)  # with a resumed run
     ours.start()
     is_finished = ours.progress.step == ours.steps
@@ -109,11 +107,9 @@ def train(data: Dataset, settings: Settings, out: Path | None, record: Record | 
     _say(f"{data.name}: {count:,} training images, {classes} classes, epochs: {settings.epochs}\n{machine()}")
     ours = _resumed(data, settings, out, record) if out and record else new_trainer(True)
     stock = new_trainer(False) if compares else None
-    with matmul_precision(settings.precision):
+    with matmul_precision("highest"):  # for stock. An optimised model has a precision of its own
         speedup = _train(ours, stock, out)
-        results = {"imbrex": ours.result()}
-    if stock:
-        results["stock"] = stock.result()
+        results = {trainer.name: trainer.result() for trainer in (ours, stock) if trainer}
     share_unreadable(data)
 
     _say(f"\n{'':8}{'test accuracy':>14}{'images/s':>10}{'seconds':>9}{'+ warm-up':>11}")
@@ -131,6 +127,8 @@ def train(data: Dataset, settings: Settings, out: Path | None, record: Record | 
     }
     if compares:
         _say(f"\nimbrex's steps ran at {speedup:.2f} times the speed of stock PyTorch's.")
+        totals = [result.seconds + result.warm_up_seconds for result in results.values()]
+        _say(f"With the warm-up, in which it traces the model once, that is {totals[1] / totals[0]:.2f} times.")
         report |= {"stock": asdict(results["stock"]), "speedup": speedup}
     if out:
         _say(f"\nThe model is in {out}.")

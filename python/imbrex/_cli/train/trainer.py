@@ -61,7 +61,7 @@ class Trainer:
         self._steps_per_epoch = math.ceil(len(data.train.labels) / recipe.batch)
         self.steps = settings.epochs * self._steps_per_epoch
         if with_imbrex:
-            imbrex.optimize(model)
+            imbrex.optimize(model, compile=True, precision=settings.precision)
         self._optimizer = (imbrex.optim.AdamW if with_imbrex else torch.optim.AdamW)(model.parameters(), fused=True)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -78,7 +78,7 @@ class Trainer:
                 self._optimizer.state[parameter] = {key: tensors[f"{key}/{name}"].clone() for key in _MOMENTS}
 
     def start(self) -> None:
-        """Does what is done once, so that the steps' times hold none of it."""
+        """Does what is done once, such as tracing the blocks, so that the steps' times hold none of it."""
         if self.progress.step == self.steps:
             return
         start = time.perf_counter()
