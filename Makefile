@@ -5,6 +5,7 @@ BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NVCC ?= nvcc
 GXX7 ?= g++-7
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/imbrex
 REPORT ?= $(BUILD)/gpu-check.json
 
 # Otherwise pip and CMake call the compiler by different names, and ccache builds each target twice.
@@ -18,17 +19,26 @@ BIN := $(abspath $(VENV))/bin
 CXX_FILES := $(shell find include src sim python/binding tests bench examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PACKAGE_FILES := $(filter-out tests/% bench/% examples/%,$(CXX_FILES)) CMakeLists.txt sim/CMakeLists.txt $(wildcard cmake/*) pyproject.toml
 
-.PHONY: demo test test-cpp test-package test-python test-pretrained test-threads test-large test-install test-oldest \
-  test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
+# The workers' idle threads must not spin. Most of the time goes to Python, on one thread.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal --durations 15
+
+# One build serves every PyTorch, so the oldest only has to come first on the path.
+OLDEST := $(abspath $(VENV))/torch-2.11
+ON_OLDEST := PYTHONPATH=$(OLDEST) IMBREX_TEST_TORCH=2.11
+INTERNALS := $(wildcard $(patsubst %,tests/python/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd))
+
+.PHONY: demo install-test test test-cpp test-package test-python test-pretrained test-threads test-large test-install \
+  test-oldest test-oldest-internals test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
 
 test: test-cpp test-package test-python
 
-# Most of the time goes to Python, on one thread. The workers' idle threads must not spin.
+install-test: $(BUILD)/installed-test
+
 test-python: $(BUILD)/installed-test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4
+	$(PYTEST)
 
 test-pretrained: $(BUILD)/installed-test
 	$(BIN)/python -m pytest -rP tests/pretrained
@@ -60,10 +70,12 @@ test-install: $(BUILD)/installed-test
 	$(BIN)/python -m pytest --durations 0 tests/install
 
 # Everything in Python, on the oldest PyTorch that imbrex takes.
-test-oldest:
-	$(PYTHON) -m venv $(VENV)-oldest
-	$(VENV)-oldest/bin/python -m pip install --quiet 'torch==2.11.*'
-	$(MAKE) VENV=$(VENV)-oldest BUILD=$(BUILD)-oldest test-python
+test-oldest: $(BUILD)/installed-test $(OLDEST)
+	$(ON_OLDEST) $(PYTEST)
+
+# Only what leans on PyTorch's internals, less two cases that take a minute each.
+test-oldest-internals: $(BUILD)/installed-test $(OLDEST)
+	$(ON_OLDEST) $(PYTEST) $(INTERNALS) -k 'not a_large_vocabulary and not (changing_lengths and gpt2)'
 
 test-neon: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/neon,--toolchain cmake/aarch64.cmake)
@@ -99,12 +111,12 @@ lint: $(BUILD)/installed-test
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
-	$(BIN)/mypy
+	$(BIN)/mypy --cache-dir $(CACHE)/mypy
 	$(BIN)/cmake -S . -B $(BUILD)/lint -G Ninja -DIMBREX_CUDA=OFF -DIMBREX_SIMULATORS=ON -DIMBREX_PROBES=ON \
 	  -DIMBREX_TESTS=ON -DIMBREX_BENCHMARKS=ON -DIMBREX_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \
 	  -Dnanobind_DIR="$$($(BIN)/python -m nanobind --cmake_dir)"
-	printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy -p $(BUILD)/lint --quiet \
-	  --extra-arg=-Wno-unused-command-line-argument
+	$(BIN)/python cmake/cached_tidy.py --build $(BUILD)/lint --cache $(CACHE)/clang-tidy --jobs $(JOBS) \
+	  $(filter %.cpp,$(CXX_FILES))
 
 format: $(BUILD)/installed-test
 	$(BIN)/clang-format -i $(CXX_FILES)
@@ -123,9 +135,19 @@ $(VENV)/pyvenv.cfg:
 $(VENV)/cutlass: | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ nvidia-cutlass==4.2.0.0
 
-# Python files are used where they lie, so only a change to the rest installs the package again.
+$(OLDEST): | $(VENV)/pyvenv.cfg
+	rm -rf $@.partial
+	$(BIN)/python -m pip install --quiet --no-compile --target $@.partial 'torch==2.11.*' 'torchvision==0.26.*'
+	mv $@.partial $@
+
+# Python files are used where they lie, so only a change to the rest installs the package again. An isolated build
+# would find nanobind in a new folder each time, and miss ccache.
 $(BUILD)/installed-%: $(PACKAGE_FILES) $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet --editable '.[$*]' --config-settings=build-dir=$(BUILD)/package \
-	  --config-settings=cmake.define.IMBREX_CUDA=OFF \
+	mkdir -p $(BUILD)
+	sed -n '/^requires = \[/,/^build-backend/p' pyproject.toml | grep -v ^build-backend | grep -o '"[^"]*"' | tr -d '"' \
+	  >$(BUILD)/requirements.txt
+	$(BIN)/python -m pip install --quiet --requirement $(BUILD)/requirements.txt cmake ninja
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]' \
+	  --config-settings=build-dir=$(BUILD)/package --config-settings=cmake.define.IMBREX_CUDA=OFF \
 	  --config-settings=cmake.define.IMBREX_SIMULATORS=$(if $(filter test,$*),ON,OFF)
-	mkdir -p $(BUILD) && touch $@
+	touch $@

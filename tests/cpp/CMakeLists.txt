@@ -56,13 +56,14 @@ endif()
 include(CheckCXXSourceRuns)
 foreach(target IN LISTS cpu_targets)
   add_test(NAME ops.${target} COMMAND ops_test)
-  set_tests_properties(ops.${target} PROPERTIES ENVIRONMENT IMBREX_TARGET=${target} SKIP_RETURN_CODE 77)
+  set_tests_properties(ops.${target} PROPERTIES ENVIRONMENT IMBREX_TARGET=${target})
 
   # The tile layer, compiled as each target is. Such a program cannot even start on a lesser processor.
   if(target MATCHES "^avx")
     string(REPLACE avx512 avx512vl feature ${target})
     check_cxx_source_runs("int main() { return !__builtin_cpu_supports(\"${feature}\"); }" runs_${target})
     if(NOT runs_${target})
+      set_tests_properties(ops.${target} PROPERTIES SKIP_RETURN_CODE 77) # elsewhere, not to load is a failure
       continue()
     endif()
   endif()

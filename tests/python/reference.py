@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import contextmanager
+from pathlib import Path
 
 import imbrex
 import torch
@@ -9,6 +10,16 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ATTENTION = "scaled_dot_product_attention"
+
+# From the kernel, and not from imbrex, so that a broken detection fails a test rather than skips it.
+_CPUINFO = Path("/proc/cpuinfo")
+CPU_FLAGS = set(_CPUINFO.read_text().split()) if _CPUINFO.exists() else set()
+
+
+def must_have_int16():
+    if imbrex.target() == "avx2":
+        return bool({"avx_vnni", "GenuineIntel"} & CPU_FLAGS)
+    return imbrex.target() == "avx512" and "avx512_vnni" in CPU_FLAGS
 
 
 @contextmanager

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from imbrex import functional
 from imbrex._cli.bench.timing import arithmetic_probe
 from imbrex._runtime.precision import matmul_precision
-from reference import both_ways, gradients
+from reference import both_ways, gradients, must_have_int16
 from strategies import tensors
 from torch import inf, nan, randn
 
-pytestmark = pytest.mark.skipif(not arithmetic_probe(int16=True).amount, reason="int16 gains nothing on this CPU")
+HAS_INT16 = must_have_int16() or arithmetic_probe(int16=True).amount
+pytestmark = pytest.mark.skipif(not HAS_INT16, reason="int16 gains nothing on this CPU")
 
 TF32_ERROR = 2.94e-4
 

@@ -7,14 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 from imbrex._cli import main
-from imbrex._runtime.native import native
-from test_targets import python_on
+from test_targets import assert_passes_on, python_on
 
 TESTS = Path(__file__).parents[1]
-needs_simulator = pytest.mark.skipif("sim-sm80" not in native.available_targets(), reason="no simulator was built")
 
 
-@needs_simulator
 @pytest.mark.parametrize("target", ["sim-sm80", "sim-sm75", "sim-sm90", "sim-sm100"])
 def test_what_gpu_check_runs(target):
     run = python_on(target, TESTS / "gpu/operators.py", "cpu")
@@ -22,19 +19,13 @@ def test_what_gpu_check_runs(target):
     assert json.loads(run.stdout)["linear 0 fp16"] == "passed"
 
 
-@needs_simulator
 @pytest.mark.parametrize(("target", "others"), [("sim-sm80", "*test_sunway*"), ("sim-sunway", "*test_gpu*")])
 def test_the_simulators_own_suite(target, others):
-    run = python_on(
-        target, "-m", "pytest", "-qx", "-p", "no:cacheprovider", "--ignore-glob", others, TESTS / "simulated"
-    )
-    assert run.returncode == 0, run.stdout
+    assert_passes_on(target, "--ignore-glob", others, TESTS / "simulated")
 
 
-@needs_simulator
 def test_fp8():
-    run = python_on("sim-sm90", "-m", "pytest", "-qx", "-p", "no:cacheprovider", TESTS / "simulated/test_gpu_fp8.py")
-    assert run.returncode == 0, run.stdout
+    assert_passes_on("sim-sm90", TESTS / "simulated/test_gpu_fp8.py")
 
 
 def test_the_program_that_times_a_gpu():

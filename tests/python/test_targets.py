@@ -6,12 +6,24 @@ from pathlib import Path
 import imbrex
 import pytest
 from imbrex._runtime.native import native
+from reference import CPU_FLAGS
 
 
-def python_on(target, *args):
-    return subprocess.run(
-        [sys.executable, *args], env=os.environ | {"IMBREX_TARGET": target}, capture_output=True, text=True
-    )
+def python_on(target, *args, **variables):
+    environment = os.environ | {"IMBREX_TARGET": target} | variables
+    return subprocess.run([sys.executable, *args], env=environment, capture_output=True, text=True)
+
+
+def assert_passes_on(target, *args, **variables):
+    run = python_on(target, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *args, **variables)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert " passed" in run.stdout, run.stdout  # not all skipped
+
+
+def test_each_target_that_the_processor_has_is_available():
+    needs = {"generic": set(), "avx2": {"avx2", "fma", "f16c"}, "neon": {"asimd"}}
+    needs["avx512"] = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+    assert {name for name, flags in needs.items() if flags <= CPU_FLAGS} <= set(native.available_targets())
 
 
 @pytest.mark.parametrize(
@@ -19,10 +31,9 @@ def python_on(target, *args):
     [name for name in native.available_targets() if name not in (imbrex.target(), "wide") and "sim" not in name],
 )
 def test_the_operators_on_the_other_targets(target):
-    assert python_on(target, "-c", "import imbrex; print(imbrex.target())").stdout.strip() == target
+    """The Python layer is the same on each, and the C++ tests run on each too, so fewer examples do."""
     files = [Path(__file__).with_name(name) for name in ("test_operators.py", "test_attention.py")]
-    run = python_on(target, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files)
-    assert run.returncode == 0, run.stdout
+    assert_passes_on(target, *files, IMBREX_TEST_EXAMPLES="40")
 
 
 def test_a_target_that_cannot_run_lists_those_that_can():

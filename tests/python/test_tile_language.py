@@ -7,8 +7,7 @@ from pathlib import Path
 import imbrex
 import pytest
 from imbrex._jit.build import Build
-from imbrex._runtime.native import native
-from test_targets import python_on
+from test_targets import assert_passes_on
 
 ROOT = Path(__file__).parents[2]
 TARGETS = [imbrex.target(), "checked", "sim-sm80", "sim-sunway", "sim-sm90", "sim-sm100"]
@@ -16,13 +15,10 @@ TARGETS = [imbrex.target(), "checked", "sim-sm80", "sim-sunway", "sim-sm90", "si
 
 @pytest.mark.parametrize("target", dict.fromkeys(TARGETS))
 def test_the_language_and_the_tutorials(target):
-    if target not in native.available_targets():
-        pytest.skip("it was not built")
-    run = python_on(target, "-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "tests/language")
-    assert run.returncode == 0, run.stdout
+    assert_passes_on(target, ROOT / "tests/language")
 
 
-@pytest.mark.skipif(not shutil.which(os.environ.get("CUDACXX", "nvcc")), reason="it needs nvcc")
+@pytest.mark.skipif("CUDACXX" not in os.environ and not shutil.which("nvcc"), reason="it needs nvcc")
 @pytest.mark.parametrize("source", sorted((ROOT / "examples/tutorials").glob("*.h")), ids=lambda path: path.stem)
 def test_a_tutorial_compiles_with_nvcc(source):
     names = {"layer_norm": ["LayerNorm", "LayerNormBackward"], "squared_relu_norm": ["SquaredReluNormBackward"]}
@@ -31,7 +27,7 @@ def test_a_tutorial_compiles_with_nvcc(source):
         assert b".nv_fatbin" in kernel._compile("sm_80", ())[0].library.read_bytes()
 
 
-@pytest.mark.skipif(not shutil.which(os.environ.get("CUDACXX", "nvcc")), reason="it needs nvcc")
+@pytest.mark.skipif("CUDACXX" not in os.environ and not shutil.which("nvcc"), reason="it needs nvcc")
 def test_a_maps_backward_pass_compiles_with_nvcc():
     source = imbrex.jit(ROOT / "examples/tutorials/dropout.h")._source
     assert b".nv_fatbin" in Build(source, "sm_80", (), (), wanted=[0]).library.read_bytes()

@@ -48,7 +48,7 @@ TEST_F(Precision, HighOnRaggedSizesWithSomeBlocksInFloat) {
     ops::linear(high(context()), x, w, bias, y);
     ops::linear(context(), x, w, bias, expected);
     EXPECT_TRUE(near(y, expected, 1.6e-4)) << "trial " << trial;
-    if (counts.narrow + counts.guarded == 0) GTEST_SKIP() << "int16 gains nothing here";
+    if (counts.narrow + counts.guarded == 0 && target_name() != "wide") GTEST_SKIP() << "int16 gains nothing here";
     EXPECT_GT(counts.guarded, 0);
     EXPECT_GT(counts.narrow, 4 * counts.guarded);
   }
