@@ -7,6 +7,7 @@
 #include <functional>
 
 #include "imbrex/runtime.h"
+#include "imbrex/tile/cpu/isa/processor.h"
 #include "targets/target.h"
 
 namespace imbrex {
@@ -14,14 +15,9 @@ namespace {
 
 std::vector<std::string> targets_of_this_processor() {
   std::vector<std::string> names;
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    names.emplace_back("avx512");
-  }
-  if (avx2) names.emplace_back("avx2");
-#elif defined(__aarch64__)
+  if (tile::cpu::isa::processor().avx512) names.emplace_back("avx512");
+  if (tile::cpu::isa::processor().avx2) names.emplace_back("avx2");
+#ifdef __aarch64__
   names.emplace_back("neon");
 #endif
   names.emplace_back("generic");

@@ -53,6 +53,18 @@ if(IMBREX_SIMULATORS)
   set_tests_properties(ops.sim-sm80 PROPERTIES ENVIRONMENT IMBREX_TARGET=sim-sm80)
 endif()
 
+# AMX's instructions trap on other processors, and Clang's scalar form of them is run in their place.
+find_program(CLANGXX clang++)
+if(CLANGXX AND wide IN_LIST cpu_targets AND avx512 IN_LIST cpu_targets AND CMAKE_SYSTEM_NAME STREQUAL Linux)
+  add_custom_command(OUTPUT amx_lowered.o DEPENDS amx/lowered.cpp amx/emulator.h
+    COMMAND ${CLANGXX} -std=c++17 -fPIC -mamx-tile -mamx-int8 -mamx-bf16 -O0 -mllvm -enable-x86-scalar-amx=true
+      -c ${CMAKE_CURRENT_SOURCE_DIR}/amx/lowered.cpp -o amx_lowered.o)
+  add_library(amx_emulator STATIC amx/emulator.cpp amx_lowered.o)
+  target_compile_definitions(amx_emulator INTERFACE IMBREX_EMULATES_AMX)
+elseif(avx512 IN_LIST cpu_targets AND NOT CLANGXX)
+  message(WARNING "AMX's micro-kernels are not emulated, since that needs clang++")
+endif()
+
 include(CheckCXXSourceRuns)
 foreach(target IN LISTS cpu_targets)
   add_test(NAME ops.${target} COMMAND ops_test)
@@ -71,4 +83,24 @@ foreach(target IN LISTS cpu_targets)
   target_link_libraries(tile_test_${target} PRIVATE imbrex_headers GTest::gtest_main)
   target_compile_options(tile_test_${target} PRIVATE ${${target}_flags})
   add_test(NAME tile.${target} COMMAND tile_test_${target})
+
+  add_executable(micro_kernels_test_${target} micro_kernels_test.cpp)
+  target_link_libraries(micro_kernels_test_${target} PRIVATE imbrex GTest::gtest_main)
+  target_compile_options(micro_kernels_test_${target} PRIVATE ${kernel_options} ${${target}_flags})
+  if(TARGET amx_emulator AND target MATCHES "avx512|wide")
+    target_link_libraries(micro_kernels_test_${target} PRIVATE amx_emulator)
+  endif()
+  if(NOT CMAKE_CROSSCOMPILING)
+    add_test(NAME micro_kernels.${target} COMMAND micro_kernels_test_${target})
+  endif()
 endforeach()
+
+# One program must run on each of qemu's processors, and use what that one has.
+if(CMAKE_CROSSCOMPILING AND neon IN_LIST cpu_targets)
+  set(processors cortex-a53 neoverse-n1 max)
+  set(their_flags "asimd" "asimd asimddp" "asimd asimddp i8mm bf16")
+  foreach(processor flags IN ZIP_LISTS processors their_flags)
+    add_test(NAME micro_kernels.${processor} COMMAND micro_kernels_test_neon)
+    set_tests_properties(micro_kernels.${processor} PROPERTIES ENVIRONMENT "QEMU_CPU=${processor};IMBREX_TEST_CPU_FLAGS=${flags}")
+  endforeach()
+endif()

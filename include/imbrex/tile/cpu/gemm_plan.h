@@ -4,10 +4,9 @@
 // for each block of the depth. It follows from the depth alone, so the rest may follow the thread count.
 #pragma once
 
-#include <unistd.h>
-
 #include <limits>
 
+#include "imbrex/tile/cpu/isa/processor.h"
 #include "imbrex/tile/cpu/micro_kernel.h"
 #include "imbrex/tile/cpu/tasks.h"
 #include "imbrex/tile/work.h"
@@ -16,15 +15,8 @@ namespace imbrex::tile::cpu {
 
 // Of packed B: just over half of L2, whose rest holds the passing rows of A and C.
 inline Index packed_block_bytes() {
-  static const Index bytes = [] {
-    Index l2 = 0;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    l2 = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
-    // A larger one is shared between cores.
-    return (l2 >= (256 << 10) && l2 <= (2 << 20) ? l2 : isa::usual_l2_bytes) / 16 * 9;
-  }();
-  return bytes;
+  const Index l2 = isa::processor().l2_bytes;
+  return (l2 >= (256 << 10) && l2 <= (2 << 20) ? l2 : isa::usual_l2_bytes) / 16 * 9;  // a larger one is shared
 }
 
 struct GemmPlan {

@@ -9,12 +9,31 @@
 #include "imbrex/tile/cpu/pair_kernel.h"
 #include "imbrex/tile/cpu/sampled_balance.h"
 
+#if defined(__AVX512F__) && !defined(IMBREX_WIDE_SHAPES)
+#define IMBREX_AMX
+#include "imbrex/tile/cpu/isa/amx.h"
+#elif defined(IMBREX_NEON)
+#include "imbrex/tile/cpu/isa/mmla.h"
+#include "imbrex/tile/cpu/isa/sdot.h"
+#endif
+
 namespace imbrex::tile::cpu {
 
 template <class... Int16, class... BFloat16, class... Int8>
 constexpr auto records_of(List<Int16...> /*units*/, List<BFloat16...> /*units*/, List<Int8...> /*units*/) {
-  return std::array{pair_record<Int16, NumberFormat::int16>()..., pair_record<BFloat16, NumberFormat::bfloat16>()...,
-                    int8_record<Int8>()..., int8_record<EmulatedQuads>()};
+  return std::array{
+#if defined(IMBREX_AMX)
+      Amx<Int8Words>::record(),
+      Amx<BFloat16Words>::record(),
+#elif defined(IMBREX_NEON)
+      block_record<Smmla>(),
+      block_record<Sdot>(),
+      block_record<Bfmmla>(),
+#endif
+      pair_record<Int16, NumberFormat::int16>()...,
+      pair_record<BFloat16, NumberFormat::bfloat16>()...,
+      int8_record<Int8>()...,
+      int8_record<EmulatedQuads>()};
 }
 
 // Of one format, the fastest comes first.

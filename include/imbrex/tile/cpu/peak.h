@@ -1,7 +1,7 @@
 // The arithmetic units' ceiling: the micro-kernels' instructions, on registers alone.
 #pragma once
 
-#include "imbrex/tile/cpu/micro_kernel.h"
+#include "imbrex/tile/cpu/micro_kernels.h"
 #include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {
@@ -40,8 +40,33 @@ double spin_first_that_pays([[maybe_unused]] const Context& context, List<Units.
   return steps * done;
 }
 
+#ifdef IMBREX_AMX
+inline double spin_tiles(const Context& context) {
+  using Unit = Amx<Int8Words>;
+  constexpr Index rounds = Index{1} << 18;
+  const int threads = context.threads.count;
+  for_each_task(context, threads, threads, [](Index /*task*/, int /*worker*/) {
+    isa::configure_tiles();
+    for (Index round = 0; round < rounds; ++round)
+      unrolled<4>([](auto i) { Unit::accumulate<decltype(i)::value / 2, decltype(i)::value % 2>(); });
+    isa::restore_tiles();
+  });
+  return static_cast<double>(rounds * Unit::rows * Unit::columns * Unit::depth_words * Int8Words::steps) * threads;
+}
+#endif
+
+inline double spin_int8(const Context& context) {
+#if defined(IMBREX_AMX)
+  if (Amx<Int8Words>::is_supported()) return spin_tiles(context);
+#elif defined(IMBREX_NEON)
+  if (Smmla::is_supported()) return 8 * spin<Smmla, isa::Bits>(context);
+  if (Sdot::is_supported()) return 4 * spin<Sdot, isa::Bits>(context);
+#endif
+  return spin_first_that_pays(context, isa::Int8Units{}, 4);
+}
+
 inline double run_at_peak(const Context& context) {
-  if (context.precision == Precision::int8) return 2 * spin_first_that_pays(context, isa::Int8Units{}, 4);
+  if (context.precision == Precision::int8) return 2 * spin_int8(context);
   if (context.precision == Precision::high) return 2 * spin_first_that_pays(context, isa::Int16Units{}, 2);
   return 2 * spin<FloatUnit, isa::Floats>(context);
 }

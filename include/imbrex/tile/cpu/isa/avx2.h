@@ -6,7 +6,9 @@
 #include <cstdint>
 
 #include "imbrex/tile/base.h"
-#include "imbrex/tile/cpu/isa/x86.h"
+#include "imbrex/tile/cpu/isa/processor.h"
+
+#define IMBREX_CONVERTS_FLOAT16
 
 namespace imbrex::tile::cpu::isa {
 
@@ -64,7 +66,7 @@ inline void finish_streaming() { _mm_sfence(); }
 // Instructions that add the products of two pairs to each lane. See pair_kernel.h.
 struct Vnni {
   static constexpr const char* name = "AVX-VNNI int16";
-  static bool is_supported() { return has_avx_vnni(); }
+  static bool is_supported() { return processor().avx_vnni; }
   static bool pays() { return true; }
   static void accumulate(Bits& sum, Bits a, Bits b) {
     asm volatile("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
@@ -74,7 +76,9 @@ struct Vnni {
 struct MultiplyThenAdd {
   static constexpr const char* name = "AVX2 int16";
   static bool is_supported() { return true; }
-  static bool pays() { return is_intel() || is_zen3_or_later(); }  // earlier Zen has one integer multiplier
+  static bool pays() {
+    return processor().is_intel || processor().is_zen3_or_later;
+  }  // earlier Zen has one integer multiplier
   static void accumulate(Bits& sum, Bits a, Bits b) {
     Bits products;
     asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
@@ -85,7 +89,7 @@ struct MultiplyThenAdd {
 struct VnniQuads {
   static constexpr const char* name = "AVX-VNNI int8";
   static constexpr bool takes_unsigned_a = true;
-  static bool is_supported() { return has_avx_vnni(); }
+  static bool is_supported() { return processor().avx_vnni; }
   static bool pays() { return true; }
   static void accumulate(Bits& sum, Bits a, Bits b) {
     asm volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));

@@ -14,7 +14,9 @@
 
 #include "imbrex/tile/base.h"
 #include "imbrex/tile/cpu/isa/avx512_shapes.h"
-#include "imbrex/tile/cpu/isa/x86.h"
+#include "imbrex/tile/cpu/isa/processor.h"
+
+#define IMBREX_CONVERTS_FLOAT16
 
 namespace imbrex::tile::cpu::isa {
 
@@ -63,7 +65,7 @@ inline void finish_streaming() { _mm_sfence(); }
 // multiplication and the addition of int16 take the very ports that two multiply-adds of floats would.
 struct Vnni {
   static constexpr const char* name = "AVX-512 VNNI int16";
-  static bool is_supported() { return has_avx512_vnni(); }
+  static bool is_supported() { return processor().avx512_vnni; }
   static bool pays() { return true; }
   static void accumulate(Bits& sum, Bits a, Bits b) {
     asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -72,8 +74,8 @@ struct Vnni {
 
 struct DotBFloat16 {
   static constexpr const char* name = "AVX-512 BF16";
-  static bool is_supported() { return has_avx512_bf16(); }
-  static bool pays() { return !is_intel(); }  // Intel's runs at half the rate of a multiply-add
+  static bool is_supported() { return processor().avx512_bf16; }
+  static bool pays() { return !processor().is_intel; }  // Intel's runs at half the rate of a multiply-add
   static void accumulate(Bits& sum, Bits a, Bits b) {
     asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   }
@@ -83,7 +85,7 @@ struct DotBFloat16 {
 struct VnniQuads {
   static constexpr const char* name = "AVX-512 VNNI int8";
   static constexpr bool takes_unsigned_a = true;
-  static bool is_supported() { return has_avx512_vnni(); }
+  static bool is_supported() { return processor().avx512_vnni; }
   static bool pays() { return true; }
   static void accumulate(Bits& sum, Bits a, Bits b) {
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));

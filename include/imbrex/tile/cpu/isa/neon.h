@@ -6,6 +6,7 @@
 #define IMBREX_CONVERTS_FLOAT16
 
 #include "imbrex/tile/cpu/isa/plain_memory.h"
+#include "imbrex/tile/cpu/isa/processor.h"
 
 namespace imbrex::tile::cpu::isa {
 
@@ -33,6 +34,8 @@ inline void store_float16(void* to, Floats x) {
 
 // A widening multiply-add of int16 makes four products, as one of floats does.
 using Int16Units = List<>;
+
+// See sdot.h and mmla.h, which have register tiles of their own.
 using Int8Units = List<>;
 using BFloat16Units = List<>;
 

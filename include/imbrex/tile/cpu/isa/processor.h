@@ -1,0 +1,88 @@
+// What this processor and its system support. It compiles for any instruction set, so a target can be chosen by it.
+#pragma once
+
+#include <unistd.h>
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
+#include "imbrex/tile/base.h"
+
+namespace imbrex::tile::cpu::isa {
+
+struct Processor {
+  bool avx2 = false, avx512 = false;  // all that the targets of these names need
+  bool avx_vnni = false, avx512_vnni = false, avx512_bf16 = false;
+  bool amx_int8 = false, amx_bf16 = false;  // see `may_use_tiles`
+  bool is_intel = false, is_zen3_or_later = false;
+  bool dotprod = false, i8mm = false, bf16 = false;  // Arm's
+  Index l2_bytes = 0;                                // if it is known
+};
+
+inline Processor detect_processor() {
+  Processor found;
+#if defined(__x86_64__)
+  struct Leaf {
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    explicit Leaf(unsigned leaf, unsigned part = 0) { __get_cpuid_count(leaf, part, &eax, &ebx, &ecx, &edx); }
+  };
+  const auto bit = [](unsigned bits, int number) { return (bits >> number & 1U) != 0; };
+  const Leaf vendor(0), model(1), features(7);
+  const unsigned more_features = features.eax >= 1 ? Leaf(7, 1).eax : 0;
+
+  // The compiler's checks include that the system saves the registers. Older compilers lack those of the rest.
+  found.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  found.avx512 = found.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  found.avx_vnni = found.avx2 && bit(more_features, 4);
+  found.avx512_vnni = found.avx512 && bit(features.ecx, 11);
+  found.avx512_bf16 = found.avx512 && bit(more_features, 5);
+  found.amx_int8 = bit(features.edx, 24) && bit(features.edx, 25);
+  found.amx_bf16 = bit(features.edx, 24) && bit(features.edx, 22);
+  found.is_intel = vendor.ebx == signature_INTEL_ebx;
+  found.is_zen3_or_later =
+      vendor.ebx == signature_AMD_ebx && (model.eax >> 8 & 0xfU) + (model.eax >> 20 & 0xffU) >= 0x19;
+#elif defined(__aarch64__) && defined(__linux__)
+  found.dotprod = (getauxval(AT_HWCAP) >> 20 & 1U) != 0;  // HWCAP_ASIMDDP
+  found.i8mm = (getauxval(AT_HWCAP2) >> 13 & 1U) != 0;    // HWCAP2_I8MM, which older C libraries lack
+  found.bf16 = (getauxval(AT_HWCAP2) >> 14 & 1U) != 0;    // HWCAP2_BF16
+#elif defined(__aarch64__) && defined(__APPLE__)
+  const auto has = [](const char* name) {
+    int value = 0;
+    std::size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+  };
+  found.dotprod = has("hw.optional.arm.FEAT_DotProd");
+  found.i8mm = has("hw.optional.arm.FEAT_I8MM");
+  found.bf16 = has("hw.optional.arm.FEAT_BF16");
+#endif
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  found.l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+  return found;
+}
+
+inline const Processor& processor() {
+  static const Processor found = detect_processor();
+  return found;
+}
+
+// Linux keeps AMX's tiles from a process until it asks, since they make every signal's frame 8 KB larger. The
+// permission holds for all threads, and after a fork.
+inline bool may_use_tiles() {
+#if defined(__x86_64__) && defined(__linux__)
+  constexpr long request_permission = 0x1023, tile_data = 18;  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
+  static const bool is_granted = syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+  return is_granted;
+#else
+  return false;
+#endif
+}
+
+}  // namespace imbrex::tile::cpu::isa
