@@ -35,6 +35,7 @@ try:
     tree_leaves = torch.utils._pytree.tree_leaves
     tree_map_only = torch.utils._pytree.tree_map_only
     stock_functions = _C._nn
+    int8_product: Callable[[Tensor, Tensor], Tensor] = torch._int_mm
     extension_path: str = _C.__file__
 
     # Modes of __torch_function__.

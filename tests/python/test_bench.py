@@ -2,11 +2,16 @@
 
 import json
 
+import imbrex
 import pytest
 import torch
 from imbrex._cli import main
+from imbrex._cli.bench import cpu, workloads
+from imbrex._cli.bench.measure import Result, _warmed_up
 from imbrex._cli.bench.workloads import WORKLOADS
+from imbrex._runtime import measured
 from reference import native
+from torch import nn
 
 
 def test_the_table_the_json_and_the_chart(tmp_path, capsys):
@@ -14,6 +19,13 @@ def test_the_table_the_json_and_the_chart(tmp_path, capsys):
     assert main(["bench", "--quick", "--only", "linear 3152", "gelu 1024", *files]) == 0
     report = json.loads((tmp_path / "out.json").read_text())
     rows = [(result["workload"].split()[0], result["type"], list(result["seconds"])) for result in report["results"]]
+    features = torch.cpu.get_capabilities()
+    int8 = rows.pop(2)
+    assert int8[:2] == ("linear", "int8")
+    assert (
+        int8[2] == ["stock-autocast", "onednn-int8", "imbrex"] if features.get("avx512_vnni") else "imbrex" in int8[2]
+    )
+    rows = [row for row in rows if row[0] != "linear" or row[1] not in ("bf16", "fp16")]  # where stock has a unit
     both = ["stock", "imbrex"]
     assert rows == [
         ("linear", "fp32", both),
@@ -45,3 +57,71 @@ def test_a_workload_runs_the_operator_that_it_names(workload):
 def test_bad_arguments_are_refused_before_the_work(args, message, capsys):
     assert main(["bench", *args]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_an_int8_row_multiplies_in_int8_and_its_rival_in_bf16():
+    linear = next(workload for workload in WORKLOADS if workload.name == "linear 384x384x384")
+    gradients = {}
+    for kind, contestant in ("fp32", "imbrex"), ("int8", "imbrex"), ("int8", "stock-autocast"):
+        gradients[kind, contestant] = _warmed_up(linear, kind, contestant)()[0]
+    exact = gradients.pop(("fp32", "imbrex"))
+    in_int8, in_bf16 = ((gradient - exact).norm() / exact.norm() for gradient in gradients.values())
+    assert 1e-3 < in_bf16 < 5e-3 < in_int8 < 2e-2
+
+
+@pytest.fixture
+def _with_amx(monkeypatch, tmp_path):
+    monkeypatch.delenv("IMBREX_FORCE")
+    monkeypatch.setattr("imbrex._runtime.matrix_units.MATRIX_UNITS", {torch.bfloat16: "AMX"})
+    monkeypatch.setattr(measured, "path", lambda: tmp_path / "measured.json")
+    measured._is_faster.cache_clear()
+    yield
+    measured._is_faster.cache_clear()
+
+
+def products_timed(**speedups):
+    names = [workload.name for workload in WORKLOADS if workload.name.startswith(("linear", "matmul"))]
+    return [Result(name, kind, 0, 0, {}, 0, value, value) for name in names for kind, value in speedups.items()]
+
+
+def takes_a_bf16_product(precision=None, rows=200):
+    with imbrex.profile() as profile, torch.autocast("cpu", torch.bfloat16):
+        imbrex.optimize(nn.Linear(300, 300), precision=precision)(torch.randn(rows, 300))
+    return profile.native == {"linear": 1}
+
+
+@pytest.mark.usefixtures("_with_amx")
+def test_stock_keeps_its_matrix_unit_until_ours_won_every_product(monkeypatch):
+    assert all("bf16" in workload.types for workload in workloads.products(2048, 2048, 2048, quick=False))
+    assert not takes_a_bf16_product()
+    won = products_timed(fp32=0.5, bf16=1.2, int8=0.8)
+    assert cpu.has_verdicts(won)
+    assert not cpu.has_verdicts(won[3:])
+    assert "0.90x" in cpu.record([*won, *products_timed(bf16=0.9)[:1]])[0]
+    assert not takes_a_bf16_product()
+    assert len(cpu.record(won)) == 2
+    assert takes_a_bf16_product()
+    assert not takes_a_bf16_product(rows=2)
+    assert not takes_a_bf16_product("int8")
+
+    cpu.record(products_timed(bf16=0.9, int8=1.2))
+    assert not takes_a_bf16_product()
+    assert takes_a_bf16_product("int8")
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "another"})
+    measured._is_faster.cache_clear()
+    assert not takes_a_bf16_product("int8")
+
+
+@pytest.mark.usefixtures("_with_amx")
+def test_the_command_records_only_a_run_of_all_products(monkeypatch, capsys):
+    def measure(workload, *_, **__):
+        return [result for result in products_timed(bf16=1.2) if result.workload == workload.name]
+
+    monkeypatch.setattr("imbrex._cli.bench.measure", measure)
+    monkeypatch.setattr("imbrex._cli.bench._ceilings", lambda *_: {})
+    assert main(["bench", "--only", "linear"]) == 0
+    assert not takes_a_bf16_product()
+    assert main(["bench", "--only", "linear", "matmul"]) == 0
+    assert "bf16 products: 1.20x stock at worst, so optimize takes them" in capsys.readouterr().out
+    assert takes_a_bf16_product()

@@ -14,7 +14,7 @@ from reference import both_ways, gradients, must_have_int16
 from strategies import tensors
 from torch import inf, nan, randn
 
-HAS_INT16 = must_have_int16() or arithmetic_probe(int16=True).amount
+HAS_INT16 = must_have_int16() or arithmetic_probe("high").amount
 pytestmark = pytest.mark.skipif(not HAS_INT16, reason="int16 gains nothing on this CPU")
 
 TF32_ERROR = 2.94e-4

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from imbrex._ops.eligibility import autocast_type
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.matrix_units import why_stock_multiplies
+from imbrex._runtime.matrix_units import stock_has_unit, why_stock_multiplies
 from imbrex._runtime.native import is_forced
 from imbrex._runtime.self_test import uses_fp8
 from imbrex._runtime.target import is_gpu
@@ -53,7 +53,7 @@ class Route(NamedTuple):
                 return reason
             if is_gpu(device):
                 least_work <<= 9
-            elif self.family == "gemm" and dtype.itemsize == 2:
+            elif self.family == "gemm" and dtype.itemsize == 2 and not stock_has_unit(dtype):
                 least_work >>= 6  # without a unit for them, stock is that much slower
         return TOO_SMALL if is_below(work, least_work) else ""
 

@@ -20,12 +20,20 @@ def matrix_units(system: str, machine: str, features: Mapping[str, Any]) -> dict
 
 
 MATRIX_UNITS = matrix_units(platform.system(), platform.machine(), torch.cpu.get_capabilities())
+_UNMEASURED = "imbrex bench has not measured ours faster here"
 
 
 @constant_when_traced
 def why_stock_multiplies(device: torch.device, family: str, dtype: torch.dtype) -> str:
     """`family` is "gemm" or "attention"."""
     if is_gpu(device):
-        return "" if measured.is_faster(device, family, dtype) else "imbrex bench has not measured ours faster here"
+        return "" if measured.is_faster(device, family, dtype) else _UNMEASURED
     unit = MATRIX_UNITS.get(dtype) if family == "gemm" else None
-    return f"stock has {unit} for {dtype}" if unit else ""
+    if not unit or measured.is_faster(device, family, dtype):
+        return ""
+    return f"stock has {unit} for {dtype}, and {_UNMEASURED}"
+
+
+@constant_when_traced
+def stock_has_unit(dtype: torch.dtype) -> bool:
+    return dtype in MATRIX_UNITS

@@ -1,4 +1,4 @@
-"""What `imbrex bench` has measured against cuBLAS and stock's attention, for `optimize` to go by."""
+"""What `imbrex bench` has measured against stock's products and attention, for `optimize` to go by."""
 
 import json
 import tempfile
@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from imbrex._runtime.cache_folder import cache_folder
-from imbrex._runtime.precision import allows_high_precision
-from imbrex._runtime.target import name_of
+from imbrex._runtime.precision import allows_high_precision, current_precision
+from imbrex._runtime.target import is_gpu, name_of
 
 _FORMAT = 1
 
@@ -30,7 +30,9 @@ def _read() -> dict[str, Any]:
 
 
 def _key(device: torch.device, family: str, kind: str) -> str:
-    return f"{name_of(device)}, imbrex {metadata.version('imbrex')}, PyTorch {torch.__version__}, {family}, {kind}"
+    """A cache may be shared between machines, so a CPU's key has its model beside the target."""
+    name = name_of(device) if is_gpu(device) else f"{name_of(device)} on {torch.cpu.get_capabilities().get('cpu_name')}"
+    return f"{name}, imbrex {metadata.version('imbrex')}, PyTorch {torch.__version__}, {family}, {kind}"
 
 
 @cache
@@ -40,6 +42,8 @@ def _is_faster(device: torch.device, family: str, kind: str) -> bool:
 
 
 def is_faster(device: torch.device, family: str, dtype: torch.dtype) -> bool:
+    if not is_gpu(device) and current_precision() == "int8":
+        return _is_faster(device, family, "int8")
     in_float = "high" if family == "gemm" and allows_high_precision(device) else "fp32"
     return _is_faster(device, family, {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, in_float))
 

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from imbrex._cli import files
-from imbrex._cli.bench import gpu, modelled
+from imbrex._cli.bench import cpu, gpu, modelled
 from imbrex._cli.bench.measure import Result, measure
 from imbrex._cli.bench.timing import Effort, Probe, Step, arithmetic_probe, memory_probe, ratio, take_turns
 from imbrex._cli.bench.workloads import WORKLOADS, Workload
@@ -20,7 +20,7 @@ from imbrex._runtime.target import host_traits, name_of, target
 
 QUICK, FULL = Effort(5, 0.05, 2.5), Effort(9, 0.2, 90)
 _COLUMNS = "stock", "stock-compile", "imbrex", "imbrex-compile"
-_UNITS = {f"{unit}_gflops": f"GFLOP/s in {unit}" for unit in ("fp32", "int16", "fp16")} | {
+_UNITS = {f"{unit}_gflops": f"GFLOP/s in {unit}" for unit in ("fp32", "int16", "int8", "fp16")} | {
     "memory_gb_per_second": "GB/s"
 }
 _CHART_FORMATS = ".png", ".svg", ".pdf"
@@ -105,7 +105,8 @@ def run(args: argparse.Namespace) -> int:
     if device:
         workloads, probes = [gpu.placed(workload, device) for workload in workloads], gpu.probes(device)
     else:
-        probes = {"fp32_gflops": arithmetic_probe(False), "int16_gflops": arithmetic_probe(True)}
+        units = {"fp32": "highest", "int16": "high", "int8": "int8"}
+        probes = {f"{unit}_gflops": arithmetic_probe(precision) for unit, precision in units.items()}
         probes["memory_gb_per_second"] = memory_probe()
     arithmetic, *_, memory = probes.values()
     ceilings = _ceilings(probes, effort)
@@ -142,4 +143,7 @@ def run(args: argparse.Namespace) -> int:
     if device and not args.only:
         with files.writing(measured.path()):
             gpu.record(device, results)
+    elif not device and cpu.has_verdicts(results):
+        with files.writing(measured.path()):
+            print("", *cpu.record(results), sep="\n")
     return 0

@@ -7,17 +7,26 @@ from matplotlib.figure import Figure
 
 from imbrex._cli.bench.measure import Result
 
-_COLOURS = {"stock": "#8c8c8c", "fp32": "#b5482a", "high": "#1f6f8b", "bf16": "#d9a441", "fp16": "#6a994e"}
+_COLOURS = {
+    "stock": "#8c8c8c",
+    "fp32": "#b5482a",
+    "high": "#1f6f8b",
+    "bf16": "#d9a441",
+    "fp16": "#6a994e",
+    "int8": "#6b4c9a",
+}
 
 
 def _roofline(axes: Any, ceilings: dict[str, float], results: list[Result]) -> None:
     intensities = [2 ** (step / 8) for step in range(81)]
-    for unit, kind in ("fp32", "fp32"), ("int16", "high"), ("fp16", "fp16"):
+    for unit, kind in ("fp32", "fp32"), ("int16", "high"), ("int8", "int8"), ("fp16", "fp16"):
         if peak := ceilings.get(f"{unit}_gflops"):
             roof = [min(peak, ceilings["memory_gb_per_second"] * intensity) for intensity in intensities]
             axes.plot(intensities, roof, color=_COLOURS[kind], linewidth=1, label=f"{unit} ceiling")
     labels: set[str] = set()
-    for result in (result for result in results if result.flops and result.bytes and result.type in ("fp32", "high")):
+    for result in results:
+        if not (result.flops and result.bytes and result.type in ("fp32", "high", "int8")):
+            continue
         intensity = result.flops / result.bytes
         for name in {"stock", "imbrex"} & set(result.seconds):
             kind, rate = "stock" if name == "stock" else result.type, result.flops / result.seconds[name] / 1e9

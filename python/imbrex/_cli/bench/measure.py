@@ -2,14 +2,15 @@
 
 import importlib.util
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
 from statistics import median
 
 import torch
 
 from imbrex._cli.bench.timing import Effort, Probe, Step, ratio, take_turns
-from imbrex._cli.bench.workloads import BACKENDS, DTYPES, Workload
-from imbrex._runtime.precision import matmul_precision
+from imbrex._cli.bench.workloads import AUTOCAST, BACKENDS, DTYPES, ONEDNN_INT8, Workload
+from imbrex._runtime.precision import matmul_precision, precision
 
 
 @dataclass(frozen=True)
@@ -20,14 +21,24 @@ class Result:
     bytes: float
     seconds: dict[str, float]  # by contestant
     share: float  # the better imbrex's, of the fp32 ceiling or else of memory's
-    speedup: float  # the better imbrex's, over the fastest rival in the same type
+    speedup: float  # the better imbrex's, over the fastest rival in the same type; for int8, in fp32 or autocast
     over_fp32: float  # the same, over the fastest rival in fp32
+
+
+def _beside_int8(workload: Workload) -> list[str]:
+    """Without these instructions, stock leaves oneDNN for loops that take minutes."""
+    features = torch.cpu.get_capabilities()
+    has_bf16 = any(features.get(name) for name in ("avx512_bw", "avx_ne_convert", "bf16"))
+    has_int8 = bool(features.get("avx512_vnni")) and not workload.is_model
+    return [AUTOCAST] * has_bf16 + [ONEDNN_INT8] * has_int8
 
 
 def _contestants(workload: Workload, kind: str, compiles: bool) -> list[str]:
     if workload.on_gpu:  # Triton's tuning takes a while, so it gets one type
         return ["stock", *["triton"] * (compiles and kind == "bf16"), "imbrex"]
     ours = ["imbrex", *["imbrex-compile"] * (compiles and workload.is_model)]
+    if kind == "int8":
+        return [*_beside_int8(workload), *ours]
     if kind == "high" or (kind != "fp32" and workload.is_model):  # stock's 16-bit step can take minutes
         return ours
     has_zentorch = workload.is_model and importlib.util.find_spec("zentorch") is not None
@@ -35,9 +46,10 @@ def _contestants(workload: Workload, kind: str, compiles: bool) -> list[str]:
 
 
 def _warmed_up(workload: Workload, kind: str, contestant: str) -> Step | None:
-    def step() -> None:
-        with matmul_precision("high" if kind == "high" else "highest"):
-            work()
+    def step() -> object:
+        rounding = precision("int8") if kind == "int8" else nullcontext()
+        with matmul_precision("high" if kind == "high" else "highest"), rounding:
+            return work()
 
     try:
         if contestant == "zentorch":
@@ -65,8 +77,11 @@ def measure(workload: Workload, ceiling: Probe, effort: Effort, compiles: bool) 
         return {name: times[key] for other, name in entries if other == kind and (key := f"{kind} {name}") in times}
 
     def fastest(kind: str, ours: bool) -> list[float]:
-        found = [seconds for name, seconds in of_type(kind).items() if name.startswith("imbrex") == ours]
-        return min(found, key=median) if found else fastest("fp32", ours)
+        steps = {name: seconds for name, seconds in of_type(kind).items() if name != ONEDNN_INT8}  # it is no layer
+        found = [seconds for name, seconds in steps.items() if name.startswith("imbrex") == ours]
+        if not found or (kind == "int8" and not ours):
+            found.append(fastest("fp32", ours))
+        return min(found, key=median)
 
     results = []
     for kind in workload.types:

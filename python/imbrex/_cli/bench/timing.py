@@ -58,9 +58,9 @@ class Probe:
     amount: float
 
 
-def arithmetic_probe(int16: bool) -> Probe:
+def arithmetic_probe(precision: str) -> Probe:
     def step() -> float:
-        native.use_precision("high" if int16 else "highest")
+        native.use_precision(precision)
         return float(native.run_at_peak())
 
     return Probe(step, step())

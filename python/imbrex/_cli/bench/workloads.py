@@ -12,9 +12,12 @@ from torch import Tensor
 
 import imbrex
 from imbrex._cli.bench.timing import Step
+from imbrex._runtime.matrix_units import stock_has_unit
+from imbrex._torch_compat import int8_product
 
 ATTENTION = "scaled_dot_product_attention"
-DTYPES = {"fp32": torch.float32, "high": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {**dict.fromkeys(("fp32", "high", "int8"), torch.float32), "bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST, ONEDNN_INT8 = "stock-autocast", "onednn-int8"
 BACKENDS = {"stock-compile": "inductor", "triton": "inductor", "zentorch": "zentorch", "imbrex-compile": "imbrex"}
 _TRITON_PRODUCTS: dict[str, Any] = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
 
@@ -34,6 +37,10 @@ class Workload:
         return self.elements == 0
 
 
+def _under_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.autocast("cpu", torch.bfloat16)(function)  # type: ignore[no-any-return]
+
+
 def _operator_step(
     name: str, arguments: Callable[..., list[Any]], options: dict[str, Any], contestant: str, dtype: torch.dtype
 ) -> Step:
@@ -42,20 +49,31 @@ def _operator_step(
     if contestant in BACKENDS:
         settings = _TRITON_PRODUCTS if contestant == "triton" else None
         function = torch.compile(lambda *a, **k: stock(*a, **k), backend=BACKENDS[contestant], options=settings)
+    if contestant == AUTOCAST:
+        function = _under_autocast(function)
     args = arguments(lambda *shape: torch.randn(shape).to(dtype).requires_grad_())
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     upstream = torch.randn_like(function(*args, **options))
     return lambda: torch.autograd.grad(function(*args, **options), inputs, upstream)
 
 
+def _linear_step(m: int, n: int, k: int, contestant: str, dtype: torch.dtype) -> Step:
+    if contestant != ONEDNN_INT8:
+        return _operator_step("linear", lambda new: [new(m, k), new(n, k), new(n)], {}, contestant, dtype)
+    # The layer's three products alone, on operands that are int8 already and lie as oneDNN likes them.
+    new = partial(torch.randint, -127, 128, dtype=torch.int8)
+    pairs = [(new((rows, depth)), new((depth, columns))) for rows, columns, depth in ((m, n, k), (m, k, n), (n, k, m))]
+    return lambda: [int8_product(a, b) for a, b in pairs]
+
+
 def products(m: int, n: int, k: int, quick: bool) -> Iterator[Workload]:
     flops, elements = 6 * m * n * k, 2 * m * n + 3 * (m + n) * k
-    types = ("fp32", "high", "bf16", "fp16") if flops < 1e9 else ("fp32", "high")  # stock's 16-bit products can crawl
-    build = partial(_operator_step, "linear", lambda new: [new(m, k), new(n, k), new(n)], {})
-    yield Workload(f"linear {m}x{n}x{k}", build, flops, elements, types, quick)
+    with_unit = [kind for kind in ("bf16", "fp16") if stock_has_unit(DTYPES[kind])]  # without one, stock can crawl
+    types = ("fp32", "high", "int8", *(("bf16", "fp16") if flops < 1e9 else with_unit))
+    yield Workload(f"linear {m}x{n}x{k}", partial(_linear_step, m, n, k), flops, elements, types, quick)
     if m == n == k:
         build = partial(_operator_step, "matmul", lambda new: [new(m, k), new(k, n)], {})
-        yield Workload(f"matmul {m}x{n}x{k}", build, flops, elements, ("fp32", "high"))
+        yield Workload(f"matmul {m}x{n}x{k}", build, flops, elements, ("fp32", "high", *with_unit))
 
 
 def attention(shape: tuple[int, int, int, int], label: str, quick: bool, **options: Any) -> Workload:
@@ -97,10 +115,11 @@ def _training_step(
         imbrex.optimize(model)
     elif contestant in BACKENDS:
         model.compile(backend=BACKENDS[contestant])
+    forward = _under_autocast(model.train().__call__) if contestant == AUTOCAST else model.train()
 
     def step() -> None:
         optimizer.zero_grad()
-        model.train()(**batch).loss.backward()
+        forward(**batch).loss.backward()
         optimizer.step()
 
     return step
@@ -152,14 +171,15 @@ def _llama_with_lora(dtype: torch.dtype) -> tuple[Any, dict[str, Tensor]]:
 
 
 def _models() -> Iterator[Workload]:
+    types = "fp32", "high", "int8"
     for layers in 2, 12:
         flops = 16 * 197 * (3 * layers * (24 * 192**2 + 4 * 197 * 192) + 4 * 768 * 192)
         build = partial(_training_step, partial(_vit, layers))
-        yield Workload(f"vit-tiny, {layers} layers", build, flops, 0, ("fp32", "high"), quick=layers == 2)
+        yield Workload(f"vit-tiny, {layers} layers", build, flops, 0, types, quick=layers == 2)
     flops = 3 * 512 * (6 * (24 * 768**2 + 2 * 512 * 768) + 2 * 768 * 50257)
-    yield Workload("gpt2, 6 layers", partial(_training_step, _gpt2), flops, 0, ("fp32", "high"))
+    yield Workload("gpt2, 6 layers", partial(_training_step, _gpt2), flops, 0, types)
     flops = 4 * 512 * 576 * (30 * (2 * 576 + 2 * 192 + 3 * 1536) + 49152)
-    yield Workload("llama-lora, padded", partial(_training_step, _llama_with_lora), flops, 0, ("fp32", "high", "bf16"))
+    yield Workload("llama-lora, padded", partial(_training_step, _llama_with_lora), flops, 0, (*types, "bf16"))
 
 
 WORKLOADS = [
