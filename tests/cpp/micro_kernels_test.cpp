@@ -100,7 +100,7 @@ class RandomProduct {
 double difference(const std::vector<double>& ours, const std::vector<double>& theirs, Index depth) {
   double largest = 0;
   for (std::size_t i = 0; i < ours.size(); ++i)
-    largest = std::isnan(ours[i]) ? infinity : std::max(largest, std::abs(ours[i] - theirs[i]));
+    largest = std::isnan(ours[i]) ? HUGE_VAL : std::max(largest, std::abs(ours[i] - theirs[i]));
   return largest / std::sqrt(static_cast<double>(depth));
 }
 

@@ -25,19 +25,26 @@
 #define IMBREX_FLATTEN [[gnu::flatten]]
 #endif
 
+// Clang flattens only one level of calls, and would leave an unrolled loop's accumulators in memory.
+#ifdef __clang__
+#define IMBREX_DISSOLVE [[gnu::always_inline]] IMBREX_FLATTEN inline
+#else
+#define IMBREX_DISSOLVE
+#endif
+
 namespace imbrex::tile::cpu {
 
 using isa::width;
 constexpr Index line_floats = 16;  // in a cache line
 
 template <class Visit, Index... Number>
-void unrolled(Visit visit, std::integer_sequence<Index, Number...> /*numbers*/) {
+IMBREX_DISSOLVE void unrolled(Visit visit, std::integer_sequence<Index, Number...> /*numbers*/) {
   (visit(std::integral_constant<Index, Number>{}), ...);
 }
 
 // A loop whose counter is a constant from the start, so that the arrays it indexes live in registers.
 template <Index Count, class Visit>
-void unrolled(Visit visit) {
+IMBREX_DISSOLVE void unrolled(Visit visit) {
   unrolled(visit, std::make_integer_sequence<Index, Count>{});
 }
 
