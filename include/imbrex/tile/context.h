@@ -33,7 +33,7 @@ struct PrecisionCounts {
 };
 
 // What a matrix unit multiplies. e4m3 and e5m2 are the 8-bit floats, by their bits of exponent and of mantissa.
-enum class NumberFormat : std::uint8_t { float32, e4m3, e5m2, bfloat16, int16, int8, none = float32 };
+enum class NumberFormat : std::uint8_t { float32 = 0, none = 0, e4m3 = 1, e5m2 = 2, bfloat16 = 3, int16 = 4, int8 = 5 };
 using Fp8 = NumberFormat;
 
 struct Context {

@@ -77,8 +77,12 @@ class NarrowGemm {
     const Int8Factors factors(
         kept != nullptr ? static_cast<float*>(kept->data) : temporaries_.take<float>(Int8Factors::floats(depth)),
         depth);
+    Operand& source_b = operands_.second;
+    if (kept == nullptr && work_.depth_sums == nullptr) source_b.centre = centre_of(temporaries_, source_b, depth);
     if (!is_filled) balance_by_sample(context_, operands_, depth, factors);
-    const PackedMatrix a = packed(kernel, true, factors.of_a(), work_.packed_a);
+    Scaling of_a = factors.of_a();
+    if (!source_b.has_adjacent_lines()) of_a.sum_weights = source_b.centre;
+    const PackedMatrix a = packed(kernel, true, of_a, work_.packed_a);
     const PackedMatrix b = packed(kernel, false, factors.of_b(), work_.packed_b);
     const bool packs_a = !is_filled || kept != work_.packed_a, packs_b = !is_filled || kept != work_.packed_b;
     pack_operands(context_, {packs_a ? &kernel.a : nullptr, &a}, {packs_b ? &kernel.b : nullptr, &b});
@@ -94,7 +98,7 @@ class NarrowGemm {
  private:
   PackedMatrix packed(const MicroKernel& kernel, bool of_a, Scaling scaling, const PackedOperand* kept = nullptr) {
     const Operand source = of_a ? operands_.first : operands_.second;
-    const bool sums = work_.depth_sums != nullptr && work_.sums_b != of_a;
+    const bool sums = work_.depth_sums != nullptr ? work_.sums_b != of_a : of_a && operands_.second.centre != nullptr;
     return packed_matrix(temporaries_, {kernel, of_a ? kernel.a : kernel.b, source.lines, work_.depth}, source,
                          work_.depth, scaling, sums,
                          kept != nullptr ? static_cast<char*>(kept->data) + factor_bytes(work_.depth) : nullptr);

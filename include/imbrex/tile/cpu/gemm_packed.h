@@ -4,6 +4,7 @@
 // fits L2. An element is the sum, in order, of one exact or rounded total for each block of K.
 #pragma once
 
+#include "imbrex/tile/cpu/centring.h"
 #include "imbrex/tile/cpu/epilogue.h"
 #include "imbrex/tile/cpu/gemm_plan.h"
 #include "imbrex/tile/cpu/micro_kernel_record.h"
@@ -64,7 +65,7 @@ struct PackJob {
   // In the order of the operand's memory. Past the last, a task has no lines.
   PackTask task(Index number) const {
     if (number >= tasks()) return {};
-    const bool lines_first = packed->source.matrix.column_stride == 1;
+    const bool lines_first = packed->source.has_adjacent_lines();
     const Index line = (lines_first ? number % groups() : number / packed->blocks) * packing->group_lines;
     return {{line, std::min(packing->group_lines, packed->source.lines - line)},
             lines_first ? number / groups() : number % packed->blocks};
@@ -104,7 +105,7 @@ class PackedGemm {
     const Index run = ceil_div(blocks, ceil_div(blocks, most_blocks));
     const Index row_panels = ceil_div(rows, a_.panel_lines), column_panels = ceil_div(columns, b_.panel_lines);
     const Index widest = std::max<Index>(1, packed_block_bytes() / (run * b_.block_bytes));
-    const int workers = workers_for(context_, row_panels * column_panels, rows * columns * work_.depth / 64);
+    const int workers = workers_for(context_, context_.threads.count, rows * columns * work_.depth / 32);
     const Index wanted = workers == 1 ? 1 : Index{4} * workers;
     const Index across =
         std::max(ceil_div(column_panels, widest), std::min(column_panels, ceil_div(wanted, row_panels)));
@@ -171,6 +172,8 @@ class PackedGemm {
       kernel_.multiply(product_at(row, columns.first, plain_tiles, blocks), lookahead);
       for (Index column = columns.first + plain_tiles * tile_columns; column < columns.end(); column += tile_columns)
         multiply_edge_tile(panel, {column, std::min(tile_columns, columns.end() - column)}, blocks, scratch, lookahead);
+      if (finishes && b_.source.centre != nullptr)
+        add_centre(a_, b_.source, panel, columns, work_.result.operands[0].matrix<float>(work_.result.shape, 0));
       if (finishes) epilogue_(0, panel, columns);
     }
   }
@@ -192,6 +195,11 @@ class PackedGemm {
         continue;
       }
       stage(b_.source.matrix.from(k, columns.first), depth, columns.count, staged_b, stride);
+      if (const Operand& b = b_.source; b.centre != nullptr) {
+        const bool by_column = b.has_adjacent_lines();
+        subtract_centre({staged_b, stride, 1}, depth, columns.count, b.centre + (by_column ? columns.first : k),
+                        by_column);
+      }
       const auto a = as_floats(a_.source.matrix.from(k, rows.first).transposed(), rows.count, depth,
                                staged_b + scale_depth * stride);
       multiply({a, {staged_b, stride, 1}, tile, depth, tile}, rows.count, columns.count, lookahead);

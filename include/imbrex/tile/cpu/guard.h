@@ -52,7 +52,7 @@ inline void guard_int16(const Context& context, const PackedMatrix& own, const P
 // Keeps each row's and column's error within five times the usual one. It takes the other operand's lines to be as
 // the weights say, and its rounding to add as much again.
 inline void guard_int8(const Context& context, const PackedMatrix& own) {
-  const float most_error = KNOB("GUARD", 0.05F);
+  constexpr float most_error = 0.05F;
   Temporaries temporaries(context);
   auto* totals = temporaries.take<float>(own.blocks);
   for (Index block = 0; block < own.blocks; ++block)

@@ -2,15 +2,6 @@
 // matrix instruction needs only its record, listed in micro_kernels.h.
 #pragma once
 
-#include <cstdlib>
-
-#include "imbrex/tile/context.h"
-#include "imbrex/tile/cpu/lookahead.h"
-#define KNOB(n, d)                                                      \
-  ([] {                                                                 \
-    static const auto v = getenv(n) ? decltype(d)(atof(getenv(n))) : d; \
-    return v;                                                           \
-  }())
 namespace imbrex::tile::cpu {
 
 // The most steps of K over which a line has one scale. Rounding error grows with its square root.
@@ -20,13 +11,17 @@ constexpr Index scale_depth = 256;
 struct Operand {
   AnyMatrix matrix;
   Index lines;
+  const float* centre = nullptr;  // is subtracted first. It runs along the axis whose elements are adjacent. For int8
+
+  bool has_adjacent_lines() const { return matrix.column_stride == 1; }
 };
 
 // What is done to an operand before it is rounded. The arrays have an element for each step of K.
 struct Scaling {
-  const float* factors = nullptr;  // multiply the steps
-  const float* weights = nullptr;  // the other operand's squared size at each step, for the guard
-  float unit = 1;                  // multiplies the result
+  const float* factors = nullptr;      // multiply the steps
+  const float* weights = nullptr;      // the other operand's squared size at each step, for the guard
+  float unit = 1;                      // multiplies the result
+  const float* sum_weights = nullptr;  // of the steps in `PackedMatrix::sums`, if not one. For int8
 };
 
 // An operand cut into panels of MR or NR lines. A panel is a run of blocks along K, in the micro-kernel's own layout.

@@ -43,7 +43,7 @@ class Int8Packer {
 
   static void pack(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
     const Int8Packer packer(packed, task, scratch);
-    packed.source.matrix.column_stride == 1 ? packer.pack_across_lines() : packer.pack_along_lines(next);
+    packed.source.has_adjacent_lines() ? packer.pack_across_lines() : packer.pack_along_lines(next);
   }
 
  private:
@@ -74,7 +74,11 @@ class Int8Packer {
     unrolled<hadamard_size>([&](auto i) { v[i] = read(i); });
     if (packed_.sums != nullptr) {
       Floats sum = 0.F;
-      unrolled<hadamard_size>([&](auto i) { sum = sum + v[i]; });
+      if (const float* weights = packed_.scaling.sum_weights; weights != nullptr) {
+        unrolled<hadamard_size>([&](auto i) { sum = fma(v[i], spread(weights + first_step(), i), sum); });
+      } else {
+        unrolled<hadamard_size>([&](auto i) { sum = sum + v[i]; });
+      }
       statistics.sum = statistics.sum + sum;
     }
     unrolled<hadamard_size>([&](auto i) {
@@ -105,6 +109,8 @@ class Int8Packer {
     const auto byte = [&](int i) { return to_bits(fma(load(rotated + Index{i} * width), scale, rounder)) << 8 * i; };
     return from_bits(byte(0) ^ byte(1) ^ byte(2) ^ byte(3) ^ rest);
   }
+
+  Index first_step() const { return block_ * packed_.block_depth; }
 
   float* words(Index line) const {
     return reinterpret_cast<float*>(packed_.at(lines_.first + line, block_)) + line % Lines;
@@ -160,16 +166,18 @@ class Int8Packer {
   template <class T>
   [[gnu::noinline]] IMBREX_FLATTEN void rotate_across_lines(Matrix<T> source, Statistics* statistics) const {
     const Int8Packer own = *this;  // which no store can change
+    const float* centres = packed_.source.centre;
     const Index spacing = spacing_, jump = spacing * source.row_stride;
     for (Index k = 0; k < spacing; ++k) {
       const Index rows = ceil_div(depth_ - k + spacing, spacing) - 1;
       const auto spread = [&](const float* array, Index i) { return Floats(array[k + i * spacing]); };
       for_each_cursor(0, lines_.count, [&](auto at) {
         const T* row = source.at(k, 0);
+        const Floats centre = centres != nullptr ? at.load(centres + lines_.first) : Floats(0.F);
         const auto read = [&](Index i) {
           if (i >= rows) return Floats(0.F);
           prefetch(row, source.row_stride + at.column);
-          const Floats x = at.load(row);
+          const Floats x = at.load(row) - centre;
           if (i + 1 < rows) row += jump;
           return x;
         };
@@ -230,7 +238,14 @@ class Int8Packer {
           return load_first(row + i * spacing, count);
         };
         const auto spread = [&](const float* array, Index i) { return load(array + k + i * spacing); };
-        own.rotate(read, spread, statistics, rotated(line, k / width));
+        if (const float* centre = packed_.source.centre; centre != nullptr) {
+          const auto centred = [&](Index i) {
+            return read(i) - load_first(centre + first_step() + k + i * spacing, count);
+          };
+          own.rotate(centred, spread, statistics, rotated(line, k / width));
+        } else {
+          own.rotate(read, spread, statistics, rotated(line, k / width));
+        }
       }
       largest[line] = statistics.largest, signal[line] = statistics.signal, sum[line] = statistics.sum;
     }

@@ -4,6 +4,7 @@
 // scale of its own, so it counts as if its norm were one: otherwise one huge token would set the factors for all.
 #pragma once
 
+#include "imbrex/tile/cpu/centring.h"
 #include "imbrex/tile/cpu/pack_int8.h"
 #include "imbrex/tile/cpu/tasks.h"
 
@@ -52,21 +53,25 @@ class LineSample {
 
   explicit LineSample(Operand operand)
       : operand_(operand),
-        runs_(std::min(ceil_div(operand.lines, run_lines),
-                       std::clamp<Index>(operand.lines / 256, KNOB("RUNS", 4), KNOB("MOST", 8)))) {}
+        runs_(std::min(ceil_div(operand.lines, run_lines), std::clamp<Index>(operand.lines / 256, 4, 8))) {}
 
   Index runs() const { return runs_; }
 
   // Gives each step's sum of squares over one run of lines. `scratch` has room for those.
   IMBREX_FLATTEN void measure(Index run, Index depth, float* squares, float* scratch) const {
-    AnyMatrix lines = operand_.matrix.transposed();
-    Index first = share(operand_.lines, runs_, run), count = share(operand_.lines, runs_, run + 1) - first;
-    if (lines.row_stride == 1) first = first / run_lines * run_lines;
-    lines = lines.from(first, 0);
-    // Lines that share no cache line may as well be spread out. An odd spacing avoids a batch's period.
-    if (lines.row_stride != 1) lines.row_stride *= (std::max<Index>(1, count / run_lines) - 1) | 1;
-    count = std::min(count, run_lines);
-    const Matrix<const float> x = floats_of(lines, count, depth, scratch);
+    const Index end = share(operand_.lines, runs_, run + 1);
+    Index first = share(operand_.lines, runs_, run);
+    const Index count = std::min(end - first, run_lines);
+    Operand some = operand_;
+    if (some.has_adjacent_lines()) {
+      first = first / run_lines * run_lines;
+      some.matrix = some.matrix.from(0, first);
+      if (some.centre != nullptr) some.centre += first;
+    } else {  // lines that share no cache line may as well be spread out. An odd spacing avoids a batch's period
+      some.matrix = some.matrix.from(0, first);
+      some.matrix.column_stride *= (std::max<Index>(1, (end - first) / run_lines) - 1) | 1;
+    }
+    const Matrix<const float> x = floats_of(some, count, depth, scratch);
     std::fill_n(squares, depth, 0.F);
     for (Index line = 0; line < count; ++line) {
       const float* values = x.at(line, 0);
@@ -81,10 +86,13 @@ class LineSample {
   }
 
  private:
-  static Matrix<const float> floats_of(AnyMatrix lines, Index count, Index depth, float* scratch) {
-    if (lines.is_float() && lines.column_stride == 1) return lines.as<const float>();
+  static Matrix<const float> floats_of(Operand operand, Index count, Index depth, float* scratch) {
+    const AnyMatrix lines = operand.matrix.transposed();
+    if (lines.is_float() && lines.column_stride == 1 && operand.centre == nullptr) return lines.as<const float>();
     const Index stride = round_up(depth, line_floats) | line_floats;  // odd in cache lines
     stage(lines, count, depth, scratch, stride);
+    if (operand.centre != nullptr)
+      subtract_centre({scratch, stride, 1}, count, depth, operand.centre, !operand.has_adjacent_lines());
     return {scratch, stride, 1};
   }
 
@@ -98,7 +106,7 @@ class LineSample {
 // Adds the runs' squares into the first's. A step that the sample found empty need not be so in the other lines, so
 // none is taken to be far below the usual.
 inline void join_runs(float* squares, Index runs, Index stride, Index depth) {
-  const float floor = KNOB("FLOOR", 0.01F);
+  constexpr float floor = 0.1F;
   Floats roots = 0.F;
   for_each_cursor(0, depth, [&](auto at) {
     Floats total = at.load(squares);
