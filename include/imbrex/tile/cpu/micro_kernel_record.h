@@ -2,6 +2,9 @@
 // matrix instruction needs only its record, listed in micro_kernels.h.
 #pragma once
 
+#include "imbrex/tile/context.h"
+#include "imbrex/tile/cpu/lookahead.h"
+
 namespace imbrex::tile::cpu {
 
 // The most steps of K over which a line has one scale. Rounding error grows with its square root.
