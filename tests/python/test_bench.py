@@ -62,8 +62,8 @@ def test_bad_arguments_are_refused_before_the_work(args, message, capsys):
 def test_an_int8_row_multiplies_in_int8_and_its_rival_in_bf16():
     linear = next(workload for workload in WORKLOADS if workload.name == "linear 384x384x384")
     gradients = {}
-    for kind, contestant in ("fp32", "imbrex"), ("int8", "imbrex"), ("int8", "stock-autocast"):
-        gradients[kind, contestant] = _warmed_up(linear, kind, contestant)()[0]
+    for kind, implementation in ("fp32", "imbrex"), ("int8", "imbrex"), ("int8", "stock-autocast"):
+        gradients[kind, implementation] = _warmed_up(linear, kind, implementation)()[0]
     exact = gradients.pop(("fp32", "imbrex"))
     in_int8, in_bf16 = ((gradient - exact).norm() / exact.norm() for gradient in gradients.values())
     assert 1e-3 < in_bf16 < 5e-3 < in_int8 < 2e-2

@@ -28,9 +28,9 @@ def _family(name: str) -> str:
     return next((family for start, family in _FAMILIES.items() if name.startswith(start)), "vector")
 
 
-def _built_on(device: torch.device, workload: Workload, contestant: str, dtype: torch.dtype) -> Step:
+def _built_on(device: torch.device, workload: Workload, implementation: str, dtype: torch.dtype) -> Step:
     with device:
-        return workload.build(contestant, dtype)
+        return workload.build(implementation, dtype)
 
 
 def placed(workload: Workload, device: torch.device) -> Workload:

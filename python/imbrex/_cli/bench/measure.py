@@ -1,4 +1,4 @@
-"""Runs one workload for every contestant."""
+"""Runs one workload for every implementation."""
 
 import importlib.util
 import sys
@@ -19,7 +19,7 @@ class Result:
     type: str
     flops: float
     bytes: float
-    seconds: dict[str, float]  # by contestant
+    seconds: dict[str, float]  # by implementation
     share: float  # the better imbrex's, of the fp32 ceiling or else of memory's
     speedup: float  # the better imbrex's, over the fastest rival in the same type; for int8, in fp32 or autocast
     over_fp32: float  # the same, over the fastest rival in fp32
@@ -33,7 +33,7 @@ def _beside_int8(workload: Workload) -> list[str]:
     return [AUTOCAST] * has_bf16 + [ONEDNN_INT8] * has_int8
 
 
-def _contestants(workload: Workload, kind: str, compiles: bool) -> list[str]:
+def _implementations(workload: Workload, kind: str, compiles: bool) -> list[str]:
     if workload.on_gpu:  # Triton's tuning takes a while, so it gets one type
         return ["stock", *["triton"] * (compiles and kind == "bf16"), "imbrex"]
     ours = ["imbrex", *["imbrex-compile"] * (compiles and workload.is_model)]
@@ -45,22 +45,24 @@ def _contestants(workload: Workload, kind: str, compiles: bool) -> list[str]:
     return ["stock", *["stock-compile", *["zentorch"] * has_zentorch] * compiles, *ours]
 
 
-def _warmed_up(workload: Workload, kind: str, contestant: str) -> Step | None:
+def _warmed_up(workload: Workload, kind: str, implementation: str) -> Step | None:
     def step() -> object:
         rounding = precision("int8") if kind == "int8" else nullcontext()
         with matmul_precision("high" if kind == "high" else "highest"), rounding:
             return work()
 
     try:
-        if contestant == "zentorch":
+        if implementation == "zentorch":
             importlib.import_module("zentorch")
         torch.manual_seed(0)
-        work = workload.build(contestant, DTYPES[kind])
+        work = workload.build(implementation, DTYPES[kind])
         step()
     except Exception as error:  # a rival's compiler fails in its own ways
-        if contestant not in BACKENDS or contestant.startswith("imbrex"):
+        if implementation not in BACKENDS or implementation.startswith("imbrex"):
             raise
-        print(f"{contestant} cannot run {workload.name}: {str(error).strip().partition(chr(10))[0]}", file=sys.stderr)
+        print(
+            f"{implementation} cannot run {workload.name}: {str(error).strip().partition(chr(10))[0]}", file=sys.stderr
+        )
         return None
     return step
 
@@ -69,7 +71,7 @@ def measure(workload: Workload, ceiling: Probe, effort: Effort, compiles: bool) 
     """One result for each of its types, which all take turns together."""
     if compiles:
         torch.compiler.reset()
-    entries = [(kind, name) for kind in workload.types for name in _contestants(workload, kind, compiles)]
+    entries = [(kind, name) for kind in workload.types for name in _implementations(workload, kind, compiles)]
     steps = {f"{kind} {name}": step for kind, name in entries if (step := _warmed_up(workload, kind, name))}
     times = take_turns({"ceiling": ceiling.step, **steps}, effort)
 

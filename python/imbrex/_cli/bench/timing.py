@@ -1,4 +1,4 @@
-"""Times contestants in turn, and this machine's ceilings between them, so that ratios hold while its speed drifts."""
+"""Times implementations in turn, and this machine's ceilings between them, so that ratios hold while its speed drifts."""
 
 import time
 from collections.abc import Callable, Mapping

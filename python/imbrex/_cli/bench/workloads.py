@@ -25,7 +25,7 @@ _TRITON_PRODUCTS: dict[str, Any] = {"max_autotune_gemm": True, "max_autotune_gem
 @dataclass(frozen=True)
 class Workload:
     name: str
-    build: Callable[[str, torch.dtype], Step]  # for a contestant
+    build: Callable[[str, torch.dtype], Step]  # for an implementation
     flops: float  # the textbook count, or 0 where memory sets the pace
     elements: float  # each read or written once, or 0 for a model
     types: tuple[str, ...]
@@ -42,14 +42,14 @@ def _under_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _operator_step(
-    name: str, arguments: Callable[..., list[Any]], options: dict[str, Any], contestant: str, dtype: torch.dtype
+    name: str, arguments: Callable[..., list[Any]], options: dict[str, Any], implementation: str, dtype: torch.dtype
 ) -> Step:
     stock = getattr(F, name, None) or getattr(torch, name)
-    function = getattr(imbrex.functional, name) if contestant == "imbrex" else stock
-    if contestant in BACKENDS:
-        settings = _TRITON_PRODUCTS if contestant == "triton" else None
-        function = torch.compile(lambda *a, **k: stock(*a, **k), backend=BACKENDS[contestant], options=settings)
-    if contestant == AUTOCAST:
+    function = getattr(imbrex.functional, name) if implementation == "imbrex" else stock
+    if implementation in BACKENDS:
+        settings = _TRITON_PRODUCTS if implementation == "triton" else None
+        function = torch.compile(lambda *a, **k: stock(*a, **k), backend=BACKENDS[implementation], options=settings)
+    if implementation == AUTOCAST:
         function = _under_autocast(function)
     args = arguments(lambda *shape: torch.randn(shape).to(dtype).requires_grad_())
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
@@ -57,9 +57,9 @@ def _operator_step(
     return lambda: torch.autograd.grad(function(*args, **options), inputs, upstream)
 
 
-def _linear_step(m: int, n: int, k: int, contestant: str, dtype: torch.dtype) -> Step:
-    if contestant != ONEDNN_INT8:
-        return _operator_step("linear", lambda new: [new(m, k), new(n, k), new(n)], {}, contestant, dtype)
+def _linear_step(m: int, n: int, k: int, implementation: str, dtype: torch.dtype) -> Step:
+    if implementation != ONEDNN_INT8:
+        return _operator_step("linear", lambda new: [new(m, k), new(n, k), new(n)], {}, implementation, dtype)
     # The layer's three products alone, on operands that are int8 already and lie as oneDNN likes them.
     new = partial(torch.randint, -127, 128, dtype=torch.int8)
     pairs = [(new((rows, depth)), new((depth, columns))) for rows, columns, depth in ((m, n, k), (m, k, n), (n, k, m))]
@@ -106,16 +106,16 @@ def passes_over(rows: int, columns: int, quick: bool) -> Iterator[Workload]:
 
 
 def _training_step(
-    make: Callable[[torch.dtype], tuple[Any, dict[str, Tensor]]], contestant: str, dtype: torch.dtype
+    make: Callable[[torch.dtype], tuple[Any, dict[str, Tensor]]], implementation: str, dtype: torch.dtype
 ) -> Step:
     model, batch = make(dtype)
-    adamw = imbrex.optim.AdamW if contestant.startswith("imbrex") else torch.optim.AdamW
+    adamw = imbrex.optim.AdamW if implementation.startswith("imbrex") else torch.optim.AdamW
     optimizer = adamw([parameter for parameter in model.parameters() if parameter.requires_grad], 1e-5, fused=True)
-    if contestant == "imbrex":
+    if implementation == "imbrex":
         imbrex.optimize(model)
-    elif contestant in BACKENDS:
-        model.compile(backend=BACKENDS[contestant])
-    forward = _under_autocast(model.train().__call__) if contestant == AUTOCAST else model.train()
+    elif implementation in BACKENDS:
+        model.compile(backend=BACKENDS[implementation])
+    forward = _under_autocast(model.train().__call__) if implementation == AUTOCAST else model.train()
 
     def step() -> None:
         optimizer.zero_grad()
