@@ -94,6 +94,24 @@ void linear_backward(const Context& context, const Tensor& dout, const Optional&
 void activated_linear_backward(const Context& context, const Tensor& dout, const Activated& activated,
                                const Tensor& weight, const LinearGradients& gradients, const Optional& dgain);
 
+// A low-rank adapter, which adds hidden up^T to a layer's result. A scale has to be folded into `up`.
+struct Lora {
+  Optional dropped;  // its input, if that is not the layer's
+  Tensor down, up;
+  Tensor hidden;  // its input times down^T: written by the forward pass, and read by the backward pass
+};
+
+struct LoraGradients {
+  Optional input, dropped;
+  Tensor down, up;
+};
+
+// A frozen linear layer with an adapter. The backward pass reads `input` only if the adapter has none of its own.
+void lora_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
+                 const Lora& lora, const Tensor& out);
+void lora_linear_backward(const Context& context, const Tensor& dout, const Tensor& input, const Tensor& weight,
+                          const Lora& lora, const LoraGradients& gradients);
+
 // Layer norm, or RMS norm if it is not centred.
 struct Norm {
   Tensor input;

@@ -11,6 +11,7 @@
 #include "kernel_module.h"
 #include "runtime/model.h"
 #include "tensor_caster.h"
+#include "thread_model.h"
 #include "torch_workspace.h"
 
 namespace nb = nanobind;
@@ -74,16 +75,20 @@ nb::object call_between(const nb::list& pairs, nb::handle function, const nb::tu
   }
 }
 
-Context torch_context() {
+Threads torch_threads() {
   std::uint32_t threads = 1;
   torch_get_num_threads(&threads);
   const auto run = [](Index workers, Threads::Task task, void* state) {
     if (torch_parallel_for(0, workers, 1, task, state) != 0)
       throw std::runtime_error("PyTorch could not start its threads");
   };
-  Workspace* lent = gpu_workspace.empty ? static_cast<Workspace*>(&gpu_workspace) : &workspace;
-  return {lent, {static_cast<int>(threads), run},           stream, precision, &counts, gpu,
-          fp8,  precision == Precision::int8 && is_forced()};
+  return {static_cast<int>(threads), run};
+}
+
+Context torch_context() {
+  Workspace* memory = gpu_workspace.empty ? static_cast<Workspace*>(&gpu_workspace) : &workspace;
+  const Threads threads = thread_model.threads > 0 ? modelled_threads() : torch_threads();
+  return {memory, threads, stream, precision, &counts, gpu, fp8, precision == Precision::int8 && is_forced()};
 }
 
 template <class>
@@ -94,7 +99,7 @@ auto any_argument() {
 template <class Result, class... Arguments>
 void define(nb::module_& module, const char* name, Result (*operation)(const Context&, Arguments...)) {
   const auto call = [operation](Arguments... arguments) { return operation(torch_context(), arguments...); };
-  module.def(name, call, any_argument<Arguments>()..., nb::call_guard<nb::gil_scoped_release>());
+  module.def(name, call, any_argument<Arguments>()..., nb::call_guard<nb::gil_scoped_release, TimedOperator>());
 }
 
 // A struct that Python builds from its members, in order.
@@ -145,6 +150,8 @@ void define_runtime(nb::module_& module) {
   module.def("set_model", [](int groups, bool double_buffers, std::vector<std::string> doubled) {
     set_model({groups, double_buffers, std::move(doubled)});
   });
+  module.def("model_threads", [](int threads) { thread_model = {threads}; });
+  module.def("modelled_times", [] { return nb::make_tuple(thread_model.work, thread_model.hidden); });
   module.def("use_precision", use_precision);
   module.def("take_precision_counts", [] {
     const PrecisionCounts taken = std::exchange(counts, {});
@@ -207,6 +214,8 @@ void define_types(nb::module_& module) {
   define_struct<ops::Dropout, double, Optional>(module, "Dropout");
   define_struct<ops::Projection, Tensor, Optional, Tensor>(module, "Projection");
   define_struct<ops::LinearGradients, Optional, Optional, Optional>(module, "LinearGradients");
+  define_struct<ops::Lora, Optional, Tensor, Tensor, Tensor>(module, "Lora");
+  define_struct<ops::LoraGradients, Optional, Optional, Tensor, Tensor>(module, "LoraGradients");
   define_struct<ops::Norm, Tensor, Dims, Optional, Optional, float, bool, Tensor, Tensor>(module, "Norm");
   define_struct<ops::NormGradients, Optional, Optional, Optional, Optional>(module, "NormGradients");
   define_struct<ops::CrossEntropy, Tensor, Tensor, Optional, Index, float, ops::Reduction>(module, "CrossEntropy");
@@ -233,6 +242,8 @@ void define_operators(nb::module_& module) {
   define(module, "linear_backward", ops::linear_backward);
   define(module, "linear_activate", ops::linear_activate);
   define(module, "activated_linear_backward", ops::activated_linear_backward);
+  define(module, "lora_linear", ops::lora_linear);
+  define(module, "lora_linear_backward", ops::lora_linear_backward);
   define(module, "linear_cross_entropy", ops::linear_cross_entropy);
   define(module, "linear_cross_entropy_backward", ops::linear_cross_entropy_backward);
   define(module, "linear_cross_entropy_with_gradients", ops::linear_cross_entropy_with_gradients);

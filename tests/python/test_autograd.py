@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import imbrex
-import imbrex._compile  # which registers the fused operators
+import imbrex._compile.backend  # which registers the fused operators
 import pytest
 import torch
 import torch.nn.functional as F
@@ -135,6 +135,12 @@ def transposed(*shape):
     return randn(shape).transpose(-1, -2).requires_grad_()
 
 
+def rounded_input():
+    with imbrex.precision("int8"):
+        out = imbrex.functional.linear(randn(3, 4), trained(5, 4))
+    return out.grad_fn.saved_tensors[0]
+
+
 MEAN = "mean", torch.float32
 ATTENTION_OPTIONS = 0.5, True, False, 0.1
 SAMPLES = {
@@ -146,10 +152,17 @@ SAMPLES = {
     "linear": lambda: (trained(2, 3, 4), transposed(4, 5), trained(5)),
     "patch_linear": lambda: (trained(3, 4), trained(5, 4), None),
     "linear_backward": lambda: (randn(3, 5), randn(3, 4), randn(5, 4), True, False, randn(3, 4)),
+    "round_input": lambda: (randn(3, 4), randn(5, 4), rounded_input().numel(), "int8"),
+    "rounded_linear_backward": lambda: (randn(3, 5), rounded_input(), randn(5, 4), True, False, None, 4, "int8"),
     "linear_activate": lambda: (trained(3, 4), trained(5, 4), None, "silu"),
     "activated_linear": lambda: (randn(3, 4), trained(3, 4), trained(3, 4), "silu", trained(5, 4), trained(5)),
     "activated_linear_backward": lambda: (randn(3, 5), randn(3, 4), None, "gelu", randn(5, 4), [True, False]),
     "projections": lambda: (trained(3, 4), trained(5, 4), None, trained(2, 4), trained(2), trained(3, 4), None),
+    "lora_linear": lambda: (trained(3, 4), trained(3, 4), trained(2, 4), trained(5, 2), randn(5, 4), randn(5)),
+    "lora_linear_backward": lambda: (
+        *(randn(3, 5), randn(3, 2), True),
+        *(randn(3, 4), None, randn(2, 4), randn(5, 2), randn(5, 4)),
+    ),
     "activate": lambda: (transposed(3, 4), None, "gelu"),
     "activate_backward": lambda: (randn(3, 4), randn(3, 4), randn(3, 4), "gelu_tanh"),
     "dropout": lambda: (trained(3, 4), 0.5, SEED),
@@ -167,6 +180,7 @@ SAMPLES = {
         *(randn(()), randn(4, 3), [True, True, False]),
         *(randn(5, 3), None, randn(4, 3), TARGET, None, -100, 0.0, *MEAN),
     ),
+    "linear_cross_entropy_with_gradients": lambda: (*SAMPLES["linear_cross_entropy"](), [True] * 3),
     "softmax": lambda: (trained(3, 4), 0, torch.float32),
     "softmax_backward": lambda: (randn(3, 4), randn(3, 4), 1),
     "cross_entropy": lambda: (trained(4, 5), TARGET, None, -100, 0.1, *MEAN),
@@ -179,6 +193,7 @@ SAMPLES = {
     "modified_attention": lambda: (*(trained(2, 3, 4) for _ in range(3)), None, SEED, *ATTENTION_OPTIONS, *MODIFIER),
     "modified_attention_backward": lambda: (*SAMPLES["attention_backward"](), *MODIFIER),
     "user_kernel": lambda: (DROPOUT._key, [randn(3, 4)], SEED, "p", [0.25], True, [], []),
+    "user_kernel_backward": lambda: (DROPOUT._key, [randn(3, 4)], [randn(3, 4)], [0], SEED, "p", [0.25]),
     "user_operator": lambda: (
         imbrex.differentiable(DROPOUT, DROPOUT, lambda x, y: ())._key,
         [trained(3, 4)],
@@ -186,6 +201,7 @@ SAMPLES = {
         "p",
         [0.25],
     ),
+    "no_gradient": lambda: ("it has none", [torch.zeros(3)]),
     "adamw_": lambda: (
         *([torch.rand(5)] for _ in range(4)),
         [],
@@ -208,5 +224,4 @@ def test_opcheck(name):
 
 def test_opcheck_covers_every_operator():
     registered = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("imbrex::")}
-    on_hopper = "fp8_linear", "fp8_linear_backward"  # in tests/simulated
-    assert registered == {f"imbrex::{name}" for name in (*SAMPLES, *on_hopper)}
+    assert registered == {f"imbrex::{name}" for name in SAMPLES}

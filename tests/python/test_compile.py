@@ -16,6 +16,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 X, ROW, WEIGHT, HEADS = (2, 5, 8), (8,), (8, 8), (2, 4, 5, 8)
 COS, SIN = randn(2, 5, 8)
+FROZEN = randn(WEIGHT)
 HIDDEN = torch.ones(5, 5, dtype=torch.bool).triu(1)
 
 
@@ -66,6 +67,13 @@ CASES = {
         [HEADS, (2, 2, 5, 8), (2, 2, 5, 8)],
         lambda q, k, v: F.scaled_dot_product_attention(q, repeated(k, 2), repeated(v, 2)),
         lambda q, k, v: F.scaled_dot_product_attention(q, repeated(k, 1), repeated(v, 1)),
+    ),
+    "lora": Case(
+        [X, (3, 8), (8, 3), WEIGHT],
+        lambda x, down, up, _: (
+            F.linear(x, FROZEN.to(x.dtype), COS[0].to(x.dtype)) + F.linear(F.linear(x, down), up) * 0.7
+        ),
+        lambda x, down, up, trained: F.linear(x, trained) + F.linear(F.linear(x, down), up) * 0.7,
     ),
     "rotary": Case([HEADS], lambda x: rotary(x, -1), lambda x: rotary(x, 1)),
     "gate": Case([X, X], lambda x, gain: F.silu(x) * gain, lambda x, gain: F.silu(x) * gain[0]),
@@ -174,6 +182,19 @@ def test_fused_dropout_draws_the_mask_of_dropout_alone(fired):
         results.append(both_ways(function, args))
     torch.testing.assert_close(*results)
     assert fired["add_norm"]
+
+
+@pytest.mark.parametrize("drops", [False, True])
+@pytest.mark.parametrize("is_first_layer", [False, True])
+def test_lora_with_padding_and_an_input_of_its_own(drops, is_first_layer, fired):
+    def layer(x, down, up):
+        x = x.detach() if is_first_layer else x
+        out = F.linear(x, weight.to(x.dtype)) + F.linear(F.linear(x * kept if drops else x, down), up)
+        return out * is_real
+
+    weight, kept, is_real = randn(70, 50), torch.rand(3, 40, 50) > 0.2, torch.rand(3, 40, 1) > 0.4
+    assert_compiles(layer, [(3, 40, 50), (5, 50), (70, 5)])
+    assert fired["lora"]
 
 
 def test_an_activation_is_computed_again_instead_of_saved(fired):

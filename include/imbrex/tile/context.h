@@ -11,6 +11,7 @@ struct Threads {
   int count = 1;
   // Calls `task` on ranges that cover [0, workers), at the same time if it can, and waits for them.
   void (*run)(Index workers, Task task, void* state) = nullptr;
+  bool are_modelled = false;  // `run` times the workers one after another, so none may take another's tasks
 };
 
 // Memory aligned to 64 bytes, given back in the reverse order of taking, by the calling thread.

@@ -27,6 +27,7 @@ RULES: list[Rule] = [
     idioms.rms_norm_weight,
     idioms.attention,
     idioms.repeated_heads,
+    fusions.lora,
     fusions.rotary,
     fusions.gate,
     fusions.mlp,

@@ -11,6 +11,7 @@ from imbrex._ops import rotary as turning
 from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
 from imbrex._ops.linear import linear
+from imbrex._ops.lora import lora_linear
 from imbrex._ops.routes import ROUTES, call_routed
 from imbrex._runtime.self_test import linear_precision, uses_fp8
 
@@ -92,6 +93,12 @@ def projections(x: Tensor, *parameters: Tensor | None) -> Any:
     return [linear(x, *layer, linear_precision(x)) for layer in layers]  # some results need no gradient
 
 
+def lora(
+    x: Tensor, dropped: Tensor | None, down: Tensor, up: Tensor, scale: float, weight: Tensor, bias: Tensor | None
+) -> Any:
+    return lora_linear(x, dropped, down, up if scale == 1 else up * scale, weight, bias, linear_precision(x))[0]
+
+
 def add_norm(
     x: Tensor, p: float, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None, centred: bool
 ) -> Any:
@@ -101,4 +108,4 @@ def add_norm(
     )
 
 
-PRODUCTS = {linear_activate, activated_linear, mlp, projections}
+PRODUCTS = {linear_activate, activated_linear, mlp, projections, lora}

@@ -11,12 +11,14 @@ from imbrex._compile.nodes import (
     equal,
     example,
     is_last_axis,
+    is_number,
     is_tensor,
     linear_arguments,
     match,
     shape,
 )
 from imbrex._compile.rewrite import Rewrite
+from imbrex._runtime.target import is_gpu
 
 
 def _activation(node: Any) -> tuple[Node, str] | None:
@@ -68,6 +70,28 @@ def gate(node: Node) -> Rewrite | None:
         activation = _activation(activated)
         if activation and gain is not activated and is_tensor(gain) and equal(shape(gain), shape(activated)):
             return Rewrite([node], fused.gate, (activation[0], gain, activation[1]))
+    return None
+
+
+def _adapter(node: Any) -> tuple[Node, Node, Node, Any] | None:
+    """The input, weights and scale of `linear(linear(x, down), up) * scale`."""
+    for product, scale in [(node, 1), *either_order(node, "mul")]:
+        second = linear_arguments(product) if is_number(scale) else None
+        first = second and linear_arguments(second[0])
+        if first and second and first[2] is None and second[2] is None:
+            return first[0], first[1], second[1], scale
+    return None
+
+
+def lora(node: Node) -> Rewrite | None:
+    """A frozen linear layer plus a low-rank adapter, on a CPU. The adapter may see the input after dropout."""
+    for base, update in either_order(node, "add"):
+        layer, adapter = linear_arguments(base), _adapter(update)
+        if not layer or not adapter or any(t is not None and example(t).requires_grad for t in layer[1:]):
+            continue
+        x, dropped = layer[0], adapter[0]
+        if equal(shape(base), shape(update)) and equal(shape(x), shape(dropped)) and not is_gpu(example(x).device):
+            return Rewrite([node], fused.lora, (x, None if dropped is x else dropped, *adapter[1:], *layer[1:]))
     return None
 
 

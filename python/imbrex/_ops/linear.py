@@ -137,8 +137,12 @@ def layer_gradients(
     else:
         arguments = dout, input, weight, bias, by_columns, so_far, ctx.features, ctx.precision
         dinput, dweight, dbias = rounded_linear_backward(*arguments)
-    # Other layers may share the input. A leaf keeps its gradient, which must then be an ordinary tensor.
-    return dinput if dinput is None or ctx.is_leaf else summable(dinput), dweight, dbias
+    return shared_gradient(ctx, dinput), dweight, dbias
+
+
+def shared_gradient(ctx: Any, dinput: Tensor | None) -> Tensor | None:
+    """Other layers may share the input. A leaf keeps its gradient, which must then be an ordinary tensor."""
+    return dinput if dinput is None or ctx.is_leaf else summable(dinput)
 
 
 def _save(ctx: Any, out: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -28,7 +28,8 @@ IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Mat
 
   const float *a_quads = a + A::quads, *b_quads = b + B::quads;
   Lookahead::Run run = lookahead.resume();
-  for (const float* end = a_quads + quads * int8_panel_rows; a_quads != end;) {
+  const float* const end = a_quads + quads * int8_panel_rows;
+  while (a_quads != end) {
     lookahead.step(run);
     unrolled<unroll>([&](auto /*number*/) {
       isa::Bits columns[vectors];  // NOLINT(misc-const-correctness)

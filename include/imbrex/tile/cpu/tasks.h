@@ -29,7 +29,7 @@ struct alignas(64) Queue {
 
 struct Crew {
   Queue* queues;
-  int workers;
+  int workers, queues_per_worker;
   void (*run)(const void* body, Index task, int worker);
   const void* body;
 };
@@ -38,7 +38,7 @@ struct Crew {
 inline void drain(Index first_worker, Index end_worker, void* state) {
   const Crew& crew = *static_cast<const Crew*>(state);
   for (auto worker = static_cast<int>(first_worker); worker < end_worker; ++worker) {
-    for (int step = 0; step < crew.workers; ++step) {
+    for (int step = 0; step < crew.queues_per_worker; ++step) {
       Queue& queue = crew.queues[(worker + step) % crew.workers];
       while (queue.next.load(std::memory_order_relaxed) < queue.end) {
         const Index task = queue.next.fetch_add(1, std::memory_order_relaxed);
@@ -64,7 +64,7 @@ void for_each_task(const Context& context, Index tasks, int workers, const Body&
   const auto run = [](const void* erased, Index task, int worker) {
     (*static_cast<const Body*>(erased))(task, worker);
   };
-  detail::Crew crew{queues, workers, run, &body};
+  detail::Crew crew{queues, workers, context.threads.are_modelled ? 1 : workers, run, &body};
   if (workers == 1) {
     detail::drain(0, 1, &crew);
   } else {

@@ -1,0 +1,66 @@
+#include "ops/check.h"
+#include "ops/launch.h"
+#include "ops/linear.h"
+#include "ops/live_rows.h"
+
+namespace imbrex::ops {
+namespace {
+
+void check_adapter(const Check& check, const Tensor& input, const Tensor& weight, const Lora& lora) {
+  const Index rank = check.layer(input, lora.down, {});
+  check.shape("dropped", lora.dropped, input.sizes);
+  check.shape("up", lora.up, {weight.sizes[0], rank});
+  check.shape("hidden", lora.hidden, input.sizes.without_last(1) + Dims{rank});
+}
+
+}  // namespace
+
+// In both passes a thin product writes the result first, and the large one adds to it while it has time to spare.
+void lora_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
+                 const Lora& lora, const Tensor& out) {
+  const Check check("linear");
+  check.shape("out", out, input.sizes.without_last(1) + Dims{check.layer(input, weight, bias)});
+  check_adapter(check, input, weight, lora);
+
+  Staging staging(context);
+  const Tensor x = staging.as_matrix(input), y = staging.as_output_matrix(out);
+  const Tensor hidden = staging.as_output_matrix(lora.hidden);
+  gemm(context, {lora.dropped ? staging.as_matrix(*lora.dropped) : x, lora.down.transposed(), hidden});
+  gemm(context, {hidden, lora.up.transposed(), y, bias});
+  gemm(context, {x, weight.transposed(), y, y, {}, nullptr, linear_format(context)});
+  staging.finish();
+}
+
+void lora_linear_backward(const Context& context, const Tensor& dout, const Tensor& input, const Tensor& weight,
+                          const Lora& lora, const LoraGradients& gradients) {
+  const Check check("linear backward");
+  check.shape("dout", dout, input.sizes.without_last(1) + Dims{check.layer(input, weight, {})});
+  check_adapter(check, input, weight, lora);
+  check.shape("dinput", gradients.input, input.sizes);
+  check.shape("ddropped", gradients.dropped, input.sizes);
+  check.shape("ddown", gradients.down, lora.down.sizes);
+  check.shape("dup", gradients.up, lora.up.sizes);
+
+  Staging staging(context);
+  const Tensor all_dy = staging.as_matrix(dout), all_x = staging.as_matrix(lora.dropped.value_or(input));
+  const Tensor all_hidden = staging.as_matrix(lora.hidden);
+  const Optional all_dx = staging.as_output_matrix(gradients.input);
+  const Optional all_ddropped = staging.as_output_matrix(gradients.dropped);
+  {
+    LiveRows live(context, all_dy, all_x);
+    const Tensor dy = live.input(all_dy), dhidden = live.empty(lora.up.sizes[1], dy.dtype);
+    gemm(context, {dy, lora.up, dhidden});
+    gemm(context, {live.input(all_hidden).transposed(), dy, gradients.up.transposed()});
+    gemm(context, {dhidden.transposed(), live.input(all_x), gradients.down});
+    if (all_ddropped) gemm(context, {dhidden, lora.down, live.output(*all_ddropped)});
+    if (all_dx) {
+      const Tensor dx = live.output(*all_dx);
+      if (!lora.dropped) gemm(context, {dhidden, lora.down, dx});
+      gemm(context, {dy, weight, dx, lora.dropped ? Optional() : dx, {}, nullptr, linear_format(context)});
+    }
+    live.finish();
+  }
+  staging.finish();
+}
+
+}  // namespace imbrex::ops
