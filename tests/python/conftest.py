@@ -51,3 +51,9 @@ def _known_state(monkeypatch):
     yield
     torch.set_num_threads(threads)
     torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+@pytest.fixture
+def default_routing(_known_state, monkeypatch):
+    """As users have it: small calls go to stock."""
+    monkeypatch.delenv("IMBREX_FORCE")

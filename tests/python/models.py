@@ -9,6 +9,17 @@ SIZES = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "i
 WORDS = 83
 
 
+class Formula(nn.Module):
+    """`function(*parts, *args)`."""
+
+    def __init__(self, function, *parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, *args):
+        return self.function(*self.parts, *args)
+
+
 def mlp():
     return nn.Sequential(nn.Linear(12, 20), nn.GELU(), nn.LayerNorm(20), nn.Linear(20, 5))
 

@@ -11,11 +11,7 @@ from reference import ATTENTION, assert_model
 
 SIZES = {"hidden_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 768}
 WORDS = 1000
-
-
-@pytest.fixture(autouse=True)
-def _default_routing(_known_state, monkeypatch):
-    monkeypatch.delenv("IMBREX_FORCE")
+pytestmark = pytest.mark.usefixtures("default_routing")
 
 
 def padded_text():
@@ -61,6 +57,10 @@ def with_fused_loss(model):
     return imbrex.optimize(model, fuse_loss=True)
 
 
+def with_fused_blocks(model):
+    return imbrex.optimize(model, compile=True)
+
+
 def compiled(model):
     torch.compiler.reset()
     model.compile(backend="imbrex")
@@ -79,7 +79,8 @@ def mostly_native(*operators):
     [
         *((build, imbrex.optimize) for build in (vit, bert, gpt2, llama, lora, checkpointed_lora)),
         *((build, with_fused_loss) for build in (gpt2, lora)),
-        *((build, compiled) for build in (vit, llama)),
+        *((build, with_fused_blocks) for build in (bert, llama, checkpointed_lora)),
+        (vit, compiled),
     ],
 )
 def test_each_parameter_has_stocks_gradient(build, prepare):

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import json
 import subprocess
 import sys
@@ -15,6 +16,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 RANKS, MICRO_BATCHES = 2, 2
+OPERATORS = {
+    (): ["cross_entropy"],
+    ("fuse_loss",): ["linear_cross_entropy"],
+    ("fuse_loss", "compile"): ["linear_cross_entropy", "rotary"],
+}
 
 
 def with_ddp(model, batches):
@@ -42,9 +48,9 @@ def compare_on_rank(rank, meeting_place):
     alone = copy.deepcopy(model)
     for batch in batches:
         (alone(**batch).loss / RANKS).backward()
-    for spread, fuse_loss in (with_ddp, False), (with_ddp, True), (with_fsdp, False), (with_fsdp, True):
-        with native("linear", "linear_cross_entropy" if fuse_loss else "cross_entropy"):
-            got = spread(imbrex.optimize(copy.deepcopy(model), fuse_loss=fuse_loss), batches[rank::RANKS])
+    for spread, options in itertools.product((with_ddp, with_fsdp), OPERATORS):
+        with native("linear", *OPERATORS[options]):
+            got = spread(imbrex.optimize(copy.deepcopy(model), **dict.fromkeys(options, True)), batches[rank::RANKS])
         torch.testing.assert_close(got, [parameter.grad for parameter in alone.parameters()])
     distributed.destroy_process_group()
 

@@ -1,5 +1,6 @@
 """The tree and its manual agree with each other."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -46,6 +47,48 @@ def test_no_kernel_or_target_includes_another_target():
 
     below = [(source, header) for source, header in includes() if re.match("include/imbrex/(tile|kernels)/", source)]
     assert [(source, header) for source, header in below if target_of(header) not in ([], target_of(source))] == []
+
+
+PACKAGE = ROOT / "python/imbrex"
+PYTHON_LAYERS = (
+    "_torch_compat _runtime _ops _jit functional optim _eager _compile _optimize _tools __init__ _cli __main__"
+)
+
+
+def python_nodes():
+    for path in PACKAGE.rglob("*.py"):
+        yield from ((path.relative_to(PACKAGE), node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def imported_names(node):
+    if isinstance(node, ast.ImportFrom):
+        return [f"{node.module}.{alias.name}" for alias in node.names]
+    return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+
+def test_no_python_import_points_upwards():
+    def level(part):
+        layers = PYTHON_LAYERS.split()
+        return layers.index(part if part in layers else "__init__")
+
+    upwards = [
+        (str(path), name)
+        for path, node in python_nodes()
+        for name in imported_names(node)
+        if name.split(".")[0] == "imbrex"
+        and level(name.removeprefix("imbrex.").split(".")[0]) > level(path.parts[0].removesuffix(".py"))
+    ]
+    assert upwards == []
+
+
+def test_private_pytorch_names_are_in_one_module():
+    private = [
+        (str(path), name)
+        for path, node in python_nodes()
+        for name in ([ast.unparse(node)] if isinstance(node, ast.Attribute) else imported_names(node))
+        if re.match(r"(torch|Tensor|nn|F)(\.\w+)*\._[^_]", name) and path.name != "_torch_compat.py"
+    ]
+    assert private == []
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tile-language.md"])

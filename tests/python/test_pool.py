@@ -79,9 +79,22 @@ def test_threads_never_get_the_same_memory():
 
 
 def test_it_does_without_the_use_count(monkeypatch):
-    monkeypatch.setattr(_pool, "_use_count", None)
+    monkeypatch.setattr(_pool.compat, "CAN_COUNT_HOLDERS", False)
     assert (result(2) == 2).all()
     assert _pool.pool.held_bytes() == 0
+
+
+def test_the_cost_of_a_block_does_not_grow_with_the_depth(monkeypatch):
+    def questions_per_block(depth):
+        for _ in range(2):
+            asked.clear()
+            held = [pool.take(64) for _ in range(depth)]
+            held.clear()
+        return len(asked) / depth
+
+    pool, asked, is_free = _pool.Pool(), [], _pool._Block.is_free
+    monkeypatch.setattr(_pool._Block, "is_free", lambda block: asked.append(None) or is_free(block))
+    assert questions_per_block(400) <= 1.5 * questions_per_block(20)
 
 
 def weight_gradient(outputs):
@@ -89,6 +102,7 @@ def weight_gradient(outputs):
     return torch.autograd.grad(imbrex.functional.linear(torch.ones(2, 500), weight).sum(), weight)[0]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch could not resize a part of a block")
 def test_weight_gradients_share_a_free_block_without_overlapping():
     imbrex.functional.gelu(torch.ones(2000, 500))
     first, second = weight_gradient(200), weight_gradient(300)

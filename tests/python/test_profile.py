@@ -22,3 +22,14 @@ def test_a_backward_pass_that_stock_did_is_shown():
     with imbrex.profile() as profile:
         torch.autograd.grad(imbrex.functional.gelu(x).sum(), x, create_graph=True)
     assert "gelu (backward) x 1: a second derivative is wanted" in str(profile)
+
+
+def test_it_accounts_for_stock_operators_that_have_no_route():
+    model = imbrex.optimize(torch.nn.Sequential(torch.nn.Conv1d(256, 256, 9), torch.nn.GELU()))
+    optimizer = torch.optim.Adam(model.parameters())
+    with imbrex.profile() as profile:
+        model(torch.randn(4, 256, 500)).sum().backward()
+        optimizer.step()
+    assert str(profile).startswith("Wall time")
+    assert {"conv1d", "convolution (backward)", "Adam.step"} <= set(profile._stock_efforts)
+    assert 0 < profile.seconds < profile.seconds + profile.stock_seconds <= profile.wall_seconds

@@ -47,7 +47,7 @@ def test_forked_workers_of_a_data_loader():
     options = {"batch_size": None, "num_workers": 2, "multiprocessing_context": multiprocessing.get_context("fork")}
     with (
         imbrex.profile(),
-        imbrex._tools.profile._lock,
+        imbrex._runtime.counters._lock,
         imbrex._runtime.pool.pool._lock,
     ):  # as another thread might hold them
         found = list(torch.utils.data.DataLoader(Steps(), **options, timeout=60))
