@@ -143,6 +143,7 @@ void define_runtime(nb::module_& module) {
       .def_ro("largest_head", &TargetTraits::largest_head);
   module.def("target_traits", [] { return target_traits(torch_context()); });
   module.def("are_plain", are_plain);
+  module.def("are_plain_unless", are_plain_unless);
   module.def("is_forced", is_forced);
   module.def("call_between", call_between);
   module.def("modelled_seconds", modelled_seconds);

@@ -66,6 +66,14 @@ inline bool are_plain(const nanobind::tuple& values) {
   return true;
 }
 
+// The same, unless one of the `objections` returns true. From Python, so many calls would outlast a small kernel.
+inline bool are_plain_unless(const nanobind::tuple& objections, const nanobind::tuple& values) {
+  for (const nanobind::handle objection : objections) {
+    if (nanobind::bool_(objection())) return false;
+  }
+  return are_plain(values);
+}
+
 }  // namespace imbrex::binding
 
 template <>

@@ -2,8 +2,8 @@
 
 import sys
 import types
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -105,6 +105,12 @@ def function_of(node: Any) -> type:
     return node._forward_cls  # type: ignore[no-any-return]
 
 
+def shortest_apply(function: Any) -> Callable[..., Any]:
+    """An autograd.Function's `apply`, past the checks for torch.func. Its nodes now call `backward` directly too."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
@@ -201,25 +207,18 @@ def prefer_oldest_graph() -> None:
     _set_lru_cache(False)
 
 
-@contextmanager
-def tracing_blocks(most_graphs: int) -> Iterator[None]:
-    """One graph serves many modules, so it has to notice a hook on any of them. A checkpoint in it repeats its part
-    of the graph, so Python's side effects there happen once."""
+@cache
+def block_settings(most_graphs: int) -> Callable[[], Callable[[], None]]:
+    """Gives a function that sets Dynamo up for blocks, and returns one that undoes that.
+
+    One graph serves many modules, so it has to notice a hook on any of them. A checkpoint in it repeats its part of
+    the graph, so Python's side effects there happen once.
+    """
     from torch._dynamo import config
 
-    wanted = {
-        "skip_nnmodule_hook_guards": False,
-        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
-        "recompile_limit": most_graphs,
-    }
-    before = {name: getattr(config, name) for name in wanted}
-    try:
-        for name, value in wanted.items():
-            setattr(config, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(config, name, value)
+    return config._make_closure_patcher(  # type: ignore[attr-defined, no-any-return]
+        skip_nnmodule_hook_guards=False, skip_fwd_side_effects_in_bwd_under_checkpoint=True, recompile_limit=most_graphs
+    )
 
 
 def tracing_errors() -> tuple[type[Exception], ...]:

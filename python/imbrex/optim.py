@@ -1,6 +1,7 @@
 """Optimisers."""
 
 from collections.abc import Callable
+from itertools import chain, compress
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw as stock_adamw
 
 from imbrex._ops.adamw import adamw_
-from imbrex._ops.eligibility import unsupported_reason
+from imbrex._ops.eligibility import are_unwatched, unsupported_reason
 from imbrex._runtime.counters import record_fallback
 
 __all__ = ["AdamW"]
@@ -42,16 +43,12 @@ class AdamW(torch.optim.AdamW):
         # Parameters, gradients, two or three moments and step counts. Stock makes them, so they are stock's.
         columns: list[list[Tensor]] = [[] for _ in range(6)]
         has_complex = self._init_group(group, *columns)  # type: ignore[no-untyped-call]
-        reason = self._unsupported_reason(group)
-        reasons = [
-            reason or unsupported_reason(*tensors) or _step_unsupported_reason(step)
-            for *tensors, step in zip(columns[0], columns[1], columns[2], columns[5], strict=True)
-        ]
-
+        reasons = self._reasons(group, *columns[:3], columns[5])
         takers = [None if why else parameter.device for parameter, why in zip(columns[0], reasons, strict=True)]
 
         def rows(taker: torch.device | None) -> list[Any]:
-            return [[t for t, its in zip(column, takers, strict=False) if its == taker] for column in columns]
+            taken = [its == taker for its in takers]
+            return [list(compress(column, taken)) for column in columns]
 
         beta1, beta2 = group["betas"]
         for device in set(takers) - {None}:
@@ -76,6 +73,14 @@ class AdamW(torch.optim.AdamW):
         if "compensation" not in state:
             state["compensation"] = torch.zeros_like(parameter)
         return state["compensation"]
+
+    def _reasons(self, group: dict[str, Any], *columns: list[Tensor]) -> list[str]:
+        """Why stock has to update each parameter, or "". The last column has the step counts."""
+        reason, tensors = self._unsupported_reason(group), tuple(chain(*columns))
+        if reason or (are_unwatched(tensors) and {tensor.dtype for tensor in tensors} == {torch.float32}):
+            return [reason] * len(columns[0])
+        rows = zip(*columns, strict=True)
+        return [unsupported_reason(*tensors) or _step_unsupported_reason(step) for *tensors, step in rows]
 
     def _unsupported_reason(self, group: dict[str, Any]) -> str:
         if group["differentiable"] or group["capturable"]:

@@ -115,11 +115,13 @@ class BlockCompiler:
         if kind in self._failures and call not in self._calls:
             return self._failures[kind], None
         self._compiled, graphs = self._compiled or self._compile(), self._graphs
+        undo_settings = compat.block_settings(_MOST_GRAPHS)()
         try:
-            with compat.tracing_blocks(_MOST_GRAPHS):
-                result = self._compiled(block, args, kwargs)
+            result = self._compiled(block, args, kwargs)
         except compat.tracing_errors() as error:  # nothing has run
             return self._give_up(block, kind, _first_lines(error)), None
+        finally:
+            undo_settings()
         self._calls.add(call)
         self._graphs_by_signature[signature] += self._graphs - graphs
         if self._graphs_by_signature[signature] >= _MOST_GRAPHS_FOR_LIKE_CALLS and self._graphs > graphs:

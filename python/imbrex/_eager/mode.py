@@ -66,8 +66,7 @@ def _take(route: Route, scope: Scope, func: Any, args: Any, kwargs: dict[str, An
     if route.family != "gemm" or is_recorded(args, kwargs):
         return route.run(func, args, kwargs, _IN_DOUBT)
     # It saves nothing, so it only has to agree with stock's as closely as stock's switch asks.
-    follows_switch = "high" if precision.allows_high_precision(torch.device("cpu")) else "highest"
-    steps = [setting(precision.of_thread, "of_module", follows_switch)]
+    steps = [setting(precision.of_thread, "of_module", precision.switch_of("mkldnn"))]
     return native.call_between(steps, route.run, (func, args, kwargs), {})
 
 

@@ -14,7 +14,7 @@ from imbrex._ops.eligibility import (
 )
 from imbrex._ops.layout import broadcast, strides_like
 from imbrex._ops.operator import operator
-from imbrex._ops.routes import Result, route
+from imbrex._ops.routes import Result, larger, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
@@ -135,7 +135,7 @@ def _other_operand(input: Tensor, other: Any, options: dict[str, Any]) -> Tensor
 
 
 def _broadcast_work(input: Tensor, other: Any = None, *_: Any, **__: Any) -> int:
-    return torch.sym_max(input.numel(), other.numel()) if isinstance(other, Tensor) else input.numel()  # type: ignore[no-any-return]
+    return larger(input.numel(), other.numel()) if isinstance(other, Tensor) else input.numel()  # type: ignore[no-any-return]
 
 
 @route("add", [torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__], 1 << 18, _broadcast_work)
@@ -157,7 +157,7 @@ def try_sum(input: Tensor, dim: Any = None, keepdim: bool = False, **options: An
         options = {**options, "dtype": None}
     if reason := unsupported_reason(input) or unsupported_option(options):
         return reason
-    input = widened(input)
+    (input,) = widened(input)
     dims = [] if dim is None else list(dim) if isinstance(dim, tuple | list) else [dim]
     if not all(type(axis) is int for axis in dims):
         return "no kernel for a dim that is not an int"

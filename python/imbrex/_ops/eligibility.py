@@ -1,20 +1,27 @@
 """Decides whether a call can run on an imbrex kernel."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
 from imbrex._runtime.native import IS_OFF, native
 from imbrex._runtime.self_test import gpu_unsupported_reason
-from imbrex._runtime.target import is_gpu, is_plain_cpu, takes_16_bit_floats
+from imbrex._runtime.target import is_gpu, is_unusual_host, takes_16_bit_floats
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 MAX_DIMENSIONS = 7  # the library's 8, less one for splitting an axis
 
 _ORDINARY = (Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)  # the last two while tracing
+_PLAIN_OR_ABSENT = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_WATCHERS = compat.dispatch_mode_count, compat.is_profiler_on, compat.is_functorch_active, compat.has_dual_level
+
+# The usual case, in one call: the tensors in a tuple are ordinary ones on an ordinary CPU, and nothing is watching.
+are_unwatched = partial(native.are_plain_unless, (is_unusual_host, *_WATCHERS, compat.is_jit_tracing))
 
 
 def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
@@ -23,11 +30,11 @@ def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
     `others` may be None. Their types are left for the kernel to check, which names a wrong one.
     `family` is that of the call's kernels on a GPU.
     """
-    is_tracing = torch.compiler.is_dynamo_compiling()
-    is_plain = not is_tracing and is_plain_cpu() and native.are_plain((input, *others))
-    for tensor in others:
-        is_plain = is_plain and (tensor is None or isinstance(tensor, Tensor))
-    if not (is_plain and isinstance(input, Tensor)) and (reason := _unsupported_tensor(input, others)):
+    is_tracing, tensors = is_dynamo_compiling(), (input, *others)
+    is_usual = not is_tracing and are_unwatched(tensors) and _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
+    if is_usual and input is not None and input.dtype in FLOATS:
+        return ""
+    if reason := _unsupported_tensor(input, others):
         return reason
     if input.dtype not in FLOATS:
         return f"no kernel for {input.dtype}"
@@ -35,7 +42,7 @@ def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
         return "a torch.func transform or forward-mode differentiation is active"
     if not is_tracing and compat.is_jit_tracing():
         return "torch.jit is tracing"
-    return "" if is_plain else unsupported_on_device(input, *others, family=family)
+    return unsupported_on_device(input, *others, family=family)
 
 
 def _unsupported_tensor(input: Any, others: Sequence[Any]) -> str:
@@ -97,8 +104,7 @@ def autocast_type(value: Any) -> torch.dtype | None:
 
 def autocast(*values: Any) -> Sequence[Any]:
     """As `torch.autocast` would pass them to a product."""
-    dtype = autocast_type(values[0])
-    if dtype is None:
+    if not compat.is_any_autocast_enabled() or (dtype := autocast_type(values[0])) is None:
         return values
     return [v.to(dtype) if isinstance(v, Tensor) and v.dtype in FLOATS else v for v in values]
 
@@ -108,5 +114,7 @@ def is_autocast_to_float(input: Any) -> bool:
     return autocast_type(input) is not None and input.is_cuda and input.dtype in FLOATS[1:]
 
 
-def widened(input: Any) -> Any:
-    return input.float() if is_autocast_to_float(input) else input
+def widened(*values: Any) -> Sequence[Any]:
+    if not compat.is_any_autocast_enabled():
+        return values
+    return [value.float() if is_autocast_to_float(value) else value for value in values]

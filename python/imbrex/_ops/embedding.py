@@ -11,7 +11,7 @@ from imbrex._ops.eligibility import (
     unsupported_reason,
 )
 from imbrex._ops.operator import operator
-from imbrex._ops.routes import Result, route
+from imbrex._ops.routes import Result, larger, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
@@ -51,7 +51,7 @@ def _(ctx: Any, dout: Tensor) -> tuple[None, Tensor, None]:
 
 
 def _work(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
-    return torch.sym_max(input.numel(), weight.numel())  # type: ignore[no-any-return]
+    return larger(input.numel(), weight.numel())  # type: ignore[no-any-return]
 
 
 @route("embedding", [F.embedding], 1 << 18, _work)

@@ -1,8 +1,11 @@
 """Shapes and strides of results, by stock PyTorch's rules, so that a later `view` works as it would there."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from torch import Tensor
+
+Layout = tuple[Sequence[int], Sequence[int]]  # sizes and strides
 
 
 def broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
@@ -13,17 +16,23 @@ def broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     return (*a[:extra], *(y if x == 1 else x for x, y in zip(a[extra:], b, strict=True)))
 
 
-def strides_like(shape: Sequence[int], *models: Tensor, dense_rows: bool = False) -> list[int] | None:
+def strides_like(shape: Sequence[int], *models: Tensor, dense_rows: bool = False) -> Sequence[int] | None:
     """Gapless strides with the axes in the order that `models` have them in memory, or None for row-major.
 
     The first model that orders two axes decides. With `dense_rows`, the last axis stays innermost.
     """
-    if all(model.is_contiguous() for model in models):
+    if all(map(Tensor.is_contiguous, models)):
         return None
+    layouts = tuple([(model.shape, model.stride()) for model in models])
+    is_symbolic = set(map(type, models)) != {Tensor}
+    return (_strides if is_symbolic else _known_strides)(tuple(shape), layouts, dense_rows)
+
+
+def _strides(shape: tuple[int, ...], layouts: Sequence[Layout], dense_rows: bool) -> tuple[int, ...]:
     rank = len(shape)
     steps = [
-        [0] * (rank - model.dim()) + [0 if n == 1 else s for n, s in zip(model.shape, model.stride(), strict=True)]
-        for model in models
+        [0] * (rank - len(sizes)) + [0 if n == 1 else s for n, s in zip(sizes, strides, strict=True)]
+        for sizes, strides in layouts
     ]
 
     def order_of(inner: int, outer: int) -> bool | None:
@@ -47,4 +56,7 @@ def strides_like(shape: Sequence[int], *models: Tensor, dense_rows: bool = False
     for axis in inner_first:
         strides[axis] = stride
         stride = stride * shape[axis]
-    return strides
+    return tuple(strides)
+
+
+_known_strides = lru_cache(256)(_strides)

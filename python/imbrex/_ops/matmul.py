@@ -10,7 +10,7 @@ from imbrex._ops.arithmetic import add, save_factors, sum_to
 from imbrex._ops.eligibility import autocast, autocast_type, mismatch, unsupported_option, unsupported_reason
 from imbrex._ops.layout import broadcast
 from imbrex._ops.operator import PRECISION, operator
-from imbrex._ops.routes import Result, is_recorded, route
+from imbrex._ops.routes import Result, is_recorded, larger, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision, without_fp8
@@ -50,7 +50,7 @@ def product_work(*args: Any, **options: Any) -> int:
     input, other = args[:2] if len(args) > 1 else [*args, *(v for v in options.values() if isinstance(v, Tensor))][:2]
     shape = other.shape
     terms = input.shape[-1] * (math.prod(shape[:-2]) if len(shape) > 2 else 1)
-    return (input.numel() // torch.sym_max(terms, 1) + 16) * other.numel()  # type: ignore[no-any-return]
+    return (input.numel() // larger(terms, 1) + 16) * other.numel()  # type: ignore[no-any-return]
 
 
 def biased_product_work(input: Any, *args: Any, **options: Any) -> int:

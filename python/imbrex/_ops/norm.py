@@ -79,8 +79,13 @@ def norm_backward(run: Run, *args: Any) -> tuple[Tensor | None, ...]:
     """The gradients of the input, of the input before dropout, of the weight and of the bias."""
     dout, dskip, input, weight, eps, centred, mean, rstd, p, seed, wanted = args
     shape = input.shape[mean.dim() :]
-    kinds = [(input.shape, input.dtype)] * 2 + [(shape, torch.float32 if weight is None else weight.dtype)] * 2
-    gradients = tuple(run.empty(s, dtype=t) if want else None for (s, t), want in zip(kinds, wanted, strict=True))
+    parameter_type = torch.float32 if weight is None else weight.dtype
+    gradients = (
+        run.empty(input.shape, dtype=input.dtype) if wanted[0] else None,
+        run.empty(input.shape, dtype=input.dtype) if wanted[1] else None,
+        run.empty(shape, dtype=parameter_type) if wanted[2] else None,
+        run.empty(shape, dtype=parameter_type) if wanted[3] else None,
+    )
 
     def launch() -> None:
         problem = native.Norm(input, shape, weight, None, eps, centred, mean, rstd)
@@ -128,7 +133,7 @@ def try_layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Result:
-    input, weight, bias = map(widened, (input, weight, bias))
+    input, weight, bias = widened(input, weight, bias)
     if reason := unsupported_reason(input, weight, bias):
         return reason
     in_float32 = all(parameter is None or parameter.dtype == torch.float32 for parameter in (weight, bias))

@@ -4,16 +4,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd.function import Function
+from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from imbrex import _torch_compat as compat
-from imbrex._ops.run import OnGpu, Run, ShapesOnly
+from imbrex._ops.eligibility import are_unwatched
+from imbrex._ops.run import OnGpu, ShapesOnly, on_cpu
 from imbrex._runtime import counters
 from imbrex._runtime.native import native
-from imbrex._runtime.precision import FP8_FORMATS, for_native
-from imbrex._runtime.target import CPU, clock, is_gpu, is_plain_cpu
+from imbrex._runtime.precision import FP8_FORMATS, for_native, switch_of
+from imbrex._runtime.target import clock, is_gpu
 
 _library = torch.library.Library("imbrex", "DEF")
 
@@ -72,7 +74,11 @@ class Operator:
 
     def __call__(self, *args: Any) -> Any:
         # Dynamo wants the operator itself. Otherwise this saves a trip through the dispatcher.
-        return self.op(*args) if torch.compiler.is_dynamo_compiling() else self._with_autograd(*args)
+        if is_dynamo_compiling():
+            return self.op(*args)
+        if not is_grad_enabled() and not self._takes_lists and are_unwatched(args):
+            return self._launch(args)
+        return self._with_autograd(*args)
 
     def gradient(
         self, save: Callable[..., None], outputs: int = 1
@@ -105,7 +111,7 @@ class Operator:
 
             members = {"forward": staticmethod(forward), "backward": staticmethod(backward_if_needed)}
             kind = type("Imbrex" + self.name.title().replace("_", ""), (ImbrexFunction,), members)
-            self._apply = super(Function, kind).apply  # type: ignore[arg-type]  # past the checks for torch.func
+            self._apply = compat.shortest_apply(kind)
             return backward
 
         return register
@@ -113,7 +119,7 @@ class Operator:
     def _with_autograd(self, *args: Any) -> Any:
         if self._stock is not None and (compat.is_transforming() or compat.is_legacy_batched(args[0])):
             return self._through_stock("a transform is active", args)
-        if not (torch.is_grad_enabled() and compat.any_requires_grad(*args)):
+        if not (is_grad_enabled() and compat.any_requires_grad(*args)):
             return self.constant(*args)
         if self._apply is not None:
             return self._apply(*args)
@@ -127,22 +133,24 @@ class Operator:
 
     def constant(self, *args: Any) -> Any:
         """The result, which autograd knows nothing of. The dispatcher is only for those who would notice."""
-        is_watched = self._takes_lists or compat.dispatch_mode_count() or compat.is_profiler_on()
-        if is_watched or not (is_plain_cpu() and native.are_plain(args)):
-            with compat.below_autograd():
-                return self.op(*args)
+        if not self._takes_lists and are_unwatched(args):
+            return self._launch(args)
+        with compat.below_autograd():
+            return self.op(*args)
+
+    def _launch(self, args: tuple[Any, ...]) -> Any:
         if counters.active:
             return self._run(*args)
         if self._has_precision:
-            native.use_precision(for_native(args[-1], CPU))
-        return self.function(Run(args[0]), *args[self._own])
+            native.use_precision(args[-1] or switch_of("mkldnn"))
+        return self.function(on_cpu(args[0].dtype), *args[self._own])
 
     def _run(self, *args: Any) -> Any:
         first = _first_tensor(args)
         device, precision, args = first.device, args[-1] if self._has_precision else None, args[self._own]
         if precision is not None:
             native.use_precision(for_native(precision, device))
-        run = OnGpu(first) if is_gpu(device) else Run(first)
+        run = OnGpu(first) if is_gpu(device) else on_cpu(first.dtype)
         if not counters.active:
             return self.function(run, *args)
         with compat.without_overrides():
@@ -191,7 +199,7 @@ def stock_gradients(
     if compat.is_functorch_active():
         gradients = torch.func.vjp(of_present, *(inputs[index] for index in present))[1](dout)
     else:
-        differentiable = torch.is_grad_enabled()
+        differentiable = is_grad_enabled()
         with torch.enable_grad():
             # Aliases, so that an input that is passed twice gets each of its gradients once.
             aliases = [

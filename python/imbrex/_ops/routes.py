@@ -9,10 +9,11 @@ from torch import Tensor
 
 from imbrex._ops.eligibility import autocast_type
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.matrix_units import stock_has_unit, why_stock_multiplies
+from imbrex._runtime.matrix_units import MATRIX_UNITS, stock_has_unit, why_stock_multiplies
 from imbrex._runtime.native import is_forced
 from imbrex._runtime.self_test import uses_fp8
-from imbrex._runtime.target import is_gpu
+from imbrex._runtime.target import is_gpu, is_unusual_host
+from imbrex._torch_compat import is_any_autocast_enabled
 
 Result = Any  # a tensor, or a string that says why stock has to take the call
 _Try = TypeVar("_Try", bound=Callable[..., Result])
@@ -22,6 +23,17 @@ TOO_SMALL = "stock is faster at this size"
 
 def elements(input: Tensor, *_: Any, **__: Any) -> int:
     return input.numel()
+
+
+def larger(a: Any, b: Any) -> Any:
+    """Of two sizes, which may be symbolic."""
+    return max(a, b) if type(a) is type(b) is int else torch.sym_max(a, b)
+
+
+def _is_usual_float32(first: Tensor) -> bool:
+    """On a CPU where nothing but the size decides."""
+    is_float32 = first.dtype is torch.float32 and not is_any_autocast_enabled()
+    return is_float32 and first.is_cpu and not is_unusual_host() and torch.float32 not in MATRIX_UNITS
 
 
 class Route(NamedTuple):
@@ -43,6 +55,8 @@ class Route(NamedTuple):
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             return "the arguments are not those of an ordinary call"
         least_work = self.least_work
+        if _is_usual_float32(first):
+            return TOO_SMALL if is_below(work, least_work) else ""
         if self.family == "vector":
             least_work <<= 5 * is_gpu(device)  # an estimate: Python takes as long as it did, and the kernel far less
         else:

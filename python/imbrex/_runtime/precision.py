@@ -52,7 +52,9 @@ def current_precision() -> str:
         return of_thread.of_module
     if of_thread.of_block is not None:
         return of_thread.of_block
-    return (not torch.compiler.is_dynamo_compiling() and precision_of_forward_pass()) or _of_process.precision
+    if torch.compiler.is_dynamo_compiling() or not of_thread.blocks:
+        return _of_process.precision
+    return precision_of_forward_pass() or _of_process.precision
 
 
 @contextmanager
@@ -96,13 +98,20 @@ def fp8(gradients: str = "e4m3") -> AbstractContextManager[None]:
     return _in_all_threads(gradients)
 
 
-def allows_high_precision(device: torch.device) -> bool:
-    """`set_float32_matmul_precision` and each `fp32_precision` that concerns the device all end up in this setting."""
-    return compat.fp32_precision_of("cuda" if device.type == "cuda" else "mkldnn", "matmul") in ("tf32", "bf16")
+def switch_of(backend: str) -> str:
+    """What PyTorch's switch asks of the products of "mkldnn", which is the CPU, or of "cuda".
+
+    `set_float32_matmul_precision` and each `fp32_precision` that concerns them all end up in this setting.
+    """
+    return "high" if compat.fp32_precision_of(backend, "matmul") in ("tf32", "bf16") else "highest"
 
 
 def for_native(name: str, device: torch.device) -> str:
-    return name or ("high" if allows_high_precision(device) else "highest")
+    return name or switch_of("cuda" if device.type == "cuda" else "mkldnn")
+
+
+def allows_high_precision(device: torch.device) -> bool:
+    return for_native("", device) == "high"
 
 
 def without_fp8(name: str) -> str:

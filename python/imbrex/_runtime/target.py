@@ -45,9 +45,9 @@ def _gpu_traits(device: torch.device) -> Traits:
 
 
 @cache
-def is_plain_cpu() -> bool:
-    """Whether CPU tensors run on a target with no limits and no need of a device guard."""
-    return not IS_OFF and host_traits() == Traits()
+def is_unusual_host() -> bool:
+    """Whether imbrex is off, or CPU tensors run on a target that has limits or needs a device guard."""
+    return IS_OFF or host_traits() != Traits()
 
 
 @constant_when_traced

@@ -1,4 +1,4 @@
-"""Times implementations in turn, and this machine's ceilings between them, so that ratios hold while its speed drifts."""
+"""Times implementations and the ceilings in turn, so that ratios hold while the machine's speed drifts."""
 
 import time
 from collections.abc import Callable, Mapping
