@@ -55,14 +55,19 @@ def lies_by_columns(weight: Tensor) -> bool:
 
 
 def empty_gradients(
-    run: Run, input_shape: Sequence[int], outputs: int, wanted: Sequence[bool], by_columns: bool
+    run: Run,
+    input_shape: Sequence[int],
+    outputs: int,
+    wanted: Sequence[bool],
+    by_columns: bool,
+    dtype: torch.dtype | None = None,
 ) -> Gradients:
     """A weight's gradient has to lie as the weight does, by rows or `by_columns`, or autograd copies it."""
     strides = (1, outputs) if by_columns else None
     return (
-        run.empty(input_shape) if wanted[0] else None,
-        run.empty((outputs, input_shape[-1]), strides, is_gradient=True) if wanted[1] else None,
-        run.empty((outputs,)) if wanted[2] else None,
+        run.empty(input_shape, None, dtype) if wanted[0] else None,
+        run.empty((outputs, input_shape[-1]), strides, dtype, is_gradient=True) if wanted[1] else None,
+        run.empty((outputs,), None, dtype) if wanted[2] else None,
     )
 
 

@@ -132,8 +132,7 @@ def linear_cross_entropy_backward(
     run: Run, dloss: Tensor, statistics: Tensor, wanted: list[bool], *problem: Any
 ) -> Gradients:
     """The gradients of the input, the layer's weight and its bias."""
-    run.dtype = problem[2].dtype
-    gradients = empty_gradients(run, problem[2].shape, problem[0].shape[0], wanted, False)
+    gradients = empty_gradients(run, problem[2].shape, problem[0].shape[0], wanted, False, problem[2].dtype)
     kernel = native.linear_cross_entropy_backward
     run(lambda: _launch_linear(kernel, problem, statistics, dloss, native.LinearGradients(*gradients)))
     return gradients

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ class Run:
     """What an operator's function allocates and launches with. Results have the first argument's type by default."""
 
     def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
+        self.dtype: Final = dtype  # a CPU's instances are shared
 
     def empty(
         self,
