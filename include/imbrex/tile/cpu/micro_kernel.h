@@ -61,6 +61,7 @@ IMBREX_FLATTEN void micro_kernel(const Product& product, int last_lanes, Lookahe
       const Floats element = a[i * a_row];
       unrolled<Vectors>([&](auto j) { isa::accumulate(sums[i][j].raw, element.raw, columns[j].raw); });
     });
+    unrolled<Vectors>([&](auto j) { isa::keep_alive(columns[j].raw); });
     a += a_step;
     b += b_step;
     if constexpr (Strides::a_step == 0) hide(a);

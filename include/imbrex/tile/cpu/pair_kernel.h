@@ -37,6 +37,7 @@ IMBREX_FLATTEN void pair_kernel(const PairProduct& product, Lookahead& lookahead
         const Bits element = pair;
         unrolled<micro_vectors>([&](auto j) { Unit::accumulate(sums[i][j], element.raw, columns[j]); });
       });
+      unrolled<micro_vectors>([&](auto j) { isa::keep_alive(from_bits(Bits(columns[j])).raw); });
       a += micro_rows;
       b += panel_columns;
     });

@@ -188,14 +188,15 @@ class ScoreTile {
   float *scores_, *bias_, *query_;
 };
 
-// Cuts the queries into nearly equal blocks of whole vectors: of pairs if it can, since a lone vector is slow.
+// Cuts the queries into nearly equal blocks of whole vectors. A register tile that is two vectors wide gets pairs of
+// them if it can, since a lone vector is slow.
 class QueryBlocks {
  public:
   // The widest blocks of which there are `wanted`, if the queries allow.
   explicit QueryBlocks(Index queries, Index wanted = 1)
       : queries_(queries),
         count_(std::max(ceil_div(queries, tile_queries), std::min(wanted, ceil_div(queries, width)))),
-        unit_(count_ <= ceil_div(queries, Index{2} * width) ? 2 * width : width) {}
+        unit_(micro_vectors == 2 && count_ <= ceil_div(queries, Index{2} * width) ? 2 * width : width) {}
 
   Index count() const { return count_; }
 

@@ -35,6 +35,7 @@ inline Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
 inline void accumulate(Floats& sum, Floats a, Floats b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 }
+inline void keep_alive(Floats /*x*/) {}
 
 inline Floats load_first(const float* from, int count) { return _mm256_maskload_ps(from, first_lanes(count)); }
 inline void store_first(float* to, Floats x, int count) { _mm256_maskstore_ps(to, first_lanes(count), x); }

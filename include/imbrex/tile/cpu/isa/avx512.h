@@ -36,6 +36,9 @@ inline void accumulate(Floats& sum, Floats a, Floats b) {
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 }
 
+// Ends a value's life here. Otherwise GCC moves an accumulator into the register of an input that has just died.
+inline void keep_alive(Floats x) { asm volatile("" : : "v"(x)); }
+
 inline Floats load_first(const float* from, int count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
 inline void store_first(float* to, Floats x, int count) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
 

@@ -18,6 +18,7 @@ constexpr int gemm_depth = 256;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+inline void keep_alive(Floats /*x*/) {}
 inline Floats sqrt(Floats x) { return vsqrtq_f32(x); }
 
 // Not vmaxq and vminq, which treat NaN otherwise than lane.h says.

@@ -7,6 +7,7 @@ namespace imbrex::tile::cpu::isa {
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 inline void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+inline void keep_alive(Floats /*x*/) {}
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 
