@@ -1,6 +1,7 @@
 """Pretrained models against stock PyTorch. These download about 2 GB, so `make test-pretrained` runs them apart."""
 
 import copy
+import statistics
 from pydoc_data.topics import topics
 
 import imbrex
@@ -119,3 +120,41 @@ def test_high_precision_is_no_worse_than_tf32(load):
     print(f"error {error:.2e}, TF32's {tf32_error:.2e}, share of blocks in fp32: {profile.guarded_share}")
     assert error <= tf32_error
     assert (profile.guarded_share or 0) < 0.1
+
+
+def text_batches(name):
+    """Four of two sequences of 128 tokens. For a masked model, 15% of them are hidden."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    ids = torch.tensor(tokenizer(" ".join(" ".join(topics.values()).split()), verbose=False).input_ids)
+    rows, generator = ids.unfold(0, 128, 128), torch.Generator().manual_seed(0)
+    for batch in rows[torch.randperm(len(rows), generator=generator)].split(2)[8:12]:
+        if tokenizer.mask_token_id is None:
+            yield {"input_ids": batch, "labels": batch}
+        else:
+            hidden = torch.rand(batch.shape, generator=generator) < 0.15
+            masked = batch.masked_fill(hidden, tokenizer.mask_token_id)
+            yield {"input_ids": masked, "labels": batch.masked_fill(~hidden, -100)}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "bound"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M", transformers.AutoModelForCausalLM, 0.06),
+        ("google-bert/bert-base-uncased", transformers.AutoModelForMaskedLM, 0.05),
+        ("openai-community/gpt2", transformers.AutoModelForCausalLM, 0.03),
+    ],
+)
+def test_int8_gradients_are_close_to_fp32s(name, kind, bound, monkeypatch):
+    def gradients(model, batch):
+        model.zero_grad()
+        model(**batch).loss.backward()
+        return torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
+
+    monkeypatch.setenv("IMBREX_FORCE", "1")
+    stock = kind.from_pretrained(name, dtype=torch.float32).eval()
+    ours = imbrex.optimize(copy.deepcopy(stock), precision="int8")
+    with imbrex.profile() as profile:
+        errors = [relative_error(gradients(ours, batch), gradients(stock, batch)) for batch in text_batches(name)]
+    print(f"median error {statistics.median(errors):.3f}, share in int8 {profile.int8_share:.3f}")
+    assert statistics.median(errors) <= bound
+    assert profile.int8_share > 0.9
