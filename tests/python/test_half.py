@@ -68,6 +68,14 @@ def test_each_operator(name, data, dtype, sizes):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
+def test_a_fused_loss_does_not_change_the_type_of_later_results(dtype):
+    x, weight = randn(8, 16, dtype=dtype, requires_grad=True), randn(32, 16, dtype=dtype)
+    functional.linear_cross_entropy(x, weight, torch.randint(32, (8,))).float().backward()
+    assert functional.linear(randn(8, 16), randn(4, 16)).dtype == torch.float32
+    assert functional.linear(x, weight).dtype == dtype
+
+
+@pytest.mark.parametrize("dtype", HALVES)
 def test_every_value_is_read_and_rounded_as_stock_does(dtype):
     every = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
     for factor in 1.0, 1.5, 1.0009765625, 0.3:
