@@ -216,7 +216,7 @@ def block_settings(most_graphs: int) -> Callable[[], Callable[[], None]]:
     """
     from torch._dynamo import config
 
-    return config._make_closure_patcher(  # type: ignore[attr-defined, no-any-return]
+    return config._make_closure_patcher(  # type: ignore[no-any-return]
         skip_nnmodule_hook_guards=False, skip_fwd_side_effects_in_bwd_under_checkpoint=True, recompile_limit=most_graphs
     )
 

@@ -72,7 +72,7 @@ def compile_graph(module: GraphModule) -> Callable[..., Any]:
 
 def imbrex(module: GraphModule, example_inputs: Sequence[torch.Tensor], **ignored: Any) -> Callable[..., Any]:
     if IS_OFF:
-        return module.forward  # type: ignore[no-any-return]
+        return module.forward
     for model in traced_modules():  # after a graph break, Dynamo does not look into a checkpoint
         mark_blocks(model, is_implied=True)
     return compile_graph(module)

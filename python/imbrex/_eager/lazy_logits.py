@@ -150,7 +150,7 @@ class LazyLogits(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = compat.tree_map_only(cls, lambda lazy: lazy._values(func).detach(), (args, kwargs or {}))
+        args, kwargs = compat.tree_map_only(cls, lambda lazy: lazy._result_for(func).detach(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _check_has_gradient(self) -> None:
@@ -160,21 +160,21 @@ class LazyLogits(Tensor):
                 "before the loss is computed, or leave fuse_loss out."
             )
 
-    def _values(self, use: Any) -> Tensor:
+    def _result_for(self, use: Any) -> Tensor:
         if self.result is None:
             self.layer.compute(use)
         assert self.result is not None
         return self.result
 
     def _computed(self, use: Any) -> Tensor:
-        values = self._values(use)
+        values = self._result_for(use)
         if self.grad_fn is not self.link and torch.is_grad_enabled():
             if sum(reference() is not None for reference in self.layer.derived) > 1:
                 raise RuntimeError(
                     "Under fuse_loss, an autograd.Function cannot change logits in place if they have views"
                 )
             self.link, self.result = self.grad_fn, _Unlink.apply(self, values.detach())
-        return self._values(use)
+        return self._result_for(use)
 
     def _without_computing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         if not torch.is_grad_enabled() or self.grad_fn is not self.link:

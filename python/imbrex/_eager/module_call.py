@@ -33,7 +33,8 @@ def _options_of_wrapped(module: nn.Module) -> Options | None:
     children = vars(module).get(compat.CHILDREN, ())
     if len(children) != 1 or type(module).__module__.startswith("torch."):
         return None
-    options: Options | None = getattr(*children.values(), "__dict__", {}).get(KEY)
+    (child,) = children.values()
+    options: Options | None = getattr(child, "__dict__", {}).get(KEY)
     return (
         options if options is not None and options.is_root and not (options.compiler or options.defers_logits) else None
     )

@@ -135,7 +135,7 @@ def _other_operand(input: Tensor, other: Any, options: dict[str, Any]) -> Tensor
 
 
 def _broadcast_work(input: Tensor, other: Any = None, *_: Any, **__: Any) -> int:
-    return larger(input.numel(), other.numel()) if isinstance(other, Tensor) else input.numel()  # type: ignore[no-any-return]
+    return larger(input.numel(), other.numel()) if isinstance(other, Tensor) else input.numel()
 
 
 @route("add", [torch.add, Tensor.add, Tensor.__add__, Tensor.__radd__], 1 << 18, _broadcast_work)

@@ -148,7 +148,7 @@ pair(attention, attention_backward)
 
 def _work(query: Tensor, key: Tensor, *_: Any, **__: Any) -> int:
     """A few queries leave most lanes of a vector idle."""
-    return query.numel() * key.shape[-2] * torch.sym_min(1, query.shape[-2] // 8)  # type: ignore[no-any-return]
+    return query.numel() * key.shape[-2] * torch.sym_min(1, query.shape[-2] // 8)  # type: ignore[return-value]
 
 
 def _draws(query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *_: Any, **__: Any) -> bool:

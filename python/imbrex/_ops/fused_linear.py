@@ -138,9 +138,9 @@ def _(ctx: Any, *douts: Tensor | None) -> tuple[Tensor | None, ...]:
     (input, *weights), needs = ctx.saved_tensors, ctx.needs_input_grad
     dinput, dparameters = None, []
     for dout, weight, (of_weight, of_bias) in zip(douts, weights, _layers(needs[1:7]), strict=True):
-        gradients = [None, None]
+        dweight = dbias = None
         if dout is not None:
-            factors = input if of_weight else None, weight if needs[0] else None
-            dinput, *gradients = layer_gradients(ctx, dout, *factors, of_bias, lies_by_columns(weight), dinput)
-        dparameters += gradients
+            x, w = input if of_weight else None, weight if needs[0] else None
+            dinput, dweight, dbias = layer_gradients(ctx, dout, x, w, of_bias, lies_by_columns(weight), dinput)
+        dparameters += [dweight, dbias]
     return dinput, *dparameters

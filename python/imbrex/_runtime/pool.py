@@ -63,7 +63,7 @@ class _Block:
 
     def sub_allocate(self, size: int) -> UntypedStorage:
         assert compat.swap_storages is not None
-        start, part = self.size - self.room, _SubAllocation()
+        start, part = self.size - self.room, _SubAllocation()  # type: ignore[no-untyped-call]
         self.room -= size + -size % _ALIGNMENT
         compat.swap_storages(part, self.storage[start : start + size])
         return part
