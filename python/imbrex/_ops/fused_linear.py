@@ -107,7 +107,7 @@ def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     return None, dinput, dgain, None, dweight, dbias
 
 
-def _layers(parameters: Any) -> list[tuple[Tensor | None, Tensor | None]]:
+def _layers(parameters: Any) -> list[tuple[Any, Any]]:
     return list(zip(parameters[::2], parameters[1::2], strict=True))
 
 
