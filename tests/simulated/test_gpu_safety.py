@@ -108,7 +108,7 @@ def test_the_benchmarks_steps_run_for_each_type():
     workload = gpu.placed(next(workloads.products(16, 8, 24, quick=True)), DEVICE)
     results = measure(workload, gpu.probes(DEVICE, 8)["fp16_gflops"], Effort(1, 0, 0), compiles=False)
     assert {result.type: set(result.seconds) for result in results} == {
-        key: {"stock", "imbrex"} for key in workloads.DTYPES
+        key: {"stock", "imbrex"} for key in ("fp32", "high", "bf16", "fp16")
     }
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 from torch import Tensor
 
@@ -14,6 +15,13 @@ def broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
         a, b = b, a
     extra = len(a) - len(b)
     return (*a[:extra], *(y if x == 1 else x for x, y in zip(a[extra:], b, strict=True)))
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    if tensor.dim() not in (4, 5) or tensor.is_contiguous():
+        return False
+    batch, channel, *space = tensor.stride()
+    return all(outer >= inner for outer, inner in pairwise([batch, *space, channel]))
 
 
 def strides_like(shape: Sequence[int], *models: Tensor, dense_rows: bool = False) -> Sequence[int] | None:

@@ -15,6 +15,7 @@ from imbrex._ops.eligibility import (
     unsupported_reason,
     widened,
 )
+from imbrex._ops.layout import is_channels_last
 from imbrex._ops.operator import operator
 from imbrex._ops.routes import Result, route
 from imbrex._ops.run import Run
@@ -35,7 +36,8 @@ def _statistics(run: Run, input: Tensor, shape: list[int]) -> tuple[Tensor, Tens
 @operator(f"norm({_NORM}) -> (Tensor, Tensor, Tensor)", _names)
 def norm(run: Run, *problem: Any) -> tuple[Tensor, ...]:
     """Also returns each row's mean and reciprocal standard deviation."""
-    out = run.empty(problem[0].shape) if problem[5] else run.empty_like(problem[0])  # as stock's lie
+    input, centred = problem[0], problem[5]
+    out = run.empty_like(input) if not centred and is_channels_last(input) else run.empty(input.shape)  # as stock's lie
     statistics = _statistics(run, *problem[:2])
     run(lambda: native.norm(native.Norm(*problem, *statistics), out))
     return out, *statistics

@@ -42,6 +42,8 @@ inline void pack_ahead(const Context& context, const GemmWork& work) {
   const PackedMatrix packed =
       packed_matrix(temporaries, layout, source, work.depth, is_a ? factors.of_a() : factors.of_b(), false,
                     static_cast<char*>(kept.data) + factor_bytes(work.depth));
+  char* unused = packed.at(round_up(source.lines, packed.panel_lines), 0);  // so that every byte is defined
+  std::fill(unused, packed.data + layout.bytes(), 0);
   pack_operands(context, {&layout.packing, &packed});
   kept.is_filled = true;
 }
@@ -91,8 +93,8 @@ class NarrowGemm {
       if (packs_b) guard_int8(context_, b);
     }
     if (kept != nullptr) kept->is_filled = true;
-    return multiply_unless_flagged(kernel, a, b,
-                                   0.2);  // a flagged tile costs six others, and int16 two and more packing
+    // A flagged tile costs six others, and int16 two and more packing.
+    return multiply_unless_flagged(kernel, a, b, 0.2);
   }
 
  private:

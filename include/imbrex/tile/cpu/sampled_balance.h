@@ -15,23 +15,29 @@ class Int8Factors {
  public:
   // The arrays go on with zeros to the end of the last block, and a vector further.
   static Index stride(Index depth) { return round_up(depth, int8_block_depth(depth)) + line_floats; }
-  static Index floats(Index depth) { return 3 * stride(depth); }
+  static Index floats(Index depth) { return 4 * stride(depth); }
 
   Int8Factors(float* memory, Index depth) : memory_(memory), depth_(depth), stride_(stride(depth)) {}
 
   Scaling of_a() const { return {memory_, memory_ + 2 * stride_, 1}; }
-  Scaling of_b() const { return {memory_ + stride_, memory_ + 2 * stride_, 1}; }
+  Scaling of_b() const { return {memory_ + stride_, memory_ + 3 * stride_, 1}; }
 
-  // `balance(at)` gives A's factors, and the weights, of the steps at a cursor.
+  struct Steps {
+    Floats factor;  // of A
+    Floats a_squares, b_squares;
+  };
+
+  // `balance(at)` describes the steps at a cursor.
   template <class Balance>
   void fill(Balance balance) const {
-    std::fill_n(memory_, 3 * stride_, 0.F);
+    std::fill_n(memory_, floats(depth_), 0.F);
     for_each_cursor(0, depth_, [&](auto at) {
-      const auto [factor, weight] = balance(at);
+      const auto [factor, a_squares, b_squares] = balance(at);
       const Floats sign = signs(Bits::lane_numbers() + static_cast<std::uint32_t>(at.column)) * (1 / hadamard_gain);
       at.store(memory_, sign * factor);
       at.store(memory_ + stride_, sign / factor);
-      at.store(memory_ + 2 * stride_, weight);
+      at.store(memory_ + 2 * stride_, b_squares / (factor * factor));
+      at.store(memory_ + 3 * stride_, a_squares * (factor * factor));
     });
   }
 
@@ -103,10 +109,9 @@ class LineSample {
   Index runs_;
 };
 
-// Adds the runs' squares into the first's. A step that the sample found empty need not be so in the other lines, so
-// none is taken to be far below the usual.
+// Adds the runs' squares into the first's, relative to the usual step. If all are zero, they become equal.
 inline void join_runs(float* squares, Index runs, Index stride, Index depth) {
-  constexpr float floor = 0.1F;
+  constexpr float floor = 1e-6F;
   Floats roots = 0.F;
   for_each_cursor(0, depth, [&](auto at) {
     Floats total = at.load(squares);
@@ -138,12 +143,16 @@ void sample_squares(const Context& context, Pair<Operand> operands, Index depth,
   use(a, b);
 }
 
+// A step that the sample found empty need not be so in the other lines, so balancing takes none to be far below the
+// usual. The guard has to see what was found: a huge value that meets zeros adds error, and no signal.
+inline Floats norm_to_balance(Floats squares) { return sqrt(squares + 0.1F); }
+
 // Equal norms make the error least.
 inline void balance_by_sample(const Context& context, Pair<Operand> operands, Index depth, const Int8Factors& factors) {
   sample_squares(context, operands, depth, [&](const float* a, const float* b) {
     factors.fill([&](auto at) {
-      const Floats a_norm = sqrt(at.inside_or(at.load(a), 1.F)), b_norm = sqrt(at.inside_or(at.load(b), 1.F));
-      return Pair<Floats>{sqrt(b_norm / a_norm), a_norm * b_norm};
+      const Floats of_a = at.load(a), of_b = at.load(b);
+      return Int8Factors::Steps{sqrt(norm_to_balance(of_b) / norm_to_balance(of_a)), of_a, of_b};
     });
   });
 }
@@ -154,8 +163,8 @@ inline void equalise_by_sample(const Context& context, Operand operand, bool is_
                                const Int8Factors& factors) {
   sample_squares(context, {operand, {}}, depth, [&](const float* squares, const float* /*none*/) {
     factors.fill([&](auto at) {
-      const Floats norm = sqrt(at.inside_or(at.load(squares), 1.F));
-      return Pair<Floats>{is_a ? 1.F / norm : norm, 1.F};
+      const Floats norm = norm_to_balance(at.load(squares));
+      return Int8Factors::Steps{is_a ? 1.F / norm : norm, 1.F, 1.F};
     });
   });
 }
