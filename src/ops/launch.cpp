@@ -57,6 +57,7 @@ tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) 
   work.a = view_of(flips ? product.b.transposed() : product.a);
   work.b = view_of(flips ? product.a.transposed() : product.b);
   work.sums_b = flips;
+  work.is_forward = product.is_forward && !flips;
   work.formats = operand_formats(context, product.format, flips);
   work.packed_a = flips ? product.packed_b : product.packed_a;
   work.packed_b = flips ? product.packed_a : product.packed_b;

@@ -65,7 +65,14 @@ struct Gemm {
   const std::uint64_t* seed = nullptr;          // for the epilogue
   NumberFormat format = NumberFormat::float32;  // to round A to. Beside either kind of FP8, B goes to e4m3
   tile::PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // for int8. One that is filled may have no tensor data
+  bool is_forward = false;                                       // of a linear layer
 };
+
+// y = x weight^T + addend.
+inline Gemm forward_product(const Tensor& x, const Tensor& weight, const Tensor& y, const Optional& addend,
+                            NumberFormat format) {
+  return {x, weight.transposed(), y, addend, {}, nullptr, format, nullptr, nullptr, true};
+}
 
 // The epilogue's operands after the product have c's shape.
 void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{},

@@ -14,8 +14,8 @@ Gemm linear_product(const Context& context, Staging& staging, const Tensor& inpu
   const Check check("linear");
   const Index features = check.layer(input, weight, bias);
   check.shape("out", out, input.sizes.without_last(1) + Dims{features});
-  return {staging.as_matrix(input), weight.transposed(), staging.as_output_matrix(out), bias, {}, nullptr,
-          linear_format(context)};
+  const Tensor x = staging.as_matrix(input);
+  return forward_product(x, weight, staging.as_output_matrix(out), bias, linear_format(context));
 }
 
 void check_backward(const Check& check, const Tensor& dout, const Optional& input, const Optional& weight,
@@ -111,8 +111,8 @@ void projections(const Context& context, const Tensor& input, const std::vector<
   const Tensor x = staging.as_matrix(input);
   tile::PackedOperand packed;
   for (const Projection& layer : layers) {
-    Gemm product{x, layer.weight.transposed(), staging.as_output_matrix(layer.out), layer.bias};
-    product.format = linear_format(context);
+    Gemm product =
+        forward_product(x, layer.weight, staging.as_output_matrix(layer.out), layer.bias, linear_format(context));
     if (const Index bytes = has_dense_rows(product.c) ? packed_bytes(context, product, true) : 0; bytes > 0) {
       if (packed.data == nullptr) packed.data = staging.take<char>(bytes);
       product.packed_a = &packed;

@@ -27,7 +27,7 @@ void lora_linear(const Context& context, const Tensor& input, const Tensor& weig
   const Tensor hidden = staging.as_output_matrix(lora.hidden);
   gemm(context, {lora.dropped ? staging.as_matrix(*lora.dropped) : x, lora.down.transposed(), hidden});
   gemm(context, {hidden, lora.up.transposed(), y, bias});
-  gemm(context, {x, weight.transposed(), y, y, {}, nullptr, linear_format(context)});
+  gemm(context, forward_product(x, weight, y, y, linear_format(context)));
   staging.finish();
 }
 

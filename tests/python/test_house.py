@@ -51,7 +51,7 @@ def test_no_kernel_or_target_includes_another_target():
 
 PACKAGE = ROOT / "python/imbrex"
 PYTHON_LAYERS = (
-    "_torch_compat _runtime _ops _jit functional optim _eager _compile _optimize _tools __init__ _cli __main__"
+    "_torch_compat _runtime _ops functional optim _jit _eager _compile _optimize _tools __init__ _cli __main__"
 )
 
 
@@ -79,7 +79,7 @@ def test_no_python_import_points_upwards():
         and level(name.removeprefix("imbrex.").split(".")[0]) > level(path.parts[0].removesuffix(".py"))
     ]
     # A GPU's self-test calls the public operators, as a user would.
-    assert upwards == [("_runtime/self_test_cases.py", "imbrex"), ("_runtime/self_test_cases.py", "imbrex.functional")]
+    assert upwards == [("_runtime/self_test_cases.py", "imbrex")]
 
 
 def test_private_pytorch_names_are_in_one_module():

@@ -69,6 +69,15 @@ def test_the_guard_takes_over_where_a_row_would_be_too_wrong():
     assert "ran in int8" in str(profile)
 
 
+def test_a_token_with_massive_activations_is_not_rounded():
+    x, weight = randn(256, 512), randn(256, 512)
+    x[100] *= 500
+    x[200:] = 0  # as padding may be
+    with imbrex.profile() as profile:
+        assert error(in_int8(x, weight)[100], F.linear(x, weight)[100]) < 1e-5
+    assert 0 < profile.guarded_share < 0.07
+
+
 def test_the_input_is_saved_in_8_bits():
     x, weight, saved = randn(1024, 512), randn(64, 512, requires_grad=True), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.nbytes), lambda _: None):

@@ -42,6 +42,7 @@ struct GemmWork {
   // for at most one e5m2. int8 is a permission, for both or neither.
   Pair<NumberFormat> formats{};
   PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // for int8
+  bool is_forward = false;                                 // for int8's guard: the rows of A are tokens' activations
 };
 
 enum class MaskKind : std::uint8_t { none, additive, boolean };

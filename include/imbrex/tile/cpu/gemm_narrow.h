@@ -90,6 +90,7 @@ class NarrowGemm {
     pack_operands(context_, {packs_a ? &kernel.a : nullptr, &a}, {packs_b ? &kernel.b : nullptr, &b});
     if (a.source.matrix.data != nullptr && b.source.matrix.data != nullptr) {
       if (packs_a) guard_int8(context_, a);
+      if (packs_a && work_.is_forward) flag_outlying_tokens(context_, a);
       if (packs_b) guard_int8(context_, b);
     }
     if (kept != nullptr) kept->is_filled = true;

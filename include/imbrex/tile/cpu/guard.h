@@ -7,6 +7,7 @@
 #include <cfloat>
 
 #include "imbrex/tile/cpu/balance.h"
+#include "imbrex/tile/functions.h"
 
 namespace imbrex::tile::cpu {
 
@@ -60,6 +61,28 @@ inline void guard_int8(const Context& context, const PackedMatrix& own) {
   flag_blocks(own, [&](Index place, Index block) {
     return load(own.steps + place) * totals[block] - load(own.signal + place) * (most_error * most_error);
   });
+}
+
+// Flags the few tokens that are far larger than the rest, such as a language model's first. One layer adds their
+// massive activations and a later one cancels them, which leaves their rounding errors beside values of the usual size.
+inline void flag_outlying_tokens(const Context& context, const PackedMatrix& tokens) {
+  constexpr float least_deviations = 6, least_excess = 0.4F;  // of the logarithm of a token's signal
+  const Index count = tokens.source.lines;
+  Temporaries temporaries(context);
+  auto* sizes = temporaries.take<float>(count);
+  for_each_cursor(0, count, [&](auto at) {
+    Floats signal = 0.F;
+    for (Index block = 0; block < tokens.blocks; ++block)
+      signal = signal + at.load(tokens.signal + block * tokens.stride);
+    at.store(sizes, log(signal));
+  });
+  const auto size = make_row(RowWalk{count}, sizes);
+  const auto total = [&](auto value) { return row_sum(where(abs(size) < infinity, value, 0.F)); };  // not of zeros
+  const float counted = total(1.F), mean = total(size) / counted, deviation = total(abs(size - mean)) / counted;
+  const float limit = mean + std::max(least_deviations * deviation, least_excess);
+  for (Index token = 0; token < count; ++token) {
+    if (sizes[token] > limit) std::fill_n(&tokens.flag(token, 0), tokens.blocks, 1);
+  }
 }
 
 // The share of a product's tiles and blocks that either operand has flagged.
