@@ -123,11 +123,11 @@ def test_high_precision_is_no_worse_than_tf32(load):
 
 
 def text_batches(name):
-    """Four of two sequences of 128 tokens. For a masked model, 15% of them are hidden."""
+    """Of two sequences of 128 tokens. For a masked model, 15% of them are hidden."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = torch.tensor(tokenizer(" ".join(" ".join(topics.values()).split()), verbose=False).input_ids)
     rows, generator = ids.unfold(0, 128, 128), torch.Generator().manual_seed(0)
-    for batch in rows[torch.randperm(len(rows), generator=generator)].split(2)[8:12]:
+    for batch in rows[torch.randperm(len(rows), generator=generator)].split(2):
         if tokenizer.mask_token_id is None:
             yield {"input_ids": batch, "labels": batch}
         else:
@@ -152,9 +152,9 @@ def test_int8_gradients_are_close_to_fp32s(name, kind, bound, monkeypatch):
 
     monkeypatch.setenv("IMBREX_FORCE", "1")
     stock = kind.from_pretrained(name, dtype=torch.float32).eval()
-    ours = imbrex.optimize(copy.deepcopy(stock), precision="int8")
+    ours, batches = imbrex.optimize(copy.deepcopy(stock), precision="int8"), list(text_batches(name))[8:12]
     with imbrex.profile() as profile:
-        errors = [relative_error(gradients(ours, batch), gradients(stock, batch)) for batch in text_batches(name)]
+        errors = [relative_error(gradients(ours, batch), gradients(stock, batch)) for batch in batches]
     print(f"median error {statistics.median(errors):.3f}, share in int8 {profile.int8_share:.3f}")
     assert statistics.median(errors) <= bound
     assert profile.int8_share > 0.9
