@@ -125,7 +125,7 @@ Tensor share_of_loss(const Context& context, Staging& staging, const CrossEntrop
   const Tensor share = staging.filled({}, 1);
   if (problem.reduction == Reduction::sum) return share;
   const Index count = problem.target.elements();
-  Index* kept = staging.take<Index>(count);
+  auto* kept = staging.take<Index>(count);
   std::transform(targets, targets + count, kept, [&](Index target) {
     return target == problem.ignore_index ? -1 : problem.weight ? target : 0;
   });

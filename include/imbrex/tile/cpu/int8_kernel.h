@@ -46,7 +46,7 @@ IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Mat
   }
   lookahead.pause(run);
 
-  Floats column_steps[vectors];
+  Floats column_steps[vectors];  // NOLINT(misc-const-correctness)
   unrolled<vectors>([&](auto j) { column_steps[j] = load(b + B::steps + j * width); });
   unrolled<rows>([&](auto i) {
     const Floats row_step = a[A::steps + i];

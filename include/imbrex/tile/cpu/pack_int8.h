@@ -41,6 +41,7 @@ class Int8Packer {
 
   static constexpr Packing packing() { return {Lines, group, Block::bytes, pack}; }
 
+  // NOLINTNEXTLINE(readability-non-const-parameter)
   static void pack(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
     const Int8Packer packer(packed, task, scratch);
     packed.source.has_adjacent_lines() ? packer.pack_across_lines() : packer.pack_along_lines(next);
@@ -135,7 +136,7 @@ class Int8Packer {
   template <class Quad>
   void write_quads(Index line, Quad quad) const {
     float* to = words(line) + Block::quads;
-    isa::Bits sums[4] = {};
+    isa::Bits sums[4] = {};  // NOLINT(misc-const-correctness)
     for (Index k = 0; k < spacing_; ++k, to += 4 * Lines) {
       unrolled<4>([&](auto j) {
         const Floats bytes = quad(k, j);

@@ -23,6 +23,7 @@ class PairPacker {
 
   static constexpr Packing packing() {
     return {Lines, group, [](Index /*block_depth*/) { return Index{sizeof(PairBlock<Lines>)}; },
+            // NOLINTNEXTLINE(readability-non-const-parameter)
             [](const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
               PairPacker(packed, task, scratch).pack(next);
             }};

@@ -84,7 +84,7 @@ class LineSample {
       Twin<Floats> total = 0.F;
       for_each_wide_cursor(0, depth, [&](auto at) { add_square(at.load(values), total); });
       const float norm = fold_lanes(SumFold{}, total.low + total.high);
-      if (!(norm > 1e-36F && norm <= FLT_MAX)) continue;
+      if (norm <= 1e-36F || !std::isfinite(norm)) continue;
       for_each_cursor(0, depth, [&](auto at) {
         at.store(squares, fma(at.load(values) * (1 / norm), at.load(values), at.load(squares)));
       });
