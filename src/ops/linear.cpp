@@ -128,7 +128,7 @@ Index rounded_input_bytes(const Context& context, const Tensor& input, const Ten
   return packed_bytes(context, weight_gradient_product(context, outline_as_matrix(input.sizes), weight), false);
 }
 
-void round_input(const Context& context, const Tensor& input, const Tensor& weight, const Tensor& rounded) {
+bool round_input(const Context& context, const Tensor& input, const Tensor& weight, const Tensor& rounded) {
   const Check check("linear");
   check.layer(input, weight, {});
   Staging staging(context);
@@ -137,6 +137,7 @@ void round_input(const Context& context, const Tensor& input, const Tensor& weig
   tile::PackedOperand packed{rounded.data};
   product.packed_b = &packed;
   pack_ahead(context, product);
+  return packed.is_filled;
 }
 
 void linear_activate(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,

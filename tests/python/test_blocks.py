@@ -138,3 +138,55 @@ def test_generate_gives_stocks_tokens():
     expected = generate()
     fused(model)
     assert torch.equal(generate(), expected)
+
+
+def test_a_hook_inside_a_block_is_traced():
+    model = fused(stack())
+    for block in model:
+        block.down.register_forward_hook(lambda module, args, output: output * 2)
+    with imbrex.profile() as profile:
+        model(randn(5, 12))
+    assert "not compiled" not in str(profile)
+
+
+def test_a_wrong_call_does_not_stop_later_ones_from_being_fused():
+    model = fused(stack())
+    with pytest.raises((RuntimeError, ValueError)):
+        model(randn(5, 7))
+    with imbrex.profile() as profile:
+        model(randn(5, 12))
+    assert "linear + gelu" in str(profile)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_back_end_leaves_alone_a_checkpoint_that_began_before_its_first_graph(reentrant):
+    class Dropping(Block):
+        def forward(self, x):
+            return F.dropout(self.down(self.up(x)), 0.5)
+
+    class Body(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks = nn.ModuleList([Dropping(), Dropping()])
+
+        def forward(self, x):
+            for block in self.blocks:
+                if torch.rand([]) >= 0:  # a graph break in a loop, as LayerDrop makes
+                    x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=reentrant)
+            return x
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = Body()
+
+        def forward(self, x):
+            return self.body(x).tanh()
+
+    model = Model()
+    model.compile(backend="imbrex")
+    for _ in range(2):
+        model.zero_grad()
+        y = model(randn(40, 12, requires_grad=True))
+        y.sum().backward()
+        torch.testing.assert_close(model.body.blocks[1].down.bias.grad, ((1 - y * y) * (y != 0) * 2).sum(0))

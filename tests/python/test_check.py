@@ -114,3 +114,15 @@ def test_the_command_names_a_model_that_it_cannot_load(name, message, tmp_path, 
 def test_a_model_on_another_device_is_refused():
     with pytest.raises(ValueError, match="must be on the CPU"):
         imbrex.check(torch.nn.Linear(2, 1, device="meta"), torch.ones(2))
+
+
+def test_a_batch_with_no_finite_loss_is_refused():
+    with pytest.raises(ValueError, match="stock's own loss on this batch is nan"):
+        imbrex.check(nn.Linear(4, 4), torch.ones(0, 4), loss=torch.mean)
+
+
+def test_a_model_is_checked_in_its_own_precision():
+    model = imbrex.optimize(nn.Linear(64, 64), precision="int8")
+    report = imbrex.check(model, torch.randn(64, 64), loss=lambda output: output.square().mean())
+    assert report.agrees
+    assert report.gradient_error > 1e-3

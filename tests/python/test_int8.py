@@ -1,6 +1,7 @@
 """Products in int8. IMBREX_FORCE=1 makes every CPU target round, with or without a unit for it."""
 
 import copy
+from contextlib import nullcontext
 
 import imbrex
 import models
@@ -11,8 +12,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import CPU_FLAGS, both_ways, gradients
 from torch import nn, randn
+from torch.utils.checkpoint import checkpoint
 
 ERROR = 1.2e-2  # on Gaussian operands
+
+
+class Projection(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.layer(x)
 
 
 def in_int8(*args):
@@ -85,6 +96,21 @@ def test_the_input_is_saved_in_8_bits():
     assert sum(saved) < 0.3 * x.nbytes
 
 
+@pytest.mark.parametrize("padding", [1e2, 1e3, -1e4, 1e30, float("nan"), float("inf")])
+@pytest.mark.parametrize("features", [slice(None), slice(0, None, 2)], ids=["all", "some"])
+def test_what_rows_with_no_gradient_hold_does_not_spoil_the_weights(padding, features):
+    x, weight, upstream = randn(512, 256), randn(256, 256, requires_grad=True), randn(512, 256)
+    x[300:, features], upstream[300:] = padding, 0
+    in_int8(x, weight).backward(upstream)
+    assert error(weight.grad, upstream[:300].T @ x[:300]) < 0.05
+
+
+def test_batched_gradients_are_refused():
+    weight = randn(64, 64, requires_grad=True)
+    with pytest.raises(RuntimeError, match="takes no batched gradients"):
+        torch.autograd.grad(in_int8(randn(64, 64), weight), weight, randn(2, 64, 64), is_grads_batched=True)
+
+
 def test_a_second_derivative_is_refused():
     weight = randn(64, 64, requires_grad=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
@@ -133,6 +159,39 @@ def test_a_block_holds_for_a_recomputation_after_it():
     expected = gradients(imbrex.optimize(model), loss)
     model.gradient_checkpointing_enable()
     assert torch.equal(gradients(model, loss), expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize(("ahead", "back"), [("int8", "highest"), (None, "int8"), ("int8", None)])
+def test_a_recomputation_ignores_the_block_round_backward(reentrant, ahead, back):
+    def weight_gradient(call):
+        with torch.autograd.graph.save_on_cpu(), imbrex.precision(ahead) if ahead else nullcontext():
+            loss = call(x).square().sum()
+        with imbrex.precision(back) if back else nullcontext():
+            model.zero_grad()
+            loss.backward()
+        return model[0].weight.grad
+
+    model, x = imbrex.optimize(nn.Sequential(nn.Linear(64, 64), nn.Tanh())), randn(64, 64, requires_grad=True)
+    assert torch.equal(weight_gradient(lambda x: checkpoint(model, x, use_reentrant=reentrant)), weight_gradient(model))
+
+
+@pytest.mark.parametrize("backend", ["imbrex", "aot_eager"])
+def test_a_model_that_is_compiled_in_place_keeps_its_precision(backend):
+    model, x = imbrex.optimize(Projection(), precision="int8"), randn(64, 64)
+    expected = model(x)
+    model.compile(backend=backend)
+    assert torch.equal(model(x), expected)
+
+
+def test_a_submodules_precision_holds_in_a_compiled_block():
+    blocks = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(2)))
+    x = randn(64, 64)
+    exact = blocks(x)
+    assert error(imbrex.optimize(blocks, precision="int8", compile=True)(x), exact) > 1e-3
+    for block in blocks:
+        imbrex.optimize(block[0], precision="highest")
+    assert error(blocks(x), exact) < 1e-5
 
 
 def test_a_models_precision_is_its_own():

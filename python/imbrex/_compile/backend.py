@@ -14,9 +14,12 @@ from imbrex._compile import clean, fusions, idioms, layouts, routing
 from imbrex._compile.blocks import mark_blocks
 from imbrex._compile.rewrite import Rule, apply
 from imbrex._eager.mode import new_mode, suspension
+from imbrex._eager.options import prepare_first_use
 from imbrex._runtime import counters
 from imbrex._runtime.native import IS_OFF, native
 from imbrex._torch_compat import mode_count, traced_modules
+
+prepare_first_use()  # which changes nn.Module, and must not while Dynamo is tracing
 
 # In this order: later rules match the calls that earlier ones write.
 RULES: list[Rule] = [

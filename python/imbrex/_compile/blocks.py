@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from imbrex import _torch_compat as compat
 from imbrex._eager.mode import suspension
 from imbrex._eager.module_call import with_forward
-from imbrex._eager.options import Options, mark, options_of
+from imbrex._eager.options import Changes, Options, implied_options, mark, options_of
 from imbrex._runtime import counters
 from imbrex._runtime.native import native
 
@@ -49,7 +49,7 @@ def mark_blocks(model: nn.Module, is_implied: bool = False) -> bool:
     compilers: defaultdict[type, BlockCompiler] = defaultdict(BlockCompiler)
     blocks = list(_repeated_blocks(model))
     for block in blocks:
-        options = options_of(block) or Options(is_implied=is_implied)
+        options = options_of(block) or (implied_options() if is_implied else Options())
         if options.compiler is None:
             mark(block, replace(options, compiler=compilers[type(block)]))
     return bool(blocks)
@@ -79,6 +79,7 @@ class BlockCompiler:
         self._graphs_by_signature: Counter[object] = Counter()
         self._calls: set[tuple[int, object]] = set()  # that have been compiled
         self._failures: dict[object, str] = {}  # by the signature without its tensors
+        self._is_mixed: dict[int, tuple[int, bool]] = {}  # of each block, with the count of changes to options
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockCompiler, ()  # a copy traces its own
@@ -101,15 +102,28 @@ class BlockCompiler:
 
     @compat.outside_dynamo
     def _forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        reason = "a transform, a tracer or a dispatch mode is active" if _is_observed() else ""
+        reason, result = self._why_not_now(block), None
         if not reason:
             reason, result = native.call_between(suspension(), self._try_compiled, (block, args, kwargs), {})
         if not reason:
             return result
         counters.record_note(f"{type(block).__name__} was not compiled: {reason}")
-        return block.forward(*args, **kwargs)
+        outputs = block.forward(*args, **kwargs)
+        if result is not None:  # only now, since tracing also fails on a call that is simply wrong
+            self._give_up(block, result, reason)
+        return outputs
+
+    def _why_not_now(self, block: nn.Module) -> str:
+        if compat.is_transforming() or compat.is_jit_tracing() or compat.dispatch_mode_count() > 0:
+            return "a transform, a tracer or a dispatch mode is active"
+        count, is_mixed = self._is_mixed.get(id(block), (-1, False))
+        if count != Changes.count:
+            is_mixed = len({options.precision for options in map(options_of, block.modules()) if options}) > 1
+            self._is_mixed[id(block)] = Changes.count, is_mixed
+        return "its submodules have precisions of their own" if is_mixed else ""
 
     def _try_compiled(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[str, Any]:
+        """Gives "" and the result, or a reason and, if tracing has just failed, the kind of call."""
         signature = _signature(block, args, kwargs)
         call, kind = (id(block), signature), (*signature[:3], *(k for k in signature[3:] if isinstance(k, type)))
         if kind in self._failures and call not in self._calls:
@@ -119,7 +133,7 @@ class BlockCompiler:
         try:
             result = self._compiled(block, args, kwargs)
         except compat.tracing_errors() as error:  # nothing has run
-            return self._give_up(block, kind, _first_lines(error)), None
+            return _first_lines(error), kind
         finally:
             undo_settings()
         self._calls.add(call)
@@ -128,12 +142,7 @@ class BlockCompiler:
             self._give_up(block, kind, "each layer needs a graph of its own, as with a cache of keys and values")
         return "", result
 
-    def _give_up(self, block: nn.Module, kind: object, reason: str) -> str:
+    def _give_up(self, block: nn.Module, kind: object, reason: str) -> None:
         self._failures[kind] = reason
         if block.training and (options := options_of(block)) is not None:
             options.warn_once(f"compile=True leaves {type(block).__name__} unfused: {reason}")
-        return reason
-
-
-def _is_observed() -> bool:
-    return compat.is_transforming() or compat.is_jit_tracing() or compat.dispatch_mode_count() > 0

@@ -2,7 +2,7 @@
 
 `Module.__call__` looks for an override before it runs the hooks and `forward`. A descriptor in that place is given
 the very module that was called, so no module holds a wrapper, and `forward`, copies and replicas stay as they are.
-For any other module it gives None, as stock's attribute does.
+For any other module it gives what stock's attribute does: None, or what `Module.compile` has put there.
 """
 
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
 from imbrex._eager import lazy_logits
@@ -45,9 +46,12 @@ class _CallOverride:
     def __get__(self, module: nn.Module | None, owner: Any = None) -> Callable[..., Any] | None:
         if module is None:
             return None
+        compiled: Callable[..., Any] | None = module.__dict__.get(compat.CALL_OVERRIDE)
+        if is_dynamo_compiling():  # it comes here only for a module with hooks
+            return compiled
         options: Options | None = module.__dict__.get(KEY) or _options_of_wrapped(module)
         if options is None or (of_thread.stands_aside and not options.is_root and not module.training):
-            return None
+            return compiled
         scope = of_thread.scope
         if (
             scope is not None
@@ -57,8 +61,14 @@ class _CallOverride:
             and torch.is_grad_enabled()
             and scope.is_current()
         ):
-            return None  # an outer module has seen to everything
+            return compiled  # an outer module has seen to everything
         return MethodType(_call, module)
+
+    def __set__(self, module: nn.Module, compiled: Callable[..., Any] | None) -> None:
+        vars(module)[compat.CALL_OVERRIDE] = compiled
+
+    def __delete__(self, module: nn.Module) -> None:
+        del vars(module)[compat.CALL_OVERRIDE]
 
 
 def _is_too_small(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -97,7 +107,7 @@ def _prepare(
     if (
         options is None
         or torch.compiler.is_exporting()
-        or (options.is_implied and not (is_compiling or is_in_checkpoint()))
+        or (options.is_implied and (not (is_compiling or is_in_checkpoint()) or options.came_after_forward_pass()))
     ):
         return [], call, None
     if not module.training:
@@ -113,11 +123,7 @@ def _prepare(
         steps.append(setting(of_thread, "stands_aside", False))
     if scope.in_function and not compat.is_forward_ad_enabled() and not compat.is_transforming():
         steps.append((partial(compat.set_forward_ad_enabled, True), partial(compat.set_forward_ad_enabled, False)))
-    if (
-        not options.precision
-        and precision.of_thread.of_block is None
-        and (name := precision.precision_of_forward_pass())
-    ):
+    if not options.precision and (name := precision.precision_of_forward_pass()) != precision.precision_of_caller():
         call = precision.in_this_thread(name)(call)
     mode = None
     if active_mode() is None:
@@ -142,8 +148,9 @@ def _finish(outputs: Any, mode: RoutingMode, first_node: int) -> None:
 
 @compat.never_compiled(nor_callees=False)
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    is_compiling = compat.dynamo_callback() not in (None, False)
-    steps, call, mode = _prepare(module, compat.call_module(module), args, kwargs, is_compiling)
+    compiled = module.__dict__.get(compat.CALL_OVERRIDE)
+    is_compiling = compiled is not None or compat.dynamo_callback() not in (None, False)
+    steps, call, mode = _prepare(module, compiled or compat.call_module(module), args, kwargs, is_compiling)
     first_node = compat.next_node_number()
     outputs = native.call_between(steps, call, args, kwargs)
     if mode is not None:

@@ -16,6 +16,7 @@ from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.pool import summable
 from imbrex._runtime.self_test import linear_precision
+from imbrex._torch_compat import is_legacy_batched
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -99,11 +100,16 @@ def linear_backward(
     return gradients
 
 
-@operator(f"round_input(Tensor input, Tensor weight, int bytes, {PRECISION}) -> Tensor", "round to int8", is_call=False)
-def round_input(run: Run, input: Tensor, weight: Tensor, bytes: int) -> Tensor:
-    rounded = run.empty((bytes,), dtype=torch.uint8)
-    run(native.round_input, input, weight, rounded)
-    return rounded
+@operator(
+    f"round_input(Tensor input, Tensor weight, int bytes, {PRECISION}) -> (Tensor, Tensor)",
+    "round to int8",
+    is_call=False,
+)
+def round_input(run: Run, input: Tensor, weight: Tensor, bytes: int) -> tuple[Tensor, Tensor]:
+    """Also returns whether the rounded input can stand for the input."""
+    rounded, is_usable = run.empty((bytes,), dtype=torch.uint8), run.empty((), dtype=torch.bool)
+    run(lambda: is_usable.fill_(native.round_input(input, weight, rounded)))
+    return rounded, is_usable
 
 
 rounded_linear_backward = operator(
@@ -121,7 +127,10 @@ def input_to_save(ctx: Any, input: Tensor, weights: Sequence[Tensor]) -> Tensor 
     native.use_precision("int8")
     kinds = {(native.rounded_input_bytes(input, weight), lies_by_columns(weight)) for weight in weights}
     bytes = kinds.pop()[0]
-    return round_input.constant(input, weights[0], bytes, "int8") if bytes and not kinds else input
+    if not bytes or kinds:
+        return input
+    rounded, is_usable = round_input.constant(input, weights[0], bytes, "int8")
+    return rounded if is_usable else input
 
 
 def layer_gradients(
@@ -135,9 +144,10 @@ def layer_gradients(
 ) -> Gradients:
     if input is None or input.dtype != torch.uint8:
         dinput, dweight, dbias = linear_backward(dout, input, weight, bias, by_columns, so_far, ctx.precision)
-    elif torch.is_grad_enabled():
+    elif torch.is_grad_enabled() or is_legacy_batched(dout):
         raise RuntimeError(
-            'A linear layer at precision="int8" keeps its input in 8 bits, so it has no second derivative'
+            'A linear layer at precision="int8" keeps its input in 8 bits, so it has no second derivative,'
+            " and takes no batched gradients"
         )
     else:
         arguments = dout, input, weight, bias, by_columns, so_far, ctx.features, ctx.precision

@@ -3,10 +3,12 @@
 Operators take it as a string: "" for PyTorch's switch, "highest", "high", "int8", or the format of FP8's gradients.
 """
 
+import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -24,10 +26,12 @@ class _OfProcess:
 class _OfThread(threading.local):
     of_module = ""
     of_block: str | None = None
+    pass_of_block = -1  # the backward pass in which that block was entered
 
     def __init__(self) -> None:
         # The autograd nodes that were made in each `with` block, by number, for a checkpoint that is computed again.
         self.blocks: deque[tuple[range, str]] = deque(maxlen=1024)
+        self.open_blocks: list[tuple[range, str]] = []
 
 
 _of_process, of_thread = _OfProcess(), _OfThread()
@@ -39,33 +43,40 @@ def checked_precision(caller: str, name: Any) -> str:
     return PRECISIONS[name]
 
 
-def precision_of_forward_pass() -> str | None:
-    """In a backward pass, that of the `with` block in which the running node was made."""
-    if not of_thread.blocks or (node := compat.running_node()) is None:
-        return None
-    number = compat.node_number(node)
-    return next((name for numbers, name in of_thread.blocks if number in numbers), None)  # inner ones ended first
+def precision_of_caller() -> str:
+    return _of_process.precision if of_thread.of_block is None else of_thread.of_block
+
+
+def precision_of_forward_pass() -> str:
+    """In a backward pass, that of the `with` block in which the running node was made. Otherwise the caller's."""
+    if compat.backward_pass_id() == of_thread.pass_of_block or (node := compat.running_node()) is None:
+        return precision_of_caller()
+    number, inner_first = compat.node_number(node), chain(of_thread.blocks, reversed(of_thread.open_blocks))
+    return next((name for numbers, name in inner_first if number in numbers), _of_process.precision)
 
 
 def current_precision() -> str:
     if of_thread.of_module:
         return of_thread.of_module
-    if of_thread.of_block is not None:
-        return of_thread.of_block
-    if torch.compiler.is_dynamo_compiling() or not of_thread.blocks:
-        return _of_process.precision
-    return precision_of_forward_pass() or _of_process.precision
+    return precision_of_caller() if torch.compiler.is_dynamo_compiling() else precision_of_forward_pass()
+
+
+def _is_in_checkpoint() -> bool:
+    hooks = compat.top_saved_tensors_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 @contextmanager
 def in_this_thread(name: str) -> Iterator[None]:
-    before, first = of_thread.of_block, compat.next_node_number()
-    is_repeated = compat.top_saved_tensors_hooks(True) is not None  # a recomputation enters it again by itself
+    before, first = (of_thread.of_block, of_thread.pass_of_block, of_thread.open_blocks), compat.next_node_number()
+    is_repeated = _is_in_checkpoint()  # a recomputation enters it again by itself
     try:
-        of_thread.of_block = name
+        of_thread.of_block, of_thread.pass_of_block = name, compat.backward_pass_id()
+        if not is_repeated:
+            of_thread.open_blocks = [*of_thread.open_blocks, (range(first, sys.maxsize), name)]
         yield
     finally:
-        of_thread.of_block = before
+        of_thread.of_block, of_thread.pass_of_block, of_thread.open_blocks = before
         if not is_repeated and (numbers := range(first, compat.next_node_number())):
             of_thread.blocks.append((numbers, name))
 

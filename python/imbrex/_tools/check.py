@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from imbrex._eager.options import options_of
 from imbrex._optimize import optimize, restore
 from imbrex._runtime.precision import matmul_precision
 from imbrex._tools.profile import Profile, profile
@@ -106,8 +107,11 @@ def check(
 
     `batch` is a mapping of keyword arguments, a tuple of positional ones, or the only argument. `loss` takes
     the model's output, and by default is its `loss`. `precision` is "highest", "high" or "int8", as for `optimize`,
-    or "bf16" for autocast, under which stock is then timed too. By default both sides follow PyTorch's own switch.
+    or "bf16" for autocast, under which stock is then timed too. By default it is the model's own, and
+    otherwise both sides follow PyTorch's switch.
     """
+    if precision is None and (options := options_of(model)) is not None and options.precision in TOLERANCES:
+        precision = options.precision
     if precision is not None and precision not in TOLERANCES:
         raise ValueError(f"check: precision must be one of {', '.join(TOLERANCES)}, but is {precision!r}")
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -142,6 +146,8 @@ def check(
     in_float32 = matmul_precision("highest") if precision else nullcontext()
     with torch.random.fork_rng(devices=[]), torch.enable_grad(), in_float32:
         expected = _without_dropout(restore(model), lambda: step(autocasts=False))
+        if expected[0] is not None and not expected[0].isfinite():
+            raise ValueError(f"check: stock's own loss on this batch is {expected[0].item()}")
         if is_bf16:  # some models lose far more to it than others, in stock too
             tolerance = max(tolerance, *(2 * error for error in _errors(_without_dropout(model, step), expected)))
         errors = _errors(_without_dropout(optimize(model, precision=None if is_bf16 else precision), step), expected)

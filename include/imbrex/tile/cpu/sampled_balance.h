@@ -6,6 +6,7 @@
 
 #include "imbrex/tile/cpu/centring.h"
 #include "imbrex/tile/cpu/pack_int8.h"
+#include "imbrex/tile/cpu/row_walk.h"
 #include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {
@@ -158,15 +159,19 @@ inline void balance_by_sample(const Context& context, Pair<Operand> operands, In
 }
 
 // For an operand that is packed before the other is known. Once all its steps have one norm, the error is that of
-// Gaussian operands, whatever the other turns out to be.
-inline void equalise_by_sample(const Context& context, Operand operand, bool is_a, Index depth,
+// Gaussian operands, whatever the other turns out to be. Returns false if a step is too small to be brought to that.
+inline bool equalise_by_sample(const Context& context, Operand operand, bool is_a, Index depth,
                                const Int8Factors& factors) {
+  constexpr float floor = 0.01F, least = floor / 10;
+  bool is_even = true;
   sample_squares(context, {operand, {}}, depth, [&](const float* squares, const float* /*none*/) {
+    is_even = row_max(-make_row(RowWalk{depth}, squares)) <= -least;
     factors.fill([&](auto at) {
-      const Floats norm = norm_to_balance(at.load(squares));
+      const Floats norm = sqrt(at.load(squares) + floor);
       return Int8Factors::Steps{is_a ? 1.F / norm : norm, 1.F, 1.F};
     });
   });
+  return is_even;
 }
 
 }  // namespace imbrex::tile::cpu
