@@ -73,7 +73,7 @@ void projections(const Context& context, const Tensor& input, const std::vector<
 // At Precision::int8, a layer's input can be kept for its weight's gradient in a quarter of the room: a dense uint8
 // tensor that stands for it in `linear_backward`. It suits gradients that lie as `weight` does, in this process. Its
 // size is zero where that product would not be in int8. `round_input` returns false if the input has to be kept
-// as it is: when it is not finite, or some tokens are far smaller than the rest.
+// as it is: mostly, when it is not finite.
 Index rounded_input_bytes(const Context& context, const Tensor& input, const Tensor& weight);
 bool round_input(const Context& context, const Tensor& input, const Tensor& weight, const Tensor& rounded);
 

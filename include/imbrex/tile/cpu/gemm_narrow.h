@@ -30,14 +30,14 @@ inline Index packed_bytes(const Context& context, const Shape& shape, Index dept
 }
 
 // Fills the one that `work` keeps, ahead of the product. Its other operand and its result need not exist yet.
-// There will be no guard, so it stays unfilled if the operand is not finite, or some other could make the error large.
+// It stays unfilled if its steps cannot be given one norm.
 inline void pack_ahead(const Context& context, const GemmWork& work) {
   const MicroKernel& kernel = *int8_kernel_for(context, work.result.shape, work.depth);
   const bool is_a = work.packed_a != nullptr;
   PackedOperand& kept = is_a ? *work.packed_a : *work.packed_b;
   const Operand source = is_a ? operands_of(work).first : operands_of(work).second;
   const Int8Factors factors(static_cast<float*>(kept.data), work.depth);
-  if (!equalise_by_sample(context, source, is_a, work.depth, factors)) return;
+  if (!equalise(context, source, is_a, work.depth, factors)) return;
   Temporaries temporaries(context);
   const PackedLayout layout(kernel, is_a ? kernel.a : kernel.b, source.lines, work.depth);
   const PackedMatrix packed =
@@ -47,8 +47,6 @@ inline void pack_ahead(const Context& context, const GemmWork& work) {
   std::fill(unused, packed.data + layout.bytes(), 0);
   pack_operands(context, {&layout.packing, &packed});
   kept.is_filled = true;
-  for (Index block = 0; block < packed.blocks; ++block)
-    kept.is_filled &= std::isfinite(row_sum(make_row(RowWalk{source.lines}, packed.steps + block * packed.stride)));
 }
 
 class NarrowGemm {

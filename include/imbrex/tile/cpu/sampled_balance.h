@@ -6,7 +6,7 @@
 
 #include "imbrex/tile/cpu/centring.h"
 #include "imbrex/tile/cpu/pack_int8.h"
-#include "imbrex/tile/cpu/row_walk.h"
+#include "imbrex/tile/cpu/step_norms.h"
 #include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {
@@ -125,9 +125,12 @@ inline void join_runs(float* squares, Index runs, Index stride, Index depth) {
   for_each_cursor(0, depth, [&](auto at) { at.store(squares, fma(at.load(squares), scale, floor)); });
 }
 
-// Calls use(A's squares, B's squares), each relative to its usual step. An operand with no lines has none.
-template <class Use>
-void sample_squares(const Context& context, Pair<Operand> operands, Index depth, Use use) {
+// A step that the sample found empty need not be so in the other lines, so balancing takes none to be far below the
+// usual. The guard has to see what was found: a huge value that meets zeros adds error, and no signal.
+inline Floats norm_to_balance(Floats squares) { return sqrt(squares + 0.1F); }
+
+// Equal norms make the error least.
+inline void balance_by_sample(const Context& context, Pair<Operand> operands, Index depth, const Int8Factors& factors) {
   const LineSample of_a(operands.first), of_b(operands.second);
   const Index runs = of_a.runs() + of_b.runs(), stride = round_up(depth, line_floats) + line_floats;
   const int workers = workers_for(context, runs, runs * LineSample::run_lines * depth);
@@ -139,39 +142,31 @@ void sample_squares(const Context& context, Pair<Operand> operands, Index depth,
     const bool is_of_a = run < of_a.runs();
     (is_of_a ? of_a : of_b).measure(is_of_a ? run : run - of_a.runs(), depth, a + run * stride, scratch[worker]);
   });
-  if (of_a.runs() > 0) join_runs(a, of_a.runs(), stride, depth);
-  if (of_b.runs() > 0) join_runs(b, of_b.runs(), stride, depth);
-  use(a, b);
-}
-
-// A step that the sample found empty need not be so in the other lines, so balancing takes none to be far below the
-// usual. The guard has to see what was found: a huge value that meets zeros adds error, and no signal.
-inline Floats norm_to_balance(Floats squares) { return sqrt(squares + 0.1F); }
-
-// Equal norms make the error least.
-inline void balance_by_sample(const Context& context, Pair<Operand> operands, Index depth, const Int8Factors& factors) {
-  sample_squares(context, operands, depth, [&](const float* a, const float* b) {
-    factors.fill([&](auto at) {
-      const Floats of_a = at.load(a), of_b = at.load(b);
-      return Int8Factors::Steps{sqrt(norm_to_balance(of_b) / norm_to_balance(of_a)), of_a, of_b};
-    });
+  join_runs(a, of_a.runs(), stride, depth);
+  join_runs(b, of_b.runs(), stride, depth);
+  factors.fill([&](auto at) {
+    const Floats a_squares = at.load(a), b_squares = at.load(b);
+    return Int8Factors::Steps{sqrt(norm_to_balance(b_squares) / norm_to_balance(a_squares)), a_squares, b_squares};
   });
 }
 
 // For an operand that is packed before the other is known. Once all its steps have one norm, the error is that of
-// Gaussian operands, whatever the other turns out to be. Returns false if a step is too small to be brought to that.
-inline bool equalise_by_sample(const Context& context, Operand operand, bool is_a, Index depth,
-                               const Int8Factors& factors) {
-  constexpr float floor = 0.01F, least = floor / 10;
-  bool is_even = true;
-  sample_squares(context, {operand, {}}, depth, [&](const float* squares, const float* /*none*/) {
-    is_even = row_max(-make_row(RowWalk{depth}, squares)) <= -least;
-    factors.fill([&](auto at) {
-      const Floats norm = sqrt(at.load(squares) + floor);
-      return Int8Factors::Steps{is_a ? 1.F / norm : norm, 1.F, 1.F};
-    });
+// Gaussian operands, whatever the other turns out to be. No guard can follow, so a sample will not do. Returns false
+// if the operand is not finite, is near the ends of float's range, or has no axis of adjacent elements.
+inline bool equalise(const Context& context, Operand operand, bool is_a, Index depth, const Int8Factors& factors) {
+  if (operand.matrix.row_stride != 1 && operand.matrix.column_stride != 1) return false;
+  Temporaries temporaries(context);
+  auto* exact = temporaries.take<double>(2 * depth);
+  auto* norms = temporaries.take<float>(depth);
+  measure_step_norms(context, {operand, {}}, depth, {exact, exact + depth});
+  const auto is_in_range = [](double norm) { return norm == 0 || (norm > 1e-12 && norm < 1e12); };
+  if (!std::all_of(exact, exact + depth, is_in_range)) return false;
+  std::copy_n(exact, depth, norms);
+  factors.fill([&](auto at) {
+    const Floats norm = max(at.load(norms), 1e-15F);  // a step of zeros silences the other operand's
+    return Int8Factors::Steps{is_a ? 1.F / norm : norm, 1.F, 1.F};
   });
-  return is_even;
+  return true;
 }
 
 }  // namespace imbrex::tile::cpu
