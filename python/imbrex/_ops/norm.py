@@ -126,7 +126,7 @@ def _(ctx: Any, dout: Tensor | None, dskip: Tensor | None) -> tuple[Tensor | Non
     return ddropped if drops else dtotal, None, dweight, dbias, None, None, dtotal, None, None
 
 
-@route("layer_norm", [F.layer_norm, torch.layer_norm], 1 << 15)
+@route("layer_norm", [F.layer_norm, torch.layer_norm], 1 << 16)
 def try_layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
