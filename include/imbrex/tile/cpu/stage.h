@@ -37,13 +37,22 @@ void stage_transposing(Matrix<const T> from, Index rows, Index columns, float* t
   }
 }
 
+// 16-bit operands are converted between a body's runs, in which memory would otherwise be idle.
+template <class T>
+void prefetch_next_tile(const T* element) {
+  if constexpr (sizeof(T) == 2) prefetch(element, 2048);
+}
+
 // Fills whole vectors of `to`, with zeros past the last column.
 template <class T>
 [[gnu::noinline]] IMBREX_FLATTEN void stage(Matrix<const T> from, Index rows, Index columns, float* to,
                                             Index to_stride) {
   if (from.column_stride == 1) {
     for (Index row = 0; row < rows; ++row) {
-      for_each_cursor(0, columns, [&](auto at) { store(to + row * to_stride + at.column, at.load(from.at(row, 0))); });
+      for_each_cursor(0, columns, [&](auto at) {
+        prefetch_next_tile(from.at(row, at.column));
+        store(to + row * to_stride + at.column, at.load(from.at(row, 0)));
+      });
     }
   } else if (from.column_stride == 0) {
     for (Index row = 0; row < rows; ++row) {
@@ -68,7 +77,10 @@ template <class T>
   const Matrix<const float> tile{from, from_stride, 1};
   if (to.column_stride == 1) {
     for (Index row = 0; row < rows; ++row) {
-      for_each_cursor(0, columns, [&](auto at) { at.store(to.at(row, 0), at.load(tile.at(row, 0))); });
+      for_each_cursor(0, columns, [&](auto at) {
+        prefetch_next_tile(to.at(row, at.column));
+        at.store(to.at(row, 0), at.load(tile.at(row, 0)));
+      });
     }
   } else if (to.row_stride == 1) {
     for (Index column = 0; column < columns; column += width) {
