@@ -70,10 +70,16 @@ def _take(route: Route, scope: Scope, func: Any, args: Any, kwargs: dict[str, An
     return native.call_between(steps, route.run, (func, args, kwargs), {})
 
 
+@compat.constant_when_traced
+def _is_exporting() -> bool:
+    """Traced by PyTorch 2.11, stock's function would be true under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Our back end fuses stock's calls, so it has to see them. Another fuses all but the products."""
     route = ROUTES.get(func)
-    if route is None or route.family == "vector" or compat.is_tracing_for_imbrex() or torch.compiler.is_exporting():
+    if route is None or route.family == "vector" or compat.is_tracing_for_imbrex() or _is_exporting():
         return func(*args, **kwargs)
     return route.take_traced(func, args, kwargs)
 
