@@ -54,6 +54,49 @@ def test_masks_that_hide_whole_blocks(hidden, pattern):
     assert_operator(ATTENTION, *randn(3, 1, 2, 600, 8), attn_mask=mask)
 
 
+def sparse_pattern(name, length):
+    query, key = torch.arange(length)[:, None], torch.arange(length)
+    return {
+        "documents": (query // 130 == key // 130) & (key <= query),
+        "window": (query - key).abs() < 70,
+        "sinks and window": (key <= query) & ((key < 3) | (query - key < 20)),
+        "one hole": (query != 301) | (key != 250),
+        "one key": (query == 301) & (key == 250),
+        "by head": (key - query) * torch.tensor([1, -1, 0])[:, None, None] >= 0,
+        "by entry": key < torch.tensor([241, 7])[:, None, None, None],
+        "by query": query % 100 > 50,
+        "transposed": (query - key > 100).T,
+    }[name]
+
+
+PATTERNS = "documents,window,sinks and window,one hole,one key,by head,by entry,by query,transposed"
+
+
+@pytest.mark.parametrize("hidden", [-inf, torch.finfo(torch.float32).min, False])
+@pytest.mark.parametrize("pattern", PATTERNS.split(","))
+def test_sparse_masks(hidden, pattern):
+    seen = sparse_pattern(pattern, 500)
+    mask = seen if hidden is False else torch.where(seen, 0.0, hidden)
+    assert_operator(ATTENTION, *randn(3, 2, 3, 500, 8), attn_mask=mask)
+
+
+def test_the_lowest_float_does_not_hide_a_key_from_scores_of_minus_infinity():
+    q, k, v = torch.ones(1, 40, 1), randn(1, 300, 1), randn(1, 300, 8)
+    k[:, :10] = -inf
+    mask = torch.where(torch.arange(300) < 10, 0.0, torch.finfo(torch.float32).min).expand(40, -1)
+    torch.testing.assert_close(attention(q, k, v, mask), v[:, 10:].mean(1, keepdim=True).expand(-1, 40, -1))
+
+
+@pytest.mark.parametrize("pattern", ["documents", "sinks and window", "by query"])
+def test_skipped_keys_change_no_bit_on_any_threads(pattern):
+    mask = torch.where(sparse_pattern(pattern, 500), 0.0, torch.finfo(torch.float32).min)
+    operands, results = randn(3, 1, 500, 16), []
+    for threads in 1, 2, 40:
+        torch.set_num_threads(threads)
+        results.append(both_ways(attention, operands, {"attn_mask": mask}))
+    torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
 def test_one_key_gives_exactly_zero_gradients():
     _, dq, dk, _ = both_ways(attention, (randn(2, 5, 24), randn(2, 1, 24), randn(2, 1, 24)))
     assert not dq.any()

@@ -13,6 +13,7 @@ template <class T>
 struct Attention {
   using Plain = Attention;
   static constexpr bool modifies = false;
+  static constexpr float least_ordinary_score = -1e20F;
   float scale;
   bool causal;
   double dropout_probability;
@@ -43,7 +44,7 @@ struct Attention {
   template <class Bias, class V>
   IMBREX_KERNEL static V count_live(Bias bias, V maximum) {
     constexpr float lowest = -3.40282347e38F;
-    const V hidden_below = where(maximum > -1e20F, V(-1e30F), V(lowest));
+    const V hidden_below = where(maximum > least_ordinary_score, V(-1e30F), V(lowest));
     return row_sum(where(hidden_below > bias, 0.F, 1.F));
   }
 

@@ -17,41 +17,46 @@ inline void look_ahead_to_keys(Lookahead& lookahead, const AttentionWork& work, 
 }
 
 template <class Body>
-IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, Index head, Span queries, float* scratch,
-                           Lookahead& lookahead) {
+IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, const BlockMask<Body>& mask, Index head,
+                           Span queries, float* scratch, Lookahead& lookahead) {
   float* mixed = scratch + ScoreTile<Body>::floats(work);  // the output, transposed and not yet normalised
   ScoreTile<Body> tile(body, work, head, queries, scratch);
 
   const Matrix<const float> value = work.value.matrix<const float>(work.scores, head);
   const auto dropout = body.dropout_of(head);
   float maxima[tile_queries], sums[tile_queries], factors[tile_queries];
-  std::fill_n(maxima, tile_queries, -infinity);
-  std::fill_n(sums, tile_queries, 0.F);
   const auto rescale = [&](Floats x, Index lane) { return x * load(factors + lane); };
 
   const Matrix<float> out{mixed, tile_queries, 1};
-  bool started = false;
   const Index end = tile.visible_keys();
-  for (Span block = key_block(0, end); block.count > 0; block = key_block(block.end(), end)) {
-    look_ahead_to_keys(lookahead, work, head, key_block(block.end(), end));
-    const Span keys = tile.compute(block, maxima, lookahead);
-    if (keys.count == 0) continue;
-    for (Index lane = 0; lane < tile.lanes(); lane += width) {
-      Floats maximum = load(maxima + lane), sum = load(sums + lane);
-      store(factors + lane, Body::absorb(tile.strip(tile.scores(), lane), maximum, sum, dropout, tile.positions(lane)));
-      store(maxima + lane, maximum);
-      store(sums + lane, sum);
+  const VisibleKeys usual = mask.keys_of(head, queries);
+  for (const VisibleKeys& visible : {usual, usual.with_lowest_float()}) {
+    std::fill_n(maxima, tile_queries, -infinity);
+    std::fill_n(sums, tile_queries, 0.F);
+    bool started = false;
+    for (Span keys = visible.next(0, end), next{}; keys.count > 0; keys = next) {
+      next = visible.next(keys.end(), end);
+      look_ahead_to_keys(lookahead, work, head, next);
+      tile.compute(keys, visible, lookahead);
+      for (Index lane = 0; lane < tile.lanes(); lane += width) {
+        Floats maximum = load(maxima + lane), sum = load(sums + lane);
+        store(factors + lane,
+              Body::absorb(tile.strip(tile.scores(), lane), maximum, sum, dropout, tile.positions(lane)));
+        store(maxima + lane, maximum);
+        store(sums + lane, sum);
+      }
+      if (started) tile.for_each_vector(mixed, work.value_size, rescale);
+      multiply_with_tile({value.from(keys.first, 0).transposed(),
+                          {tile.scores(), tile_queries, 1},
+                          out,
+                          keys.count,
+                          started ? out : Matrix<float>{}},
+                         work.value_size, tile.lanes(), lookahead);
+      started = true;
     }
-    if (started) tile.for_each_vector(mixed, work.value_size, rescale);
-    multiply_with_tile({value.from(keys.first, 0).transposed(),
-                        {tile.scores(), tile_queries, 1},
-                        out,
-                        keys.count,
-                        started ? out : Matrix<float>{}},
-                       work.value_size, tile.lanes(), lookahead);
-    started = true;
+    if (!started) std::fill_n(mixed, work.value_size * tile_queries, 0.F);
+    if (!mask.lets_lowest_float_count(maxima, queries.count)) break;
   }
-  if (!started) std::fill_n(mixed, work.value_size * tile_queries, 0.F);
 
   const Matrix<float> statistics = work.statistics.matrix<float>(work.scores, head).from(0, queries.first);
   std::copy_n(maxima, queries.count, statistics.at(0, 0));
@@ -68,15 +73,17 @@ void attention(const Context& context, const Body& body, const AttentionWork& wo
   const QueryBlocks blocks(work.scores.rows(), ceil_div(2 * workers - 1, heads));
   Temporaries temporaries(context);
   const WorkerScratch scratch(temporaries, workers, ScoreTile<Body>::floats(work) + work.value_size * tile_queries);
+  const BlockMask<Body> mask(context, temporaries, work);
   // Last queries first: under a causal mask they take the longest.
   const auto queries_of = [&](Index task) { return blocks[blocks.count() - 1 - task % blocks.count()]; };
   for_each_task(context, heads * blocks.count(), workers, [&](Index task, int worker) {
     const Index head = task / blocks.count(), next_head = (task + 1) / blocks.count();
     Lookahead lookahead;
-    look_ahead_to_keys(lookahead, work, next_head, key_block(0, work.scores.columns()));
+    look_ahead_to_keys(lookahead, work, next_head,
+                       mask.keys_of(next_head, queries_of(task + 1)).next(0, work.scores.columns()));
     look_ahead_to(lookahead, work, work.query, next_head, queries_of(task + 1), work.head_size);
     look_ahead_to(lookahead, work, work.out, head, queries_of(task), work.value_size);
-    attend(body, work, head, queries_of(task), scratch[worker], lookahead);
+    attend(body, work, mask, head, queries_of(task), scratch[worker], lookahead);
   });
 }
 

@@ -22,9 +22,11 @@ class AttentionBackwardTask {
            tile_queries * (2 * tile_keys + 2 * padded(work.head_size) + 3 * padded(work.value_size));
   }
 
-  AttentionBackwardTask(const Body& body, const AttentionBackwardWork& work, Index head, Wanted wanted, float* scratch)
+  AttentionBackwardTask(const Body& body, const AttentionBackwardWork& work, const BlockMask<Body>& mask, Index head,
+                        Wanted wanted, float* scratch)
       : body_(body),
         work_(work),
+        mask_(mask),
         head_(head),
         of_queries_(wanted != Wanted::of_keys),
         of_keys_(wanted != Wanted::of_queries),
@@ -84,9 +86,11 @@ class AttentionBackwardTask {
     cleared_ = keys.first;
     for (Index block = 0; block < blocks.count(); ++block) {
       const bool last = block + 1 == blocks.count();
+      const Index next_head = last ? head_ + 1 : head_;
+      const Span next = blocks[last ? 0 : block + 1];
       lookahead_.clear();
-      look_ahead_to_block(last ? head_ + 1 : head_, key_block(keys.first, keys.end()));
-      look_ahead_to_queries(last ? head_ + 1 : head_, blocks[last ? 0 : block + 1]);
+      look_ahead_to_block(next_head, mask_.keys_of(next_head, next).next(keys.first, keys.end()));
+      look_ahead_to_queries(next_head, next);
       run(blocks[block], keys);
     }
     clear_up_to(keys.end());
@@ -96,13 +100,16 @@ class AttentionBackwardTask {
 
   IMBREX_FLATTEN void run(Span queries, Span keys) {
     const Index end = std::min(keys.end(), body_.visible_keys(queries.end(), work_.scores.columns()));
-    if (!of_queries_ && end <= keys.first) return;
+    VisibleKeys visible = mask_.keys_of(head_, queries);
+    if (!of_queries_ && visible.with_lowest_float().next(keys.first, end).count == 0) return;
     ScoreTile<Body> tile(body_, work_, head_, queries, tile_memory_);
     prepare(tile, queries);
-    for (Span block = key_block(keys.first, end); block.count > 0; block = key_block(block.end(), end)) {
-      look_ahead_to_block(head_, key_block(block.end(), end));
-      const Span live = tile.compute(block, maxima_, lookahead_, slopes_);
-      if (live.count > 0) differentiate(tile, queries, live);
+    if (mask_.lets_lowest_float_count(maxima_, queries.count)) visible = visible.with_lowest_float();
+    for (Span block = visible.next(keys.first, end), next{}; block.count > 0; block = next) {
+      next = visible.next(block.end(), end);
+      look_ahead_to_block(head_, next);
+      tile.compute(block, visible, lookahead_, slopes_);
+      differentiate(tile, queries, block);
     }
     if (!of_queries_) return;
     if (!dquery_started_) std::fill_n(dquery_t_, work_.head_size * tile_queries, 0.F);
@@ -195,6 +202,7 @@ class AttentionBackwardTask {
 
   const Body& body_;
   const AttentionBackwardWork& work_;
+  const BlockMask<Body>& mask_;
   Index head_;
   bool of_queries_, of_keys_, dquery_started_ = false, is_finite_ = true;
   float unscale_ = 1;
@@ -216,8 +224,9 @@ void attention_backward(const Context& context, const Body& body, const Attentio
   const QueryBlocks blocks(work.scores.rows());  // these fix the order of the sums over queries
   Temporaries temporaries(context);
   const WorkerScratch scratch(temporaries, workers, Task::floats(work));
+  const BlockMask<Body> mask(context, temporaries, work);
   const auto sweep_queries = [&](Index head, Wanted wanted, Span some_keys, int worker) {
-    Task(body, work, head, wanted, scratch[worker]).run_keys(blocks, some_keys);
+    Task(body, work, mask, head, wanted, scratch[worker]).run_keys(blocks, some_keys);
   };
 
   constexpr Index one_pass_products = 5, two_pass_products = 7;
@@ -236,7 +245,7 @@ void attention_backward(const Context& context, const Body& body, const Attentio
     if (part < key_parts) {
       sweep_queries(head, Wanted::of_keys, {part * part_keys, std::min(part_keys, keys - part * part_keys)}, worker);
     } else {
-      Task(body, work, head, Wanted::of_queries, scratch[worker]).run_queries(query_parts[per_head - 1 - part]);
+      Task(body, work, mask, head, Wanted::of_queries, scratch[worker]).run_queries(query_parts[per_head - 1 - part]);
     }
   });
 }

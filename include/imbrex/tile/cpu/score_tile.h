@@ -4,18 +4,10 @@
 // lanes, and the products read K and V where they lie: only the queries' side is ever transposed.
 #pragma once
 
-#include "imbrex/tile/cpu/micro_kernel.h"
+#include "imbrex/tile/cpu/block_mask.h"
 #include "imbrex/tile/cpu/score_function.h"
-#include "imbrex/tile/cpu/stage.h"
-#include "imbrex/tile/cpu/tasks.h"
-#include "imbrex/tile/reductions.h"
-#include "imbrex/tile/work.h"
 
 namespace imbrex::tile::cpu {
-
-constexpr Index tile_queries = std::max<Index>(panel_columns, 32);  // also the stride of every transposed tile
-// Tiles that fit L1 measured slower than these, which stream from L2 and make for fewer, deeper products.
-constexpr Index tile_keys = 240;
 
 // The product of keys or values, where they lie, with a transposed tile.
 inline void multiply_with_tile(const Product& product, Index rows, Index lanes, Lookahead& lookahead) {
@@ -23,45 +15,6 @@ inline void multiply_with_tile(const Product& product, Index rows, Index lanes, 
   if (product.a.row_stride == 1) return multiply<Known<1, 0, tile_queries>>(product, rows, lanes, lookahead);
   multiply(product, rows, lanes, lookahead);
 }
-
-using LaneCounter = LanesCounter<Bits>;
-
-// Walks `width` rows of scores at once, so a per-row value is a vector.
-struct StripWalk {
-  static constexpr bool can_keep = true;
-  Index length;
-
-  struct Cursor {
-    using Floats = cpu::Floats;
-    Index column;
-
-    Floats load(const float* strip) const { return cpu::load(strip + column * tile_queries); }
-    Bits load(LaneCounter counter) const { return counter.at(column); }
-    void store(float* strip, Floats x) const { cpu::store(strip + column * tile_queries, x); }
-  };
-
-  template <class Visit>
-  void each(Visit visit) const {
-    Index column = 0;
-    for (; column + 2 <= length; column += 2) visit(TwinCursor<Cursor>{{column}, {column + 1}});
-    if (column < length) visit(Cursor{column});
-  }
-
-  // One chain, so that masked keys at the end can be left out without changing a bit.
-  template <class Fold, class E>
-  Totals<Floats, 1> reduce(Fold fold, const E& value) const {
-    Floats total = Fold::identity;
-    each([&](auto cursor) {
-      const auto next = value.at(cursor);
-      if constexpr (std::is_same_v<decltype(cursor), Cursor>) {
-        total = fold(total, next);
-      } else {
-        total = fold(fold(total, next.low), next.high);
-      }
-    });
-    return {{total}};
-  }
-};
 
 // Asks for some rows of a head's matrix, if there is such a head.
 inline void look_ahead_to(Lookahead& lookahead, const AttentionWork& work, const View& view, Index head, Span rows,
@@ -118,26 +71,22 @@ class ScoreTile {
     }
   }
 
-  // Returns the keys that it computed: those up to the last that the mask leaves any weight, beside
-  // scores as large as `maxima`. A backward pass also wants the modifier's `slopes`.
-  Span compute(Span keys, const float* maxima, Lookahead& lookahead, float* slopes = nullptr) {
+  // A backward pass also wants the modifier's `slopes`.
+  void compute(Span keys, const VisibleKeys& visible, Lookahead& lookahead, float* slopes = nullptr) {
     keys_ = keys;
-    if (work_.mask_kind != MaskKind::none) stage_mask(maxima);
-    keys = keys_;
-    if (keys.count == 0) return keys;
     multiply_with_tile(
         {key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size}, keys.count,
         lanes_, lookahead);
     if (const ScoreFunction& modifier = body_.modifier; modifier.run != nullptr)
       modifier.run(modifier.body, {scores_, slopes, tile_queries, head_ % work_.heads, {queries_.first, lanes_}, keys});
+    const Span unmasked = visible.unmasked(keys);
+    add_mask(span_between(keys.first, unmasked.first));
+    add_mask(span_between(unmasked.end(), keys.end()));
     for (Index lane = 0; lane < lanes_; lane += width) {
-      const auto scores = strip(scores_, lane);
-      if (work_.mask_kind != MaskKind::none) store(scores += strip(bias_, lane));
       if (body_.visible_keys(queries_.first + lane + 1, keys.end()) < keys.end()) {
-        body_.hide_future(scores, query_numbers(lane), counter(keys.first));
+        body_.hide_future(strip(scores_, lane), query_numbers(lane), counter(keys.first));
       }
     }
-    return keys;
   }
 
   auto strip(float* tile, Index lane) const { return make_row(StripWalk{keys_.count}, tile + lane); }
@@ -155,27 +104,19 @@ class ScoreTile {
   Row<StripWalk, LaneCounter> counter(Bits first) const { return {StripWalk{keys_.count}, LaneCounter{first, 1}}; }
 
   template <class T>
-  void stage_mask_as() const {
-    stage(work_.mask.matrix<const T>(work_.scores, head_).from(queries_.first, keys_.first).transposed(), keys_.count,
+  void stage_mask(Span keys) const {
+    stage(work_.mask.matrix<const T>(work_.scores, head_).from(queries_.first, keys.first).transposed(), keys.count,
           queries_.count, bias_, tile_queries);
   }
 
-  void stage_mask(const float* maxima) {
+  [[gnu::noinline]] IMBREX_FLATTEN void add_mask(Span keys) const {
+    if (keys.count == 0) return;
     const bool boolean = work_.mask_kind == MaskKind::boolean;
-    boolean ? stage_mask_as<std::uint8_t>() : stage_mask_as<float>();
-    for (Index lane = 0; boolean && lane < lanes_; lane += width)
-      store(strip(bias_, lane) = Body::bias_of_flags(strip(bias_, lane)));
-    constexpr Index group = 12;
-    while (keys_.count > 0) {
-      const Index first = (keys_.count - 1) / group * group;
-      Floats live = 0.F;
-      for (Index lane = 0; lane < lanes_; lane += width) {
-        const auto bias = make_row(StripWalk{keys_.count - first}, bias_ + first * tile_queries + lane);
-        live = live +
-               where(first_lanes(lanes_from(lane, queries_.count)), Body::count_live(bias, load(maxima + lane)), 0.F);
-      }
-      if (fold_lanes(SumFold{}, live) > 0) return;
-      keys_.count = first;
+    boolean ? stage_mask<std::uint8_t>(keys) : stage_mask<float>(keys);
+    for (Index lane = 0; lane < lanes_; lane += width) {
+      const auto scores = make_row(StripWalk{keys.count}, scores_ + (keys.first - keys_.first) * tile_queries + lane);
+      const auto mask = make_row(StripWalk{keys.count}, bias_ + lane);
+      boolean ? store(scores += Body::bias_of_flags(mask)) : store(scores += mask);
     }
   }
 
@@ -208,8 +149,5 @@ class QueryBlocks {
  private:
   Index queries_, count_, unit_;
 };
-
-// Blocks start at multiples of `tile_keys`, which fixes the order of every sum over keys.
-inline Span key_block(Index first, Index end) { return {first, std::min(tile_keys, end - first)}; }
 
 }  // namespace imbrex::tile::cpu

@@ -1,0 +1,167 @@
+// A summary of attention's mask, by blocks of queries and keys. Tiles compute only the keys that it leaves visible,
+// and read the mask only where it changes a score. Heads that share a mask share its summary.
+#pragma once
+
+#include "imbrex/tile/cpu/stage.h"
+#include "imbrex/tile/cpu/strip_walk.h"
+#include "imbrex/tile/cpu/tasks.h"
+#include "imbrex/tile/work.h"
+
+namespace imbrex::tile::cpu {
+
+inline Span span_between(Index first, Index end) { return {first, std::max<Index>(end - first, 0)}; }
+
+inline Span intersection(Span a, Span b) {
+  return span_between(std::max(a.first, b.first), std::min(a.end(), b.end()));
+}
+
+inline Span hull(Span a, Span b) {
+  if (a.count == 0 || b.count == 0) return a.count == 0 ? b : a;
+  return span_between(std::min(a.first, b.first), std::max(a.end(), b.end()));
+}
+
+// The keys of one block, for some queries.
+struct MaskBlock {
+  Span visible;   // to a query that has an ordinary score, beside which the lowest float hides a key
+  Span finite;    // to any other, for which only minus infinity does
+  Span unmasked;  // for all the queries: their bias is zero
+};
+
+// The keys that some queries of one head attend to. Blocks start at multiples of `tile_keys`, and hidden keys add
+// only zeros, so the order of every sum over keys is fixed.
+struct VisibleKeys {
+  const MaskBlock* blocks = nullptr;  // a row for each group of queries; none without a mask
+  Index groups = 0, stride = 0;
+  Span MaskBlock::* seen = &MaskBlock::visible;
+
+  // The first block's worth of keys from `first` up to `end`. It is empty if there are no more.
+  Span next(Index first, Index end) const {
+    for (Index block = first / tile_keys; block * tile_keys < end; ++block) {
+      Span keys{block * tile_keys, blocks == nullptr ? tile_keys : 0};
+      for (Index group = 0; group < groups; ++group) keys = hull(keys, blocks[group * stride + block].*seen);
+      keys = intersection(keys, span_between(first, end));
+      if (keys.count > 0) return keys;
+    }
+    return {end, 0};
+  }
+
+  // The part of what `next` gave that needs no mask.
+  Span unmasked(Span keys) const {
+    Span part = keys;
+    for (Index group = 0; group < groups; ++group)
+      part = intersection(part, blocks[group * stride + keys.first / tile_keys].unmasked);
+    return part.count > 0 ? part : Span{keys.first, 0};
+  }
+
+  // For queries of which some have no ordinary score.
+  VisibleKeys with_lowest_float() const { return {blocks, groups, stride, &MaskBlock::finite}; }
+};
+
+// Finds the first and the last key that pass a test, from a vector of keys at a time.
+class KeyBounds {
+ public:
+  void add(Mask passes, Floats keys) {
+    negated_first_ = where(passes, max(negated_first_, -keys), negated_first_);
+    end_ = where(passes, keys + 1.F, end_);
+    count_ = count_ + where(passes, Floats(1.F), Floats(0.F));
+  }
+
+  Span bounds(Index origin) const {
+    const auto end = static_cast<Index>(fold_lanes(MaxFold{}, end_));
+    const Index first = end == 0 ? 0 : static_cast<Index>(-fold_lanes(MaxFold{}, negated_first_));
+    return span_between(origin + first, origin + end);
+  }
+
+  // Empty unless all that lie between them pass too.
+  Span run(Index origin) const {
+    const Span span = bounds(origin);
+    return static_cast<Index>(fold_lanes(SumFold{}, count_)) == span.count ? span : Span{origin, 0};
+  }
+
+ private:
+  Floats negated_first_ = -infinity, end_ = 0.F, count_ = 0.F;
+};
+
+template <class Body>
+class BlockMask {
+ public:
+  BlockMask(const Context& context, Temporaries& temporaries, const AttentionWork& work) : work_(work) {
+    if (work.mask_kind == MaskKind::none) return;
+    Index matrices = 1;
+    for (int axis = row_axis - 1; axis >= 0; --axis) {
+      if (work.mask.strides[axis] == 0) continue;
+      distinct_.sizes[axis] = work.scores.sizes[axis];
+      numbering_.strides[axis] = std::exchange(matrices, matrices * distinct_.sizes[axis]);
+    }
+    rows_ = work.mask.row_stride() == 0 ? 1 : work.scores.rows();
+    groups_ = ceil_div(rows_, group_queries);
+    const Index keys = work.scores.columns(), tasks = matrices * groups_;
+    stride_ = ceil_div(keys, tile_keys);
+    blocks_ = temporaries.take<MaskBlock>(std::max<Index>(tasks * stride_, 1));
+    for_each_task(context, tasks, workers_for(context, tasks, matrices * rows_ * keys), [&](Index task, int) {
+      const Span queries = intersection({task % groups_ * group_queries, group_queries}, {0, rows_});
+      for (Index block = 0; block < stride_; ++block) {
+        const Span some = intersection({block * tile_keys, tile_keys}, {0, keys});
+        blocks_[task * stride_ + block] = work.mask_kind == MaskKind::boolean
+                                              ? summarise<std::uint8_t>(task / groups_, queries, some)
+                                              : summarise<float>(task / groups_, queries, some);
+      }
+    });
+  }
+
+  // Past the last head, which only a prefetch asks for, there is no mask.
+  VisibleKeys keys_of(Index head, Span queries) const {
+    if (blocks_ == nullptr || head >= work_.scores.batch()) return {};
+    if (rows_ == 1) queries = {0, 1};
+    const Index first = queries.first / group_queries, matrix = numbering_.offset(work_.scores, head);
+    return {blocks_ + (matrix * groups_ + first) * stride_, ceil_div(queries.end(), group_queries) - first, stride_};
+  }
+
+  // Whether queries with these largest scores may give weight to keys that have the lowest float.
+  bool lets_lowest_float_count(const float* maxima, Index queries) const {
+    const auto is_ordinary = [](float maximum) { return maximum > Body::least_ordinary_score; };
+    return work_.mask_kind == MaskKind::additive && !std::all_of(maxima, maxima + queries, is_ordinary);
+  }
+
+ private:
+  static constexpr Index group_queries = 16;
+
+  template <class T>
+  IMBREX_FLATTEN MaskBlock summarise(Index matrix, Span queries, Span keys) const {
+    const auto mask = work_.mask.matrix<const T>(distinct_, matrix).from(queries.first, keys.first);
+    if constexpr (std::is_same_v<T,
+                                 float>) {  // A bias that hides nothing, such as ALiBi's, is not worth reading twice.
+      const float first = *mask.at(0, 0), last = *mask.at(0, keys.count - 1);
+      if (first != last && std::min(first, last) > Body::least_ordinary_score) return {keys, keys, {keys.first, 0}};
+    }
+    KeyBounds visible, finite, unmasked;
+    alignas(64) float tile[group_queries * tile_queries];  // with a key to a lane
+    for_each_cursor(0, keys.count, [&](auto at) {
+      const Index lane = at.column % tile_queries;
+      if (lane == 0)
+        stage(mask.from(0, at.column), queries.count, std::min(tile_queries, keys.count - at.column), tile,
+              tile_queries);
+      const auto strip = make_row(StripWalk{queries.count}, tile + lane);
+      const Floats numbers = to_floats(at.load(Counter{0, 1})), nonzero = row_sum(where(strip == 0.F, 0.F, 1.F));
+      const Mask inside = first_lanes(at.count);
+      if constexpr (std::is_same_v<T, float>) {
+        visible.add(inside && Body::count_live(strip, Floats(0.F)) > 0.F, numbers);
+        finite.add(inside && Body::count_live(strip, Floats(-infinity)) > 0.F, numbers);
+        unmasked.add(inside && nonzero == 0.F, numbers);
+      } else {
+        visible.add(nonzero > 0.F, numbers);
+        unmasked.add(nonzero == static_cast<float>(queries.count), numbers);
+      }
+    });
+    const Span seen = visible.bounds(keys.first);
+    return {seen, std::is_same_v<T, float> ? finite.bounds(keys.first) : seen, unmasked.run(keys.first)};
+  }
+
+  const AttentionWork& work_;
+  Shape distinct_;  // the batch of masks, without the axes along which they broadcast
+  View numbering_;  // from a head to its mask in that batch
+  Index rows_ = 0, groups_ = 0, stride_ = 0;
+  MaskBlock* blocks_ = nullptr;
+};
+
+}  // namespace imbrex::tile::cpu

@@ -1,0 +1,52 @@
+// The sizes of attention's tiles, and a walk down one.
+#pragma once
+
+#include "imbrex/tile/cpu/micro_kernel.h"
+#include "imbrex/tile/reductions.h"
+
+namespace imbrex::tile::cpu {
+
+constexpr Index tile_queries = std::max<Index>(panel_columns, 32);  // also the stride of every transposed tile
+// Tiles that fit L1 measured slower than these, which stream from L2 and make for fewer, deeper products.
+constexpr Index tile_keys = 240;
+
+using LaneCounter = LanesCounter<Bits>;
+
+// Walks `width` rows of scores at once, so a per-row value is a vector.
+struct StripWalk {
+  static constexpr bool can_keep = true;
+  Index length;
+
+  struct Cursor {
+    using Floats = cpu::Floats;
+    Index column;
+
+    Floats load(const float* strip) const { return cpu::load(strip + column * tile_queries); }
+    Bits load(LaneCounter counter) const { return counter.at(column); }
+    void store(float* strip, Floats x) const { cpu::store(strip + column * tile_queries, x); }
+  };
+
+  template <class Visit>
+  void each(Visit visit) const {
+    Index column = 0;
+    for (; column + 2 <= length; column += 2) visit(TwinCursor<Cursor>{{column}, {column + 1}});
+    if (column < length) visit(Cursor{column});
+  }
+
+  // One chain, so that masked keys at the end can be left out without changing a bit.
+  template <class Fold, class E>
+  Totals<Floats, 1> reduce(Fold fold, const E& value) const {
+    Floats total = Fold::identity;
+    each([&](auto cursor) {
+      const auto next = value.at(cursor);
+      if constexpr (std::is_same_v<decltype(cursor), Cursor>) {
+        total = fold(total, next);
+      } else {
+        total = fold(fold(total, next.low), next.high);
+      }
+    });
+    return {{total}};
+  }
+};
+
+}  // namespace imbrex::tile::cpu
