@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 import torch
 import torch._subclasses.fake_tensor
 import torch._subclasses.functional_tensor
+import torch.utils._python_dispatch
 import torch.utils._pytree
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd import forward_ad
+from torch.optim import _muon
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -30,6 +32,7 @@ try:
     fp32_precision_of: Callable[[str, str], str] = _C._get_fp32_precision_getter
     FakeTensor = torch._subclasses.fake_tensor.FakeTensor
     FunctionalTensor = torch._subclasses.functional_tensor.FunctionalTensor
+    DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
     make_wrapper_subclass = Tensor._make_wrapper_subclass
     BASE_GETTER = vars(_C.TensorBase)["_base"].__get__
     tree_leaves = torch.utils._pytree.tree_leaves
@@ -55,6 +58,10 @@ try:
     is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled  # not in an autograd.Function's forward
     set_forward_ad_enabled = _C._set_fwd_grad_enabled
     PythonNode = _C._FunctionBase
+
+    # Optimisers.
+    stock_muon = _muon.muon
+    muon_rate = _muon._adjust_lr
 
     # Storages.
     _storage_use_count = _C._storage_Use_Count
@@ -86,6 +93,10 @@ def has_dual_level() -> bool:
 def is_transforming() -> bool:
     """Whether torch.func or forward-mode differentiation is at work."""
     return is_functorch_active() or has_dual_level()
+
+
+def is_mutating(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
 
 
 def version_of(tensor: Tensor) -> int:

@@ -8,13 +8,21 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw as stock_adamw
 
+from imbrex import _torch_compat as compat
 from imbrex._ops.adamw import adamw_
 from imbrex._ops.eligibility import are_unwatched, unsupported_reason
+from imbrex._ops.muon import orthogonalise
 from imbrex._runtime.counters import record_fallback
+from imbrex._runtime.matrix_units import stock_has_unit
 
-__all__ = ["AdamW"]
+__all__ = ["AdamW", "Muon"]
 
 _STOCK_OPTIONS = "lr", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"
+
+
+def _evaluate(closure: Callable[[], Any] | None) -> Any:
+    with torch.enable_grad():
+        return None if closure is None else closure()
 
 
 def _step_unsupported_reason(step: Tensor) -> str:
@@ -30,10 +38,7 @@ class AdamW(torch.optim.AdamW):
     """
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = _evaluate(closure)
         with torch.set_grad_enabled(self.defaults["differentiable"]):
             for group in self.param_groups:
                 self._step_group(group)
@@ -86,3 +91,35 @@ class AdamW(torch.optim.AdamW):
         if group["differentiable"] or group["capturable"]:
             return "no kernel for a differentiable or capturable step"
         return "a GradScaler is in use" if getattr(self, "found_inf", None) is not None else ""
+
+
+class Muon(torch.optim.Muon):
+    """`torch.optim.Muon`, in float32 where stock would emulate bfloat16. Either loads the other's `state_dict`."""
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = _evaluate(closure)
+        with torch.no_grad():
+            for group in self.param_groups:
+                columns: list[list[Tensor]] = [[], [], []]
+                self._init_group(group, *columns)
+                for parameter, gradient, momentum in zip(*columns, strict=True):
+                    self._update(group, parameter, gradient, momentum)
+        return loss
+
+    def _update(self, group: dict[str, Any], parameter: Tensor, gradient: Tensor, momentum: Tensor) -> None:
+        if reason := unsupported_reason(parameter, gradient, momentum) or self._why_stock(group, parameter):
+            record_fallback("muon", reason)
+            options = {name: group[name] for name in self.defaults if name != "differentiable"}
+            compat.stock_muon([parameter], [gradient], [momentum], has_complex=False, **options)
+            return
+        momentum.lerp_(gradient, 1 - group["momentum"])
+        update = gradient.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
+        update = orthogonalise(update.float(), list(group["ns_coefficients"]), group["ns_steps"], group["eps"])
+        rate = float(group["lr"])
+        parameter.mul_(1 - rate * group["weight_decay"])
+        parameter.add_(update, alpha=-compat.muon_rate(rate, group["adjust_lr_fn"], parameter.shape))
+
+    def _why_stock(self, group: dict[str, Any], parameter: Tensor) -> str:
+        if parameter.dim() != 2 or len(group["ns_coefficients"]) != 3 or group["ns_steps"] >= 100:
+            return "stock refuses these arguments"
+        return "stock has a matrix unit for bfloat16" if parameter.is_cuda or stock_has_unit(torch.bfloat16) else ""

@@ -88,3 +88,66 @@ def test_state_of_another_shape_is_named():
     optimizer.state[parameter]["exp_avg"] = randn(2)
     with pytest.raises(RuntimeError, match=r"exp_avg must have shape \[3\]"):
         optimizer.step()
+
+
+def muon_change(kinds, shape, dtype=torch.float32, **options):
+    """Each optimiser takes over the state of the one before."""
+    torch.manual_seed(0)
+    parameter, state = nn.Parameter(torch.zeros(shape, dtype=dtype)), None
+    for kind in kinds:
+        optimizer = kind([parameter], **{"lr": 0.02} | options)
+        if state:
+            optimizer.load_state_dict(state)
+        for _ in range(2):
+            parameter.grad = randn(shape, dtype=dtype)
+            optimizer.step()
+        state = optimizer.state_dict()
+    return parameter.detach().float()
+
+
+@pytest.fixture
+def no_bfloat16_unit(monkeypatch):
+    monkeypatch.setattr(imbrex.optim, "stock_has_unit", lambda dtype: False)
+
+
+@pytest.mark.usefixtures("no_bfloat16_unit")
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((40, 50), {}),
+        ((24, 130), {"nesterov": False, "weight_decay": 2.0}),
+        ((130, 24), {"adjust_lr_fn": "match_rms_adamw", "lr": torch.tensor(0.1)}),
+        ((1, 9), {"ns_steps": 2}),
+        ((24, 60), {"dtype": torch.bfloat16}),
+    ],
+    ids=str,
+)
+def test_muon_steps_as_stock_does_and_shares_its_state(shape, options):
+    stock, ours = torch.optim.Muon, imbrex.optim.Muon
+    with native("muon"):
+        got = muon_change([ours, stock, ours], shape, **options)
+    expected = muon_change([stock] * 3, shape, **options)
+    assert (got - expected).norm() < 0.03 * expected.norm()  # stock iterates in bfloat16
+
+
+@pytest.mark.usefixtures("no_bfloat16_unit")
+@pytest.mark.parametrize("shape", [(64, 64), (48, 300), (300, 48)])
+@pytest.mark.parametrize("decades", [0, 6])
+def test_muon_orthogonalises_as_float64_does(shape, decades):
+    left, _, right = torch.linalg.svd(randn(shape).double(), full_matrices=False)
+    values = torch.logspace(0, -decades, min(shape)).double()
+    parameter = nn.Parameter(torch.zeros(shape))
+    parameter.grad = ((left * values) @ right).float()
+    imbrex.optim.Muon([parameter], lr=1, momentum=0).step()
+    values = values / values.norm()
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    exact = -(left * values) @ right * max(1, shape[0] / shape[1]) ** 0.5
+    assert (parameter - exact).norm() < 1e-4 * exact.norm()
+
+
+def test_muon_hands_float64_to_stock():
+    with imbrex.profile() as profile:
+        got = muon_change([imbrex.optim.Muon], (8, 12), torch.float64)
+    assert (profile.native["muon"], profile.fallback["muon"]) == (0, 2)
+    assert torch.equal(got, muon_change([torch.optim.Muon], (8, 12), torch.float64))
