@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._jit.flex_attention import flex_attention_on_cpu
 from imbrex._ops.activation import try_gelu, try_silu
 from imbrex._ops.arithmetic import try_add, try_mul, try_sum
 from imbrex._ops.attention import try_attention
@@ -28,6 +29,7 @@ __all__ = [
     "cross_entropy",
     "dropout",
     "embedding",
+    "flex_attention",
     "gelu",
     "layer_norm",
     "linear",
@@ -162,6 +164,34 @@ def scaled_dot_product_attention(
         scale=scale,
         enable_gqa=enable_gqa,
     )
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor] | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
+    """Attention whose scores pass through `score_mod(score, batch, head, query, key)`, with a backward pass on CPUs."""
+    from torch.nn.attention import flex_attention as stock  # it may import Dynamo, which takes seconds
+
+    arguments = query, key, value, score_mod, block_mask, scale, enable_gqa
+    if not query.is_cpu:
+        record_fallback("flex_attention", f"no kernel for the device {query.device.type}")
+        return stock.flex_attention(*arguments, return_lse, kernel_options, return_aux=return_aux)
+    if return_lse and return_aux is not None:
+        raise ValueError("flex_attention: give either return_lse or return_aux")
+    out, lse, maximum = flex_attention_on_cpu(*arguments)
+    if return_aux is not None:
+        return out, stock.AuxOutput(lse if return_aux.lse else None, maximum.clone() if return_aux.max_scores else None)
+    return (out, lse) if return_lse else out
 
 
 def cross_entropy(

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from imbrex import functional
 from imbrex._jit.arguments import target_of
 from imbrex._jit.build import Build, Role, empty
 from imbrex._jit.diagnostics import CompileError
 from imbrex._jit.launch import launch, launch_profiled
 from imbrex._jit.no_gradient import are_zero
 from imbrex._jit.source import Source
+from imbrex._ops.arithmetic import sum_over
 from imbrex._runtime import counters
 
 _MOST_OPERANDS = 12
@@ -77,4 +77,4 @@ def _reduced(gradient: Tensor, input: Tensor) -> Tensor:
     """Summed over the axes along which `input` was broadcast."""
     extra = gradient.dim() - input.dim()
     axes = [axis for axis, size in enumerate((1,) * extra + input.shape) if size != gradient.shape[axis]]
-    return (functional.sum(gradient, axes) if axes else gradient).reshape(input.shape).to(input.dtype).contiguous()
+    return (sum_over(gradient, axes, False) if axes else gradient).reshape(input.shape).to(input.dtype).contiguous()

@@ -15,29 +15,31 @@ from imbrex._ops.dropout import draw_seed
 from imbrex._ops.operator import operator
 from imbrex._ops.run import Run
 
-_MODIFIER = "str modifier, str keywords, Scalar[] values"
+MODIFIER = "str modifier, str keywords, Scalar[] values"
 
 
-def _bound(args: tuple[Any, ...], query: Tensor) -> tuple[Any, ...]:
-    """The modifier itself, in place of the last three arguments."""
+def with_modifier(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The modifier itself, in place of the last three arguments. An empty key stands for none."""
     *others, key, keywords, values = args
+    if not key:
+        return tuple(others)
     kernel = registry.registered(key)
-    build = kernel._admit(kernel._builds_for(query.device, tuple(keywords.split()))[0], (), strict=True)
+    build = kernel._admit(kernel._builds_for(args[0].device, tuple(keywords.split()))[0], (), strict=True)
     return *others, lambda: build.module.bind(values)
 
 
-@operator(f"modified_attention({PROBLEM}, {_MODIFIER}) -> (Tensor, Tensor)", NAME)
+@operator(f"modified_attention({PROBLEM}, {MODIFIER}) -> (Tensor, Tensor)", NAME)
 def _attention(run: Run, *args: Any) -> Any:
-    return attention.function(run, *_bound(args, args[0]))
+    return attention.function(run, *with_modifier(args))
 
 
 @operator(
-    f"modified_attention_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {PROBLEM}, {_MODIFIER})"
+    f"modified_attention_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {PROBLEM}, {MODIFIER})"
     " -> (Tensor, Tensor, Tensor, Tensor?)",
     NAME,
 )
 def _attention_backward(run: Run, *args: Any) -> Any:
-    return attention_backward.function(run, *_bound(args, args[0]))
+    return attention_backward.function(run, *with_modifier(args))
 
 
 pair(_attention, _attention_backward)
@@ -65,8 +67,11 @@ class ScoreModifier(Kernel):
         check_arguments(self._source.name, tensors, None, None, members)
         seed = draw_seed(query.device) if dropout_p > 0 else None
         options = 1 / math.sqrt(max(1, query.shape[-1])) if scale is None else scale, is_causal, enable_gqa, dropout_p
-        modifier = self._key, " ".join(members), list(members.values())
-        return _attention(query, key, value, attn_mask, seed, *options, *modifier)[0]
+        return _attention(query, key, value, attn_mask, seed, *options, *self.as_arguments(members))[0]
+
+    def as_arguments(self, members: dict[str, float]) -> tuple[str, str, list[float]]:
+        """For an operator whose schema ends with MODIFIER."""
+        return self._key, " ".join(members), list(members.values())
 
     def check(self, formula: Callable[..., Any], /, *inputs: Tensor, **keywords: Any) -> Comparison:
         """Compares results and gradients with those of `formula(*inputs)` in float64, and raises AssertionError."""

@@ -16,7 +16,7 @@ from imbrex._ops.eligibility import (
     unsupported_option,
     unsupported_reason,
 )
-from imbrex._ops.layout import broadcast, strides_like
+from imbrex._ops.layout import broadcast, strides_like, without_repeats
 from imbrex._ops.operator import Operator, operator, stock_gradients
 from imbrex._ops.routes import Result, is_recorded, route
 from imbrex._ops.run import Run
@@ -171,7 +171,7 @@ def _snapshot(mask: Tensor) -> Tensor:
     """A copy that broadcasts as the mask does."""
     if mask.requires_grad:
         return mask.clone()
-    return mask[tuple(slice(1) if stride == 0 else slice(None) for stride in mask.stride())].clone().expand(mask.shape)
+    return without_repeats(mask).clone().expand(mask.shape)
 
 
 def try_unedited_attention(*args: Any, **options: Any) -> Result:
@@ -197,6 +197,14 @@ def try_attention(*args: Any, **options: Any) -> Result:
     return out if is_fused or (not is_saved and out.is_contiguous()) else contiguous(out)
 
 
+def unsupported_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str:
+    if reason := unsupported_reason(query, key, value, mask, family="attention") or mismatch(query, key, value):
+        return reason
+    if (most := largest_head(query.device)) and any(size > most for size in (*query.shape[-1:], *value.shape[-1:])):
+        return f"no kernel for heads of more than {most} elements on this target"
+    return ""
+
+
 def _problem_of(
     query: Tensor,
     key: Tensor,
@@ -210,11 +218,8 @@ def _problem_of(
     **options: Any,
 ) -> _Problem | str:
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
-    reason = unsupported_reason(query, key, value, attn_mask, family="attention")
-    if reason := reason or mismatch(query, key, value) or unsupported_option(options):
+    if reason := unsupported_attention(query, key, value, attn_mask) or unsupported_option(options):
         return reason
-    if (most := largest_head(query.device)) and any(size > most for size in (*query.shape[-1:], *value.shape[-1:])):
-        return f"no kernel for heads of more than {most} elements on this target"
     if attn_mask is not None and is_causal:
         return "no kernel for a mask together with is_causal, which stock refuses in some cases"
     if attn_mask is not None and attn_mask.dtype != torch.float32 and (reason := mismatch(query, attn_mask)):

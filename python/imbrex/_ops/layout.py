@@ -17,6 +17,11 @@ def broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     return (*a[:extra], *(y if x == 1 else x for x, y in zip(a[extra:], b, strict=True)))
 
 
+def without_repeats(tensor: Tensor) -> Tensor:
+    """With size one along the axes that it broadcasts along."""
+    return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())]
+
+
 def is_channels_last(tensor: Tensor) -> bool:
     if tensor.dim() not in (4, 5) or tensor.is_contiguous():
         return False
