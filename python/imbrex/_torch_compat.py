@@ -39,6 +39,7 @@ try:
     tree_map_only = torch.utils._pytree.tree_map_only
     stock_functions = _C._nn
     int8_product: Callable[[Tensor, Tensor], Tensor] = torch._int_mm
+    grouped_mm = torch._grouped_mm  # which `torch.nn.functional.grouped_mm` calls
     extension_path: str = _C.__file__
 
     # Modes of __torch_function__.

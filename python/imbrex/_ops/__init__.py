@@ -1,6 +1,18 @@
 """One file for each operator: the stock calls that it takes, when that pays, its shapes and its gradient."""
 
-from imbrex._ops import activation, arithmetic, attention, dropout, embedding, linear, loss, matmul, norm, softmax
+from imbrex._ops import (
+    activation,
+    arithmetic,
+    attention,
+    dropout,
+    embedding,
+    grouped_mm,
+    linear,
+    loss,
+    matmul,
+    norm,
+    softmax,
+)
 
 __all__ = [
     "activation",
@@ -8,6 +20,7 @@ __all__ = [
     "attention",
     "dropout",
     "embedding",
+    "grouped_mm",
     "linear",
     "loss",
     "matmul",
