@@ -30,6 +30,7 @@ IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, const Bl
   const Matrix<float> out{mixed, tile_queries, 1};
   const Index end = tile.visible_keys();
   const VisibleKeys usual = mask.keys_of(head, queries);
+  // Again with more keys, if a query finds no ordinary score among the usual ones.
   for (const VisibleKeys& visible : {usual, usual.with_lowest_float()}) {
     std::fill_n(maxima, tile_queries, -infinity);
     std::fill_n(sums, tile_queries, 0.F);
