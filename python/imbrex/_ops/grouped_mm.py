@@ -83,7 +83,7 @@ def _(ctx: Any, dout: Tensor) -> Any:
 
 def _work(input: Tensor, mat2: Tensor, *_: Any, **__: Any) -> int:
     """For one group, since each costs a call."""
-    return input.numel() * mat2.shape[-1] // torch.sym_max(mat2.shape[0], 1)  # type: ignore[no-any-return]
+    return input.numel() * mat2.shape[-1] // torch.sym_max(mat2.shape[0], 1)  # type: ignore[return-value]
 
 
 @route(NAME, [compat.grouped_mm], LEAST_PRODUCT // 2, _work, "gemm")
