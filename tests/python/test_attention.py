@@ -54,28 +54,24 @@ def test_masks_that_hide_whole_blocks(hidden, pattern):
     assert_operator(ATTENTION, *randn(3, 1, 2, 600, 8), attn_mask=mask)
 
 
-def sparse_pattern(name, length):
-    query, key = torch.arange(length)[:, None], torch.arange(length)
-    return {
-        "documents": (query // 130 == key // 130) & (key <= query),
-        "window": (query - key).abs() < 70,
-        "sinks and window": (key <= query) & ((key < 3) | (query - key < 20)),
-        "one hole": (query != 301) | (key != 250),
-        "one key": (query == 301) & (key == 250),
-        "by head": (key - query) * torch.tensor([1, -1, 0])[:, None, None] >= 0,
-        "by entry": key < torch.tensor([241, 7])[:, None, None, None],
-        "by query": query % 100 > 50,
-        "transposed": (query - key > 100).T,
-    }[name]
-
-
-PATTERNS = "documents,window,sinks and window,one hole,one key,by head,by entry,by query,transposed"
+QUERY, KEY = torch.arange(500)[:, None], torch.arange(500)
+PATTERNS = {
+    "documents": (QUERY // 130 == KEY // 130) & (KEY <= QUERY),
+    "window": (QUERY - KEY).abs() < 70,
+    "sinks and window": (KEY <= QUERY) & ((KEY < 3) | (QUERY - KEY < 20)),
+    "one hole": (QUERY != 301) | (KEY != 250),
+    "one key": (QUERY == 301) & (KEY == 250),
+    "by head": (KEY - QUERY) * torch.tensor([1, -1, 0])[:, None, None] >= 0,
+    "by entry": torch.tensor([241, 7])[:, None, None, None] > KEY,
+    "by query": QUERY % 100 > 50,
+    "transposed": (QUERY - KEY > 100).T,
+}
 
 
 @pytest.mark.parametrize("hidden", [-inf, torch.finfo(torch.float32).min, False])
-@pytest.mark.parametrize("pattern", PATTERNS.split(","))
+@pytest.mark.parametrize("pattern", PATTERNS)
 def test_sparse_masks(hidden, pattern):
-    seen = sparse_pattern(pattern, 500)
+    seen = PATTERNS[pattern]
     mask = seen if hidden is False else torch.where(seen, 0.0, hidden)
     assert_operator(ATTENTION, *randn(3, 2, 3, 500, 8), attn_mask=mask)
 
@@ -89,7 +85,7 @@ def test_the_lowest_float_does_not_hide_a_key_from_scores_of_minus_infinity():
 
 @pytest.mark.parametrize("pattern", ["documents", "sinks and window", "by query"])
 def test_skipped_keys_change_no_bit_on_any_threads(pattern):
-    mask = torch.where(sparse_pattern(pattern, 500), 0.0, torch.finfo(torch.float32).min)
+    mask = torch.where(PATTERNS[pattern], 0.0, torch.finfo(torch.float32).min)
     operands, results = randn(3, 1, 500, 16), []
     for threads in 1, 2, 40:
         torch.set_num_threads(threads)

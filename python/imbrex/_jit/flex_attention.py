@@ -10,9 +10,9 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._jit.block_mask import dense_mask, modified_scores
-from imbrex._jit.modifier import MODIFIER, with_modifier
+from imbrex._jit.modifier import MODIFIER, backward_of, with_modifier
 from imbrex._jit.score_mod import NoModifierError, TracedScoreMod
-from imbrex._ops.attention import PROBLEM, attention, attention_backward, unsupported_attention
+from imbrex._ops.attention import PROBLEM, attention, scale_of, unsupported_attention
 from imbrex._ops.eligibility import autocast
 from imbrex._ops.operator import operator
 from imbrex._ops.run import Run
@@ -30,13 +30,7 @@ def _forward(run: Run, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
     return out, maximum + total.log(), statistics
 
 
-@operator(
-    f"flex_attention_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {PROBLEM}, {MODIFIER})"
-    " -> (Tensor, Tensor, Tensor, Tensor?)",
-    NAME,
-)
-def _backward(run: Run, *args: Any) -> Any:
-    return attention_backward.function(run, *with_modifier(args))
+_backward = backward_of("flex_attention", NAME)
 
 
 def _save(ctx: Any, outputs: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:
@@ -116,7 +110,7 @@ def flex_attention_on_cpu(
     query, key, value = autocast(query, key, value)
     _check(query, key, value, enable_gqa)
     shape = (*query.shape[:3], key.shape[2])
-    scale = 1 / math.sqrt(max(1, query.shape[3])) if scale is None else float(scale)
+    scale = scale_of(query, scale)
     mask = None if block_mask is None or 0 in shape else dense_mask(block_mask, shape)
     if not (reason := "there are no scores" if 0 in shape else unsupported_attention(query, key, value, mask)):
         try:

@@ -11,7 +11,7 @@ from imbrex._jit.diagnostics import CompileError
 from imbrex._jit.launch import launch, launch_profiled
 from imbrex._jit.no_gradient import are_zero
 from imbrex._jit.source import Source
-from imbrex._ops.arithmetic import sum_over
+from imbrex._ops.arithmetic import sum_to
 from imbrex._runtime import counters
 
 _MOST_OPERANDS = 12
@@ -47,7 +47,8 @@ class MapBackward:
             given = forward.in_order([*inputs, *douts])
             tensors = [*given, *results] if room else [*given[:-1], results[0].copy_(given[-1])]
             (launch_profiled if counters.active else launch)(build, tensors, [*members.values()], seed, device)
-            gradients += [_reduced(result, inputs[number]) for result, number in zip(results, numbers, strict=True)]
+            for result, number in zip(results, numbers, strict=True):
+                gradients.append(sum_to(result, inputs[number].shape).to(inputs[number].dtype).contiguous())
         return gradients
 
     def _build(
@@ -71,10 +72,3 @@ def _of_same_source(backward: Build, forward: Build) -> Build:
             raise RuntimeError(f"{forward.name} has no gradient, since {path} has changed: call imbrex.jit again")
     backward.name += " backward"  # for a profile
     return backward
-
-
-def _reduced(gradient: Tensor, input: Tensor) -> Tensor:
-    """Summed over the axes along which `input` was broadcast."""
-    extra = gradient.dim() - input.dim()
-    axes = [axis for axis, size in enumerate((1,) * extra + input.shape) if size != gradient.shape[axis]]
-    return (sum_over(gradient, axes, False) if axes else gradient).reshape(input.shape).to(input.dtype).contiguous()

@@ -1,6 +1,5 @@
 """Attention with a user's score modifier, whose derivative the compiler works out."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +9,9 @@ from imbrex._jit import registry
 from imbrex._jit.arguments import check_arguments
 from imbrex._jit.comparison import Comparison, compare
 from imbrex._jit.kernel import Kernel
-from imbrex._ops.attention import NAME, PROBLEM, attention, attention_backward, pair
+from imbrex._ops.attention import NAME, PROBLEM, attention, attention_backward, backward_schema, pair, scale_of
 from imbrex._ops.dropout import draw_seed
-from imbrex._ops.operator import operator
+from imbrex._ops.operator import Operator, operator
 from imbrex._ops.run import Run
 
 MODIFIER = "str modifier, str keywords, Scalar[] values"
@@ -33,16 +32,17 @@ def _attention(run: Run, *args: Any) -> Any:
     return attention.function(run, *with_modifier(args))
 
 
-@operator(
-    f"modified_attention_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {PROBLEM}, {MODIFIER})"
-    " -> (Tensor, Tensor, Tensor, Tensor?)",
-    NAME,
-)
-def _attention_backward(run: Run, *args: Any) -> Any:
-    return attention_backward.function(run, *with_modifier(args))
+def backward_of(name: str, counts_as: str) -> Operator:
+    """Registers the backward operator of one that takes a modifier."""
+
+    @operator(backward_schema(name, f"{PROBLEM}, {MODIFIER}"), counts_as)
+    def backward(run: Run, *args: Any) -> Any:
+        return attention_backward.function(run, *with_modifier(args))
+
+    return backward
 
 
-pair(_attention, _attention_backward)
+pair(_attention, backward_of("modified_attention", NAME))
 
 
 class ScoreModifier(Kernel):
@@ -66,7 +66,7 @@ class ScoreModifier(Kernel):
             raise TypeError("a score modifier has no tile sizes to choose from")
         check_arguments(self._source.name, tensors, None, None, members)
         seed = draw_seed(query.device) if dropout_p > 0 else None
-        options = 1 / math.sqrt(max(1, query.shape[-1])) if scale is None else scale, is_causal, enable_gqa, dropout_p
+        options = scale_of(query, scale), is_causal, enable_gqa, dropout_p
         return _attention(query, key, value, attn_mask, seed, *options, *self.as_arguments(members))[0]
 
     def as_arguments(self, members: dict[str, float]) -> tuple[str, str, list[float]]:

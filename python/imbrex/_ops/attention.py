@@ -30,6 +30,19 @@ PROBLEM = (
 )
 
 
+def backward_schema(name: str, problem: str) -> str:
+    return (
+        f"{name}_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {problem})"
+        " -> (Tensor, Tensor, Tensor, Tensor?)"
+    )
+
+
+def scale_of(query: Tensor, scale: float | None) -> float:
+    if scale is not None:
+        return float(scale)
+    return 1 / math.sqrt(query.shape[-1]) if query.dim() > 0 and query.shape[-1] > 0 else 1.0
+
+
 class _Problem(NamedTuple):
     query: Tensor
     key: Tensor
@@ -107,8 +120,7 @@ def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: 
 
 
 @operator(
-    f"attention_backward(Tensor dout, Tensor out, Tensor statistics, bool mask_wanted, {PROBLEM})"
-    " -> (Tensor, Tensor, Tensor, Tensor?)",
+    backward_schema("attention", PROBLEM),
     NAME,
     flops=lambda _, *args: 2 * _Problem(*args[4:]).flops(),
     stock=_stock_backward,
@@ -226,9 +238,7 @@ def _problem_of(
         return reason
     if enable_gqa and key.shape[-3:-2] != value.shape[-3:-2]:
         return "no kernel for keys and values with different numbers of heads"
-    if scale is None:
-        scale = 1 / math.sqrt(query.shape[-1]) if query.dim() > 0 and query.shape[-1] > 0 else 1.0
     seed = draw_seed(query.device) if dropout_p > 0 else None
     return _Problem(
-        query, key, value, attn_mask, seed, float(scale), bool(is_causal), bool(enable_gqa), float(dropout_p)
+        query, key, value, attn_mask, seed, scale_of(query, scale), bool(is_causal), bool(enable_gqa), float(dropout_p)
     )

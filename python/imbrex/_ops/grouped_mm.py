@@ -9,9 +9,10 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._ops.eligibility import mismatch, unsupported_option, unsupported_reason
+from imbrex._ops.linear import lies_by_columns
 from imbrex._ops.matmul import LEAST_PRODUCT, product_flops
 from imbrex._ops.operator import PRECISION, operator
-from imbrex._ops.routes import Result, route
+from imbrex._ops.routes import Result, larger, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision, without_fp8
@@ -60,7 +61,7 @@ def grouped_mm_backward(
     run: Run, dout: Tensor, input: Tensor, weight: Tensor, offsets: Tensor, wanted: list[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
     _, inputs, outputs = weight.shape
-    strides = (inputs * outputs, 1, inputs) if weight.stride(1) < weight.stride(2) else None  # or autograd copies it
+    strides = (inputs * outputs, 1, inputs) if lies_by_columns(weight) else None  # or autograd copies it
     dinput = run.empty(input.shape) if wanted[0] else None
     dweight = run.empty(weight.shape, strides, is_gradient=True) if wanted[1] else None
 
@@ -83,7 +84,7 @@ def _(ctx: Any, dout: Tensor) -> Any:
 
 def _work(input: Tensor, mat2: Tensor, *_: Any, **__: Any) -> int:
     """For one group, since each costs a call."""
-    return input.numel() * mat2.shape[-1] // torch.sym_max(mat2.shape[0], 1)  # type: ignore[return-value]
+    return input.numel() * mat2.shape[-1] // larger(mat2.shape[0], 1)  # type: ignore[no-any-return]
 
 
 @route(NAME, [compat.grouped_mm], LEAST_PRODUCT // 2, _work, "gemm")

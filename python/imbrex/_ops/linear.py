@@ -52,7 +52,7 @@ def backward_flops(gradients: Gradients, dout: Tensor, *_: Any) -> int:
 
 
 def lies_by_columns(weight: Tensor) -> bool:
-    return bool(weight.stride(0) < weight.stride(1))
+    return bool(weight.stride(-2) < weight.stride(-1))
 
 
 def empty_gradients(

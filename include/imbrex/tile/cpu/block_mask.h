@@ -129,8 +129,8 @@ class BlockMask {
   template <class T>
   IMBREX_FLATTEN MaskBlock summarise(Index matrix, Span queries, Span keys) const {
     const auto mask = work_.mask.matrix<const T>(distinct_, matrix).from(queries.first, keys.first);
-    if constexpr (std::is_same_v<T,
-                                 float>) {  // A bias that hides nothing, such as ALiBi's, is not worth reading twice.
+    // A bias that hides nothing, such as ALiBi's, is not worth reading twice.
+    if constexpr (std::is_same_v<T, float>) {
       const float first = *mask.at(0, 0), last = *mask.at(0, keys.count - 1);
       if (first != last && std::min(first, last) > Body::least_ordinary_score) return {keys, keys, {keys.first, 0}};
     }
