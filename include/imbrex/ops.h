@@ -55,6 +55,19 @@ void embedding(const Context& context, const Tensor& indices, const Tensor& weig
 void embedding_backward(const Context& context, const Tensor& dout, const Tensor& indices, Index padding_index,
                         const Tensor& dweight);
 
+// With all of the input's axes but the last as one. `indices` is int64, and -1 gives a row of zeros.
+void gather_rows(const Context& context, const Tensor& input, const Tensor& indices, const Tensor& out);
+
+// 1 for each row that holds anything but zeros, and otherwise 0.
+void find_nonzero_rows(const Context& context, const Tensor& input, const Tensor& flags);
+
+// out[b, t, c] = bias[c] + the sum over taps k of weight[k, c] input[b, t + k - padding, c], where the input is zero
+// beyond its ends. `out` may have any length. The input's gradient is the same map with the taps reversed.
+void depthwise_conv(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
+                    Index padding, const Tensor& out);
+void depthwise_conv_backward(const Context& context, const Tensor& dout, const Tensor& input, Index padding,
+                             const Tensor& dweight);
+
 // The axes before the last two broadcast.
 void matmul(const Context& context, const Tensor& input, const Tensor& other, const Tensor& out);
 
@@ -95,6 +108,16 @@ void linear_backward(const Context& context, const Tensor& dout, const Optional&
 void activated_linear_backward(const Context& context, const Tensor& dout, const Activated& activated,
                                const Tensor& weight, const LinearGradients& gradients, const Optional& dgain);
 
+// On a CPU, a weight of finite numbers as contiguous uint8 of [outputs, ceil(inputs / 32), bytes]. The blocks have 18
+// bytes for 4 bits, or 34 for 8.
+void quantize(const Context& context, const Tensor& weight, const Tensor& blocks);
+void dequantize(const Context& context, const Tensor& blocks, const Tensor& weight);
+
+// A linear layer whose weight gets no gradient, and may be quantised.
+void frozen_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
+                   const Tensor& out);
+void frozen_linear_backward(const Context& context, const Tensor& dout, const Tensor& weight, const Tensor& dinput);
+
 // A low-rank adapter, which adds hidden up^T to a layer's result. A scale has to be folded into `up`.
 struct Lora {
   Optional dropped;  // its input, if that is not the layer's
@@ -107,7 +130,7 @@ struct LoraGradients {
   Tensor down, up;
 };
 
-// A frozen linear layer with an adapter. The backward pass reads `input` only if the adapter has none of its own.
+// `frozen_linear` with an adapter. The backward pass reads `input` only if the adapter has none of its own.
 void lora_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
                  const Lora& lora, const Tensor& out);
 void lora_linear_backward(const Context& context, const Tensor& dout, const Tensor& input, const Tensor& weight,
@@ -161,6 +184,7 @@ struct LinearCrossEntropy {
   CrossEntropy loss;
   Tensor weight;
   Optional bias;
+  float soft_cap = 0;  // if it is not zero, the logits become soft_cap * tanh(logits / soft_cap)
 };
 
 void linear_cross_entropy(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
@@ -191,6 +215,25 @@ struct AttentionGradients {
 void attention(const Context& context, const Attention& problem, const Tensor& out, const Tensor& statistics);
 void attention_backward(const Context& context, const Attention& problem, const Tensor& out, const Tensor& statistics,
                         const Tensor& dout, const AttentionGradients& gradients);
+
+// For each token in turn, with S a head's state:
+//   residual = value - decay key^T S,   S = decay S + key (beta residual)^T,   out = query^T S
+// It runs on CPUs only.
+struct DeltaRule {
+  Tensor query, key;       // [batch, length, heads, key size]
+  Tensor decay, beta;      // [batch, length, heads]
+  Optional initial_state;  // [batch, heads, key size, value size], or zeros
+  Tensor residual;         // of the value's shape: written by the forward pass, and read by the backward pass
+};
+
+struct DeltaRuleGradients {
+  Tensor query, key, delta, initial_state;  // `delta` is beta residual
+};
+
+void delta_rule(const Context& context, const DeltaRule& problem, const Tensor& value, const Tensor& out,
+                const Tensor& final_state);
+void delta_rule_backward(const Context& context, const DeltaRule& problem, const Tensor& dout,
+                         const Optional& dfinal_state, const DeltaRuleGradients& gradients);
 
 struct AdamWOptions {
   double rate = 1e-3, beta1 = 0.9, beta2 = 0.999, epsilon = 1e-8, weight_decay = 1e-2;

@@ -23,6 +23,7 @@ struct TargetTraits {
   bool converts_all_operands = false;  // its schedules take those in every role, so none has to be widened first
   bool is_modelled = false;            // its times come from a cycle model
   Index largest_head = 0;              // of attention, or zero for any size
+  bool has_cpu_kernels = false;        // for quantised weights and the delta rule, which are not in the tile language
 };
 
 // Of the context's GPU, or else of the target that `target_name` names.

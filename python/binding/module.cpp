@@ -140,7 +140,8 @@ void define_runtime(nb::module_& module) {
       .def_ro("has_device_memory", &TargetTraits::has_device_memory)
       .def_ro("takes_16_bit_floats", &TargetTraits::takes_16_bit_floats)
       .def_ro("is_modelled", &TargetTraits::is_modelled)
-      .def_ro("largest_head", &TargetTraits::largest_head);
+      .def_ro("largest_head", &TargetTraits::largest_head)
+      .def_ro("has_cpu_kernels", &TargetTraits::has_cpu_kernels);
   module.def("target_traits", [] { return target_traits(torch_context()); });
   module.def("are_plain", are_plain);
   module.def("are_plain_unless", are_plain_unless);
@@ -220,7 +221,9 @@ void define_types(nb::module_& module) {
   define_struct<ops::Norm, Tensor, Dims, Optional, Optional, float, bool, Tensor, Tensor>(module, "Norm");
   define_struct<ops::NormGradients, Optional, Optional, Optional, Optional>(module, "NormGradients");
   define_struct<ops::CrossEntropy, Tensor, Tensor, Optional, Index, float, ops::Reduction>(module, "CrossEntropy");
-  define_struct<ops::LinearCrossEntropy, ops::CrossEntropy, Tensor, Optional>(module, "LinearCrossEntropy");
+  define_struct<ops::LinearCrossEntropy, ops::CrossEntropy, Tensor, Optional, float>(module, "LinearCrossEntropy");
+  define_struct<ops::DeltaRule, Tensor, Tensor, Tensor, Tensor, Optional, Tensor>(module, "DeltaRule");
+  define_struct<ops::DeltaRuleGradients, Tensor, Tensor, Tensor, Tensor>(module, "DeltaRuleGradients");
   define_struct<ops::Attention, Tensor, Tensor, Tensor, Optional, float, bool, bool, ops::Dropout, BoundKernel>(
       module, "Attention");
   define_struct<ops::AttentionGradients, Tensor, Tensor, Tensor, Optional>(module, "AttentionGradients");
@@ -243,6 +246,10 @@ void define_operators(nb::module_& module) {
   define(module, "linear_backward", ops::linear_backward);
   define(module, "linear_activate", ops::linear_activate);
   define(module, "activated_linear_backward", ops::activated_linear_backward);
+  define(module, "quantize", ops::quantize);
+  define(module, "dequantize", ops::dequantize);
+  define(module, "frozen_linear", ops::frozen_linear);
+  define(module, "frozen_linear_backward", ops::frozen_linear_backward);
   define(module, "lora_linear", ops::lora_linear);
   define(module, "lora_linear_backward", ops::lora_linear_backward);
   define(module, "linear_cross_entropy", ops::linear_cross_entropy);
@@ -251,6 +258,12 @@ void define_operators(nb::module_& module) {
   define(module, "rotary", ops::rotary);
   define(module, "embedding", ops::embedding);
   define(module, "embedding_backward", ops::embedding_backward);
+  define(module, "gather_rows", ops::gather_rows);
+  define(module, "find_nonzero_rows", ops::find_nonzero_rows);
+  define(module, "depthwise_conv", ops::depthwise_conv);
+  define(module, "depthwise_conv_backward", ops::depthwise_conv_backward);
+  define(module, "delta_rule", ops::delta_rule);
+  define(module, "delta_rule_backward", ops::delta_rule_backward);
   define(module, "norm", ops::norm);
   define(module, "add_norm", ops::add_norm);
   define(module, "norm_backward", ops::norm_backward);

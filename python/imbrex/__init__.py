@@ -5,6 +5,7 @@ from imbrex._jit import jit
 from imbrex._jit.diagnostics import CompileError
 from imbrex._jit.differentiable import differentiable
 from imbrex._optimize import optimize, restore
+from imbrex._quantize import quantize
 from imbrex._runtime.pool import empty_cache
 from imbrex._runtime.precision import fp8, precision
 from imbrex._runtime.target import target
@@ -23,6 +24,7 @@ __all__ = [
     "optimize",
     "precision",
     "profile",
+    "quantize",
     "restore",
     "target",
 ]

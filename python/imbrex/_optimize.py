@@ -6,9 +6,10 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from imbrex._compile.blocks import mark_blocks
+from imbrex._compile.blocks import BlockCompiler, mark_blocks
 from imbrex._eager.module_call import call_as
 from imbrex._eager.options import KEY, Options, mark, options_of
+from imbrex._eager.padding import mark_padded_blocks
 from imbrex._runtime.native import IS_OFF
 from imbrex._runtime.precision import checked_precision
 from imbrex._runtime.target import target
@@ -32,7 +33,12 @@ def _output_layers(model: nn.Module, fuse_loss: bool | nn.Module) -> list[nn.Mod
 
 
 def optimize(
-    model: ModuleT, *, fuse_loss: bool | nn.Module = False, compile: bool = False, precision: str | None = None
+    model: ModuleT,
+    *,
+    fuse_loss: bool | nn.Module = False,
+    compile: bool = False,
+    precision: str | None = None,
+    skip_padding: bool = False,
 ) -> ModuleT:
     """Runs `model` on imbrex kernels from now on, and returns it. Its parameters, hooks and class stay as they are.
 
@@ -40,13 +46,16 @@ def optimize(
         something other than their cross-entropy uses them, and to use them after `backward` is an error.
     compile: traces each kind of repeated block once, and runs it fused.
     precision: of the products: "highest", "high", "int8" or "fp8". The default follows PyTorch's own switch.
+    skip_padding: computes only the tokens that the model's mask calls real. Results at padded positions are no longer
+        stock's, and a gradient that reaches one is an error.
 
     A second call adds to the options of the first.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize: model must be a torch.nn.Module, but is a {type(model).__name__}")
-    if not isinstance(compile, bool):
-        raise TypeError(f"optimize: compile must be True or False, but is {compile!r}")
+    for name, value in ("compile", compile), ("skip_padding", skip_padding):
+        if not isinstance(value, bool):
+            raise TypeError(f"optimize: {name} must be True or False, but is {value!r}")
     changes: dict[str, Any] = {} if precision is None else {"precision": checked_precision("optimize", precision)}
     target()  # a wrong IMBREX_TARGET is reported here, not in the middle of a step
     output_layers = _output_layers(model, fuse_loss)
@@ -62,6 +71,8 @@ def optimize(
         root.is_root, root.fuses_loss = True, root.fuses_loss or bool(output_layers)
         if compile and not mark_blocks(model):
             root.warn_once("compile=True has no effect: the model has no ModuleList or Sequential of repeated blocks")
+        if skip_padding and (reason := mark_padded_blocks(model, BlockCompiler)):
+            root.warn_once(f"skip_padding has no effect: {reason}")
     return model
 
 

@@ -127,8 +127,17 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def move_first(module: nn.Module, name: str) -> None:
+    """Among its parameters, whose order an optimiser's state depends on."""
+    module._parameters = {name: module._parameters[name], **module._parameters}
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
+
+
+def has_any_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def storage_holders(storage: UntypedStorage) -> Callable[[], int]:

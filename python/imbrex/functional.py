@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex._jit.flex_attention import flex_attention_on_cpu
+from imbrex._ops import convolution, delta_rule
 from imbrex._ops.activation import try_gelu, try_silu
 from imbrex._ops.arithmetic import try_add, try_mul, try_sum
 from imbrex._ops.attention import try_attention
@@ -26,10 +27,12 @@ from imbrex._runtime.counters import record_fallback
 
 __all__ = [
     "add",
+    "causal_conv1d",
     "cross_entropy",
     "dropout",
     "embedding",
     "flex_attention",
+    "gated_delta_rule",
     "gelu",
     "layer_norm",
     "linear",
@@ -192,6 +195,50 @@ def flex_attention(
     if return_aux is not None:
         return out, stock.AuxOutput(lse if return_aux.lse else None, maximum.clone() if return_aux.max_scores else None)
     return (out, lse) if return_lse else out
+
+
+def gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **ignored: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """For each token: `S *= exp(g)`, then `S += outer(key, beta * (value - key @ S))`. It gives `scale * query @ S`.
+
+    The first three are [batch, length, heads, size], `g` and `beta` are [batch, length, value heads], and a state is
+    [batch, value heads, key size, value size]. The names are those that models call it with.
+    """
+    if cu_seqlens is not None:
+        raise ValueError("gated_delta_rule: cu_seqlens is not supported. Give each sequence a row of the batch")
+    problem = query, key, value, g, beta, initial_state
+    out, state = delta_rule.gated_delta_rule(*problem, scale=scale, normalises=use_qk_l2norm_in_kernel)
+    return out, state if output_final_state else None
+
+
+def causal_conv1d(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
+    """Convolves each channel of [batch, channels, length] with its own past. `weight` is [channels, taps]."""
+    if activation not in (None, "silu", "swish"):
+        raise ValueError(f"causal_conv1d: activation must be None or 'silu', but is {activation!r}")
+    if input.dim() != 3 or weight.dim() != 2 or len(weight) != input.shape[1] or weight.shape[1] == 0:
+        raise ValueError(
+            "causal_conv1d: input must be [batch, channels, length] and weight [channels, taps], but they are"
+            f" {list(input.shape)} and {list(weight.shape)}"
+        )
+
+    def stock(input: Tensor, weight: Tensor, bias: Tensor | None, padding: int, length: int) -> Tensor:
+        return F.conv1d(F.pad(input, (padding, 0)), weight.unsqueeze(1), bias, groups=len(weight))
+
+    arguments = input, weight, bias, weight.shape[1] - 1, input.shape[2]
+    out = _call(convolution.NAME, convolution.try_short_conv, stock, *arguments)
+    return silu(out) if activation else out
 
 
 def cross_entropy(

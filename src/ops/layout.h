@@ -25,6 +25,11 @@ inline bool has_dense_rows(const Tensor& tensor) {
   return tensor.rank() == 0 || tensor.sizes[-1] <= 1 || tensor.strides[-1] == 1;
 }
 
+inline bool is_contiguous(const Tensor& tensor) {
+  const Optional flat = merged(tensor, 0, tensor.rank());
+  return flat && has_dense_rows(*flat);
+}
+
 // Temporary tensors, and stand-ins for tensors whose layout or type does not suit.
 class Staging {
  public:

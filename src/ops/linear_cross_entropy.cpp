@@ -48,6 +48,7 @@ class Chunks {
       chunk.target = Tensor::dense(targets_ + first, {rows}, int64);
       chunk.reduction = Reduction::none;
       linear(context_, x, problem_.weight, problem_.bias, chunk.input);
+      if (problem_.soft_cap != 0) map(context_, kernels::SoftCap<float>{problem_.soft_cap}, {chunk.input, chunk.input});
       visit(first, x, chunk);
     }
   }
@@ -68,6 +69,7 @@ Check check_problem(const LinearCrossEntropy& problem, const Tensor& statistics,
   const Index classes = check.layer(problem.loss.input, problem.weight, problem.bias);
   check_loss(check, problem.loss, problem.loss.input.sizes.without_last(1) + Dims{classes}, statistics, loss_name,
              loss);
+  if (!(problem.soft_cap >= 0)) check.fail("soft_cap must not be negative");
   return check;
 }
 
@@ -80,6 +82,16 @@ Index* checked_targets(const Context& context, const Check& check, const LinearC
 }
 
 Tensor as_column(const Tensor& tensor) { return tensor.unsqueezed(tensor.rank()); }
+
+// Overwrites a chunk's logits with the gradient that the layer's result has.
+void to_gradient(const Context& context, const CrossEntropy& chunk, float soft_cap, const Tensor& statistics,
+                 const Tensor& dloss) {
+  if (soft_cap == 0) return cross_entropy_backward(context, chunk, statistics, dloss, chunk.input);
+  Staging staging(context);
+  const Tensor dcapped = staging.empty(chunk.input.sizes);
+  cross_entropy_backward(context, chunk, statistics, dloss, dcapped);
+  map(context, kernels::SoftCapBackward<float>{soft_cap}, {dcapped, chunk.input, chunk.input});
+}
 
 // Gathers the gradients of a layer from those of its logits, chunk by chunk.
 class LayerGradients {
@@ -157,7 +169,7 @@ void forward(const Context& context, const Check& check, const LinearCrossEntrop
       cross_entropy(context, chunk, losses.narrowed(0, first, x.sizes[0]).selected(1, 0), its_statistics);
       if (!share) return;
       chunk.reduction = Reduction::sum;
-      cross_entropy_backward(context, chunk, its_statistics, *share, chunk.input);
+      to_gradient(context, chunk, problem.soft_cap, its_statistics, *share);
       layer.add_chunk(first, x, chunk.input);
     });
     chunks.live().finish();
@@ -192,6 +204,9 @@ void linear_cross_entropy_backward(const Context& context, const LinearCrossEntr
   Index* targets = checked_targets(context, check, problem, staging);
   const Tensor all_dlosses = staging.empty(problem.loss.target.sizes);
   copy(context, each_dloss(context, staging, problem.loss, statistics, dloss), all_dlosses);
+  for (Index row = 0; !has_device_memory(context) && row < all_dlosses.elements(); ++row) {
+    if (static_cast<const float*>(all_dlosses.data)[row] == 0) targets[row] = problem.loss.ignore_index;
+  }
   const Tensor dloss_column = staging.as_matrix(as_column(all_dlosses)), all_statistics = staging.as_matrix(statistics);
   LayerGradients layer(context, staging, problem.weight, gradients);
   {
@@ -201,7 +216,7 @@ void linear_cross_entropy_backward(const Context& context, const LinearCrossEntr
     layer.skip_rows(live);
     chunks.each([&](Index first, const Tensor& x, const CrossEntropy& chunk) {
       const auto part = [&](const Tensor& tensor) { return tensor.narrowed(0, first, x.sizes[0]); };
-      cross_entropy_backward(context, chunk, part(kept), part(dlosses), chunk.input);
+      to_gradient(context, chunk, problem.soft_cap, part(kept), part(dlosses));
       layer.add_chunk(first, x, chunk.input);
     });
     live.finish();

@@ -2,13 +2,11 @@
 
 #include <cmath>
 
-#include "ops/launch.h"
-
 namespace imbrex::ops {
 namespace {
 
 void gather(const Context& context, const Tensor& table, Index* indices, const Tensor& out) {
-  rows(context, kernels::GatherRows<float>{}, out.sizes, {out, Tensor::dense(indices, {out.sizes[0]}, int64), table});
+  gather_rows(context, table, Tensor::dense(indices, {out.sizes[0]}, int64), out);
 }
 
 }  // namespace
@@ -17,7 +15,7 @@ LiveRows::LiveRows(const Context& context, const Tensor& gradient, const Optiona
     : context_(context), staging_(context), total_(gradient.sizes[0]) {
   if (has_device_memory(context)) return;
   const Tensor flags = staging_.empty({total_});
-  rows(context, kernels::IsLive<float>{}, gradient.sizes, {gradient, flags});
+  find_nonzero_rows(context, gradient, flags);
   choose([live = static_cast<const float*>(flags.data)](Index row) { return live[row] != 0; });
   // Gathering and scattering cost about a tenth of a layer's products.
   if (skips() && count_ > total_ - total_ / 8 && (!factor || dead_rows_are_finite(*factor))) count_ = total_;

@@ -1,6 +1,5 @@
-#include "ops/check.h"
+#include "ops/frozen_weight.h"
 #include "ops/launch.h"
-#include "ops/linear.h"
 #include "ops/live_rows.h"
 
 namespace imbrex::ops {
@@ -19,7 +18,7 @@ void check_adapter(const Check& check, const Tensor& input, const Tensor& weight
 void lora_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
                  const Lora& lora, const Tensor& out) {
   const Check check("linear");
-  check.shape("out", out, input.sizes.without_last(1) + Dims{check.layer(input, weight, bias)});
+  check.shape("out", out, input.sizes.without_last(1) + Dims{check_frozen_layer(context, check, input, weight, bias)});
   check_adapter(check, input, weight, lora);
 
   Staging staging(context);
@@ -27,14 +26,14 @@ void lora_linear(const Context& context, const Tensor& input, const Tensor& weig
   const Tensor hidden = staging.as_output_matrix(lora.hidden);
   gemm(context, {lora.dropped ? staging.as_matrix(*lora.dropped) : x, lora.down.transposed(), hidden});
   gemm(context, {hidden, lora.up.transposed(), y, bias});
-  gemm(context, forward_product(x, weight, y, y, linear_format(context)));
+  frozen_product(context, x, weight, y, y);
   staging.finish();
 }
 
 void lora_linear_backward(const Context& context, const Tensor& dout, const Tensor& input, const Tensor& weight,
                           const Lora& lora, const LoraGradients& gradients) {
   const Check check("linear backward");
-  check.shape("dout", dout, input.sizes.without_last(1) + Dims{check.layer(input, weight, {})});
+  check.shape("dout", dout, input.sizes.without_last(1) + Dims{check_frozen_layer(context, check, input, weight, {})});
   check_adapter(check, input, weight, lora);
   check.shape("dinput", gradients.input, input.sizes);
   check.shape("ddropped", gradients.dropped, input.sizes);
@@ -56,7 +55,7 @@ void lora_linear_backward(const Context& context, const Tensor& dout, const Tens
     if (all_dx) {
       const Tensor dx = live.output(*all_dx);
       if (!lora.dropped) gemm(context, {dhidden, lora.down, dx});
-      gemm(context, {dy, weight, dx, lora.dropped ? Optional() : dx, {}, nullptr, linear_format(context)});
+      frozen_product_backward(context, dy, weight, lora.dropped ? Optional() : dx, dx);
     }
     live.finish();
   }

@@ -1,6 +1,8 @@
 // Compiled once for each instruction set.
+#include "imbrex/tile/cpu/delta_rule.h"
 #include "imbrex/tile/cpu/own_engines.h"
 #include "imbrex/tile/cpu/peak.h"
+#include "imbrex/tile/cpu/quantized.h"
 #include "imbrex/tile/cpu/schedules.h"
 #include "targets/target.h"
 
@@ -11,6 +13,12 @@ const imbrex::Target* imbrex_target() {
     imbrex::Services all{cpu::run_at_peak, engines};
     all.packed_bytes = cpu::packed_bytes;
     all.pack_ahead = cpu::pack_ahead;
+    all.quantize = cpu::quantize;
+    all.dequantize = cpu::dequantize;
+    all.multiply_quantized = cpu::multiply_quantized;
+    all.delta_rule = cpu::delta_rule;
+    all.delta_rule_backward = cpu::delta_rule_backward;
+    all.traits.has_cpu_kernels = true;
     return all;
   }();
   static constexpr imbrex::Target target{cpu::Schedules<engines>{}, services};

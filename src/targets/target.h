@@ -36,6 +36,14 @@ struct Services {
   Index (*packed_bytes)(const Context&, const tile::Shape& result, Index depth, bool of_a) = nullptr;
   void (*pack_ahead)(const Context&, const tile::GemmWork&) = nullptr;
 
+  // Those of TargetTraits::has_cpu_kernels.
+  void (*quantize)(const Context&, const float* weights, const tile::QuantizedMatrix&) = nullptr;
+  void (*dequantize)(const Context&, const tile::QuantizedMatrix&, float* weights) = nullptr;
+  void (*multiply_quantized)(const Context&, const float* x, Index rows, const tile::QuantizedMatrix&,
+                             float* y) = nullptr;
+  void (*delta_rule)(const Context&, const tile::DeltaRuleWork&) = nullptr;
+  void (*delta_rule_backward)(const Context&, const tile::DeltaRuleWork&) = nullptr;
+
   TargetTraits traits = {};
 };
 

@@ -7,6 +7,7 @@ import imbrex._compile.backend  # which registers the fused operators
 import pytest
 import torch
 import torch.nn.functional as F
+from imbrex._ops.quantized import to_blocks
 from reference import ATTENTION, assert_same_function
 from torch import randn
 from torch.autograd import forward_ad
@@ -158,11 +159,28 @@ SAMPLES = {
     "activated_linear": lambda: (randn(3, 4), trained(3, 4), trained(3, 4), "silu", trained(5, 4), trained(5)),
     "activated_linear_backward": lambda: (randn(3, 5), randn(3, 4), None, "gelu", randn(5, 4), [True, False]),
     "projections": lambda: (trained(3, 4), trained(5, 4), None, trained(2, 4), trained(2), trained(3, 4), None),
-    "lora_linear": lambda: (trained(3, 4), trained(3, 4), trained(2, 4), trained(5, 2), randn(5, 4), randn(5)),
+    "lora_linear": lambda: (
+        trained(3, 4),
+        trained(3, 4),
+        trained(2, 4),
+        trained(5, 2),
+        randn(5, 4),
+        randn(5),
+        torch.float32,
+    ),
     "lora_linear_backward": lambda: (
-        *(randn(3, 5), randn(3, 2), True),
+        *(randn(3, 5), randn(3, 2), torch.float32),
         *(randn(3, 4), None, randn(2, 4), randn(5, 2), randn(5, 4)),
     ),
+    "dequantize": lambda: (to_blocks(randn(5, 40), 4), 40, torch.bfloat16),
+    "frozen_linear": lambda: (trained(3, 40), to_blocks(randn(5, 40), 4), trained(5), torch.float32),
+    "frozen_linear_backward": lambda: (randn(3, 5), to_blocks(randn(5, 40), 8), 40, torch.float32),
+    "gather_rows": lambda: (trained(2, 2, 3), torch.tensor([[0, 3]]), torch.tensor([[0, -1], [-1, 1]])),
+    "nonzero_rows": lambda: (randn(2, 3, 4),),
+    "depthwise_conv": lambda: (trained(2, 5, 3), trained(4, 3), trained(3), 3, 5),
+    "depthwise_conv_backward": lambda: (randn(2, 5, 3), randn(2, 5, 3), 4, 3),
+    "delta_rule": lambda: (*(trained(1, 3, 2, 4) for _ in range(3)), trained(1, 3, 2), trained(1, 3, 2), None),
+    "delta_rule_backward": lambda: (randn(1, 3, 2, 4), None, *randn(4, 1, 3, 2, 4), *randn(2, 1, 3, 2), None),
     "activate": lambda: (transposed(3, 4), None, "gelu"),
     "activate_backward": lambda: (randn(3, 4), randn(3, 4), randn(3, 4), "gelu_tanh"),
     "dropout": lambda: (trained(3, 4), 0.5, SEED),
@@ -175,10 +193,10 @@ SAMPLES = {
         *(randn(3, 4), None, randn(3, 4), None, 1e-5, True, randn(3), randn(3)),
         *(0.0, None, [True, False, False, True]),
     ),
-    "linear_cross_entropy": lambda: (trained(5, 3), trained(5), trained(4, 3), TARGET, None, -100, 0.1, *MEAN),
+    "linear_cross_entropy": lambda: (trained(5, 3), trained(5), trained(4, 3), TARGET, None, -100, 0.1, *MEAN, 2.0),
     "linear_cross_entropy_backward": lambda: (
         *(randn(()), randn(4, 3), [True, True, False]),
-        *(randn(5, 3), None, randn(4, 3), TARGET, None, -100, 0.0, *MEAN),
+        *(randn(5, 3), None, randn(4, 3), TARGET, None, -100, 0.0, *MEAN, 0.0),
     ),
     "linear_cross_entropy_with_gradients": lambda: (*SAMPLES["linear_cross_entropy"](), [True] * 3),
     "softmax": lambda: (trained(3, 4), 0, torch.float32),

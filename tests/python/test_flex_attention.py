@@ -1,10 +1,12 @@
 import imbrex
+import models
 import pytest
 import torch
 from imbrex.functional import flex_attention
-from reference import assert_near, assert_same_function, both_ways, native
+from reference import assert_near, assert_same_function, both_ways, gradients, native
 from torch import inf, randn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
+from torch.nn.attention.flex_attention import flex_attention as stock_flex_attention
 
 BATCH, HEADS, QUERIES, KEYS = 2, 4, 150, 270
 PLACE = torch.meshgrid(*map(torch.arange, (BATCH, HEADS, QUERIES, KEYS)), indexing="ij")
@@ -163,3 +165,21 @@ def test_bad_arguments_are_named():
         flex_attention(q, k, v, None, create_block_mask(MASKS["causal"], None, None, 9, KEYS, "cpu"), enable_gqa=True)
     with pytest.raises(TypeError, match="must return a tensor"):
         flex_attention(q, k, v, lambda *_: 1.0, enable_gqa=True)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_optimize_takes_stocks_function(compiled):
+    model, batch = models.llama()
+    expected = gradients(model, lambda m: m(**batch).loss)
+    model.set_attn_implementation("flex_attention")
+    with native("flex_attention"):
+        got = gradients(imbrex.optimize(model, compile=compiled), lambda m: m(**batch).loss)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_elsewhere_stocks_function_stays_stocks():
+    q = torch.randn(1, 2, 8, 16, requires_grad=True)
+    imbrex.optimize(models.Formula(stock_flex_attention))(q, q, q).sum().backward()
+    with imbrex.profile() as profile, pytest.raises(NotImplementedError, match="backward on CPU"):
+        stock_flex_attention(q, q, q)
+    assert not profile.native

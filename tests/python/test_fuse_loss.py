@@ -8,6 +8,7 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from imbrex._tools.resident import peak_growth
 from reference import assert_model, gradients, native
 from torch import nn
@@ -86,3 +87,52 @@ def test_a_large_vocabulary_needs_little_memory():
     if growth is None:
         pytest.skip("this system does not show resident memory")
     assert growth < 400e6  # the logits alone are 614 MB
+
+
+def by_rows(logits, labels):
+    return torch.stack([row.log_softmax(-1).gather(-1, at[:, None]) for row, at in zip(logits, labels, strict=True)])
+
+
+def by_logsumexp(logits, labels):
+    sums = torch.stack([torch.logsumexp(row, dim=-1) for row in logits])
+    return torch.gather(logits, dim=-1, index=labels[..., None])[..., 0] - sums
+
+
+LOSSES = {
+    "cross-entropy": lambda logits, labels: F.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+    "smoothed": lambda logits, labels: transformers.trainer_pt_utils.LabelSmoother()({"logits": logits}, labels, True),
+    "by rows": lambda logits, labels: (by_rows(logits, labels.abs() % 5)[..., 0] * (labels >= 0)).exp().sum(),
+    "by logsumexp": lambda logits, labels: (by_logsumexp(logits, labels.abs() % 5) * (labels >= 0)).exp().sum(),
+}
+FORMS = {
+    "plain": lambda logits: logits,
+    "scaled": lambda logits: 3 * logits / 0.7,
+    "capped": lambda logits: torch.tanh(logits / 0.3) * -2.0 / 0.7,
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("loss", LOSSES)
+def test_trainers_losses_never_compute_the_logits(loss, form):
+    model, labels = models.mlp(), torch.randint(5, (3, 8)).index_fill(1, torch.tensor([2, 7]), -100)
+    profile = assert_model(
+        model,
+        {"input": torch.randn(3, 8, 12)},
+        "linear_cross_entropy",
+        prepare=partial(imbrex.optimize, fuse_loss=model[-1]),
+        loss=lambda logits: LOSSES[loss](FORMS[form](logits), labels),
+    )
+    assert profile.native["linear"] == 1
+
+
+class Double(torch.autograd.Function):
+    forward = backward = staticmethod(lambda ctx, x: x * 2)
+
+
+@pytest.mark.filterwarnings("ignore:imbrex")
+@pytest.mark.parametrize("use", [lambda t: t.cos().sum(), lambda t: Double.apply(t).cos().sum()])
+def test_another_use_of_capped_log_probabilities_computes_them(use):
+    model = models.mlp()
+    prepare, loss = partial(imbrex.optimize, fuse_loss=model[-1]), lambda z: use(-FORMS["capped"](z).log_softmax(-1))
+    assert_model(model, {"input": torch.randn(3, 8, 12)}, prepare=prepare, loss=loss)

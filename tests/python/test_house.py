@@ -50,9 +50,8 @@ def test_no_kernel_or_target_includes_another_target():
 
 
 PACKAGE = ROOT / "python/imbrex"
-PYTHON_LAYERS = (
-    "_torch_compat _runtime _ops _jit functional optim _eager _compile _optimize _tools __init__ _cli __main__"
-)
+PYTHON_LAYERS = "_torch_compat _runtime _ops _jit functional optim _eager _compile _optimize _quantize"
+PYTHON_LAYERS += " _tools __init__ _cli __main__"
 
 
 def python_nodes():

@@ -5,6 +5,7 @@
 #include "imbrex/kernels/adamw.h"
 #include "imbrex/kernels/arithmetic.h"
 #include "imbrex/kernels/attention.h"
+#include "imbrex/kernels/convolution.h"
 #include "imbrex/kernels/cross_entropy.h"
 #include "imbrex/kernels/dropout.h"
 #include "imbrex/kernels/gather.h"
@@ -21,13 +22,15 @@ template <class T, template <class, bool> class... Kernels>
 using CentredOrNot = List<Kernels<T, true>..., Kernels<T, false>...>;
 
 template <class T>
-using MapBodies = Joined<List<Copy<T>, Fill<T>, Add<T>, Mul<T>, Div<T>, Dropout<T>, Rotary<T>, AdamW<T>, AmsGrad<T>>,
+using MapBodies = Joined<List<Copy<T>, Fill<T>, Add<T>, Mul<T>, Div<T>, Dropout<T>, Rotary<T>, AdamW<T>, AmsGrad<T>,
+                              SoftCap<T>, SoftCapBackward<T>, FourTaps<T>>,
                          WithEachActivation<T, Activate, ActivateBackward, Gate, GateBackward>>;
 
 template <class T>
-using RowsBodies = Joined<List<SumRows<T>, SumColumns<T>, Softmax<T>, SoftmaxBackward<T>, CrossEntropy<T>,
-                               CrossEntropyBackward<T>, GatherRows<T>, SumLinkedRows<T>, IsLive<T>>,
-                          CentredOrNot<T, Norm, AddNorm, NormBackward>>;
+using RowsBodies =
+    Joined<List<SumRows<T>, SumColumns<T>, Softmax<T>, SoftmaxBackward<T>, CrossEntropy<T>, CrossEntropyBackward<T>,
+                GatherRows<T>, SumLinkedRows<T>, IsLive<T>, SumColumnProducts<T>>,
+           CentredOrNot<T, Norm, AddNorm, NormBackward>>;
 
 template <class T>
 using Epilogues = Joined<List<NoEpilogue, Copy<T>>, WithEachActivation<T, Activate, ActivateBackward, GateBackward>>;

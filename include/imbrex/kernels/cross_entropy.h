@@ -3,6 +3,7 @@
 #pragma once
 
 #include "imbrex/kernels/vocabulary.h"
+#include "imbrex/tile/functions.h"
 
 namespace imbrex::kernels {
 
@@ -55,6 +56,29 @@ struct CrossEntropyBackward : LossOptions {
     } else {
       store(dx = of_target * dloss);
     }
+  }
+};
+
+// Keeps logits within plus or minus `cap`.
+template <class T>
+struct SoftCap {
+  using Operands = List<In<T>, Out<T>>;
+  float cap;
+
+  template <class V>
+  IMBREX_KERNEL void operator()(V x, V& y) const {
+    y = tanh(x * (1.F / cap)) * cap;
+  }
+};
+
+template <class T>
+struct SoftCapBackward {
+  using Operands = List<In<T>, In<T>, Out<T>>;
+  float cap;
+
+  template <class V>
+  IMBREX_KERNEL void operator()(V dy, V y, V& dx) const {
+    dx = dy * (cap - y) * (cap + y) * (1.F / cap / cap);
   }
 };
 

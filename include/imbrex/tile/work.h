@@ -85,6 +85,28 @@ struct GridWork {
   const std::uint64_t* seed = nullptr;
 };
 
+// Dense rows of blocks. A block is the codes of `block_size` adjacent weights, and then their scale.
+struct QuantizedMatrix {
+  static constexpr Index block_size = 32;
+  static constexpr Index block_bytes(int bits) { return block_size * bits / 8 + 2; }
+
+  std::uint8_t* data;
+  Index rows, blocks;  // in a row
+  int bits;
+
+  std::uint8_t* block(Index number) const { return data + number * block_bytes(bits); }
+  Index padded_columns() const { return blocks * block_size; }
+};
+
+// All dense, as ops::DeltaRule has them. The initial state and the final one's gradient may be absent.
+struct DeltaRuleWork {
+  Index batch = 0, length = 0, heads = 0, key_size = 0, value_size = 0;
+  const float *query{}, *key{}, *value{}, *decay{}, *beta{}, *initial_state{};
+  float *residual{}, *out{}, *final_state{};
+  const float *dout{}, *dfinal_state{};
+  float *dquery{}, *dkey{}, *ddelta{}, *dinitial_state{};
+};
+
 // Two more jobs for a target whose memory the host cannot read.
 
 // Every index must be under `count` and not negative, or be `allowed`.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from imbrex._compile import clean, fusions, idioms, layouts, routing
+from imbrex._compile import clean, fusions, idioms, layouts, packing, quantized, routing
 from imbrex._compile.blocks import mark_blocks
 from imbrex._compile.rewrite import Rule, apply
 from imbrex._eager.mode import new_mode, suspension
@@ -22,7 +22,7 @@ from imbrex._torch_compat import mode_count, traced_modules
 prepare_first_use()  # which changes nn.Module, and must not while Dynamo is tracing
 
 # In this order: later rules match the calls that earlier ones write.
-RULES: list[Rule] = [
+FIRST_RULES: list[Rule] = [
     idioms.conv1d,
     idioms.tanh_gelu,
     idioms.silu,
@@ -31,6 +31,9 @@ RULES: list[Rule] = [
     idioms.attention,
     idioms.repeated_heads,
     fusions.lora,
+]
+# After quantised weights have been put in, which these have no kernels for.
+LATER_RULES: list[Rule] = [
     fusions.rotary,
     fusions.gate,
     fusions.mlp,
@@ -47,7 +50,7 @@ def _is_transformed(graph: Graph) -> bool:
     return any("functorch" in name or "dual" in name for name in names)
 
 
-def compile_graph(module: GraphModule) -> Callable[..., Any]:
+def compile_graph(module: GraphModule, is_block: bool = False) -> Callable[..., Any]:
     parts = [part for part in module.modules() if isinstance(part, GraphModule)]  # a checkpoint has its own
     fuses = not any(_is_transformed(part.graph) for part in parts)
     left = []
@@ -55,20 +58,26 @@ def compile_graph(module: GraphModule) -> Callable[..., Any]:
         if fuses:
             clean.share_sizes(part.graph)
             clean.drop_identities(part.graph)
-            for rule in RULES:
+            for rule in FIRST_RULES:
+                apply(rule, part.graph)
+            quantized.read_blocks(part.graph)
+            for rule in LATER_RULES:
                 apply(rule, part.graph)
             layouts.restore_layouts(part.graph)
+            if is_block:
+                packing.plan(part)
         left += routing.reroute(part.graph)
         part.graph.lint()
         part.recompile()
 
     def run(*args: Any) -> Any:
+        forward = packing.forward_for(module, args)
         if not (counters.active or mode_count()):
-            return module.forward(*args)
+            return forward(*args)
         for name, reason in left:
             counters.record_fallback(name, reason)
         steps = [*suspension(), new_mode()[1]] if counters.active else suspension()  # that mode only times
-        return native.call_between(steps, module.forward, args, {})
+        return native.call_between(steps, forward, args, {})
 
     return run
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import FunctionType
@@ -12,42 +12,25 @@ import torch
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.mode import suspension
+from imbrex._eager.mode import setting, suspension
 from imbrex._eager.module_call import with_forward
 from imbrex._eager.options import Changes, Options, implied_options, mark, options_of
+from imbrex._eager.packed_tokens import forward_without_padding
+from imbrex._eager.padding import padding_of
+from imbrex._ops.packing import of_block
 from imbrex._runtime import counters
 from imbrex._runtime.native import native
+from imbrex._runtime.structure import repeated_blocks
 
 _MOST_GRAPHS = 24  # for one kind of block: training and evaluation, fixed and changing lengths, with and without a mask
 _MOST_GRAPHS_FOR_LIKE_CALLS = 3
 _numbers = itertools.count()
 
 
-def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The outermost modules that have submodules, and stand in a list of their kind."""
-    children = list(module.children())
-    kinds = Counter(map(type, children))
-    for child in children:
-        is_list = isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and kinds[type(child)] > 1)
-        is_stage = isinstance(child, nn.ModuleList | nn.ModuleDict) or any(
-            isinstance(part, nn.ModuleList | nn.Sequential) and _holds_like_blocks(part) for part in child.children()
-        )
-        if is_list and not is_stage and next(child.children(), None) is not None:
-            yield child
-        else:
-            yield from _repeated_blocks(child)
-
-
-def _holds_like_blocks(container: nn.Module) -> bool:
-    """As a stage of a hierarchical model does, but not a list of experts, whose blocks have no norm."""
-    blocks = [child for child in container.children() if any(p.dim() == 1 for p in child.parameters())]
-    return len(blocks) > 1 and len(set(map(type, blocks))) == 1 and len(list(blocks[0].children())) > 2
-
-
 def mark_blocks(model: nn.Module, is_implied: bool = False) -> bool:
     """Returns whether there were any."""
     compilers: defaultdict[type, BlockCompiler] = defaultdict(BlockCompiler)
-    blocks = list(_repeated_blocks(model))
+    blocks = list(repeated_blocks(model))
     for block in blocks:
         options = options_of(block) or (implied_options() if is_implied else Options())
         if options.compiler is None:
@@ -89,7 +72,7 @@ class BlockCompiler:
 
         def imbrex(graph: Any, inputs: Any) -> Callable[..., Any]:
             self._graphs += 1
-            return compile_graph(graph)
+            return compile_graph(graph, is_block=True)
 
         compat.prefer_oldest_graph()
         # Dynamo keeps graphs with the code, and the sizes that have changed with its name.
@@ -102,13 +85,14 @@ class BlockCompiler:
 
     @compat.outside_dynamo
     def _forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        reason, result = self._why_not_now(block), None
+        reason, result, padding = self._why_not_now(block), None, padding_of(block, args, kwargs)
         if not reason:
-            reason, result = native.call_between(suspension(), self._try_compiled, (block, args, kwargs), {})
+            steps = [*suspension(), setting(of_block, "padding", padding)]
+            reason, result = native.call_between(steps, self._try_compiled, (block, args, kwargs), {})
         if not reason:
             return result
         counters.record_note(f"{type(block).__name__} was not compiled: {reason}")
-        outputs = block.forward(*args, **kwargs)
+        outputs = forward_without_padding(block, padding, args, kwargs)
         if result is not None:  # only now, since tracing also fails on a call that is simply wrong
             self._give_up(block, result, reason)
         return outputs

@@ -12,7 +12,9 @@ from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
 from imbrex._ops.linear import linear
 from imbrex._ops.lora import lora_linear
+from imbrex._ops.quantized import frozen_linear
 from imbrex._ops.routes import ROUTES, call_routed
+from imbrex._runtime.matrix_units import has_cpu_instructions
 from imbrex._runtime.self_test import linear_precision, uses_fp8
 
 
@@ -94,9 +96,24 @@ def projections(x: Tensor, *parameters: Tensor | None) -> Any:
 
 
 def lora(
-    x: Tensor, dropped: Tensor | None, down: Tensor, up: Tensor, scale: float, weight: Tensor, bias: Tensor | None
+    x: Tensor,
+    dropped: Tensor | None,
+    down: Tensor,
+    up: Tensor,
+    scale: float,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Any:
-    return lora_linear(x, dropped, down, up if scale == 1 else up * scale, weight, bias, linear_precision(x))[0]
+    if weight.dtype != torch.uint8 and has_cpu_instructions(
+        dtype
+    ):  # otherwise autocast's rounding would only cost time
+        x, weight = x.to(dtype), weight.to(dtype)
+    return lora_linear(x, dropped, down, up if scale == 1 else up * scale, weight, bias, dtype, linear_precision(x))[0]
+
+
+def quantized_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
+    return frozen_linear(x, blocks, bias, dtype, linear_precision(x, has_fp8=False))
 
 
 def add_norm(
@@ -109,3 +126,10 @@ def add_norm(
 
 
 PRODUCTS = {linear_activate, activated_linear, mlp, projections, lora}
+
+# Of those that compute each token's row from that row alone: the places of the arguments that have such rows.
+ROW_ARGUMENTS: dict[Any, list[int]] = {
+    **{function: [0] for function in (rms_norm, linear_activate, mlp, projections, quantized_linear)},
+    **{function: [0, 1] for function in (gate, activated_linear, lora)},
+    add_norm: [0, 2],
+}

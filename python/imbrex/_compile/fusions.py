@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from imbrex._compile import fused
@@ -83,15 +84,24 @@ def _adapter(node: Any) -> tuple[Node, Node, Node, Any] | None:
     return None
 
 
+def _is_widened(node: Node, x: Node) -> bool:
+    """Whether it is a copy of `x` in float32, for one reader."""
+    converted = match(node, "to", device=None, dtype=None) or match(node, "float")
+    return bool(converted and converted[0] is x and example(node).dtype == torch.float32 and len(node.users) == 1)
+
+
 def lora(node: Node) -> Rewrite | None:
     """A frozen linear layer plus a low-rank adapter, on a CPU. The adapter may see the input after dropout."""
     for base, update in either_order(node, "add"):
         layer, adapter = linear_arguments(base), _adapter(update)
         if not layer or not adapter or any(t is not None and example(t).requires_grad for t in layer[1:]):
             continue
-        x, dropped = layer[0], adapter[0]
+        x, dropped, dtype = layer[0], adapter[0], example(node).dtype
+        if dropped is not x and _is_widened(dropped, x):
+            dropped = x
         if equal(shape(base), shape(update)) and equal(shape(x), shape(dropped)) and not is_gpu(example(x).device):
-            return Rewrite([node], fused.lora, (x, None if dropped is x else dropped, *adapter[1:], *layer[1:]))
+            arguments = x, None if dropped is x else dropped, *adapter[1:], *layer[1:], dtype
+            return Rewrite([node], fused.lora, arguments, mixes_types=True)
     return None
 
 

@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from imbrex import _torch_compat as compat
 from imbrex._ops.eligibility import FLOATS
+from imbrex._ops.quantized import dequantize
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "bmm": "matmul"}
 _HOMES = operator, torch, F, compat.stock_functions
@@ -94,6 +95,7 @@ def is_barrier(node: Node) -> bool:
     if (
         node.op not in ("call_function", "call_method")
         or getattr(node.target, "__module__", "") == "imbrex._compile.fused"
+        or node.target is dequantize.op
     ):
         return False
     name = name_of(node)

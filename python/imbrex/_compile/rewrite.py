@@ -28,6 +28,7 @@ class Rewrite:
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
     kept: tuple[Node, ...] = ()  # what the arguments were made from, if the old nodes use that too
+    mixes_types: bool = False  # the function takes any mixture, and gives the outputs their types
 
 
 Rule = Callable[[Node], Rewrite | None]
@@ -72,7 +73,9 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
     values = [example(node) for node in replaced | inputs if is_tensor(node)]
     if not all(has_kernels(value) and value.dim() <= MAX_DIMENSIONS for value in values):
         return None
-    if len({value.dtype for value in values} - {torch.bool}) > 1:  # autocast or promotion is at work
+    if (
+        len({value.dtype for value in values} - {torch.bool}) > 1 and not rewrite.mixes_types
+    ):  # autocast or promotion is at work
         return None
     family, floats = (
         "gemm" if rewrite.function in fused.PRODUCTS else "vector",

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from imbrex import _torch_compat as compat
+from imbrex._compile import packing
 from imbrex._compile.layouts import is_private
 from imbrex._compile.nodes import example, is_tensor
 from imbrex._eager.checkpoint_scope import Scope, of_thread
@@ -45,9 +46,10 @@ def _opened(stock: Callable[..., Any]) -> Callable[..., Any]:
 def checkpointed(block: GraphModule, *args: Any, **ignored: Any) -> Any:
     """Dynamo's own node leaves it to a compiler to draw the same dropout masks again."""
     contexts, name = block.meta.get("_checkpoint_context_fn", noop_context_fn), precision.current_precision()
+    forward = packing.forward_for(block, args)
 
     def run(*args: Any) -> Any:
-        return native.call_between([setting(precision.of_thread, "of_module", name)], block, args, {})
+        return native.call_between([setting(precision.of_thread, "of_module", name)], forward, args, {})
 
     return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
 

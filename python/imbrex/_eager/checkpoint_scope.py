@@ -26,6 +26,7 @@ class Scope(NamedTuple):
     backward_pass: int
     in_function: bool  # in the forward pass of an autograd.Function, which the other kind is
     entry: CodeType | None  # of the function that entered it
+    padding: Any = None  # of the block that it is in, if no checkpoint has begun since
 
     def is_current(self) -> bool:
         """An entry switches forward-mode differentiation back on, so that one more Function shows."""
@@ -36,16 +37,17 @@ class Scope(NamedTuple):
         )
 
     def covers_call(self) -> bool:
-        return self.is_current() and (torch.is_grad_enabled() or not self._has_checkpoint_frame())
-
-    def _has_checkpoint_frame(self) -> bool:
         """Without gradients, a checkpoint sets no hooks. It will when an outer one computes it again."""
-        frame, checkpoints = sys._getframe(), vars(torch.utils.checkpoint)
-        while frame.f_back is not None and frame.f_code is not self.entry:
-            if frame.f_globals is checkpoints:
-                return True
-            frame = frame.f_back
-        return False
+        return self.is_current() and (torch.is_grad_enabled() or not has_checkpoint_frame(self.entry))
+
+
+def has_checkpoint_frame(since: CodeType | None) -> bool:
+    frame, checkpoints = sys._getframe(), vars(torch.utils.checkpoint)
+    while frame.f_back is not None and frame.f_code is not since:
+        if frame.f_globals is checkpoints:
+            return True
+        frame = frame.f_back
+    return False
 
 
 NO_MODULE = Scope(None, -2, False, None)  # covers no call

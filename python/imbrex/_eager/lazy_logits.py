@@ -1,8 +1,9 @@
 """Logits that are not computed unless something other than their cross-entropy wants them.
 
 An output layer returns a tensor that only remembers the layer's arguments. Reshaping it or cutting its rows
-is done to the layer's input instead, and its cross-entropy is `linear_cross_entropy`. Any other use computes
-the real logits, unless the weights may have changed since: then it is an error.
+is done to the layer's input instead, and a scale, a soft cap or a log-softmax is only noted. Its cross-entropy, and
+each token's log-probability, come from `linear_cross_entropy`. Any other use computes the real logits,
+unless the weights may have changed since: then it is an error.
 """
 
 import weakref
@@ -17,11 +18,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.overrides import TorchFunctionMode
 
 from imbrex import _torch_compat as compat
+from imbrex._eager.logit_forms import REDUCING, Form, Reductions
 from imbrex._eager.options import Options
 from imbrex._ops.eligibility import autocast, mismatch, unsupported_reason
 from imbrex._ops.linear import linear, linear_backward
 from imbrex._ops.loss import try_linear_cross_entropy
-from imbrex._ops.operator import ImbrexFunction
+from imbrex._ops.operator import ImbrexFunction, stock_gradients
 from imbrex._ops.routes import call_routed
 from imbrex._runtime import precision
 from imbrex._runtime.counters import record_fallback
@@ -102,7 +104,7 @@ _ASKING_FOR_GRADIENTS = {
     torch.autograd.grad,
     torch.autograd.backward,
 }
-_DESCRIBING = {
+DESCRIBING = {
     *(
         getattr(Tensor, name).__get__
         for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn")
@@ -125,6 +127,8 @@ _RESHAPING = {
 class LazyLogits(Tensor):
     layer: _Layer
     input: Tensor  # of the layer, with these logits' leading axes
+    form: Form
+    reductions: Reductions
     parent: "LazyLogits | None"
     derive: Callable[[Tensor], Tensor]  # makes these logits out of the parent's
     outline: Tensor  # on the meta device
@@ -137,7 +141,7 @@ class LazyLogits(Tensor):
         first = args[0] if args else None
         with compat.without_subclass_overrides():
             if isinstance(first, cls) and first.result is None:
-                if func in _DESCRIBING or (func is Tensor.register_hook and _only_waits(args[1])):
+                if func in DESCRIBING or (func is Tensor.register_hook and _only_waits(args[1])):
                     return func(*args, **kwargs)
                 if (result := first._without_computing(func, args[1:], kwargs)) is not None:
                     return result
@@ -176,11 +180,20 @@ class LazyLogits(Tensor):
             self.link, self.result = self.grad_fn, _Unlink.apply(self, values.detach())
         return self._result_for(use)
 
-    def _without_computing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def _without_computing(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled() or self.grad_fn is not self.link:
             return None
-        if func is F.cross_entropy and self.dim() == 2:
-            return self._loss(args, kwargs)
+        if func is F.cross_entropy and self.dim() == 2 and self.form.of_log_softmax in (None, 1):
+            return self._loss(self.dtype == torch.float32, *args, **kwargs)
+        if func in REDUCING and self.dim() > 1:
+            self.layer.check()
+            result = self.reductions.reduce(partial(self._loss, True), func, args, kwargs)
+            return None if result is None else result.to(kwargs.get("dtype") or self.dtype)
+        if func in (Tensor.unbind, torch.unbind) and self.dim() > 2 and (*args, *kwargs.values()) in ((), (0,)):
+            return tuple(self._without_computing(Tensor.__getitem__, (row,), {}) for row in range(len(self.outline)))
+        if (form := self.form.after(func, args, kwargs, self.dim())) is not None:
+            outline = func(self.outline, *args, **kwargs)
+            return _defer(self.layer, self.input, outline, self, lambda parent: func(parent, *args, **kwargs), form)
         if func is Tensor.float or (func is Tensor.to and not kwargs and _is_no_conversion(args, self.device)):
             if self.dtype == torch.float32 or not (func is Tensor.float or torch.float32 in args):
                 return self
@@ -205,12 +218,12 @@ class LazyLogits(Tensor):
         reaches_classes = len(parts) >= self.dim() or any(part is Ellipsis for part in parts)
         return not reaches_classes or parts[-1] is Ellipsis or parts[-1] == slice(None)
 
-    def _loss(self, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    def _loss(self, in_float32: bool, /, *args: Any, **kwargs: Any) -> Tensor | None:
         self.layer.check()
-        layer = self.input, *self.layer.arguments[1:]
+        layer, soft_cap = self.form.for_kernel(self.input, *self.layer.arguments[1:])
         own_precision = partial(setattr, precision.of_thread, "of_module")
         steps = [(partial(own_precision, self.layer.precision), partial(own_precision, precision.of_thread.of_module))]
-        options = {"in_float32": self.dtype == torch.float32, **kwargs}
+        options = {"in_float32": in_float32, "soft_cap": soft_cap, **kwargs}
         loss = native.call_between(steps, try_linear_cross_entropy, (layer, *args), options)
         if isinstance(loss, str):
             record_fallback("linear_cross_entropy", loss)
@@ -254,25 +267,41 @@ class _Link(ImbrexFunction):
     """Gives lazy logits a place in the graph, for whatever reaches them without `__torch_function__`."""
 
     @staticmethod
-    def forward(ctx: Any, outline: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(input, weight)
+    def forward(ctx: Any, outline: Tensor, form: Form, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.form = form
+        ctx.save_for_backward(input, weight, bias)
         ctx.set_materialize_grads(False)
         return compat.make_wrapper_subclass(LazyLogits, outline.shape, dtype=outline.dtype, device=input.device)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None) -> Any:
         if dout is None:
-            return None, None, None, None
-        (input, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        return None, *linear_backward(
-            dout.to(input.dtype), input if needs[2] else None, weight if needs[1] else None, needs[3], False, None, ""
+            return (None,) * 5
+        (input, weight, bias), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        dout = dout.to(input.dtype)
+        if ctx.form != Form():
+            (dout,) = stock_gradients(ctx.form.of, [linear(input, weight, bias, "")], dout)
+        return (
+            None,
+            None,
+            *linear_backward(
+                dout, input if needs[1] else None, weight if needs[0] else None, needs[2], False, None, ""
+            ),
         )
 
 
 def _defer(
-    layer: _Layer, input: Tensor, outline: Tensor, parent: LazyLogits | None, derive: Callable[[Tensor], Tensor]
+    layer: _Layer,
+    input: Tensor,
+    outline: Tensor,
+    parent: LazyLogits | None,
+    derive: Callable[[Tensor], Tensor],
+    form: Form | None = None,
 ) -> Tensor:
-    logits: LazyLogits = _Link.apply(outline, input, *layer.arguments[1:])
+    """By default they have the parent's form."""
+    form = form or (Form() if parent is None else parent.form)
+    logits: LazyLogits = _Link.apply(outline, form, input, *layer.arguments[1:])
+    logits.form, logits.reductions = form, Reductions(form, (input, *layer.arguments[1:]))
     logits.layer, logits.input, logits.outline, logits.parent, logits.derive = layer, input, outline, parent, derive
     logits.result = None
     with compat.without_subclass_overrides():

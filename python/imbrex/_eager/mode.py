@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from imbrex import _torch_compat as compat
 from imbrex._eager.checkpoint_scope import Scope, check_draw, of_thread
 from imbrex._eager.lazy_logits import LazyLogits
+from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._eager.stock_timing import timed
 from imbrex._ops.routes import ROUTES, Route, is_recorded
 from imbrex._runtime import counters, precision
@@ -42,7 +43,7 @@ class RoutingMode(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             return _traced(func, args, kwargs)
         scope, route = of_thread.scope, ROUTES.get(func)
-        if scope is None or LazyLogits in types:
+        if scope is None or LazyLogits in types or QuantizedWeight in types:
             return func(*args, **kwargs)
         if route is None:
             if any(kind is not Tensor for kind in types):

@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
-from imbrex._eager import lazy_logits
+from imbrex._eager import lazy_logits, stock_flex_attention
 from imbrex._eager.backward import hook_nodes
 from imbrex._eager.checkpoint_scope import Scope, is_in_checkpoint, is_in_function, of_thread
 from imbrex._eager.mode import RoutingMode, Step, active_mode, new_mode, setting, suspension
 from imbrex._eager.options import KEY, Options, mark, on_first_use, options_of
+from imbrex._eager.packed_tokens import forward_without_padding
+from imbrex._eager.padding import call_noting_masks, padding_of
 from imbrex._runtime import counters, precision
 from imbrex._runtime.native import IS_OFF, native
 
@@ -36,9 +38,9 @@ def _options_of_wrapped(module: nn.Module) -> Options | None:
         return None
     (child,) = children.values()
     options: Options | None = getattr(child, "__dict__", {}).get(KEY)
-    return (
-        options if options is not None and options.is_root and not (options.compiler or options.defers_logits) else None
-    )
+    if options is None or not options.is_root or options.compiler or options.defers_logits or options.skips_padding:
+        return None
+    return options
 
 
 class _CallOverride:
@@ -56,7 +58,7 @@ class _CallOverride:
         if (
             scope is not None
             and module.training
-            and not (options.defers_logits or options.compiler)
+            and not options.has_own_part()
             and options.precision == precision.of_thread.of_module
             and torch.is_grad_enabled()
             and scope.is_current()
@@ -118,6 +120,8 @@ def _prepare(
             return [*suspension(), setting(of_thread, "stands_aside", True)], call, None
 
     scope = Scope(compat.top_saved_tensors_hooks(True), compat.backward_pass_id(), is_in_function(), _call.__code__)
+    if (outer := of_thread.scope) is not None and outer.padding is not None and outer.covers_call():
+        scope = scope._replace(padding=outer.padding)
     steps = [setting(of_thread, "scope", scope), setting(precision.of_thread, "of_module", options.precision)]
     if of_thread.stands_aside:
         steps.append(setting(of_thread, "stands_aside", False))
@@ -129,15 +133,29 @@ def _prepare(
     if active_mode() is None:
         mode, step = new_mode(is_compiling)
         steps.append(step)
+        stock_flex_attention.redirect()
 
     if module.training and torch.is_grad_enabled():
         if is_compiling and options.fuses_loss:
             options.warn_once("fuse_loss has no effect under torch.compile. Use optimize(model, compile=True) instead")
         elif options.defers_logits and not is_compiling:
             call = lazy_logits.deferring(module, options, call)
-    if options.compiler is not None:
-        call = partial(options.compiler, module, call)
+    if compiler := options.compiler or (options.skips_padding and options.padding_state.compilers.get(type(module))):
+        call = partial(compiler, module, call)
+    elif options.padding_state is not None and is_compiling:
+        options.warn_once("skip_padding has no effect under torch.compile. Use optimize(model, compile=True) instead")
+    elif options.skips_padding:
+        call = partial(_call_without_padding, module, call)
+    elif options.padding_state is not None:
+        call = partial(call_noting_masks, module, options, call)
     return steps, call, mode
+
+
+def _call_without_padding(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return forward_without_padding(block, padding_of(block, args, kwargs), args, kwargs)
+
+    return with_forward(block, forward, call, args, kwargs)
 
 
 @compat.never_compiled(nor_callees=True)

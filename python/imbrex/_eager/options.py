@@ -28,6 +28,8 @@ class Options:
     defers_logits: bool = False  # it is the output layer under `fuse_loss`
     fuses_loss: bool = False  # it is the root of such a model
     compiler: Callable[..., Any] | None = None  # calls it, if it is a repeated block
+    skips_padding: bool = False  # it is a repeated block under `skip_padding`
+    padding_state: Any = None  # shared by such blocks and the modules above them
     is_implied: bool = False  # by the compile back end, for the calls that Dynamo leaves out
     implied_at: tuple[int, int] | None = None  # the thread, and the number of its next autograd node
     warned: set[str] = field(default_factory=set)  # shared by a whole model
@@ -38,6 +40,10 @@ class Options:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, implied_at=None)
         prepare_first_use()
+
+    def has_own_part(self) -> bool:
+        """Whether a call of the module needs more than what an outer module has set up."""
+        return bool(self.defers_logits or self.compiler or self.padding_state)
 
     def came_after_forward_pass(self) -> bool:
         """Whether a checkpoint is repeating a call that was made without these options."""

@@ -38,7 +38,7 @@ def _for_native(problem: tuple[Any, ...]) -> Any:
 
 def _empty_outputs(run: Run, problem: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
     """The loss, and each row's statistics."""
-    target, (reduction, dtype) = problem[1], problem[-2:]
+    target, (reduction, dtype) = problem[1], problem[5:7]
     loss = run.empty(target.shape if reduction == "none" else (), dtype=dtype)
     return loss, run.empty((*target.shape, 3), dtype=torch.float32)
 
@@ -89,11 +89,11 @@ def _(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
     return (cross_entropy_backward(dloss, *ctx.saved_tensors, *ctx.options),)
 
 
-_LINEAR_PROBLEM = f"Tensor layer_weight, Tensor? layer_bias, {_PROBLEM}"
+_LINEAR_PROBLEM = f"Tensor layer_weight, Tensor? layer_bias, {_PROBLEM}, float soft_cap"  # which is 0 for none
 
 
 def _launch_linear(kernel: Any, problem: tuple[Any, ...], *rest: Any) -> None:
-    kernel(native.LinearCrossEntropy(_for_native(problem[2:]), *problem[:2]), *rest)
+    kernel(native.LinearCrossEntropy(_for_native(problem[2:]), *problem[:2], problem[-1]), *rest)
 
 
 def _linear_flops(_: Any, weight: Tensor, bias: Tensor | None, input: Tensor, *rest: Any) -> int:
@@ -112,10 +112,13 @@ def linear_cross_entropy(run: Run, *problem: Any) -> tuple[Tensor, Tensor]:
 
 
 def _stock_linear_backward(dloss: Tensor, statistics: Tensor, wanted: list[bool], *problem: Any) -> Any:
-    layer_weight, layer_bias, input, target, *options = problem
+    layer_weight, layer_bias, input, target, *options, cap = problem
 
     def forward(*layer: Any) -> Tensor:
-        return stock_cross_entropy(as_matrix(F.linear(*layer)), target.flatten(), *options).view(dloss.shape)
+        logits = as_matrix(F.linear(*layer))
+        return stock_cross_entropy(cap * (logits / cap).tanh() if cap else logits, target.flatten(), *options).view(
+            dloss.shape
+        )
 
     gradients = stock_gradients(forward, [input, layer_weight, layer_bias], dloss)
     return tuple(gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
@@ -226,7 +229,9 @@ def try_cross_entropy(*args: Any, **options: Any) -> Result:
     return cross_entropy(contiguous(problem[0]) if is_recorded(problem[:1], {}) else problem[0], *problem[1:])[0]
 
 
-def try_linear_cross_entropy(layer: Sequence[Any], *args: Any, in_float32: bool = False, **options: Any) -> Result:
+def try_linear_cross_entropy(
+    layer: Sequence[Any], *args: Any, in_float32: bool = False, soft_cap: float = 0, **options: Any
+) -> Result:
     """`layer` holds the arguments of `linear`, and the rest are those of `cross_entropy` after its first."""
     input, weight, bias = layer = autocast(*layer)
     reason = unsupported_reason(*layer, family="gemm") or mismatch(*layer)
@@ -238,5 +243,5 @@ def try_linear_cross_entropy(layer: Sequence[Any], *args: Any, in_float32: bool 
     is_plain = input.dtype == torch.float32 and not is_gpu(input.device) and not torch.compiler.is_compiling()
     if is_plain and problem[5] != "none" and is_recorded(layer, {}):
         wanted = [tensor is not None and tensor.requires_grad for tensor in layer]
-        return linear_cross_entropy_with_gradients(weight, bias, *problem, wanted, precision)[0]
-    return linear_cross_entropy(weight, bias, *problem, precision)[0]
+        return linear_cross_entropy_with_gradients(weight, bias, *problem, float(soft_cap), wanted, precision)[0]
+    return linear_cross_entropy(weight, bias, *problem, float(soft_cap), precision)[0]

@@ -20,6 +20,7 @@ def matrix_units(system: str, machine: str, features: Mapping[str, Any]) -> dict
 
 
 MATRIX_UNITS = matrix_units(platform.system(), platform.machine(), torch.cpu.get_capabilities())
+_HAS_BFLOAT16_DOT = bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 _UNMEASURED = "imbrex bench has not measured ours faster here"
 
 
@@ -37,3 +38,8 @@ def why_stock_multiplies(device: torch.device, family: str, dtype: torch.dtype) 
 @constant_when_traced
 def stock_has_unit(dtype: torch.dtype) -> bool:
     return dtype in MATRIX_UNITS
+
+
+def has_cpu_instructions(dtype: torch.dtype) -> bool:
+    """Whether this CPU multiplies a 16-bit type without widening it."""
+    return dtype in MATRIX_UNITS or (dtype == torch.bfloat16 and _HAS_BFLOAT16_DOT)

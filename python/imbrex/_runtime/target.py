@@ -18,6 +18,7 @@ class Traits(NamedTuple):
     takes_16_bit_floats: bool = True
     is_modelled: bool = False
     largest_head: int = 0  # or any
+    has_cpu_kernels: bool = True  # for quantised weights and the delta rule
 
 
 def target() -> str:
@@ -58,6 +59,11 @@ def largest_head(device: torch.device) -> int:
 @constant_when_traced
 def takes_16_bit_floats(device: torch.device) -> bool:
     return device.type == "cuda" or host_traits().takes_16_bit_floats
+
+
+@constant_when_traced
+def has_cpu_kernels(device: torch.device) -> bool:
+    return device.type == "cpu" and host_traits().has_cpu_kernels
 
 
 @constant_when_traced

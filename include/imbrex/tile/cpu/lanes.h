@@ -38,7 +38,7 @@ using isa::width;
 constexpr Index line_floats = 16;  // in a cache line
 
 template <class Visit, Index... Number>
-IMBREX_DISSOLVE void unrolled(Visit visit, std::integer_sequence<Index, Number...> /*numbers*/) {
+IMBREX_DISSOLVE void unrolled([[maybe_unused]] Visit visit, std::integer_sequence<Index, Number...> /*numbers*/) {
   (visit(std::integral_constant<Index, Number>{}), ...);
 }
 

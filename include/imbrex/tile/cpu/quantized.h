@@ -1,0 +1,193 @@
+// Weights in blocks of 32 narrow codes with a bfloat16 scale. docs/quantization.md has the format.
+#pragma once
+
+#include <array>
+
+#include "imbrex/tile/cpu/cursor.h"
+#include "imbrex/tile/cpu/shuffle.h"
+#include "imbrex/tile/cpu/tasks.h"
+#include "imbrex/tile/reductions.h"
+#include "imbrex/tile/work.h"
+
+namespace imbrex::tile::cpu {
+
+constexpr Index block_vectors = QuantizedMatrix::block_size / width;
+using BlockOfFloats = Floats[block_vectors];
+
+// A code is signed, and is stored with `zero` added. It stands for level(code, scale).
+struct EightBits {
+  static constexpr Index code_bytes = 32;
+  static constexpr float zero = 128, lowest_level = -128;
+  static constexpr std::array<float, 1> stretches{1.F};  // of the scale that fits the largest weight, to try
+
+  static Floats level(Floats code, Floats scale) { return code * scale; }
+
+  static Floats nearest(Floats x) { return (min(max(x, -zero), zero - 1) + 0x1.8p23F) - 0x1.8p23F; }
+
+  static void unpack(const std::uint8_t* bytes, BlockOfFloats& codes) {
+    unrolled<block_vectors>([&](auto i) { codes[i] = load(bytes + i * width) - zero; });
+  }
+
+  static void pack(const float* codes, std::uint8_t* bytes) {
+    for (Index i = 0; i < code_bytes; ++i) bytes[i] = static_cast<std::uint8_t>(codes[i] + zero);
+  }
+};
+
+// The levels are closer near zero, where most weights are. Unlike NF4's table, a cubic needs no shuffle.
+struct FourBits {
+  static constexpr Index code_bytes = 16;
+  static constexpr float zero = 8, lowest_level = -12;
+  static constexpr std::array<float, 5> stretches{1.F, 0.88F, 0.94F, 1.08F, 1.2F};
+
+  static Floats level(Floats code, Floats scale) { return code * fma(code * code, scale * (1.F / 128), scale); }
+
+  static Floats nearest(Floats x) {
+    Floats size = 0.F;
+    for (const float edge : {0.504F, 1.535F, 2.637F, 3.855F, 5.238F, 6.832F, 8.684F, 10.84F})  // between levels
+      size = size + where(abs(x) > edge, 1.F, 0.F);
+    return where(x < 0.F, -size, min(size, zero - 1));
+  }
+
+  // Added to 2^23, a byte lies in a float's last bits.
+  static void unpack(const std::uint8_t* bytes, BlockOfFloats& codes) {
+    unrolled<block_vectors / 2>([&](auto i) {
+      const Bits both = to_bits(load(bytes + i * width) + 0x1p23F);
+      codes[i] = from_bits(both & 0x4b00000fU) - (0x1p23F + zero);
+      codes[i + block_vectors / 2] = fma(from_bits(both & 0x4b0000f0U), Floats(1.F / 16), Floats(-0x1p19F - zero));
+    });
+  }
+
+  static void pack(const float* codes, std::uint8_t* bytes) {
+    for (Index i = 0; i < code_bytes; ++i)
+      bytes[i] = static_cast<std::uint8_t>(codes[i] + zero + 16 * (codes[i + code_bytes] + zero));
+  }
+};
+
+template <class Use>
+void with_codes(const QuantizedMatrix& matrix, Use use) {
+  matrix.bits == 4 ? use(FourBits{}) : use(EightBits{});
+}
+
+template <class Codes>
+void decode_block(const std::uint8_t* bytes, BlockOfFloats& values) {
+  const std::uint8_t* of_scale = bytes + Codes::code_bytes;
+  const Floats scale = BFloat16::widen(std::uint32_t{of_scale[0]} | std::uint32_t{of_scale[1]} << 8);
+  Codes::unpack(bytes, values);
+  unrolled<block_vectors>([&](auto i) { values[i] = Codes::level(values[i], scale); });
+}
+
+// For weights that were divided by the largest: the scale with the least squared error, among a few.
+template <class Codes>
+float best_scale(const BlockOfFloats& weights) {
+  float best = 0, best_fit = -1;
+  for (const float stretch : Codes::stretches) {
+    const float inverse = Codes::lowest_level / stretch;
+    Floats products = 0.F, squares = 0.F;
+    unrolled<block_vectors>([&](auto i) {
+      const Floats level = Codes::level(Codes::nearest(weights[i] * inverse), 1.F);
+      products = fma(level, weights[i], products);
+      squares = fma(level, level, squares);
+    });
+    const float product = fold_lanes(SumFold{}, products), scale = product / fold_lanes(SumFold{}, squares);
+    if (scale * product > best_fit) {
+      best = scale;
+      best_fit = scale * product;
+    }
+  }
+  return best;
+}
+
+// The scale's sign gives the largest weight the side that has one more level.
+template <class Codes>
+IMBREX_FLATTEN void encode_block(const float* weights, std::uint8_t* bytes) {
+  BlockOfFloats relative;
+  Floats highest = 0.F, lowest = 0.F;
+  unrolled<block_vectors>([&](auto i) {
+    highest = max(highest, load(weights + i * width));
+    lowest = min(lowest, load(weights + i * width));
+  });
+  const float above = fold_lanes(MaxFold{}, highest), below = fold_lanes(MaxFold{}, -lowest);
+  const float largest = above > below ? above : -below;
+  float codes[QuantizedMatrix::block_size] = {};
+  std::uint32_t scale = 0;
+  if (std::max(above, below) > 1e-30F) {  // or a scale could be subnormal
+    unrolled<block_vectors>([&](auto i) { relative[i] = load(weights + i * width) * (1 / largest); });
+    scale = BFloat16::narrow(best_scale<Codes>(relative) * largest);
+    const float inverse = largest / BFloat16::widen(scale);
+    unrolled<block_vectors>([&](auto i) { store(codes + i * width, Codes::nearest(relative[i] * inverse)); });
+  }
+  Codes::pack(codes, bytes);
+  bytes[Codes::code_bytes] = scale & 0xff;
+  bytes[Codes::code_bytes + 1] = scale >> 8;
+}
+
+// Calls visit(codes, first row, end row) on all threads.
+template <class Visit>
+void for_each_band(const Context& context, const QuantizedMatrix& matrix, Visit visit) {
+  constexpr Index band = 16;
+  const Index tasks = ceil_div(matrix.rows, band);
+  const int workers = workers_for(context, tasks, matrix.rows * matrix.padded_columns() / 2);
+  for_each_task(context, tasks, workers, [&](Index task, int /*worker*/) {
+    with_codes(matrix, [&](auto codes) { visit(codes, task * band, std::min(matrix.rows, (task + 1) * band)); });
+  });
+}
+
+// In these three, each row of floats that meets the matrix is dense, and has its padded columns.
+inline void quantize(const Context& context, const float* weights, const QuantizedMatrix& matrix) {
+  for_each_band(context, matrix, [&](auto codes, Index first, Index end) {
+    for (Index block = first * matrix.blocks; block < end * matrix.blocks; ++block)
+      encode_block<decltype(codes)>(weights + block * QuantizedMatrix::block_size, matrix.block(block));
+  });
+}
+
+template <class Codes>
+IMBREX_FLATTEN void decode_blocks(const std::uint8_t* bytes, Index count, float* weights) {
+  for (; count > 0; --count, bytes += Codes::code_bytes + 2, weights += QuantizedMatrix::block_size) {
+    BlockOfFloats values;
+    decode_block<Codes>(bytes, values);
+    unrolled<block_vectors>([&](auto i) { store(weights + i * width, values[i]); });
+  }
+}
+
+inline void dequantize(const Context& context, const QuantizedMatrix& matrix, float* weights) {
+  for_each_band(context, matrix, [&](auto codes, Index first, Index end) {
+    decode_blocks<decltype(codes)>(matrix.block(first * matrix.blocks), (end - first) * matrix.blocks,
+                                   weights + first * matrix.padded_columns());
+  });
+}
+
+// One row of the matrix, decoded in registers, with `Rows` rows of x.
+template <class Codes, int Rows>
+IMBREX_FLATTEN void dot_with_codes(const float* x, const QuantizedMatrix& matrix, Index row, float* y) {
+  const Index stride = matrix.padded_columns();
+  const std::uint8_t* bytes = matrix.block(row * matrix.blocks);
+  Floats sums[Rows][2];
+  unrolled<Rows>([&](auto i) { sums[i][0] = sums[i][1] = 0.F; });
+  for (const float* end = x + stride; x < end; x += QuantizedMatrix::block_size, bytes += Codes::code_bytes + 2) {
+    prefetch(bytes, 1024);
+    BlockOfFloats values;
+    decode_block<Codes>(bytes, values);
+    unrolled<block_vectors>([&](auto j) {
+      unrolled<Rows>(
+          [&](auto i) { sums[i][j % 2] = fma(load(x + i * stride + j * width), values[j], sums[i][j % 2]); });
+    });
+  }
+  unrolled<Rows>([&](auto i) { y[i * matrix.rows + row] = fold_lanes(SumFold{}, sums[i][0] + sums[i][1]); });
+}
+
+// y = x matrix^T, for the few rows of x that decoding has.
+inline void multiply_quantized(const Context& context, const float* x, Index rows, const QuantizedMatrix& matrix,
+                               float* y) {
+  for_each_band(context, matrix, [&](auto codes, Index first, Index end) {
+    using Codes = decltype(codes);
+    constexpr std::array kernels{dot_with_codes<Codes, 1>, dot_with_codes<Codes, 2>, dot_with_codes<Codes, 3>,
+                                 dot_with_codes<Codes, 4>};
+    for (Index done = 0; done < rows; done += 4) {
+      const auto kernel = kernels[std::min<Index>(4, rows - done) - 1];
+      for (Index row = first; row < end; ++row)
+        kernel(x + done * matrix.padded_columns(), matrix, row, y + done * matrix.rows);
+    }
+  });
+}
+
+}  // namespace imbrex::tile::cpu

@@ -1,0 +1,91 @@
+"""What a quantised layer gives as its `weight`: a tensor of the old shape and type, which holds no values.
+
+Products with it read the blocks. Any other use gets a widened copy, and a write widens the layer for good.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from imbrex import _torch_compat as compat
+from imbrex._eager.lazy_logits import DESCRIBING
+from imbrex._ops.quantized import quantized_linear, widened_weight
+
+_ALIASING = {Tensor.data.__get__, Tensor.detach, Tensor.contiguous}  # type: ignore[attr-defined]
+_TRANSPOSING = {Tensor.t, torch.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
+_MATMUL = {torch.matmul, Tensor.matmul, Tensor.__matmul__}
+
+
+def _is_write(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in ("__set__", "__setitem__") or (name.endswith("_") and not name.endswith("__"))
+
+
+class QuantizedWeight(Tensor):
+    layer: Any
+    is_transposed: bool  # it is [inputs, outputs]
+    is_view: bool  # it is the transpose of the layer's weight
+
+    @staticmethod
+    def of(layer: Any, is_view: bool = False) -> "QuantizedWeight":
+        stored = layer.quantized
+        shape, is_transposed = (len(stored.blocks), stored.columns), stored.is_transposed != is_view
+        weight: QuantizedWeight = compat.make_wrapper_subclass(
+            QuantizedWeight, shape[::-1] if is_transposed else shape, dtype=stored.dtype, device=stored.blocks.device
+        )
+        weight.layer, weight.is_transposed, weight.is_view = layer, is_transposed, is_view
+        return weight
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        first = args[0] if args else kwargs.get("tensor")
+        if isinstance(first, cls) and first._is_current():
+            if func in DESCRIBING or func in (Tensor.is_contiguous, Tensor.element_size):
+                with compat.without_subclass_overrides():
+                    return func(*args, **kwargs)
+            if func in _ALIASING:
+                return first
+            if func in _TRANSPOSING:
+                return cls.of(first.layer, not first.is_view)
+        for written in first if _is_write(func) else None, kwargs.get("out"):
+            if isinstance(written, cls) and written._is_current():
+                written.layer.widen()
+        if (product := cls._product(func, args, kwargs)) is not None:
+            return product
+        args, kwargs = compat.tree_map_only(cls, cls._values, (args, kwargs))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        args, kwargs = compat.tree_map_only(cls, cls._values, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @classmethod
+    def _product(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        if kwargs or len(args) not in (2, 3):
+            return None
+        if func is F.linear or func in _MATMUL:
+            input, weight, bias = (*args, None)[:3]
+        elif func in (torch.addmm, Tensor.addmm) and args[1].dim() == 2:
+            bias, input, weight = args
+        else:
+            return None
+        if not isinstance(weight, cls) or not weight._is_current() or weight.is_transposed == (func is F.linear):
+            return None
+        stored = weight.layer.quantized
+        if isinstance(input, cls) or (bias is not None and bias.shape != stored.blocks.shape[:1]):
+            return None
+        return quantized_linear(input, stored.blocks, stored.columns, bias)
+
+    def _is_current(self) -> bool:
+        return "quantized" in vars(self.layer)
+
+    def _values(self) -> Tensor:
+        if not self._is_current():
+            return self.layer.weight.T if self.is_view else self.layer.weight  # type: ignore[no-any-return]
+        stored = self.layer.quantized
+        weight = widened_weight(stored.blocks, stored.columns, stored.dtype)
+        return weight.T if self.is_transposed else weight

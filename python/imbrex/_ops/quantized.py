@@ -1,0 +1,103 @@
+"""A linear layer whose frozen weight is stored in narrow blocks. docs/quantization.md has the format."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from imbrex._ops.arithmetic import sum_to
+from imbrex._ops.eligibility import FLOATS, autocast_type, unsupported_reason
+from imbrex._ops.linear import shared_gradient
+from imbrex._ops.matmul import product_flops
+from imbrex._ops.operator import PRECISION, operator
+from imbrex._ops.run import Run
+from imbrex._runtime.counters import record_fallback
+from imbrex._runtime.native import IS_OFF, native
+from imbrex._runtime.self_test import linear_precision
+from imbrex._runtime.target import has_cpu_kernels
+
+BLOCK_SIZE = 32
+BLOCK_BYTES = {4: 18, 8: 34}
+
+
+def to_blocks(weight: Tensor, bits: int) -> Tensor:
+    blocks = torch.empty(
+        len(weight), -(-weight.shape[1] // BLOCK_SIZE), BLOCK_BYTES[bits], dtype=torch.uint8, device="cpu"
+    )
+    native.quantize(weight.detach(), blocks)
+    return blocks
+
+
+def stock_dequantize(blocks: Tensor, columns: int) -> Tensor:
+    codes, scales = blocks[..., :-2], blocks[..., -2:].contiguous().view(torch.bfloat16).float()
+    if blocks.shape[-1] == BLOCK_BYTES[8]:
+        levels = codes.float() - 128
+    else:
+        signed = torch.cat([codes & 15, codes >> 4], -1).float() - 8
+        levels = signed * (1 + signed * signed / 128)
+    return (levels * scales).flatten(1)[:, :columns]
+
+
+@operator("dequantize(Tensor blocks, SymInt columns, ScalarType dtype) -> Tensor", "dequantize")
+def dequantize(run: Run, blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    weight = run.empty((blocks.shape[0], columns), dtype=dtype)
+    run(native.dequantize, blocks, weight)
+    return weight
+
+
+def widened_weight(blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    if has_cpu_kernels(blocks.device) and dtype in FLOATS and not IS_OFF:
+        return dequantize(blocks, columns, dtype)  # type: ignore[no-any-return]
+    return stock_dequantize(blocks, columns).to(dtype)
+
+
+@operator(
+    f"frozen_linear(Tensor input, Tensor blocks, Tensor? bias, ScalarType dtype, {PRECISION}) -> Tensor",
+    "linear",
+    flops=product_flops,
+)
+def frozen_linear(run: Run, input: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    out = run.empty((*input.shape[:-1], blocks.shape[0]), dtype=dtype)
+    run(native.frozen_linear, input, blocks, bias, out)
+    return out
+
+
+def _stock_backward(dout: Tensor, blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    return (dout.float() @ stock_dequantize(blocks, columns)).to(dtype)
+
+
+@operator(
+    f"frozen_linear_backward(Tensor dout, Tensor blocks, SymInt columns, ScalarType dtype, {PRECISION}) -> Tensor",
+    "linear",
+    flops=product_flops,
+    stock=_stock_backward,
+)
+def frozen_linear_backward(run: Run, dout: Tensor, blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
+    dinput = run.empty((*dout.shape[:-1], columns), dtype=dtype)
+    run(native.frozen_linear_backward, dout, blocks, dinput)
+    return dinput
+
+
+def _save(ctx: Any, out: Tensor, input: Tensor, blocks: Tensor, *_: Any) -> None:
+    ctx.options, ctx.is_leaf = (input.shape[-1], input.dtype), input.is_leaf
+    ctx.save_for_backward(blocks)
+
+
+@frozen_linear.gradient(_save)
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    needs = ctx.needs_input_grad
+    dinput = frozen_linear_backward(dout, *ctx.saved_tensors, *ctx.options, ctx.precision) if needs[0] else None
+    return shared_gradient(ctx, dinput), None, sum_to(dout, dout.shape[-1:]) if needs[2] else None
+
+
+def quantized_linear(input: Tensor, blocks: Tensor, columns: int, bias: Tensor | None) -> Tensor:
+    """The result has the input's type, or autocast's."""
+    reason = unsupported_reason(input, blocks, bias)
+    if not reason and not has_cpu_kernels(input.device):
+        reason = "no kernel for quantised weights on this target"
+    if reason or input.dim() == 0 or input.shape[-1] != columns:
+        record_fallback("linear", reason or "the sizes do not fit")
+        return F.linear(input, stock_dequantize(blocks, columns).to(input.dtype), bias)
+    precision = linear_precision(input, has_fp8=False)
+    return frozen_linear(input, blocks, bias, autocast_type(input) or input.dtype, precision)  # type: ignore[no-any-return]

@@ -1,0 +1,27 @@
+"""Finds a model's repeated blocks by its structure alone."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from torch import nn
+
+
+def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost modules that have submodules, and stand in a list of their kind."""
+    children = list(module.children())
+    kinds = Counter(map(type, children))
+    for child in children:
+        is_list = isinstance(module, nn.ModuleList) or (isinstance(module, nn.Sequential) and kinds[type(child)] > 1)
+        is_stage = isinstance(child, nn.ModuleList | nn.ModuleDict) or any(
+            isinstance(part, nn.ModuleList | nn.Sequential) and _holds_like_blocks(part) for part in child.children()
+        )
+        if is_list and not is_stage and next(child.children(), None) is not None:
+            yield child
+        else:
+            yield from repeated_blocks(child)
+
+
+def _holds_like_blocks(container: nn.Module) -> bool:
+    """As a stage of a hierarchical model does, but not a list of experts, whose blocks have no norm."""
+    blocks = [child for child in container.children() if any(p.dim() == 1 for p in child.parameters())]
+    return len(blocks) > 1 and len(set(map(type, blocks))) == 1 and len(list(blocks[0].children())) > 2

@@ -1,0 +1,153 @@
+// A quantised weight is widened a panel of rows at a time, which stays in cache for its product in any precision.
+#include "ops/frozen_weight.h"
+
+#include <algorithm>
+
+#include "ops/launch.h"
+#include "ops/linear.h"
+#include "ops/live_rows.h"
+
+namespace imbrex::ops {
+namespace {
+
+using tile::QuantizedMatrix;
+
+constexpr Index most_decoded_rows = 12;  // of x, for which it is faster to decode in registers, again for each four
+
+QuantizedMatrix matrix_of(const Tensor& blocks) {
+  const int bits = blocks.sizes[2] == QuantizedMatrix::block_bytes(4) ? 4 : 8;
+  return {static_cast<std::uint8_t*>(blocks.data), blocks.sizes[0], blocks.sizes[1], bits};
+}
+
+void check_blocks(const Context& context, const Check& check, const Tensor& blocks, Index columns) {
+  if (!target_of(context).traits.has_cpu_kernels) check.fail("quantised weights need a CPU's own target");
+  if (blocks.rank() != 3) check.fail("a quantised weight must have 3 dimensions");
+  const QuantizedMatrix matrix = matrix_of(blocks);
+  const Index count = ceil_div(columns, QuantizedMatrix::block_size);
+  check.shape("a quantised weight for this input", blocks, {matrix.rows, count, matrix.block_bytes(matrix.bits)},
+              uint8);
+  if (!is_contiguous(blocks)) check.fail("a quantised weight must be contiguous");
+}
+
+// Calls visit(first row, their blocks, room for them as dense floats). There is at least one panel.
+template <class Visit>
+void each_panel(const Context& context, const Tensor& blocks, Visit visit) {
+  constexpr Index most_floats = 1 << 19, fewest_rows = 192;  // a multiple of every micro-kernel's columns
+  const Index rows = blocks.sizes[0], columns = matrix_of(blocks).padded_columns();
+  const Index panels = std::max<Index>(1, ceil_div(rows * columns, most_floats));
+  const Index size = round_up(std::max<Index>(1, ceil_div(rows, panels)), fewest_rows);
+  Staging staging(context);
+  const Tensor room = staging.empty({std::min(size, rows), columns});
+  for (Index first = 0; first == 0 || first < rows; first += size) {
+    const Index count = std::min(size, rows - first);
+    visit(first, matrix_of(blocks.narrowed(0, first, count)), room.narrowed(0, 0, count));
+  }
+}
+
+// Calls visit(first row, those rows of the weight as floats).
+template <class Visit>
+void each_widened_panel(const Context& context, const Tensor& blocks, Index columns, Visit visit) {
+  each_panel(context, blocks, [&](Index first, const QuantizedMatrix& matrix, const Tensor& room) {
+    target_of(context).dequantize(context, matrix, static_cast<float*>(room.data));
+    visit(first, room.narrowed(1, 0, columns));
+  });
+}
+
+void copy_with_zeros_after(const Context& context, const Tensor& matrix, const Tensor& wider) {
+  copy(context, matrix, wider.narrowed(1, 0, matrix.sizes[1]));
+  fill(context, wider.narrowed(1, matrix.sizes[1], wider.sizes[1] - matrix.sizes[1]), 0);
+}
+
+void product_of_few_rows(const Context& context, const Tensor& x, const Tensor& blocks, const Optional& addend,
+                         const Tensor& y) {
+  const QuantizedMatrix matrix = matrix_of(blocks);
+  Staging staging(context);
+  const Tensor padded = staging.empty({x.sizes[0], matrix.padded_columns()}), product = staging.empty(y.sizes);
+  copy_with_zeros_after(context, x, padded);
+  target_of(context).multiply_quantized(context, static_cast<const float*>(padded.data), x.sizes[0], matrix,
+                                        static_cast<float*>(product.data));
+  addend ? add(context, product, *addend, 1, y) : copy(context, product, y);
+}
+
+void check_weight(const Context& context, const Check& check, const Tensor& weight, const Tensor& blocks) {
+  check.least_rank("weight", weight, 2);
+  check_blocks(context, check, blocks, weight.sizes[-1]);
+  check.shape("weight", weight, {blocks.sizes[0], weight.sizes[-1]});
+}
+
+}  // namespace
+
+Index check_frozen_layer(const Context& context, const Check& check, const Tensor& input, const Tensor& weight,
+                         const Optional& bias) {
+  if (!(weight.dtype == uint8)) return check.layer(input, weight, bias);
+  check.least_rank("input", input, 1);
+  check_blocks(context, check, weight, input.sizes[-1]);
+  check.shape("bias", bias, {weight.sizes[0]});
+  return weight.sizes[0];
+}
+
+void frozen_product(const Context& context, const Tensor& x, const Tensor& weight, const Optional& addend,
+                    const Tensor& y) {
+  if (!(weight.dtype == uint8)) return gemm(context, forward_product(x, weight, y, addend, linear_format(context)));
+  if (x.sizes[0] <= most_decoded_rows) return product_of_few_rows(context, x, weight, addend, y);
+  each_widened_panel(context, weight, x.sizes[1], [&](Index first, const Tensor& panel) {
+    const auto part = [&](const Tensor& tensor) { return tensor.narrowed(tensor.rank() - 1, first, panel.sizes[0]); };
+    gemm(context, forward_product(x, panel, part(y), addend ? part(*addend) : addend, linear_format(context)));
+  });
+}
+
+void frozen_product_backward(const Context& context, const Tensor& dy, const Tensor& weight, const Optional& addend,
+                             const Tensor& dx) {
+  const NumberFormat format = linear_format(context);
+  if (!(weight.dtype == uint8)) return gemm(context, {dy, weight, dx, addend, {}, nullptr, format});
+  Staging staging(context);
+  const Tensor total = staging.out_in_float(dx);
+  each_widened_panel(context, weight, dx.sizes[1], [&](Index first, const Tensor& panel) {
+    gemm(context,
+         {dy.narrowed(1, first, panel.sizes[0]), panel, total, first > 0 ? total : addend, {}, nullptr, format});
+  });
+  staging.finish();
+}
+
+void quantize(const Context& context, const Tensor& weight, const Tensor& blocks) {
+  check_weight(context, Check("quantize"), weight, blocks);
+  each_panel(context, blocks, [&](Index first, const QuantizedMatrix& matrix, const Tensor& room) {
+    copy_with_zeros_after(context, weight.narrowed(0, first, matrix.rows), room);
+    target_of(context).quantize(context, static_cast<const float*>(room.data), matrix);
+  });
+}
+
+void dequantize(const Context& context, const Tensor& blocks, const Tensor& weight) {
+  check_weight(context, Check("dequantize"), weight, blocks);
+  each_widened_panel(context, blocks, weight.sizes[1], [&](Index first, const Tensor& panel) {
+    copy(context, panel, weight.narrowed(0, first, panel.sizes[0]));
+  });
+}
+
+void frozen_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
+                   const Tensor& out) {
+  const Check check("linear");
+  const Index outputs = check_frozen_layer(context, check, input, weight, bias);
+  check.shape("out", out, input.sizes.without_last(1) + Dims{outputs});
+  Staging staging(context);
+  const Tensor x = staging.as_matrix(input);
+  frozen_product(context, x, weight, bias, staging.as_output_matrix(out));
+  staging.finish();
+}
+
+void frozen_linear_backward(const Context& context, const Tensor& dout, const Tensor& weight, const Tensor& dinput) {
+  const Check check("linear backward");
+  const Index outputs = check_frozen_layer(context, check, dinput, weight, {});
+  check.shape("dout", dout, dinput.sizes.without_last(1) + Dims{outputs});
+  Staging staging(context);
+  const Tensor all_dy = staging.as_matrix(dout), all_dx = staging.as_output_matrix(dinput);
+  {
+    LiveRows live(context, all_dy, Optional());
+    const Tensor dy = live.input(all_dy);
+    frozen_product_backward(context, dy, weight, {}, live.output(all_dx));
+    live.finish();
+  }
+  staging.finish();
+}
+
+}  // namespace imbrex::ops

@@ -1,0 +1,167 @@
+"""Quantised weights: their format, their products, and the models that have them."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import imbrex
+import models
+import peft
+import pytest
+import safetensors.torch
+import strategies
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from imbrex._ops.quantized import quantized_linear, stock_dequantize, to_blocks
+from reference import assert_same_function, gradients, native
+from torch import nn, randn
+
+STORED = Path(__file__).parent / "stored/quantized_format_1.safetensors"
+
+
+def widened(model):
+    """A copy with ordinary layers, which have the rounded weights."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        getattr(module, "widen", lambda: None)()
+    return model
+
+
+def with_adapters(model, **options):
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, **options)
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize(("bits", "error"), [(4, 0.077), (8, 0.0056)])
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+def test_the_error_of_gaussian_weights(bits, error, size):
+    weight = randn(64, 1000)
+    rounded = stock_dequantize(to_blocks(weight * size, bits), 1000) / size
+    assert (rounded - weight).norm() < error * weight.norm()
+    assert not stock_dequantize(to_blocks(torch.zeros(3, 40), bits), 40).any()
+
+
+@given(st.data(), strategies.batches, strategies.ragged, strategies.positive, strategies.positive, st.booleans())
+def test_products_are_those_of_the_rounded_weight(data, batch, rows, inputs, outputs, has_bias):
+    blocks = to_blocks(data.draw(strategies.tensors((outputs, inputs))), data.draw(st.sampled_from([4, 8])))
+    weight = stock_dequantize(blocks, inputs)
+    assert torch.equal(torch.ops.imbrex.dequantize(blocks, inputs, torch.float32), weight)
+    args = data.draw(strategies.tensors((*batch, rows, inputs))), randn(outputs) if has_bias else None
+    with native("linear"):
+        assert_same_function(
+            lambda x, bias: quantized_linear(x, blocks, inputs, bias),
+            lambda x, bias: F.linear(x, weight.to(x.dtype), bias),
+            args,
+            scale=inputs**0.5,
+        )
+
+
+@pytest.mark.parametrize("rows", [7, 50])
+def test_a_weight_of_several_panels(rows):
+    blocks = to_blocks(randn(1000, 1100), 4)
+    weight = stock_dequantize(blocks, 1100)
+    ours, stock = lambda x, b: quantized_linear(x, blocks, 1100, b), lambda x, b: F.linear(x, weight.to(x.dtype), b)
+    assert_same_function(ours, stock, (randn(rows, 1100), randn(1000)))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("first", ["adapters", "quantize"])
+@pytest.mark.parametrize("build", [models.llama, models.gpt2, models.t5])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_lora_has_the_gradients_of_the_rounded_model(build, first, compiled):
+    model, batch = build()
+    model = imbrex.quantize(with_adapters(model)) if first == "adapters" else with_adapters(imbrex.quantize(model))
+    assert not [name for name, _ in model.named_parameters() if name.endswith("base_layer.weight")]
+    expected = gradients(widened(model), lambda m: m(**batch).loss)
+    imbrex.optimize(model, compile=compiled, skip_padding=True)
+    with native("linear", "skip_padding", *["lora"] * compiled) as profile:
+        got = gradients(model, lambda m: m(**batch).loss)
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+    assert not profile.native["dequantize"]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["autocast", "bfloat16", "widened afterwards"])
+def test_16_bits(kind, compiled):
+    def loss(model):
+        with torch.autocast("cpu", enabled=kind == "autocast"):
+            return model(**batch).loss
+
+    model, batch = models.llama()
+    model = with_adapters(imbrex.quantize(model if kind == "autocast" else model.bfloat16(), bits=8))
+    expected = gradients(widened(model).float(), lambda m: m(**batch).loss)
+    imbrex.optimize(model.float() if kind == "widened afterwards" else model, compile=compiled)
+    with native("linear", *["lora"] * compiled):
+        assert (gradients(model, loss) - expected).norm() < 0.03 * expected.norm()
+
+
+@pytest.mark.parametrize("safe", [False, True])
+@pytest.mark.parametrize("build", [models.llama, models.gpt2])
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_merging_gives_an_ordinary_model(build, safe):
+    model, batch = build()
+    model = imbrex.quantize(with_adapters(model))
+    expected, merged = model(**batch).logits, model.merge_and_unload(safe_merge=safe)
+    torch.testing.assert_close(merged(**batch).logits, expected, rtol=1e-4, atol=1e-5)
+    assert list(merged.state_dict()) == list(build()[0].state_dict())
+
+
+def test_heads_adapters_and_trained_layers_stay_as_they_are():
+    model = with_adapters(models.bert()[0]).requires_grad_(False)
+    model.base_model.model.bert.encoder.layer[0].output.dense.base_layer.requires_grad_()
+    before = set(model.state_dict())
+    taken = before - set(imbrex.quantize(model).state_dict())
+    assert len(taken) == 11
+    assert all(".layer." in name and name.endswith("base_layer.weight") for name in taken)
+
+
+def test_decoding_and_copies():
+    model, ids = imbrex.optimize(imbrex.quantize(models.llama()[0])).eval(), torch.randint(models.WORDS, (1, 5))
+    expected = widened(model).generate(ids, max_new_tokens=6, do_sample=False)
+    for each in model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
+        with native("linear"):
+            assert torch.equal(each.generate(ids, max_new_tokens=6, do_sample=False), expected)
+
+
+def small():
+    return nn.Sequential(nn.Linear(40, 6), nn.Linear(6, 3, bias=False))
+
+
+def test_a_stored_state_opens():
+    state = safetensors.torch.load_file(STORED)
+    x, expected, model = state.pop("input"), state.pop("output"), imbrex.quantize(small())
+    model.load_state_dict(state)
+    torch.testing.assert_close(model(x), expected)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+def test_a_full_width_state_is_rounded_as_it_loads():
+    source, model = small(), imbrex.quantize(small())
+    model.load_state_dict(source.state_dict())
+    torch.testing.assert_close(model.state_dict(), imbrex.quantize(source).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("0.weight_format", lambda t: t + torch.tensor([1, 0, 0, 0]), "Upgrade"),
+        ("0.weight_format", lambda t: t + torch.tensor([0, 0, 0, 1]), "outputs and inputs"),
+        ("0.weight_blocks", lambda t: t[..., 1:], "damaged"),
+    ],
+)
+def test_a_wrong_state_is_refused(name, change, message):
+    model = imbrex.quantize(small())
+    with pytest.raises(RuntimeError, match=message):
+        model.load_state_dict(model.state_dict() | {name: change(model.state_dict()[name])})
+
+
+def test_bad_input_changes_nothing():
+    model = small()
+    with pytest.raises(ValueError, match="bits must be 4 or 8"):
+        imbrex.quantize(model, bits=3)
+    model[1].weight.data[0, 0] = torch.nan
+    with pytest.raises(ValueError, match="weight of 1 holds an infinity or NaN"):
+        imbrex.quantize(model)
+    assert len(list(model.parameters())) == 3
