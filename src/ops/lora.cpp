@@ -12,6 +12,11 @@ void check_adapter(const Check& check, const Tensor& input, const Tensor& weight
   check.shape("hidden", lora.hidden, input.sizes.without_last(1) + Dims{rank});
 }
 
+// Several products read it, so it is widened once, unless a matrix unit might take it with the weight as it is.
+Tensor for_products(Staging& staging, const Tensor& matrix, const Tensor& weight) {
+  return matrix.dtype == weight.dtype ? matrix : staging.for_schedule(matrix);
+}
+
 }  // namespace
 
 // In both passes a thin product writes the result first, and the large one adds to it while it has time to spare.
@@ -22,7 +27,8 @@ void lora_linear(const Context& context, const Tensor& input, const Tensor& weig
   check_adapter(check, input, weight, lora);
 
   Staging staging(context);
-  const Tensor x = staging.as_matrix(input), y = staging.as_output_matrix(out);
+  const Tensor x = for_products(staging, staging.as_matrix(input), weight);
+  const Tensor y = staging.from_schedule(staging.as_output_matrix(out));
   const Tensor hidden = staging.as_output_matrix(lora.hidden);
   gemm(context, {lora.dropped ? staging.as_matrix(*lora.dropped) : x, lora.down.transposed(), hidden});
   gemm(context, {hidden, lora.up.transposed(), y, bias});
@@ -47,16 +53,19 @@ void lora_linear_backward(const Context& context, const Tensor& dout, const Tens
   const Optional all_ddropped = staging.as_output_matrix(gradients.dropped);
   {
     LiveRows live(context, all_dy, all_x);
-    const Tensor dy = live.input(all_dy), dhidden = live.empty(lora.up.sizes[1], dy.dtype);
+    Staging widened(context);
+    const Tensor dy = for_products(widened, live.input(all_dy), weight),
+                 dhidden = live.empty(lora.up.sizes[1], dy.dtype);
     gemm(context, {dy, lora.up, dhidden});
     gemm(context, {live.input(all_hidden).transposed(), dy, gradients.up.transposed()});
     gemm(context, {dhidden.transposed(), live.input(all_x), gradients.down});
     if (all_ddropped) gemm(context, {dhidden, lora.down, live.output(*all_ddropped)});
     if (all_dx) {
-      const Tensor dx = live.output(*all_dx);
+      const Tensor dx = widened.from_schedule(live.output(*all_dx));
       if (!lora.dropped) gemm(context, {dhidden, lora.down, dx});
       frozen_product_backward(context, dy, weight, lora.dropped ? Optional() : dx, dx);
     }
+    widened.finish();
     live.finish();
   }
   staging.finish();

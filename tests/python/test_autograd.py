@@ -150,6 +150,7 @@ SAMPLES = {
     "mul": lambda: (trained(3, 4), trained(3, 1)),
     "sum": lambda: (trained(3, 4, 5), [0, 2], False),
     "matmul": lambda: (trained(2, 3, 4), transposed(1, 5, 4)),
+    "matmul_into": lambda: (randn(3, 5), randn(3, 4), randn(4, 5)),
     "linear": lambda: (trained(2, 3, 4), transposed(4, 5), trained(5)),
     "patch_linear": lambda: (trained(3, 4), trained(5, 4), None),
     "linear_backward": lambda: (randn(3, 5), randn(3, 4), randn(5, 4), True, False, randn(3, 4)),

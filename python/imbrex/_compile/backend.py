@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from imbrex._compile import clean, fusions, idioms, layouts, packing, quantized, routing
+from imbrex._compile import clean, fusions, idioms, layouts, packing, quantized, recomputation, routing
 from imbrex._compile.blocks import mark_blocks
 from imbrex._compile.rewrite import Rule, apply
 from imbrex._eager.mode import new_mode, suspension
@@ -53,7 +53,7 @@ def _is_transformed(graph: Graph) -> bool:
 def compile_graph(module: GraphModule, is_block: bool = False) -> Callable[..., Any]:
     parts = [part for part in module.modules() if isinstance(part, GraphModule)]  # a checkpoint has its own
     fuses = not any(_is_transformed(part.graph) for part in parts)
-    left = []
+    left, checkpointed = [], routing.checkpointed_graphs(module)
     for part in parts:
         if fuses:
             clean.share_sizes(part.graph)
@@ -66,7 +66,10 @@ def compile_graph(module: GraphModule, is_block: bool = False) -> Callable[..., 
             layouts.restore_layouts(part.graph)
             if is_block:
                 packing.plan(part)
+        last = recomputation.last_products(part.graph) if part in checkpointed else []
         left += routing.reroute(part.graph)
+        for node in last:
+            node.target = recomputation.without_result_when_repeated(node.target)
         part.graph.lint()
         part.recompile()
 

@@ -15,7 +15,7 @@ from imbrex._ops.lora import lora_linear
 from imbrex._ops.quantized import frozen_linear
 from imbrex._ops.routes import ROUTES, call_routed
 from imbrex._runtime.matrix_units import has_cpu_instructions
-from imbrex._runtime.self_test import linear_precision, uses_fp8
+from imbrex._runtime.self_test import linear_precision, precision_for_result, uses_fp8
 
 
 def in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
@@ -51,7 +51,7 @@ def attention(
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    return turning.rotary(x, cos, sin, False)
+    return turning.rotary(x if x.dtype == cos.dtype else x.float(), cos, sin, False)
 
 
 def gate(x: Tensor, gain: Tensor, function: str) -> Any:
@@ -109,11 +109,12 @@ def lora(
         dtype
     ):  # otherwise autocast's rounding would only cost time
         x, weight = x.to(dtype), weight.to(dtype)
-    return lora_linear(x, dropped, down, up if scale == 1 else up * scale, weight, bias, dtype, linear_precision(x))[0]
+    up = up if scale == 1 else up * scale
+    return lora_linear(x, dropped, down, up, weight, bias, dtype, precision_for_result(x, dtype))[0]
 
 
 def quantized_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
-    return frozen_linear(x, blocks, bias, dtype, linear_precision(x, has_fp8=False))
+    return frozen_linear(x, blocks, bias, dtype, precision_for_result(x, dtype))
 
 
 def add_norm(

@@ -61,7 +61,8 @@ def rotary(node: Node) -> Rewrite | None:
                     for t in (cos, sin)
                 )
                 if equal(shape(x), shape(node)) and _is_rotated_half(rotated, x) and all(fits):
-                    return Rewrite([node], fused.rotary, (x, cos, sin))
+                    is_widened = example(cos).dtype == example(sin).dtype == torch.float32  # as under autocast
+                    return Rewrite([node], fused.rotary, (x, cos, sin), mixes_types=is_widened)
     return None
 
 

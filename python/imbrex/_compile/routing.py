@@ -1,5 +1,6 @@
 """Gives the calls that no rule took the same treatment as `optimize` does, decided once."""
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from imbrex._compile.nodes import example, is_tensor
 from imbrex._eager.checkpoint_scope import Scope, of_thread
 from imbrex._eager.mode import OPENED, new_mode, setting
 from imbrex._ops.attention import try_unedited_attention
+from imbrex._ops.linear import results
 from imbrex._ops.routes import ROUTES, Route
 from imbrex._runtime import precision
 from imbrex._runtime.native import native
@@ -46,12 +48,21 @@ def _opened(stock: Callable[..., Any]) -> Callable[..., Any]:
 def checkpointed(block: GraphModule, *args: Any, **ignored: Any) -> Any:
     """Dynamo's own node leaves it to a compiler to draw the same dropout masks again."""
     contexts, name = block.meta.get("_checkpoint_context_fn", noop_context_fn), precision.current_precision()
-    forward = packing.forward_for(block, args)
+    forward, runs = packing.forward_for(block, args), itertools.count()
 
     def run(*args: Any) -> Any:
-        return native.call_between([setting(precision.of_thread, "of_module", name)], forward, args, {})
+        steps = [setting(precision.of_thread, "of_module", name), setting(results, "is_repeating", next(runs) > 0)]
+        return native.call_between(steps, forward, args, {})
 
     return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
+
+
+def _is_checkpoint(node: Node) -> bool:
+    return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
+
+
+def checkpointed_graphs(module: GraphModule) -> list[Any]:
+    return [getattr(module, node.args[0].target) for node in module.graph.nodes if _is_checkpoint(node)]
 
 
 def _stock_call(node: Node) -> Any:
@@ -66,7 +77,7 @@ def reroute(graph: Graph) -> list[tuple[str, str]]:
     private = {node for node in graph.nodes if node.target is F.scaled_dot_product_attention and is_private(node)}
     for node in graph.nodes:
         stock, replacement = _stock_call(node), None
-        if getattr(stock, "__name__", "") == "tag_activation_checkpoint":
+        if _is_checkpoint(node):
             replacement = checkpointed
         elif stock in OPENED:
             replacement = _opened(stock)

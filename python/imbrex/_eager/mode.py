@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.checkpoint_scope import Scope, check_draw, of_thread
+from imbrex._eager.checkpoint_scope import NO_MODULE, Scope, check_draw, of_thread
 from imbrex._eager.lazy_logits import LazyLogits
+from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
 from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._eager.stock_timing import timed
 from imbrex._ops.routes import ROUTES, Route, is_recorded
@@ -24,7 +25,7 @@ Step = tuple[Callable[[], Any], Callable[[], Any]]  # before and after a call, a
 OPENED: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: compat.without_override_check(F.multi_head_attention_forward)
 }
-_WATCHED = {**ROUTES, **OPENED}
+_WATCHED = {**ROUTES, **OPENED, **WITH_MEMORY}
 _IN_DOUBT = "it is in a checkpointed function or an autograd.Function, outside any module"
 
 
@@ -45,6 +46,10 @@ class RoutingMode(TorchFunctionMode):
         scope, route = of_thread.scope, ROUTES.get(func)
         if scope is None or LazyLogits in types or QuantizedWeight in types:
             return func(*args, **kwargs)
+        if func in WITH_MEMORY:
+            if compat.is_forward_ad_enabled() and scope is not NO_MODULE:
+                return func(*args, **kwargs)
+            return call_with_pooled_result(func, args, kwargs)
         if route is None:
             if any(kind is not Tensor for kind in types):
                 return func(*args, **kwargs)
@@ -64,7 +69,7 @@ def _take(route: Route, scope: Scope, func: Any, args: Any, kwargs: dict[str, An
         check_draw(args[0].device, is_ours)
     if is_ours:
         return route.run(func, args, kwargs)
-    if route.family != "gemm" or is_recorded(args, kwargs):
+    if (route.family != "gemm" and route.name not in ("add", "mul")) or is_recorded(args, kwargs):
         return route.run(func, args, kwargs, _IN_DOUBT)
     # It saves nothing, so it only has to agree with stock's as closely as stock's switch asks.
     steps = [setting(precision.of_thread, "of_module", precision.switch_of("mkldnn"))]

@@ -11,6 +11,7 @@ from imbrex._ops import (
     linear,
     loss,
     matmul,
+    matmul_into,
     norm,
     softmax,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "linear",
     "loss",
     "matmul",
+    "matmul_into",
     "norm",
     "softmax",
 ]

@@ -1,5 +1,6 @@
 """The linear layer, and a convolution that is one."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,10 +24,19 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 _LAYER = f"(Tensor input, Tensor weight, Tensor? bias, {PRECISION}) -> Tensor"
 
 
+class _Results(threading.local):
+    is_repeating = False  # a compiled block's checkpoint is being computed again
+    are_unread = False  # of the layer that it is at, which has only to save its arguments
+
+
+results = _Results()
+
+
 @operator(f"linear{_LAYER}", "linear", flops=product_flops)
 def linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = run.empty((*input.shape[:-1], *weight.shape[:1]))
-    run(native.linear, input, weight, bias, out)
+    if not results.are_unread:
+        run(native.linear, input, weight, bias, out)
     return out
 
 

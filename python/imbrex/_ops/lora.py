@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._ops.linear import shared_gradient
+from imbrex._ops.linear import results, shared_gradient
+from imbrex._ops.matmul import as_matrix
 from imbrex._ops.operator import PRECISION, operator, stock_gradients
 from imbrex._ops.quantized import stock_dequantize
 from imbrex._ops.run import Run
@@ -41,7 +42,10 @@ def lora_linear(
     """`linear(input, weight, bias) + linear(hidden, up)`, and `hidden`, which is `linear(dropped or input, down)`."""
     out = run.empty((*input.shape[:-1], *weight.shape[:1]), dtype=dtype)
     hidden = run.empty((*input.shape[:-1], *down.shape[:1]), dtype=torch.float32)
-    run(lambda: native.lora_linear(input, weight, bias, native.Lora(dropped, down, up, hidden), out))
+    if results.are_unread:
+        run(native.matmul, as_matrix(input if dropped is None else dropped), down.T, as_matrix(hidden))
+    else:
+        run(lambda: native.lora_linear(input, weight, bias, native.Lora(dropped, down, up, hidden), out))
     return out, hidden
 
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from imbrex._ops.arithmetic import add, save_factors, sum_to
-from imbrex._ops.eligibility import autocast, autocast_type, mismatch, unsupported_option, unsupported_reason
+from imbrex._ops.eligibility import autocast, mismatch, unsupported_option, unsupported_reason
 from imbrex._ops.layout import broadcast
 from imbrex._ops.operator import PRECISION, operator
-from imbrex._ops.routes import Result, is_recorded, larger, route
+from imbrex._ops.routes import Result, larger, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision, without_fp8
@@ -79,18 +79,6 @@ def try_matmul(input: Tensor, other: Tensor, **options: Any) -> Result:
     return matmul(input, other, precision)
 
 
-@route("matmul", [torch.mm, Tensor.mm], 4 * LEAST_PRODUCT, product_work, "gemm")
-def try_mm(input: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Result:
-    if more or not input.dim() == mat2.dim() == 2:
-        return "they are not two matrices"
-    out = options.get("out")
-    fits = isinstance(out, Tensor) and out.shape == (len(input), mat2.shape[1]) and out.dtype == input.dtype
-    if not (fits and len(options) == 1) or is_recorded((input, mat2), options) or autocast_type(input):
-        return try_matmul(input, mat2, **options)
-    product = unsupported_reason(input, out) or try_matmul(input, mat2)
-    return product if isinstance(product, str) else out.copy_(product)  # type: ignore[union-attr]
-
-
 @route("matmul", [torch.bmm, Tensor.bmm], 4 * LEAST_PRODUCT, product_work, "gemm")
 def try_bmm(input: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Result:
     is_batch = input.dim() == mat2.dim() == 3 and input.shape[0] == mat2.shape[0] and not more
@@ -108,14 +96,3 @@ def try_baddbmm(
     if isinstance(product, str) or broadcast(product.shape, input.shape) != product.shape:
         return product if isinstance(product, str) else "the input does not broadcast to the product"
     return add(input, product, float(alpha)).contiguous()
-
-
-@route("matmul", [Tensor.addmm_], 16 * LEAST_PRODUCT, biased_product_work, "gemm")
-def try_addmm_(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, beta: Any = 1, alpha: Any = 1) -> Result:
-    """As a hand-written backward pass gathers a gradient."""
-    if more or beta != 1 or input.dtype != torch.float32 or input.shape != (*mat1.shape[:1], *mat2.shape[1:]):
-        return "no kernel for beta, or for a sum that is not a float32 matrix"
-    if is_recorded((input, mat1, mat2), {}) or autocast_type(input):
-        return "no kernel in place under autograd or autocast"
-    product = unsupported_reason(input) or mismatch(input, mat1) or try_mm(mat1, mat2)
-    return product if isinstance(product, str) else input.add_(product, alpha=alpha)

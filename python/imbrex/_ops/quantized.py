@@ -8,13 +8,13 @@ from torch import Tensor
 
 from imbrex._ops.arithmetic import sum_to
 from imbrex._ops.eligibility import FLOATS, autocast_type, unsupported_reason
-from imbrex._ops.linear import shared_gradient
+from imbrex._ops.linear import results, shared_gradient
 from imbrex._ops.matmul import product_flops
 from imbrex._ops.operator import PRECISION, operator
 from imbrex._ops.run import Run
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.native import IS_OFF, native
-from imbrex._runtime.self_test import linear_precision
+from imbrex._runtime.self_test import precision_for_result
 from imbrex._runtime.target import has_cpu_kernels
 
 BLOCK_SIZE = 32
@@ -59,7 +59,8 @@ def widened_weight(blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
 )
 def frozen_linear(run: Run, input: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     out = run.empty((*input.shape[:-1], blocks.shape[0]), dtype=dtype)
-    run(native.frozen_linear, input, blocks, bias, out)
+    if not results.are_unread:
+        run(native.frozen_linear, input, blocks, bias, out)
     return out
 
 
@@ -99,5 +100,5 @@ def quantized_linear(input: Tensor, blocks: Tensor, columns: int, bias: Tensor |
     if reason or input.dim() == 0 or input.shape[-1] != columns:
         record_fallback("linear", reason or "the sizes do not fit")
         return F.linear(input, stock_dequantize(blocks, columns).to(input.dtype), bias)
-    precision = linear_precision(input, has_fp8=False)
-    return frozen_linear(input, blocks, bias, autocast_type(input) or input.dtype, precision)  # type: ignore[no-any-return]
+    dtype = autocast_type(input) or input.dtype
+    return frozen_linear(input, blocks, bias, dtype, precision_for_result(input, dtype))  # type: ignore[no-any-return]

@@ -112,7 +112,11 @@ class Pool:
 
     def take(self, size: int, for_gradients: bool = False) -> UntypedStorage:
         with self._lock:
-            return (self._reuse(size) or self._add(size, for_gradients)).storage
+            block = self._reuse(size)
+            if block is None and compat.swap_storages is not None and (block := self._reuse_similar(size)):
+                block.room = block.size
+                return block.sub_allocate(size)
+            return (block or self._add(size, for_gradients)).storage
 
     def take_for_gradient(self, size: int) -> UntypedStorage:
         if compat.swap_storages is None:  # before PyTorch 2.12, a sub-allocation could not be resized
@@ -142,6 +146,13 @@ class Pool:
             return None
         self._sizes[size] = blocks
         return blocks.reuse()
+
+    def _reuse_similar(self, size: int) -> _Block | None:
+        """When each batch has another length, no size comes again."""
+        sizes = [
+            other for other, blocks in self._sizes.items() if size < other <= 1.6 * size and not blocks.has_gradients
+        ]
+        return next(filter(None, map(self._reuse, sorted(sizes))), None)
 
     def _reuse_larger(self, size: int) -> _Block | None:
         """The largest wastes the least at its end, but one that is far too large might be held for one gradient."""

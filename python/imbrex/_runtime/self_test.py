@@ -103,5 +103,10 @@ def linear_precision(input: torch.Tensor, has_fp8: bool = True) -> str:
     return precision if has_fp8 and is_float and _can_use_fp8(input.device, input.dtype) else ""
 
 
+def precision_for_result(input: torch.Tensor, dtype: torch.dtype) -> str:
+    """With no FP8. By default, a result that is rounded to bfloat16 gets products that are only eight times finer."""
+    return linear_precision(input, has_fp8=False) or ("high" if dtype == torch.bfloat16 and input.is_cpu else "")
+
+
 def uses_fp8(input: torch.Tensor) -> bool:
     return linear_precision(input) in FP8_FORMATS

@@ -1,0 +1,54 @@
+"""Gives stock's large element-wise calls memory from the pool, inside other libraries' autograd.Functions.
+
+A chunked loss makes dozens of passes over its logits, and the page faults of each fresh result cost more than the pass.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imbrex._ops.eligibility import are_unwatched
+from imbrex._ops.layout import broadcast
+from imbrex._runtime import pool
+
+_LEAST_ELEMENTS = 1 << 22  # the C library maps memory afresh for each result from about here
+
+
+def _writing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda out, *args: function(*args, out=out)
+
+
+# Each takes the result's memory and then stock's arguments.
+WITH_MEMORY: dict[Any, Callable[..., Tensor]] = {
+    **{
+        call: _writing(getattr(torch, name))
+        for name in ("exp", "neg", "tanh", "sub", "div", "where")
+        for call in (getattr(torch, name), *[getattr(Tensor, name)] * (name != "where"))
+    },
+    Tensor.float: Tensor.copy_,
+    Tensor.masked_fill: lambda out, x, mask, value: torch.where(
+        mask, torch.as_tensor(value, dtype=x.dtype), x, out=out
+    ),
+    torch.zeros_like: lambda out, x: out.zero_(),
+}
+_ARGUMENTS = {Tensor.masked_fill: 3, torch.where: 3, torch.sub: 2, Tensor.sub: 2, torch.div: 2, Tensor.div: 2}
+
+
+def call_with_pooled_result(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Only where it is plain that the result is contiguous float32, and unrecorded."""
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    largest = max(tensors, key=Tensor.numel, default=None)
+    if kwargs or largest is None or largest.numel() < _LEAST_ELEMENTS or len(args) != _ARGUMENTS.get(func, 1):
+        return func(*args, **kwargs)
+    types = {t.dtype for t in tensors} - {torch.bool} | {type(arg) for arg in args if not isinstance(arg, Tensor)}
+    is_float = types - {float} == {torch.bfloat16 if func is Tensor.float else torch.float32}
+    fits = all(broadcast(largest.shape, t.shape) == largest.shape and t.stride()[-1:] <= (1,) for t in tensors)
+    lies_by_rows = all(
+        list(t.stride()) == sorted(t.stride(), reverse=True) for t in tensors if t.shape == largest.shape
+    )
+    is_masking_others = func is Tensor.masked_fill and args[0].dtype != torch.float32
+    if not (is_float and fits and lies_by_rows and are_unwatched(args)) or is_masking_others or torch.is_grad_enabled():
+        return func(*args)
+    return WITH_MEMORY[func](pool.empty(largest.shape, None, torch.float32), *args)

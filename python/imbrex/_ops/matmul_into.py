@@ -1,0 +1,63 @@
+"""Products of two matrices into given memory, as hand-written passes such as a chunked loss make them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from imbrex._ops.eligibility import unsupported_reason
+from imbrex._ops.linear import lies_by_columns
+from imbrex._ops.matmul import LEAST_PRODUCT, biased_product_work, product_flops, product_work, try_matmul
+from imbrex._ops.operator import PRECISION, operator
+from imbrex._ops.routes import Result, is_recorded, route
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
+from imbrex._runtime.self_test import precision_for_result
+
+
+@operator(
+    f"matmul_into(Tensor(a!) out, Tensor input, Tensor other, {PRECISION}) -> ()",
+    "matmul",
+    flops=lambda _, out, input, other: product_flops(out, input),
+)
+def matmul_into(run: Run, out: Tensor, input: Tensor, other: Tensor) -> None:
+    """As a linear layer's gradients, which skip the rows of zeros that tokens with no loss leave."""
+    if lies_by_columns(input):
+        run(lambda: native.linear_backward(input.T, other, None, native.LinearGradients(None, out, None), None))
+    else:
+        run(lambda: native.linear_backward(input, None, other, native.LinearGradients(out, None, None), None))
+
+
+def _product_into(out: Tensor, input: Tensor, other: Tensor) -> Result:
+    if reason := unsupported_reason(input, other, out, family="gemm"):
+        return reason
+    if not input.dim() == other.dim() == 2 or input.shape[1] != len(other) or out.shape != (len(input), other.shape[1]):
+        return "the sizes do not fit"
+    if not input.dtype == other.dtype == out.dtype or is_recorded((input, other, out), {}) or is_dynamo_compiling():
+        return "no kernel in place for different types, under autograd, or in a graph"
+    storages = [t.untyped_storage().data_ptr() for t in (out, input, other)]
+    if storages[0] in storages[1:] or out.stride(1) != 1 or out.stride(0) < out.shape[1]:
+        return "no kernel for a result that overlaps, or does not lie by rows"
+    precision = precision_for_result(input, out.dtype)
+    matmul_into(out, input, other, "high" if precision == "int8" else precision)
+    torch.autograd.graph.increment_version(out)
+    return out
+
+
+@route("matmul", [torch.mm, Tensor.mm], 4 * LEAST_PRODUCT, product_work, "gemm")
+def try_mm(input: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Result:
+    if more or not input.dim() == mat2.dim() == 2:
+        return "they are not two matrices"
+    if options.keys() == {"out"} and isinstance(options["out"], Tensor):
+        return _product_into(options["out"], input, mat2)
+    return try_matmul(input, mat2, **options)
+
+
+@route("matmul", [Tensor.addmm_], 16 * LEAST_PRODUCT, biased_product_work, "gemm")
+def try_addmm_(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, beta: Any = 1, alpha: Any = 1) -> Result:
+    """As a hand-written backward pass gathers a gradient."""
+    if more or beta != 1 or input.dtype != torch.float32 or is_recorded((input,), {}):
+        return "no kernel for beta, under autograd, or for a sum that is not float32"
+    product = unsupported_reason(input) or _product_into(input.new_empty(input.shape), mat1, mat2)
+    return product if isinstance(product, str) else input.add_(product, alpha=alpha)
