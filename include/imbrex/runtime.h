@@ -68,4 +68,7 @@ class IMBREX_API HostWorkspace final : public Workspace {
 // Asks for large pages behind this range alone, where the system has them.
 IMBREX_API void advise_huge_pages(void* memory, std::size_t bytes);
 
+// Asks the system to take this range out of memory until it is next read. Its contents stay as they are.
+IMBREX_API void page_out(void* memory, std::size_t bytes);
+
 }  // namespace imbrex

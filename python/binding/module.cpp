@@ -161,6 +161,9 @@ void define_runtime(nb::module_& module) {
   });
   module.def("run_at_peak", [] { return run_at_peak(torch_context()); });
   module.def("release_workspace", [] { workspace.release(); });
+  module.def("page_out", [](std::uintptr_t address, std::size_t bytes) {
+    page_out(reinterpret_cast<void*>(address), bytes);  // NOLINT(performance-no-int-to-ptr)
+  });
   module.def("advise_huge_pages", [](std::uintptr_t address, std::size_t bytes) {
     advise_huge_pages(reinterpret_cast<void*>(address), bytes);  // NOLINT(performance-no-int-to-ptr)
   });

@@ -31,6 +31,9 @@ try:
     is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
     fp32_precision_of: Callable[[str, str], str] = _C._get_fp32_precision_getter
     FakeTensor = torch._subclasses.fake_tensor.FakeTensor
+    without_fake_tensors = torch._subclasses.fake_tensor.unset_fake_temporarily
+    OpOverload = torch._ops.OpOverload
+    _OPERATOR_TYPES = OpOverload, torch._ops.OpOverloadPacket
     FunctionalTensor = torch._subclasses.functional_tensor.FunctionalTensor
     DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
     make_wrapper_subclass = Tensor._make_wrapper_subclass
@@ -100,6 +103,11 @@ def is_mutating(operator: Any) -> bool:
     return bool(operator._schema.is_mutable)
 
 
+def is_foreign_operator(function: Any) -> bool:
+    """One that another library has registered."""
+    return isinstance(function, _OPERATOR_TYPES) and not str(function).startswith(("aten.", "prims.", "imbrex."))
+
+
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 
@@ -162,9 +170,12 @@ def _can_count_holders() -> bool:
 CAN_COUNT_HOLDERS = _can_count_holders()
 
 
+redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+
+
 def without_override_check(function: Any) -> Callable[..., Any]:
     """A stock function that is written in Python, but does not hand itself to a mode, which so sees the calls in it."""
-    if redispatch := getattr(torch.overrides, "redispatch_function", None):
+    if redispatch is not None:
         return lambda *args, **kwargs: redispatch(function, (Tensor,), args, kwargs)
     names = {**function.__globals__, "has_torch_function": lambda tensors: False}
     copy = types.FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)

@@ -1,4 +1,5 @@
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -20,6 +21,13 @@ void advise_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size
   if (bytes >= skipped + huge_page) {
     madvise(static_cast<char*>(memory) + skipped, (bytes - skipped) / huge_page * huge_page, MADV_HUGEPAGE);
   }
+#endif
+}
+
+void page_out([[maybe_unused]] void* memory, [[maybe_unused]] std::size_t bytes) {
+#ifdef MADV_PAGEOUT
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(memory) % sysconf(_SC_PAGESIZE);
+  madvise(static_cast<char*>(memory) - before, before + bytes, MADV_PAGEOUT);
 #endif
 }
 

@@ -1,11 +1,13 @@
 """The examples, on tiny models in place of the pretrained ones."""
 
+import json
 import runpy
 from pathlib import Path
 
 import imbrex
 import models
 import peft
+import tokenizers
 import transformers
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -32,3 +34,37 @@ def test_lora_trainer(tmp_path, monkeypatch):
     assert calls["linear_cross_entropy"] == 2
     adapted = peft.PeftModel.from_pretrained(model, tmp_path / "out")
     assert all(parameter.any() for name, parameter in adapted.named_parameters() if "lora_B" in name)
+
+
+def save_with_tokenizer(model, folder):
+    """One token for each byte."""
+    alphabet = ["<pad>", "<end>", *tokenizers.pre_tokenizers.ByteLevel.alphabet()]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    special = {"pad_token": "<pad>", "eos_token": "<end>", "model_max_length": 512, "chat_template": template}
+    for part in model, transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special):
+        part.save_pretrained(folder)
+
+
+def test_trl_sft(tmp_path, monkeypatch):
+    save_with_tokenizer(model := models.llama(vocab_size=258)[0], tmp_path)
+    chats = [{"messages": [{"role": "user", "content": "Why? " * length}]} for length in range(1, 9)]
+    (tmp_path / "chats").write_text("\n".join(map(json.dumps, chats)))
+    arguments = "--model", tmp_path, "--chats", tmp_path / "chats", "--bits", 4, "--steps", 2, "--out", tmp_path / "out"
+    calls = run(monkeypatch, "trl_sft.py", *arguments)
+    assert calls["lora"] == 28
+    assert calls["skip_padding"]
+    assert calls["matmul"] == 2
+    adapted = peft.PeftModel.from_pretrained(model, tmp_path / "out")
+    assert all(parameter.any() for name, parameter in adapted.named_parameters() if "lora_B" in name)
+
+
+def test_sentence_embeddings(tmp_path, monkeypatch):
+    save_with_tokenizer(transformers.BertModel(transformers.BertConfig(**models.SIZES, vocab_size=258)), tmp_path)
+    (tmp_path / "pairs").write_text(
+        "a,b\nNA,12\n" + "".join(f"{'é' * n},{'word ' * n}\n" for n in range(1, 9)), "utf-8"
+    )
+    arguments = "--model", tmp_path, "--pairs", tmp_path / "pairs", "--steps", 2, "--out", tmp_path / "out"
+    assert run(monkeypatch, "sentence_embeddings.py", *arguments)["skip_padding"]
+    assert (tmp_path / "out/model.safetensors").exists()

@@ -60,11 +60,12 @@ def test_the_back_end_takes_it_in_bfloat16():
         assert_near(*results)
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
-def test_a_mixture_of_experts_has_the_gradients_of_float64(kind):
+def test_a_mixture_of_experts_has_the_gradients_of_float64(kind, compiled):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "moe_intermediate_size": 24, "head_dim": 8, "vocab_size": 99}
     counts = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
-    config = hf.AutoConfig.for_model(kind, num_local_experts=4, **sizes, **counts)
+    config = hf.AutoConfig.for_model(kind, num_local_experts=4, use_cache=False, **sizes, **counts)
     model, ids = hf.AutoModelForCausalLM.from_config(config), torch.randint(99, (2, 23))
 
     def gradients(implementation):
@@ -74,7 +75,7 @@ def test_a_mixture_of_experts_has_the_gradients_of_float64(kind):
     usual = {name: gradient.clone() for name, gradient in gradients("grouped_mm").items()}
     model.double()
     exact = {name: gradient.clone() for name, gradient in gradients("eager").items()}
-    imbrex.optimize(model.float())
-    with native("grouped_mm"):
+    imbrex.optimize(model.float(), compile=compiled)
+    with native("grouped_mm", *["scaled_dot_product_attention", "rotary"] * compiled):
         for name, gradient in gradients("grouped_mm").items():
             assert_near(gradient, usual[name], exact[name], name=name)

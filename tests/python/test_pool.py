@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import imbrex
 import pytest
 import torch
+from imbrex import _torch_compat
 from imbrex._runtime import pool as _pool
 from torch import nn
 
@@ -123,3 +124,13 @@ def test_memory_levels_off_over_random_lengths():
         optimizer.step()
         held.append(_pool.pool.held_bytes())
     assert max(held[100:]) <= 1.1 * max(held[:100])
+
+
+def test_a_slightly_smaller_tensor_takes_a_free_block():
+    if _torch_compat.swap_storages is None:
+        pytest.skip("this PyTorch cannot resize a part of a block")
+    imbrex.empty_cache()
+    address = _pool.empty((1000, 1000), None, torch.float32).data_ptr()
+    first, second = (_pool.empty((900, 1000), None, torch.float32) for _ in range(2))
+    assert first.data_ptr() == address != second.data_ptr()
+    assert first.untyped_storage().nbytes() == first.nbytes

@@ -4,6 +4,7 @@ import copy
 import pickle
 from pathlib import Path
 
+import bitsandbytes
 import imbrex
 import models
 import peft
@@ -14,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from imbrex import _torch_compat
 from imbrex._ops.quantized import quantized_linear, stock_dequantize, to_blocks
-from reference import assert_same_function, gradients, native
+from reference import assert_same_function, both_ways, gradients, native
 from torch import nn, randn
 
 STORED = Path(__file__).parent / "stored/quantized_format_1.safetensors"
@@ -165,3 +167,13 @@ def test_bad_input_changes_nothing():
     with pytest.raises(ValueError, match="weight of 1 holds an infinity or NaN"):
         imbrex.quantize(model)
     assert len(list(model.parameters())) == 3
+
+
+@pytest.mark.skipif(_torch_compat.redispatch is None, reason="this PyTorch cannot look into an operator")
+def test_bitsandbytes_layers_reach_our_products():
+    layer, x = bitsandbytes.nn.Linear4bit(64, 48, quant_type="nf4").to("cpu"), randn(20, 64)
+    expected = both_ways(layer, [x])
+    with imbrex.profile() as profile:
+        torch.testing.assert_close(both_ways(imbrex.optimize(layer), [x]), expected)
+    assert profile.native["linear"] == 1
+    assert "matmul (backward)" in str(profile)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule
 
-from imbrex._compile import clean, fusions, idioms, layouts, packing, quantized, recomputation, routing
+from imbrex._compile import clean, experts, fusions, idioms, layouts, packing, quantized, recomputation, routing
 from imbrex._compile.blocks import mark_blocks
 from imbrex._compile.rewrite import Rule, apply
 from imbrex._eager.mode import new_mode, suspension
@@ -29,12 +29,15 @@ FIRST_RULES: list[Rule] = [
     idioms.rms_norm,
     idioms.rms_norm_weight,
     idioms.attention,
+    idioms.attention_with_sinks,
     idioms.repeated_heads,
     fusions.lora,
 ]
 # After quantised weights have been put in, which these have no kernels for.
 LATER_RULES: list[Rule] = [
     fusions.rotary,
+    fusions.rotary_by_halves,
+    fusions.interleaved,
     fusions.gate,
     fusions.mlp,
     fusions.activated_linear,
@@ -58,6 +61,7 @@ def compile_graph(module: GraphModule, is_block: bool = False) -> Callable[..., 
         if fuses:
             clean.share_sizes(part.graph)
             clean.drop_identities(part.graph)
+            experts.take_grouped_products(part.graph)
             for rule in FIRST_RULES:
                 apply(rule, part.graph)
             quantized.read_blocks(part.graph)

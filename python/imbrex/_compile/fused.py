@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex._ops import activation, fused_linear, norm
+from imbrex._ops import grouped_mm as grouping
 from imbrex._ops import rotary as turning
 from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
@@ -15,6 +16,7 @@ from imbrex._ops.lora import lora_linear
 from imbrex._ops.quantized import frozen_linear
 from imbrex._ops.routes import ROUTES, call_routed
 from imbrex._runtime.matrix_units import has_cpu_instructions
+from imbrex._runtime.precision import current_precision, without_fp8
 from imbrex._runtime.self_test import linear_precision, precision_for_result, uses_fp8
 
 
@@ -50,8 +52,31 @@ def attention(
     return contiguous(out)
 
 
+def attention_with_sinks(
+    query: Tensor, key_t: Tensor, factor: float, divisor: float, value: Tensor, bias: Tensor | None, sinks: Tensor
+) -> Any:
+    """A sink is one more key, with no value. It alone reads one more element of the query, which holds its score."""
+    scale, key = factor / divisor, F.pad(key_t.mT, (0, 1, 0, 1))
+    key[..., -1, -1] = 1
+    bias = None if bias is None else F.pad(bias.expand(*bias.shape[:-1], key_t.shape[-1]), (0, 1))
+    arguments = torch.cat([query, sinks / scale], -1), key.mT, scale, 1.0, F.pad(value, (0, 0, 0, 1))
+    return attention(*arguments, bias, None, 0.0)
+
+
+def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Any:
+    return grouping.grouped_mm(x, weight, ends, without_fp8(current_precision()))
+
+
+def rotary_by_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    return rotary(x, torch.cat([cos, cos], -1), torch.cat([sin, sin], -1))
+
+
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
     return turning.rotary(x if x.dtype == cos.dtype else x.float(), cos, sin, False)
+
+
+def deinterleave(x: Tensor) -> Any:
+    return x.unflatten(-1, (-1, 2)).unbind(-1)
 
 
 def gate(x: Tensor, gain: Tensor, function: str) -> Any:

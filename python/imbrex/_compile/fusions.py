@@ -1,5 +1,6 @@
 """Rules that join neighbouring operators into one."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from imbrex._compile.nodes import (
     is_tensor,
     linear_arguments,
     match,
+    name_of,
     shape,
 )
 from imbrex._compile.rewrite import Rewrite
+from imbrex._ops import rowwise
 from imbrex._runtime.target import is_gpu
 
 
@@ -66,6 +69,41 @@ def rotary(node: Node) -> Rewrite | None:
     return None
 
 
+def _turned_half(node: Any, name: str) -> list[tuple[Any, Any, Any, Any]]:
+    """The ways to read it as `a * cos`, plus or minus `b * sin`."""
+    terms = match(node, name, "input other")
+    return [(*first, *second) for first, second in product(*(either_order(term, "mul") for term in terms or [0, 0]))]
+
+
+def rotary_by_halves(node: Node) -> Rewrite | None:
+    """`cat((a * cos - b * sin, b * cos + a * sin), -1)`, where a and b are the halves of x."""
+    joined = match(node, "cat", "tensors", dim=0)
+    if joined is None or len(joined[0]) != 2 or not shape(node) or not is_last_axis(joined[1], node):
+        return None
+    for a, cos, b, sin in _turned_half(joined[0][0], "sub"):
+        x = a.args[0] if name_of(a) == "getitem" else None
+        x = x.args[0] if x is not None and name_of(x) == "chunk" else x
+        if x is None or (b, cos, a, sin) not in _turned_half(joined[0][1], "add") or not equal(shape(x), shape(node)):
+            continue
+        fits = (equal(shape(t)[-1:], shape(a)[-1:]) and not example(t).requires_grad for t in (cos, sin))
+        if _is_half(a, x, False) and _is_half(b, x, True) and all(fits):
+            return Rewrite([node], fused.rotary_by_halves, (x, cos, sin))
+    return None
+
+
+def interleaved(node: Node) -> Rewrite | None:
+    """`x[..., ::2]` and `x[..., 1::2]`, whose gradients would each be spread over zeros."""
+    cut = match(node, "getitem", "input index")
+    if cut is None or cut[1] != (Ellipsis, slice(None, None, 2)):
+        return None
+    for odd in cut[0].users:
+        if match(odd, "getitem", "input index") == [cut[0], (Ellipsis, slice(1, None, 2))]:
+            is_only_read = all(name_of(user) in rowwise.ARITHMETIC for user in (*node.users, *odd.users))
+            if is_only_read and equal(shape(node), shape(odd)):
+                return Rewrite([node, odd], fused.deinterleave, (cut[0],))
+    return None
+
+
 def gate(node: Node) -> Rewrite | None:
     """`activation(x) * gain`: SwiGLU and GeGLU."""
     for activated, gain in either_order(node, "mul"):
@@ -77,8 +115,8 @@ def gate(node: Node) -> Rewrite | None:
 
 def _adapter(node: Any) -> tuple[Node, Node, Node, Any] | None:
     """The input, weights and scale of `linear(linear(x, down), up) * scale`."""
-    for product, scale in [(node, 1), *either_order(node, "mul")]:
-        second = linear_arguments(product) if is_number(scale) else None
+    for update, scale in [(node, 1), *either_order(node, "mul")]:
+        second = linear_arguments(update) if is_number(scale) else None
         first = second and linear_arguments(second[0])
         if first and second and first[2] is None and second[2] is None:
             return first[0], first[1], second[1], scale

@@ -1,6 +1,7 @@
 """Rules that recognise an operator written out by hand, and write the stock call for it."""
 
 import math
+import operator
 from typing import Any
 
 import torch.nn.functional as F
@@ -119,6 +120,38 @@ def attention(node: Node) -> Rewrite | None:
     for scores, bias, hidden in _maskings(softmax[0]):
         if product := _scaled_product(scores):
             return Rewrite([node], fused.attention, (*product, mixing[1], bias, hidden, p))
+    return None
+
+
+def _less_its_maximum(node: Any) -> Any:
+    """The x of `x - x.max(-1, keepdim=True).values`, which a softmax does not notice. Otherwise `node`."""
+    if (difference := match(node, "sub", "input other")) and isinstance(top := difference[1], Node):
+        is_values = top.target in (getattr, operator.getitem) and top.args[1] in ("values", 0)
+        largest = match(top.args[0], "max", "input dim", keepdim=False) if is_values else None
+        if largest and largest[0] is difference[0] and is_last_axis(largest[1], node) and largest[2] is True:
+            return difference[0]
+    return node
+
+
+def attention_with_sinks(node: Node) -> Rewrite | None:
+    """`softmax(cat((query @ key_t * scale + mask, sinks), -1), -1)[..., :-1] @ value`."""
+    mixing = match(node, "matmul", "input other")
+    cut = mixing and match(mixing[0], "getitem", "input index")
+    if not mixing or not cut or cut[1] != (Ellipsis, slice(None, -1)) or len(shape(mixing[1])) < 2:
+        return None
+    softmax = match(cut[0], "softmax", "input dim", _stacklevel=3, dtype=None)
+    joined = softmax and match(_less_its_maximum(softmax[0]), "cat", "tensors", dim=0)
+    if (
+        not softmax
+        or not joined
+        or len(joined[0]) != 2
+        or not all(is_last_axis(d[1], cut[0]) for d in (softmax, joined))
+    ):
+        return None
+    for scores, bias, hidden in _maskings(joined[0][0]):
+        product, sinks = _scaled_product(scores), joined[0][1]
+        if product and hidden is None and product[2] != 0 and equal(shape(sinks), (*shape(product[0])[:-1], 1)):
+            return Rewrite([node], fused.attention_with_sinks, (*product, mixing[1], bias, sinks))
     return None
 
 

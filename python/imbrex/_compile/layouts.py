@@ -1,5 +1,7 @@
 """Keeps fused results lying in memory as stock's would, wherever that could show."""
 
+from typing import Any
+
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -17,14 +19,14 @@ def _ignores_layout(user: Node) -> bool:
 
 
 def is_private(node: Node) -> bool:
-    """Whether nothing can edit a call's tensors or tell how its result lies."""
+    """Whether nothing can edit an attention's query, key, value or result, or tell how its result lies."""
     nodes = list(node.graph.nodes)
 
-    def storages(some: list[Node]) -> set[StorageWeakRef]:
+    def storages(some: list[Any]) -> set[StorageWeakRef]:
         return {StorageWeakRef(example(one).untyped_storage()) for one in some if is_tensor(one)}
 
     outside = storages([n for n in nodes if n.op == "placeholder"] + nodes[-1].all_input_nodes)
-    is_shared = storages([node, *node.all_input_nodes]) & outside
+    is_shared = storages([node, *node.args[:3], *map(node.kwargs.get, ("query", "key", "value"))]) & outside
     return not is_shared and all(map(_ignores_layout, node.users)) and not any(is_barrier(n) for n in nodes if n > node)
 
 

@@ -46,7 +46,7 @@ def _attending(attention: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _results(node: Node) -> Sequence[Any]:
-    return example(node) if is_tuple(node) else [example(node)]  # type: ignore[no-any-return]
+    return example(node) if is_tuple(node) else [example(node)]
 
 
 def _is_part(node: Node) -> bool:
@@ -64,7 +64,7 @@ def _row_operands(node: Node) -> list[Node]:
         return node.all_input_nodes
     name, (args, options) = name_of(node), map_arg((node.args, node.kwargs), example)
     name = name[1:] if name in ("iadd", "isub", "imul") else name.removesuffix("_")
-    places = fused.ROW_ARGUMENTS.get(node.target) or rowwise.row_arguments(name, args, options)  # type: ignore[arg-type]
+    places = fused.ROW_ARGUMENTS.get(node.target) or rowwise.row_arguments(name, args, options)
     operands: list[Any] = [node.args[place] for place in places if node.args[place] is not None]
     if not operands or not all(isinstance(value, Tensor) for value in _results(node)):
         return []

@@ -39,7 +39,7 @@ def _replaced(rewrite: Rewrite, inputs: set[Node]) -> set[Node]:
     waiting = list(rewrite.outputs)
     while waiting:
         node = waiting.pop()
-        if node not in found and node not in inputs and is_tensor(node):
+        if node not in found and node not in inputs and (is_tensor(node) or is_tuple(node)):
             found.add(node)
             waiting += node.all_input_nodes
     return found

@@ -25,6 +25,7 @@ from imbrex._runtime import precision
 from imbrex._runtime.native import native
 
 _OPERATORS: dict[Any, Any] = {operator.add: torch.add, operator.mul: torch.mul, operator.matmul: torch.matmul}
+_OPERATORS[operator.getitem] = Tensor.__getitem__
 
 
 def _routed(route: Route, stock: Callable[..., Any], swaps: bool) -> Callable[..., Any]:
@@ -81,6 +82,8 @@ def reroute(graph: Graph) -> list[tuple[str, str]]:
             replacement = checkpointed
         elif stock in OPENED:
             replacement = _opened(stock)
+        elif stock is operator.getitem and not all(map(is_tensor, node.args)):
+            continue
         elif (route := ROUTES.get(_OPERATORS.get(stock, stock))) and is_tensor(node):
             swaps = stock in _OPERATORS and not is_tensor(node.args[0])  # a number comes first
             args, options = map_arg((node.args[::-1] if swaps else node.args, node.kwargs), example)

@@ -39,8 +39,7 @@ class Form(NamedTuple):
     def after(self, func: Any, args: Any, options: dict[str, Any], rank: int) -> "Form | None":
         """Of `func(tensor, *args, **options)`, if that has one."""
         if func in _LOG_SOFTMAX and self.of_log_softmax is None:
-            dim, *more = (*args, *(value for name, value in options.items() if name == "dim"), None)
-            types = (*more[:-1], options.get("dtype"))
+            dim, types = args[0] if args else options.get("dim"), (*args[1:], options.get("dtype"))
             is_plain = dim in (-1, rank - 1) and all(each in (None, torch.float32) for each in types)
             return self._replace(of_log_softmax=1) if is_plain else None
         if options:

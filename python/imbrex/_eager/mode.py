@@ -39,6 +39,10 @@ class RoutingMode(TorchFunctionMode):
     @compat.never_compiled(nor_callees=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _WATCHED:
+            if type(func) is compat.OpOverload and _can_open(func):
+                self.saw_function = True
+                steps = [(partial(compat.push_mode, self), compat.pop_mode)]
+                return native.call_between(steps, compat.redispatch, (func, types, args, kwargs or {}), {})
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
@@ -59,6 +63,13 @@ class RoutingMode(TorchFunctionMode):
         if not compat.is_forward_ad_enabled():
             self.saw_function = True
         return _take(route, scope, func, args, kwargs)
+
+
+def _can_open(operator: Any) -> bool:
+    """Another library's operator in its autograd.Function may be Python that multiplies, as after widening a weight."""
+    if torch.compiler.is_dynamo_compiling() or compat.redispatch is None or compat.is_forward_ad_enabled():
+        return False
+    return compat.is_foreign_operator(operator) and not torch.is_grad_enabled()
 
 
 def _take(route: Route, scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -46,18 +46,18 @@ def _key(is_real: Tensor) -> int:
 
 
 @cache
-def _parameters(kind: type[nn.Module]) -> tuple[str, ...]:
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(forward).parameters)[1:]
 
 
 def _tensor_arguments(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
-    names = (*_parameters(type(module)), *map(str, range(len(args))))
+    names = (*_parameters(type(module).forward), *map(str, range(len(args))))
     arguments = dict(zip(names, args, strict=False)) | kwargs
     return {name: value for name, value in arguments.items() if type(value) is Tensor}
 
 
 def _takes_mask(module: nn.Module) -> bool:
-    return not _MASKS.keys().isdisjoint(_parameters(type(module)))
+    return not _MASKS.keys().isdisjoint(_parameters(type(module).forward))
 
 
 def mark_padded_blocks(model: nn.Module, new_compiler: Callable[[], Callable[..., Any]]) -> str:
@@ -128,7 +128,7 @@ def padding_of(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Padding |
     with compat.without_overrides():
         arguments = _tensor_arguments(block, args, kwargs)
         tokens = next(
-            (t for name in (*_parameters(type(block))[:1], "0") if (t := arguments.get(name)) is not None), None
+            (t for name in (*_parameters(type(block).forward)[:1], "0") if (t := arguments.get(name)) is not None), None
         )
         if tokens is None or tokens.dim() != 3 or is_gpu(tokens.device) or unsupported_reason(tokens):
             return None

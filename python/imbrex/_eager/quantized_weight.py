@@ -68,7 +68,7 @@ class QuantizedWeight(Tensor):
         if kwargs or len(args) not in (2, 3):
             return None
         if func is F.linear or func in _MATMUL:
-            input, weight, bias = (*args, None)[:3]
+            input, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
         elif func in (torch.addmm, Tensor.addmm) and args[1].dim() == 2:
             bias, input, weight = args
         else:

@@ -187,9 +187,12 @@ def _snapshot(mask: Tensor) -> Tensor:
 
 
 def try_unedited_attention(*args: Any, **options: Any) -> Result:
-    """For a caller who neither edits the tensors afterwards nor minds how the result lies."""
+    """For a caller who edits nothing but the mask afterwards, and does not mind how the result lies."""
     problem = _problem_of(*args, **options)
-    return problem if isinstance(problem, str) else attention(*problem[:-1])[0]
+    if isinstance(problem, str):
+        return problem
+    mask = _snapshot(problem.mask) if problem.mask is not None and is_recorded(problem[:4], {}) else problem.mask
+    return attention(*problem[:3], mask, *problem[4:-1])[0]
 
 
 @route(NAME, [F.scaled_dot_product_attention], 1 << 19, _work, "attention", draws=_draws)

@@ -99,7 +99,8 @@ def gated_delta_rule(*problem: Any, scale: float | None, normalises: bool) -> tu
     if not reason and (not has_cpu_kernels(problem[0].device) or problem[1].numel() * problem[2].numel() == 0):
         reason = "no kernel on this target, or for an empty tensor"
     wide = torch.promote_types(dtype, torch.float32)
-    query, key, value, g, beta, state = (t if t is None else t.to(wide) for t in problem)
+    query, key, value, g, beta = (t.to(wide) for t in problem[:5])
+    state: Any = None if problem[5] is None else problem[5].to(wide)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if normalises:
         query, key = (

@@ -14,6 +14,7 @@ from imbrex._ops.operator import operator
 from imbrex._ops.routes import Result, larger, route
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
+from imbrex._runtime.target import is_gpu
 
 
 @operator("embedding(Tensor input, Tensor weight, int padding_index) -> Tensor", "embedding")
@@ -72,3 +73,19 @@ def try_embedding(
         raise IndexError(f"embedding: padding_idx must be in [{-words}, {words}), but is {padding_idx}")
     padding_index = -1 if padding_idx is None else padding_idx + words if padding_idx < 0 else padding_idx
     return embedding(input.long() if input.dtype == torch.int32 else input, weight, padding_index)
+
+
+def _takes_rows(table: Tensor, index: Any) -> bool:
+    return isinstance(index, Tensor) and index.dtype == torch.int64 and table.dim() == 2 and table.requires_grad
+
+
+@route(
+    "embedding", [Tensor.__getitem__], 1 << 17, lambda table, index: index.numel() * table.shape[1], applies=_takes_rows
+)
+def try_taking_rows(table: Tensor, index: Tensor) -> Result:
+    """As experts gather their tokens. Stock's gradient of it adds one element at a time."""
+    if reason := unsupported_reason(table, index):
+        return reason
+    if is_gpu(table.device) or index.numel() == 0 or index.min() < 0 or not table.is_contiguous():
+        return "no kernel on a GPU, for indices that count from the end, or for a table with gaps"
+    return embedding(index, table, -1) if index.is_contiguous() else "no kernel for indices with gaps"

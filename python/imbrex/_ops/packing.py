@@ -77,8 +77,8 @@ class Padding(NamedTuple):
     def attend(self, attention: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Under the block's own boolean mask, a padded query is made to see no key, and so costs nothing."""
         with compat.without_overrides():
-            mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-            is_own = mask is not None and mask is self.mask and mask.dtype == torch.bool and mask.dim() == 4
+            mask: Any = args[3] if len(args) > 3 else kwargs.get("attn_mask")
+            is_own = isinstance(mask, Tensor) and mask is self.mask and mask.dtype == torch.bool and mask.dim() == 4
             if is_own := is_own and bool(args) and args[0].dim() == 4 and args[0].shape[::2] == self.places.shape:
                 is_skipped = (self.places < 0).unsqueeze(1)
                 mask = mask & ~is_skipped.unsqueeze(-1)

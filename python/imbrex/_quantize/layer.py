@@ -12,6 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from imbrex import _torch_compat as compat
 from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._ops.quantized import BLOCK_BYTES, quantized_linear, to_blocks, widened_weight
+from imbrex._runtime.native import native
 
 FORMAT = 1  # of the entries in a `state_dict`
 
@@ -58,7 +59,7 @@ class Quantized(nn.Module):
             setattr(self, name, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _unpickled, (self.own_class,), self.__getstate__()
+        return _unpickled, (self.own_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bits={self.quantized.bits}".removeprefix(", ")
@@ -67,7 +68,7 @@ class Quantized(nn.Module):
         stored = self.quantized
         like = fn(stored.blocks.new_empty(0, dtype=stored.dtype))
         stored.blocks, stored.dtype = stored.blocks.to(like.device), like.dtype
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight_blocks"] = self.quantized.blocks
@@ -125,12 +126,12 @@ class _QuantizedLinear(Quantized):
 
 
 @cache
-def _class_for(own_class: type[nn.Module]) -> type[Quantized]:
+def _class_for(own_class: Any) -> type[Quantized]:
     mixin = _QuantizedLinear if own_class.forward is nn.Linear.forward else Quantized
     return type(own_class.__name__, (mixin, own_class), {"own_class": own_class})
 
 
-def _unpickled(own_class: type[nn.Module]) -> Quantized:
+def _unpickled(own_class: Any) -> Quantized:
     return object.__new__(_class_for(own_class))
 
 
@@ -146,5 +147,7 @@ def quantize_layer(layer: Any, bits: int, is_transposed: bool) -> None:
     weight = layer.weight
     columns = weight.shape[0 if is_transposed else 1]
     stored = Stored(_blocks_of(weight, bits, is_transposed), columns, bits, weight.dtype, is_transposed)
+    if not weight.untyped_storage().resizable():  # as when it is part of a mapped checkpoint, which stays mapped
+        native.page_out(weight.data_ptr(), weight.nbytes)
     del layer.weight
-    layer.quantized, layer.__class__ = stored, _class_for(type(layer))
+    layer.quantized, layer.__class__ = stored, _class_for(layer.__class__)

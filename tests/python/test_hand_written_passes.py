@@ -1,0 +1,47 @@
+"""Calls in another library's autograd.Function, as a chunked loss makes them."""
+
+import imbrex
+import models
+import pytest
+import torch
+from reference import native
+from torch import randn
+
+
+def inside_a_function(body, *args):
+    class Passing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *args):
+            return body(*args)
+
+    return imbrex.optimize(models.Formula(Passing.apply))(*args)
+
+
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_products_into_given_memory(dtype, by_columns):
+    a, b = (randn(40, 40) * (torch.rand(40, 1) < 0.5)).to(dtype), randn(40, 24).to(dtype)
+    a, buffer, total = a.T if by_columns else a, torch.ones(40, 30, dtype=dtype), torch.ones(40, 24)
+    with native("matmul"), torch.autocast("cpu"):
+        inside_a_function(lambda a, b: torch.mm(a, b, out=buffer[:, :24]), a, b)
+        inside_a_function(lambda a, b: total.addmm_(a.float(), b.float(), alpha=2), a, b)
+    exact = a.double() @ b.double()
+    torch.testing.assert_close(buffer, torch.cat([exact.to(dtype), buffer.new_ones(40, 6)], 1))
+    torch.testing.assert_close(total, 1 + 2 * exact.float())
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: (x - x.amax(-1, keepdim=True)).exp().neg() / 3.0,
+        lambda x: torch.where(x > 0, x, -x.tanh()).masked_fill(x[0] > 1, -torch.inf),
+        lambda x: torch.zeros_like(x) + x.bfloat16()[:, 1:].float().sum(),
+        lambda x: x.T.exp(),
+        lambda x: x.bfloat16().masked_fill(x > 0, 1.0) - 1.0,
+        lambda x: x[:, :1].masked_fill(x[:, :1] > 0, 2) - x.double(),
+        lambda x: (x > 0).float() / (x < 0),
+    ],
+)
+def test_large_results_from_the_pool_are_stocks(body):
+    x = randn(2100, 2048)
+    torch.testing.assert_close(inside_a_function(body, x), body(x), check_stride=True, equal_nan=True)
