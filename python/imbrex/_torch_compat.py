@@ -244,12 +244,16 @@ def block_settings(most_graphs: int) -> Callable[[], Callable[[], None]]:
     """Gives a function that sets Dynamo up for blocks, and returns one that undoes that.
 
     One graph serves many modules, so it has to notice a hook on any of them. A checkpoint in it repeats its part of
-    the graph, so Python's side effects there happen once.
+    the graph, so Python's side effects there happen once. DDP needs no graph to be split, since autograd runs it
+    operator by operator.
     """
     from torch._dynamo import config
 
     return config._make_closure_patcher(  # type: ignore[no-any-return]
-        skip_nnmodule_hook_guards=False, skip_fwd_side_effects_in_bwd_under_checkpoint=True, recompile_limit=most_graphs
+        skip_nnmodule_hook_guards=False,
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        recompile_limit=most_graphs,
+        optimize_ddp=False,
     )
 
 

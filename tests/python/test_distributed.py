@@ -20,11 +20,12 @@ OPERATORS = {
     (): ["cross_entropy"],
     ("fuse_loss",): ["linear_cross_entropy"],
     ("fuse_loss", "compile"): ["linear_cross_entropy", "rotary"],
+    ("skip_padding", "compile"): ["skip_padding", "rotary"],
 }
 
 
 def with_ddp(model, batches):
-    wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.01)  # as for a wide model
     for batch in batches:
         with contextlib.nullcontext() if batch is batches[-1] else wrapped.no_sync():
             wrapped(**batch).loss.backward()
@@ -37,7 +38,7 @@ def with_fsdp(model, batches):
         fully_shard(module, mesh=mesh)
     for batch in batches:
         model(**batch).loss.backward()
-    return [parameter.grad.full_tensor() for parameter in model.parameters()]
+    return [None if parameter.grad is None else parameter.grad.full_tensor() for parameter in model.parameters()]
 
 
 def compare_on_rank(rank, meeting_place):
@@ -52,6 +53,13 @@ def compare_on_rank(rank, meeting_place):
         with native("linear", *OPERATORS[options]):
             got = spread(imbrex.optimize(copy.deepcopy(model), **dict.fromkeys(options, True)), batches[rank::RANKS])
         torch.testing.assert_close(got, [parameter.grad for parameter in alone.parameters()])
+    imbrex.quantize(alone).zero_grad()
+    quantized = imbrex.optimize(copy.deepcopy(alone), skip_padding=True)
+    for batch in batches:
+        (alone(**batch).loss / RANKS).backward()
+    expected = [parameter.grad for parameter in alone.parameters()]
+    torch.testing.assert_close(with_ddp(copy.deepcopy(quantized), batches[rank::RANKS]), expected)
+    torch.testing.assert_close(with_fsdp(quantized, batches[rank::RANKS]), expected)
     distributed.destroy_process_group()
 
 

@@ -13,12 +13,15 @@ import safetensors.torch
 import strategies
 import torch
 import torch.nn.functional as F
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from imbrex import _torch_compat
 from imbrex._ops.quantized import quantized_linear, stock_dequantize, to_blocks
 from reference import assert_same_function, both_ways, gradients, native
 from torch import nn, randn
+
+pytestmark = pytest.mark.filterwarnings("ignore:imbrex. a quantised layer that is written to")
 
 STORED = Path(__file__).parent / "stored/quantized_format_1.safetensors"
 
@@ -102,12 +105,35 @@ def test_16_bits(kind, compiled):
 @pytest.mark.parametrize("safe", [False, True])
 @pytest.mark.parametrize("build", [models.llama, models.gpt2])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-def test_merging_gives_an_ordinary_model(build, safe):
+def test_merging_gives_an_ordinary_model(build, safe, tmp_path):
     model, batch = build()
-    model = imbrex.quantize(with_adapters(model))
+    model = imbrex.quantize(peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False)))  # on a few layers
     expected, merged = model(**batch).logits, model.merge_and_unload(safe_merge=safe)
     torch.testing.assert_close(merged(**batch).logits, expected, rtol=1e-4, atol=1e-5)
-    assert list(merged.state_dict()) == list(build()[0].state_dict())
+    merged.save_pretrained(tmp_path)
+    reloaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(reloaded(**batch).logits, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_no_write_to_a_weight_is_lost():
+    model, change = imbrex.quantize(small()), randn(6, 40, requires_grad=True)
+    first, second = (layer.weight.clone() for layer in model)
+    model[0].weight.requires_grad = False
+    model[0].weight.requires_grad_(False)
+    with pytest.raises(RuntimeError, match="A view of a quantised weight"):
+        nn.init.orthogonal_(model[0].weight)
+    assert "0.weight_blocks" in model.state_dict()
+    with pytest.warns(UserWarning, match="full-width"):
+        model[0].weight.data += change
+    torch._foreach_mul_([model[1].weight], 2)
+    torch.testing.assert_close([layer.weight for layer in model], [first + change, second * 2])
+
+
+def test_a_layer_that_is_to_be_trained_is_refused():
+    model, batch = models.llama()
+    model = peft.get_peft_model(imbrex.quantize(model), peft.LoraConfig(modules_to_save=["mlp"]))
+    with pytest.raises(RuntimeError, match="quantise afterwards"):
+        model(**batch)
 
 
 def test_heads_adapters_and_trained_layers_stay_as_they_are():

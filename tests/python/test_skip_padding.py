@@ -214,3 +214,19 @@ def test_it_says_once_why_it_cannot_act():
         for _ in range(2):
             model(randn(3, 20, 8), REAL)
     assert ["no block gets its tokens" in str(each.message) for each in caught] == [True]
+
+
+def test_experts_of_limited_capacity_compute_the_padding():
+    sizes = {"d_model": 16, "d_ff": 16, "num_layers": 2, "num_sparse_encoder_layers": 2, "vocab_size": 9}
+    with pytest.warns(UserWarning, match="limited capacity"):
+        skipping()(transformers.SwitchTransformersEncoderModel(transformers.SwitchTransformersConfig(**sizes)))
+
+
+def test_a_blocks_only_mask_may_be_another_sequences():
+    class CrossAttention(nn.Linear):
+        def forward(self, latents, memory, attention_mask):
+            return F.scaled_dot_product_attention(super().forward(latents), memory, memory, attention_mask[:, None])
+
+    model, arguments = CrossAttention(8, 8), (*randn(2, 3, 17, 8), REAL)
+    expected = model(*arguments)
+    torch.testing.assert_close(skipping()(model)(*arguments), expected)

@@ -60,17 +60,22 @@ def _takes_mask(module: nn.Module) -> bool:
     return not _MASKS.keys().isdisjoint(_parameters(type(module).forward))
 
 
+def _mixes_tokens(module: nn.Module) -> bool:
+    """Padded tokens can also use up an expert's capacity, and no gradient would show that."""
+    return isinstance(module, _MIXING) or any("capacity" in name for name in vars(module))
+
+
 def mark_padded_blocks(model: nn.Module, new_compiler: Callable[[], Callable[..., Any]]) -> str:
     """Returns the reason, if there are none."""
     blocks = set(repeated_blocks(model)) or ({model} if _takes_mask(model) else set())
     if not blocks:
         return "the model has no ModuleList or Sequential of repeated blocks"
-    mixing = {block for block in blocks if any(isinstance(part, _MIXING) for part in block.modules())}
+    mixing = {block for block in blocks if any(map(_mixes_tokens, block.modules()))}
     for parent in model.modules():
         if not mixing.isdisjoint(parent.children()):
             blocks -= set(parent.children())
     if not (blocks := blocks - mixing):
-        return "its blocks have convolutions or the like, through which padding can reach real tokens"
+        return "padding can reach real tokens through its convolutions, experts of limited capacity or the like"
     state = PaddingState(new_compiler)
     for module in model.modules():
         is_above = (module is model or _takes_mask(module)) and not blocks.isdisjoint(module.modules())
@@ -98,13 +103,18 @@ def _find_mask(
     block: nn.Module, arguments: dict[str, Tensor], tokens: Tensor, state: PaddingState
 ) -> tuple[Tensor, Tensor, Tensor] | None:
     """With what `_real_tokens` gives."""
+    others = [value for value in arguments.values() if value is not tokens]
+    has_second_sequence = any(
+        t.dim() == 3 and t.is_floating_point() and t.shape[:2] == tokens.shape[:2] for t in others
+    )
+    if has_second_sequence and sum("mask" in name for name in _parameters(type(block).forward)) < 2:
+        return None  # the one mask might be that sequence's
     for name, true_hides in _MASKS.items():
         if name in arguments:
             found = _real_tokens(arguments[name], true_hides)
             return found and (arguments[name], *found)
-    others = [value for value in arguments.values() if value is not tokens]
-    if _takes_mask(block) or any(t.dim() == 3 and t.is_floating_point() and t.shape[1] > 1 for t in others):
-        return None  # a mask might belong to that other sequence
+    if _takes_mask(block) or has_second_sequence:
+        return None
     for mask in others:
         for true_hides in False, True:
             if (found := _real_tokens(mask, true_hides)) and _key(found[0]) in state.keys:

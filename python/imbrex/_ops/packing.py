@@ -27,8 +27,9 @@ def check_gradient(gradient: Tensor, is_skipped: Tensor) -> None:
     """An overflow may spread to skipped rows too, and is left for a loss scaler to find in the others."""
     if (nonzero_rows.constant(gradient) * is_skipped).any() and (gradient.isfinite().all(-1) | is_skipped).all():
         raise RuntimeError(
-            "A gradient has reached a padded position that imbrex.optimize(skip_padding=True) did not compute, so the"
-            " loss reads the padding. Set its labels to -100, mask it when pooling, or leave skip_padding out."
+            "A gradient has reached a padded position that imbrex.optimize(skip_padding=True) did not compute. If the"
+            " loss reads the padding, set its labels to -100 or mask it when pooling. If the model itself lets padding"
+            " reach real tokens, leave skip_padding out."
         )
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from imbrex._ops.eligibility import FLOATS
 from imbrex._ops.quantized import BLOCK_BYTES
-from imbrex._quantize.layer import Quantized, is_finite, quantize_layer
+from imbrex._quantize.layer import Group, Quantized, is_finite, quantize_layer
 from imbrex._runtime.native import IS_OFF
 from imbrex._runtime.structure import repeated_blocks
 from imbrex._runtime.target import CPU, has_cpu_kernels, target
@@ -76,6 +76,7 @@ def quantize(model: ModuleT, bits: int = 4) -> ModuleT:
             raise ValueError(f"quantize: the weight of {name or 'the model'} {reason}. Nothing was changed")
     if not layers:
         warnings.warn("imbrex: quantize has no effect: no linear layer is left that it could take", stacklevel=2)
+    group = Group()
     for layer in layers.values():
-        quantize_layer(layer, bits, is_transposed=not isinstance(layer, nn.Linear))
+        quantize_layer(layer, bits, not isinstance(layer, nn.Linear), group)
     return model

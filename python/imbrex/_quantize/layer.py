@@ -1,5 +1,6 @@
 """A quantised layer. It gets a subclass of its own class, so libraries still know it, and its `forward` still runs."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +19,13 @@ FORMAT = 1  # of the entries in a `state_dict`
 
 
 @dataclass
+class Group:
+    """The layers that were quantised together."""
+
+    has_widened: bool = False  # as by a merge, after which the model is saved as an ordinary one
+
+
+@dataclass
 class Stored:
     """Not buffers, which DDP would broadcast at every step."""
 
@@ -26,6 +34,11 @@ class Stored:
     bits: int
     dtype: torch.dtype  # that the weight would have
     is_transposed: bool  # the layer's weight is [inputs, outputs]
+    group: Group
+
+    def widened(self) -> Tensor:
+        weight = widened_weight(self.blocks, self.columns, self.dtype)
+        return (weight.T if self.is_transposed else weight).clone(memory_format=torch.contiguous_format)
 
     def description(self) -> list[int]:
         return [FORMAT, self.bits, len(self.blocks), self.columns]
@@ -34,9 +47,18 @@ class Stored:
 class Quantized(nn.Module):
     quantized: Stored
     own_class: type[nn.Module]
+    weight_stub: nn.Parameter  # empty. It shows if somebody unfreezes the layer's parameters
+
+    def _check_is_frozen(self) -> None:
+        if self.weight_stub.requires_grad:
+            raise RuntimeError(
+                "A layer was unfrozen after imbrex.quantize, as by modules_to_save, but its weight cannot be trained."
+                " Choose what is trained first, and quantise afterwards."
+            )
 
     @property
     def weight(self) -> Tensor:
+        self._check_is_frozen()
         if not is_dynamo_compiling():
             return QuantizedWeight.of(self)
         weight = widened_weight(self.quantized.blocks, self.quantized.columns, self.quantized.dtype)
@@ -45,10 +67,12 @@ class Quantized(nn.Module):
     def widen(self) -> None:
         """Makes it an ordinary layer again, with the rounded weight."""
         stored = vars(self).pop("quantized")
-        weight = widened_weight(stored.blocks, stored.columns, stored.dtype)
-        weight = (weight.T if stored.is_transposed else weight).clone(memory_format=torch.contiguous_format)
+        if not stored.group.has_widened:
+            warnings.warn("imbrex: a quantised layer that is written to gets a full-width weight again", stacklevel=2)
+        stored.group.has_widened = True
+        del self.weight_stub
         self.__class__ = self.own_class  # type: ignore[assignment]
-        self.register_parameter("weight", nn.Parameter(weight, requires_grad=False))
+        self.register_parameter("weight", nn.Parameter(stored.widened(), requires_grad=False))
         compat.move_first(self, "weight")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -71,9 +95,13 @@ class Quantized(nn.Module):
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination[f"{prefix}weight_blocks"] = self.quantized.blocks
-        destination[f"{prefix}weight_format"] = torch.tensor(self.quantized.description(), device="cpu")
+        if self.quantized.group.has_widened:
+            destination[f"{prefix}weight"] = self.quantized.widened()
+        else:
+            destination[f"{prefix}weight_blocks"] = self.quantized.blocks
+            destination[f"{prefix}weight_format"] = torch.tensor(self.quantized.description(), device="cpu")
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[f"{prefix}weight_stub"]
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         missing, errors = rest[2], rest[4]
@@ -87,7 +115,7 @@ class Quantized(nn.Module):
                 missing.append(f"{prefix}weight_{'blocks' if blocks is None else 'format'}")
         except ValueError as error:
             errors.append(f"{prefix}weight: {error}")
-        super()._load_from_state_dict(state, prefix, *rest)
+        super()._load_from_state_dict(state | {f"{prefix}weight_stub": self.weight_stub}, prefix, *rest)
 
     def _load_blocks(self, blocks: Tensor, description: list[int]) -> None:
         stored = self.quantized
@@ -122,6 +150,7 @@ class _QuantizedLinear(Quantized):
             else compat.mode_count() or type(input) is not Tensor
         ):
             return super().forward(input)
+        self._check_is_frozen()
         return quantized_linear(input, self.quantized.blocks, self.quantized.columns, self.bias)
 
 
@@ -143,11 +172,12 @@ def _blocks_of(weight: Tensor, bits: int, is_transposed: bool) -> Tensor:
     return to_blocks(weight.T if is_transposed else weight, bits)
 
 
-def quantize_layer(layer: Any, bits: int, is_transposed: bool) -> None:
+def quantize_layer(layer: Any, bits: int, is_transposed: bool, group: Group) -> None:
     weight = layer.weight
     columns = weight.shape[0 if is_transposed else 1]
-    stored = Stored(_blocks_of(weight, bits, is_transposed), columns, bits, weight.dtype, is_transposed)
+    stored = Stored(_blocks_of(weight, bits, is_transposed), columns, bits, weight.dtype, is_transposed, group)
     if not weight.untyped_storage().resizable():  # as when it is part of a mapped checkpoint, which stays mapped
         native.page_out(weight.data_ptr(), weight.nbytes)
     del layer.weight
+    layer.weight_stub = nn.Parameter(weight.new_empty(0), requires_grad=False)
     layer.quantized, layer.__class__ = stored, _class_for(layer.__class__)
