@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 
 import datasets
 import imbrex
+import pandas
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
@@ -22,7 +23,7 @@ parser.add_argument("--out", default="sentence-model", help="where the model is 
 args = parser.parse_args()
 
 if args.pairs:
-    pairs = datasets.Dataset.from_csv(args.pairs, encoding="utf-8-sig", dtype=str, keep_default_na=False)
+    pairs = datasets.Dataset.from_pandas(pandas.read_csv(args.pairs, dtype=str, keep_default_na=False))
 else:
     paragraphs = [" ".join(part.split()) for text in topics.values() for part in text.split("\n\n")]
     adjacent = [pair for part in paragraphs for pair in pairwise(re.split(r"(?<=\.) ", part))]

@@ -24,8 +24,8 @@ void check_blocks(const Context& context, const Check& check, const Tensor& bloc
   if (blocks.rank() != 3) check.fail("a quantised weight must have 3 dimensions");
   const QuantizedMatrix matrix = matrix_of(blocks);
   const Index count = ceil_div(columns, QuantizedMatrix::block_size);
-  check.shape("a quantised weight for this input", blocks, {matrix.rows, count, matrix.block_bytes(matrix.bits)},
-              uint8);
+  check.shape("a quantised weight for this input", blocks,
+              {matrix.rows, count, QuantizedMatrix::block_bytes(matrix.bits)}, uint8);
   if (!is_contiguous(blocks)) check.fail("a quantised weight must be contiguous");
 }
 

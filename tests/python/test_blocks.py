@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from reference import ATTENTION, assert_model, gradients, native
 from torch import nn, randn
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 fused = partial(imbrex.optimize, compile=True)
 
@@ -190,3 +191,14 @@ def test_the_back_end_leaves_alone_a_checkpoint_that_began_before_its_first_grap
         y = model(randn(40, 12, requires_grad=True))
         y.sum().backward()
         torch.testing.assert_close(model.body.blocks[1].down.bias.grad, ((1 - y * y) * (y != 0) * 2).sum(0))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_leaves_out_the_last_product(reentrant):
+    class Checkpointed(Block):
+        def forward(self, x):
+            return checkpoint(Block.forward, self, x, use_reentrant=reentrant)
+
+    batch = {"input": randn(50, 12, requires_grad=True)}
+    profile = assert_model(stack(Checkpointed), batch, prepare=fused, loss=lambda out: out.square().sum())
+    assert sum(effort.flops for effort in profile._efforts.values()) == 4 * (2 + 1 + 4) * 2 * 50 * 12 * 20

@@ -52,6 +52,16 @@ class Case(NamedTuple):
     near_miss: object
 
 
+def with_sinks(q, k, v, sinks, kept=slice(None, -1)):
+    scores = torch.cat([q @ k.transpose(-1, -2) * 0.3, sinks], -1)
+    return F.softmax(scores - scores.max(-1, keepdim=True).values, dim=-1)[..., kept] @ v
+
+
+def by_halves(x, other):
+    halves, cos, sin = x.chunk(2, -1), COS[:, :4].to(x.dtype), COS[:, 4:].to(x.dtype)
+    return torch.cat([halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[other] * sin], -1)
+
+
 CASES = {
     "conv1d": Case(
         [X, WEIGHT, ROW],
@@ -63,6 +73,9 @@ CASES = {
     "rms_norm": Case([X], rms, lambda x: rms(x, dim=1)),
     "rms_norm_weight": Case([X, ROW, (5, 1)], lambda x, w, _: w * rms(x), lambda x, _, w: w * rms(x)),
     "attention": Case([HEADS] * 3, attend, lambda q, k, v: attend(q, k, v, dim=-2)),
+    "attention_with_sinks": Case(
+        [HEADS, HEADS, HEADS, (*HEADS[:-1], 1)], with_sinks, lambda *args: with_sinks(*args, kept=slice(1, None))
+    ),
     "repeated_heads": Case(
         [HEADS, (2, 2, 5, 8), (2, 2, 5, 8)],
         lambda q, k, v: F.scaled_dot_product_attention(q, repeated(k, 2), repeated(v, 2)),
@@ -76,6 +89,8 @@ CASES = {
         lambda x, down, up, trained: F.linear(x, trained) + F.linear(F.linear(x, down), up) * 0.7,
     ),
     "rotary": Case([HEADS], lambda x: rotary(x, -1), lambda x: rotary(x, 1)),
+    "rotary_by_halves": Case([HEADS], lambda x: by_halves(x, 0), lambda x: by_halves(x, 1)),
+    "interleaved": Case([X], lambda x: x[..., ::2] * x[..., 1::2], lambda x: x[..., ::2] * x[..., :4]),
     "gate": Case([X, X], lambda x, gain: F.silu(x) * gain, lambda x, gain: F.silu(x) * gain[0]),
     "mlp": Case(
         [X, WEIGHT, ROW, WEIGHT],
@@ -126,7 +141,7 @@ def assert_compiles(function, shapes):
 
 
 def test_every_rule_has_a_case():
-    assert [rule.__name__ for rule in _compile.RULES] == list(CASES)
+    assert [rule.__name__ for rule in (*_compile.FIRST_RULES, *_compile.LATER_RULES)] == list(CASES)
 
 
 @pytest.mark.parametrize("rule", CASES)

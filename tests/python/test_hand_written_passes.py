@@ -4,7 +4,7 @@ import imbrex
 import models
 import pytest
 import torch
-from reference import native
+from reference import assert_near, native
 from torch import randn
 
 
@@ -45,3 +45,11 @@ def test_products_into_given_memory(dtype, by_columns):
 def test_large_results_from_the_pool_are_stocks(body):
     x = randn(2100, 2048)
     torch.testing.assert_close(inside_a_function(body, x), body(x), check_stride=True, equal_nan=True)
+
+
+@pytest.mark.parametrize("sizes", [(800, 8, 9000), (800, 33000, 3)])
+def test_a_large_product_is_made_in_parts(sizes):
+    a, b = randn(sizes[:2]) * (torch.rand(sizes[0], 1) < 0.5), randn(sizes[1:])
+    with native("matmul"):
+        got = inside_a_function(lambda a, b: torch.mm(a, b, out=torch.ones(sizes[::2])), a, b)
+    assert_near(got, a @ b, a.double() @ b.double())

@@ -136,6 +136,13 @@ def test_a_layer_that_is_to_be_trained_is_refused():
         model(**batch)
 
 
+def test_int8_products():
+    model, x = imbrex.quantize(nn.Sequential(nn.Linear(300, 200), nn.Linear(200, 70))), randn(90, 300)
+    exact = both_ways(model, [x])
+    for got, expected in zip(both_ways(imbrex.optimize(model, precision="int8"), [x]), exact, strict=True):
+        assert 1e-3 < (got - expected).norm() / expected.norm() < 0.03
+
+
 def test_heads_adapters_and_trained_layers_stay_as_they_are():
     model = with_adapters(models.bert()[0]).requires_grad_(False)
     model.base_model.model.bert.encoder.layer[0].output.dense.base_layer.requires_grad_()

@@ -357,8 +357,8 @@ def test_the_gradient_of_logits_that_were_never_computed_is_refused(ask):
 
 def test_fuse_loss_says_once_why_it_saved_nothing():
     model = with_head()
-    with pytest.warns(UserWarning, match="fuse_loss.*tanh") as caught:
-        [model(rows())[0].tanh() for _ in range(3)]
+    with pytest.warns(UserWarning, match="fuse_loss.*cos") as caught:
+        [model(rows())[0].cos() for _ in range(3)]
     assert len(caught) == 1
 
 

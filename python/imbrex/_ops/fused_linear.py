@@ -7,7 +7,15 @@ from torch import Tensor
 
 from imbrex._ops import activation
 from imbrex._ops.arithmetic import add
-from imbrex._ops.linear import backward_flops, empty_gradients, input_to_save, layer_gradients, lies_by_columns, linear
+from imbrex._ops.linear import (
+    backward_flops,
+    empty_gradients,
+    input_to_save,
+    layer_flops,
+    layer_gradients,
+    lies_by_columns,
+    linear,
+)
 from imbrex._ops.matmul import product_flops
 from imbrex._ops.operator import PRECISION, operator, stock_gradients
 from imbrex._ops.run import Run
@@ -49,7 +57,7 @@ _ACTIVATED = "Tensor input, Tensor? gain, str function, Tensor weight"
 
 
 @operator(
-    f"activated_linear(Tensor value, {_ACTIVATED}, Tensor? bias, {PRECISION}) -> Tensor", "linear", flops=product_flops
+    f"activated_linear(Tensor value, {_ACTIVATED}, Tensor? bias, {PRECISION}) -> Tensor", "linear", flops=layer_flops
 )
 def activated_linear(
     run: Run, value: Tensor, input: Tensor, gain: Any, function: str, weight: Tensor, bias: Tensor | None

@@ -32,7 +32,11 @@ class _Results(threading.local):
 results = _Results()
 
 
-@operator(f"linear{_LAYER}", "linear", flops=product_flops)
+def layer_flops(*args: Any) -> int:
+    return 0 if results.are_unread else product_flops(*args)
+
+
+@operator(f"linear{_LAYER}", "linear", flops=layer_flops)
 def linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = run.empty((*input.shape[:-1], *weight.shape[:1]))
     if not results.are_unread:

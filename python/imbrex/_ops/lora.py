@@ -27,7 +27,7 @@ def _flops(input: Tensor, *weights: Tensor) -> int:
 @operator(
     f"lora_linear({_LAYER}, Tensor? bias, ScalarType dtype, {PRECISION}) -> (Tensor, Tensor)",
     lambda *_: ["linear", "lora"],
-    flops=lambda _, *args: _flops(args[0], *args[2:5]),
+    flops=lambda _, *args: _flops(args[0], *args[2 : 3 if results.are_unread else 5]),
 )
 def lora_linear(
     run: Run,

@@ -1,5 +1,6 @@
 """Products of two matrices into given memory, as hand-written passes such as a chunked loss make them."""
 
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.self_test import precision_for_result
 
+_MOST_GATHERED, _FEWEST_LINES = 12 << 20, 384
+
 
 @operator(
     f"matmul_into(Tensor(a!) out, Tensor input, Tensor other, {PRECISION}) -> ()",
@@ -23,10 +26,22 @@ from imbrex._runtime.self_test import precision_for_result
 )
 def matmul_into(run: Run, out: Tensor, input: Tensor, other: Tensor) -> None:
     """As a linear layer's gradients, which skip the rows of zeros that tokens with no loss leave."""
-    if lies_by_columns(input):
-        run(lambda: native.linear_backward(input.T, other, None, native.LinearGradients(None, out, None), None))
-    else:
-        run(lambda: native.linear_backward(input, None, other, native.LinearGradients(out, None, None), None))
+
+    def launch(out: Tensor, input: Tensor, other: Tensor) -> None:
+        if lies_by_columns(input):
+            native.linear_backward(input.T, other, None, native.LinearGradients(None, out, None), None)
+        else:
+            native.linear_backward(input, None, other, native.LinearGradients(out, None, None), None)
+
+    def in_parts() -> None:
+        """The rows that are kept are gathered, and so should fit the workspace that is reused."""
+        rows = max(_FEWEST_LINES, _MOST_GATHERED // max(1, input.shape[1]))
+        columns = max(_FEWEST_LINES, _MOST_GATHERED // 4 // max(1, min(rows, len(out))))
+        for down, across in product(range(0, out.shape[0], rows), range(0, out.shape[1], columns)):
+            some_rows, some_columns = slice(down, down + rows), slice(across, across + columns)
+            launch(out[some_rows, some_columns], input[some_rows], other[:, some_columns])
+
+    run(in_parts)
 
 
 def _product_into(out: Tensor, input: Tensor, other: Tensor) -> Result:
@@ -59,5 +74,5 @@ def try_addmm_(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, beta: Any 
     """As a hand-written backward pass gathers a gradient."""
     if more or beta != 1 or input.dtype != torch.float32 or is_recorded((input,), {}):
         return "no kernel for beta, under autograd, or for a sum that is not float32"
-    product = unsupported_reason(input) or _product_into(input.new_empty(input.shape), mat1, mat2)
-    return product if isinstance(product, str) else input.add_(product, alpha=alpha)
+    term = unsupported_reason(input) or _product_into(input.new_empty(input.shape), mat1, mat2)
+    return term if isinstance(term, str) else input.add_(term, alpha=alpha)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from imbrex._ops.arithmetic import sum_to
 from imbrex._ops.eligibility import FLOATS, autocast_type, unsupported_reason
-from imbrex._ops.linear import results, shared_gradient
+from imbrex._ops.linear import layer_flops, results, shared_gradient
 from imbrex._ops.matmul import product_flops
 from imbrex._ops.operator import PRECISION, operator
 from imbrex._ops.run import Run
@@ -55,7 +55,7 @@ def widened_weight(blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
 @operator(
     f"frozen_linear(Tensor input, Tensor blocks, Tensor? bias, ScalarType dtype, {PRECISION}) -> Tensor",
     "linear",
-    flops=product_flops,
+    flops=layer_flops,
 )
 def frozen_linear(run: Run, input: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     out = run.empty((*input.shape[:-1], blocks.shape[0]), dtype=dtype)
