@@ -172,7 +172,8 @@ IMBREX_FLATTEN void dot_with_codes(const float* x, const QuantizedMatrix& matrix
           [&](auto i) { sums[i][j % 2] = fma(load(x + i * stride + j * width), values[j], sums[i][j % 2]); });
     });
   }
-  unrolled<Rows>([&](auto i) { y[i * matrix.rows + row] = fold_lanes(SumFold{}, sums[i][0] + sums[i][1]); });
+  float* result = y + row;
+  unrolled<Rows>([&](auto i) { result[i * matrix.rows] = fold_lanes(SumFold{}, sums[i][0] + sums[i][1]); });
 }
 
 // y = x matrix^T, for the few rows of x that decoding has.
