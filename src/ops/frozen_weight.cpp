@@ -32,7 +32,7 @@ void check_blocks(const Context& context, const Check& check, const Tensor& bloc
 // Calls visit(first row, their blocks, room for them as dense floats). There is at least one panel.
 template <class Visit>
 void each_panel(const Context& context, const Tensor& blocks, Visit visit) {
-  constexpr Index most_floats = 1 << 19, fewest_rows = 192;  // a multiple of every micro-kernel's columns
+  constexpr Index most_floats = 1 << 20, fewest_rows = 192;  // a multiple of every micro-kernel's columns
   const Index rows = blocks.sizes[0], columns = matrix_of(blocks).padded_columns();
   const Index panels = std::max<Index>(1, ceil_div(rows * columns, most_floats));
   const Index size = round_up(std::max<Index>(1, ceil_div(rows, panels)), fewest_rows);

@@ -47,7 +47,7 @@ def test_large_results_from_the_pool_are_stocks(body):
     torch.testing.assert_close(inside_a_function(body, x), body(x), check_stride=True, equal_nan=True)
 
 
-@pytest.mark.parametrize("sizes", [(800, 8, 9000), (800, 33000, 3)])
+@pytest.mark.parametrize("sizes", [(800, 8, 9000), (800, 9000, 3)])
 def test_a_large_product_is_made_in_parts(sizes):
     a, b = randn(sizes[:2]) * (torch.rand(sizes[0], 1) < 0.5), randn(sizes[1:])
     with native("matmul"):

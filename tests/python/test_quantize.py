@@ -65,10 +65,10 @@ def test_products_are_those_of_the_rounded_weight(data, batch, rows, inputs, out
 
 @pytest.mark.parametrize("rows", [7, 50])
 def test_a_weight_of_several_panels(rows):
-    blocks = to_blocks(randn(1000, 1100), 4)
+    blocks = to_blocks(randn(1400, 1100), 4)
     weight = stock_dequantize(blocks, 1100)
     ours, stock = lambda x, b: quantized_linear(x, blocks, 1100, b), lambda x, b: F.linear(x, weight.to(x.dtype), b)
-    assert_same_function(ours, stock, (randn(rows, 1100), randn(1000)))
+    assert_same_function(ours, stock, (randn(rows, 1100), randn(1400)))
 
 
 @pytest.mark.parametrize("compiled", [False, True])

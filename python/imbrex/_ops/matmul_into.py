@@ -1,6 +1,5 @@
 """Products of two matrices into given memory, as hand-written passes such as a chunked loss make them."""
 
-from itertools import product
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.self_test import precision_for_result
 
-_MOST_GATHERED, _FEWEST_LINES = 12 << 20, 384
+_MOST_GATHERED, _FEWEST_LINES = 3 << 20, 1024
 
 
 @operator(
@@ -35,11 +34,15 @@ def matmul_into(run: Run, out: Tensor, input: Tensor, other: Tensor) -> None:
 
     def in_parts() -> None:
         """The rows that are kept are gathered, and so should fit the workspace that is reused."""
-        rows = max(_FEWEST_LINES, _MOST_GATHERED // max(1, input.shape[1]))
-        columns = max(_FEWEST_LINES, _MOST_GATHERED // 4 // max(1, min(rows, len(out))))
-        for down, across in product(range(0, out.shape[0], rows), range(0, out.shape[1], columns)):
-            some_rows, some_columns = slice(down, down + rows), slice(across, across + columns)
-            launch(out[some_rows, some_columns], input[some_rows], other[:, some_columns])
+        step = max(_FEWEST_LINES, _MOST_GATHERED // max(1, len(out)))
+        if input.shape[1] <= max(step, out.shape[1]) or out.dtype != torch.float32:
+            for part in zip(out.split(step, 1), other.split(step, 1), strict=True):
+                launch(part[0], input, part[1])
+            return
+        term = torch.empty_like(out.zero_())
+        for factors in zip(input.split(step, 1), other.split(step), strict=True):
+            launch(term, *factors)
+            out.add_(term)
 
     run(in_parts)
 
