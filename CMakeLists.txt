@@ -3,7 +3,7 @@ project(imbrex VERSION 0.1.0 LANGUAGES CXX)
 
 option(IMBREX_PYTHON "Build the Python extension" OFF)
 option(IMBREX_CUDA "Build the CUDA target, if a toolkit is found" ON)
-option(IMBREX_SIMULATORS "Build the `checked` target, and those that run on simulators" OFF)
+option(IMBREX_SIMULATORS "Build the targets that run on simulators, and `checked`, which Python always has" OFF)
 option(IMBREX_SUNWAY "Build only a static library for Sunway, or for its simulator, and the example" OFF)
 option(IMBREX_TESTS "Build the C++ tests" OFF)
 option(IMBREX_BENCHMARKS "Build the C++ benchmarks" OFF)
@@ -101,7 +101,7 @@ if(IMBREX_TESTS AND NOT IMBREX_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_cpu_target(wide -DIMBREX_WIDE_SHAPES -O1 -Wno-psabi) # AVX-512's shapes and units, for machines without them
 endif()
 
-if(IMBREX_SIMULATORS)
+if(IMBREX_SIMULATORS OR IMBREX_PYTHON)
   add_target(checked src/targets/checked.cpp JIT -O1 -DIMBREX_CHECKED)
   target_compile_options(imbrex-checked PRIVATE -O1)
 endif()

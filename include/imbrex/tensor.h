@@ -6,8 +6,6 @@
 
 #include "imbrex/tile/view.h"
 
-#define IMBREX_API __attribute__((visibility("default")))
-
 namespace imbrex {
 
 using tile::max_rank;

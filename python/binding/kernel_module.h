@@ -1,4 +1,4 @@
-// A user's kernel that `imbrex.jit` has compiled. It stays loaded, since threads may be running its code.
+// Users' compiled kernels. They stay loaded, since threads may be running their code.
 #pragma once
 
 #include <dlfcn.h>
@@ -6,18 +6,40 @@
 #include <string>
 
 #include "jit/module.h"
+#include "jit/triton/launch.h"
 
 namespace imbrex::binding {
 
+template <class Entry>
+Entry* load_entry(const std::string& path, const char* symbol, const std::string& kernel) {
+  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  auto* entry = reinterpret_cast<Entry*>(module != nullptr ? dlsym(module, symbol) : nullptr);
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): the message is per thread
+  if (entry == nullptr) throw std::runtime_error("imbrex cannot load the kernel " + kernel + ": " + dlerror());
+  return entry;
+}
+
+class TritonModule {
+ public:
+  TritonModule(const std::string& path, const std::string& name)
+      : entry_(load_entry<triton::Entry>(path, "imbrex_triton", name)) {}
+
+  void run(const Context& context, const triton::Launch& launch) const {
+    if (launch.grid[0] < 0 || launch.grid[1] < 0 || launch.grid[2] < 0)
+      throw ArgumentError("a grid cannot be negative");
+    if (launch.programs() > 0) entry_(context, launch);
+  }
+
+ private:
+  triton::Entry* entry_;
+};
+
+// One that `imbrex.jit` has compiled.
 class KernelModule {
  public:
   // `members` is how many the module was compiled to set.
   KernelModule(const std::string& path, std::string name, std::size_t members)
-      : name_(std::move(name)), members_(members) {
-    void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    entry_ = reinterpret_cast<jit::Entry*>(module != nullptr ? dlsym(module, "imbrex_kernel") : nullptr);
-    // NOLINTNEXTLINE(concurrency-mt-unsafe): the message is per thread
-    if (entry_ == nullptr) throw std::runtime_error("imbrex cannot load the kernel " + name_ + ": " + dlerror());
+      : name_(std::move(name)), members_(members), entry_(load_entry<jit::Entry>(path, "imbrex_kernel", name_)) {
     BoundKernel bound;
     entry_(bound, std::vector<double>(members).data(), known_);
     kernel_ = bound.kernel;

@@ -203,6 +203,15 @@ void define_jit(nb::module_& module) {
       .def_prop_ro("known", &KernelModule::known)
       .def("bind", &KernelModule::bind, nb::keep_alive<0, 1>())
       .def("run", launch, nb::arg(), nb::arg(), nb::arg().none(), nb::call_guard<nb::gil_scoped_release>());
+
+  const auto launch_triton = [](const TritonModule& self, int x, int y, int z, const nb::bytes& words) {
+    const triton::Launch grid{{x, y, z}, static_cast<const std::uint64_t*>(words.data())};
+    const nb::gil_scoped_release unlocked;
+    self.run(torch_context(), grid);
+  };
+  nb::class_<TritonModule>(module, "TritonModule")
+      .def(nb::init<const std::string&, const std::string&>())
+      .def("run", launch_triton);
 }
 
 void define_types(nb::module_& module) {
@@ -283,6 +292,7 @@ void define_operators(nb::module_& module) {
 }  // namespace imbrex::binding
 
 NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+  nb::set_leak_warnings(false);  // kernels and tensor types are kept to the end of the process on purpose
   imbrex::binding::define_runtime(module);
   imbrex::binding::define_jit(module);
   imbrex::binding::define_types(module);

@@ -1,6 +1,6 @@
 """Fast Transformer training operators for PyTorch."""
 
-from imbrex import functional, optim
+from imbrex import functional, optim, triton
 from imbrex._jit import jit
 from imbrex._jit.diagnostics import CompileError
 from imbrex._jit.differentiable import differentiable
@@ -27,4 +27,5 @@ __all__ = [
     "quantize",
     "restore",
     "target",
+    "triton",
 ]

@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#define IMBREX_API __attribute__((visibility("default")))
+
 #ifdef __CUDACC__
 #define IMBREX_KERNEL __host__ __device__ __forceinline__
 #else

@@ -23,18 +23,26 @@ IMBREX_KERNEL V polynomial(V x, float constant, Higher... higher) {
   return fma(polynomial(x, higher...), x, V(constant));
 }
 
+// Adding 1.5 * 2^23 rounds to an integer n, and leaves the exponent field of 2^(n-1) in the low bits.
+constexpr float exponent_rounder = 12582912.F + 126.F;
+
+// 2^n e^rest, where `shifted` is that sum for n, and |rest| is at most half of log 2.
+template <class V>
+IMBREX_KERNEL V scaled_exp(V shifted, V rest) {
+  const V doubled = polynomial(rest, 2.F, 1.99999941F, 0.999982964F, 0.333352752F, 0.083796218F, 0.016580577F);
+  return doubled * from_bits(to_bits(shifted) << 23);
+}
+
 // Within 2.5e-7, and exactly 1 at 0. Results under 3e-38 become zero, because subnormals are slow.
 template <class V, class = IfLanes<V>>
 IMBREX_KERNEL V exp(V x) {
   constexpr float log2_e = 1.44269504F, ln2_high = 0.693359375F, ln2_low = -2.12194440e-4F;
-  // Adding 1.5 * 2^23 rounds to an integer n, and leaves the exponent field of 2^(n-1) in the low bits.
-  constexpr float rounder = 12582912.F + 126.F;
+  constexpr float rounder = exponent_rounder;
   const V bounded = min(V(88.8F), x);
   const V shifted = fma(bounded, V(log2_e), V(rounder));
   const V n = shifted - rounder;
   const V rest = fma(n, V(-ln2_low), fma(n, V(-ln2_high), bounded));
-  const V doubled = polynomial(rest, 2.F, 1.99999941F, 0.999982964F, 0.333352752F, 0.083796218F, 0.016580577F);
-  return where(x < -86.5F, V(0.F), doubled * from_bits(to_bits(shifted) << 23));
+  return where(x < -86.5F, V(0.F), scaled_exp(shifted, rest));
 }
 
 // 1 / (1 + e^-x) and its derivative. Neither overflows, nor cancels in the tails.

@@ -47,6 +47,10 @@ def _programs(command: tuple[str, ...]) -> list[Path]:
     return [*found, *(path.resolve() for path in found)]
 
 
+def _is_gcc(command: tuple[str, ...]) -> bool:
+    return not any("clang" in program.name for program in _programs(command))
+
+
 @dataclass(frozen=True)
 class Toolchain:
     compiler: tuple[str, ...]
@@ -63,9 +67,14 @@ class Toolchain:
         if target not in (targets := native.available_targets()):
             raise ValueError(f"there is no target {target!r}, only {', '.join(targets)} and GPUs such as sm_80")
         compiler = _command("CXX", ["c++", "g++", "clang++"], "a C++20 compiler")
-        is_gcc = not any("clang" in program.name for program in _programs(compiler))
         own = (LIBRARY / f"imbrex-{target}.flags").read_text().split()
-        return Toolchain(compiler, (*_HOST, *[_GCC] * is_gcc, "-Wno-psabi", "-ftemplate-backtrace-limit=0", *own))
+        return Toolchain(
+            compiler, (*_HOST, *[_GCC] * _is_gcc(compiler), "-Wno-psabi", "-ftemplate-backtrace-limit=0", *own)
+        )
+
+    @property
+    def is_gcc(self) -> bool:
+        return _is_gcc(self.compiler)
 
     def identity(self) -> list[object]:
         """Whatever could change the code, but for the source."""

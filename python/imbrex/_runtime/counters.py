@@ -83,10 +83,10 @@ def _suffix() -> str:
     return " (backward)" if backward_pass_id() != -1 else ""
 
 
-def record_kernel(names: Sequence[str], effort: Effort, is_call: bool = True) -> None:
-    """Unless it `is_call`, it is only a further step of one."""
+def record_kernel(names: Sequence[str], effort: Effort, is_call: bool = True, detail: str = "") -> None:
+    """Unless it `is_call`, it is only a further step of one. Each `detail` has its own row in the table."""
     backward = _suffix()
-    label = " + ".join(dict.fromkeys(names)) + backward
+    label = " + ".join(dict.fromkeys(names)) + (detail and f": {detail}") + backward
     thread.timed_seconds += effort.seconds
     with _lock:
         for counters in _listeners():

@@ -2,6 +2,7 @@
 // borrows it, so that only the body has to be compiled. The two sides may have vectors of different widths.
 #pragma once
 
+#include "imbrex/tile/cpu/lookahead.h"
 #include "imbrex/tile/cpu/map.h"
 #include "imbrex/tile/cpu/rows.h"
 #include "imbrex/tile/cpu/score_function.h"
@@ -19,7 +20,11 @@ struct Engines {
   // For `grid`.
   void (*stage)(AnyMatrix from, Index rows, Index columns, float* to, Index to_stride);
   void (*unstage)(const float* from, Index from_stride, Index rows, Index columns, AnyMatrix to);
-  void (*multiply)(TileMemory c, TileMemory a, TileMemory b);
+  void (*multiply)(TileMemory c, TileMemory a, TileMemory b, Lookahead&);
+
+  // For Triton's stores. `stream` fills whole cache lines without reading them, and the other must follow it.
+  void (*stream)(float* to, const float* from, Index lines);
+  void (*finish_streaming)();
 };
 
 }  // namespace imbrex::tile::cpu

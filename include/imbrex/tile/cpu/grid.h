@@ -35,7 +35,10 @@ struct Program {
     if (rows > 0) engines->unstage(tile.data, tile.stride, rows, columns, block.matrix());
   }
 
-  void multiply(TileMemory c, TileMemory a, TileMemory b) const { engines->multiply(c, a, b); }
+  void multiply(TileMemory c, TileMemory a, TileMemory b) const {
+    Lookahead nothing;
+    engines->multiply(c, a, b, nothing);
+  }
 
   template <class T>
   static T element(const Block& block) {

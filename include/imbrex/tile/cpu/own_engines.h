@@ -7,11 +7,14 @@
 
 namespace imbrex::tile::cpu {
 
-inline void multiply_tiles(TileMemory c, TileMemory a, TileMemory b) {
+inline void multiply_tiles(TileMemory c, TileMemory a, TileMemory b, Lookahead& lookahead) {
   const Matrix<float> sums{c.data, c.stride, 1};
-  Lookahead lookahead;
   multiply<Known<0, 1, 0>>({{a.data, a.stride, 1}, {b.data, b.stride, 1}, sums, a.columns, sums}, c.rows, c.columns,
                            lookahead);
+}
+
+inline void stream_lines(float* to, const float* from, Index lines) {
+  for (Index at = 0; at < lines * line_floats; at += width) isa::stream(to + at, load(from + at).raw);
 }
 
 template <class Attention>
@@ -25,7 +28,8 @@ const Engines& own_engines() {
                            const AttentionBackwardWork& work) {
     attention_backward(context, Body{*static_cast<const Attention*>(plain), modifier}, work);
   };
-  static const Engines engines{map, rows, gemm, forward, backward, stage, unstage, multiply_tiles};
+  static const Engines engines{map,   rows,    gemm,           forward,      backward,
+                               stage, unstage, multiply_tiles, stream_lines, isa::finish_streaming};
   return engines;
 }
 

@@ -1,0 +1,1 @@
+"""A Triton back end. `backend.py` lists its stages in order."""

@@ -1,0 +1,136 @@
+"""The compiler, as Triton sees it.
+
+Triton's passes simplify the IR, `reader` reads it, `rewrite` prepares its pointers, `fusion` plans its loops, `emit`
+writes C++ with the help of `pointers`, and the JIT builds that.
+"""
+
+from dataclasses import dataclass, fields
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from triton._C.libtriton import ir, passes
+from triton.backends.compiler import BaseBackend, Language
+
+from imbrex._jit.cache import digest
+from imbrex._jit.diagnostics import CompileError
+from imbrex._triton import libdevice
+from imbrex._triton.build import library_of
+from imbrex._triton.emit import emit
+from imbrex._triton.reader import read
+from imbrex._triton.rewrite import rewrite
+
+# Those of NVIDIA's and AMD's back ends that Triton itself does not read.
+_GPU_OPTIONS = (
+    *(
+        "maxnreg",
+        "ptx_version",
+        "ptx_options",
+        "sched4reg",
+        "enable_reflect_ftz",
+        "launch_pdl",
+        "clc",
+        "min_shared_mem",
+    ),
+    *("cluster_dims", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "schedule_hint"),
+    *("llvm_fn_attrs", "wgp_cu_mode", "ir_override"),
+)
+
+
+@dataclass
+class Options:
+    arch: str
+    debug: bool = False
+    sanitize_overflow: bool = True
+    backend_name: str = "imbrex"
+    supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16")
+    deprecated_fp8_dot_operand_dtypes: tuple[str, ...] = ()
+    default_dot_input_precision: str = "ieee"
+    allowed_dot_input_precisions: tuple[str, ...] = ("ieee", "tf32", "tf32x3", "bf16x3", "bf16x6")
+    max_num_imprecise_acc_default: int = 0
+
+    # These change nothing.
+    num_warps: int = 4
+    num_ctas: int = 1
+    num_stages: int = 3
+    warp_size: int = 32
+    enable_fp_fusion: bool = False
+    launch_cooperative_grid: bool = False
+    extern_libs: Any = None
+    instrumentation_mode: str = ""
+    fpsan_homomorphic_casts: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self).update(dict.fromkeys(_GPU_OPTIONS))
+        self.sanitize_overflow = self.sanitize_overflow and self.debug
+        self.debug = self.debug or self.arch == "checked"
+
+    def hash(self) -> str:
+        return digest(vars(self))
+
+
+def _simplify(module: Any, _: dict[str, Any]) -> Any:
+    manager = ir.pass_manager(module.context)
+    passes.common.add_inliner(manager)
+    passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
+    passes.common.add_canonicalizer(manager)
+    passes.ttir.add_combine(manager)
+    passes.ttir.add_reorder_broadcast(manager)
+    passes.common.add_cse(manager)
+    passes.common.add_licm(manager)
+    passes.common.add_symbol_dce(manager)
+    manager.run(module, "simplify")
+    return module
+
+
+def _translate(module: Any, metadata: dict[str, Any]) -> str:
+    functions, name = read(module), module.get_entry_func_name()
+    for function in functions.values():
+        rewrite(function)
+    emitted = emit(functions, name, metadata["arch"])
+    metadata.update(name=name, shared=0, scratch_bytes=emitted.scratch_bytes, parameters=emitted.parameters)
+    return emitted.source
+
+
+def _build(source: str, metadata: dict[str, Any]) -> bytes:
+    """Triton keeps the source as the binary. The library stays in the JIT's cache, which knows when it is stale."""
+    library_of(source, metadata["name"], metadata["arch"])
+    return source.encode()
+
+
+@cache
+def _own_digest() -> str:
+    return digest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
+
+
+class Backend(BaseBackend):  # type: ignore[misc]
+    binary_ext = "imbrex"
+
+    @staticmethod
+    def supports_target(target: Any) -> bool:
+        return bool(target.backend == "imbrex")
+
+    def hash(self) -> str:
+        return f"{self.target.arch}-{_own_digest()}"
+
+    def parse_options(self, options: dict[str, Any]) -> Options:
+        given = {field.name: options[field.name] for field in fields(Options) if options.get(field.name) is not None}
+        return Options(**given | {"arch": self.target.arch})
+
+    def add_stages(self, stages: dict[str, Any], options: Options, language: Any) -> None:
+        if language != Language.TRITON:
+            raise CompileError("imbrex runs Triton, but not Gluon, whose layouts are a GPU's")
+        stages.update(ttir=_simplify, cpp=_translate, imbrex=_build)
+
+    def load_dialects(self, context: Any) -> None:
+        pass
+
+    def get_module_map(self) -> dict[str, ModuleType]:
+        return {"triton.language.extra.libdevice": libdevice.module()}
+
+    def get_codegen_implementation(self, options: Options) -> dict[str, Any]:
+        return {"min_dot_size": lambda a, b: (1, 1, 1)}
+
+    def pack_metadata(self, metadata: Any) -> tuple[()]:
+        return ()

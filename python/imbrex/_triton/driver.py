@@ -1,0 +1,95 @@
+"""The device, as Triton sees it."""
+
+import sys
+import time
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import triton.testing
+from triton.backends.compiler import GPUTarget
+from triton.backends.driver import DriverBase
+
+from imbrex._runtime.native import IS_OFF, native
+from imbrex._runtime.target import CPU, clock, host_traits, target
+from imbrex._triton.build import library_of
+from imbrex._triton.launcher import Launcher
+
+_CACHE_BYTES = 32 << 20  # that do_bench overwrites before each run
+
+
+class _Event:
+    def __init__(self, enable_timing: bool = True) -> None:
+        self.seconds = 0.0
+
+    def record(self) -> None:
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return (end.seconds - self.seconds) * 1e3
+
+
+class _Utilities:
+    def get_device_properties(self, device: object) -> dict[str, int]:
+        """A thread stands for a multiprocessor, and has no limit on registers or on shared memory."""
+        limits = {"max_shared_mem": 1 << 30, "max_num_regs": 1 << 16, "warpSize": 32}
+        return limits | {"multiprocessor_count": torch.get_num_threads()}
+
+    def load_binary(self, name: str, source: bytes, shared: int, device: object) -> tuple[Any, ...]:
+        """The module, its function, its registers and spills, and the most threads that it takes."""
+        module = native.TritonModule(str(library_of(source.decode(), name, target())), name)
+        return None, module, 1, 0, sys.maxsize
+
+    def unload_module(self, module: object) -> None:
+        pass
+
+
+def _time_once(run: Callable[[], object], *, quantiles: Sequence[float], **_: object) -> list[float]:
+    start = clock(CPU)
+    run()
+    return [(clock(CPU) - start) * 1e3] * len(quantiles)
+
+
+class Driver(DriverBase):  # type: ignore[misc]
+    launcher_cls = Launcher
+    utils = _Utilities()
+
+    def __init__(self) -> None:
+        if IS_OFF:
+            raise RuntimeError("imbrex cannot run Triton kernels, since IMBREX_DISABLE is set")
+        if host_traits().has_device_memory:
+            raise RuntimeError(f"imbrex runs Triton kernels on CPUs, checked and sim-sunway, but not on {target()}")
+
+    @classmethod
+    def is_active(cls) -> bool:
+        return True
+
+    def get_current_target(self) -> Any:
+        return GPUTarget("imbrex", target(), 32)
+
+    def get_current_device(self) -> str:
+        """Triton keeps compiled kernels by this, so it must not be a GPU's number."""
+        return "cpu"
+
+    def get_current_stream(self, device: object) -> int:
+        return 0
+
+    def get_active_torch_device(self) -> torch.device:
+        return CPU
+
+    def map_python_to_cpp_type(self, type: str) -> str:
+        raise NotImplementedError("imbrex does not compile Triton kernels ahead of time")
+
+    def get_benchmarker(self) -> Any:
+        """A modelled time is the same on every run, and one on `checked` means nothing."""
+        return _time_once if host_traits().is_modelled or target() == "checked" else triton.testing.do_bench
+
+    def get_device_interface(self) -> SimpleNamespace:
+        return SimpleNamespace(Event=_Event, synchronize=lambda: None, current_device=self.get_current_device)
+
+    def get_empty_cache_for_benchmark(self) -> torch.Tensor:
+        return torch.zeros(_CACHE_BYTES, dtype=torch.uint8)
+
+    def clear_cache(self, cache: torch.Tensor) -> None:
+        cache.add_(1)

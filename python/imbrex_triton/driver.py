@@ -1,0 +1,18 @@
+import os
+from importlib import import_module
+from typing import Any
+
+from triton.backends.driver import DriverBase
+
+
+class Driver(DriverBase):  # type: ignore[misc]
+    @classmethod
+    def is_active(cls) -> bool:
+        """Only on request, since Triton refuses to start with two active drivers."""
+        return os.environ.get("TRITON_DEFAULT_BACKEND") == "imbrex"
+
+    def __new__(cls) -> Any:
+        return import_module("imbrex.triton")._driver()
+
+
+Driver.__abstractmethods__ = frozenset()  # Triton looks for a class that has none

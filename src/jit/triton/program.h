@@ -1,0 +1,85 @@
+// What every target's Program has. Each adds its own way to memory:
+//   window                                how many elements of a store are computed before they are written
+//   read(from), write(to, x)              one element, and gather(from) one of many
+//   read(to, from, stride, count)         into a block, and write(to, stride, from, count) out of one
+//   update(at, order, function)           an atomic read-modify-write, which returns the old value
+//   observe(at, order)                    an atomic load
+//   multiply(c, a, b), transpose(to, from)  of floats
+//   fetch_ahead(elements)                 a hint that so many elements' arithmetic comes next
+#pragma once
+
+#include <utility>
+
+#include "jit/triton/library.h"
+#include "jit/triton/numbers.h"
+
+#ifdef __clang__
+#define IMBREX_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define IMBREX_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+// Inlines all that a loop calls, without which it is not vectorised.
+#define IMBREX_WHOLE_LOOP [[gnu::flatten]] inline
+
+namespace imbrex::triton {
+
+enum Order : u8 { relaxed = 0, acquire = 1, release = 2, acq_rel = 3 };
+
+class ProgramBase {
+ public:
+  ProgramBase(const Launch& launch, const char* kernel, void* scratch)
+      : launch_(launch), kernel_(kernel), scratch_(static_cast<char*>(scratch)) {}
+
+  i32 id(int axis) const { return ids_.of[axis]; }
+  i32 count(int axis) const { return launch_.grid[axis]; }
+
+  template <class Array>
+  Array& block(Index offset) const {
+    return *reinterpret_cast<Array*>(scratch_ + offset);
+  }
+
+  [[noreturn]] void fail(const char* what) const { throw_failure(what, kernel_, ids_); }
+
+  // Runs program `number` of the grid.
+  template <class Program, class... Parameters>
+  void run(void (*kernel)(Program&, Parameters...), Index number) {
+    ids_ = ids_of(number);
+    call(kernel, std::index_sequence_for<Parameters...>{});
+  }
+
+  static void fetch_ahead(int /*elements*/) {}
+
+ protected:
+  Ids ids_of(Index number) const {
+    const Index rest = number / count(0);
+    return {
+        {static_cast<i32>(number % count(0)), static_cast<i32>(rest % count(1)), static_cast<i32>(rest / count(1))}};
+  }
+
+  const Launch& launch() const { return launch_; }
+
+ private:
+  template <class T>
+  static T argument(u64 word) {
+    if constexpr (std::is_pointer_v<T>) {
+      return bitcast<T>(word);
+    } else if constexpr (std::is_integral_v<T>) {
+      return static_cast<T>(word);
+    } else {
+      return to<T>(bitcast<f64>(word));
+    }
+  }
+
+  template <class Program, class... Parameters, std::size_t... Number>
+  void call(void (*kernel)(Program&, Parameters...), std::index_sequence<Number...> /*numbers*/) {
+    kernel(static_cast<Program&>(*this), argument<Parameters>(launch_.words[Number])...);
+  }
+
+  Launch launch_;
+  const char* kernel_;
+  char* scratch_;
+  Ids ids_{};
+};
+
+}  // namespace imbrex::triton
