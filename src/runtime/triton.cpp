@@ -1,3 +1,4 @@
+#include <chrono>
 #include <exception>
 #include <stdexcept>
 #include <string>
@@ -15,6 +16,10 @@ void throw_failure(const char* what, const char* kernel, Ids program) {
   const auto [x, y, z] = program.of;
   throw std::runtime_error(what + (", in program (" + std::to_string(x) + ", " + std::to_string(y) + ", ") +
                            std::to_string(z) + ") of " + kernel);
+}
+
+std::uint64_t monotonic_nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
 // A task is a run of programs, long enough to be worth handing out.

@@ -104,7 +104,7 @@ def _clamp(operation: Operation, *args: Expr) -> Expr:
 
 
 def _negate(operation: Operation, x: Expr) -> Expr:
-    return convert(call("-", _wide(x).type, _wide(x)), x.type)
+    return convert(call("tl::negate", _wide(x).type, _wide(x)), x.type)
 
 
 def _of_grid(function: str, operation: Operation) -> Expr:

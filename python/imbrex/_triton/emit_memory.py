@@ -131,11 +131,11 @@ def _store(emitter: Emitter, store: Operation) -> None:
 def _atomic(emitter: Emitter, operation: Operation) -> None:
     *kind, order, _ = operation.keywords
     name = _ATOMICS.get(kind[0], kind[0]) if kind else operation.name.removeprefix("tt.atomic_")
-    count = {"load": 1, "cas": 3}.get(name, 2)
+    count = {"load": 1, "cas": 3, "poll": 3}.get(name, 2)
     _begin(emitter, operation)
     access = f"tl::atomic_{name}(program, tl::{order}, {{}})"
     _for_each_live(emitter, operation, operation.operands[:count], _optional(operation, count), access)
 
 
 HANDLERS: dict[str, Handler] = {"tt.load": _load, "tt.store": _store}
-HANDLERS |= {f"tt.atomic_{name}": _atomic for name in ("rmw", "cas", "load", "store")}
+HANDLERS |= {f"tt.atomic_{name}": _atomic for name in ("rmw", "cas", "load", "store", "poll")}

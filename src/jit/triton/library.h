@@ -15,6 +15,8 @@ struct Ids {
 
 [[noreturn]] IMBREX_API void throw_failure(const char* what, const char* kernel, Ids program);
 
+IMBREX_API std::uint64_t monotonic_nanoseconds();
+
 // Rows of memory that a load is expected to read next.
 struct Rows {
   std::intptr_t first;

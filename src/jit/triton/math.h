@@ -13,6 +13,11 @@ using std::fmod;
 using std::sqrt;
 
 template <class T>
+T negate(T x) {
+  return -x;
+}
+
+template <class T>
 T abs(T x) {
   if constexpr (std::is_floating_point_v<T>) {
     return std::fabs(x);

@@ -143,4 +143,14 @@ T atomic_load(Program& program, Order order, T* at) {
   return program.observe(at, order);
 }
 
+// Whether `expected` appeared in time.
+template <class Program, class T>
+bool atomic_poll(Program& program, Order order, T* at, T expected, u64 nanoseconds = ~u64{0}) {
+  const u64 start = monotonic_nanoseconds();
+  while (program.observe(at, order) != expected) {
+    if (monotonic_nanoseconds() - start >= nanoseconds) return false;
+  }
+  return true;
+}
+
 }  // namespace imbrex::triton
