@@ -22,12 +22,12 @@ std::uint64_t monotonic_nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// A task is a run of programs, long enough to be worth handing out.
+// A task is a run of programs, long enough to be worth handing out and short enough to balance the threads.
 void run_on_threads(const Context& context, const Launch& launch, const Description& kernel, Programs* programs) {
-  const Index count = launch.programs(), per_task = ceil_div(cpu::elements_per_worker, kernel.elements + 16);
-  const Index tasks = ceil_div(count, per_task);
-  const auto team = static_cast<int>(std::clamp<Index>(count / per_task, 1, context.threads.count));
-  const cpu::Engines& engines = cpu_engines();
+  constexpr Index tasks_per_worker = 64;
+  const Index count = launch.programs(), fewest = ceil_div(cpu::elements_per_worker, kernel.elements + 16);
+  const auto team = static_cast<int>(std::clamp<Index>(count / fewest, 1, context.threads.count));
+  const Index per_task = std::max(fewest, count / (tasks_per_worker * team)), tasks = ceil_div(count, per_task);
 
   Temporaries temporaries(context);
   // The extra line is for the micro-kernel, which reads whole vectors.
@@ -35,7 +35,7 @@ void run_on_threads(const Context& context, const Launch& launch, const Descript
   auto* workers = temporaries.take<Worker>(team);
   bool has_failed = false;
   std::exception_ptr failure;
-  for (int i = 0; i < team; ++i) new (workers + i) Worker{scratch[i], team == 1, &has_failed, engines.stream};
+  for (int i = 0; i < team; ++i) new (workers + i) Worker{scratch[i], team == 1, &has_failed};
 
   cpu::for_each_task(context, tasks, team, [&](Index task, int worker) {
     if (__atomic_load_n(&has_failed, __ATOMIC_RELAXED)) return;
@@ -44,16 +44,14 @@ void run_on_threads(const Context& context, const Launch& launch, const Descript
     } catch (...) {
       if (!__atomic_exchange_n(&has_failed, true, __ATOMIC_RELAXED)) failure = std::current_exception();
     }
-    engines.finish_streaming();
   });
   if (failure) std::rethrow_exception(failure);
 }
 
-void multiply_blocks(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b, Worker& worker) {
+void multiply_blocks(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b, Prefetcher& prefetcher) {
   constexpr Index word = sizeof(float);
   cpu::Lookahead lookahead;
-  for (int i = std::exchange(worker.expected_count, 0); i-- > 0;) {
-    const Rows& rows = worker.expected[i];
+  for (Rows rows{}; prefetcher.take(rows);) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     lookahead.add({reinterpret_cast<void*>(rows.first), rows.stride / word, 1}, rows.count, rows.bytes / word);
   }

@@ -41,6 +41,16 @@ class Program : public ProgramBase {
     for (int j = 0; j < count; ++j) to[j * stride] = from[j];
   }
 
+  // Before a load or a store, with the addresses of its first two lines.
+  template <int Access, int Lines, int Length, class T>
+  void prefetch_next(const T* first, const T* second = nullptr) {
+    if constexpr (Access < Prefetcher::most_accesses)
+      worker_.prefetcher.expect(
+          Access, {bitcast<Index>(first), bitcast<Index>(second) - bitcast<Index>(first), Length * sizeof(T), Lines});
+  }
+
+  void fetch_ahead(int elements) { worker_.prefetcher.advance(elements); }
+
   template <class T, class Function>
   T update(T* at, Order order, Function function) const {
     if (worker_.is_alone) return std::exchange(*at, function(*at));
@@ -59,7 +69,9 @@ class Program : public ProgramBase {
     return bitcast<T>(__atomic_load_n(reinterpret_cast<const Bits<T>*>(at), __ATOMIC_SEQ_CST));
   }
 
-  void multiply(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b) { multiply_blocks(c, a, b, worker_); }
+  void multiply(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b) {
+    multiply_blocks(c, a, b, worker_.prefetcher);
+  }
 
   static void transpose(tile::TileMemory to, tile::TileMemory from) {
     to.columns % (line_bytes / sizeof(f32)) == 0 ? transpose_block(to, from) : transpose_plainly(to, from);

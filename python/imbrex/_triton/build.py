@@ -10,7 +10,9 @@ from imbrex._jit.toolchain import Toolchain
 # Triton's integers wrap, and its pointers may alias whatever their types.
 _SEMANTICS = "-fwrapv", "-fno-strict-aliasing", "-fno-trapping-math", "-w"
 # The loops are plain ones for the compiler to vectorise, so GCC must not move their work into branches first.
-_FOR_GCC = "-ftree-vectorize", "-fvect-cost-model=dynamic", "-fno-tree-sink", "-fno-tree-pre", "-fno-thread-jumps"
+_NO_BRANCHES = "-fno-tree-sink", "-fno-tree-pre", "-fno-thread-jumps"
+# Peeling keeps a reduction's partial results in registers.
+_FOR_GCC = "-ftree-vectorize", "-fvect-cost-model=dynamic", "-fpeel-loops", *_NO_BRANCHES
 
 
 def library_of(text: str, name: str, target: str) -> Path:

@@ -39,7 +39,7 @@ class _Utilities:
     def load_binary(self, name: str, source: bytes, shared: int, device: object) -> tuple[Any, ...]:
         """The module, its function, its registers and spills, and the most threads that it takes."""
         module = native.TritonModule(str(library_of(source.decode(), name, target())), name)
-        return None, module, 1, 0, sys.maxsize
+        return module, module, 1, 0, sys.maxsize
 
     def unload_module(self, module: object) -> None:
         pass

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from imbrex._triton import pointers
 from imbrex._triton.code import string_literal
 from imbrex._triton.emitter import Emitter, Handler
-from imbrex._triton.expression import ZERO, Expr, Index, variable, zero
+from imbrex._triton.expression import ONE, ZERO, Expr, Index, variable, zero
 from imbrex._triton.ir import Operation, Value, bytes_of, unsupported
 
+_SHORTEST_PREFETCH = 64  # bytes in a line
 _ATOMICS = {"fadd": "add", "exch": "exchange"}
 
 
@@ -27,14 +28,28 @@ def _begin(emitter: Emitter, operation: Operation) -> None:
         raise unsupported(f"a load or store of {pointer.type[:-1]} on Sunway, whose DMA moves words", operation.place)
 
 
+def _prefetch_next(emitter: Emitter, pointer: Value, axis: int) -> None:
+    """Tells the CPU where an access's lines lie, so that it can prefetch those of its next run."""
+    origin, lines = (ZERO,) * len(pointer.shape), 1
+    addresses = [emitter.element(pointer, origin)]
+    if outer := [each for each, size in enumerate(pointer.shape) if each != axis and size > 1]:
+        lines = pointer.shape[outer[-1]]
+        addresses.append(emitter.element(pointer, (*origin[: outer[-1]], ONE, *origin[outer[-1] + 1 :])))
+    function = f"program.prefetch_next<{next(emitter.accesses)}, {lines}, {pointer.shape[axis]}>"
+    emitter.code.call(function, emitter.code.texts(*addresses))
+
+
 def _line_axis(emitter: Emitter, pointer: Value) -> int:
+    """That on which the elements are adjacent, or may be: what has no stride often is, as `columns % n` is."""
     index = tuple(variable(str(axis)) if size > 1 else ZERO for axis, size in enumerate(pointer.shape))
     address = emitter.element(pointer, index)
     axes = [axis for axis in reversed(range(len(index))) if index[axis] is not ZERO] or [len(index) - 1]
     strides = {axis: pointers.stride(address, index[axis]) for axis in axes}
-    contiguous = (axis for axis, stride in strides.items() if stride and stride.integer == 1)
-    # What is not proved strided may well be contiguous, as `columns % n` is.
-    return next(contiguous, next((axis for axis, stride in strides.items() if not stride), axes[0]))
+    likely = [axis for axis, stride in strides.items() if stride and stride.integer == 1]
+    likely += [axis for axis, stride in strides.items() if not stride]
+    if likely and emitter.is_cpu and pointer.shape[likely[0]] * bytes_of(pointer.type[:-1]) >= _SHORTEST_PREFETCH:
+        _prefetch_next(emitter, pointer, likely[0])
+    return (likely or axes)[0]
 
 
 class _Line(NamedTuple):

@@ -1,5 +1,6 @@
 """The state of one kernel's translation: what stands for each value, and the loops over a block's elements."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -35,6 +36,7 @@ Binding = Expr | Stored | Value  # a scalar, a block in memory, or the argument 
 class Emitter:
     def __init__(self, functions: dict[str, Region], handlers: Mapping[str, Handler], target: str) -> None:
         self.functions, self.target, self.code = functions, target, Code()
+        self.is_cpu = target not in ("checked", "sim-sunway")
         self._handlers = handlers
         self.fusion = Fusion()
         for function in functions.values():
@@ -44,7 +46,8 @@ class Emitter:
         self._place: Place | None = None
         self._being_written: dict[Value, Stored] = {}
         self.mapped_functions: dict[Operation, str] = {}  # of each tl.map_elementwise
-        self.origins: dict[Value, set[int]] = {}
+        self.origins: dict[Value, set[int]] = {}  # the numbers of the arguments that each pointer may come from
+        self.accesses = itertools.count()  # numbers the loads and stores that prefetch
 
         self.iterations = 1  # of the loops over elements that are open
         self.elements = 0  # that all the loops visit, which says whether a program is worth a thread

@@ -21,10 +21,6 @@ struct Engines {
   void (*stage)(AnyMatrix from, Index rows, Index columns, float* to, Index to_stride);
   void (*unstage)(const float* from, Index from_stride, Index rows, Index columns, AnyMatrix to);
   void (*multiply)(TileMemory c, TileMemory a, TileMemory b, Lookahead&);
-
-  // For Triton's stores. `stream` fills whole cache lines without reading them, and the other must follow it.
-  void (*stream)(float* to, const float* from, Index lines);
-  void (*finish_streaming)();
 };
 
 }  // namespace imbrex::tile::cpu

@@ -13,10 +13,6 @@ inline void multiply_tiles(TileMemory c, TileMemory a, TileMemory b, Lookahead& 
                            lookahead);
 }
 
-inline void stream_lines(float* to, const float* from, Index lines) {
-  for (Index at = 0; at < lines * line_floats; at += width) isa::stream(to + at, load(from + at).raw);
-}
-
 template <class Attention>
 const Engines& own_engines() {
   using Body = WithModifier<Attention>;
@@ -28,8 +24,7 @@ const Engines& own_engines() {
                            const AttentionBackwardWork& work) {
     attention_backward(context, Body{*static_cast<const Attention*>(plain), modifier}, work);
   };
-  static const Engines engines{map,   rows,    gemm,           forward,      backward,
-                               stage, unstage, multiply_tiles, stream_lines, isa::finish_streaming};
+  static const Engines engines{map, rows, gemm, forward, backward, stage, unstage, multiply_tiles};
   return engines;
 }
 
