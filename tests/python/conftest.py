@@ -41,6 +41,7 @@ if "IMBREX_TEST_CACHE" not in os.environ:
     if shutil.which("ccache"):
         compile_through_ccache(Path(_cache.name))
 os.environ["XDG_CACHE_HOME"] = os.environ["IMBREX_TEST_CACHE"]
+os.environ["TRITON_HOME"] = os.environ["IMBREX_TEST_CACHE"]
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +52,16 @@ def _known_state(monkeypatch):
     yield
     torch.set_num_threads(threads)
     torch.backends.mkldnn.matmul.fp32_precision = "none"
+
+
+@pytest.fixture
+def triton_on_imbrex():
+    import triton
+
+    imbrex.triton.enable()
+    with imbrex.profile() as profile:
+        yield profile
+    triton.runtime.driver.set_active(None)
 
 
 @pytest.fixture
