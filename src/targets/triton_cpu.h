@@ -9,6 +9,7 @@ namespace imbrex::triton {
 class Program : public ProgramBase {
  public:
   static constexpr int window = 64;
+  static constexpr bool reaches_memory = true;
 
   Program(const Launch& launch, const char* kernel, Worker& worker)
       : ProgramBase(launch, kernel, worker.scratch), worker_(worker) {}

@@ -122,7 +122,7 @@ class Code:
             args = [texts[arg] for arg in part.args]
             if isinstance(part.op, Buffer):
                 self.scratch.use(part.op)
-                texts[part] = part.op.name + "".join(f"[{arg}]" for arg in args)
+                texts[part] = (part.op.pointer or part.op.name) + "".join(f"[{arg}]" for arg in args)
                 continue
             if args and part.op in _INFIX:
                 for side, arg in enumerate(part.args):

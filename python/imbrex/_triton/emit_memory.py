@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 from imbrex._triton import pointers
@@ -124,11 +125,16 @@ def _load(emitter: Emitter, load: Operation) -> None:
         return _for_each_live(emitter, load, [pointer], mask, access)
     axis = _line_axis(emitter, pointer)
     others = [each for each in range(len(result.shape)) if each != axis]
-    stored = emitter.allocate(result, [*others, axis])
+    may_stay = emitter.is_cpu and not others and result in emitter.fusion.undisturbed
+    stored = emitter.allocate(replace(result, name=f"{result.name}_copy") if may_stay else result, [*others, axis])
     filler = emitter.scalar(other) if other else emitter.code.text(zero(result.type))
     with _lines(emitter, pointer, mask, axis) as line, emitter.repeating(result.shape[axis]):
         to = emitter.code.part(stored.buffer, tuple(line.outer[each] for each in others))
-        emitter.code.call(f"tl::load<{result.shape[axis]}>", ["program", to, *line.access, filler, *line.flags])
+        function = f"tl::load<{result.shape[axis]}>"
+        if may_stay:
+            stored.buffer.pointer = emitter.code.name(result.name)
+            function = f"const auto* {stored.buffer.pointer} = tl::view<{result.size}>"
+        emitter.code.call(function, ["program", to, *line.access, filler, *line.flags])
     emitter.bind(result, stored)
 
 

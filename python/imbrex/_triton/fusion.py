@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from imbrex._triton.elementwise import LOWERINGS, cost
 from imbrex._triton.expression import Expr, nodes
-from imbrex._triton.ir import Block, Operation, Region, Value, is_float, is_pointer
+from imbrex._triton.ir import Block, Operation, Region, Value, is_float, is_pointer, walk
 from imbrex._triton.views import VIEWS
 
 _WORTH_KEEPING = 4  # vector instructions, against a store and a load
 _LONGEST_CHAIN = 96  # operations, which bounds the recursion over one expression
+_WRITING = "tt.store", "tt.atomic", "tt.call"
 _REPEATING = "tt.broadcast", "tt.join", "tt.cat", "tt.gather", "tt.call"
 
 
@@ -35,6 +36,7 @@ class Read(NamedTuple):
 class Fusion:
     writers: dict[Value, Operation] = field(default_factory=dict)  # of the element-wise results that are kept
     overwrites: dict[Value, Value] = field(default_factory=dict)  # a result, and the loop variable that it replaces
+    undisturbed: set[Value] = field(default_factory=set)  # loads whose last reader comes before any write to memory
     reads: defaultdict[Value, set[Read]] = field(default_factory=lambda: defaultdict(set))
     also_written: defaultdict[Operation, list[Value]] = field(default_factory=lambda: defaultdict(list))
 
@@ -96,6 +98,15 @@ def _find_overwrites(loop: Operation, fusion: Fusion, positions: dict[Operation,
                 fusion.overwrites.setdefault(value, carried)
 
 
+def _is_undisturbed(load: Operation, fusion: Fusion, block: Block) -> bool:
+    readers = {read.loop for read in fusion.reads[load.result]}
+    for later in block.operations[block.operations.index(load) + 1 :]:
+        if not readers or any(each.name.startswith(_WRITING) for each in walk([Block([], [later])])):
+            break
+        readers.discard(later)
+    return not readers
+
+
 def fuse(function: Region, fusion: Fusion) -> None:
     """Adds its decisions for one function."""
     positions = _positions(function, {})
@@ -137,3 +148,5 @@ def fuse(function: Region, fusion: Fusion) -> None:
     for operation in positions:
         if operation.name == "scf.for":
             _find_overwrites(operation, fusion, positions)
+        if operation.name == "tt.load" and _is_undisturbed(operation, fusion, positions[operation].block):
+            fusion.undisturbed.add(operation.result)

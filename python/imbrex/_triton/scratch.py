@@ -18,6 +18,7 @@ class Buffer:
     first_use: int = 0
     last_use: int = 0
     offset: int = 0
+    pointer: str = ""  # through which it is read, if its elements may lie elsewhere
 
     @property
     def padded_shape(self) -> Shape:

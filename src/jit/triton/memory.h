@@ -83,6 +83,14 @@ IMBREX_WHOLE_LOOP void load(Program& program, T* to, Address from, Range live, T
   for (int j = live.begin; j < live.end; ++j) to[j] = is_live(j) ? program.gather(from.at(j)) : other;
 }
 
+// For a line that nothing overwrites while it is needed. It is copied only if it is not all there in one piece.
+template <int Length, class Program, class T, class Address, class IsLive = AllLive>
+IMBREX_WHOLE_LOOP const T* view(Program& program, T* copy, Address from, Range live, T other, IsLive is_live = {}) {
+  if (live.end - live.begin == Length && from.stride == 1 && from.is_strided(live) && live.all(is_live)) return from.at(0);
+  load<Length>(program, copy, from, live, other, is_live);
+  return copy;
+}
+
 // Computes whole windows of `value`, so that its loop has no remainder, and none that is all outside the range.
 template <int Length, class Program, class Address, class Value, class IsLive = AllLive>
 IMBREX_WHOLE_LOOP void store(Program& program, Address to, Range live, Value value, IsLive is_live = {}) {
@@ -90,11 +98,14 @@ IMBREX_WHOLE_LOOP void store(Program& program, Address to, Range live, Value val
   if (live.begin == live.end) return;
   const bool is_strided = to.is_strided(live) && live.all(is_live);
   for (int first = live.begin / window * window; first < live.end; first += window) {
+    const int begin = maximum(first, live.begin), end = minimum(first + window, live.end);
+    const bool is_direct = Program::reaches_memory && is_strided && to.stride == 1 && end - begin == window;
     alignas(64) std::remove_pointer_t<decltype(to.at(0))> values[window];
+    auto* results = is_direct ? to.at(first) : values;
     program.fetch_ahead(window);
     IMBREX_INDEPENDENT
-    for (int j = 0; j < window; ++j) values[j] = value(first + j);
-    const int begin = maximum(first, live.begin), end = minimum(first + window, live.end);
+    for (int j = 0; j < window; ++j) results[j] = value(first + j);
+    if (is_direct) continue;
     if (is_strided) {
       program.write(to.at(begin), to.stride, values + (begin - first), end - begin);
       continue;

@@ -48,6 +48,8 @@ class ProgramBase {
     call(kernel, std::index_sequence_for<Parameters...>{});
   }
 
+  static constexpr bool reaches_memory = false;  // whether a loop may read and write tensors where they lie
+
   static void fetch_ahead(int /*elements*/) {}
 
  protected:
