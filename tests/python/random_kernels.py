@@ -28,7 +28,7 @@ FLOATS = [
     "tl.reshape(tl.trans({f}), (R, C))",
     "tl.trans(tl.reshape({f}, (C, R)))",
     "tl.reshape(tl.permute(tl.reshape({f}, (R, 2, C // 2)), (1, 0, 2)), (R, C))",
-    "tl.reshape(tl.join(tl.split(tl.reshape({f}, (R, C // 2, 2)))[1], tl.max(tl.reshape({f}, (R, 2, C // 2)), 1)), (R, C))",
+    "tl.join(tl.split({f}.reshape(R, C // 2, 2))[1], tl.max({f}.reshape(R, 2, C // 2), 1)).reshape(R, C)",
     "tl.flip({f}, {axis})",
     "tl.gather({f}, {i} & (C - 1), 1)",
     "tl.dot(tl.dot({f}, tl.trans({f}), input_precision='ieee') / 64, {f}, {f}, input_precision='ieee') / 4",

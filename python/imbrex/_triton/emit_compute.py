@@ -2,9 +2,9 @@
 
 import math
 
+from imbrex._triton.elementwise import LOWERINGS
 from imbrex._triton.emit_control import as_tuple, write_lambda
 from imbrex._triton.emitter import Emitter, Handler, Stored
-from imbrex._triton.elementwise import LOWERINGS
 from imbrex._triton.expression import ONE, ZERO, Expr, Index, convert, infix, integer, nodes, variable
 from imbrex._triton.ir import Operation, Shape, Value, unsupported
 from imbrex._triton.scratch import Buffer

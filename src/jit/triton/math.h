@@ -84,19 +84,22 @@ T rsqrt(T x) {
 }
 
 // A float of class type gets the tile language's logarithm, where a plain one gets the C library's.
+// In a namespace of its own, so that the calls there find nothing here.
+namespace scalar {
 struct Lane {
   f32 x;
 
   Lane(f32 x) : x(x) {}
   operator f32() const { return x; }
 };
+}  // namespace scalar
 
 inline f32 exp(f32 x) { return tile::exp(x); }
 inline f32 expm1(f32 x) { return tile::expm1(x); }
 inline f32 erf(f32 x) { return tile::erf(x); }
 inline f32 tanh(f32 x) { return tile::tanh(x); }
-inline f32 log(f32 x) { return tile::log(Lane(x)); }
-inline f32 log1p(f32 x) { return tile::log1p(Lane(x)); }
+inline f32 log(f32 x) { return tile::log(scalar::Lane(x)); }
+inline f32 log1p(f32 x) { return tile::log1p(scalar::Lane(x)); }
 
 // Exact at whole numbers. As in `exp`, results under 3e-38 become zero.
 inline f32 exp2(f32 x) {
