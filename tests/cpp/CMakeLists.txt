@@ -18,6 +18,15 @@ file(GLOB operator_tests CONFIGURE_DEPENDS ops/*.cpp)
 add_executable(ops_test ${operator_tests})
 target_link_libraries(ops_test PRIVATE imbrex GTest::gtest Threads::Threads)
 
+function(add_triton_test target header)
+  add_executable(triton_test_${target} triton_test.cpp)
+  target_compile_definitions(triton_test_${target} PRIVATE IMBREX_TRITON_TARGET="targets/${header}")
+  target_link_libraries(triton_test_${target} PRIVATE imbrex GTest::gtest_main ${ARGN})
+  add_test(NAME triton.${target} COMMAND triton_test_${target})
+endfunction()
+add_triton_test(cpu triton_cpu.h)
+add_triton_test(checked triton_checked.h)
+
 # The library must load, and choose `generic`, on a processor without AVX.
 find_program(QEMU_X86 qemu-x86_64)
 if(QEMU_X86 AND avx2 IN_LIST cpu_targets AND NOT IMBREX_SANITIZE)
@@ -43,6 +52,7 @@ if(IMBREX_SIMULATORS)
   add_executable(sunway_test sim/sunway_test.cpp)
   target_link_libraries(sunway_test PRIVATE sunway_simulator GTest::gtest_main)
   add_test(NAME sunway COMMAND sunway_test)
+  add_triton_test(sunway sunway/triton.h sunway_simulator)
 
   add_test(NAME ops.sim-sunway COMMAND ops_test --gtest_filter=-*FillManyCores:*FillsManyCores:Precision.*:Halves.*)
   set_tests_properties(ops.sim-sunway PROPERTIES ENVIRONMENT IMBREX_TARGET=sim-sunway)

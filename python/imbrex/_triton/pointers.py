@@ -26,8 +26,8 @@ def stride(root: Expr, along: Expr) -> Expr | None:
         match expr.op, expr.args:
             case "i64", [x] if x.type == "i32":
                 return of(x)
-            case "+" | "-" as sign, [a, b] if (left := of(a)) and (right := of(b)):
-                return infix(sign, left, right)
+            case "+" | "-", [a, b] if (left := of(a)) and (right := of(b)):
+                return infix(str(expr.op), left, right)
             case "*", [a, b]:
                 x, factor = (a, b) if along.op in a.variables else (b, a)
                 return infix("*", step, _long(factor)) if along.op not in factor.variables and (step := of(x)) else None

@@ -13,7 +13,7 @@ namespace imbrex::triton {
 // In one call, so that lines from several threads do not mix.
 inline void print(const ProgramBase& program, const std::string& text) {
   std::printf("pid (%d, %d, %d)%s\n", program.id(0), program.id(1), program.id(2), text.c_str());
-  std::fflush(stdout);
+  static_cast<void>(std::fflush(stdout));
 }
 
 // `index` has the coordinate and the size of each axis.

@@ -14,6 +14,7 @@ using std::sqrt;
 
 template <class T>
 T negate(T x) {
+  if constexpr (std::is_integral_v<T>) return static_cast<T>(0 - static_cast<Bits<T>>(x));
   return -x;
 }
 
@@ -22,26 +23,26 @@ T abs(T x) {
   if constexpr (std::is_floating_point_v<T>) {
     return std::fabs(x);
   } else {
-    return where(x < 0, static_cast<T>(-x), x);
+    return where(x < 0, negate(x), x);
   }
 }
 
 // These pass over a NaN, and the next two return it.
 template <class T>
 T maximum(T a, T b) {
-  return where(b != b, a, where(a > b, a, b));
+  return where(std::isnan(b), a, where(a > b, a, b));
 }
 template <class T>
 T minimum(T a, T b) {
-  return where(b != b, a, where(a < b, a, b));
+  return where(std::isnan(b), a, where(a < b, a, b));
 }
 template <class T>
 T maximum_or_nan(T a, T b) {
-  return where(a != a, a, where(a > b, a, b));
+  return where(std::isnan(a), a, where(a > b, a, b));
 }
 template <class T>
 T minimum_or_nan(T a, T b) {
-  return where(a != a, a, where(a < b, a, b));
+  return where(std::isnan(a), a, where(a < b, a, b));
 }
 
 // Masked lanes often divide by zero, which must not trap. Doubles divide 32-bit integers exactly, and in vectors.
@@ -50,12 +51,12 @@ T divide(T a, T b) {
   const bool negates = std::is_signed_v<T> && b == static_cast<T>(-1);
   const T divisor = where(negates | (b == 0), T{1}, b);
   using Wide = std::conditional_t<sizeof(T) < 8, f64, T>;
-  return where(negates, static_cast<T>(-a), static_cast<T>(static_cast<Wide>(a) / static_cast<Wide>(divisor)));
+  return where(negates, negate(a), static_cast<T>(static_cast<Wide>(a) / static_cast<Wide>(divisor)));
 }
 
 template <class T>
 T modulo(T a, T b) {
-  return static_cast<T>(a - divide(a, b) * b);
+  return static_cast<T>(a - static_cast<Bits<T>>(divide(a, b)) * static_cast<Bits<T>>(b));
 }
 
 // A shift by the width or more leaves nothing but the sign.

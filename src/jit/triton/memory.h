@@ -86,7 +86,8 @@ IMBREX_WHOLE_LOOP void load(Program& program, T* to, Address from, Range live, T
 // For a line that nothing overwrites while it is needed. It is copied only if it is not all there in one piece.
 template <int Length, class Program, class T, class Address, class IsLive = AllLive>
 IMBREX_WHOLE_LOOP const T* view(Program& program, T* copy, Address from, Range live, T other, IsLive is_live = {}) {
-  if (live.end - live.begin == Length && from.stride == 1 && from.is_strided(live) && live.all(is_live)) return from.at(0);
+  if (live.end - live.begin == Length && from.stride == 1 && from.is_strided(live) && live.all(is_live))
+    return from.at(0);
   load<Length>(program, copy, from, live, other, is_live);
   return copy;
 }

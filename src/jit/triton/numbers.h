@@ -67,7 +67,7 @@ struct Float8 {
     const u32 normal = (bits - rebias + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1U)) >> dropped;
     const u32 subnormal = tile::to_bits(size + tile::from_bits(rebias + ((1U + dropped) << 23))) & 0x7fU;
     const u32 fields = where(bits < rebias + (1U << 23), subnormal, normal);
-    return where(x != x, UnsignedZero ? 0x80U : 0x7fU, fields | where(UnsignedZero && fields == 0, 0U, sign));
+    return where(std::isnan(x), UnsignedZero ? 0x80U : 0x7fU, fields | where(UnsignedZero && fields == 0, 0U, sign));
   }
 };
 
@@ -106,7 +106,7 @@ To to(From x) {
   } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     constexpr To lowest = std::numeric_limits<To>::min(), highest = std::numeric_limits<To>::max();
     const bool is_low = x <= static_cast<From>(lowest), is_high = x >= static_cast<From>(highest);
-    const auto inside = static_cast<To>(where(is_low | is_high | (x != x), From{0}, x));
+    const auto inside = static_cast<To>(where(is_low | is_high | std::isnan(x), From{0}, x));
     return where(is_low, lowest, where(is_high, highest, inside));
   } else {
     return static_cast<To>(x);

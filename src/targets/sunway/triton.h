@@ -71,7 +71,7 @@ class Program : public ProgramBase {
 
  private:
   template <class T>
-  static constexpr Index words = sizeof(T) / sizeof(f32);
+  static constexpr Index words = sizeof(T) / 4;
 
   // A row for each element.
   template <class T>
