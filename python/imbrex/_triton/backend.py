@@ -20,6 +20,7 @@ from imbrex._triton.build import library_of
 from imbrex._triton.emit import emit
 from imbrex._triton.reader import read
 from imbrex._triton.rewrite import rewrite
+from imbrex._triton.targets import target_named
 
 # Those of NVIDIA's and AMD's back ends that Triton itself does not read.
 _GPU_OPTIONS = (
@@ -64,7 +65,7 @@ class Options:
     def __post_init__(self) -> None:
         vars(self).update(dict.fromkeys(_GPU_OPTIONS))
         self.sanitize_overflow = self.sanitize_overflow and self.debug
-        self.debug = self.debug or self.arch == "checked"
+        self.debug = self.debug or target_named(self.arch).checks_accesses
 
     def hash(self) -> str:
         return digest(vars(self))
@@ -88,7 +89,7 @@ def _translate(module: Any, metadata: dict[str, Any]) -> str:
     functions, name = read(module), module.get_entry_func_name()
     for function in functions.values():
         rewrite(function)
-    emitted = emit(functions, name, metadata["arch"])
+    emitted = emit(functions, name, target_named(metadata["arch"]))
     metadata.update(name=name, shared=0, scratch_bytes=emitted.scratch_bytes, parameters=emitted.parameters)
     return emitted.source
 

@@ -15,6 +15,7 @@ from imbrex._runtime.native import IS_OFF, native
 from imbrex._runtime.target import CPU, clock, host_traits, target
 from imbrex._triton.build import library_of
 from imbrex._triton.launcher import Launcher
+from imbrex._triton.targets import target_named
 
 _CACHE_BYTES = 32 << 20  # that do_bench overwrites before each run
 
@@ -83,7 +84,8 @@ class Driver(DriverBase):  # type: ignore[misc]
 
     def get_benchmarker(self) -> Any:
         """A modelled time is the same on every run, and one on `checked` means nothing."""
-        return _time_once if host_traits().is_modelled or target() == "checked" else triton.testing.do_bench
+        own = target_named(target())
+        return _time_once if own.is_modelled or own.checks_accesses else triton.testing.do_bench
 
     def get_device_interface(self) -> SimpleNamespace:
         return SimpleNamespace(Event=_Event, synchronize=lambda: None, current_device=self.get_current_device)

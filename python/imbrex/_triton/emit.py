@@ -8,8 +8,8 @@ from imbrex._triton.code import string_literal
 from imbrex._triton.emitter import Emitter, Handler
 from imbrex._triton.expression import Expr, convert
 from imbrex._triton.ir import Operation, Region, bytes_of, is_float, is_pointer, walk
+from imbrex._triton.targets import Target
 
-_HEADERS = {"checked": "targets/triton_checked.h", "sim-sunway": "targets/sunway/triton.h"}
 _USUAL_ITERATIONS = 16  # of a loop, to guess a program's work
 
 
@@ -49,7 +49,7 @@ _HANDLERS: dict[str, Handler] = {"tt.assert": _assert, "tt.print": _print} | dic
 _HANDLERS |= emit_compute.HANDLERS | emit_control.HANDLERS | emit_memory.HANDLERS
 
 
-def emit(functions: dict[str, Region], kernel: str, target: str) -> Module:
+def emit(functions: dict[str, Region], kernel: str, target: Target) -> Module:
     emitter, body = Emitter(functions, _HANDLERS, target), functions[kernel]
     emitter.origins = pointers.origins(functions, kernel)
     code, arguments = emitter.code, body[0].arguments
@@ -58,7 +58,7 @@ def emit(functions: dict[str, Region], kernel: str, target: str) -> Module:
 
     place = body[0].operations[-1].place
     code.comment(f"{kernel}, from {Path(place.file).name if place else 'Triton IR'}. Comments quote its lines.")
-    code.line(f'#include "{_HEADERS.get(target, "targets/triton_cpu.h")}"')
+    code.line(f'#include "{target.header}"')
     for header, kind in ("debug", "tt.print"), ("libdevice", "tt.extern_elementwise"):
         if kind in kinds:
             code.line(f'#include "jit/triton/{header}.h"')
@@ -77,7 +77,7 @@ def emit(functions: dict[str, Region], kernel: str, target: str) -> Module:
     needs = f".name = {string_literal(kernel)}, .scratch_bytes = {scratch_bytes}, .elements = {elements}"
     code.line("")
     with code.scope("void imbrex_triton(const imbrex::Context& context, const tl::Launch& launch)"):
-        if target == "checked":
+        if target.checks_accesses:
             needs += ", .parameters = {" + ", ".join(string_literal(argument.name) for argument in arguments) + "}"
         code.line(f"tl::run<kernel>(context, launch, {{{needs}}});")
     return Module(str(code), [(argument.name, argument.type) for argument in arguments], scratch_bytes)

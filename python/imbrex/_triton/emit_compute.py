@@ -5,8 +5,20 @@ import math
 from imbrex._triton.elementwise import LOWERINGS
 from imbrex._triton.emit_control import as_tuple, write_lambda
 from imbrex._triton.emitter import Emitter, Handler, Stored
-from imbrex._triton.expression import ONE, ZERO, Expr, Index, convert, infix, integer, nodes, variable
-from imbrex._triton.ir import Operation, Shape, Value, unsupported
+from imbrex._triton.expression import (
+    ONE,
+    ZERO,
+    Expr,
+    Index,
+    any_index,
+    convert,
+    infix,
+    integer,
+    nodes,
+    replaced,
+    variable,
+)
+from imbrex._triton.ir import Operation, Value, unsupported
 from imbrex._triton.scratch import Buffer
 from imbrex._triton.views import VIEWS
 
@@ -44,18 +56,6 @@ def _only_element(emitter: Emitter, operation: Operation) -> None:
     emitter.bind(result, emitter.code.constant(result.name, result.type, text))
 
 
-def _replaced(index: Index, axis: int, *parts: Expr) -> Index:
-    return (*index[:axis], *parts, *index[axis + 1 :])
-
-
-def _resized(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def _places(emitter: Emitter, results: list[Value], index: Index) -> list[Expr]:
-    return [emitter.stored(result)[index] if result.shape else emitter.element(result) for result in results]
-
-
 def _assign_all(emitter: Emitter, places: list[Expr], text: str) -> None:
     texts = emitter.texts(*places)
     emitter.code.line(f"std::tie({', '.join(texts)}) = {text};" if len(texts) > 1 else f"{texts[0]} = {text};")
@@ -76,30 +76,30 @@ def _accumulate(emitter: Emitter, operation: Operation, combine: str, axis: int)
     is_scan, is_reversed = operation.name == "tt.scan", operation.attribute("reverse") == "true"
 
     def source(index: Index) -> Index:
-        return _replaced(index, axis, infix("-", integer(shape[axis] - 1), index[axis])) if is_reversed else index
+        return replaced(index, axis, infix("-", integer(shape[axis] - 1), index[axis])) if is_reversed else index
 
     def places(index: Index) -> list[Expr]:
-        return _places(emitter, results, source(index) if is_scan else _replaced(index, axis))
+        return [emitter.place(result, source(index) if is_scan else replaced(index, axis)) for result in results]
 
-    with emitter.loops(_resized(shape, axis, 1)) as index:
+    with emitter.loops(replaced(shape, axis, 1)) as index:
         _assign_all(emitter, places(index), as_tuple(results, _operands(emitter, operation, source(index))))
     if shape[axis] > 1:
         with emitter.loops(shape, {axis: 1}, math.prod(shape[axis + 1 :]) > 1) as index:
-            before = emitter.texts(*places(_replaced(index, axis, infix("-", index[axis], ONE))))
+            before = emitter.texts(*places(replaced(index, axis, infix("-", index[axis], ONE))))
             arguments = [*before, *_operands(emitter, operation, source(index))]
             _assign_all(emitter, places(index), f"{combine}({', '.join(arguments)})")
 
 
 def _reduce_lines(emitter: Emitter, operation: Operation, combine: str, axis: int) -> None:
     shape, results = operation.operands[0].shape, operation.results
-    with emitter.loops(_resized(shape, axis, 1), is_parallel=False) as outer:
+    with emitter.loops(replaced(shape, axis, 1), is_parallel=False) as outer:
         along = variable(emitter.code.free_names("j")[0])
-        index = _replaced(outer, axis, along)
+        index = replaced(outer, axis, along)
         element = emitter.function_of(
             along, shape[axis], "element", lambda: as_tuple(results, _operands(emitter, operation, index))
         )
         total = f"tl::reduce<{shape[axis]}>(program, {combine}, {element})"
-        _assign_all(emitter, _places(emitter, results, _replaced(outer, axis)), total)
+        _assign_all(emitter, [emitter.place(result, replaced(outer, axis)) for result in results], total)
 
 
 def _reduce_or_scan(emitter: Emitter, operation: Operation) -> None:
@@ -130,7 +130,7 @@ def _factor(emitter: Emitter, value: Value) -> Stored:
     """In memory, row by row. What lies the other way round is computed that way, and transposed in registers."""
     straight = tuple(range(len(value.shape)))
     turned = (*straight[:-2], straight[-1], straight[-2])
-    index = tuple(variable(str(axis)) for axis in straight)
+    index = any_index(value.shape)
     element = emitter.element(value, index)
     columns = [part.args[-1] for part in nodes([element]) if isinstance(part.op, Buffer) and len(part.args) > 1]
     order = turned if index[-2] in columns and index[-1] not in columns and value.type == "f32" else straight

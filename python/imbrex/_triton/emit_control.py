@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from imbrex._triton.emitter import Emitter, Handler
-from imbrex._triton.expression import Expr, nodes, variable
+from imbrex._triton.expression import Expr, any_index, nodes
 from imbrex._triton.ir import Block, Operation, Region, Value, walk
 from imbrex._triton.scratch import Buffer
 
@@ -16,7 +16,7 @@ def _assign_blocks(emitter: Emitter, pairs: list[tuple[Value, Value]]) -> None:
         stored = emitter.stored(target)
         if emitter.is_in(value, stored):
             continue
-        index = tuple(variable(str(axis)) for axis in range(len(value.shape)))
+        index = any_index(value.shape)
         reads = [part for part in nodes([emitter.element(value, index)]) if isinstance(part.op, Buffer)]
         if any(read.op in overwritten or (read.op is stored.buffer and read.args != index) for read in reads):
             copy = Value(value.type, value.shape, "next")

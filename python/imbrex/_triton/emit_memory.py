@@ -8,7 +8,7 @@ from typing import NamedTuple
 from imbrex._triton import pointers
 from imbrex._triton.code import string_literal
 from imbrex._triton.emitter import Emitter, Handler
-from imbrex._triton.expression import ONE, ZERO, Expr, Index, variable, zero
+from imbrex._triton.expression import ONE, ZERO, Expr, Index, any_index, replaced, variable, zero
 from imbrex._triton.ir import Operation, Value, bytes_of, unsupported
 
 _SHORTEST_PREFETCH = 64  # bytes in a line
@@ -16,41 +16,46 @@ _ATOMICS = {"fadd": "add", "exch": "exchange"}
 
 
 def _begin(emitter: Emitter, operation: Operation) -> None:
-    pointer = operation.operands[0]
+    pointer, target = operation.operands[0], emitter.target
     emitter.quote(operation)
-    if emitter.target == "checked":
+    if target.checks_accesses:
         origins = emitter.origins.get(pointer, {pointers.UNKNOWN})
         numbers = [] if pointers.UNKNOWN in origins else sorted(origins)
         place = string_literal(str(operation.place))
         emitter.code.line(f"program.locate({place}, {{{', '.join(map(str, numbers))}}});")
-    if emitter.target == "sim-sunway" and "atomic" in operation.name:
-        raise unsupported("atomics on Sunway, whose compute cores reach memory by DMA", operation.place)
-    if emitter.target == "sim-sunway" and bytes_of(pointer.type[:-1]) < 4:
-        raise unsupported(f"a load or store of {pointer.type[:-1]} on Sunway, whose DMA moves words", operation.place)
+    if "atomic" in operation.name and not target.has_atomics:
+        raise unsupported(f"atomics on {target.name}", operation.place)
+    if bytes_of(pointer.type[:-1]) < target.smallest_element:
+        reason = f"which moves no less than {target.smallest_element} bytes"
+        raise unsupported(f"a load or store of {pointer.type[:-1]} on {target.name}, {reason}", operation.place)
+
+
+def _adjacent_axes(emitter: Emitter, pointer: Value) -> list[int]:
+    """Those on which the elements are adjacent, then those on which they may be, as `columns % n` often makes them."""
+    index = any_index(pointer.shape)
+    axes = [axis for axis in reversed(range(len(index))) if index[axis] is not ZERO]
+    strides = {axis: pointers.stride(emitter.element(pointer, index), index[axis]) for axis in axes}
+    proved = [axis for axis, stride in strides.items() if stride and stride.integer == 1]
+    return proved + [axis for axis, stride in strides.items() if not stride]
+
+
+def _line_axis(emitter: Emitter, pointer: Value) -> int:
+    last = max((axis for axis, size in enumerate(pointer.shape) if size > 1), default=len(pointer.shape) - 1)
+    return [*_adjacent_axes(emitter, pointer), last][0]
 
 
 def _prefetch_next(emitter: Emitter, pointer: Value, axis: int) -> None:
     """Tells the CPU where an access's lines lie, so that it can prefetch those of its next run."""
+    is_long = pointer.shape[axis] * bytes_of(pointer.type[:-1]) >= _SHORTEST_PREFETCH
+    if not (emitter.target.has_caches and is_long and axis in _adjacent_axes(emitter, pointer)):
+        return
     origin, lines = (ZERO,) * len(pointer.shape), 1
     addresses = [emitter.element(pointer, origin)]
     if outer := [each for each, size in enumerate(pointer.shape) if each != axis and size > 1]:
         lines = pointer.shape[outer[-1]]
-        addresses.append(emitter.element(pointer, (*origin[: outer[-1]], ONE, *origin[outer[-1] + 1 :])))
-    function = f"program.prefetch_next<{next(emitter.accesses)}, {lines}, {pointer.shape[axis]}>"
+        addresses.append(emitter.element(pointer, replaced(origin, outer[-1], ONE)))
+    function = f"program.prefetch_next<{next(emitter.prefetches)}, {lines}, {pointer.shape[axis]}>"
     emitter.code.call(function, emitter.code.texts(*addresses))
-
-
-def _line_axis(emitter: Emitter, pointer: Value) -> int:
-    """That on which the elements are adjacent, or may be: what has no stride often is, as `columns % n` is."""
-    index = tuple(variable(str(axis)) if size > 1 else ZERO for axis, size in enumerate(pointer.shape))
-    address = emitter.element(pointer, index)
-    axes = [axis for axis in reversed(range(len(index))) if index[axis] is not ZERO] or [len(index) - 1]
-    strides = {axis: pointers.stride(address, index[axis]) for axis in axes}
-    likely = [axis for axis, stride in strides.items() if stride and stride.integer == 1]
-    likely += [axis for axis, stride in strides.items() if not stride]
-    if likely and emitter.is_cpu and pointer.shape[likely[0]] * bytes_of(pointer.type[:-1]) >= _SHORTEST_PREFETCH:
-        _prefetch_next(emitter, pointer, likely[0])
-    return (likely or axes)[0]
 
 
 class _Line(NamedTuple):
@@ -62,10 +67,11 @@ class _Line(NamedTuple):
 
 @contextmanager
 def _lines(emitter: Emitter, pointer: Value, mask: Value | None, axis: int) -> Iterator[_Line]:
-    length, shape = pointer.shape[axis], (*pointer.shape[:axis], 1, *pointer.shape[axis + 1 :])
-    with emitter.loops(shape, is_parallel=False) as outer:
+    length = pointer.shape[axis]
+    _prefetch_next(emitter, pointer, axis)
+    with emitter.loops(replaced(pointer.shape, axis, 1), is_parallel=False) as outer:
         along = variable(emitter.code.free_names("j")[0])
-        index = (*outer[:axis], along if length > 1 else ZERO, *outer[axis + 1 :])
+        index = replaced(outer, axis, along if length > 1 else ZERO)
 
         def function(hint: str, expr: Expr) -> str:
             return emitter.function_of(along, length, hint, lambda: emitter.texts(expr)[0])
@@ -89,27 +95,21 @@ def _lines(emitter: Emitter, pointer: Value, mask: Value | None, axis: int) -> I
         )
 
 
-def _for_each_live(
-    emitter: Emitter, operation: Operation, operands: list[Value], mask: Value | None, access: str
-) -> None:
-    """One element after another. `access` is a call with a gap for the operands. Masked results are zero."""
-    shape, results = operands[0].shape, operation.results
-    keeps = bool(results and emitter.fusion.reads[operation.result])
-    if keeps:
+def _for_each_live(emitter: Emitter, operation: Operation, count: int, access: str) -> None:
+    """One element after another. `access` is a call with a gap for the first `count` operands.
+
+    The mask may follow those, and then what a masked element gives, which is otherwise zero.
+    """
+    is_needed = bool(operation.results and emitter.fusion.reads[operation.result])
+    if is_needed:
         emitter.declare(operation.result)
-    with emitter.loops(shape, is_parallel=False) as index:
-        others = operation.operands[2:] if operation.name == "tt.load" else []
-        values = [*operands, *[mask] * (mask is not None), *others]
-        texts = emitter.texts(*(emitter.element(value, index) for value in values if value))
-        text, rest = access.format(", ".join(texts[: len(operands)])), texts[len(operands) :]
-        if rest[:1] == ["true"]:
-            rest = []
-        if keeps:
-            place = emitter.stored(operation.result)[index] if shape else emitter.element(operation.result)
-            other = rest[1] if len(rest) > 1 else emitter.code.text(zero(operation.result.type))
-            emitter.code.line(f"{emitter.texts(place)[0]} = {f'{rest[0]} ? {text} : {other}' if rest else text};")
-        else:
-            emitter.code.line(f"if ({rest[0]}) {text};" if rest else f"{text};")
+    with emitter.loops(operation.operands[0].shape, is_parallel=False) as index:
+        texts = emitter.texts(*(emitter.element(operand, index) for operand in operation.operands))
+        text, (mask, *other) = access.format(", ".join(texts[:count])), texts[count:] or ["true"]
+        if not is_needed:
+            return emitter.code.line(f"{text};" if mask == "true" else f"if ({mask}) {text};")
+        place, nothing = emitter.texts(emitter.place(operation.result, index), zero(operation.result.type))
+        emitter.code.line(f"{place} = {text if mask == 'true' else f'{mask} ? {text} : {[*other, nothing][0]}'};")
 
 
 def _optional(operation: Operation, number: int) -> Value | None:
@@ -120,16 +120,16 @@ def _load(emitter: Emitter, load: Operation) -> None:
     pointer, mask, other, result = load.operands[0], _optional(load, 1), _optional(load, 2), load.result
     _begin(emitter, load)
     if not result.shape:
-        is_volatile = load.attribute("isVolatile") == "true" and emitter.target != "sim-sunway"
+        is_volatile = load.attribute("isVolatile") == "true" and emitter.target.has_atomics
         access = "tl::atomic_load(program, tl::acquire, {})" if is_volatile else "program.read({})"
-        return _for_each_live(emitter, load, [pointer], mask, access)
+        return _for_each_live(emitter, load, 1, access)
     axis = _line_axis(emitter, pointer)
     others = [each for each in range(len(result.shape)) if each != axis]
-    may_stay = emitter.is_cpu and not others and result in emitter.fusion.undisturbed
+    may_stay = emitter.target.has_caches and not others and result in emitter.fusion.undisturbed
     stored = emitter.allocate(replace(result, name=f"{result.name}_copy") if may_stay else result, [*others, axis])
     filler = emitter.scalar(other) if other else emitter.code.text(zero(result.type))
     with _lines(emitter, pointer, mask, axis) as line, emitter.repeating(result.shape[axis]):
-        to = emitter.code.part(stored.buffer, tuple(line.outer[each] for each in others))
+        to = emitter.code.part(stored.buffer, replaced(line.outer, axis))
         function = f"tl::load<{result.shape[axis]}>"
         if may_stay:
             stored.buffer.pointer = emitter.code.name(result.name)
@@ -142,7 +142,7 @@ def _store(emitter: Emitter, store: Operation) -> None:
     (pointer, value), mask = store.operands[:2], _optional(store, 2)
     _begin(emitter, store)
     if not value.shape:
-        return _for_each_live(emitter, store, [pointer, value], mask, "program.write({})")
+        return _for_each_live(emitter, store, 2, "program.write({})")
     axis = _line_axis(emitter, pointer)
     with _lines(emitter, pointer, mask, axis) as line:
         arguments = ["program", *line.access, line.function_of(value), *line.flags]
@@ -155,7 +155,7 @@ def _atomic(emitter: Emitter, operation: Operation) -> None:
     count = {"load": 1, "cas": 3, "poll": 3}.get(name, 2)
     _begin(emitter, operation)
     access = f"tl::atomic_{name}(program, tl::{order}, {{}})"
-    _for_each_live(emitter, operation, operation.operands[:count], _optional(operation, count), access)
+    _for_each_live(emitter, operation, count, access)
 
 
 HANDLERS: dict[str, Handler] = {"tt.load": _load, "tt.store": _store}

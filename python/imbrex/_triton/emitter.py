@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 
 from imbrex._triton.code import Code
 from imbrex._triton.elementwise import LOWERINGS, cost
-from imbrex._triton.expression import ZERO, Expr, Index, call, compare, nodes, variable
+from imbrex._triton.expression import ZERO, Expr, Index, any_index, call, compare, nodes, variable
 from imbrex._triton.fusion import Fusion, fuse
 from imbrex._triton.ir import Block, Operation, Place, Region, Shape, Value, unsupported
 from imbrex._triton.scratch import Buffer
+from imbrex._triton.targets import Target
 from imbrex._triton.views import VIEWS
 
 Handler = Callable[["Emitter", Operation], None]
@@ -34,9 +35,8 @@ Binding = Expr | Stored | Value  # a scalar, a block in memory, or the argument 
 
 
 class Emitter:
-    def __init__(self, functions: dict[str, Region], handlers: Mapping[str, Handler], target: str) -> None:
+    def __init__(self, functions: dict[str, Region], handlers: Mapping[str, Handler], target: Target) -> None:
         self.functions, self.target, self.code = functions, target, Code()
-        self.is_cpu = target not in ("checked", "sim-sunway")
         self._handlers = handlers
         self.fusion = Fusion()
         for function in functions.values():
@@ -47,7 +47,7 @@ class Emitter:
         self._being_written: dict[Value, Stored] = {}
         self.mapped_functions: dict[Operation, str] = {}  # of each tl.map_elementwise
         self.origins: dict[Value, set[int]] = {}  # the numbers of the arguments that each pointer may come from
-        self.accesses = itertools.count()  # numbers the loads and stores that prefetch
+        self.prefetches = itertools.count()  # numbers the loads and stores that prefetch
 
         self.iterations = 1  # of the loops over elements that are open
         self.elements = 0  # that all the loops visit, which says whether a program is worth a thread
@@ -90,9 +90,8 @@ class Emitter:
             found = LOWERINGS[operation.name](operation, *args)
             return replace(found, name=value.name) if value.is_variable and found.args and found not in args else found
         found = call(self.mapped_functions[operation], value.type, *args)
-        return (
-            call(f"std::get<{operation.results.index(value)}>", value.type, found) if operation.results[1:] else found
-        )
+        number = operation.results.index(value)
+        return call(f"std::get<{number}>", value.type, found) if len(operation.results) > 1 else found
 
     def texts(self, *roots: Expr) -> list[str]:
         for part in nodes(roots):
@@ -118,6 +117,10 @@ class Emitter:
         self.bind(value, Expr(name := self.code.name(value.name), value.type))
         self.code.line(f"{value.type} {name} = {initial or '{}'};")
 
+    def place(self, value: Value, index: Index) -> Expr:
+        """Where an element of what has been declared is assigned."""
+        return self.stored(value)[index] if value.shape else self.element(value)
+
     def stored(self, value: Value) -> Stored:
         binding = self._bindings[value]
         assert isinstance(binding, Stored)
@@ -125,11 +128,9 @@ class Emitter:
 
     def is_in(self, value: Value, stored: Stored) -> bool:
         """Whether each of its elements is read from that very place."""
-        index = tuple(variable(str(axis)) if size > 1 else ZERO for axis, size in enumerate(value.shape))
-        element = self.element(value, index)
-        element = (
-            element.args[0] if value.type == "bool" and element.args[1:] == (ZERO,) and element.op == "!=" else element
-        )
+        element = self.element(value, index := any_index(value.shape))
+        if element.op == "!=" and element.args[0].type == "bool" and element.args[1] is ZERO:  # a flag's byte
+            element = element.args[0]
         has_its_shape = stored.buffer.shape == tuple(value.shape[axis] for axis in stored.order)
         return has_its_shape and element.op is stored.buffer and element.args == stored[index].args
 
@@ -146,6 +147,9 @@ class Emitter:
                 stack.enter_context(self.code.scope(header, names=[name]))
             stack.enter_context(self.repeating(math.prod(shape)))
             yield tuple(variable(names[axis]) if axis in names else ZERO for axis in range(len(shape)))
+        if self.target.is_modelled and self._arithmetic + self._accesses > 0:
+            self.code.line(f"program.charge({self._arithmetic}, {self._accesses});")
+            self._arithmetic = self._accesses = 0
 
     @contextmanager
     def repeating(self, count: int) -> Iterator[None]:
@@ -199,9 +203,6 @@ class Emitter:
         for result in operation.results:
             self.unbind(result)
         self._handlers[operation.name](self, operation)
-        if self.target == "sim-sunway" and self._arithmetic + self._accesses > 0 and self.iterations == 1:
-            self.code.line(f"program.charge({self._arithmetic}, {self._accesses});")
-            self._arithmetic = self._accesses = 0
 
     def statements(self, block: Block) -> Operation:
         """All but the terminator, which it returns."""

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
-from imbrex._triton.ir import bytes_of, is_float, is_pointer
+from imbrex._triton.ir import Shape, bytes_of, is_float, is_pointer
 from imbrex._triton.scratch import Buffer
 
 
@@ -24,6 +25,7 @@ class Expr:
 
 
 Index = tuple[Expr, ...]
+T = TypeVar("T")
 
 
 def variable(name: str) -> Expr:
@@ -41,6 +43,16 @@ def integer(value: int, type: str = "i32") -> Expr:
 
 
 ZERO, ONE = integer(0), integer(1)
+
+
+def any_index(shape: Shape) -> Index:
+    """For analysis, and never written out."""
+    return tuple(variable(str(axis)) if size > 1 else ZERO for axis, size in enumerate(shape))
+
+
+def replaced(items: tuple[T, ...], axis: int, *new: T) -> tuple[T, ...]:
+    """An index or a shape with one axis changed, or dropped."""
+    return (*items[:axis], *new, *items[axis + 1 :])
 
 
 def real(value: float, type: str) -> Expr:

@@ -13,6 +13,7 @@ from imbrex._runtime import counters
 from imbrex._runtime.native import native
 from imbrex._runtime.target import CPU, clock
 from imbrex._triton.ir import is_float, is_pointer
+from imbrex._triton.targets import target_named
 
 _WORD = (1 << 64) - 1
 
@@ -54,7 +55,7 @@ class Launcher:
         self._metadata, self._types = metadata, list(source.signature.values())
         self._converters = [_converter(f"{metadata.name}: {name}", type) for name, type in metadata.parameters]
         self._pack = struct.Struct("".join("d" if is_float(type) else "Q" for _, type in metadata.parameters)).pack
-        self._is_checked = metadata.arch == "checked"
+        self._is_checked = target_named(metadata.arch).checks_accesses
         is_flat = not any(isinstance(type, tuple) or type.startswith("tensordesc") for type in self._types)
         self._passed = [number for number, type in enumerate(self._types) if type != "constexpr"] if is_flat else None
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from imbrex._triton.expression import ONE, ZERO, Expr, Index, compare, convert, infix, integer, where
+from imbrex._triton.expression import ONE, ZERO, Expr, Index, compare, convert, infix, integer, replaced, where
 from imbrex._triton.ir import Operation, Value
 
 Element = Callable[[Value, Index], Expr]
@@ -56,7 +56,7 @@ def _gather(operation: Operation, _: Value, index: Index, element: Element) -> E
     """An index out of range has no defined result, and wraps so that it stays inside the block."""
     (source, indices), axis = operation.operands, int(operation.attribute("axis"))
     chosen = infix("&", convert(element(indices, index), "i32"), integer(source.shape[axis] - 1))
-    return element(source, (*index[:axis], chosen, *index[axis + 1 :]))
+    return element(source, replaced(index, axis, chosen))
 
 
 def _range(operation: Operation, _: Value, index: Index, element: Element) -> Expr:

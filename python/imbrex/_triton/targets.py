@@ -1,0 +1,25 @@
+"""What the compiler has to know about each target."""
+
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    name: str = "a CPU"
+    header: str = "targets/triton_cpu.h"  # with its Program
+    has_caches: bool = True  # so that it prefetches, and may read a line where it lies
+    checks_accesses: bool = False
+    is_modelled: bool = False
+    has_atomics: bool = True
+    smallest_element: int = 1  # bytes that it can load or store
+
+
+_OTHERS = {
+    "checked": Target("checked", "targets/triton_checked.h", has_caches=False, checks_accesses=True),
+    "sim-sunway": Target(
+        "Sunway", "targets/sunway/triton.h", has_caches=False, is_modelled=True, has_atomics=False, smallest_element=4
+    ),
+}
+
+
+def target_named(name: str) -> Target:
+    return _OTHERS.get(name, Target())
