@@ -291,7 +291,7 @@ void define_operators(nb::module_& module) {
 }  // namespace
 }  // namespace imbrex::binding
 
-NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
+NB_MODULE(_native, module) {     // NOLINT(performance-unnecessary-value-param)
   nb::set_leak_warnings(false);  // kernels and tensor types are kept to the end of the process on purpose
   imbrex::binding::define_runtime(module);
   imbrex::binding::define_jit(module);

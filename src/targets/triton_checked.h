@@ -89,7 +89,7 @@ class Program : public ProgramBase {
     std::string verb() const { return std::string(is_atomic() ? "atomically " : "") + (writes() ? "writes" : "reads"); }
   };
 
-  // An element's last write, and its first read since then.
+  // An element's last write, and the first read since then that its program has not released.
   using History = std::array<Access, 2>;
   static constexpr u64 page_elements = 256, most_idle = 10'000'000;
 
@@ -119,11 +119,12 @@ class Program : public ProgramBase {
     return "element " + std::to_string(offset_in(argument, at) / bytes) + " of " + names_[argument];
   }
 
+  bool is_released(const Access& access) const { return releases_[access.program] > access.releases; }
+
   // An earlier program's access is ordered before this one if it has released since, and this one has acquired.
   bool races(const Access& earlier, const Access& now) const {
-    const bool is_ordered = has_acquired_ && earlier.place != nullptr && releases_[earlier.program] > earlier.releases;
     return earlier.place != nullptr && earlier.program != now.program && (earlier.writes() || now.writes()) &&
-           !(earlier.is_atomic() && now.is_atomic()) && !is_ordered;
+           !(earlier.is_atomic() && now.is_atomic()) && !(has_acquired_ && is_released(earlier));
   }
 
   History& history_of(const void* at, Index bytes) {
@@ -135,7 +136,7 @@ class Program : public ProgramBase {
     const auto allows = [&](int argument) { return bytes_of(argument) < 0 || is_inside(argument, at, bytes); };
     if (arguments_.empty() || std::any_of(arguments_.begin(), arguments_.end(), allows)) return;
     report("out of bounds: it " + now.verb() + ' ' + element(at, bytes) + ", which has " +
-           std::to_string(bytes_of(arguments_.front()) / bytes) + ". Is a mask missing?");
+           std::to_string(bytes_of(arguments_.front()) / bytes));
   }
 
   void admit(const void* at, Index bytes, Kind kind) {
@@ -149,7 +150,8 @@ class Program : public ProgramBase {
       }
     }
     if (now.writes()) history = {now, now.is_atomic() ? history[1] : Access{}};
-    if (!now.writes() && history[1].place == nullptr) history[1] = now;
+    if (!now.writes() && (history[1].place == nullptr || is_released(history[1]))) history[1] = now;
+    if (!now.is_atomic()) idle_ = 0;
   }
 
   void synchronise(const void* at, Index bytes, Order order, Kind kind) {
@@ -157,8 +159,7 @@ class Program : public ProgramBase {
     if ((order & acquire) != 0 && last.is_atomic() && last.program != number_) has_acquired_ = true;
     admit(at, bytes, kind);
     if ((order & release) != 0) ++releases_.back();
-    idle_ = std::exchange(polled_, at) == at ? idle_ + 1 : 0;
-    if (idle_ > most_idle) report("a deadlock: it waits for a program that has not started");
+    if (++idle_ > most_idle) report("a deadlock: it waits for a program that has not started");
   }
 
   std::vector<const char*> names_;
@@ -168,8 +169,7 @@ class Program : public ProgramBase {
   std::unordered_map<u64, std::array<History, page_elements>> pages_;
   std::vector<u32> releases_;  // by each program so far
   bool has_acquired_ = false;
-  const void* polled_ = nullptr;
-  u64 idle_ = 0;  // atomics in a row, on one element, that changed nothing
+  u64 idle_ = 0;  // atomics in a row that changed nothing
 };
 
 template <auto Kernel>

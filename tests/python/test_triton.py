@@ -241,6 +241,34 @@ def test_a_load_is_whole_before_a_store_overwrites_it_even_in_a_block_larger_tha
 
 
 @triton.jit
+def windowed(out, query, window):
+    keys = tl.arange(0, 16).to(tl.int64)
+    tl.store(out + keys, 1, query - (keys + 8) < window)
+
+
+@pytest.mark.parametrize(("window", "count"), [(2**63 - 1, 16), (-(2**63), 0), (-10, 11)])
+def test_a_mask_with_an_extreme_bound(window, count):
+    windowed[(1,)](out := torch.zeros(16), 2, window)
+    assert out.sum() == count
+
+
+@triton.jit
+def waits_for_the_first(flags, work):
+    at = tl.arange(0, 4)
+    if tl.program_id(0) == 0:
+        for _ in range(200):
+            tl.store(work + tl.arange(0, 1 << 16), tl.load(work + tl.arange(0, 1 << 16)) + 1)
+        tl.atomic_xchg(flags + at, 1)
+    while tl.min(tl.load(flags + at, volatile=True)) == 0:
+        pass
+
+
+def test_waiting_on_a_volatile_block():
+    waits_for_the_first[(2,)](torch.zeros(4, dtype=torch.int32), work := torch.zeros(1 << 16))
+    assert work.unique().tolist() == [200]
+
+
+@triton.jit
 def adds_under_a_lock(lock, guarded, atomic, FAILS: tl.constexpr):
     at = tl.arange(0, 4096)
     while tl.atomic_cas(lock, 0, 1) == 1:
@@ -321,11 +349,17 @@ def test_what_cannot_run_is_named_with_its_line():
         uses_ptx[(1,)](torch.zeros(1, dtype=torch.int32))
 
 
+def test_libraries_find_pytorchs_device_by_the_targets_name():
+    assert getattr(torch, triton.runtime.driver.active.get_current_target().backend) is torch.cpu
+
+
 def test_bad_launches(triton_on_imbrex):
     x = torch.zeros(17)
     with pytest.raises(ValueError, match="shifts_in_place: before is on meta"):
         shifts_in_place[(1,)](x, x.to("meta"), 16)
     with pytest.raises(RuntimeError, match="negative"):
         shifts_in_place[(-1,)](x, x, 16)
+    with pytest.raises(TypeError, match=r"32-bit integers, not \(2.0, 1, 1\)"):
+        shifts_in_place[(2.0,)](x, x, 16)
     shifts_in_place[(0,)](x, x, 16)
     assert "triton: shifts_in_place" in str(triton_on_imbrex)

@@ -69,6 +69,55 @@ def test_a_deadlock():
 
 
 @triton.jit
+def chosen(x, y, n):
+    if n > 5:
+        return y
+    return x
+
+
+@triton.jit
+def writes_eight(x, y, n):
+    if n > 7:
+        x = y
+        if n > 9:
+            return
+    for _ in range(n):
+        tl.store(chosen(x, y, n) + tl.arange(0, 8), 1)
+
+
+def test_bounds_follow_a_pointer_through_returns():
+    with pytest.raises(RuntimeError, match="writes element 4 of x, which has 4"):
+        writes_eight[(1,)](torch.zeros(4), torch.zeros(4), 2)
+
+
+@triton.jit
+def hands_over(x, flag):
+    if tl.program_id(0) < 2:
+        tl.store(x + 1 + tl.program_id(0), tl.load(x))
+    if tl.program_id(0) != 1:
+        tl.atomic_add(flag, 1)
+    if tl.program_id(0) == 2:
+        tl.store(x, 1)
+
+
+def test_a_reader_that_has_not_released_behind_one_that_has():
+    with pytest.raises(RuntimeError, match=r"writes element 0 of x, which program \(1, 0, 0\) reads"):
+        hands_over[(3,)](torch.zeros(3), torch.zeros(1))
+
+
+@triton.jit
+def barrier(flags):
+    tl.atomic_xchg(flags + tl.program_id(0), 1)
+    while tl.min(tl.load(flags + tl.arange(0, 4), volatile=True)) == 0:
+        pass
+
+
+def test_a_barrier_across_the_grid():
+    with pytest.raises(RuntimeError, match="a deadlock"):
+        barrier[(4,)](torch.zeros(4, dtype=torch.int32))
+
+
+@triton.jit
 def asserts(x):
     tl.device_assert(tl.load(x) > 0, "positive")
 

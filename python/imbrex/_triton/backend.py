@@ -15,6 +15,7 @@ from triton.backends.compiler import BaseBackend, Language
 
 from imbrex._jit.cache import digest
 from imbrex._jit.diagnostics import CompileError
+from imbrex._runtime.target import target
 from imbrex._triton import libdevice
 from imbrex._triton.build import library_of
 from imbrex._triton.emit import emit
@@ -34,7 +35,7 @@ _GPU_OPTIONS = (
         "clc",
         "min_shared_mem",
     ),
-    *("cluster_dims", "waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "schedule_hint"),
+    *("waves_per_eu", "matrix_instr_nonkdim", "kpack", "allow_flush_denorm", "schedule_hint"),
     *("llvm_fn_attrs", "wgp_cu_mode", "ir_override"),
 )
 
@@ -44,7 +45,7 @@ class Options:
     arch: str
     debug: bool = False
     sanitize_overflow: bool = True
-    backend_name: str = "imbrex"
+    backend_name: str = "cpu"
     supported_fp8_dtypes: tuple[str, ...] = ("fp8e4nv", "fp8e5", "fp8e4b8", "fp8e5b16")
     deprecated_fp8_dot_operand_dtypes: tuple[str, ...] = ()
     default_dot_input_precision: str = "ieee"
@@ -56,6 +57,7 @@ class Options:
     num_ctas: int = 1
     num_stages: int = 3
     warp_size: int = 32
+    cluster_dims: tuple[int, ...] = (1, 1, 1)
     enable_fp_fusion: bool = False
     launch_cooperative_grid: bool = False
     extern_libs: Any = None
@@ -110,14 +112,14 @@ class Backend(BaseBackend):  # type: ignore[misc]
 
     @staticmethod
     def supports_target(target: Any) -> bool:
-        return bool(target.backend == "imbrex")
+        return bool(target.backend == "cpu")
 
     def hash(self) -> str:
-        return f"{self.target.arch}-{_own_digest()}"
+        return f"{target()}-{_own_digest()}"
 
     def parse_options(self, options: dict[str, Any]) -> Options:
         given = {field.name: options[field.name] for field in fields(Options) if options.get(field.name) is not None}
-        return Options(**given | {"arch": self.target.arch})
+        return Options(**given | {"arch": target()})
 
     def add_stages(self, stages: dict[str, Any], options: Options, language: Any) -> None:
         if language != Language.TRITON:

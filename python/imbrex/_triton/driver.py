@@ -67,7 +67,8 @@ class Driver(DriverBase):  # type: ignore[misc]
         return True
 
     def get_current_target(self) -> Any:
-        return GPUTarget("imbrex", target(), 32)
+        """Libraries take its name for that of a PyTorch device."""
+        return GPUTarget("cpu", target(), 32)
 
     def get_current_device(self) -> str:
         """Triton keeps compiled kernels by this, so it must not be a GPU's number."""

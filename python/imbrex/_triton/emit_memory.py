@@ -119,8 +119,8 @@ def _optional(operation: Operation, number: int) -> Value | None:
 def _load(emitter: Emitter, load: Operation) -> None:
     pointer, mask, other, result = load.operands[0], _optional(load, 1), _optional(load, 2), load.result
     _begin(emitter, load)
-    if not result.shape:
-        is_volatile = load.attribute("isVolatile") == "true" and emitter.target.has_atomics
+    is_volatile = load.attribute("isVolatile") == "true" and emitter.target.has_atomics
+    if is_volatile or not result.shape:
         access = "tl::atomic_load(program, tl::acquire, {})" if is_volatile else "program.read({})"
         return _for_each_live(emitter, load, 1, access)
     axis = _line_axis(emitter, pointer)

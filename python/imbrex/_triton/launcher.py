@@ -83,7 +83,9 @@ class Launcher:
         try:
             module.run(x, y, z, words)
         except native.TilesTooLarge as error:  # as an autotuner expects it
-            raise OutOfResources(self._metadata.scratch_bytes, str(error), "LDM") from None
+            raise OutOfResources(self._metadata.scratch_bytes, int(str(error).split()[-1]), "LDM") from None
+        except TypeError:
+            raise TypeError(f"{self._metadata.name}: a grid's sizes must be 32-bit integers, not {x, y, z}") from None
         if start is not None:
             counters.record_kernel(["triton"], counters.Effort(1, clock(CPU) - start), detail=self._metadata.name)
         if leave:

@@ -3,7 +3,7 @@
 from functools import cache
 from typing import NamedTuple
 
-from imbrex._triton.expression import ZERO, Expr, convert, infix, integer, nodes
+from imbrex._triton.expression import ZERO, Expr, call, convert, infix, integer, nodes
 from imbrex._triton.ir import Operation, Region, Value, bytes_of, is_pointer, walk
 
 UNKNOWN = -1
@@ -84,11 +84,13 @@ def _limit(condition: Expr, along: Expr) -> tuple[str, Expr] | None:
     (a, b), relation = condition.args, condition.op
     left, right = stride(a, along), stride(b, along)
     slope = infix("-", left, right).integer if left and right else None
-    if slope not in (1, -1):
+    if slope not in (1, -1) or is_pointer(a.type):
         return None
     if slope == -1:
         a, b, relation = b, a, _MIRRORED[relation]
-    crossing = infix("-", _long(at_start(b, along)), _long(at_start(a, along)))  # where the two are equal
+    bound, start = _long(at_start(b, along)), _long(at_start(a, along))
+    may_overflow = a.type != "i32" and start.integer != 0
+    crossing = call("tl::difference", "i64", bound, start) if may_overflow else infix("-", bound, start)
     return {"<": "below", "<=": "up_to", ">": "above", ">=": "from"}[relation], crossing
 
 
@@ -105,7 +107,7 @@ def split_mask(mask: Expr, along: Expr) -> Mask:
     return Mask(limits, flags)
 
 
-def _flows(operation: Operation, functions: dict[str, Region]) -> list[tuple[list[Value], list[Value]]]:
+def _flows(operation: Operation, around: Region, functions: dict[str, Region]) -> list[tuple[list[Value], list[Value]]]:
     """Lists of values, each with those that they are passed to, one for one."""
     operands, results = operation.operands, operation.results
     blocks = [region[0] for region in operation.regions if region]
@@ -119,7 +121,12 @@ def _flows(operation: Operation, functions: dict[str, Region]) -> list[tuple[lis
         case "scf.if":
             return [(end, results) for end in ends]
         case "tt.call":
-            return [(operands, functions[operation.text][0].arguments)]
+            callee = functions[operation.text]
+            returned = [block.operations[-1].operands for block in callee if not block.operations[-1].successors]
+            return [(operands, callee[0].arguments), *((values, results) for values in returned)]
+        case "cf.br" | "cf.cond_br":
+            arguments = [argument for number in operation.successors for argument in around[number].arguments]
+            return [(operands[len(operands) - len(arguments) :], arguments)]
     return [([operand] * len(results), results) for operand in operands]
 
 
@@ -128,8 +135,9 @@ def origins(functions: dict[str, Region], kernel: str) -> dict[Value, set[int]]:
     flows = [
         (source, target)
         for function in functions.values()
-        for operation in walk(function)
-        for sources, targets in _flows(operation, functions)
+        for region in [function, *(region for operation in walk(function) for region in operation.regions)]
+        for operation in (operation for block in region for operation in block.operations)
+        for sources, targets in _flows(operation, region, functions)
         for source, target in zip(sources, targets, strict=True)
         if is_pointer(source.type) and is_pointer(target.type) and operation.name != "tt.load"
     ]

@@ -6,6 +6,13 @@
 
 namespace imbrex::triton {
 
+// It saturates, since a bound may be the largest integer, to mean that there is none.
+inline i64 difference(i64 a, i64 b) {
+  i64 exact = 0;
+  if (!__builtin_sub_overflow(a, b, &exact)) return exact;
+  return a > b ? std::numeric_limits<i64>::max() : std::numeric_limits<i64>::min();
+}
+
 // The positions of a line that its mask may let through. Each method narrows it by one comparison.
 struct Range {
   int begin, end;
