@@ -339,6 +339,22 @@ def test_autotuning_heuristics_and_timing():
 
 
 @triton.jit
+def softmax(x, y, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    row = tl.load(x + at)
+    weights = tl.exp(row - tl.max(row))
+    tl.store(y + at, weights / tl.sum(weights))
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_softmax_has_no_loop_but_its_reductions_and_a_store_which_may_stream(offset):
+    x, y = torch.randn(4100, 1024), torch.empty(4101 * 1024)[offset : offset - 1024].view(-1, 1024)
+    source = softmax[(len(x),)](x, y, 1024).asm["cpp"]
+    assert (source.count("for ("), source.count("tl::exp("), source.count("tl::reduce<")) == (0, 1, 2)
+    close(y, x.softmax(-1))
+
+
+@triton.jit
 def uses_ptx(x):
     tl.store(x, tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [tl.load(x)], tl.int32, True, 1))
 

@@ -60,6 +60,15 @@ def _positions(region: Region, found: dict[Operation, _Position], loops: int = 0
     return found
 
 
+def _access(operation: Operation) -> Access:
+    """To its operands. A reduction with no axis begins with a reshape, even of a single line."""
+    if operation.name == "tt.reshape" and operation.result.shape == operation.operands[0].shape:
+        return Access.IN_PLACE
+    if operation.name in _REPEATING:
+        return Access.REPEATED
+    return Access.REARRANGED if operation.name in VIEWS else Access.IN_PLACE
+
+
 def _own_cost(operation: Operation) -> int:
     """Simple arithmetic on integers counts as free, since pointer analysis has to see it."""
     if operation.name not in LOWERINGS:
@@ -129,8 +138,7 @@ def fuse(function: Region, fusion: Fusion) -> None:
         return first if can_share and value not in too_long else operation
 
     for operation in reversed(positions):
-        access = Access.REARRANGED if operation.name in VIEWS else Access.IN_PLACE
-        access = Access.REPEATED if operation.name in _REPEATING else access
+        access = _access(operation)
         if not is_elementwise(operation) or not operation.result.shape:
             has_one_loop = operation.name in ("tt.reduce", "tt.scan")
             for number, operand in enumerate(operation.operands):

@@ -48,7 +48,8 @@ class ProgramBase {
     call(kernel, std::index_sequence_for<Parameters...>{});
   }
 
-  static constexpr bool reaches_memory = false;  // whether a loop may read and write tensors where they lie
+  // Whether a loop may write a tensor where it lies.
+  static bool reaches_memory() { return false; }
 
   static void fetch_ahead(int /*elements*/) {}
 
