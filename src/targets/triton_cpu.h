@@ -1,19 +1,15 @@
 // Triton's programs on a CPU: each runs to its end on one thread, with its blocks in that thread's scratch memory.
 #pragma once
 
-#include "imbrex/tile/cpu/isa/stream_line.h"
 #include "jit/triton/blocks.h"
 #include "jit/triton/memory.h"
 
 namespace imbrex::triton {
 
-namespace isa = tile::cpu::isa;
-
-class Output;
-
 class Program : public ProgramBase {
  public:
   static constexpr int window = 64;
+  static constexpr bool reaches_memory = true;
 
   Program(const Launch& launch, const char* kernel, Worker& worker)
       : ProgramBase(launch, kernel, worker.scratch), worker_(worker) {}
@@ -54,11 +50,6 @@ class Program : public ProgramBase {
           Access, {bitcast<Index>(first), bitcast<Index>(second) - bitcast<Index>(first), Length * sizeof(T), Lines});
   }
 
-  // In its place, before a store that the kernel does not read back.
-  template <int Access, int Lines, int Length, class T>
-  Output stream_or_prefetch(const T* first, const T* second = nullptr);
-
-  static bool reaches_memory() { return true; }
   void fetch_ahead(int elements) { worker_.prefetcher.advance(elements); }
 
   template <class T, class Function>
@@ -104,49 +95,11 @@ class Program : public ProgramBase {
   Worker& worker_;
 };
 
-// Stands for the Program in a store that may go past the caches, without first reading the lines that it fills.
-class Output {
- public:
-  static constexpr int window = Program::window;
-
-  Output(Program& program, bool streams) : program_(program), streams_(streams) {}
-
-  bool reaches_memory() const { return !streams_; }
-  void fetch_ahead(int elements) { program_.fetch_ahead(elements); }
-
-  template <class T>
-  static void write(T* to, T x) {
-    *to = x;
-  }
-
-  template <class T>
-  void write(T* to, Index stride, const T* from, int count) {
-    if (!streams_ || stride != 1 || count != window || bitcast<Index>(to) % line_bytes != 0)
-      return program_.write(to, stride, from, count);
-    for (int j = 0; j < window; j += line_bytes / sizeof(T)) isa::stream_line(to + j, from + j);
-  }
-
- private:
-  Program& program_;
-  bool streams_;
-};
-
-// Streaming pays when what all the programs write would leave the last-level cache before anything reads it.
-template <int Access, int Lines, int Length, class T>
-Output Program::stream_or_prefetch(const T* first, const T* second) {
-  constexpr Index fewest_programs = (16 << 20) / (Index{Lines} * Length * Index{sizeof(T)});
-  const bool is_aligned = (bitcast<Index>(first) | bitcast<Index>(second)) % line_bytes == 0;
-  const bool streams = isa::streams_lines && Length >= window && is_aligned && launch().programs() >= fewest_programs;
-  if (!streams) prefetch_next<Access, Lines, Length>(first, second);
-  return {*this, streams};
-}
-
 template <auto Kernel>
 void run(const Context& context, const Launch& launch, const Description& kernel) {
   run_on_threads(context, launch, kernel, [](const Launch& own, const char* name, Worker& worker, tile::Span numbers) {
     Program program(own, name, worker);
     for (Index number = numbers.first; number < numbers.end(); ++number) program.run(Kernel, number);
-    isa::finish_lines();
   });
 }
 

@@ -346,9 +346,8 @@ def softmax(x, y, BLOCK: tl.constexpr):
     tl.store(y + at, weights / tl.sum(weights))
 
 
-@pytest.mark.parametrize("offset", [0, 1])
-def test_a_softmax_has_no_loop_but_its_reductions_and_a_store_which_may_stream(offset):
-    x, y = torch.randn(4100, 1024), torch.empty(4101 * 1024)[offset : offset - 1024].view(-1, 1024)
+def test_a_softmax_has_no_loop_but_its_reductions_and_its_store():
+    x, y = torch.randn(2, 300, 1024)
     source = softmax[(len(x),)](x, y, 1024).asm["cpp"]
     assert (source.count("for ("), source.count("tl::exp("), source.count("tl::reduce<")) == (0, 1, 2)
     close(y, x.softmax(-1))

@@ -55,9 +55,6 @@ def emit(functions: dict[str, Region], kernel: str, target: Target) -> Module:
     code, arguments = emitter.code, body[0].arguments
     operations = [operation for function in functions.values() for operation in walk(function)]
     kinds = {operation.name for operation in operations}
-    read = [emitter.origins.get(each.operands[0], {pointers.UNKNOWN}) for each in operations if each.name == "tt.load"]
-    if not any("atomic" in kind for kind in kinds):  # with which one program may hand its results to another
-        emitter.only_written = set(range(len(arguments))).difference(*read)
 
     place = body[0].operations[-1].place
     code.comment(f"{kernel}, from {Path(place.file).name if place else 'Triton IR'}. Comments quote its lines.")

@@ -44,24 +44,18 @@ def _line_axis(emitter: Emitter, pointer: Value) -> int:
     return [*_adjacent_axes(emitter, pointer), last][0]
 
 
-def _prefetch_next(emitter: Emitter, pointer: Value, axis: int, may_stream: bool = False) -> str:
-    """Tells the CPU where an access's lines lie, so that it can prefetch those of its next run.
-
-    Returns the Program to make the access with. That of a store which `may_stream` decides whether it does.
-    """
+def _prefetch_next(emitter: Emitter, pointer: Value, axis: int) -> None:
+    """Tells the CPU where an access's lines lie, so that it can prefetch those of its next run."""
     is_long = pointer.shape[axis] * bytes_of(pointer.type[:-1]) >= _SHORTEST_PREFETCH
     if not (emitter.target.has_caches and is_long and axis in _adjacent_axes(emitter, pointer)):
-        return "program"
+        return
     origin, lines = (ZERO,) * len(pointer.shape), 1
     addresses = [emitter.element(pointer, origin)]
     if outer := [each for each, size in enumerate(pointer.shape) if each != axis and size > 1]:
         lines = pointer.shape[outer[-1]]
         addresses.append(emitter.element(pointer, replaced(origin, outer[-1], ONE)))
-    name = emitter.code.name("output") if may_stream else "program"
-    function = f"auto {name} = program.stream_or_prefetch" if may_stream else "program.prefetch_next"
-    shape = f"{next(emitter.prefetches)}, {lines}, {pointer.shape[axis]}"
-    emitter.code.call(f"{function}<{shape}>", emitter.code.texts(*addresses))
-    return name
+    function = f"program.prefetch_next<{next(emitter.prefetches)}, {lines}, {pointer.shape[axis]}>"
+    emitter.code.call(function, emitter.code.texts(*addresses))
 
 
 class _Line(NamedTuple):
@@ -74,6 +68,7 @@ class _Line(NamedTuple):
 @contextmanager
 def _lines(emitter: Emitter, pointer: Value, mask: Value | None, axis: int) -> Iterator[_Line]:
     length = pointer.shape[axis]
+    _prefetch_next(emitter, pointer, axis)
     with emitter.loops(replaced(pointer.shape, axis, 1), is_parallel=False) as outer:
         along = variable(emitter.code.free_names("j")[0])
         index = replaced(outer, axis, along if length > 1 else ZERO)
@@ -129,7 +124,6 @@ def _load(emitter: Emitter, load: Operation) -> None:
         access = "tl::atomic_load(program, tl::acquire, {})" if is_volatile else "program.read({})"
         return _for_each_live(emitter, load, 1, access)
     axis = _line_axis(emitter, pointer)
-    _prefetch_next(emitter, pointer, axis)
     others = [each for each in range(len(result.shape)) if each != axis]
     may_stay = emitter.target.has_caches and not others and result in emitter.fusion.undisturbed
     stored = emitter.allocate(replace(result, name=f"{result.name}_copy") if may_stay else result, [*others, axis])
@@ -150,10 +144,8 @@ def _store(emitter: Emitter, store: Operation) -> None:
     if not value.shape:
         return _for_each_live(emitter, store, 2, "program.write({})")
     axis = _line_axis(emitter, pointer)
-    may_stream = emitter.origins.get(pointer, {pointers.UNKNOWN}) <= emitter.only_written
-    program = _prefetch_next(emitter, pointer, axis, may_stream)
     with _lines(emitter, pointer, mask, axis) as line:
-        arguments = [program, *line.access, line.function_of(value), *line.flags]
+        arguments = ["program", *line.access, line.function_of(value), *line.flags]
         emitter.code.call(f"tl::store<{value.shape[axis]}>", arguments)
 
 

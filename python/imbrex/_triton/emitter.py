@@ -47,7 +47,6 @@ class Emitter:
         self._being_written: dict[Value, Stored] = {}
         self.mapped_functions: dict[Operation, str] = {}  # of each tl.map_elementwise
         self.origins: dict[Value, set[int]] = {}  # the numbers of the arguments that each pointer may come from
-        self.only_written: set[int] = set()  # those arguments that need not stay in the caches
         self.prefetches = itertools.count()  # numbers the loads and stores that prefetch
 
         self.iterations = 1  # of the loops over elements that are open

@@ -107,7 +107,7 @@ IMBREX_WHOLE_LOOP void store(Program& program, Address to, Range live, Value val
   const bool is_strided = to.is_strided(live) && live.all(is_live);
   for (int first = live.begin / window * window; first < live.end; first += window) {
     const int begin = maximum(first, live.begin), end = minimum(first + window, live.end);
-    const bool is_direct = program.reaches_memory() && is_strided && to.stride == 1 && end - begin == window;
+    const bool is_direct = Program::reaches_memory && is_strided && to.stride == 1 && end - begin == window;
     alignas(64) std::remove_pointer_t<decltype(to.at(0))> values[window];
     auto* results = is_direct ? to.at(first) : values;
     program.fetch_ahead(window);

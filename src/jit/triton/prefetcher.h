@@ -2,6 +2,7 @@
 //
 // A program moves whole blocks between its loops, so memory would otherwise be idle in those loops. The next run of an
 // access, in a loop or in the next program, is expected as far from this one as this one is from the last.
+// Stores are prefetched too. Streaming ones would all come at a program's end, where no arithmetic hides them.
 #pragma once
 
 #include "imbrex/tile/base.h"

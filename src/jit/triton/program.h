@@ -48,8 +48,7 @@ class ProgramBase {
     call(kernel, std::index_sequence_for<Parameters...>{});
   }
 
-  // Whether a loop may write a tensor where it lies.
-  static bool reaches_memory() { return false; }
+  static constexpr bool reaches_memory = false;  // whether a loop may read and write tensors where they lie
 
   static void fetch_ahead(int /*elements*/) {}
 
