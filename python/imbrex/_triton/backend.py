@@ -119,7 +119,8 @@ class Backend(BaseBackend):  # type: ignore[misc]
 
     def parse_options(self, options: dict[str, Any]) -> Options:
         given = {field.name: options[field.name] for field in fields(Options) if options.get(field.name) is not None}
-        return Options(**given | {"arch": target()})
+        given["arch"] = target()
+        return Options(**given)
 
     def add_stages(self, stages: dict[str, Any], options: Options, language: Any) -> None:
         if language != Language.TRITON:
