@@ -4,9 +4,10 @@ VENV ?= .venv
 BUILD ?= build
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 NVCC ?= nvcc
+NVCC12 ?= $(NVCC)
 GXX7 ?= g++-7
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/imbrex
-REPORT ?= $(BUILD)/gpu-check.json
+REPORT ?= $(BUILD)/gpu-check
 
 # Otherwise pip and CMake call the compiler by different names, and ccache builds each target twice.
 ifeq ($(origin CXX),default)
@@ -26,6 +27,9 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses
 OLDEST := $(abspath $(VENV))/torch-2.11
 ON_OLDEST := PYTHONPATH=$(OLDEST) IMBREX_TEST_TORCH=2.11
 INTERNALS := $(wildcard $(patsubst %,tests/python/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd))
+
+STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURDIR)/cmake/strict_nvcc.sh
+NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
 
 .PHONY: demo install-test test test-cpp test-package test-python test-pretrained test-threads test-large test-install \
   test-oldest test-oldest-internals test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
@@ -80,18 +84,22 @@ test-oldest-internals: $(BUILD)/installed-test $(OLDEST)
 test-neon: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/neon,--toolchain cmake/aarch64.cmake)
 
-# Needs nvcc and no GPU. One PTX serves three of the architectures, and a spill is an error.
+# Needs nvcc and no GPU. One PTX serves three of the architectures, and a spill is an error. Volta needs CUDA 12.
 test-cuda: $(BUILD)/installed-test $(VENV)/cutlass
-	$(BIN)/cmake -S . -B $(BUILD)/cuda -G Ninja -DIMBREX_TESTS=ON -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER=$(NVCC) \
+	$(BIN)/cmake -S . -B $(BUILD)/cuda $(STRICT_CUDA) -DIMBREX_TESTS=ON -DCMAKE_CUDA_COMPILER=$(NVCC) \
 	  -DIMBREX_CUTLASS=$(abspath $(VENV))/cutlass/cutlass_library/source/include \
-	  -DCMAKE_CUDA_ARCHITECTURES='75-real;90a-real;100a-real' -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURDIR)/cmake/strict_nvcc.sh \
-	  -DIMBREX_CUDA_OPTIONS='-gencode=arch=compute_80,code=[sm_80,sm_89,sm_120];-Xptxas=-warn-spills;-Werror=all-warnings'
-	$(BIN)/cmake --build $(BUILD)/cuda -j $(JOBS) --target imbrex-cuda probe probe_simulated cute_test
+	  -DCMAKE_CUDA_ARCHITECTURES='75-real;90a-real;100a-real' \
+	  -DIMBREX_CUDA_OPTIONS='-gencode=arch=compute_80,code=[sm_80,sm_89,sm_120];$(NO_SPILLS)'
+	$(BIN)/cmake --build $(BUILD)/cuda -j $(JOBS) --target imbrex-cuda probe probe_simulated occupancy cute_test
+	$(BIN)/cmake -S . -B $(BUILD)/volta $(STRICT_CUDA) -DCMAKE_CUDA_COMPILER=$(NVCC12) -DCMAKE_CUDA_ARCHITECTURES=70-real \
+	  -DIMBREX_CUDA_OPTIONS='-Wno-deprecated-gpu-targets;$(NO_SPILLS)'
+	$(BIN)/cmake --build $(BUILD)/volta -j $(JOBS) --target imbrex-cuda probe
 	$(BUILD)/cuda/tests/gpu/probe_simulated >/dev/null
 	$(BUILD)/cuda/tests/cpp/cute_test
+	$(BIN)/python tests/gpu/budgets.py $(BUILD)/cuda $(BUILD)/volta
 
 gpu-check:
-	$(PYTHON) tests/gpu/check.py $(BUILD)/gpu $(REPORT)
+	$(PYTHON) tests/gpu/check.py $(REPORT) --build $(BUILD)/gpu
 
 bench-cpp: $(BUILD)/installed-test
 	$(BIN)/cmake -S . -B $(BUILD)/bench -G Ninja -DIMBREX_CUDA=OFF -DIMBREX_BENCHMARKS=ON

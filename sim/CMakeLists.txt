@@ -20,7 +20,7 @@ target_link_libraries(simulated_cuda PUBLIC cuda_simulator)
 target_compile_options(simulated_cuda PRIVATE -O1) # the time goes to the simulator, and more would take minutes
 set_target_properties(simulated_cuda PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
-foreach(architecture 75 80 90 100)
+foreach(architecture 70 75 80 90 100)
   add_target(sim-sm${architecture} ${PROJECT_SOURCE_DIR}/src/targets/simulated_gpu.cpp
     JIT -O0 -DIMBREX_SCHEDULES=<targets/simulated_schedules.h> -limbrex-cuda_simulator)
   target_link_libraries(imbrex-sim-sm${architecture} PRIVATE simulated_cuda)

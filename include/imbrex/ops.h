@@ -251,6 +251,14 @@ struct AdamWState {
 void adamw(const Context& context, const AdamWOptions& options, const Tensor& parameter, const Tensor& gradient,
            const AdamWState& state);
 
+struct AdamWUpdate {
+  Tensor parameter, gradient;
+  AdamWState state;
+};
+
+// The same for many, in few launches on a GPU. If one is refused, none is updated.
+void adamw_all(const Context& context, const AdamWOptions& options, const std::vector<AdamWUpdate>& updates);
+
 }  // namespace imbrex::ops
 
 #pragma GCC visibility pop

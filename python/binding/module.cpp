@@ -26,6 +26,7 @@ std::int32_t (*torch_get_num_threads)(std::uint32_t* count) = nullptr;
 thread_local HostWorkspace workspace;
 thread_local TorchWorkspace gpu_workspace;
 thread_local void* stream = nullptr;
+thread_local bool is_deterministic = true;
 thread_local Precision precision = Precision::highest;
 thread_local NumberFormat fp8 = NumberFormat::none;
 thread_local PrecisionCounts counts;
@@ -39,7 +40,8 @@ void connect(nb::handle tensor, nb::handle parameter, std::uintptr_t parallel_fo
 }
 
 // Until the next such call on this thread. A simulated GPU has the index -1.
-void use_gpu(int index, std::uintptr_t its_stream, nb::handle empty) {
+void use_gpu(int index, std::uintptr_t its_stream, nb::handle empty, bool repeats_bits) {
+  is_deterministic = repeats_bits;
   gpu = index;
   stream = reinterpret_cast<void*>(its_stream);  // NOLINT(performance-no-int-to-ptr)
   gpu_workspace.empty = empty;
@@ -88,7 +90,8 @@ Threads torch_threads() {
 Context torch_context() {
   Workspace* memory = gpu_workspace.empty ? static_cast<Workspace*>(&gpu_workspace) : &workspace;
   const Threads threads = thread_model.threads > 0 ? modelled_threads() : torch_threads();
-  return {memory, threads, stream, precision, &counts, gpu, fp8, precision == Precision::int8 && is_forced()};
+  return {memory,          threads, stream, precision, &counts, gpu, fp8, precision == Precision::int8 && is_forced(),
+          is_deterministic};
 }
 
 template <class>
@@ -114,16 +117,24 @@ void adamw(const Context& context, const ops::AdamWOptions& options, const std::
            const std::vector<Tensor>& gradients, const std::vector<Tensor>& means, const std::vector<Tensor>& squares,
            const std::vector<Tensor>& largest_squares, const std::vector<HostTensor>& steps,
            const std::vector<Tensor>& compensations) {
+  std::vector<ops::AdamWUpdate> updates;
+  updates.reserve(parameters.size());
   std::size_t halves = 0;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (!(steps.at(i).dtype == float32) || steps[i].elements() != 1)
       throw ArgumentError("adamw: step must be one float32");
-    float& step = *static_cast<float*>(steps[i].data);
     const ops::Optional largest = largest_squares.empty() ? ops::Optional() : largest_squares.at(i);
     const ops::Optional compensation = parameters[i].is_half() ? compensations.at(halves++) : ops::Optional();
-    ops::adamw(context, options, parameters[i], gradients.at(i),
-               {means.at(i), squares.at(i), largest, step + 1.0, compensation});
-    step += 1;
+    updates.push_back({parameters[i], gradients.at(i), {means.at(i), squares.at(i), largest, 0, compensation}});
+  }
+  // One by one, since a parameter that is listed twice takes two steps.
+  const auto count_of = [&](std::size_t i) -> float& { return *static_cast<float*>(steps[i].data); };
+  for (std::size_t i = 0; i < updates.size(); ++i) updates[i].state.step = count_of(i) += 1;
+  try {
+    ops::adamw_all(context, options, updates);
+  } catch (...) {
+    for (std::size_t i = 0; i < updates.size(); ++i) count_of(i) -= 1;
+    throw;
   }
 }
 
@@ -133,7 +144,7 @@ void define_runtime(nb::module_& module) {
   module.def("available_targets", available_targets);
   module.def("has_cuda", has_cuda);
   module.def("use_gpu", use_gpu);
-  module.def("use_host", [] { use_gpu(-1, 0, {}); });
+  module.def("use_host", [] { use_gpu(-1, 0, {}, true); });
   module.def("gpu_architecture", [] { return gpu_architecture(torch_context()); });
   module.def("gpu_has_fp8", [] { return gpu_has_fp8(torch_context()); });
   nb::class_<TargetTraits>(module, "TargetTraits")

@@ -13,7 +13,8 @@ from imbrex._ops.adamw import adamw_
 from imbrex._ops.eligibility import are_unwatched, unsupported_reason
 from imbrex._ops.muon import orthogonalise
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.matrix_units import stock_has_unit
+from imbrex._runtime.matrix_units import stock_has_unit, why_left_to_stock
+from imbrex._runtime.native import is_forced
 
 __all__ = ["AdamW", "Muon"]
 
@@ -29,6 +30,13 @@ def _step_unsupported_reason(step: Tensor) -> str:
     if not step.is_cpu:
         return "the step count is on the GPU"
     return "" if step.dtype == torch.float32 else "the step count is not float32"
+
+
+def _why_stock_is_faster(parameter: Tensor) -> str:
+    """Stock has no compensation, so it is no rival for a 16-bit parameter."""
+    if parameter.dtype != torch.float32 or is_forced():
+        return ""
+    return why_left_to_stock(parameter.device, "adamw", torch.float32)
 
 
 class AdamW(torch.optim.AdamW):
@@ -85,7 +93,10 @@ class AdamW(torch.optim.AdamW):
         if reason or (are_unwatched(tensors) and {tensor.dtype for tensor in tensors} == {torch.float32}):
             return [reason] * len(columns[0])
         rows = zip(*columns, strict=True)
-        return [unsupported_reason(*tensors) or _step_unsupported_reason(step) for *tensors, step in rows]
+        return [
+            _why_stock_is_faster(row[0]) or unsupported_reason(*row) or _step_unsupported_reason(step)
+            for *row, step in rows
+        ]
 
     def _unsupported_reason(self, group: dict[str, Any]) -> str:
         if group["differentiable"] or group["capturable"]:

@@ -8,8 +8,9 @@ namespace {
 thread_local Block* running_block = nullptr;
 
 // Stacks are slow to make, so they are kept.
-std::vector<std::unique_ptr<Thread>>& threads_for(int count) {
-  static thread_local std::vector<std::unique_ptr<Thread>> threads;
+std::vector<std::unique_ptr<Thread>>& threads_for(int rank, int count) {
+  static thread_local std::map<int, std::vector<std::unique_ptr<Thread>>> by_rank;
+  auto& threads = by_rank[rank];
   while (threads.size() < static_cast<std::size_t>(count)) {
     threads.push_back(std::make_unique<Thread>());
     threads.back()->number = threads.size() - 1;
@@ -19,18 +20,20 @@ std::vector<std::unique_ptr<Thread>>& threads_for(int count) {
 
 }  // namespace
 
-Block::Block(Device& device, tile::cuda::Grid grid, unsigned seed)
+Block::Block(Device& device, Cluster& cluster, int rank, tile::cuda::Grid grid, unsigned seed)
     : device_(device),
+      cluster_(cluster),
       grid_(grid),
       memory_(device, grid.shared_bytes),
-      threads_(threads_for(grid.threads)),
+      threads_(threads_for(rank, grid.threads)),
       random_(seed),
       last_lane_first_(seed % 2 == 1) {}
 
 Block& Block::current() { return *running_block; }
+void Block::make_current() { running_block = this; }
 
-void Block::run(Index number, const std::function<void()>& kernel) {
-  running_block = this;
+void Block::start(Index number, const std::function<void()>& kernel) {
+  running_ = threads_[0].get();
   number_ = number;
   memory_.poison_shared();
   units_ = {};
@@ -41,21 +44,39 @@ void Block::run(Index number, const std::function<void()>& kernel) {
     thread.groups = thread.omissible = 0;
     thread.fibre.start(kernel);
   }
-  while (run_ready_warps() || pass_barrier()) {
-  }
+}
+
+bool Block::advance() {
+  make_current();
+  bool has_moved = false;
+  while (run_ready_warps() || wake_blocked_warp() || (waits_.empty() && pass_barrier())) has_moved = true;
+  return has_moved;
+}
+
+bool Block::has_ended() const {
+  return std::all_of(warps_.begin(), warps_.end(), [](State state) { return state == State::finished; });
+}
+
+void Block::check_end() const {
+  if (!has_ended()) fail("deadlock" + waits_);
   units_.check_at_exit(*this);
 }
 
 // A blocked warp takes its turns among the others, so it may wake soon after its event or long after.
 bool Block::run_ready_warps() {
-  while (std::count(warps_.begin(), warps_.end(), State::ready) > 0) {
+  bool has_moved = false;
+  for (; std::count(warps_.begin(), warps_.end(), State::ready) > 0; has_moved = true) {
     const unsigned warp = random_() % warps_.size();
     if (warps_[warp] == State::blocked && try_collective(warp).empty()) warps_[warp] = State::ready;
     for (int burst = 1 << random_() % 4 * 4; burst > 0 && warps_[warp] == State::ready; --burst)
       warps_[warp] = step(warp);
   }
-  // One warp's wait can finish work that another, already passed over, is waiting for.
-  std::string waits;
+  return has_moved;
+}
+
+// One warp's wait can finish work that another, already passed over, is waiting for.
+bool Block::wake_blocked_warp() {
+  waits_.clear();
   for (unsigned turn = 0; turn < 2 * warps_.size(); ++turn) {
     const unsigned warp = turn % warps_.size();
     if (warps_[warp] != State::blocked) continue;
@@ -64,9 +85,8 @@ bool Block::run_ready_warps() {
       warps_[warp] = State::ready;
       return true;
     }
-    if (turn >= warps_.size()) waits += ". Warp " + std::to_string(warp) + " waits for " + awaited;
+    if (turn >= warps_.size()) waits_ += ". Warp " + std::to_string(warp) + " waits for " + awaited;
   }
-  if (!waits.empty()) fail("deadlock" + waits);
   return false;
 }
 

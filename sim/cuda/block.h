@@ -41,16 +41,23 @@ struct Thread {
   int omissible = 0;  // how many it has met of the kind that the device omits
 };
 
+class Cluster;
+
 class Block {
  public:
-  Block(Device& device, tile::cuda::Grid grid, unsigned seed);
+  Block(Device& device, Cluster& cluster, int rank, tile::cuda::Grid grid, unsigned seed);
 
-  void run(Index number, const std::function<void()>& kernel);
+  void start(Index number, const std::function<void()>& kernel);
+  bool advance();  // as far as it can alone; false if that is nowhere
+  bool has_ended() const;
+  void check_end() const;
 
   // The one whose thread is running.
   static Block& current();
+  void make_current();
 
   Device& device() const { return device_; }
+  Cluster& cluster() const { return cluster_; }
   Memory& memory() { return memory_; }
   Units& units() { return units_; }
   Thread& thread() const { return *running_; }
@@ -70,14 +77,17 @@ class Block {
   Arguments arguments_of(unsigned warp) const;
   std::string try_collective(unsigned warp);
   bool run_ready_warps();
+  bool wake_blocked_warp();
   bool pass_barrier();
 
   Device& device_;
+  Cluster& cluster_;
   tile::cuda::Grid grid_;
   Memory memory_;
   Units units_;
   std::vector<std::unique_ptr<Thread>>& threads_;
   std::vector<State> warps_;
+  std::string waits_;  // what the blocked warps wait for
   std::mt19937 random_;
   bool last_lane_first_;
   Index number_ = 0;

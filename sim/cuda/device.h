@@ -16,7 +16,7 @@ struct Counters {
   Index shared_bytes = 0;
   Index bank_conflicts = 0;  // the extra cycles
   Index matrix_loads = 0, matrix_products = 0;
-  Index box_loads = 0, box_stores = 0;  // of TMA
+  Index box_loads = 0, box_stores = 0, multicasts = 0;  // of TMA
   Index wgmma_multiply_adds = 0, tcgen05_multiply_adds = 0;
 };
 
@@ -27,6 +27,9 @@ struct Omission {
   Kind kind = Kind::none;
   int number = 0;
 };
+
+// For tests of what survives a broken kernel. IMBREX_SIM_FAULT names one, which each launch then has.
+enum class InjectedFault : std::uint8_t { none, crash, hang, wrong };
 
 struct Allocation {
   const void* data;
@@ -40,6 +43,7 @@ struct Device {
   int multiprocessors = 2;  // so few that a persistent block takes several tiles
   unsigned seed = 0;        // of the order of blocks, warps and lanes; each launch advances it
   Omission omission;
+  InjectedFault injected = InjectedFault::none;
   Counters counters;
   std::vector<Allocation> memory;  // all that kernels may touch
 

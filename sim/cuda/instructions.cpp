@@ -1,6 +1,7 @@
 // Everything but the Tensor Cores.
 #include "sim/cuda/instructions.h"
 
+#include "sim/cuda/asynchronous/instructions.h"
 #include "sim/cuda/block.h"
 #include "sim/cuda/layouts.h"
 
@@ -33,16 +34,31 @@ void load_for_warp(const Arguments& lanes) {
   }
 }
 
+struct MatrixStore {
+  void* row;
+  std::uint16_t values[8];
+};
+
+void store_for_warp(const Arguments& lanes) {
+  for (int lane = 0; lane < warp_width; ++lane) {
+    for (int value = 0; value < 8; ++value) {
+      const Cell cell = cell_of_load(lane, value, false);
+      auto* row = static_cast<std::uint16_t*>(static_cast<MatrixStore*>(lanes[cell.row])->row);
+      std::memcpy(row + cell.column, &static_cast<MatrixStore*>(lanes[lane])->values[value], 2);
+    }
+  }
+}
+
 struct Shuffle {
-  float given;
-  int distance;
-  float taken;
+  std::uint32_t given;
+  unsigned source;
+  std::uint32_t taken;
 };
 
 void shuffle_for_warp(const Arguments& lanes) {
   for (int lane = 0; lane < warp_width; ++lane) {
     auto& own = *static_cast<Shuffle*>(lanes[lane]);
-    own.taken = static_cast<Shuffle*>(lanes[(lane ^ own.distance) % warp_width])->given;
+    own.taken = static_cast<Shuffle*>(lanes[own.source % warp_width])->given;
   }
 }
 
@@ -62,6 +78,14 @@ void check_access(const void* address, int bytes, const void* written) {
   if (written != nullptr) refuse_unfinished_sums(written, bytes);
 }
 
+void store(void* to, const void* from, int bytes) {
+  check_access(to, bytes, from);
+  std::memcpy(to, from, bytes);
+  if (Block::current().device().injected != InjectedFault::wrong) return;
+  static_cast<unsigned char*>(to)[bytes - 1] ^= 0xc0U;  // the sign, and the top of the exponent
+  Block::current().device().injected = InjectedFault::none;
+}
+
 void land_copies(int pending_groups) {
   const Block& block = Block::current();
   if (block.omits(Omission::Kind::wait)) return;
@@ -74,6 +98,7 @@ void land_copies(int pending_groups) {
 }
 
 Words<4> load_matrices(const void* row, bool transposed) {
+  if (Block::current().device().architecture < tile::cuda::turing) Block::current().fail("ldmatrix needs sm_75");
   admit({row, chunk_bytes, chunk_bytes, false, Space::shared});
   MatrixLoad load{row, {}};
   Block::current().meet_warp(transposed ? load_for_warp<true> : load_for_warp<false>, &load);
@@ -99,10 +124,21 @@ void sync_block() {
   if (!Block::current().omits(sim::cuda::Omission::Kind::barrier)) Block::current().meet_block();
 }
 
-float shuffle_xor(float x, int distance) {
-  sim::cuda::Shuffle shuffle{x, distance, 0};
-  Block::current().meet_warp(sim::cuda::shuffle_for_warp, &shuffle);
-  return shuffle.taken;
+std::uint32_t shuffle(std::uint32_t word, unsigned lane) {
+  sim::cuda::Shuffle exchange{word, lane, 0};
+  Block::current().meet_warp(sim::cuda::shuffle_for_warp, &exchange);
+  return exchange.taken;
+}
+
+float shuffle_xor(float x, int distance) { return from_bits(shuffle(to_bits(x), thread_number() ^ distance)); }
+
+void store_matrices(void* row, Words<4> from) {
+  sim::cuda::units_for("stmatrix", hopper);
+  sim::cuda::shared_pointer(shared_address(row), chunk_bytes);
+  sim::cuda::check_access(row, chunk_bytes, &from);
+  sim::cuda::MatrixStore matrices{row, {}};
+  std::memcpy(matrices.values, &from, sizeof from);
+  Block::current().meet_warp(sim::cuda::store_for_warp, &matrices);
 }
 
 std::uint32_t ballot(bool vote) {
@@ -125,6 +161,11 @@ void copy_async(void* shared, const void* global, int bytes) {
 }
 
 void commit_copies() { ++Block::current().thread().groups; }
+
+float fast_exp2(float x) {
+  sim::cuda::refuse_unfinished_sums(&x, sizeof x);
+  return x < -126 ? 0.F : std::exp2(x);
+}
 
 std::uint32_t round_to_tf32(float x) { return std::isnan(x) ? 0x7fffe000U : (to_bits(x) + 0x1000U) & ~0x1fffU; }
 

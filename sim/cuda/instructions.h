@@ -4,12 +4,15 @@
 #include <cstring>
 #include <string>
 
+#include "imbrex/tile/cuda/launch_log.cuh"
 #include "sim/cuda/device.h"
 
 namespace imbrex::sim::cuda {
 
 // `written` is null for a read.
 void check_access(const void* address, int bytes, const void* written);
+void store(void* to, const void* from, int bytes);
+void quadpair_mma(tile::cuda::Sums* c, Pair<tile::cuda::Words<2>> factors, Pair<bool> transposes);
 void land_copies(int pending_groups);
 tile::cuda::Words<4> load_matrices(const void* row, bool transposed);
 
@@ -25,6 +28,7 @@ char* shared_memory();
 
 void sync_block();
 float shuffle_xor(float x, int distance);
+std::uint32_t shuffle(std::uint32_t word, unsigned lane);
 std::uint32_t ballot(bool vote);
 [[noreturn]] void trap(const char* message);
 
@@ -38,8 +42,7 @@ T read(const T* from) {
 
 template <class T>
 void write(T* to, T value) {
-  sim::cuda::check_access(to, sizeof(T), &value);
-  std::memcpy(to, &value, sizeof value);
+  sim::cuda::store(to, &value, sizeof value);
 }
 
 // The destination is poisoned now, and filled only by the wait.
@@ -61,6 +64,12 @@ void mma(Float16 type, Sums& c, Words<4> a, Words<2> b);
 void mma(Tf32 type, Sums& c, Words<4> a, Words<2> b);
 void mma(Float16 type, Sums& c, Words<2> a, Words<1> b);
 
+template <bool TransposedA, bool TransposedB>
+void quadpair_mma(Sums* c, Words<2> a, Words<2> b) {
+  sim::cuda::quadpair_mma(c, {a, b}, {TransposedA, TransposedB});
+}
+
+float fast_exp2(float x);
 std::uint32_t round_to_tf32(float x);
 std::uint32_t narrow(BFloat16 type, Pair<float> pair);
 std::uint32_t narrow(Float16 type, Pair<float> pair);
@@ -73,6 +82,7 @@ void launch(const Context& context, Grid grid, const Kernel& kernel) {
   static_assert(sizeof(Kernel) <= 4096, "a kernel's arguments may take 4 KiB");
   if (grid.threads > Kernel::most_threads || !Kernel::runs_on(architecture(context)))
     throw sim::Fault("a kernel was launched beyond its limits");
+  log_launch(typeid(Kernel));
   sim::cuda::device().launch(grid, [&] { kernel(); });
 }
 

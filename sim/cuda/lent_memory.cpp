@@ -42,6 +42,14 @@ void LentMemory::lend(const tile::GridWork& work) {
   for (const tile::GridOperand& array : work.arrays) allow_views(array.view);
 }
 
+void LentMemory::lend(const tile::MapListWork& work) {
+  for (Index entry = 0; entry < work.count; ++entry) {
+    const auto& [data, elements] = work.entries[entry];
+    for (int i = 0; i < tile::FlatOperands::most; ++i)
+      allow(static_cast<const char*>(data[i]), elements * (work.formats[i] == tile::Format::float32 ? 4 : 2));
+  }
+}
+
 void LentMemory::lend(const tile::IndexWork& work) {
   allow_views(work.indices);
   allow(work.flat, work.shape.elements());

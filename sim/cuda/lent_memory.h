@@ -23,6 +23,7 @@ class LentMemory final : private Workspace {
   static void lend(const tile::AttentionWork& work);
   static void lend(const tile::AttentionBackwardWork& work);
   static void lend(const tile::GridWork& work);
+  static void lend(const tile::MapListWork& work);
   static void lend(const tile::IndexWork& work);
   static void lend(const tile::LinkWork& work);
 

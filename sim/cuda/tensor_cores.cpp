@@ -65,7 +65,42 @@ void multiply(int least_architecture, Fragments<Registers> fragments) {
   block.meet_warp(multiply_for_warp<T, Registers>, &fragments);
 }
 
+struct QuadpairFragments {
+  Sums* c;
+  Pair<Words<2>> factors;
+  Pair<bool> transposes;
+};
+
+void multiply_for_quadpairs(const Arguments& lanes) {
+  ++Block::current().device().counters.matrix_products;
+  double a[4][8][4], b[4][8][4];
+  for (int lane = 0; lane < warp_width; ++lane) {
+    const auto& own = *static_cast<QuadpairFragments*>(lanes[lane]);
+    for (int value = 0; value < 4; ++value) {
+      const Cell of_a = cell_of_quadpair_factor(lane, value, own.transposes.first);
+      const Cell of_b = cell_of_quadpair_factor(lane, value, own.transposes.second);
+      a[quadpair_of(lane)][of_a.row][of_a.column] = element<tile::Float16>(own.factors.first.at, value);
+      b[quadpair_of(lane)][of_b.row][of_b.column] = element<tile::Float16>(own.factors.second.at, value);
+    }
+  }
+  for (int lane = 0; lane < warp_width; ++lane) {
+    for (int value = 0; value < 8; ++value) {
+      const Cell cell = cell_of_quadpair_sums(lane, value);
+      float& sum = static_cast<QuadpairFragments*>(lanes[lane])->c[value / 4].at[value % 4];
+      double exact = sum;
+      for (int k = 0; k < 4; ++k) exact += a[quadpair_of(lane)][cell.row][k] * b[quadpair_of(lane)][cell.column][k];
+      sum = towards_zero(exact);
+    }
+  }
+}
+
 }  // namespace
+
+void quadpair_mma(Sums* c, Pair<Words<2>> factors, Pair<bool> transposes) {
+  QuadpairFragments fragments{c, factors, transposes};
+  Block::current().meet_warp(multiply_for_quadpairs, &fragments);
+}
+
 }  // namespace imbrex::sim::cuda
 
 namespace imbrex::tile::cuda {

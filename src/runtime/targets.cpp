@@ -21,7 +21,7 @@ std::vector<std::string> targets_of_this_processor() {
   names.emplace_back("neon");
 #endif
   names.emplace_back("generic");
-  names.insert(names.end(), {"checked", "sim-sm80", "sim-sm90", "sim-sm100", "sim-sm75", "sim-sunway",
+  names.insert(names.end(), {"checked", "sim-sm80", "sim-sm90", "sim-sm100", "sim-sm70", "sim-sm75", "sim-sunway",
                              "wide"});  // built only on request
   return names;
 }

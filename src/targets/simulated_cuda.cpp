@@ -10,14 +10,21 @@ void service(const Context& context, const Work& work) {
   Service(sim::cuda::LentMemory(context, work).context(), work);
 }
 
-}  // namespace
-
-const Target& simulated_cuda_target() {
-  static constexpr Target target{
+template <class... Updates>
+Target make_target(List<Updates...> /*updates*/) {
+  Target target{
       SimulatedSchedules<kernels::Epilogues<float>>{},
       with_gpu_traits({nullptr, nullptr, tile::cuda::architecture, service<tile::IndexWork, tile::cuda::check_indices>,
                        service<tile::LinkWork, tile::cuda::link_rows>, tile::cuda::has_fp8},
                       tile::cuda::largest_head)};
+  (target.set(&on_lent_memory<Updates, tile::MapListWork, tile::cuda::map_list<Updates>>), ...);
+  return target;
+}
+
+}  // namespace
+
+const Target& simulated_cuda_target() {
+  static const Target target = make_target(kernels::Updates<float>{});
   return target;
 }
 

@@ -54,18 +54,29 @@ constexpr Services with_gpu_traits(Services services, Index largest_head) {
   return services;
 }
 
-template <class Maps, class Rows, class Epilogues, class Attention>
+template <class Maps, class Rows, class Epilogues, class Attention, class Updates>
 class KernelTable;
 
-template <class... Maps, class... Rows, class... Epilogues, class Attention>
-class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention> : public Services {
+template <class... Maps, class... Rows, class... Epilogues, class Attention, class... Updates>
+class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention, List<Updates...>> : public Services {
  public:
   template <class Schedules>
   constexpr KernelTable(Schedules /*schedules*/, Services services)
       : Services(services),
         launches_(Schedules::template map<Maps>..., Schedules::template rows<Rows>...,
                   Schedules::template gemm<Epilogues>..., Schedules::template attention<Attention>,
-                  Schedules::template attention_backward<Attention>) {}
+                  Schedules::template attention_backward<Attention>, Launch<Updates, tile::MapListWork>{}...) {}
+
+  // For a target that is filled in parts.
+  explicit KernelTable(Services services) : Services(services) {}
+
+  template <class Body, class Work>
+  void set(Launch<Body, Work> launch) {
+    std::get<Launch<Body, Work>>(launches_) = launch;
+  }
+
+  // Only a target whose launches are dear sets those.
+  bool has_map_lists() const { return ((std::get<Launch<Updates, tile::MapListWork>>(launches_) != nullptr) && ...); }
 
   template <class Body, class Work>
   void launch(const Context& context, const Body& body, const Work& work) const {
@@ -74,12 +85,13 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention> :
 
  private:
   std::tuple<Launch<Maps, tile::Work>..., Launch<Rows, tile::Work>..., Launch<Epilogues, tile::GemmWork>...,
-             Launch<Attention, tile::AttentionWork>, Launch<Attention, tile::AttentionBackwardWork>>
+             Launch<Attention, tile::AttentionWork>, Launch<Attention, tile::AttentionBackwardWork>,
+             Launch<Updates, tile::MapListWork>...>
       launches_;
 };
 
 using Target = KernelTable<kernels::MapBodies<float>, kernels::RowsBodies<float>, kernels::Epilogues<float>,
-                           kernels::Attention<float>>;
+                           kernels::Attention<float>, kernels::Updates<float>>;
 
 // It is loaded at the first call.
 const Target& target_of(const Context& context);

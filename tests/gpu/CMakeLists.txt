@@ -1,8 +1,11 @@
 add_executable(probe_simulated probe.cpp)
+add_executable(occupancy EXCLUDE_FROM_ALL occupancy.cpp)
 target_link_libraries(probe_simulated PRIVATE cuda_simulator)
+target_link_libraries(occupancy PRIVATE cuda_simulator)
 
 if(TARGET imbrex-cuda)
   add_executable(probe probe.cu)
   set_target_properties(probe PROPERTIES CUDA_STANDARD 17)
   target_link_libraries(probe PRIVATE imbrex_headers)
+  target_compile_options(probe PRIVATE ${IMBREX_CUDA_OPTIONS})
 endif()

@@ -1,119 +1,82 @@
-"""`make gpu-check`: builds for this machine's GPU, tests and times it, and writes one report. It needs no network."""
+"""`make gpu-check`: builds for this machine's GPU, and tests and times it. It needs no network, and no `make`.
+
+python tests/gpu/check.py REPORT_FOLDER
+"""
 
 import argparse
-import json
 import os
 import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+from runner import Report, Runner
+
+ROOT = Path(__file__).resolve().parents[2]
 ALLOWED_SECONDS = 470
 
+# The families of a phase run at the same time, for at most so many seconds. Timings have the GPU to themselves.
+PHASES = [
+    (("instructions", "architecture", "vector", "gemm", "fp8", "attention", "models", "jit"), 150),
+    (("figures",), 100),
+    (("memcheck", "racecheck"), ALLOWED_SECONDS),
+]
+NEED_A_GPU = {"instructions", "figures", "memcheck", "racecheck"}
 
-class Check:
-    def __init__(self, folder):
-        self.folder, self.site, self.build_folder = folder, folder / "site", folder / "cmake"
-        self.deadline = time.monotonic() + ALLOWED_SECONDS
 
-    def run(self, *command, **settings):
-        settings = os.environ | {"PYTHONPATH": str(self.site), "XDG_CACHE_HOME": str(self.folder)} | settings
-        left = max(1, self.deadline - time.monotonic())
-        done = subprocess.run(list(map(str, command)), env=settings, capture_output=True, text=True, timeout=left)
-        if done.returncode != 0:
-            raise RuntimeError((done.stdout + done.stderr)[-20000:])
-        return done.stdout
+def build(folder, report, deadline):
+    """Returns the settings with which a process finds the result, or None."""
+    site, log = folder / "site", report.folder / "build.log"
+    shutil.rmtree(site, ignore_errors=True)
+    command = [sys.executable, "-m", "pip", "install", "-v", "--no-build-isolation", "--no-deps", "--no-index"]
+    command += [f"--config-settings=build-dir={folder / 'cmake'}", "--config-settings=cmake.define.IMBREX_PROBES=ON"]
+    start = report.start("build", "imbrex")
+    try:
+        with log.open("w") as output:
+            limit = deadline - time.monotonic()
+            subprocess.run([*command, "--target", site, ROOT], stdout=output, stderr=output, timeout=limit, check=True)
+    except subprocess.SubprocessError as error:
+        report.add("build", "imbrex", start, {"error": f"{error}\n{log.read_text(errors='replace')[-4000:]}"})
+        return None
+    report.add("build", "imbrex", start, {})
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    return {"PYTHONPATH": path, "XDG_CACHE_HOME": str(folder), "IMBREX_PROBES": str(folder / "cmake/tests/gpu")}
 
-    def build(self):
-        shutil.rmtree(self.site, ignore_errors=True)
-        options = "--no-build-isolation", "--no-deps", "--no-index", "--target", self.site
-        settings = f"build-dir={self.build_folder}", "cmake.define.IMBREX_PROBES=ON"
-        self.run(
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            *options,
-            *(f"--config-settings={s}" for s in settings),
-            HERE.parents[1],
-        )
-        return self.run(sys.executable, "-m", "imbrex", "info").splitlines()
 
-    def instructions(self):
-        real, simulated = (
-            dict(line.split(":") for line in self.run(self.build_folder / "tests/gpu" / name).splitlines())
-            for name in ("probe", "probe_simulated")
-        )
-        if wrong := {name: (words, simulated[name]) for name, words in real.items() if words != simulated[name]}:
-            raise RuntimeError(f"the GPU and the simulator differ: {wrong}")
-        return list(real)
-
-    def operators(self):
-        return json.loads(self.run(sys.executable, HERE / "operators.py", "cuda:0"))
-
-    def figures(self):
-        return json.loads(self.run(sys.executable, HERE / "figures.py", "cuda:0"))
-
-    def benchmark(self, *options):
-        file = self.folder / "bench.json"
-        self.run(sys.executable, "-m", "imbrex", "bench", "--device", "cuda", "--json", file, *options)
-        return json.loads(file.read_text())
-
-    def quick_benchmark(self):
-        return self.benchmark("--quick")
-
-    def sanitizer(self):
-        tool = shutil.which("compute-sanitizer", path=os.pathsep.join([os.environ["PATH"], "/usr/local/cuda/bin"]))
-        if tool is None:
-            raise RuntimeError("compute-sanitizer is not installed")
+def runner_of(family, args, settings, report):
+    command = [sys.executable, Path(__file__).with_name("worker.py"), family, "cpu" if args.simulator else "cuda:0"]
+    command += [f"--inject={fault}" for fault in args.inject]
+    if family.endswith("check"):
+        tool = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+        command = [tool, f"--tool={family}", "--error-exitcode=1", "--kernel-name=kns=imbrex", *command]
         # Without PyTorch's cache, the end of each tensor is the end of an allocation.
-        command = (
-            "--error-exitcode=1",
-            "--kernel-name=kns=imbrex",
-            sys.executable,
-            HERE / "operators.py",
-            "cuda:0",
-            "--few",
-        )
-        return {
-            kind: self.run(tool, f"--tool={kind}", *command, PYTORCH_NO_CUDA_MEMORY_CACHING="1").splitlines()[-1]
-            for kind in ("memcheck", "racecheck")
-        }
-
-    def beside_triton(self):
-        return self.benchmark("--only", "linear 8192", "layer_norm", "softmax")
+        settings = settings | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    return Runner(family, command, os.environ | settings, report, args.case_seconds)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the build")
-    parser.add_argument("report", type=Path)
+    families = [family for phase, _ in PHASES for family in phase]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path, help="gets report.json and the logs, which grow as the check goes")
+    parser.add_argument("--build", type=Path, default=ROOT / "build/gpu", help="the folder to build in")
+    parser.add_argument("--only", nargs="+", choices=families, default=families, metavar="FAMILY")
+    parser.add_argument("--case-seconds", type=float, default=60, help="after which a case counts as hung")
+    parser.add_argument("--simulator", metavar="TARGET", help="checks the installed imbrex on this, such as sim-sm90")
+    parser.add_argument("--inject", action="append", default=[], metavar="CASE=FAULT", help="crash, hang or wrong")
     args = parser.parse_args()
-    check, report = Check(args.folder.resolve()), {}
-    args.report.parent.mkdir(parents=True, exist_ok=True)
-    for step in (
-        check.build,
-        check.instructions,
-        check.operators,
-        check.figures,
-        check.quick_benchmark,
-        check.sanitizer,
-        check.beside_triton,
-    ):
-        start = time.monotonic()
-        try:
-            outcome = {"passed": True, "result": step()}
-        except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
-            outcome = {"passed": False, "error": str(error)}
-        report[step.__name__] = outcome | {"seconds": round(time.monotonic() - start)}
-        args.report.write_text(json.dumps(report, indent=2) + "\n")
-        print(f"{step.__name__}:", "passed" if outcome["passed"] else f"FAILED\n{outcome['error'][-2000:]}", flush=True)
-        if not report["build"]["passed"]:
-            break
-    print(f"The report is {args.report}")
-    sys.exit(not all(outcome["passed"] for outcome in report.values()))
+
+    deadline, report = time.monotonic() + ALLOWED_SECONDS, Report(args.folder)
+    chosen = set(args.only) - (NEED_A_GPU if args.simulator else set())
+    settings = {"IMBREX_TARGET": args.simulator} if args.simulator else build(args.build.resolve(), report, deadline)
+    for phase, seconds in PHASES if settings else []:
+        runners = [runner_of(family, args, settings, report) for family in phase if family in chosen]
+        end = deadline if args.simulator else min(deadline, time.monotonic() + seconds)
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            for running in [pool.submit(runner.run, end) for runner in runners]:
+                running.result()
+    sys.exit(not report.finish())
 
 
 if __name__ == "__main__":

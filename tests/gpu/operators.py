@@ -1,26 +1,20 @@
-"""The operators on a GPU, or on CPU tensors under a simulator. It needs only PyTorch, and prints a JSON report."""
+"""The operators against float64, forward and backward."""
 
-import argparse
-import copy
-import json
-import os
-import sys
-import traceback
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 
 import imbrex
 import torch
 from imbrex import functional
-from imbrex._runtime import self_test_cases as cases
+from imbrex._runtime import self_test_cases as small
 from imbrex._runtime.precision import matmul_precision
 from imbrex._runtime.self_test import architecture, has_fp8
 from imbrex._runtime.self_test_cases import Case
-from torch import nn
 
 ATTENTION = "scaled_dot_product_attention"
 TYPES = {"fp32": torch.float32, "high": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PADDING = torch.arange(75) < torch.tensor([75, 9])[:, None, None, None]
+SPARSE = (torch.arange(200)[:, None] * 3 + torch.arange(140)) % 7 < 4
 
 MORE_CASES = {
     "vector": [
@@ -30,6 +24,8 @@ MORE_CASES = {
         Case("rms_norm", [[3, 7, 2056], (2056,), [2056]], {"eps": 1e-6}),
         Case("layer_norm", [[2, 13000], (13000,), [13000], [13000]]),
         Case("softmax", [[6, 1024], -1]),
+        Case("layer_norm", [[11, 1029], (1029,), [1029], [1029]]),
+        Case("cross_entropy", [[3, 30522], torch.tensor([0, 30521, 7])]),
     ],
     "gemm": [
         Case("linear", [[1100, 24], [40, 24], [40]]),
@@ -43,7 +39,19 @@ MORE_CASES = {
         Case(ATTENTION, [[2, 21, 7], [2, 35, 7], [2, 35, 136], [21, 35]]),
         Case(ATTENTION, [[2, 2, 30, 64], [2, 1, 75, 64], [2, 1, 75, 64], PADDING], {"enable_gqa": True}),
         Case(ATTENTION, [[1, 20, 128], [1, 270, 128], [1, 270, 128], [20, 270]]),
+        Case(ATTENTION, [[3, 130, 64], [3, 270, 64], [3, 270, 64]]),
+        Case(ATTENTION, [[1, 200, 128], [1, 140, 128], [1, 140, 128], SPARSE]),
     ],
+}
+
+# With enough tiles for each block of a real GPU to take several, in each of the GEMM's plans.
+LARGE_CASES = {
+    "gemm": [
+        Case("linear", [[6000, 1096], [4104, 1096], [4104]]),
+        Case("linear", [[12608, 768], [3072, 768], [3072]]),
+        Case("matmul", [[300, 100, 64], [300, 64, 120]]),
+    ],
+    "attention": [Case(ATTENTION, [[2, 8, 1100, 128]] * 3, {"is_causal": True}), Case(ATTENTION, [[40, 600, 64]] * 3)],
 }
 
 
@@ -57,14 +65,8 @@ def no_fallbacks():
 
 def agrees(case, kind, device):
     with matmul_precision("high" if kind == "high" else "highest"), no_fallbacks():
-        error = cases.error(case, device, TYPES[kind])
-        assert error <= cases.tolerance(device, TYPES[kind], case.fp8), error
-
-
-def large_products_agree(device):
-    """Enough tiles for each block of a real GPU to take several."""
-    agrees(Case("linear", [[6000, 1096], [4104, 1096], [4104]]), "bf16", device)
-    agrees(Case(ATTENTION, [[2, 8, 1100, 128]] * 3, {"is_causal": True}), "bf16", device)
+        error = small.error(case, device, TYPES[kind])
+        assert error <= small.tolerance(device, TYPES[kind], case.fp8), error
 
 
 def dropout_draws_one_mask_both_ways(device):
@@ -76,120 +78,68 @@ def dropout_draws_one_mask_both_ways(device):
     assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
-def compile_forward(model):
-    layers = list(model)
-    model.forward = torch.compile(lambda x: reduce(lambda y, layer: layer(y), layers, x), backend="imbrex")
-
-
-def a_model_trains_as_stock_does(prepare, device):
-    layers = (
-        nn.Embedding(50, 64),
-        nn.Linear(64, 128),
-        nn.GELU(),
-        nn.Linear(128, 64),
-        nn.LayerNorm(64),
-        nn.Linear(64, 50),
+def attention_drops_one_mask_both_ways(device):
+    """With the identity for values, the result is the weights that were left."""
+    query, key = torch.randn(2, 2, 64, 64, device=device, dtype=torch.float16)
+    inputs = [x.requires_grad_() for x in (query, key, torch.eye(64).to(key).repeat(2, 1, 1))]
+    with no_fallbacks():
+        out = functional.scaled_dot_product_attention(*inputs, dropout_p=0.25)
+    assert abs((out == 0).float().mean().item() - 0.25) < 0.03
+    exact, dout = [x.detach().double().requires_grad_() for x in inputs], torch.randn_like(out)
+    expected = ((exact[0] @ exact[1].mT / 8).softmax(-1) * (out != 0) / 0.75) @ exact[2]
+    pairs = zip(
+        torch.autograd.grad(out, inputs, dout), torch.autograd.grad(expected, exact, dout.double()), strict=True
     )
-    stock, ids = nn.Sequential(*layers).to(device), torch.randint(50, (70,), device=device)
-    ours = copy.deepcopy(stock)
-    prepare(ours)
-
-    def losses(model, adamw):
-        optimizer = adamw(model.parameters())
-        for _ in range(3):
-            optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(ids), ids)
-            loss.backward()
-            optimizer.step()
-            yield loss.item()
-
-    with no_fallbacks():
-        curve = list(losses(ours, imbrex.optim.AdamW))
-    torch.testing.assert_close(curve, list(losses(stock, torch.optim.AdamW)), rtol=1e-4, atol=0)
+    assert all((got - want).norm() < 4e-3 * want.norm() for got, want in pairs)
 
 
-def _step(x, weight, ids, p):
-    hidden = functional.layer_norm(x + functional.embedding(ids, weight), x.shape[-1:])
-    hidden = functional.dropout(functional.scaled_dot_product_attention(hidden, hidden, hidden, dropout_p=p), p)
-    return torch.autograd.grad(functional.linear_cross_entropy(hidden, weight, ids), weight)[0]
+def attention_repeats_if_asked(device):
+    heads = [torch.randn(2, 270, 64, device=device, dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+    out = functional.scaled_dot_product_attention(*heads)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (torch.autograd.grad(out, heads, out.detach(), retain_graph=True) for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(map(torch.equal, first, second))
 
 
-def _step_inputs(device):
-    weight = torch.randn(50, 64, device=device, requires_grad=True)
-    return torch.randn(70, 64, device=device), weight, torch.randint(50, (70,), device=device)
+def adamw_agrees(dtype, device):
+    """On more tensors than one launch takes, of which one is not flat."""
+    shapes = [(9000,), (7, 5), (0,), *((size,) for size in range(1, 64))]
+    ours = [*(torch.randn(shape, device=device).to(dtype) for shape in shapes), torch.randn(4, 3).to(device, dtype).t()]
+    exact = [parameter.float().clone() for parameter in ours]
+    optimizers = imbrex.optim.AdamW(ours, 1e-2, amsgrad=True), torch.optim.AdamW(exact, 1e-2, amsgrad=True)
+    for _ in range(2):
+        for narrow, wide in zip(ours, exact, strict=True):
+            narrow.grad = torch.randn_like(narrow)
+            wide.grad = narrow.grad.float()
+        with no_fallbacks():
+            optimizers[0].step()
+        optimizers[1].step()
+    totals = [parameter.float() + optimizers[0].state[parameter].get("compensation", 0) for parameter in ours]
+    torch.testing.assert_close(totals, exact, rtol=0, atol=1e-6 if dtype == torch.float32 else 3e-4)
 
 
-def results_repeat(device):
-    inputs = _step_inputs(device)
-    with no_fallbacks():
-        assert torch.equal(_step(*inputs, 0), _step(*inputs, 0))
+def cases(family, device, more=True):
+    kinds = [kind for kind in TYPES if (kind != "high" or family == "gemm") and (more or kind != "fp16")]
+    if architecture(device) < 80 and family != "vector":
+        kinds = ["fp16"] * (family == "gemm")
+    if not kinds or (family == "fp8" and not has_fp8(device)):
+        return
+    for number, case in enumerate(small.cases(family) + MORE_CASES[family] * more):
+        yield from ((f"{case.operator} {number} {kind}", partial(agrees, case, kind, device)) for kind in kinds)
+    if more and family == "vector":
+        yield "dropout", partial(dropout_draws_one_mask_both_ways, device)
+        yield from ((f"adamw {kind}", partial(adamw_agrees, TYPES[kind], device)) for kind in ("fp32", "bf16"))
+    if more and family == "attention":
+        yield "dropout", partial(attention_drops_one_mask_both_ways, device)
+        yield "determinism", partial(attention_repeats_if_asked, device)
+    for number, case in enumerate(LARGE_CASES.get(family, []) * (more and device.type == "cuda")):
+        yield f"large {number}", partial(agrees, case, kinds[-1], device)
 
 
-def it_follows_the_stream_and_never_waits(device):
-    x, weight, ids = _step_inputs(device)
-    expected, late, stream = _step(x, weight, ids, 0), torch.zeros_like(x), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(2_000_000_000)
-        got = _step(late.copy_(x), weight.detach().requires_grad_(), ids, 0)
-        assert not stream.query()
-    stream.synchronize()
-    assert torch.equal(got, expected)
-
-
-def a_cuda_graph_draws_new_masks(device):
-    x, weight, ids = _step_inputs(device)
-    expected, graph = _step(2 * x, weight, ids, 0), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        plain, dropped = (_step(x, weight.detach().requires_grad_(), ids, p) for p in (0, 0.5))
-    x *= 2
-    graph.replay()
-    first = dropped.clone()
-    graph.replay()
-    assert torch.equal(plain, expected)
-    assert not torch.equal(first, dropped)
-
-
-def checks(device, few):
-    has_all = architecture(device) >= 80
-    for family, more in MORE_CASES.items():
-        kinds = [kind for kind in TYPES if (kind != "high" or family == "gemm") and not (few and kind == "fp16")]
-        if family == "fp8" and not has_fp8(device):
-            continue
-        if not has_all and family != "vector":
-            kinds = ["fp16"] * (family == "gemm")
-        for number, case in enumerate(cases.cases(family) + ([] if few else more)):
-            yield from ((f"{case.operator} {number} {kind}", partial(agrees, case, kind)) for kind in kinds)
-    yield "dropout", dropout_draws_one_mask_both_ways
-    if has_all and not few:
-        yield "optimize", partial(a_model_trains_as_stock_does, imbrex.optimize)
-        yield "compile", partial(a_model_trains_as_stock_does, compile_forward)
-        yield "repeats", results_repeat
-        if device.type == "cuda":
-            yield "large", large_products_agree
-            yield "stream", it_follows_the_stream_and_never_waits
-            yield "graph", a_cuda_graph_draws_new_masks
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("device", type=torch.device)
-    parser.add_argument("--few", action="store_true", help="enough for compute-sanitizer")
-    args = parser.parse_args()
-    os.environ["IMBREX_FORCE"] = "1"
-    if isinstance(reason := architecture(args.device), str):
-        sys.exit(reason)
-    report = {}
-    for name, check in checks(args.device, args.few):
-        torch.manual_seed(0)
-        try:
-            check(args.device)
-            report[name] = "passed"
-        except (AssertionError, RuntimeError):
-            report[name] = traceback.format_exc(limit=-2)
-    print(json.dumps(report, indent=2))
-    sys.exit(any(outcome != "passed" for outcome in report.values()))
-
-
-if __name__ == "__main__":
-    main()
+def few_cases(device):
+    """Enough for compute-sanitizer."""
+    for family in MORE_CASES:
+        yield from ((f"{family} {name}", case) for name, case in cases(family, device, more=False))

@@ -41,7 +41,7 @@ def test_products_into_given_memory(dtype, by_columns):
         lambda x: x[:, :1].masked_fill(x[:, :1] > 0, 2) - x.double(),
         lambda x: (x > 0).float() / (x < 0),
         lambda x: ~(torch.arange(2048) < x.argmax(1, keepdim=True)) == torch.ge(x, x[0]),
-        lambda x: ~(x.T != x[:, 0]) & (x == x).T,
+        lambda x: ~(x[:, 0] != x.T) & (x == x).T,
         lambda x: ~x.long(),
     ],
 )

@@ -1,5 +1,6 @@
 """The simulated targets. A process has one target, so each test that needs them runs in another."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -7,16 +8,47 @@ from pathlib import Path
 import pytest
 import torch
 from imbrex._cli import main
+from imbrex._cli.bench.timing import Effort
 from test_targets import assert_passes_on, python_on
 
 TESTS = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("target", ["sim-sm80", "sim-sm75", "sim-sm90", "sim-sm100"])
-def test_what_gpu_check_runs(target):
-    run = python_on(target, TESTS / "gpu/operators.py", "cpu")
+def gpu_check(folder, target, *options):
+    run = python_on("", TESTS / "gpu/check.py", folder, "--simulator", target, *options)
+    families = json.loads((folder / "report.json").read_text())
+    return run, {(family, name): case for family, cases in families.items() for name, case in cases.items()}
+
+
+# Families that a chip runs as an older one does are left to that one. test_tile_language.py has `jit` on each.
+@pytest.mark.parametrize(
+    ("target", "families"),
+    [
+        ("sim-sm70", "vector gemm"),
+        ("sim-sm75", "gemm"),
+        ("sim-sm80", "gemm attention"),
+        ("sim-sm90", "gemm attention fp8"),
+        ("sim-sm90", "models jit"),
+        ("sim-sm100", "gemm"),
+    ],
+)
+def test_what_gpu_check_runs(target, families, tmp_path):
+    run, cases = gpu_check(tmp_path, target, "--case-seconds=300", "--only", "architecture", *families.split())
     assert run.returncode == 0, run.stdout + run.stderr
-    assert json.loads(run.stdout)["linear 0 fp16"] == "passed"
+    assert {family for family, name in cases if name not in ("start", "exit")} == {"architecture", *families.split()}
+
+
+def test_a_crash_a_hang_and_a_wrong_number_each_cost_one_case(tmp_path):
+    faults = {"gelu 0 bf16": "crash", "add 1 fp32": "hang", "softmax 3 fp16": "wrong"}
+    injections = (f"--inject={name}={fault}" for name, fault in faults.items())
+    run, cases = gpu_check(tmp_path, "sim-sm90", "--only", "vector", "--case-seconds=15", *injections)
+    errors = {name: case.get("error") for (_, name), case in cases.items() if case["outcome"] != "passed"}
+    assert (run.returncode, list(errors)) == (1, list(faults)), run.stdout + run.stderr
+    assert "ended with status -6" in errors["gelu 0 bf16"]
+    assert "did not end in time" in errors["add 1 fp32"]
+    assert "AssertionError" in errors["softmax 3 fp16"]
+    assert len(cases) > 40
+    assert run.stdout.index("add 1 fp32: ...") < run.stdout.index("add 1 fp32: failed")
 
 
 @pytest.mark.parametrize(("target", "others"), [("sim-sm80", "*test_sunway*"), ("sim-sunway", "*test_gpu*")])
@@ -28,10 +60,13 @@ def test_fp8():
     assert_passes_on("sim-sm90", TESTS / "simulated/test_gpu_fp8.py")
 
 
-def test_the_program_that_times_a_gpu():
-    run = python_on("", TESTS / "gpu/figures.py", "cpu", "--shrink", "128")
-    assert run.returncode == 0, run.stderr
-    assert [speed > 0 for speed in json.loads(run.stdout).values()] == [True] * 4
+def test_the_cases_that_time_a_gpu(monkeypatch):
+    monkeypatch.syspath_prepend(TESTS / "gpu")
+    figures = importlib.import_module("figures")
+    monkeypatch.setattr(figures, "EFFORT", Effort(1, 0, 0))
+    results = [case() for _, case in figures.cases(torch.device("cpu"), shrink=128)]
+    assert len(results) == 13
+    assert all(len(rates) >= 3 and min(rates.values()) > 0 for rates in results), results
 
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="it is about a machine with no GPU")

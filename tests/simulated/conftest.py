@@ -6,7 +6,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 import torch
-from imbrex._runtime import measured
+from imbrex._runtime import measured, self_test
 
 sys.path.append(str(Path(__file__).parents[1] / "python"))
 
@@ -18,5 +18,6 @@ hypothesis.settings.load_profile("few")
 def _known_state(monkeypatch, tmp_path):
     monkeypatch.setenv("IMBREX_FORCE", "1")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(self_test, "is_skipped", True)
     measured._is_faster.cache_clear()
     torch.manual_seed(0)

@@ -1,5 +1,8 @@
 """What stands between an untried kernel and a user's model."""
 
+import math
+from itertools import chain, repeat
+
 import imbrex
 import pytest
 import torch
@@ -8,8 +11,8 @@ from imbrex._cli import main
 from imbrex._cli.bench import gpu, workloads
 from imbrex._cli.bench.measure import Result, measure
 from imbrex._cli.bench.timing import Effort
+from imbrex._compile import rewrite
 from imbrex._runtime import measured, self_test
-from imbrex._runtime.native import native
 from reference import ATTENTION
 from torch import nn, randn
 
@@ -19,17 +22,35 @@ DEVICE = torch.device("cpu")
 @pytest.fixture
 def untried(monkeypatch):
     monkeypatch.setattr(self_test, "_verdicts", {})
+    monkeypatch.setattr(self_test, "is_skipped", False)
 
 
-def test_a_family_that_differs_from_stock_is_switched_off_with_one_warning(untried, monkeypatch, recwarn):
-    monkeypatch.setattr(native, "matmul", lambda a, b, out: out.fill_(1))
-    x, weight = randn(5, 8), randn(3, 8)
+@pytest.mark.parametrize(
+    ("fault", "told"),
+    [("wrong", "gelu differs from stock"), ("crash", "ended with status -6"), ("hang", "did not end")],
+)
+def test_a_broken_family_is_switched_off_with_one_warning(fault, told, untried, monkeypatch, recwarn):
+    monkeypatch.setenv("IMBREX_SIM_FAULT", fault)
+    if fault == "hang":
+        monkeypatch.setattr(self_test, "_MOST_SECONDS", 6)
+    x = randn(5, 8)
     with imbrex.profile() as profile:
         for _ in range(2):
-            assert torch.equal(functional.linear(x, weight), nn.functional.linear(x, weight))
-        functional.gelu(x)
-    assert (profile.native, profile.fallback) == ({"gelu": 1}, {"linear": 2})
-    assert ["matmul differs from stock" in str(warning.message) for warning in recwarn] == [True]
+            assert torch.equal(functional.gelu(x), nn.functional.gelu(x))
+    assert (profile.native, profile.fallback) == ({}, {"gelu": 2})
+    assert [told in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_only_the_broken_family_is_switched_off_and_a_pass_is_remembered(untried, monkeypatch):
+    x = randn(5, 8)
+    functional.gelu(x)
+    self_test._verdicts.clear()
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="its gemm kernels"):
+        patch.setenv("IMBREX_SIM_FAULT", "crash")
+        functional.linear(x, x)
+    with imbrex.profile() as profile:
+        functional.gelu(functional.linear(x, x))
+    assert (profile.native, profile.fallback) == ({"gelu": 1}, {"linear": 1})
 
 
 def test_the_trial_is_blind_to_the_callers_modes_and_leaves_no_trace(untried):
@@ -76,25 +97,57 @@ def test_an_allocation_that_fails_is_an_exception_and_the_next_call_works(monkey
     torch.testing.assert_close(functional.layer_norm(x, (8,)), nn.functional.layer_norm(x, (8,)))
 
 
-def timed(workload, kind, speedup):
-    return Result(workload, kind, 0, 0, {"stock": speedup, "imbrex": 1.0}, 0, speedup, speedup)
+def record(start, kind, speedups):
+    """Of the workloads whose names start so. The last speed-up repeats, and None is no result."""
+    names = [workload.name for workload in gpu.WORKLOADS if workload.name.startswith(start)]
+    pairs = zip(names, chain(speedups, repeat(speedups[-1])), strict=False)
+    gpu.record(DEVICE, [Result(name, kind, 0, 0, {"stock": s, "imbrex": 1.0}, 0, s, s) for name, s in pairs if s])
 
 
-def why_a_product_fell_back():
+def profile_of(module, backend=None):
     with imbrex.profile() as profile:
-        imbrex.optimize(nn.Linear(8, 8))(randn(4, 8))
-    return str(profile)
+        (torch.compile(module, backend=backend) if backend else imbrex.optimize(module))(randn(4, 8))
+    return profile
 
 
-def test_products_are_left_to_stock_until_ours_won_every_measurement(monkeypatch):
+@pytest.mark.parametrize(("module", "start"), [(nn.Linear(8, 8), ("linear", "matmul")), (nn.LayerNorm(8), "")])
+def test_a_family_is_left_to_stock_until_ours_won_every_measurement(module, start, monkeypatch):
     monkeypatch.delenv("IMBREX_FORCE")
-    assert "has not measured ours faster" in why_a_product_fell_back()
-    gpu.record(DEVICE, [timed("linear 1", "fp32", 1.3), timed("matmul 2", "fp32", 0.9), timed("linear 1", "bf16", 1.1)])
-    assert "has not measured ours faster" in why_a_product_fell_back()
-    gpu.record(DEVICE, [timed("linear 1", "fp32", 1.3)])
-    assert "stock is faster at this size" in why_a_product_fell_back()
-    assert measured.is_faster(DEVICE, "gemm", torch.bfloat16)
-    assert not measured.is_faster(DEVICE, "attention", torch.bfloat16)
+    lost = [1.3, 0.9] * len(gpu.WORKLOADS)
+    for kind, speedups in ("bf16", [1.3]), ("fp32", [1.3, None]), ("fp32", lost):
+        record(start, kind, speedups)
+        assert "has not measured ours faster" in str(profile_of(module))
+    record(start, "fp32", [1.3])
+    assert "stock is faster at this size" in str(profile_of(module))
+
+
+def test_the_compile_back_end_fuses_nothing_unmeasured(monkeypatch):
+    monkeypatch.delenv("IMBREX_FORCE")
+    monkeypatch.setattr(rewrite, "_SMALL", 0)
+    assert not profile_of(lambda x: nn.functional.layer_norm(x + nn.functional.silu(x) * x, (8,)), "imbrex").native
+
+
+def test_adamw_waits_for_its_measurement_unless_it_compensates(monkeypatch):
+    def step(dtype):
+        parameter = nn.Parameter(randn(8, dtype=dtype))
+        parameter.grad = torch.ones_like(parameter)
+        with imbrex.profile() as profile:
+            imbrex.optim.AdamW([parameter]).step()
+        return dict(profile.native)
+
+    monkeypatch.delenv("IMBREX_FORCE")
+    assert (step(torch.float32), step(torch.bfloat16)) == ({}, {"adamw": 1})
+    record("adamw", "fp32", [1.1])
+    assert step(torch.float32) == {"adamw": 1}
+
+
+def test_no_call_is_taken_that_is_smaller_than_all_the_measured_ones():
+    least = {}
+    for workload in gpu.WORKLOADS:
+        sizes, family = [int(size) for size in workload.name.split()[1].split("x")], gpu._family(workload.name)
+        work = math.prod(sizes) * (sizes[2] if family == "attention" else 1)
+        least[family] = min(work, least.get(family, work))
+    assert least.items() >= measured.SMALLEST_ON_GPU.items()
 
 
 @pytest.mark.parametrize("text", ["", "[1]", '{"format": 1, "speedups": 3}', '{"format": 2, "speedups": {}}'])

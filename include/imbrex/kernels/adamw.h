@@ -1,6 +1,8 @@
 #pragma once
 
 #include "imbrex/kernels/vocabulary.h"
+#include "imbrex/tile/half.h"
+#include "imbrex/tile/view.h"
 
 namespace imbrex::kernels {
 
@@ -57,6 +59,24 @@ struct AmsGrad : AdamWStep {
     largest_square = max(largest_square, square);
     parameter = moved(parameter, mean, largest_square);
     flush_decayed(parameter, gradient, mean, square);
+  }
+};
+
+// Kahan's sum, for a parameter in 16 bits: an update too small to move it is kept, and added to the next.
+template <class Update>
+struct Compensated {
+  using Operands = Joined<List<InOut<float>>, typename Update::Operands>;
+  Update update;
+  Format format;  // the parameter's
+
+  template <class V, class... Others>
+  IMBREX_KERNEL void operator()(V& compensation, V& parameter, Others&... others) const {
+    V exact = parameter + compensation;
+    update(exact, others...);
+    parameter = format == Format::bfloat16  ? BFloat16::widen(BFloat16::narrow(exact))
+                : format == Format::float16 ? Float16::widen(Float16::narrow(exact))
+                                            : exact;
+    compensation = exact - parameter;
   }
 };
 

@@ -9,6 +9,24 @@
 
 namespace imbrex::kernels {
 
+// How scaled scores become weights. A target may bring a faster one, which may also do the scaling.
+struct SoftmaxExp {
+  template <class V>
+  IMBREX_KERNEL static V scaled(V score) {
+    return score;
+  }
+
+  template <class Scores, class V>
+  IMBREX_KERNEL static auto of_scores(Scores scores, V shift) {
+    return exp(scores - shift);
+  }
+
+  template <class V>
+  IMBREX_KERNEL static V of_maximum(V maximum, V shift) {
+    return exp(maximum - shift);
+  }
+};
+
 template <class T>
 struct Attention {
   using Plain = Attention;
@@ -50,11 +68,12 @@ struct Attention {
 
   // One step of the online softmax. Turns scores into weights relative to the new maximum, and returns
   // the factor by which all earlier weights fade.
-  template <class Scores, class V, class Positions>
-  IMBREX_KERNEL static V absorb(Scores scores, V& maximum, V& sum, DropoutFactor dropout, Positions positions) {
-    const V top = max(row_max(scores), maximum), shift = finite_shift(top);
-    const V fade = exp(maximum - shift);
-    sum = fma(sum, fade, row_sum(scores = exp(scores - shift)));
+  template <class Scores, class V, class Positions, class Exp = SoftmaxExp>
+  IMBREX_KERNEL static V absorb(Scores scores, V& maximum, V& sum, DropoutFactor dropout, Positions positions,
+                                Exp exponential = {}) {
+    const V top = max(exponential.scaled(row_max(scores)), maximum), shift = finite_shift(top);
+    const V fade = exponential.of_maximum(maximum, shift);
+    sum = fma(sum, fade, row_sum(scores = exponential.of_scores(scores, shift)));
     maximum = top;
     if (dropout.drops()) store(scores = scores * dropout(positions));
     return fade;
@@ -67,10 +86,22 @@ struct Attention {
   }
 
   // Turns scores into the weights that met the values, and those weights' gradients into the scores'.
-  template <class Scores, class V, class Positions>
+  template <class Scores, class V, class Positions, class Exp = SoftmaxExp>
   IMBREX_KERNEL static void differentiate(Scores scores, Scores gradients, V maximum, V sum, V out_dot_dout,
-                                          DropoutFactor dropout, Positions positions) {
-    const auto probability = exp(scores - finite_shift(maximum)) * normaliser(sum);
+                                          DropoutFactor dropout, Positions positions, Exp exponential = {}) {
+    const auto probability = probabilities(scores, finite_shift(maximum), normaliser(sum), exponential);
+    through_softmax(probability, scores, gradients, out_dot_dout, dropout, positions);
+  }
+
+  // Its two halves, for a target that takes the first while the gradients are still being multiplied.
+  template <class Scores, class V, class Exp>
+  IMBREX_KERNEL static auto probabilities(Scores scores, V shift, V inverse_sum, Exp exponential) {
+    return exponential.of_scores(scores, shift) * inverse_sum;
+  }
+
+  template <class Probabilities, class Scores, class V, class Positions>
+  IMBREX_KERNEL static void through_softmax(Probabilities probability, Scores scores, Scores gradients, V out_dot_dout,
+                                            DropoutFactor dropout, Positions positions) {
     if (dropout.drops()) {
       const auto factor = dropout(positions);
       store(scores = probability * factor, gradients = probability * (gradients * factor - out_dot_dout));
@@ -85,7 +116,6 @@ struct Attention {
     return where(gradient == 0.F, gradient, gradient * slope);
   }
 
- private:
   template <class V>
   IMBREX_KERNEL static V finite_shift(V maximum) {
     return where(maximum == -infinity, V(0.F), maximum);

@@ -22,8 +22,12 @@ template <class T, template <class, bool> class... Kernels>
 using CentredOrNot = List<Kernels<T, true>..., Kernels<T, false>...>;
 
 template <class T>
-using MapBodies = Joined<List<Copy<T>, Fill<T>, Add<T>, Mul<T>, Div<T>, Dropout<T>, Rotary<T>, AdamW<T>, AmsGrad<T>,
-                              SoftCap<T>, SoftCapBackward<T>, FourTaps<T>>,
+using Updates = List<AdamW<T>, AmsGrad<T>, Compensated<AdamW<T>>, Compensated<AmsGrad<T>>>;
+
+template <class T>
+using MapBodies = Joined<Joined<List<Copy<T>, Fill<T>, Add<T>, Mul<T>, Div<T>, Dropout<T>, Rotary<T>, SoftCap<T>,
+                                     SoftCapBackward<T>, FourTaps<T>>,
+                                Updates<T>>,
                          WithEachActivation<T, Activate, ActivateBackward, Gate, GateBackward>>;
 
 template <class T>

@@ -46,6 +46,8 @@ struct Context {
   int gpu = -1;         // the CUDA device that holds the tensors and the workspace, if any; a call makes it current
   Fp8 fp8 = Fp8::none;  // for `linear` and `linear_backward` on Hopper: the format of gradients. The rest is in e4m3
   bool forces_int8 = false;  // Precision::int8 rounds to 8 bits even where that is no faster
+  bool is_deterministic =
+      true;  // otherwise Hopper's attention adds up the queries' gradient in any order, and is faster
 };
 
 // Workspace that lasts to the end of a scope.

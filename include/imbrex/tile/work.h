@@ -107,7 +107,21 @@ struct DeltaRuleWork {
   float *dquery{}, *dkey{}, *ddelta{}, *dinitial_state{};
 };
 
-// Two more jobs for a target whose memory the host cannot read.
+// More jobs for a target whose memory the host cannot read.
+
+struct FlatOperands {
+  static constexpr int most = 6;
+
+  void* data[most];
+  Index elements;
+};
+
+// A `map` for each entry. An operand has the same format in all.
+struct MapListWork {
+  const FlatOperands* entries = nullptr;
+  Index count = 0;
+  Format formats[FlatOperands::most] = {};
+};
 
 // Every index must be under `count` and not negative, or be `allowed`.
 struct IndexWork {

@@ -13,7 +13,7 @@ from imbrex._compile import fused
 from imbrex._compile.layouts import IS_FUSED
 from imbrex._compile.nodes import example, has_kernels, is_barrier, is_tensor, is_tuple, lies_by_rows
 from imbrex._ops.eligibility import FLOATS, MAX_DIMENSIONS, unsupported_on_device
-from imbrex._runtime.matrix_units import why_stock_multiplies
+from imbrex._runtime.matrix_units import why_left_to_stock
 from imbrex._runtime.native import is_forced
 
 _SMALL = 1 << 12  # elements, below which stock's calls are faster than a fused one
@@ -81,13 +81,12 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
         "gemm" if rewrite.function in fused.PRODUCTS else "vector",
         [v for v in values if v.dtype in FLOATS],
     )
+    is_small = all(statically_known_true(value.numel() < _SMALL) for value in values)
+    if (is_small or any(why_left_to_stock(v.device, family, v.dtype) for v in floats)) and not is_forced():
+        return None
     if len({value.device for value in values}) > 1 or any(
         unsupported_on_device(value, family=family) for value in floats
     ):
-        return None
-    is_small = all(statically_known_true(value.numel() < _SMALL) for value in values)
-    has_faster_unit = family == "gemm" and any(why_stock_multiplies(v.device, family, v.dtype) for v in floats)
-    if (is_small or has_faster_unit) and not is_forced():
         return None
 
     anchor = max([min(rewrite.outputs), *inputs])

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from imbrex._ops.eligibility import autocast_type
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.matrix_units import MATRIX_UNITS, stock_has_unit, why_stock_multiplies
+from imbrex._runtime.matrix_units import MATRIX_UNITS, stock_has_unit, why_left_to_stock
+from imbrex._runtime.measured import SMALLEST_ON_GPU
 from imbrex._runtime.native import is_forced
 from imbrex._runtime.self_test import uses_fp8
 from imbrex._runtime.target import is_gpu, is_unusual_host
@@ -57,19 +58,19 @@ class Route(NamedTuple):
         least_work = self.least_work
         if _is_usual_float32(first):
             return TOO_SMALL if is_below(work, least_work) else ""
-        if self.family == "vector":
-            least_work <<= 5 * is_gpu(device)  # an estimate: Python takes as long as it did, and the kernel far less
-        else:
-            if self.name == "linear" and uses_fp8(first):
-                return ""
-            dtype = autocast_type(first) or first.dtype
-            if reason := why_stock_multiplies(device, self.family, dtype):
-                return reason
-            if is_gpu(device):
-                least_work <<= 9
-            elif self.family == "gemm" and dtype.itemsize == 2 and not stock_has_unit(dtype):
-                least_work >>= 6  # without a unit for them, stock is that much slower
+        if self.name == "linear" and uses_fp8(first):
+            return ""
+        dtype = self._dtype(first)
+        if reason := why_left_to_stock(device, self.family, dtype):
+            return reason
+        if is_gpu(device):
+            least_work = SMALLEST_ON_GPU[self.family]
+        elif self.family == "gemm" and dtype.itemsize == 2 and not stock_has_unit(dtype):
+            least_work >>= 6  # without a unit for them, stock is that much slower
         return TOO_SMALL if is_below(work, least_work) else ""
+
+    def _dtype(self, first: Tensor) -> torch.dtype:
+        return (autocast_type(first) if self.family != "vector" else None) or first.dtype
 
     def run(self, stock: Callable[..., Any], args: Any, options: dict[str, Any], refusal: str = "") -> Any:
         """On the kernel at any size, unless there is none or a `refusal`."""
@@ -88,10 +89,8 @@ class Route(NamedTuple):
         """Under Dynamo, where a look at the sizes would compile the graph again for each new length."""
         if not args or not isinstance(args[0], Tensor) or (self.applies and not self.applies(*args, **options)):
             return stock(*args, **options)
-        dtype = autocast_type(args[0]) or args[0].dtype
-        return self.run(
-            stock, args, options, "" if is_forced() else why_stock_multiplies(args[0].device, self.family, dtype)
-        )
+        refusal = "" if is_forced() else why_left_to_stock(args[0].device, self.family, self._dtype(args[0]))
+        return self.run(stock, args, options, refusal)
 
 
 ROUTES: dict[Callable[..., Any], Route] = {}

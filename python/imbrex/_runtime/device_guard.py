@@ -1,4 +1,4 @@
-"""Gives the native library a device, its current stream and PyTorch's allocator."""
+"""Gives the native library a device, its current stream, and PyTorch's allocator and choice of determinism."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,9 +16,8 @@ def device_guard(device: torch.device) -> Iterator[None]:
     is_real = device.type == "cuda"
     with torch.cuda.device(device) if is_real else nullcontext():
         try:
-            native.use_gpu(
-                *((device.index, torch.cuda.current_stream(device).cuda_stream) if is_real else (-1, 0)), empty
-            )
+            index, stream = (device.index, torch.cuda.current_stream(device).cuda_stream) if is_real else (-1, 0)
+            native.use_gpu(index, stream, empty, torch.are_deterministic_algorithms_enabled())
             yield
         finally:
             native.use_host()

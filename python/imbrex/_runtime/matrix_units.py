@@ -1,4 +1,4 @@
-"""Where stock PyTorch multiplies faster than imbrex, or has to be taken to."""
+"""Where stock PyTorch is faster than imbrex, or has to be taken to be: on matrix units, and on any GPU."""
 
 import platform
 from collections.abc import Mapping
@@ -25,8 +25,8 @@ _UNMEASURED = "imbrex bench has not measured ours faster here"
 
 
 @constant_when_traced
-def why_stock_multiplies(device: torch.device, family: str, dtype: torch.dtype) -> str:
-    """`family` is "gemm" or "attention"."""
+def why_left_to_stock(device: torch.device, family: str, dtype: torch.dtype) -> str:
+    """`family` is "gemm", "attention", "vector" or "adamw"."""
     if is_gpu(device):
         return "" if measured.is_faster(device, family, dtype) else _UNMEASURED
     unit = MATRIX_UNITS.get(dtype) if family == "gemm" else None

@@ -1,4 +1,4 @@
-"""What `imbrex bench` has measured against stock's products and attention, for `optimize` to go by."""
+"""What `imbrex bench` has measured against stock, for `optimize` to go by."""
 
 import json
 import tempfile
@@ -14,6 +14,9 @@ from imbrex._runtime.precision import allows_high_precision, current_precision
 from imbrex._runtime.target import is_gpu, name_of
 
 _FORMAT = 1
+
+# The work of the smallest workload that is measured on a GPU. A smaller call has a larger share of host time.
+SMALLEST_ON_GPU = {"vector": 8192 * 1024, "gemm": 8192 * 768 * 768, "attention": 8 * 12 * 1024 * 1024 * 64}
 
 
 def path() -> Path:

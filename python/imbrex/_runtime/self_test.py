@@ -1,14 +1,18 @@
 """Decides whether a family of kernels may run on a device. No family has run on real hardware, so each is tried."""
 
-import threading
+import hashlib
+import json
+import os
+import subprocess
+import sys
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 
-from imbrex._runtime import self_test_cases as cases
-from imbrex._runtime.counters import muted
+from imbrex._runtime.cache_folder import cache_folder
 from imbrex._runtime.device_guard import device_guard
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import FP8_FORMATS, allows_high_precision, current_precision
@@ -16,9 +20,10 @@ from imbrex._runtime.target import is_gpu, name_of
 from imbrex._torch_compat import constant_when_traced
 
 _AMPERE = 80
+_MOST_SECONDS = 120  # the child imports PyTorch, and the driver may have PTX to compile
 
+is_skipped = False  # in a process that is itself the test
 _verdicts: dict[tuple[object, ...], str] = {}
-_trial = threading.local()
 
 
 @cache
@@ -34,29 +39,43 @@ def architecture(device: torch.device) -> int | str:
         return str(error)
 
 
-def _try(device: torch.device, family: str, dtype: torch.dtype) -> str:
-    _trial.is_running = True
-    # The device's own autograd thread may be the one that is waiting for this.
-    with muted(), torch.autograd.set_multithreading_enabled(False):
-        for case in cases.cases(family):
-            try:
-                error = cases.error(case, device, dtype)
-            except torch.OutOfMemoryError:
-                raise
-            except RuntimeError as failure:
-                return f"{case.operator} failed: {failure}"
-            if not error <= cases.tolerance(device, dtype, case.fp8):
-                return f"{case.operator} differs from stock by {error:.1e}"
-    return ""
+def _try_in_child(device: torch.device, *arguments: str) -> str:
+    """A fault would leave this process's CUDA context unusable, and a wrong wait would never end."""
+    command = sys.executable, "-m", "imbrex._runtime.self_test_child", str(device), *arguments
+    settings = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
+    try:
+        child = subprocess.run(
+            command, env=settings, cwd=os.sep, capture_output=True, text=True, errors="replace", timeout=_MOST_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"their test did not end in {_MOST_SECONDS} s"
+    except OSError as error:
+        return f"their test could not start: {error}"
+    if child.returncode != 0:
+        return ": ".join([f"their test ended with status {child.returncode}", *child.stderr.splitlines()[-1:]])
+    return str(json.loads(child.stdout.splitlines()[-1]))
+
+
+def _try(device: torch.device, *arguments: str) -> str:
+    """A pass is remembered in the cache, for this GPU and this build."""
+    build = sorted((file.name, file.stat().st_mtime_ns) for file in Path(native.__file__).parent.glob("*.so"))
+    key = repr((name_of(device), torch.__version__, build, arguments))
+    passed = cache_folder() / "self-test" / hashlib.sha256(key.encode()).hexdigest()
+    with suppress(OSError):
+        if passed.exists():
+            return ""
+    if not (fault := _try_in_child(device, *arguments)):
+        with suppress(OSError):
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+    return fault
 
 
 def _verdict(device: torch.device, family: str, dtype: torch.dtype) -> str:
-    key = architecture(device), family, dtype, family == "gemm" and allows_high_precision(device)
+    precision = "high" if family == "gemm" and allows_high_precision(device) else "highest"
+    key = architecture(device), family, dtype, precision
     if key not in _verdicts:
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return "its kernels have not been tried yet, and a CUDA graph is being captured"
-        with ThreadPoolExecutor(1) as fresh:  # a new thread has none of the caller's modes
-            fault = fresh.submit(_try, device, family, dtype).result()
+        fault = _try(device, family, str(dtype).removeprefix("torch."), precision)
         _verdicts[key] = fault and f"its {family} kernels for {dtype} are off on {name_of(device)}, where {fault}"
         if fault:
             warnings.warn(f"imbrex: {_verdicts[key]}. Stock PyTorch takes these calls.", stacklevel=2)
@@ -71,7 +90,7 @@ def gpu_unsupported_reason(device: torch.device, family: str, dtype: torch.dtype
         return found
     if found < _AMPERE and family != "vector" and (family, dtype) != ("gemm", torch.float16):
         return f"no {family} kernel for {dtype} before sm_80"
-    if getattr(_trial, "is_running", False):
+    if is_skipped:
         return ""
     return _verdict(device, "vector", dtype) or _verdict(device, family, dtype)
 

@@ -31,11 +31,15 @@ def cases(family: str) -> list[Case]:
             Case("cross_entropy", [[20, 50], classes]),
             Case("embedding", [classes % 9, [50, 24]]),
         ],
-        "gemm": [Case("linear", [[50, 264], [40, 264], [40]]), Case("matmul", [[2, 37, 29], [29, 41]])],
+        "gemm": [
+            Case("linear", [[50, 264], [40, 264], [40]]),
+            Case("linear", [[140, 72], [136, 72]]),
+            Case("matmul", [[2, 37, 29], [29, 41]]),
+        ],
         "fp8": [Case("linear", [[50, 840], [40, 840], [40]], fp8=gradients) for gradients in ("e4m3", "e5m2")],
         "attention": [
-            Case(_ATTENTION, [[heads, 70, size]] * 3, {"is_causal": True})
-            for heads, size in [(2, 24), (1, 64), (1, 128)]
+            Case(_ATTENTION, [[heads, length, size]] * 3, {"is_causal": True})
+            for heads, length, size in [(2, 70, 24), (1, 140, 64), (1, 140, 128)]
         ],
     }[family]
 

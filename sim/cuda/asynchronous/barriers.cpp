@@ -1,6 +1,6 @@
-// `mbarrier`, named barriers and `setmaxnreg`: all that can make one warp wait for another.
+// `mbarrier`, named barriers, the cluster's barrier and `setmaxnreg`: all that can make one warp wait for another.
 #include "sim/cuda/asynchronous/instructions.h"
-#include "sim/cuda/block.h"
+#include "sim/cuda/cluster.h"
 
 namespace imbrex::sim::cuda {
 namespace {
@@ -56,14 +56,28 @@ struct Meeting {
 
 void join_meeting(const Arguments& lanes) {
   const auto& [number, threads] = *static_cast<Meeting*>(lanes[0]);
-  Index& arrivals = Block::current().units().named_arrivals[number];
+  auto& [arrivals, each] = Block::current().units().named_barriers[number];
+  each = threads;
   running_warp().meeting = arrivals / threads;
   arrivals += warp_width;
 }
 
 std::string meeting_awaited(const Arguments& lanes) {
   const auto& [number, threads] = *static_cast<Meeting*>(lanes[0]);
-  return Block::current().units().named_arrivals[number] / threads > running_warp().meeting ? "" : "a named barrier";
+  return Block::current().units().named_barriers[number].first / threads > running_warp().meeting ? ""
+                                                                                                  : "a named barrier";
+}
+
+void join_cluster(const Arguments& /*lanes*/) {
+  units_for("barrier.cluster", hopper);
+  Cluster& cluster = Block::current().cluster();
+  running_warp().meeting = cluster.arrivals / cluster.threads();
+  cluster.arrivals += warp_width;
+}
+
+std::string cluster_awaited(const Arguments& /*lanes*/) {
+  const Cluster& cluster = Block::current().cluster();
+  return cluster.arrivals / cluster.threads() > running_warp().meeting ? "" : "the cluster's barrier";
 }
 
 struct RegisterChange {
@@ -118,10 +132,22 @@ std::uint32_t shared_address(const void* pointer) {
 
 void sync_warp() { Block::current().meet_warp(sim::cuda::nothing, nullptr); }
 
-void sync_some(unsigned number, unsigned threads) {
+void arrive_among_some(unsigned number, unsigned threads) {
   sim::cuda::Meeting meeting{number, threads};
   Block::current().meet_warp(sim::cuda::join_meeting, &meeting);
+}
+
+void sync_some(unsigned number, unsigned threads) {
+  if (Block::current().omits(Omitted::barrier)) return;
+  arrive_among_some(number, threads);
+  sim::cuda::Meeting meeting{number, threads};
   Block::current().meet_warp(sim::cuda::nothing, &meeting, sim::cuda::meeting_awaited);
+}
+
+void sync_cluster() {
+  if (Block::current().omits(Omitted::barrier)) return;
+  Block::current().meet_warp(sim::cuda::join_cluster, nullptr);
+  Block::current().meet_warp(sim::cuda::nothing, nullptr, sim::cuda::cluster_awaited);
 }
 
 void init_barrier(Barrier* barrier, unsigned arrivals) {
@@ -132,6 +158,11 @@ void init_barrier(Barrier* barrier, unsigned arrivals) {
 }
 
 void arrive(Barrier* barrier) { sim::cuda::arrive_at(shared_address(barrier)); }
+
+void arrive_in_block(Barrier* barrier, unsigned rank) {
+  const std::uint32_t address = shared_address(barrier);
+  Block::current().cluster().visit(rank, [&](Block& /*block*/) { sim::cuda::arrive_at(address); });
+}
 
 void arrive_expecting(Barrier* barrier, unsigned bytes) {
   sim::cuda::barrier_at(shared_address(barrier)).bytes += bytes;

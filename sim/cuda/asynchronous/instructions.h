@@ -15,8 +15,7 @@ struct GroupProduct {
   Pair<bool> transposes;
   Pair<std::uint64_t> descriptors;
   bool adds;
-  bool has_a_in_registers = false;
-  tile::cuda::Words<4> a{};
+  const tile::cuda::Words<4>* a = nullptr;  // if it is in registers
 };
 
 void start_product(GroupProduct product);
@@ -43,15 +42,21 @@ inline int specific_architecture(const Context& /*context*/) {
 std::uint32_t shared_address(const void* pointer);
 void sync_warp();
 void sync_some(unsigned number, unsigned threads);
+void arrive_among_some(unsigned number, unsigned threads);
+void sync_cluster();
 
 void init_barrier(Barrier* barrier, unsigned arrivals);
 void arrive(Barrier* barrier);
+void arrive_in_block(Barrier* barrier, unsigned rank);
 void arrive_expecting(Barrier* barrier, unsigned bytes);
 void wait_for_phase(Barrier* barrier, unsigned parity);
 void fence_proxy();
 
 TensorMap make_tensor_map(const TensorLayout& layout);
 void load_box(void* shared, const TensorMap& map, Coordinates from, Barrier* barrier);
+void multicast_box(void* shared, const TensorMap& map, Coordinates from, Barrier* barrier, std::uint16_t blocks);
+void load_bytes(void* shared, const void* global, unsigned bytes, Barrier* barrier);
+void add_floats(float* global, const void* shared, unsigned bytes);
 void store_box(const TensorMap& map, Coordinates to, const void* shared);
 void commit_stores();
 
@@ -59,6 +64,8 @@ template <int Pending>
 void wait_for_stores() {
   sim::cuda::land_stores(Pending);
 }
+
+void store_matrices(void* row, Words<4> from);
 
 template <int Count>
 void lower_registers() {
@@ -86,6 +93,7 @@ void wait_for_products() {
 
 template <class T>
 void pin(T& /*value*/) {}
+inline void end_basic_block() {}
 
 template <bool TransposedA, bool TransposedB, class T, int Tiles>
 void wgmma(T type, Sums (&c)[Tiles], std::uint64_t a, std::uint64_t b, bool adds) {
@@ -94,9 +102,9 @@ void wgmma(T type, Sums (&c)[Tiles], std::uint64_t a, std::uint64_t b, bool adds
 }
 
 template <class T, int Tiles>
-void wgmma(T type, Sums (&c)[Tiles], Words<4> a, std::uint64_t b) {
+void wgmma(T type, Sums (&c)[Tiles], const Words<4>& a, std::uint64_t b) {
   const sim::cuda::Number number = sim::cuda::number_of(type);
-  sim::cuda::start_product({c, 8 * Tiles, {number, number}, {false, true}, {0, b}, true, true, a});
+  sim::cuda::start_product({c, 8 * Tiles, {number, number}, {false, true}, {0, b}, true, &a});
 }
 
 template <class A, class B>

@@ -1,6 +1,6 @@
-// Tensor maps, and the copies of their boxes.
+// Tensor maps, and TMA's copies.
 #include "sim/cuda/asynchronous/instructions.h"
-#include "sim/cuda/block.h"
+#include "sim/cuda/cluster.h"
 
 namespace imbrex::sim::cuda {
 namespace {
@@ -10,18 +10,57 @@ using tile::cuda::TensorLayout;
 
 Box box_of(const tile::cuda::TensorMap& map, tile::cuda::Coordinates corner, const void* shared) {
   units_for("TMA", tile::cuda::hopper);
-  Box box{{}, corner, tile::cuda::shared_address(shared)};
+  Box box{{}, corner, tile::cuda::shared_address(shared), 0};
   std::memcpy(&box.tensor, &map, sizeof box.tensor);
-  shared_pointer(box.address, static_cast<int>(box.bytes()));
+  box.bytes = Index{box.tensor.box_rows} * SharedLines::line_bytes;
+  shared_pointer(box.address, static_cast<int>(box.bytes));
   if (box.address % 1024 != 0) Block::current().fail("a swizzled box must start at a multiple of 1024 bytes");
   if (corner.at[0] * 2 % chunk_bytes != 0)
     Block::current().fail("a box must start at a multiple of 16 bytes in its row");
   return box;
 }
 
+// As a tensor whose rows are one line each. The hardware also takes parts of lines, which no kernel needs.
+Box flat_box(const void* shared, const void* global, unsigned bytes) {
+  units_for("TMA", tile::cuda::hopper);
+  constexpr std::uint32_t line = SharedLines::line_bytes;
+  const TensorLayout lines{const_cast<void*>(global), {line / 2, bytes / line, 1, 1, 1}, {line}, bytes / line};
+  const Box box{lines, {}, tile::cuda::shared_address(shared), bytes, true};
+  shared_pointer(box.address, static_cast<int>(bytes));
+  if (box.address % line != 0 || bytes % line != 0) Block::current().fail("a bulk copy must be of whole lines");
+  return box;
+}
+
 template <class Visit>
 void for_each_line(const Box& box, Visit visit) {
-  for (std::uint32_t row = 0; row < box.tensor.box_rows; ++row) visit(box.address + row * SharedLines::line_bytes);
+  for (std::uint32_t at = 0; at < box.bytes; at += SharedLines::line_bytes) visit(box.address + at);
+}
+
+void start_load(Block& block, const Box& box, std::uint32_t barrier) {
+  Units& units = block.units();
+  const auto state = units.barriers.find(barrier);
+  if (state == units.barriers.end()) block.fail("a load names a barrier that has not been initialised");
+  units.lines.require_fenced(barrier);
+  for_each_line(box, [&](std::uint32_t address) { units.lines.start_loading(address); });
+  std::memset(shared_pointer(box.address, 0), poison, box.bytes);
+  state->second.loads.push_back(box);
+  ++block.device().counters.box_loads;
+}
+
+void start_store(Box box) {
+  Block& block = Block::current();
+  for_each_line(box, [&](std::uint32_t address) { block.units().lines.start_reading(address); });
+  StoreQueue& queue = block.units().stores[block.thread().number];
+  box.group = queue.groups;
+  queue.boxes.push_back(box);
+  ++block.device().counters.box_stores;
+}
+
+void copy_chunk(const char* shared, char* global, Index bytes) { std::memcpy(global, shared, bytes); }
+
+void add_chunk(const char* shared, char* global, Index bytes) {
+  for (Index i = 0; i < bytes / 4; ++i)
+    reinterpret_cast<float*>(global)[i] += reinterpret_cast<const float*>(shared)[i];
 }
 
 // Calls move(shared, global, bytes) for each 16 bytes, with as many of them as lie inside the tensor.
@@ -29,7 +68,7 @@ template <class Move>
 void for_each_chunk(const Box& box, bool writes, Move move) {
   Block& block = Block::current();
   const TensorLayout& tensor = box.tensor;
-  for (std::uint32_t at = 0; at < box.bytes(); at += chunk_bytes) {
+  for (std::uint32_t at = 0; at < box.bytes; at += chunk_bytes) {
     const Index column = box.corner.at[0] + at % SharedLines::line_bytes / 2;
     Index bytes =
         column < 0 ? 0 : std::clamp<Index>(2 * (static_cast<Index>(tensor.sizes[0]) - column), 0, chunk_bytes);
@@ -43,7 +82,7 @@ void for_each_chunk(const Box& box, bool writes, Move move) {
     if (bytes > 0 &&
         block.memory().admit({global, static_cast<int>(bytes), chunk_bytes, writes, Space::global}, 0) != nullptr)
       block.fail("a tensor map reaches outside its memory");
-    move(shared_pointer(swizzled(box.address + at), chunk_bytes), global, bytes);
+    move(shared_pointer(box.is_flat ? box.address + at : swizzled(box.address + at), chunk_bytes), global, bytes);
   }
 }
 
@@ -55,7 +94,7 @@ void land_loads(BarrierState& barrier) {
       std::memcpy(std::memset(shared, 0, chunk_bytes), global, bytes);
     });
     for_each_line(box, [](std::uint32_t address) { Block::current().units().lines.finish_loading(address); });
-    barrier.bytes -= box.bytes();
+    barrier.bytes -= box.bytes;
   }
   barrier.loads.clear();
 }
@@ -65,8 +104,7 @@ void land_stores(int pending_groups) {
   if (block.omits(Omission::Kind::wait)) return;
   auto& [boxes, groups] = block.units().stores[block.thread().number];
   for (; !boxes.empty() && boxes.front().group < groups - pending_groups; boxes.pop_front()) {
-    for_each_chunk(boxes.front(), true,
-                   [](const char* shared, char* global, Index bytes) { std::memcpy(global, shared, bytes); });
+    for_each_chunk(boxes.front(), true, boxes.front().is_flat ? add_chunk : copy_chunk);
     for_each_line(boxes.front(), [&](std::uint32_t address) { block.units().lines.finish_reading(address); });
   }
 }
@@ -92,26 +130,30 @@ TensorMap make_tensor_map(const TensorLayout& layout) {
 }
 
 void load_box(void* shared, const TensorMap& map, Coordinates from, Barrier* barrier) {
-  Block& block = Block::current();
-  sim::cuda::Units& units = block.units();
+  sim::cuda::start_load(Block::current(), sim::cuda::box_of(map, from, shared), shared_address(barrier));
+}
+
+void multicast_box(void* shared, const TensorMap& map, Coordinates from, Barrier* barrier, std::uint16_t blocks) {
   const sim::cuda::Box box = sim::cuda::box_of(map, from, shared);
-  const auto state = units.barriers.find(shared_address(barrier));
-  if (state == units.barriers.end()) block.fail("a load names a barrier that has not been initialised");
-  units.lines.require_fenced(state->first);
-  sim::cuda::for_each_line(box, [&](std::uint32_t address) { units.lines.start_loading(address); });
-  std::memset(shared, sim::poison, box.bytes());
-  state->second.loads.push_back(box);
-  ++block.device().counters.box_loads;
+  const std::uint32_t address = shared_address(barrier);
+  for (unsigned rank = 0; blocks >> rank != 0; ++rank) {
+    if ((blocks >> rank & 1) != 0)
+      Block::current().cluster().visit(rank, [&](Block& block) { sim::cuda::start_load(block, box, address); });
+  }
+  ++Block::current().device().counters.multicasts;
+}
+
+void load_bytes(void* shared, const void* global, unsigned bytes, Barrier* barrier) {
+  sim::cuda::start_load(Block::current(), sim::cuda::flat_box(shared, global, bytes), shared_address(barrier));
+}
+
+// NOLINTNEXTLINE(readability-non-const-parameter): it is written at the wait
+void add_floats(float* global, const void* shared, unsigned bytes) {
+  sim::cuda::start_store(sim::cuda::flat_box(shared, global, bytes));
 }
 
 void store_box(const TensorMap& map, Coordinates to, const void* shared) {
-  Block& block = Block::current();
-  sim::cuda::Box box = sim::cuda::box_of(map, to, shared);
-  sim::cuda::for_each_line(box, [&](std::uint32_t address) { block.units().lines.start_reading(address); });
-  sim::cuda::StoreQueue& queue = block.units().stores[block.thread().number];
-  box.group = queue.groups;
-  queue.boxes.push_back(box);
-  ++block.device().counters.box_stores;
+  sim::cuda::start_store(sim::cuda::box_of(map, to, shared));
 }
 
 void commit_stores() { ++Block::current().units().stores[Block::current().thread().number].groups; }

@@ -28,6 +28,9 @@ void Units::check_at_exit(const Block& block) const {
   for (const auto& [address, barrier] : barriers) {
     if (!barrier.loads.empty()) block.fail("the block ends with a load in flight");
   }
+  for (const auto& [number, threads] : named_barriers) {
+    if (threads.first % threads.second != 0) block.fail("the block ends with arrivals at a named barrier");
+  }
   for (const auto& [thread, queue] : stores) {
     if (!queue.boxes.empty()) block.fail("the block ends with a store still reading its shared memory");
   }

@@ -13,13 +13,14 @@ namespace imbrex::sim::cuda {
 
 class Block;
 
+// What one instruction of TMA moves: a part of a tensor, or else some adjacent bytes.
 struct Box {
   tile::cuda::TensorLayout tensor;
   tile::cuda::Coordinates corner;
   std::uint32_t address;
-  int group = 0;  // of a store
-
-  Index bytes() const { return Index{tensor.box_rows} * SharedLines::line_bytes; }
+  Index bytes;
+  bool is_flat = false;  // then a store adds floats
+  int group = 0;         // of a store
 };
 
 struct BarrierState {
@@ -43,6 +44,7 @@ struct HiddenSums {
 struct WarpProduct {
   const void* sums;
   std::optional<SharedFactor> a;
+  std::vector<const tile::cuda::Words<4>*> a_registers;  // by lane
   std::vector<float> a_from_registers;
   SharedFactor b;
   Number type;
@@ -56,7 +58,7 @@ struct WarpState {
   int groups = 0;
   bool is_fenced = false;
   int registers = 0;  // once it has set them
-  Index meeting = 0;  // of a named barrier, which it waits to be over
+  Index meeting = 0;  // of a named barrier or the cluster's, which it waits to be over
 };
 
 struct TensorProduct {
@@ -83,7 +85,7 @@ struct Units {
   std::map<std::uint32_t, BarrierState> barriers;
   std::map<unsigned, StoreQueue> stores;  // by thread
   std::map<unsigned, WarpState> warps;
-  std::map<unsigned, Index> named_arrivals;  // of threads, so far
+  std::map<unsigned, Pair<Index>> named_barriers;  // the threads that have arrived so far, and those of one meeting
   int spare_registers = 0;
   TensorMemory tensor_memory;
 

@@ -34,14 +34,13 @@ void hide_sums(const Arguments& lanes) {
   for_each_sum(hidden, [](float& held, float& value) { value = std::exchange(held, tile::from_bits(unfinished_sum)); });
 }
 
-std::vector<float> a_from_registers(const Arguments& lanes) {
+std::vector<float> a_from_registers(const WarpProduct& product) {
   std::vector<float> a(std::size_t{warp_rows} * 16);
   for (int lane = 0; lane < warp_width; ++lane) {
-    const GroupProduct& own = product_of(lanes, lane);
     for (int value = 0; value < 8; ++value) {
       const Cell cell = cell_of_group_a(lane, value);
       a[cell.column * warp_rows + cell.row] =
-          decode(own.types.first, own.a.at[value / 2] >> (value % 2 * 16) & 0xffffU);
+          decode(product.type, product.a_registers[lane]->at[value / 2] >> (value % 2 * 16) & 0xffffU);
     }
   }
   return a;
@@ -60,9 +59,10 @@ void start_for_warp(const Arguments& lanes) {
       block.fail("the lanes of a warp give wgmma different descriptors");
   }
   const SharedFactor b(first.descriptors.second, first.types.second, first.transposes.second, 0, first.columns);
-  WarpProduct product{first.sums, {}, {}, b, first.types.first, first.adds, warp.groups};
-  if (first.has_a_in_registers) {
-    product.a_from_registers = a_from_registers(lanes);
+  WarpProduct product{first.sums, {}, {}, {}, b, first.types.first, first.adds, warp.groups};
+  if (first.a != nullptr) {
+    for (int lane = 0; lane < warp_width; ++lane) product.a_registers.push_back(product_of(lanes, lane).a);
+    product.a_from_registers = a_from_registers(product);
   } else {
     const auto first_row = static_cast<int>(block.thread().number / warp_width % tile::cuda::group_warps * warp_rows);
     product.a.emplace(first.descriptors.first, first.types.first, first.transposes.first, first_row, warp_rows);
@@ -78,9 +78,12 @@ void land_for_warp(const Arguments& lanes) {
   const int end = warp.groups - *static_cast<int*>(lanes[0]);
   for (; !warp.products.empty() && warp.products.front().group < end; warp.products.pop_front()) {
     const WarpProduct& product = warp.products.front();
+    const std::vector<float>& read = product.a_from_registers;
+    if (!product.a && std::memcmp(a_from_registers(product).data(), read.data(), read.size() * sizeof(float)) != 0)
+      Block::current().fail("the registers of a factor were written before its wait");
     HiddenSums& hidden = warp.hidden[product.sums];
     const int columns = static_cast<int>(hidden.values.size()) / warp_rows;
-    accumulate(hidden.values.data(), columns, product.a ? product.a->finish_reading() : product.a_from_registers,
+    accumulate(hidden.values.data(), columns, product.a ? product.a->finish_reading() : read,
                product.b.finish_reading(), columns, product.type, product.adds);
     if (--hidden.products > 0) continue;
     for_each_sum(hidden, [](float& held, float value) {

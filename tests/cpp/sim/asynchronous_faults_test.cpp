@@ -1,6 +1,6 @@
 // Small pipelines, each with one mistake.
 #include "imbrex/tile/cuda/hopper/boxes.cuh"
-#include "imbrex/tile/cuda/hopper/ring.cuh"
+#include "imbrex/tile/cuda/hopper/pipeline.cuh"
 #include "support.h"
 
 namespace imbrex::tile::cuda {
@@ -134,6 +134,40 @@ TEST_F(AsynchronousFaults, UnreleasedTensorMemory) {
 TEST_F(AsynchronousFaults, MistakesOfWgmma) {
   EXPECT_TRUE(mentions(run_with(hopper, Mistake::no_product_fence), "wgmma.fence is missing"));
   EXPECT_TRUE(mentions(run_with(hopper, Mistake::other_chips_descriptor), "a descriptor has other bits"));
+}
+
+TEST_F(AsynchronousFaults, AFactorsRegistersWrittenInFlight) {
+  device.architecture = hopper;
+  const auto hasty = [] {
+    for (unsigned row = 0; row < 16; ++row) write(tile().at(row, thread_number() % 64), char{0});
+    fence_proxy();
+    sync_block();
+    Sums sums[8] = {};
+    Words<4> a{};
+    fence_products();
+    wgmma(BFloat16{}, sums, a, describe<hopper>(tile(), false, 0, 0));
+    commit_products();
+    a.at[3] = 1;
+    wait_for_products<0>();
+  };
+  EXPECT_TRUE(mentions(run({1, group_threads, AlignedShared::overhead + bytes}, hasty), "written before its wait"));
+}
+
+TEST_F(AsynchronousFaults, AnArrivalInABlockThatHasEnded) {
+  device.architecture = hopper;
+  const auto late = [] {
+    if (thread_number() == 0) init_barrier(loaded(), 1);
+    sync_cluster();
+    if (thread_number() == 0) arrive_in_block(loaded(), 1 - block_number());
+  };
+  EXPECT_TRUE(
+      mentions(run({2, warp_width, AlignedShared::overhead, 2}, late), "a block of its cluster that has ended"));
+}
+
+TEST_F(AsynchronousFaults, AnArrivalLeftAtANamedBarrier) {
+  device.architecture = hopper;
+  EXPECT_TRUE(
+      mentions(run({1, warp_width}, [] { arrive_among_some(1, 2 * warp_width); }), "arrivals at a named barrier"));
 }
 
 TEST_F(AsynchronousFaults, MoreRegistersThanWereGivenUp) {

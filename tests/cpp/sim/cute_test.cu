@@ -54,6 +54,40 @@ TEST(Cute, Fragments) {
   expect_same_fragments<cute::SM75_16x8x8_F32F16F16F32_TN>(2);
 }
 
+// CuTe numbers a quadpair's eight threads, and its tiles have 8 rows.
+template <class Instruction>
+void expect_same_quadpairs(bool transposes_a, bool transposes_b) {
+  using Traits = cute::MMA_Traits<Instruction>;
+  const auto index = [](Cell cell) { return cell.row + 8 * cell.column; };
+  for (int thread = 0; thread < 8; ++thread) {
+    for (int quadpair = 0; quadpair < 4; ++quadpair) {
+      const int lane = typename Traits::ThrID{}(thread) + 4 * quadpair;
+      EXPECT_EQ(quadpair_of(lane), quadpair);
+      for (int value = 0; value < 4; ++value) {
+        EXPECT_EQ(index(cell_of_quadpair_factor(lane, value, transposes_a)), typename Traits::ALayout{}(thread, value));
+        EXPECT_EQ(index(cell_of_quadpair_factor(lane, value, transposes_b)), typename Traits::BLayout{}(thread, value));
+      }
+      for (int value = 0; value < 8; ++value)
+        EXPECT_EQ(index(cell_of_quadpair_sums(lane, value)), typename Traits::CLayout{}(thread, value));
+    }
+  }
+}
+
+TEST(Cute, VoltasFragments) {
+  expect_same_quadpairs<cute::SM70_8x8x4_F32F16F16F32_TN>(false, false);
+  expect_same_quadpairs<cute::SM70_8x8x4_F32F16F16F32_TT>(false, true);
+  expect_same_quadpairs<cute::SM70_8x8x4_F32F16F16F32_NN>(true, false);
+  expect_same_quadpairs<cute::SM70_8x8x4_F32F16F16F32_NT>(true, true);
+}
+
+TEST(Cute, MatrixStores) {
+  using Traits = cute::Copy_Traits<cute::SM90_U32x4_STSM_N>;
+  for (int i = 0; i < 32 * 8; ++i) {
+    const Cell cell = cell_of_load(i / 8, i % 8, false);
+    EXPECT_EQ(Traits::SrcLayout{}(i / 8, i % 8 * 16), Traits::DstLayout{}(cell.row, 16 * cell.column));
+  }
+}
+
 TEST(Cute, MatrixLoads) {
   expect_same_loads<cute::SM75_U32x4_LDSM_N>(false);
   expect_same_loads<cute::SM75_U16x8_LDSM_T>(true);

@@ -85,11 +85,13 @@ TEST_F(Schedules, GemmsMainLoopHasNoBankConflicts) {
     expect_no_conflicts_in_main_loop(format);
 }
 
-TEST_F(Schedules, TuringMultipliesHalvesAlone) {
-  device.architecture = tile::cuda::turing;
-  expect_no_conflicts_in_main_loop(Format::float16);
-  EXPECT_TRUE(multiplies(37, 75, Format::float16));
-  EXPECT_THROW(multiplies(8, 8, Format::bfloat16), std::runtime_error);
+TEST_F(Schedules, VoltaAndTuringMultiplyHalvesAlone) {
+  for (const int architecture : {tile::cuda::volta, tile::cuda::turing}) {
+    device.architecture = architecture;
+    expect_no_conflicts_in_main_loop(Format::float16);
+    for (int layouts = 0; layouts < 4; ++layouts) EXPECT_TRUE(multiplies(137, 75, Format::float16, layouts));
+    EXPECT_THROW(multiplies(8, 8, Format::bfloat16), std::runtime_error);
+  }
 }
 
 TEST_F(Schedules, ALongDepthIsCutForASmallResult) {
@@ -109,6 +111,17 @@ TEST_F(Schedules, MapAndRowsMoveWholeChunks) {
     simulated_cuda_target().launch(context, kernels::Softmax<float>{}, tile::Work{shape, {x, {}, y}});
     EXPECT_EQ(device.counters.bytes_written, 2 * y.bytes);
     EXPECT_EQ(device.counters.narrow_bytes, 0);
+  }
+}
+
+TEST_F(Schedules, RowsOfAnyLengthMoveWholeChunksBetweenTheirEnds) {
+  for (const Format format : {Format::float32, Format::bfloat16}) {
+    const tile::View x = matrix(9, 5027, format), y = matrix(9, 5027, format);
+    device.counters = {};
+    simulated_cuda_target().launch(context, kernels::Softmax<float>{},
+                                   tile::Work{{{1, 1, 1, 1, 1, 1, 9, 5027}}, {x, {}, y}});
+    EXPECT_EQ(device.counters.bytes_written, y.bytes);
+    EXPECT_LT(device.counters.narrow_bytes, (device.counters.bytes_read + y.bytes) * 15 / 5027);
   }
 }
 

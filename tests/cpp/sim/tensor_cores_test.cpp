@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "imbrex/ops.h"
+#include "imbrex/tile/cuda/hopper/gemm_plan.cuh"
 #include "support.h"
 
 namespace imbrex::test {
@@ -9,6 +10,7 @@ namespace {
 
 using sim::cuda::Omission;
 using tile::cuda::blackwell;
+using tile::cuda::GemmPlan;
 using tile::cuda::hopper;
 
 class TensorCores : public Simulator {
@@ -31,10 +33,10 @@ class TensorCores : public Simulator {
   }
 
   // Within the rounding of the result, in every element.
-  static void expect_product(const Tensor& a, const Tensor& b, const Tensor& c) {
+  static void expect_product(const Tensor& a, const Tensor& b, const Tensor& c, const ops::Optional& bias = {}) {
     for (Index i = 0; i < c.elements(); ++i) {
       const Index row = i / c.sizes[1], column = i % c.sizes[1];
-      double exact = 0;
+      double exact = bias ? at(bias->unsqueezed(0), 0, column) : 0;
       for (Index k = 0; k < a.sizes[1]; ++k) exact += at(a, row, k) * at(b, k, column);
       ASSERT_NEAR(at(c, row, column), exact, std::abs(exact) / 256 + 1e-3) << row << ", " << column;
     }
@@ -64,6 +66,23 @@ class TensorCores : public Simulator {
     expect_product(dy.transposed(), x, dweight);
   }
 
+  // The plan must be the one that the test is for.
+  void expect_linear(int multiprocessors, Index rows, Index columns, Index depth, const std::string& wanted) {
+    const auto plan = GemmPlan::fastest({{1, 1, 1, 1, 1, 1, rows, columns}}, depth, multiprocessors,
+                                        device.architecture == hopper, true);
+    ASSERT_EQ(std::to_string(plan.columns()) + (plan.cluster_blocks() > 1 ? " cluster" : "") +
+                  (plan.splits() ? " split" : ""),
+              wanted);
+    device.multiprocessors = multiprocessors;
+    const Tensor x = random({rows, depth}), weight = random({depth, columns}), bias = random({columns}),
+                 y = random({rows, columns});
+    device.counters = {};
+    ops::linear(context, x, weight.transposed(), bias, y);
+    EXPECT_EQ(device.counters.multicasts > 0, plan.cluster_blocks() > 1);
+    EXPECT_EQ(device.counters.launches, plan.splits() ? 2 : 1);
+    expect_product(x, weight, y, bias);
+  }
+
   std::string fault_without(int architecture, Omission omission) {
     device.architecture = architecture;
     device.omission = omission;
@@ -89,6 +108,17 @@ TEST_F(TensorCores, AllThreeProductsGoThroughTcgen05) {
   expect_three_products(&sim::cuda::Counters::tcgen05_multiply_adds);
 }
 
+TEST_F(TensorCores, NarrowTilesAreTakenInTurn) { expect_linear(1, 328, 104, 456, "128"); }
+TEST_F(TensorCores, AClusterSharesItsLoadsOfWideTiles) { expect_linear(2, 200, 456, 2120, "256 cluster"); }
+TEST_F(TensorCores, AClusterSharesItsLoadsOfNarrowTiles) { expect_linear(2, 136, 328, 456, "128 cluster"); }
+TEST_F(TensorCores, SharesOfTheDepthCrossTiles) { expect_linear(4, 24, 712, 6152, "256 split"); }
+TEST_F(TensorCores, ClustersShareTheDepth) { expect_linear(6, 136, 72, 4104, "128 cluster split"); }
+
+TEST_F(TensorCores, BlackwellSharesTheDepth) {
+  device.architecture = blackwell;
+  expect_linear(3, 24, 264, 4104, "256 split");
+}
+
 TEST_F(TensorCores, WhatTmaCannotAddressGoesToAmperesKernel) {
   Tensor repeated = random({40, 64});
   repeated.strides[0] = 0;
@@ -99,18 +129,32 @@ TEST_F(TensorCores, WhatTmaCannotAddressGoesToAmperesKernel) {
   EXPECT_GT(device.counters.matrix_products, 0);
 }
 
-TEST_F(TensorCores, AttentionGoesThroughWgmmaBothWays) {
+TEST_F(TensorCores, AttentionTakesSevenProductsOrNineIfItMustRepeat) {
   for (const Index size : {64, 128}) {
-    const Dims sizes{1, 300, size};
+    const Dims sizes{1, 256, size};
+    const Index product = size * 256 * 256;
     const ops::Attention problem{random(sizes), random(sizes), random(sizes), {}, 0.1F};
-    const Tensor out = random(sizes), statistics = Tensor::dense(workspace.take(2400), {1, 2, 300});
+    const Tensor out = random(sizes), statistics = Tensor::dense(workspace.take(2048), {1, 2, 256});
     device.counters = {};
     ops::attention(context, problem, out, statistics);
-    EXPECT_GE(std::exchange(device.counters.wgmma_multiply_adds, 0), size * 2 * 300 * 300);
-    ops::attention_backward(context, problem, out, statistics, out, {random(sizes), random(sizes), random(sizes), {}});
-    EXPECT_GE(device.counters.wgmma_multiply_adds, size * 7 * 300 * 300);
-    EXPECT_EQ(device.counters.matrix_products, 0);
+    EXPECT_EQ(device.counters.wgmma_multiply_adds, 2 * product);
+    for (const bool is_deterministic : {false, true}) {
+      context.is_deterministic = is_deterministic;
+      device.counters = {};
+      ops::attention_backward(context, problem, out, statistics, out,
+                              {random(sizes), random(sizes), random(sizes), {}});
+      EXPECT_EQ(device.counters.wgmma_multiply_adds, is_deterministic ? 0 : 5 * product);
+      EXPECT_EQ(device.counters.matrix_products * 16 * 8 * 16, is_deterministic ? 7 * product : 0);
+    }
   }
+}
+
+TEST_F(TensorCores, AdamWTakesManyTensorsInALaunch) {
+  std::vector<ops::AdamWUpdate> updates;
+  for (Index size = 1; size <= 100; ++size)
+    updates.push_back({random({size}), random({size}), {random({size}), random({size}), {}, 1, random({size})}});
+  ops::adamw_all(context, {}, updates);
+  EXPECT_EQ(device.counters.launches, 2);
 }
 
 TEST_F(TensorCores, RemovedInstructionsAreReported) {

@@ -3,22 +3,9 @@
 #pragma once
 
 #include "imbrex/tile/cuda/attention.cuh"
+#include "imbrex/tile/cuda/hopper/attention_backward.cuh"
 
 namespace imbrex::tile::cuda {
-
-// A row of one score, since a transposed tile has another query in each column.
-struct OneScore {
-  using Floats = float;
-
-  template <class Visit>
-  IMBREX_DEVICE void each(Visit visit) const {
-    visit(*this);
-  }
-
-  IMBREX_DEVICE static float load(const float* score) { return *score; }
-  IMBREX_DEVICE static std::uint32_t load(Counter position) { return position.first; }
-  IMBREX_DEVICE static void store(float* score, float x) { *score = x; }
-};
 
 struct QueryTotals {
   float maximum, sum, out_dot_dout;
@@ -46,9 +33,9 @@ struct BackwardKernel : Plan::Limits {
   template <class Dropout>
   IMBREX_DEVICE void differentiate(float& score, float& gradient, float slope, QueryTotals totals, Dropout dropout,
                                    Index query, Index key) const {
-    const Counter position{static_cast<std::uint32_t>(query * work.scores.columns() + key), 0};
+    const Counter position = dropout_position(work, query, key);
     Body::differentiate(make_row(OneScore{}, &score), make_row(OneScore{}, &gradient), totals.maximum, totals.sum,
-                        totals.out_dot_dout, dropout, make_row(OneScore{}, position));
+                        totals.out_dot_dout, dropout, make_row(OneScore{}, position), ExpOf<Plan>{});
     if (Body::modifies) gradient = Body::through_slope(gradient, slope);
   }
 };
@@ -63,7 +50,7 @@ struct QueryGradientKernel : BackwardKernel<Plan, Body> {
   IMBREX_DEVICE void operator()() const {
     const Index head = sweep.head(), first_query = sweep.warp_row(), keys = work.scores.columns();
     const auto dropout = seeded(body, work.seed).dropout_of(head);
-    const ScoreRule<Body> rule(body, work, head);
+    const ScoreRule<Body, false> rule(body, work, head);
     const QueryTotals totals[2] = {totals_of(first_query + row_of_sum(0)), totals_of(first_query + row_of_sum(2))};
     const auto dmask = entered(work.scores, work.dmask, {head, 0, 0});
     typename Plan::Slab dquery = {};
@@ -72,7 +59,7 @@ struct QueryGradientKernel : BackwardKernel<Plan, Body> {
         0, body.visible_keys(sweep.held_rows().end(), keys), [&](Index first_key, auto tiles) IMBREX_INLINED {
           typename Base::Scores scores = {}, gradients = {}, slopes = {};
           this->correlate(scores, gradients, tiles);
-          rule.template apply<false>(scores, {first_query, first_key}, slopes);
+          rule.apply(scores, {first_query, first_key}, slopes);
           IMBREX_UNROLL
           for (unsigned j = 0; j < Base::tiles_of_scores; ++j) {
             IMBREX_UNROLL
@@ -118,7 +105,7 @@ struct KeyGradientKernel : BackwardKernel<Plan, Body> {
   IMBREX_DEVICE void operator()() const {
     const Index head = sweep.head(), first_key = sweep.warp_row(), queries = work.scores.rows();
     const auto dropout = seeded(body, work.seed).dropout_of(head);
-    const ScoreRule<Body> rule(body, work, head);
+    const ScoreRule<Body, true> rule(body, work, head);
     const Matrix<const float> statistics = this->statistics();
     const float* dots = this->out_dot_douts + head * queries;
     typename Plan::Slab dkey = {}, dvalue = {};
@@ -127,7 +114,7 @@ struct KeyGradientKernel : BackwardKernel<Plan, Body> {
         body.causal ? sweep.held_rows().first : 0, queries, [&](Index first_query, auto tiles) IMBREX_INLINED {
           typename Base::Scores scores = {}, gradients = {}, slopes = {};
           this->correlate(scores, gradients, tiles);
-          rule.template apply<true>(scores, {first_query, first_key}, slopes);
+          rule.apply(scores, {first_query, first_key}, slopes);
           IMBREX_UNROLL
           for (unsigned column = 0; column < 2 * Base::tiles_of_scores; ++column) {
             const unsigned j = column / 2;
@@ -152,27 +139,16 @@ struct KeyGradientKernel : BackwardKernel<Plan, Body> {
 template <class Body>
 void attention_backward(const Context& context, const Body& body, const AttentionBackwardWork& work) {
   const Sides sides(context, work, work.dout);
+  if (hopper_attention_backward(context, body, work, sides)) return;
   Temporaries temporaries(context);
   auto* dots = temporaries.take<float>(work.scores.batch() * work.scores.rows());
-  const auto start = [&](const auto& of_queries, const auto& of_keys) {
-    using Plan = std::decay_t<decltype(of_queries)>;
-    launch(context, of_queries.grid(), QueryGradientKernel<Plan, Body>{{{}, body, work, of_queries, dots}});
-    if (sides.keys.length > 0)
-      launch(context, of_keys.grid(), KeyGradientKernel<Plan, Body>{{{}, body, work, of_keys, dots}});
-  };
-  const bool is_done = sides.with_wgmma(context, work, [&](auto type, auto size) {
-    constexpr unsigned streamed = 4096 / decltype(size)::value;  // what fits the registers beside two gradients
-    using Plan = GroupSweep<decltype(type), decltype(size)::value, streamed>;
-    const auto of_queries = Plan::of(work, sides.queries, sides.keys),
-               of_keys = Plan::of(work, sides.keys, sides.queries);
-    if (of_queries && of_keys) start(*of_queries, *of_keys);
-    return of_queries && of_keys;
-  });
-  if (is_done) return;
   sides.with_unit([&](auto unit) {
     using Plan = Sweep<decltype(unit), 64 / sizeof(typename decltype(unit)::Element)>;
-    start(Plan(work, sides.queries, sides.keys, work.head_size),
-          Plan(work, sides.keys, sides.queries, std::max(work.head_size, work.value_size)));
+    const Plan of_queries(work, sides.queries, sides.keys, work.head_size);
+    launch(context, of_queries.grid(), QueryGradientKernel<Plan, Body>{{{}, body, work, of_queries, dots}});
+    if (sides.keys.length == 0) return;
+    const Plan of_keys(work, sides.keys, sides.queries, std::max(work.head_size, work.value_size));
+    launch(context, of_keys.grid(), KeyGradientKernel<Plan, Body>{{{}, body, work, of_keys, dots}});
   });
 }
 

@@ -1,4 +1,4 @@
-// What each generation's GEMM kernel is given, and the order of its tiles.
+// What each generation's GEMM kernel is given, the order of its tiles, and how their depth is split.
 #pragma once
 
 #include "imbrex/tile/cuda/memory.cuh"
@@ -26,14 +26,38 @@ class TileOrder {
   IMBREX_KERNEL Index per_matrix() const { return Index{down_} * across_; }
 
   IMBREX_DEVICE Place corner(unsigned number) const {
-    constexpr unsigned band = 8;
     const unsigned tile = number % (down_ * across_), top = tile / across_ / band * band;
-    const unsigned height = down_ - top < band ? down_ - top : band, in_band = tile - top * across_;
+    const unsigned height = height_from(top), in_band = tile - top * across_;
     return {number / (down_ * across_), Index{top + in_band % height} * rows_, Index{in_band / height} * columns_};
   }
 
+  // Of the tile that holds a place in the first matrix.
+  IMBREX_DEVICE unsigned number(Place place) const {
+    const unsigned row = static_cast<unsigned>(place.row) / rows_, top = row / band * band;
+    return top * across_ + static_cast<unsigned>(place.column) / columns_ * height_from(top) + (row - top);
+  }
+
  private:
+  static constexpr unsigned band = 8;
+
+  IMBREX_DEVICE unsigned height_from(unsigned top) const { return down_ - top < band ? down_ - top : band; }
+
   unsigned rows_, columns_, down_, across_;
+};
+
+// The steps of all the tiles, one tile after another, cut into equal shares. A tile has a partial sum from each share
+// that meets it.
+struct DepthSplit {
+  TileOrder order;
+  unsigned steps, share;
+
+  Index most_parts() const { return steps % share == 0 ? steps / share : ceil_div(steps, share) + 1; }
+  IMBREX_DEVICE unsigned first_share(unsigned tile) const { return tile * steps / share; }
+
+  IMBREX_DEVICE unsigned parts_at(Place place) const {
+    const unsigned tile = order.number(place);
+    return ((tile + 1) * steps - 1) / share - first_share(tile) + 1;
+  }
 };
 
 }  // namespace imbrex::tile::cuda

@@ -16,6 +16,11 @@ enum class Lines : std::uint8_t {
 IMBREX_DEVICE unsigned row_of_sum(int i) { return lane_number() / 4 + i / 2 * 8; }
 IMBREX_DEVICE unsigned column_of_sum(int i) { return lane_number() % 4 * 2 + i % 2; }
 
+// The two adjacent ones from `at[i]` on.
+IMBREX_DEVICE void write_pair(void* to, const Sums& sums, int i) {
+  write(static_cast<Words<2>*>(to), Words<2>{{to_bits(sums.at[i]), to_bits(sums.at[i + 1])}});
+}
+
 // 16 lanes by one unit's depth, in quarters. A takes the lanes' halves first, and B the depth's.
 template <bool IsA, Lines How, class Tile>
 IMBREX_DEVICE Words<4> load_quarters(Tile tile, unsigned lane, unsigned depth) {

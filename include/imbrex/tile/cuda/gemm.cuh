@@ -16,7 +16,7 @@ namespace imbrex::tile::cuda {
 template <class Epilogue>
 struct JoinPartsKernel : KernelLimits<map_threads> {
   View parts;
-  Index count;
+  DepthSplit split;
   Strips strips;
   Epilogue epilogue;
 
@@ -24,7 +24,7 @@ struct JoinPartsKernel : KernelLimits<map_threads> {
     strips.for_each([&](Place place) {
       const float* part = static_cast<const float*>(parts.data) + place.row * parts.row_stride() + place.column;
       Strip total = 0.F;
-      for (Index i = 0; i < count; ++i)
+      for (Index i = 0, count = split.parts_at(place); i < count; ++i)
         total = total + read_floats<strip_width>(part + i * parts.strides[row_axis - 1]);
       epilogue(place, total);
     });
@@ -51,29 +51,7 @@ class Gemm {
   }
 
   void run(const Epilogue& epilogue) {
-    constexpr Index wanted_blocks = 256, least_depth = 512, depth_unit = 64, part_axis = row_axis - 1;
-    const Index tiles = ceil_div(shape_.rows(), block_side) * ceil_div(shape_.columns(), block_side);
-    const Index wanted_parts = std::min(wanted_blocks / tiles, factors_.depth / least_depth);
-    if (shape_.batch() > 1 || wanted_parts < 2) return with_unit(factors_, epilogue);
-
-    Factors cut = factors_;
-    cut.part_depth = round_up(ceil_div(cut.depth, wanted_parts), depth_unit);
-    cut.a.strides[part_axis] = cut.part_depth * (a_is_along_ ? 1 : cut.a.row_stride());
-    cut.b.strides[part_axis] = cut.part_depth * (b_is_along_ ? 1 : cut.b.row_stride());
-    const Index count = ceil_div(cut.depth, cut.part_depth), stride = round_up(shape_.columns(), strip_width);
-    Shape sums;
-    sums.sizes[column_axis] = cut.sums_b ? shape_.columns() : shape_.rows();
-    if (cut.depth_sums != nullptr) cut.depth_sums = temporaries_.take<float>(count * sums.columns());
-
-    Work parts{shape_, {}};
-    parts.shape.sizes[part_axis] = count;
-    parts.operands[0] = {temporaries_.take<float>(count * shape_.rows() * stride),
-                         {0, 0, 0, 0, 0, shape_.rows() * stride, stride, 1}};
-    with_unit(cut, Epilogue(parts, View{}));
-    const Strips strips(shape_, false);
-    launch(context_, strips.grid(), JoinPartsKernel<Epilogue>{{}, parts.operands[0], count, strips, epilogue});
-    if (cut.depth_sums != nullptr)
-      add_partial_sums(context_, cut.depth_sums, 1, count, sums, {factors_.depth_sums, {0, 0, 0, 0, 0, 0, 0, 1}});
+    if (generation_ == 0 || !with_tma(epilogue)) with_mma(epilogue);
   }
 
  private:
@@ -96,23 +74,73 @@ class Gemm {
                     : aligned(context_, temporaries_, transposed(view), shape_, depth, lanes, format_);
   }
 
+  // Calls multiply(epilogue) for an epilogue that keeps partial sums, as a batch, and then joins those.
+  template <class Multiply>
+  void in_parts(const DepthSplit& split, const Epilogue& epilogue, Multiply multiply) {
+    const Index count = split.most_parts(), stride = round_up(shape_.columns(), strip_width);
+    Work parts{shape_, {}};
+    parts.shape.sizes[part_axis] = count;
+    parts.operands[0] = {temporaries_.take<float>(count * shape_.rows() * stride),
+                         {0, 0, 0, 0, 0, shape_.rows() * stride, stride, 1}};
+    multiply(Epilogue(parts, View{}));
+    const Strips strips(shape_, false);
+    launch(context_, strips.grid(), JoinPartsKernel<Epilogue>{{}, parts.operands[0], split, strips, epilogue});
+  }
+
   // False if TMA cannot address the factors.
-  bool with_tma(const Factors& factors, const Epilogue& epilogue) const {
-    const auto feed = HalfProduct::Source::of(factors, {a_is_along_, b_is_along_}, epilogue.shape());
-    if (!feed) return false;
-    const auto start = [&](const auto& kernel) { launch(context_, kernel.grid(context_), kernel); };
-    generation_ == hopper
-        ? start(HopperGemmKernel<HalfProduct, Epilogue>{{}, *feed, GroupFinish<Epilogue>(epilogue), {format_}})
-        : start(BlackwellGemmKernel<Epilogue>{{}, *feed, epilogue, format_});
+  bool with_tma(const Epilogue& epilogue) {
+    const auto plan = GemmPlan::fastest(shape_, factors_.depth, multiprocessors(context_), generation_ == hopper,
+                                        WarpEpilogue<Epilogue>::suits_tma(epilogue));
+    return plan.columns() == wide_tile ? with_tiles<wide_tile>(plan, epilogue)
+                                       : with_tiles<narrow_tile>(plan, epilogue);
+  }
+
+  template <unsigned Columns>
+  bool with_tiles(const GemmPlan& plan, const Epilogue& epilogue) {
+    const auto producer = GemmProducer<Columns>::of(factors_, {a_is_along_, b_is_along_}, shape_, plan);
+    if (!producer) return false;
+    const auto multiply = [&](const Epilogue& next) {
+      if constexpr (Columns == wide_tile) {
+        if (generation_ == blackwell) return start(BlackwellGemmKernel<Epilogue>{{}, *producer, next, format_});
+      }
+      start(HopperGemmKernel<HalfProduct<Columns>, Epilogue>{{}, *producer, WarpEpilogue<Epilogue>(next), {format_}});
+    };
+    plan.splits() ? in_parts(plan.split(), epilogue, multiply) : multiply(epilogue);
     return true;
   }
 
+  // A block takes one part of one tile, and all tiles are cut alike.
+  void with_mma(const Epilogue& epilogue) {
+    constexpr Index wanted_blocks = 256, least_depth = 512;
+    const TileOrder order(shape_, block_side, block_side);
+    const Index wanted_parts = std::min(wanted_blocks / order.per_matrix(), factors_.depth / least_depth);
+    if (shape_.batch() > 1 || wanted_parts < 2) return with_unit(factors_, epilogue);
+
+    Factors cut = factors_;
+    cut.part_depth = round_up(ceil_div(cut.depth, wanted_parts), stage_depth);
+    cut.a.strides[part_axis] = cut.part_depth * (a_is_along_ ? 1 : cut.a.row_stride());
+    cut.b.strides[part_axis] = cut.part_depth * (b_is_along_ ? 1 : cut.b.row_stride());
+    const Index count = ceil_div(cut.depth, cut.part_depth);
+    Shape sums;
+    sums.sizes[column_axis] = cut.sums_b ? shape_.columns() : shape_.rows();
+    if (cut.depth_sums != nullptr) cut.depth_sums = temporaries_.take<float>(count * sums.columns());
+    in_parts({order, static_cast<unsigned>(count), 1}, epilogue, [&](const Epilogue& next) { with_unit(cut, next); });
+    if (cut.depth_sums != nullptr)
+      add_partial_sums(context_, cut.depth_sums, 1, count, sums, {factors_.depth_sums, {0, 0, 0, 0, 0, 0, 0, 1}});
+  }
+
+  template <class Kernel>
+  void start(const Kernel& kernel) const {
+    launch(context_, kernel.grid(), kernel);
+  }
+
   void with_unit(const Factors& factors, const Epilogue& epilogue) const {
-    if (generation_ != 0 && with_tma(factors, epilogue)) return;
     if (format_ == Format::bfloat16) return with_lines<HalfUnit<BFloat16>>(factors, epilogue);
     if (format_ == Format::float16) {
-      return architecture(context_) < ampere ? with_lines<TuringUnit>(factors, epilogue)
-                                             : with_lines<HalfUnit<Float16>>(factors, epilogue);
+      const int chip = architecture(context_);
+      if (chip < turing) return with_lines<VoltaUnit>(factors, epilogue);
+      return chip < ampere ? with_lines<TuringUnit>(factors, epilogue)
+                           : with_lines<HalfUnit<Float16>>(factors, epilogue);
     }
     context_.precision != Precision::highest ? with_lines<Tf32Unit>(factors, epilogue)
                                              : with_lines<SplitUnit>(factors, epilogue);
@@ -121,12 +149,13 @@ class Gemm {
   template <class Unit>
   void with_lines(const Factors& factors, const Epilogue& epilogue) const {
     constexpr Lines along = Lines::along_depth, across = Lines::across_depth;
-    const auto start = [&](const auto& kernel) { launch(context_, kernel.grid(), kernel); };
     if (a_is_along_ && b_is_along_) return start(GemmKernel<Unit, along, along, Epilogue>{{}, factors, epilogue});
     if (a_is_along_) return start(GemmKernel<Unit, along, across, Epilogue>{{}, factors, epilogue});
     if (b_is_along_) return start(GemmKernel<Unit, across, along, Epilogue>{{}, factors, epilogue});
     start(GemmKernel<Unit, across, across, Epilogue>{{}, factors, epilogue});
   }
+
+  static constexpr int part_axis = row_axis - 1;
 
   const Context& context_;
   Temporaries temporaries_;

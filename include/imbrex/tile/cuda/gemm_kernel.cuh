@@ -1,10 +1,10 @@
-// A block's 128 x 128 part of a product. Its warps hold the sums, and tiles of the operands pass through a ring in
+// A block's 128 x 128 part of a product. Its warps hold the sums, and tiles of the operands pass through a pipeline in
 // shared memory, whose later stages are on their way while the first is multiplied.
 #pragma once
 
 #include "imbrex/tile/cuda/epilogue.cuh"
 #include "imbrex/tile/cuda/factors.cuh"
-#include "imbrex/tile/cuda/fragments.cuh"
+#include "imbrex/tile/cuda/volta/warp_mma.cuh"
 
 namespace imbrex::tile::cuda {
 
@@ -55,6 +55,7 @@ template <class Unit, Lines HowA, Lines HowB, class Epilogue>
 struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest> {
   using A = Factor<Unit, HowA>;
   using B = Factor<Unit, HowB>;
+  using Mma = WarpMma<Unit, HowA, HowB>;
   using WarpSums = Sums[warp_rows / 16][Unit::warp_columns / 8];
   static constexpr unsigned warps_across = block_side / Unit::warp_columns, pairs_across = Unit::warp_columns / 16;
   static constexpr unsigned tile_bytes = block_side * panel_bytes, stage_bytes = 2 * tile_bytes;
@@ -120,14 +121,14 @@ struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest>
   IMBREX_DEVICE static unsigned warp_column() { return warp_number() % warps_across * Unit::warp_columns; }
 
   IMBREX_DEVICE static void multiply_step(WarpSums& sums, typename A::Tile a, typename B::Tile b, unsigned k) {
-    decltype(load_b<Unit, HowB>(b, 0, 0)) columns[pairs_across];
+    decltype(Mma::b(b, 0, 0)) columns[pairs_across];
     IMBREX_UNROLL
-    for (unsigned j = 0; j < pairs_across; ++j) columns[j] = load_b<Unit, HowB>(b, warp_column() + 16 * j, k);
+    for (unsigned j = 0; j < pairs_across; ++j) columns[j] = Mma::b(b, warp_column() + 16 * j, k);
     IMBREX_UNROLL
     for (unsigned i = 0; i < warp_rows / 16; ++i) {
-      const auto rows = load_a<Unit, HowA>(a, warp_row() + 16 * i, k);
+      const auto rows = Mma::a(a, warp_row() + 16 * i, k);
       IMBREX_UNROLL
-      for (std::size_t j = 0; j < pairs_across; ++j) multiply_pair<Unit>(&sums[i][2 * j], rows, columns[j]);
+      for (std::size_t j = 0; j < pairs_across; ++j) Mma::multiply(&sums[i][2 * j], rows, columns[j]);
     }
   }
 
@@ -150,9 +151,8 @@ struct GemmKernel : KernelLimits<gemm_threads<Unit>, Unit::oldest, Unit::newest>
     for (unsigned number = 0; number < sizeof(WarpSums) / sizeof(Words<2>); ++number) {
       const unsigned i = number / 2 / (2 * pairs_across), j = number / 2 % (2 * pairs_across);
       const int first = static_cast<int>(number % 2 * 2);
-      write(reinterpret_cast<Words<2>*>(
-                tile.at(warp_row() + 16 * i + row_of_sum(first), warp_column() + 8 * j + column_of_sum(first))),
-            Words<2>{{to_bits(sums[i][j].at[first]), to_bits(sums[i][j].at[first + 1])}});
+      const unsigned row = warp_row() + 16 * i + Mma::row(j % 2, first);
+      write_pair(tile.at(row, warp_column() + j / 2 * 16 + Mma::column(j % 2, first)), sums[i][j], first);
     }
     sync_block();
     constexpr unsigned strips = block_side / strip_width;

@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "imbrex/tile/cuda/launch_log.cuh"
 #include "imbrex/tile/cuda/vocabulary.cuh"
 
 namespace imbrex::tile::cuda {
@@ -85,6 +86,12 @@ inline TensorMap make_tensor_map(const TensorLayout& layout) {
   TensorMap map;
   static_assert(sizeof map == sizeof encoded);
   memcpy(&map, &encoded, sizeof map);
+
+  // Some drivers set bit 85 for a tensor under 128 KB, and Blackwell then faults beyond its end. Hopper ignores the
+  // bit.
+  std::uint64_t bytes = 2 * layout.sizes[0];
+  for (int axis = 1; axis < TensorLayout::rank; ++axis) bytes += (layout.sizes[axis] - 1) * layout.strides[axis - 1];
+  if (bytes < 128 << 10) map.opaque[1] &= ~(std::uint64_t{1} << 21);
   return map;
 }
 
@@ -94,14 +101,22 @@ void launch(const Context& context, Grid grid, const Kernel& kernel) {
   constexpr int without_asking = 48 << 10;
   if (grid.blocks > std::numeric_limits<int>::max()) check(cudaErrorInvalidConfiguration);
   select_device(context);
+  log_launch(typeid(Kernel));
   if (grid.shared_bytes > without_asking) {
     int most = 0;
     check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, context.gpu));
     check(cudaFuncSetAttribute(run<Kernel>, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
   }
-  run<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes,
-        static_cast<cudaStream_t>(context.stream)>>>(kernel);
-  check(cudaGetLastError());
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster_blocks), 1, 1};
+  const cudaLaunchConfig_t config{dim3(grid.blocks),
+                                  dim3(grid.threads),
+                                  static_cast<std::size_t>(grid.shared_bytes),
+                                  static_cast<cudaStream_t>(context.stream),
+                                  &cluster,
+                                  grid.cluster_blocks > 1 ? 1U : 0U};
+  void* arguments[] = {const_cast<Kernel*>(&kernel)};
+  check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(&run<Kernel>), arguments));
 }
 
 }  // namespace imbrex::tile::cuda

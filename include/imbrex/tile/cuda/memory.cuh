@@ -30,6 +30,16 @@ IMBREX_DEVICE std::uint32_t narrow(Format format, Pair<float> pair) {
   return format == Format::bfloat16 ? brain : half;
 }
 
+// The reverse of `narrow`.
+template <class T>
+IMBREX_DEVICE Pair<float> widen_pair(std::uint32_t word) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return {from_bits(word << 16), from_bits(word & 0xffff0000U)};
+  } else {
+    return {widen(T{static_cast<std::uint16_t>(word)}), widen(T{static_cast<std::uint16_t>(word >> 16)})};
+  }
+}
+
 IMBREX_DEVICE float read_element(const void* data, Format format, Index offset) {
   if (format == Format::float32) return read(static_cast<const float*>(data) + offset);
   return widen(format, read(static_cast<const std::uint16_t*>(data) + offset));

@@ -23,6 +23,7 @@ IMBREX_DEVICE char* shared_memory() {
 
 IMBREX_DEVICE void sync_block() { __syncthreads(); }
 IMBREX_DEVICE float shuffle_xor(float x, int distance) { return __shfl_xor_sync(~0U, x, distance); }
+IMBREX_DEVICE std::uint32_t shuffle(std::uint32_t word, unsigned lane) { return __shfl_sync(~0U, word, lane); }
 IMBREX_DEVICE std::uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 
 // A device-side assertion, as stock's kernels have for a wrong index.
@@ -47,6 +48,15 @@ IMBREX_DEVICE Words<4> read(const Words<4>* from) {
 
 IMBREX_DEVICE void write(Words<4>* to, Words<4> words) {
   *reinterpret_cast<uint4*>(to) = make_uint4(words.at[0], words.at[1], words.at[2], words.at[3]);
+}
+
+IMBREX_DEVICE Words<2> read(const Words<2>* from) {
+  const uint2 words = *reinterpret_cast<const uint2*>(from);
+  return {{words.x, words.y}};
+}
+
+IMBREX_DEVICE void write(Words<2>* to, Words<2> words) {
+  *reinterpret_cast<uint2*>(to) = make_uint2(words.at[0], words.at[1]);
 }
 
 IMBREX_DEVICE std::uint32_t shared_address(const void* pointer) {
@@ -103,6 +113,31 @@ IMBREX_DEVICE void mma(Float16 /*type*/, Sums& c, Words<2> a, Words<1> b) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3])
                : "r"(a.at[0]), "r"(a.at[1]), "r"(b.at[0]));
+}
+
+// Volta's: each quadpair has a product of 8 x 8 x 4 of its own. A transposed factor's lane has one step of the depth.
+#define IMBREX_QUADPAIR_MMA(layouts)                                                                       \
+  asm volatile("mma.sync.aligned.m8n8k4." layouts                                                          \
+               ".f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9}, {%10, %11},"                  \
+               " {%0, %1, %2, %3, %4, %5, %6, %7};"                                                        \
+               : "+f"(c[0].at[0]), "+f"(c[0].at[1]), "+f"(c[0].at[2]), "+f"(c[0].at[3]), "+f"(c[1].at[0]), \
+                 "+f"(c[1].at[1]), "+f"(c[1].at[2]), "+f"(c[1].at[3])                                      \
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(b.at[0]), "r"(b.at[1]))
+
+template <bool TransposedA, bool TransposedB>
+IMBREX_DEVICE void quadpair_mma(Sums* c, Words<2> a, Words<2> b) {
+  if constexpr (TransposedA && TransposedB) IMBREX_QUADPAIR_MMA("col.row");
+  if constexpr (TransposedA && !TransposedB) IMBREX_QUADPAIR_MMA("col.col");
+  if constexpr (!TransposedA && TransposedB) IMBREX_QUADPAIR_MMA("row.row");
+  if constexpr (!TransposedA && !TransposedB) IMBREX_QUADPAIR_MMA("row.col");
+}
+#undef IMBREX_QUADPAIR_MMA
+
+// 2^x within two units in the last place. Subnormal results become zero.
+IMBREX_DEVICE float fast_exp2(float x) {
+  float power = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
 }
 
 // To the nearest, and ties away from zero.

@@ -140,19 +140,24 @@ struct RowWalk {
     return {own.first, total};
   }
 
-  template <class Pointer>
-  IMBREX_DEVICE Lanes<float, Width> gather(Pointer row, Lanes<std::uint32_t, Width> columns) const {
-    return make_lanes<Width>([&](int i) { return columns.at[i] < length ? row[columns.at[i]] : 0.F; });
+  template <class Pointer, int Count>
+  IMBREX_DEVICE Lanes<float, Count> gather(Pointer row, Lanes<std::uint32_t, Count> columns) const {
+    return make_lanes<Count>([&](int i) { return columns.at[i] < length ? row[columns.at[i]] : 0.F; });
   }
 
   template <class Fold, class... E>
   IMBREX_DEVICE Totals<float, sizeof...(E)> reduce(Fold fold, const E&... values) const {
+    return reduce_along(*this, fold, values...);
+  }
+
+  template <class Walk, class Fold, class... E>
+  IMBREX_DEVICE static Totals<float, sizeof...(E)> reduce_along(const Walk& walk, Fold fold, const E&... values) {
     constexpr int count = sizeof...(E);
     Lanes<float, count> totals = Fold::identity;
-    each([&](RowCursor<Width> cursor) {
-      const Lanes<float, Width> next[] = {values.at(cursor)...};
+    walk.each([&](auto cursor) {
+      const typename decltype(cursor)::Floats next[] = {values.at(cursor)...};
       IMBREX_UNROLL
-      for (int lane = 0; lane < Width; ++lane)
+      for (std::size_t lane = 0; lane < sizeof next[0] / sizeof(float); ++lane)
         totals = fold(totals, make_lanes<count>([&](int i) { return next[i].at[lane]; }));
     });
     Totals<float, count> result{};

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "imbrex/tile/cuda/partial_sums.cuh"
-#include "imbrex/tile/cuda/row_walk.cuh"
+#include "imbrex/tile/cuda/ragged_walk.cuh"
 
 namespace imbrex::tile::cuda {
 
@@ -45,11 +45,18 @@ struct RowResult {
   }
 };
 
+// The first that has rows of its own.
+template <class... Tags>
+IMBREX_KERNEL constexpr int leading_operand(List<Tags...> /*operands*/) {
+  int number = 0, found = -1;
+  ((found = found < 0 && (Tags::role == Role::in || Tags::role == Role::out) ? number : found, ++number), ...);
+  return found < 0 ? 0 : found;
+}
+
 // A ColumnSum's view has become one row of partial sums for each run.
-template <class Body, int Width>
+template <class Body, class Walk>
 struct RowsKernel : KernelLimits<most_row_threads> {
   using Operands = typename Body::Operands;
-  using Walk = RowWalk<Width>;
   Body body;
   Work work;
   RowRuns runs;
@@ -58,6 +65,8 @@ struct RowsKernel : KernelLimits<most_row_threads> {
 
   template <class... Tags, std::size_t... I>
   IMBREX_DEVICE void run_all(List<Tags...> /*operands*/, std::index_sequence<I...> /*numbers*/) const {
+    // In a ragged walk, a column's running sum is another thread's in each row.
+    constexpr bool trades_sums = std::is_same_v<Walk, RaggedWalk> && ((Tags::role == Role::column_sum) || ...);
     const Body ready = seeded(body, work.seed);
     IMBREX_NO_UNROLL
     for (Index run = block_number(); run < runs.count; run += grid_blocks()) {
@@ -68,17 +77,28 @@ struct RowsKernel : KernelLimits<most_row_threads> {
       for (Index row = first; row < first + runs.rows_each && row < work.shape.rows(); ++row) {
         const auto offsets = offsets_of<sizeof...(I)>(work.shape, work.operands, {entry, row, 0});
         RowResult results[sizeof...(I)] = {};
-        ready(argument<Tags>(I, offsets.at[I], run, results[I])...);
+        constexpr int leader = leading_operand(List<Tags...>{});
+        const Walk walk = walk_along(entered(work.operands[leader], offsets.at[leader]));
+        if (trades_sums) sync_block();
+        ready(argument<Tags>(walk, I, offsets.at[I], run, results[I])...);
         (write_result<Tags>(I, offsets.at[I], results[I]), ...);
       }
+      if (trades_sums) sync_block();
       (finish_sums<Tags>(I, run), ...);
     }
   }
 
+  IMBREX_DEVICE Walk walk_along([[maybe_unused]] AnyMatrix leader = {}) const {
+    if constexpr (std::is_same_v<Walk, RaggedWalk>) {
+      return Walk::along(work.shape.columns(), leader);
+    } else {
+      return {work.shape.columns()};
+    }
+  }
+
   template <class Tag>
-  IMBREX_DEVICE decltype(auto) argument(int operand, Index offset, Index run, RowResult& result) const {
+  IMBREX_DEVICE decltype(auto) argument(Walk walk, int operand, Index offset, Index run, RowResult& result) const {
     const View& view = work.operands[operand];
-    const Walk walk{work.shape.columns()};
     if constexpr (Tag::role == Role::column_sum) {
       return make_row(walk, running_sums(operand, run));
     } else if constexpr (Tag::role == Role::table) {
@@ -116,14 +136,13 @@ struct RowsKernel : KernelLimits<most_row_threads> {
 
   template <class Tag>
   IMBREX_DEVICE void start_sums(int operand, Index run) const {
-    if constexpr (Tag::role == Role::column_sum)
-      store(make_row(Walk{work.shape.columns()}, running_sums(operand, run)) = 0.F);
+    if constexpr (Tag::role == Role::column_sum) store(make_row(walk_along(), running_sums(operand, run)) = 0.F);
   }
 
   template <class Tag>
   IMBREX_DEVICE void finish_sums(int operand, Index run) const {
     if constexpr (Tag::role == Role::column_sum) {
-      const Walk walk{work.shape.columns()};
+      const Walk walk = walk_along();
       if (runs.sums_in_shared[operand] > 0)
         store(make_row(walk, partial_sums(operand, run)) = make_row(walk, running_sums(operand, run)));
     }
@@ -135,7 +154,7 @@ template <class... Tags>
 int chunk_width(const Work& work, List<Tags...> /*operands*/) {
   constexpr Role roles[] = {Tags::role...};
   constexpr bool floats[] = {std::is_same_v<typename Tags::Element, float>...};
-  const int bytes = bytes_of(work.operands[roles[0] == Role::per_row ? 1 : 0].format), width = chunk_bytes / bytes;
+  const int bytes = bytes_of(work.operands[leading_operand(List<Tags...>{})].format), width = chunk_bytes / bytes;
   for (std::size_t i = 0; i < sizeof...(Tags); ++i) {
     const View& view = work.operands[i];
     const bool is_table = roles[i] == Role::table;
@@ -147,7 +166,7 @@ int chunk_width(const Work& work, List<Tags...> /*operands*/) {
   return work.shape.columns() % width == 0 ? width : 1;
 }
 
-template <int Width, class Body, class... Tags>
+template <class Walk, int Width, class Body, class... Tags>
 void launch_rows(const Context& context, const Body& body, const Work& work, List<Tags...> /*operands*/) {
   constexpr Role roles[] = {Tags::role...};
   constexpr Index wanted_runs = 1024, fewest_rows = 8, most_shared = 48 << 10, stops_per_thread = 2;
@@ -160,7 +179,7 @@ void launch_rows(const Context& context, const Body& body, const Work& work, Lis
 
   Temporaries temporaries(context);
   Work with_partials = work;
-  const Index sums_bytes = shape.columns() * Index{sizeof(float)};
+  const Index sums_bytes = round_up(shape.columns() * Index{sizeof(float)}, chunk_bytes);
   int shared_bytes = exchange_bytes;
   for (std::size_t i = 0; i < sizeof...(Tags); ++i) {
     if (roles[i] != Role::column_sum) continue;
@@ -172,7 +191,7 @@ void launch_rows(const Context& context, const Body& body, const Work& work, Lis
   launch(context,
          {std::min(runs.count, most_looping_blocks), static_cast<int>(std::min<Index>(threads, most_row_threads)),
           shared_bytes},
-         RowsKernel<Body, Width>{{}, body, with_partials, runs});
+         RowsKernel<Body, Walk>{{}, body, with_partials, runs});
 
   for (std::size_t i = 0; i < sizeof...(Tags); ++i) {
     const View& totals = work.operands[i];
@@ -187,9 +206,9 @@ template <class Body>
 void rows(const Context& context, const Body& body, const Work& work) {
   constexpr typename Body::Operands operands;
   switch (chunk_width(work, operands)) {
-    case 4: return launch_rows<4>(context, body, work, operands);
-    case 8: return launch_rows<8>(context, body, work, operands);
-    default: return launch_rows<1>(context, body, work, operands);
+    case 4: return launch_rows<RowWalk<4>, 4>(context, body, work, operands);
+    case 8: return launch_rows<RowWalk<8>, 8>(context, body, work, operands);
+    default: return launch_rows<RaggedWalk, strip_width>(context, body, work, operands);
   }
 }
 

@@ -5,7 +5,7 @@
 #include "imbrex/tile/cuda/gemm.cuh"
 #include "imbrex/tile/cuda/grid.cuh"
 #include "imbrex/tile/cuda/indices.cuh"
-#include "imbrex/tile/cuda/map.cuh"
+#include "imbrex/tile/cuda/map_list.cuh"
 #include "imbrex/tile/cuda/rows.cuh"
 
 namespace imbrex::tile::cuda {

@@ -1,53 +1,80 @@
+// Scales one head's products, and applies its masks.
 #pragma once
 
 #include "imbrex/tile/cuda/fragments.cuh"
 
 namespace imbrex::tile::cuda {
 
-// Scales one head's products, and applies its masks.
+// What the mask tensor adds to a score. Beyond the ends, it repeats its last row and column.
 template <class Body>
+IMBREX_DEVICE float mask_bias(const View& mask, MaskKind kind, const Shape& scores, Index start, Index query,
+                              Index key) {
+  const auto inside = [](Index index, Index size) { return index < size ? index : size - 1; };
+  const Index offset =
+      start + inside(query, scores.rows()) * mask.row_stride() + inside(key, scores.columns()) * mask.column_stride();
+  if (kind == MaskKind::additive) return read_element(mask.data, mask.format, offset);
+  return Body::bias_of_flags(static_cast<float>(read(static_cast<const std::uint8_t*>(mask.data) + offset)));
+}
+
+// A warp's scores start at a corner, which is a query and a key. Their rows are queries, unless they are `Transposed`.
+template <class Body, bool Transposed>
 class ScoreRule {
  public:
   IMBREX_DEVICE ScoreRule(const Body& body, const AttentionWork& work, Index head)
-      : body_(body),
-        work_(work),
-        head_(Body::modifies ? head % work.heads : 0),
-        mask_offset_(offsets_of<1>(work.scores, &work.mask, {head, 0, 0}).at[0]) {}
+      : body_(body), work_(work), head_(head) {}
 
-  // `scores` start at `corner`, which is a query and a key. Their rows are queries, unless they are `Transposed`.
   // A backward pass also wants a modifier's `slopes`.
-  template <bool Transposed, unsigned Tiles, class Slopes = std::nullptr_t>
-  IMBREX_DEVICE void apply(Sums (&scores)[Tiles], Pair<Index> corner, [[maybe_unused]] Slopes slopes = {}) const {
-    const Index queries_end = corner.first + (Transposed ? 8 * Tiles : 16);
-    const Index keys_end = corner.second + (Transposed ? 16 : 8 * Tiles);
-    const bool is_plain = work_.mask_kind == MaskKind::none && queries_end <= work_.scores.rows() &&
-                          keys_end <= body_.visible_keys(corner.first + 1, work_.scores.columns());
-    IMBREX_UNROLL
-    for (Sums& sums : scores) {
-      IMBREX_UNROLL
-      for (float& score : sums.at) score *= body_.scale;
-    }
-    if constexpr (Body::modifies) {
-      for_each_score<Transposed, Tiles>(corner, [&](unsigned j, int i, Index query, Index key) {
-        float& score = scores[j].at[i];
-        if constexpr (std::is_pointer_v<Slopes>) {
-          const auto modified =
-              body_.modify_with_slope(score, head_, static_cast<float>(query), static_cast<float>(key));
-          score = modified.value;
-          slopes[j].at[i] = modified.slope;
-        } else {
-          score = body_.modify(score, head_, static_cast<float>(query), static_cast<float>(key));
-        }
+  template <unsigned Tiles, class Slopes = std::nullptr_t>
+  IMBREX_DEVICE void apply(Sums (&scores)[Tiles], Pair<Index> corner, Slopes slopes = {}) const {
+    scale<Tiles>(scores, corner, slopes);
+    if (work_.mask_kind != MaskKind::none) {
+      const Index start = offsets_of<1>(work_.scores, &work_.mask, {head_, 0, 0}).at[0];
+      for_each_score<Tiles>(corner, [&](unsigned j, int i, Index query, Index key) {
+        scores[j].at[i] += mask_bias<Body>(work_.mask, work_.mask_kind, work_.scores, start, query, key);
       });
     }
-    if (is_plain) return;
-    for_each_score<Transposed, Tiles>(corner, [&](unsigned j, int i, Index query, Index key) {
-      scores[j].at[i] = masked(scores[j].at[i], query, key);
+    hide<Tiles>(scores, corner);
+  }
+
+  template <unsigned Tiles, class Slopes>
+  IMBREX_DEVICE void scale(Sums* scores, Pair<Index> corner, [[maybe_unused]] Slopes slopes) const {
+    [[maybe_unused]] const Index head = Body::modifies ? head_ % work_.heads : 0;
+    for_each_score<Tiles>(corner, [&](unsigned j, int i, [[maybe_unused]] Index query, [[maybe_unused]] Index key) {
+      float& score = scores[j].at[i] *= body_.scale;
+      if constexpr (Body::modifies && std::is_pointer_v<Slopes>) {
+        const auto modified = body_.modify_with_slope(score, head, static_cast<float>(query), static_cast<float>(key));
+        score = modified.value;
+        slopes[j].at[i] = modified.slope;
+      } else if constexpr (Body::modifies) {
+        score = body_.modify(score, head, static_cast<float>(query), static_cast<float>(key));
+      }
     });
   }
 
+  // Keys beyond the end or in the future. A transposed tile also loses the queries beyond the end.
+  template <unsigned Tiles>
+  IMBREX_DEVICE void hide(Sums* scores, Pair<Index> corner) const {
+    const Index queries = work_.scores.rows(), keys = work_.scores.columns();
+    const bool is_inside = !Transposed || corner.first + 8 * Index{Tiles} <= queries;
+    if (is_inside && corner.second + (Transposed ? 16 : 8 * Tiles) <= body_.visible_keys(corner.first + 1, keys))
+      return;
+    const auto in_tile = [](Index column) { return static_cast<int>(column < 0 ? 0 : column < 256 ? column : 256); };
+    IMBREX_UNROLL
+    for (int row = 0; row < 4; row += 2) {
+      const Index own = (Transposed ? corner.second : corner.first) + row_of_sum(row);
+      const Index start = (Transposed ? corner.first : corner.second) + column_of_sum(0);
+      const int begin = Transposed && body_.causal ? in_tile(own - start) : 0;
+      const int end = in_tile((Transposed ? own < keys ? queries : 0 : body_.visible_keys(own + 1, keys)) - start);
+      IMBREX_UNROLL
+      for (int number = 0; number < static_cast<int>(2 * Tiles); ++number) {
+        const int column = number / 2 * 8 + number % 2;
+        if (column < begin || column >= end) scores[number / 2].at[row + number % 2] = -infinity;
+      }
+    }
+  }
+
  private:
-  template <bool Transposed, unsigned Tiles, class Visit>
+  template <unsigned Tiles, class Visit>
   IMBREX_DEVICE static void for_each_score(Pair<Index> corner, Visit visit) {
     IMBREX_UNROLL
     for (unsigned j = 0; j < Tiles; ++j) {
@@ -59,18 +86,9 @@ class ScoreRule {
     }
   }
 
-  IMBREX_DEVICE float masked(float score, Index query, Index key) const {
-    if (query >= work_.scores.rows() || key >= body_.visible_keys(query + 1, work_.scores.columns())) return -infinity;
-    if (work_.mask_kind == MaskKind::none) return score;
-    const View& mask = work_.mask;
-    const Index offset = mask_offset_ + query * mask.row_stride() + key * mask.column_stride();
-    if (work_.mask_kind == MaskKind::additive) return score + read_element(mask.data, mask.format, offset);
-    return score + Body::bias_of_flags(static_cast<float>(read(static_cast<const std::uint8_t*>(mask.data) + offset)));
-  }
-
   const Body& body_;
   const AttentionWork& work_;
-  Index head_, mask_offset_;
+  Index head_;
 };
 
 }  // namespace imbrex::tile::cuda

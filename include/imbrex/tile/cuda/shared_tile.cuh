@@ -59,7 +59,7 @@ struct AsynchronousCopies {
   }
 };
 
-// Through registers, for Turing. Only halves come this way.
+// Through registers, for Volta and Turing. Only halves come this way.
 struct SynchronousCopies {
   IMBREX_DEVICE static void copy(char* to, const char* from, int bytes) {
     write(reinterpret_cast<Words<4>*>(to),

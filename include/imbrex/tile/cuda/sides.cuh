@@ -34,17 +34,7 @@ class Sides {
     format_ == Format::bfloat16 ? use(HalfUnit<BFloat16>{}) : use(HalfUnit<Float16>{});
   }
 
-  // Calls use(type, size) if Hopper has kernels for this problem, and returns whether that took it.
-  template <class Use>
-  bool with_wgmma(const Context& context, const AttentionWork& work, Use use) const {
-    if (format_ == Format::float32 || work.head_size != work.value_size || specific_architecture(context) != hopper)
-      return false;
-    const auto with_size = [&](auto type) {
-      if (work.head_size == 64) return use(type, std::integral_constant<unsigned, 64>{});
-      return work.head_size == 128 && use(type, std::integral_constant<unsigned, 128>{});
-    };
-    return format_ == Format::bfloat16 ? with_size(BFloat16{}) : with_size(Float16{});
-  }
+  Format format() const { return format_; }
 
   Side queries{}, keys{};
 

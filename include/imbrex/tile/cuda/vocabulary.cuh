@@ -30,7 +30,7 @@ constexpr int warp_width = 32;
 constexpr int chunk_bytes = 16;  // the widest access of one thread
 
 // Compute capabilities, times ten.
-constexpr int turing = 75, ampere = 80, hopper = 90, blackwell = 100, any_later = 1000;
+constexpr int volta = 70, turing = 75, ampere = 80, hopper = 90, blackwell = 100, any_later = 1000;
 
 // Registers that one instruction reads or writes together.
 template <int Count>
@@ -70,7 +70,7 @@ struct TensorLayout {
   std::uint32_t box_rows;
 };
 
-struct alignas(64) TensorMap {
+struct alignas(128) TensorMap {
   std::uint64_t opaque[16];
 };
 
@@ -79,7 +79,7 @@ struct Coordinates {
 };
 
 // A kernel is a struct of its arguments, with an `operator()` that each thread runs and these constants.
-template <int MostThreads, int Oldest = turing, int Newest = any_later>
+template <int MostThreads, int Oldest = volta, int Newest = any_later>
 struct KernelLimits {
   static constexpr int most_threads = MostThreads;
   static constexpr bool is_specific = Oldest >= hopper;  // it needs sm_90a or sm_100a, which no other chip runs
@@ -93,6 +93,7 @@ struct Grid {
   Index blocks;
   int threads;
   int shared_bytes = 0;
+  int cluster_blocks = 1;  // adjacent blocks that run together, and can reach each other's shared memory
 };
 
 }  // namespace imbrex::tile::cuda

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 from dataclasses import asdict
 from functools import partial
 
@@ -103,6 +104,7 @@ def run(args: argparse.Namespace) -> int:
             importlib.import_module(package)
 
     if device:
+        os.environ["IMBREX_FORCE"] = "1"  # or AdamW would be left to stock until it has been measured
         workloads, probes = [gpu.placed(workload, device) for workload in workloads], gpu.probes(device)
     else:
         units = {"fp32": "highest", "int16": "high", "int8": "int8"}
@@ -140,7 +142,7 @@ def run(args: argparse.Namespace) -> int:
     if chart:
         with files.writing(args.plot):
             chart.draw(args.plot, title, ceilings, results)
-    if device and not args.only:
+    if device:
         with files.writing(measured.path()):
             gpu.record(device, results)
     elif not device and cpu.has_verdicts(results):

@@ -13,14 +13,17 @@ from imbrex._runtime import measured
 from imbrex._runtime.precision import matmul_precision
 from imbrex._runtime.self_test import gpu_unsupported_reason
 
-_FAMILIES = {"linear": "gemm", "matmul": "gemm", "attention": "attention"}
+_FAMILIES = {"linear": "gemm", "matmul": "gemm", "attention": "attention", "adamw": "adamw"}
 
 WORKLOADS = [
     *workloads.products(8192, 3072, 768, quick=True),
+    *workloads.products(8192, 768, 768, quick=False),
     *workloads.products(4096, 4096, 4096, quick=False),
     workloads.attention((8, 12, 1024, 64), "attention", quick=True),
     workloads.attention((2, 16, 4096, 128), "attention-causal", quick=False, is_causal=True),
     *workloads.passes_over(65536, 1024, quick=True),
+    *workloads.passes_over(8192, 1024, quick=False),
+    workloads.adamw(12, 768),
 ]
 
 
@@ -39,11 +42,9 @@ def placed(workload: Workload, device: torch.device) -> Workload:
 
     def has_kernel(kind: str) -> bool:
         with matmul_precision("high" if kind == "high" else "highest"):
-            return not gpu_unsupported_reason(device, family, workloads.DTYPES[kind])
+            return not gpu_unsupported_reason(device, "vector" if family == "adamw" else family, workloads.DTYPES[kind])
 
-    kinds = {"gemm": ("fp32", "high", "bf16", "fp16"), "attention": ("fp32", "bf16", "fp16")}.get(
-        family, workload.types
-    )
+    kinds = {"gemm": ("fp32", "high", "bf16", "fp16"), "adamw": ("fp32",)}.get(family, ("fp32", "bf16", "fp16"))
     build = partial(_built_on, device, workload)
     return replace(workload, build=build, types=tuple(filter(has_kernel, kinds)), on_gpu=True)
 
@@ -62,10 +63,12 @@ def probes(device: torch.device, side: int = 8192) -> dict[str, Probe]:
 
 
 def record(device: torch.device, results: list[Result]) -> None:
-    """A family counts as faster only if it won on every workload."""
+    """A family counts as faster only if it won on every one of its workloads. Those times include the host's."""
+    missing = {workload.name for workload in WORKLOADS} - {result.workload for result in results}
+    incomplete = set(map(_family, missing))
     speedups: dict[tuple[str, str], float] = {}
     for result in results:
-        if (family := _family(result.workload)) != "vector":
+        if (family := _family(result.workload)) not in incomplete:
             speedup = result.seconds["stock"] / result.seconds["imbrex"]
             speedups[family, result.type] = min(speedup, speedups.get((family, result.type), speedup))
     measured.record(device, speedups)

@@ -105,6 +105,21 @@ def passes_over(rows: int, columns: int, quick: bool) -> Iterator[Workload]:
         yield Workload(f"{name} {rows}x{columns}", build, 0, passes * rows * columns, ("fp32", "bf16"), is_quick)
 
 
+def _adamw_step(shapes: list[tuple[int, ...]], implementation: str, dtype: torch.dtype) -> Step:
+    parameters = [torch.nn.Parameter(torch.randn(shape).to(dtype)) for shape in shapes]
+    for parameter in parameters:
+        parameter.grad = torch.randn_like(parameter)
+    is_ours = implementation == "imbrex"
+    return (imbrex.optim.AdamW(parameters) if is_ours else torch.optim.AdamW(parameters, fused=True)).step
+
+
+def adamw(layers: int, width: int) -> Workload:
+    """On the parameters of so many Transformer layers, against stock's fused step."""
+    layer: list[tuple[int, ...]] = [(width, width)] * 4 + [(4 * width, width)] * 2 + [(width,)] * 10
+    elements = 7 * layers * sum(map(math.prod, layer))
+    return Workload(f"adamw {layers}x{width}", partial(_adamw_step, layer * layers), 0, elements, ("fp32",))
+
+
 def _training_step(
     make: Callable[[torch.dtype], tuple[Any, dict[str, Tensor]]], implementation: str, dtype: torch.dtype
 ) -> Step:

@@ -11,7 +11,7 @@ class Boxes {
  public:
   // Nothing if TMA cannot address them. `shape` gives only the batch.
   static std::optional<Boxes> of(const View& view, const Shape& shape, Index rows, Index columns, unsigned box_rows) {
-    constexpr Index most = (Index{1} << 31) - 256, longest_stride = Index{1} << 39;
+    constexpr Index most = (Index{1} << 31) - 1024, longest_stride = Index{1} << 39;
     const bool has_lines = has_aligned_lines(view) && (view.column_stride() == 1 || columns == 1);
     if (view.format == Format::float32 || view.data == nullptr || !has_lines || rows * columns == 0) return {};
     if ((rows > 1 && view.row_stride() == 0) || rows > most || columns > most || shape.batch() > most) return {};
@@ -39,25 +39,28 @@ class Boxes {
     return boxes;
   }
 
-  // For one thread. The tile has as many rows as a box.
-  IMBREX_DEVICE void load(BoxTile tile, Place from, Barrier* barrier) const {
-    Coordinates corner = coordinates(from);
-    for (unsigned panel = 0; panel < tile.panels; ++panel, corner.at[0] += TensorLayout::box_columns)
-      load_box(tile.at(0, panel * BoxTile::panel_columns), map_, corner, barrier);
+  // It takes divisions, so a loop moves the first two along instead.
+  IMBREX_DEVICE Coordinates coordinates(Place place) const {
+    Coordinates found{{static_cast<int>(place.column), static_cast<int>(place.row)}};
+    if (place.entry == 0) return found;
+    IMBREX_UNROLL
+    for (int i = 0; i < batch_axes; ++i)
+      found.at[2 + i] = static_cast<int>(static_cast<unsigned>(place.entry) / axes_[i].first % axes_[i].second);
+    return found;
   }
 
-  IMBREX_DEVICE void store(Place to, BoxTile panel) const { store_box(map_, coordinates(to), panel.data); }
+  // For one thread, into the first `blocks` of its cluster. The tile has as many rows as a box.
+  IMBREX_DEVICE void load(BoxTile tile, Coordinates from, Barrier* barrier, unsigned blocks = 1) const {
+    for (unsigned panel = 0; panel < tile.panels; ++panel, from.at[0] += TensorLayout::box_columns) {
+      char* to = tile.at(0, panel * BoxTile::panel_columns);
+      blocks == 1 ? load_box(to, map_, from, barrier) : multicast_box(to, map_, from, barrier, (1U << blocks) - 1);
+    }
+  }
+
+  IMBREX_DEVICE void store(Coordinates to, BoxTile panel) const { store_box(map_, to, panel.data); }
 
  private:
   static constexpr int batch_axes = TensorLayout::rank - 2;
-
-  IMBREX_DEVICE Coordinates coordinates(Place place) const {
-    const auto entry = static_cast<unsigned>(place.entry);
-    const auto along = [&](int i) {
-      return entry == 0 ? 0 : static_cast<int>(entry / axes_[i].first % axes_[i].second);
-    };
-    return {{static_cast<int>(place.column), static_cast<int>(place.row), along(0), along(1), along(2)}};
-  }
 
   TensorMap map_{};
   Pair<unsigned> axes_[batch_axes] = {{1, 1}, {1, 1}, {1, 1}};  // the entries in one step along each, and its size

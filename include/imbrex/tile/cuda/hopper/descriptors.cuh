@@ -19,8 +19,11 @@ IMBREX_KERNEL std::uint64_t descriptor_of(int generation, std::uint32_t address,
 // For 32 bytes of the depth. Along the depth these lie in one panel, and that step is not used.
 template <int Generation>
 IMBREX_DEVICE std::uint64_t describe(BoxTile tile, bool is_along, unsigned lane, unsigned depth) {
-  return descriptor_of(Generation, shared_address(is_along ? tile.at(lane, depth) : tile.at(depth, lane)),
-                       is_along ? chunk_bytes : tile.rows * panel_bytes);
+  const unsigned row = is_along ? lane : depth, column = is_along ? depth : lane;
+  const unsigned offset = (column / BoxTile::panel_columns * tile.rows + row) * panel_bytes + 2 * column % panel_bytes;
+  const std::uint64_t first =
+      descriptor_of(Generation, shared_address(tile.data), is_along ? chunk_bytes : tile.rows * panel_bytes);
+  return first >> 32 << 32 | (static_cast<std::uint32_t>(first) + offset / chunk_bytes);  // one addition for each use
 }
 
 // Blackwell's instruction descriptor, for sums in float.

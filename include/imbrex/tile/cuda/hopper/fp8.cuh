@@ -8,46 +8,48 @@
 
 namespace imbrex::tile::cuda {
 
-// The feed takes two bytes for one 16-bit element, so a stage is one block of the depth.
+// The producer takes two bytes for one 16-bit element, so a stage is one block of the depth.
 struct Fp8Product {
-  using Source = Feed<scale_side, 6>;
-  using Tile = Sums[Source::columns / 8];
+  using Producer = GemmProducer<scale_side>;
+  static constexpr unsigned slabs = 1;
+  using Tile = Sums[scale_side / 8];
 
   Pair<NumberFormat> formats;
   Pair<Matrix<const float>> scales;  // by the block of the depth, and then by lane
 
-  IMBREX_DEVICE void operator()(Tile& sums, Source::Stream& ring, Pair<bool> /*are_along*/, Place corner,
-                                unsigned first_row, unsigned steps) const {
-    if (formats.first == NumberFormat::e5m2) return multiply<E5M2, E4M3>(sums, ring, corner, first_row, steps);
-    if (formats.second == NumberFormat::e5m2) return multiply<E4M3, E5M2>(sums, ring, corner, first_row, steps);
-    multiply<E4M3, E4M3>(sums, ring, corner, first_row, steps);
+  template <class Started>
+  IMBREX_DEVICE void operator()(Tile (&sums)[slabs], Producer::Stages& pipeline, Pair<bool> /*are_along*/,
+                                TileTask task, Started /*started*/) const {
+    if (formats.first == NumberFormat::e5m2) return multiply<E5M2, E4M3>(sums[0], pipeline, task);
+    if (formats.second == NumberFormat::e5m2) return multiply<E4M3, E5M2>(sums[0], pipeline, task);
+    multiply<E4M3, E4M3>(sums[0], pipeline, task);
   }
 
   // These Tensor Cores keep only about 14 bits of a sum of FP8 products, so each block's is moved to a true float.
   template <class A, class B>
-  IMBREX_DEVICE void multiply(Tile& sums, Source::Stream& ring, Place corner, unsigned first_row,
-                              unsigned steps) const {
-    const Index lane = corner.row + (first_row + warp_number() % group_warps * 16 + row_of_sum(0));
+  IMBREX_DEVICE void multiply(Tile& sums, Producer::Stages& pipeline, TileTask task) const {
+    const auto [corner, first_row, steps, cluster_blocks] = task;
+    const Index lane = corner.row + (first_row + row_in_group() + row_of_sum(0));
     Tile part = {};
     IMBREX_UNROLL
     for (Sums& some : sums) some = {};
     IMBREX_NO_UNROLL
-    for (unsigned step = 0; step < steps; ++step, ring.advance()) {
+    for (unsigned step = 0; step < steps; ++step, pipeline.advance()) {
       const float of_b = read(scales.second.at(step, corner.column));
       const float factors[] = {read(scales.first.at(step, lane)) * of_b, read(scales.first.at(step, lane + 8)) * of_b};
-      ring.wait_until_full();
-      const auto [a, b] = Source::tiles(ring.stage(), {true, true});
+      pipeline.wait_until_full();
+      const auto [a, b] = Producer::tiles(pipeline.stage(), {true, true});
       pin_all(part);
       fence_products();
       IMBREX_UNROLL
-      for (unsigned k = 0; k < Source::stage_depth; k += 16)
+      for (unsigned k = 0; k < stage_depth; k += 16)
         wgmma(A{}, B{}, part, describe<hopper>(a, true, first_row, k), describe<hopper>(b, true, 0, k), k > 0);
       commit_products();
       wait_for_products<0>();
       pin_all(part);
-      ring.release();
+      pipeline.release_in_cluster(cluster_blocks);
       IMBREX_UNROLL
-      for (unsigned i = 0; i < Source::columns / 2; ++i)
+      for (unsigned i = 0; i < scale_side / 2; ++i)
         sums[i / 4].at[i % 4] = tile::fma(part[i / 4].at[i % 4], factors[i % 4 / 2], sums[i / 4].at[i % 4]);
     }
   }
@@ -82,10 +84,11 @@ void multiply_in_fp8(const Context& context, const GemmWork& work, const Epilogu
       quantised(work.b.any_matrix(shape, 0).transposed(), shape.columns(), work.formats.second, true,
                 product.scales.second),
       depth / 2};
-  const auto feed = Fp8Product::Source::of(pairs, {true, true}, shape);
-  if (!feed) throw std::runtime_error("this product is too large for FP8");
-  const HopperGemmKernel<Fp8Product, Epilogue> kernel{{}, *feed, GroupFinish<Epilogue>(epilogue), product};
-  launch(context, kernel.grid(context), kernel);
+  const GemmPlan plan(shape, pairs.depth, multiprocessors(context), scale_side, 1, false);
+  const auto producer = Fp8Product::Producer::of(pairs, {true, true}, shape, plan);
+  if (!producer) throw std::runtime_error("this product is too large for FP8");
+  const HopperGemmKernel<Fp8Product, Epilogue> kernel{{}, *producer, WarpEpilogue<Epilogue>(epilogue), product};
+  launch(context, kernel.grid(), kernel);
 }
 
 }  // namespace imbrex::tile::cuda

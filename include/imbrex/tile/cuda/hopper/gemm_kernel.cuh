@@ -1,94 +1,126 @@
-// Hopper's GEMM. The first warpgroup feeds the ring, and gives its registers to the other two, which take 64 rows each.
+// Hopper's GEMM. The consumers either share each tile, with one slab of 64 rows each, or take whole tiles in turn. Then
+// one's epilogue runs while the other multiplies.
 #pragma once
 
-#include "imbrex/tile/cuda/hopper/feed.cuh"
-#include "imbrex/tile/cuda/hopper/finish.cuh"
+#include "imbrex/tile/cuda/hopper/epilogue.cuh"
+#include "imbrex/tile/cuda/hopper/producer.cuh"
 
 namespace imbrex::tile::cuda {
 
-// `Product` has a `Source`, which is a Feed, and adds up one tile.
-template <class Product, class Epilogue>
-struct HopperGemmKernel : KernelLimits<3 * group_threads, hopper, hopper> {
-  using Source = typename Product::Source;
-  using Finish = GroupFinish<Epilogue>;
-  static constexpr unsigned consumers = 2;
+// What a consumer adds up.
+struct TileTask {
+  Place corner;
+  unsigned first_row, steps, cluster_blocks;
+};
 
-  Source feed;
-  Finish finish;
+// `Product` has a `Producer` and a number of `slabs`, and adds up one tile.
+template <class Product, class Epilogue>
+struct HopperGemmKernel : WarpSpecialised {
+  using Producer = typename Product::Producer;
+  using Stages = typename Producer::Stages;
+  static constexpr bool takes_turns = Product::slabs > 1;
+
+  Producer producer;
+  WarpEpilogue<Epilogue> epilogue;
   Product product;
 
-  Grid grid(const Context& context) const {
-    return {feed.blocks(context), most_threads, AlignedShared::overhead + Source::bytes + consumers * Finish::bytes};
+  Grid grid() const {
+    return {producer.plan().blocks(), most_threads,
+            AlignedShared::overhead + Producer::bytes + consumer_warps * StoreBuffer::bytes,
+            static_cast<int>(producer.plan().cluster_blocks())};
   }
 
   IMBREX_DEVICE void operator()() const {
-    typename Source::Stream ring(AlignedShared::barriers());
-    if (thread_number() == 0) ring.init(consumers * group_warps);
-    sync_block();
-    if (warp_number() < group_warps) {
-      lower_registers<40>();
-      if (warp_number() == 0) feed.produce(ring);
-      return;
-    }
-    raise_registers<232>();
-    const unsigned consumer = warp_number() / group_warps - 1, first_row = consumer * Finish::side;
-    feed.for_each_tile([&](Place corner, unsigned steps) IMBREX_INLINED {
-      Sums sums[Source::columns / 8];
-      product(sums, ring, feed.are_along(), corner, first_row, steps);
-      corner.row += first_row;
-      finish(sums, corner, AlignedShared::tiles(Source::bytes + consumer * Finish::bytes));
+    const Stages pipeline(AlignedShared::barriers());
+    if (thread_number() == 0) pipeline.init(producer.plan().cluster_blocks() * consumer_warps / Product::slabs);
+    sync_cluster();
+    take_roles<40>([&] { producer.run(pipeline); },
+                   [&](unsigned consumer) IMBREX_INLINED { consume(pipeline, consumer); });
+  }
+
+  IMBREX_DEVICE void consume(Stages pipeline, unsigned consumer) const {
+    StoreBuffer buffer(AlignedShared::tiles(Producer::bytes + (warp_number() - group_warps) * StoreBuffer::bytes));
+    const PingPong turns(consumer);
+    const unsigned first_row = takes_turns ? 0 : consumer * slab_rows;
+    unsigned next = 0;
+    producer.plan().for_each_tile([&](Place corner, unsigned /*first_step*/, unsigned steps) IMBREX_INLINED {
+      next ^= takes_turns ? 1 : 0;
+      if (takes_turns && next == consumer) return pipeline.skip(steps);
+      const auto bias = epilogue.template load_bias<Producer::columns>(corner.column);
+      Sums sums[Product::slabs][Producer::columns / 8];
+      if (takes_turns) turns.take_turn();
+      product(sums, pipeline, producer.are_along(), {corner, first_row, steps, producer.plan().cluster_blocks()}, [&] {
+        if (takes_turns) turns.pass_turn();
+      });
+      corner.row += first_row + row_in_group();
+      epilogue(sums, bias, corner, buffer);
     });
-    Finish::drain();
+    turns.finish(next);
+    buffer.whole();
   }
 };
 
 // Types and layouts are chosen around the main loop, so that they share one copy of the epilogues.
+template <unsigned Columns>
 struct HalfProduct {
-  using Source = Feed<256, 4>;
-  using Tile = Sums[Source::columns / 8];
+  using Producer = GemmProducer<Columns>;
+  using Stages = typename Producer::Stages;
+  static constexpr unsigned slabs = wide_tile / Columns;
+  using Tile = Sums[slabs][Columns / 8];
   Format format;
 
-  IMBREX_DEVICE void operator()(Tile& sums, Source::Stream& ring, Pair<bool> are_along, Place /*corner*/,
-                                unsigned first_row, unsigned steps) const {
-    format == Format::bfloat16 ? with_layout<BFloat16>(sums, ring, are_along, first_row, steps)
-                               : with_layout<Float16>(sums, ring, are_along, first_row, steps);
+  // Calls started() once the last products are under way.
+  template <class Started>
+  IMBREX_DEVICE void operator()(Tile& sums, Stages& pipeline, Pair<bool> are_along, TileTask task,
+                                Started started) const {
+    format == Format::bfloat16 ? with_layout<BFloat16>(sums, pipeline, are_along, task, started)
+                               : with_layout<Float16>(sums, pipeline, are_along, task, started);
   }
 
-  template <class T>
-  IMBREX_DEVICE static void with_layout(Tile& sums, Source::Stream& ring, Pair<bool> are_along, unsigned first_row,
-                                        unsigned steps) {
-    if (are_along.first && are_along.second) return multiply<T, true, true>(sums, ring, first_row, steps);
-    if (are_along.first) return multiply<T, true, false>(sums, ring, first_row, steps);
-    if (are_along.second) return multiply<T, false, true>(sums, ring, first_row, steps);
-    multiply<T, false, false>(sums, ring, first_row, steps);
+  template <class T, class Started>
+  IMBREX_DEVICE static void with_layout(Tile& sums, Stages& pipeline, Pair<bool> are_along, TileTask task,
+                                        Started started) {
+    if (are_along.first && are_along.second) return multiply<T, true, true>(sums, pipeline, task, started);
+    if (are_along.first) return multiply<T, true, false>(sums, pipeline, task, started);
+    if (are_along.second) return multiply<T, false, true>(sums, pipeline, task, started);
+    multiply<T, false, false>(sums, pipeline, task, started);
   }
 
   // One stage's products are always under way while the stage before is released.
-  template <class T, bool AIsAlong, bool BIsAlong>
-  IMBREX_DEVICE static void multiply(Tile& sums, Source::Stream& ring, unsigned first_row, unsigned steps) {
+  template <class T, bool AIsAlong, bool BIsAlong, class Started>
+  IMBREX_DEVICE static void multiply(Tile& sums, Stages& pipeline, TileTask task, Started started) {
     IMBREX_UNROLL
-    for (Sums& some : sums) some = {};
-    pin_all(sums);
-    Source::Stream spent = ring;
+    for (auto& slab : sums) {
+      IMBREX_UNROLL
+      for (Sums& some : slab) some = {};
+      pin_all(slab);
+    }
+    Stages spent = pipeline;
     IMBREX_NO_UNROLL
-    for (unsigned step = 0; step < steps; ++step) {
-      ring.wait_until_full();
-      const auto [a, b] = Source::tiles(ring.stage(), {AIsAlong, BIsAlong});
+    for (unsigned step = 0; step < task.steps; ++step) {
+      pipeline.wait_until_full();
+      const auto [a, b] = Producer::tiles(pipeline.stage(), {AIsAlong, BIsAlong});
       fence_products();
       IMBREX_UNROLL
-      for (unsigned k = 0; k < Source::stage_depth; k += 16) {
-        wgmma<!AIsAlong, !BIsAlong>(T{}, sums, describe<hopper>(a, AIsAlong, first_row, k),
-                                    describe<hopper>(b, BIsAlong, 0, k), true);
+      for (unsigned k = 0; k < stage_depth; k += 16) {
+        IMBREX_UNROLL
+        for (unsigned slab = 0; slab < slabs; ++slab) {
+          wgmma<!AIsAlong, !BIsAlong>(T{}, sums[slab],
+                                      describe<hopper>(a, AIsAlong, task.first_row + slab * slab_rows, k),
+                                      describe<hopper>(b, BIsAlong, 0, k), true);
+        }
       }
       commit_products();
       wait_for_products<1>();
-      if (step > 0) spent.release();
-      spent = ring;
-      ring.advance();
+      if (step > 0) spent.release_in_cluster(task.cluster_blocks);
+      spent = pipeline;
+      pipeline.advance();
     }
+    started();
     wait_for_products<0>();
-    pin_all(sums);
-    spent.release();
+    IMBREX_UNROLL
+    for (auto& slab : sums) pin_all(slab);
+    spent.release_in_cluster(task.cluster_blocks);
   }
 };
 

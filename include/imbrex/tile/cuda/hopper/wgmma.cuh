@@ -18,6 +18,15 @@ IMBREX_DEVICE void wait_for_products() {
 IMBREX_DEVICE void pin(float& x) { asm volatile("" : "+f"(x) : : "memory"); }
 IMBREX_DEVICE void pin(std::uint32_t& x) { asm volatile("" : "+r"(x) : : "memory"); }
 
+// Keeps arithmetic that should overlap a product in front of its wait. ptxas moves a wait to the top of its basic
+// block, so this ends the block, with a loop that never repeats.
+IMBREX_DEVICE void end_basic_block() {
+  asm volatile(
+      "{\n.reg .pred never;\n.reg .b32 count;\nagain:\nmov.u32 count, %nctaid.z;\n"
+      "setp.gt.u32 never, count, 1;\n@never bra.uni again;\n}" ::
+          : "memory");
+}
+
 // By the number of columns: the sums' names in the instruction, and as its operands.
 #define IMBREX_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define IMBREX_NAMES_64 \
@@ -55,7 +64,7 @@ IMBREX_DEVICE void pin(std::uint32_t& x) { asm volatile("" : "+r"(x) : : "memory
 
 // A is in registers, and B lies across the depth.
 #define IMBREX_FROM_REGISTERS(Type, type, columns, flag, rest)                                                    \
-  IMBREX_DEVICE void wgmma(Type /*type*/, Sums(&c)[columns / 8], Words<4> a, std::uint64_t b) {                   \
+  IMBREX_DEVICE void wgmma(Type /*type*/, Sums(&c)[columns / 8], const Words<4>& a, std::uint64_t b) {            \
     IMBREX_WGMMA(columns, "k16.f32." type "." type, flag, rest, "r"(1), "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), \
                  "r"(a.at[3]), "l"(b));                                                                           \
   }

@@ -1,0 +1,28 @@
+"""The process that tries one family of kernels. Its last line is what was wrong, as JSON."""
+
+import json
+import sys
+
+import torch
+
+from imbrex._runtime import self_test
+from imbrex._runtime import self_test_cases as cases
+from imbrex._runtime.precision import matmul_precision
+
+
+def first_fault(device: torch.device, family: str, dtype: torch.dtype) -> str:
+    for case in cases.cases(family):
+        try:
+            error = cases.error(case, device, dtype)
+        except RuntimeError as failure:
+            return f"{case.operator} failed: {failure}"
+        if not error <= cases.tolerance(device, dtype, case.fp8):
+            return f"{case.operator} differs from stock by {error:.1e}"
+    return ""
+
+
+if __name__ == "__main__":
+    device_name, family_name, dtype_name, precision = sys.argv[1:]
+    self_test.is_skipped = True
+    with matmul_precision(precision):
+        print(json.dumps(first_fault(torch.device(device_name), family_name, getattr(torch, dtype_name))))
