@@ -1,4 +1,4 @@
-"""Holds the compiled kernels to their budgets. Every figure is a count, from the SASS or the GEMM's plan, and no timing.
+"""Holds the compiled kernels to their budgets. Each figure is a count, from the SASS or the GEMM's plan, not a timing.
 
 python tests/gpu/budgets.py BUILD_FOLDER VOLTA_BUILD_FOLDER
 """

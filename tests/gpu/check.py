@@ -10,12 +10,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import Path
 
 from runner import Report, Runner
 
 ROOT = Path(__file__).resolve().parents[2]
 ALLOWED_SECONDS = 470
+PACKAGES = "torch", "filelock", "platformdirs", "scikit-build-core", "nanobind", "apache-tvm-ffi"
 
 # The families of a phase run at the same time, for at most so many seconds. Timings have the GPU to themselves.
 PHASES = [
@@ -26,23 +28,38 @@ PHASES = [
 NEED_A_GPU = {"instructions", "figures", "memcheck", "racecheck"}
 
 
-def build(folder, report, deadline):
+def missing_packages(site):
+    installed = {found.name.lower().replace("_", "-") for found in metadata.distributions(path=[str(site), *sys.path])}
+    return [name for name in PACKAGES if name not in installed]
+
+
+def build(folder, wheels, report, deadline):
     """Returns the settings with which a process finds the result, or None."""
     site, log = folder / "site", report.folder / "build.log"
     shutil.rmtree(site, ignore_errors=True)
-    command = [sys.executable, "-m", "pip", "install", "-v", "--no-build-isolation", "--no-deps", "--no-index"]
-    command += [f"--config-settings=build-dir={folder / 'cmake'}", "--config-settings=cmake.define.IMBREX_PROBES=ON"]
-    start = report.start("build", "imbrex")
-    try:
-        with log.open("w") as output:
+    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
+    settings = {"PYTHONPATH": path, "XDG_CACHE_HOME": str(folder), "IMBREX_PROBES": str(folder / "cmake/tests/gpu")}
+    options = f"build-dir={folder / 'cmake'}", "cmake.define.IMBREX_PROBES=ON"
+
+    def install(*what):
+        command = sys.executable, "-m", "pip", "install", "-v", "--no-deps", "--no-index", "--target", site, *what
+        with log.open("a") as output:
             limit = deadline - time.monotonic()
-            subprocess.run([*command, "--target", site, ROOT], stdout=output, stderr=output, timeout=limit, check=True)
-    except subprocess.SubprocessError as error:
+            subprocess.run(command, env=os.environ | settings, stdout=output, stderr=output, timeout=limit, check=True)
+
+    start = report.start("build", "imbrex")
+    log.write_text("")
+    try:
+        if wheels:
+            install(*wheels.glob("*.whl"))
+        if missing := " ".join(missing_packages(site)):
+            raise LookupError(f"install {missing}, or bring them by `pip download --no-deps -d FOLDER` and --wheels")
+        install("--no-build-isolation", *(f"--config-settings={option}" for option in options), ROOT)
+    except (LookupError, subprocess.SubprocessError) as error:
         report.add("build", "imbrex", start, {"error": f"{error}\n{log.read_text(errors='replace')[-4000:]}"})
         return None
     report.add("build", "imbrex", start, {})
-    path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
-    return {"PYTHONPATH": path, "XDG_CACHE_HOME": str(folder), "IMBREX_PROBES": str(folder / "cmake/tests/gpu")}
+    return settings
 
 
 def runner_of(family, args, settings, report):
@@ -61,6 +78,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, help="gets report.json and the logs, which grow as the check goes")
     parser.add_argument("--build", type=Path, default=ROOT / "build/gpu", help="the folder to build in")
+    parser.add_argument("--wheels", type=Path, help="a folder of packages that this machine lacks")
     parser.add_argument("--only", nargs="+", choices=families, default=families, metavar="FAMILY")
     parser.add_argument("--case-seconds", type=float, default=60, help="after which a case counts as hung")
     parser.add_argument("--simulator", metavar="TARGET", help="checks the installed imbrex on this, such as sim-sm90")
@@ -69,7 +87,11 @@ def main():
 
     deadline, report = time.monotonic() + ALLOWED_SECONDS, Report(args.folder)
     chosen = set(args.only) - (NEED_A_GPU if args.simulator else set())
-    settings = {"IMBREX_TARGET": args.simulator} if args.simulator else build(args.build.resolve(), report, deadline)
+    settings = (
+        {"IMBREX_TARGET": args.simulator}
+        if args.simulator
+        else build(args.build.resolve(), args.wheels, report, deadline)
+    )
     for phase, seconds in PHASES if settings else []:
         runners = [runner_of(family, args, settings, report) for family in phase if family in chosen]
         end = deadline if args.simulator else min(deadline, time.monotonic() + seconds)

@@ -52,7 +52,7 @@ class Report:
 
 
 class Runner:
-    """A worker first sends its cases' names. Then it is sent one name at a time, and answers each with a line of JSON."""
+    """A worker first sends its cases' names. It is then sent one at a time, and answers each with a line of JSON."""
 
     def __init__(self, family, command, environment, report, case_seconds):
         self._family, self._command, self._environment = family, command, environment

@@ -56,8 +56,9 @@ def test_the_simulators_own_suite(target, others):
     assert_passes_on(target, "--ignore-glob", others, TESTS / "simulated")
 
 
-def test_fp8():
-    assert_passes_on("sim-sm90", TESTS / "simulated/test_gpu_fp8.py")
+@pytest.mark.parametrize("file", ["test_gpu_fp8.py", "test_gpu_hopper.py"])
+def test_hoppers_own_kernels(file):
+    assert_passes_on("sim-sm90", TESTS / "simulated" / file)
 
 
 def test_the_cases_that_time_a_gpu(monkeypatch):

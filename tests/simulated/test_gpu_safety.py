@@ -45,9 +45,10 @@ def test_only_the_broken_family_is_switched_off_and_a_pass_is_remembered(untried
     x = randn(5, 8)
     functional.gelu(x)
     self_test._verdicts.clear()
-    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="its gemm kernels"):
-        patch.setenv("IMBREX_SIM_FAULT", "crash")
+    monkeypatch.setenv("IMBREX_SIM_FAULT", "crash")
+    with pytest.warns(UserWarning, match="its gemm kernels"):
         functional.linear(x, x)
+    monkeypatch.delenv("IMBREX_SIM_FAULT")
     with imbrex.profile() as profile:
         functional.gelu(functional.linear(x, x))
     assert (profile.native, profile.fallback) == ({"gelu": 1}, {"linear": 1})

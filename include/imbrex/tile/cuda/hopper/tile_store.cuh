@@ -38,6 +38,7 @@ class StoreBuffer {
       store();
       commit_stores();
     }
+    sync_warp();
   }
 
  private:
