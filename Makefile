@@ -99,7 +99,7 @@ test-cuda: $(BUILD)/installed-test $(VENV)/cutlass
 	$(BIN)/python tests/gpu/budgets.py $(BUILD)/cuda $(BUILD)/volta
 
 gpu-check:
-	$(PYTHON) tests/gpu/check.py $(REPORT) --build $(BUILD)/gpu
+	$(PYTHON) tests/gpu/check.py $(REPORT) --build $(BUILD)/gpu $(WHEELS:%=--wheels %)
 
 bench-cpp: $(BUILD)/installed-test
 	$(BIN)/cmake -S . -B $(BUILD)/bench -G Ninja -DIMBREX_CUDA=OFF -DIMBREX_BENCHMARKS=ON

@@ -65,7 +65,7 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention, L
       : Services(services),
         launches_(Schedules::template map<Maps>..., Schedules::template rows<Rows>...,
                   Schedules::template gemm<Epilogues>..., Schedules::template attention<Attention>,
-                  Schedules::template attention_backward<Attention>, Launch<Updates, tile::MapListWork>{}...) {}
+                  Schedules::template attention_backward<Attention>, no_map_list<Updates>...) {}
 
   // For a target that is filled in parts.
   explicit KernelTable(Services services) : Services(services) {}
@@ -84,6 +84,9 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention, L
   }
 
  private:
+  template <class Body>
+  static constexpr Launch<Body, tile::MapListWork> no_map_list = nullptr;
+
   std::tuple<Launch<Maps, tile::Work>..., Launch<Rows, tile::Work>..., Launch<Epilogues, tile::GemmWork>...,
              Launch<Attention, tile::AttentionWork>, Launch<Attention, tile::AttentionBackwardWork>,
              Launch<Updates, tile::MapListWork>...>

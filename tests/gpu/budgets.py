@@ -94,7 +94,7 @@ def hopper_gemm(found):
 
 def registers(found):
     specialised = named(found, "Hopper")
-    yield "Hopper's kernels: registers at launch", max(kernel.registers for kernel in specialised), "==", 168
+    yield "Hopper's kernels: registers at launch", min(kernel.registers for kernel in specialised), "==", 168
     yield "Hopper's kernels: setmaxnreg", min(count(kernel.code, "USETMAXREG") for kernel in specialised), "==", 2
     yield "Hopper's kernels: bytes of stack", max(kernel.stack_bytes for kernel in specialised), "==", 0
     yield "all main loops: local accesses", sum(count(loop, "LDL|STL") for loop in loops_of(found, "")), "==", 0

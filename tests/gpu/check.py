@@ -5,11 +5,14 @@ python tests/gpu/check.py REPORT_FOLDER
 
 import argparse
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
@@ -53,8 +56,12 @@ def build(folder, wheels, report, deadline):
         if wheels:
             install(*wheels.glob("*.whl"))
         if missing := " ".join(missing_packages(site)):
-            raise LookupError(f"install {missing}, or bring them by `pip download --no-deps -d FOLDER` and --wheels")
-        install("--no-build-isolation", *(f"--config-settings={option}" for option in options), ROOT)
+            version = f"{sys.version_info.major}.{sys.version_info.minor}"
+            download = f"pip download --no-deps --only-binary=:all: --python-version {version} -d FOLDER {missing}"
+            raise LookupError(f"packages are missing. Install them, or give --wheels the result of `{download}`")
+        install(
+            "--no-build-isolation", "--check-build-dependencies", *(f"--config-settings={o}" for o in options), ROOT
+        )
     except (LookupError, subprocess.SubprocessError) as error:
         report.add("build", "imbrex", start, {"error": f"{error}\n{log.read_text(errors='replace')[-4000:]}"})
         return None
@@ -73,6 +80,13 @@ def runner_of(family, args, settings, report):
     return Runner(family, command, os.environ | settings, report, args.case_seconds)
 
 
+def interrupt(runners, number, _frame):
+    """A hung worker would keep the GPU. The report is whole already."""
+    for runner in runners:
+        runner.stop()
+    os._exit(128 + number)
+
+
 def main():
     families = [family for phase, _ in PHASES for family in phase]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -85,7 +99,12 @@ def main():
     parser.add_argument("--inject", action="append", default=[], metavar="CASE=FAULT", help="crash, hang or wrong")
     args = parser.parse_args()
 
-    deadline, report = time.monotonic() + ALLOWED_SECONDS, Report(args.folder)
+    if args.inject and not (args.simulator and all(re.search("=(crash|hang|wrong)$", entry) for entry in args.inject)):
+        parser.error("--inject needs --simulator, and takes CASE=crash, CASE=hang or CASE=wrong")
+    try:
+        deadline, report = time.monotonic() + ALLOWED_SECONDS, Report(args.folder)
+    except OSError as error:
+        parser.error(str(error))
     chosen = set(args.only) - (NEED_A_GPU if args.simulator else set())
     settings = (
         {"IMBREX_TARGET": args.simulator}
@@ -94,11 +113,16 @@ def main():
     )
     for phase, seconds in PHASES if settings else []:
         runners = [runner_of(family, args, settings, report) for family in phase if family in chosen]
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, partial(interrupt, runners))
         end = deadline if args.simulator else min(deadline, time.monotonic() + seconds)
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             for running in [pool.submit(runner.run, end) for runner in runners]:
                 running.result()
-    sys.exit(not report.finish())
+    has_passed = report.finish()
+    if unknown := {entry.rpartition("=")[0] for entry in args.inject} - report.names():
+        sys.exit(f"There is no case named {', '.join(unknown)}")
+    sys.exit(1 if not has_passed else 0 if report.names() else "These families have no case for this target")
 
 
 if __name__ == "__main__":

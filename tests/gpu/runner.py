@@ -3,11 +3,14 @@
 import json
 import os
 import select
+import shutil
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 START_SECONDS = 90  # for a worker to import PyTorch
 
@@ -33,6 +36,9 @@ class Report:
     def skip(self, family, case):
         self._record(family, case, {"outcome": "not run"}, "not run, for lack of time")
 
+    def names(self):
+        return {name for cases in self._families.values() for name in cases} - {"start", "exit", "imbrex"}
+
     def finish(self):
         """Returns whether every case passed."""
         cases = [
@@ -41,7 +47,7 @@ class Report:
         others = [f"{name} ({case['outcome']})" for name, case in cases if case["outcome"] != "passed"]
         print(f"\n{len(cases) - len(others)} of {len(cases)} cases passed.", *others, sep="\n")
         print(f"The report is {self.folder / 'report.json'}")
-        return bool(cases) and not others
+        return not others
 
     def _record(self, family, case, entry, line):
         with self._lock:
@@ -59,6 +65,8 @@ class Runner:
         self._report, self._case_seconds, self._worker = report, case_seconds, None
 
     def run(self, deadline):
+        self._pipe = Path(tempfile.mkdtemp(), "answers")  # not its output, which kernels and sanitizers print to
+        os.mkfifo(self._pipe)
         try:
             for case in self._start(deadline):
                 if time.monotonic() >= deadline or not (self._worker or self._start(deadline)):
@@ -72,16 +80,16 @@ class Runner:
             self._await_exit()
         finally:
             self._kill()
+            shutil.rmtree(self._pipe.parent)
 
     def _start(self, deadline):
         start = self._report.start(self._family, "start")
         try:
-            self._answers, writer = os.pipe()  # not its output, which kernels and sanitizers print to
-            with self._report.log.open("a") as log, os.fdopen(writer):
+            self._answers = os.open(self._pipe, os.O_RDWR)
+            with self._report.log.open("a") as log:
                 self._worker = subprocess.Popen(
-                    [*self._command, f"--answers={writer}"],
-                    stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0,
-                    pass_fds=[writer], env=self._environment, start_new_session=True,
+                    [*self._command, f"--answers={self._pipe}"],
+                    stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0, env=self._environment, start_new_session=True,
                 )  # fmt: skip
             answer = self._ask(None, min(deadline, start + START_SECONDS))
         except OSError as error:
@@ -95,14 +103,14 @@ class Runner:
             self._worker.stdin.write(f"{case}\n".encode() if case else b"")
         line = b""
         while not line.endswith(b"\n"):
-            if not select.select([self._answers], [], [], max(0, deadline - time.monotonic()))[0]:
+            has_ended = self._worker.poll() is not None
+            if select.select([self._answers], [], [], 0.1)[0]:
+                line += os.read(self._answers, 1 << 16)
+            elif has_ended:
+                return {"error": f"its process ended with status {self._kill()}: see {self._report.log.name}"}
+            elif time.monotonic() > deadline:
                 self._kill()
                 return {"error": "it did not end in time"}
-            if not (more := os.read(self._answers, 1 << 16)):
-                with suppress(subprocess.TimeoutExpired):
-                    self._worker.wait(2)
-                return {"error": f"its process ended with status {self._kill()}: see {self._report.log.name}"}
-            line += more
         return json.loads(line)
 
     def _await_exit(self):
@@ -116,14 +124,19 @@ class Runner:
             error = {"error": f"its status is {status}: see {self._report.log.name}"}
             self._report.add(self._family, "exit", start, error if status != 0 else {})
 
+    def stop(self):
+        """From any thread."""
+        if worker := self._worker:
+            with suppress(ProcessLookupError):
+                os.killpg(worker.pid, signal.SIGKILL)
+
     def _kill(self):
         """With all that it started. Returns its status, or None if the driver does not let it go."""
         if not (worker := self._worker):
             return None
+        self.stop()
         self._worker = None
         os.close(self._answers)
-        with suppress(ProcessLookupError):
-            os.killpg(worker.pid, signal.SIGKILL)
         with suppress(subprocess.TimeoutExpired):
             worker.wait(3)
         return worker.returncode

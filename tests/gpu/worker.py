@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from functools import partial
+from pathlib import Path
 
 import architecture
 import figures
@@ -43,11 +44,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("device", type=torch.device)
-    parser.add_argument("--answers", type=int, required=True, help="a file descriptor")
+    parser.add_argument("--answers", type=Path, required=True, help="a named pipe")
     parser.add_argument("--inject", action="append", default=[], metavar="CASE=FAULT")
     args = parser.parse_args()
-    os.set_inheritable(args.answers, False)
-    send = partial(print, file=os.fdopen(args.answers, "w"), flush=True)
+    send = partial(print, file=args.answers.open("w"), flush=True)
     faults = dict(entry.rsplit("=", 1) for entry in args.inject)
 
     os.environ["IMBREX_FORCE"] = "1"

@@ -2,9 +2,12 @@
 
 import importlib
 import json
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from imbrex._cli import main
@@ -49,6 +52,20 @@ def test_a_crash_a_hang_and_a_wrong_number_each_cost_one_case(tmp_path):
     assert "AssertionError" in errors["softmax 3 fp16"]
     assert len(cases) > 40
     assert run.stdout.index("add 1 fp32: ...") < run.stdout.index("add 1 fp32: failed")
+
+
+def test_stopping_the_check_stops_a_hung_worker(tmp_path):
+    options = "--simulator=sim-sm90", "--only=vector", "--inject=gelu 0 fp32=hang"
+    with subprocess.Popen(
+        [sys.executable, TESTS / "gpu/check.py", tmp_path, *options], stdout=subprocess.PIPE
+    ) as check:
+        next(line for line in check.stdout if b"gelu 0 fp32: ..." in line)
+        (worker,) = psutil.Process(check.pid).children()
+        check.terminate()
+    assert json.loads((tmp_path / "report.json").read_text())["vector"]["gelu 0 fp32"]["outcome"] != "passed"
+    with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
+        worker.wait(5)
+    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize(("target", "others"), [("sim-sm80", "*test_sunway*"), ("sim-sunway", "*test_gpu*")])

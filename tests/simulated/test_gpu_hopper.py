@@ -56,16 +56,20 @@ def test_masks_that_hide_whole_steps_and_rows(hidden):
     assert_within_rounding(ATTENTION, randn(1, 70, 64).bfloat16(), *randn(2, 1, 270, 64).bfloat16(), attn_mask=mask)
 
 
-def test_large_scores_are_right_until_they_are_nan():
-    query, key, value = randn(3, 1, 140, 64).bfloat16()
-    for factor in 30, 1000:
-        exact = F.scaled_dot_product_attention((query * factor).double(), (key * factor).double(), value.double())
-        out, *_, dvalue = both_ways(
-            functional.scaled_dot_product_attention, (query * factor, key * factor, value), {}, value
-        )
-        assert (out - exact).norm() < 0.01 * exact.norm()
-        assert (dvalue.double().sum(1) - value.double().sum(1)).norm() < 0.02 * value.double().sum(1).norm()
-    assert functional.scaled_dot_product_attention(query * 1e5, key * 1e5, value).isnan().all()
+@pytest.mark.parametrize("is_deterministic", [False, True])
+@pytest.mark.parametrize("factor", [30, 1e3, 1e6])
+def test_large_scores(factor, is_deterministic):
+    query, key, value = (randn(3, 1, 140, 128) * torch.tensor([factor, factor, 1])[:, None, None, None]).bfloat16()
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        ours = both_ways(functional.scaled_dot_product_attention, (query, key, value), {}, value)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    exact = both_ways(
+        lambda q, k, v: (q @ k.mT / 128**0.5).softmax(-1) @ v, map(as_double, (query, key, value)), {}, value
+    )
+    for number in 0, 3:  # the other two cancel to nothing
+        assert (ours[number] - exact[number]).norm() < 4e-3 * exact[number].norm()
 
 
 def test_nan_stays_in_its_row():

@@ -11,7 +11,6 @@ from imbrex._cli import main
 from imbrex._cli.bench import gpu, workloads
 from imbrex._cli.bench.measure import Result, measure
 from imbrex._cli.bench.timing import Effort
-from imbrex._compile import rewrite
 from imbrex._runtime import measured, self_test
 from reference import ATTENTION
 from torch import nn, randn
@@ -122,10 +121,31 @@ def test_a_family_is_left_to_stock_until_ours_won_every_measurement(module, star
     assert "stock is faster at this size" in str(profile_of(module))
 
 
-def test_the_compile_back_end_fuses_nothing_unmeasured(monkeypatch):
+def test_the_compile_back_end_fuses_only_measured_families_at_measured_sizes(monkeypatch):
+    def taken():
+        torch.compiler.reset()
+        return set(profile_of(block, "imbrex").native)
+
+    def block(x):
+        heads = (nn.functional.silu(x) * (x + 1))[None, None]
+        return (heads @ heads.mT * 0.3).softmax(-1) @ heads
+
     monkeypatch.delenv("IMBREX_FORCE")
-    monkeypatch.setattr(rewrite, "_SMALL", 0)
-    assert not profile_of(lambda x: nn.functional.layer_norm(x + nn.functional.silu(x) * x, (8,)), "imbrex").native
+    with monkeypatch.context() as patch:
+        patch.setitem(measured.SMALLEST_ON_GPU, "vector", 0)
+        assert not taken()
+        record(tuple({w.name for w in gpu.WORKLOADS if gpu._family(w.name) == "vector"}), "fp32", [1.3])
+        assert taken()
+        assert ATTENTION not in taken()
+        record("attention", "fp32", [1.3])
+        assert ATTENTION in taken()
+    assert not taken()
+
+
+def test_another_back_end_keeps_an_optimised_models_calls(monkeypatch):
+    monkeypatch.delenv("IMBREX_FORCE")
+    record("", "fp32", [1.3])
+    assert not profile_of(imbrex.optimize(nn.Sequential(nn.Linear(8, 8), nn.GELU())), "aot_eager").native
 
 
 def test_adamw_waits_for_its_measurement_unless_it_compensates(monkeypatch):

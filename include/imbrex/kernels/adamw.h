@@ -76,7 +76,7 @@ struct Compensated {
     parameter = format == Format::bfloat16  ? BFloat16::widen(BFloat16::narrow(exact))
                 : format == Format::float16 ? Float16::widen(Float16::narrow(exact))
                                             : exact;
-    compensation = exact - parameter;
+    compensation = where(abs(parameter) < infinity, exact - parameter, V(0.F));
   }
 };
 

@@ -9,21 +9,11 @@
 
 namespace imbrex::kernels {
 
-// How scaled scores become weights. A target may bring a faster one, which may also do the scaling.
+// What turns the difference of two scores into a weight. A target may bring a faster one, with the scale folded in.
 struct SoftmaxExp {
-  template <class V>
-  IMBREX_KERNEL static V scaled(V score) {
-    return score;
-  }
-
-  template <class Scores, class V>
-  IMBREX_KERNEL static auto of_scores(Scores scores, V shift) {
-    return exp(scores - shift);
-  }
-
-  template <class V>
-  IMBREX_KERNEL static V of_maximum(V maximum, V shift) {
-    return exp(maximum - shift);
+  template <class X>
+  IMBREX_KERNEL auto operator()(X x) const {
+    return exp(x);
   }
 };
 
@@ -71,9 +61,9 @@ struct Attention {
   template <class Scores, class V, class Positions, class Exp = SoftmaxExp>
   IMBREX_KERNEL static V absorb(Scores scores, V& maximum, V& sum, DropoutFactor dropout, Positions positions,
                                 Exp exponential = {}) {
-    const V top = max(exponential.scaled(row_max(scores)), maximum), shift = finite_shift(top);
-    const V fade = exponential.of_maximum(maximum, shift);
-    sum = fma(sum, fade, row_sum(scores = exponential.of_scores(scores, shift)));
+    const V top = max(row_max(scores), maximum), shift = finite_shift(top);
+    const V fade = exponential(maximum - shift);
+    sum = fma(sum, fade, row_sum(scores = exponential(scores - shift)));
     maximum = top;
     if (dropout.drops()) store(scores = scores * dropout(positions));
     return fade;
@@ -96,7 +86,7 @@ struct Attention {
   // Its two halves, for a target that takes the first while the gradients are still being multiplied.
   template <class Scores, class V, class Exp>
   IMBREX_KERNEL static auto probabilities(Scores scores, V shift, V inverse_sum, Exp exponential) {
-    return exponential.of_scores(scores, shift) * inverse_sum;
+    return exponential(scores - shift) * inverse_sum;
   }
 
   template <class Probabilities, class Scores, class V, class Positions>

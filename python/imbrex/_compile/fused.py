@@ -151,7 +151,11 @@ def add_norm(
     )
 
 
-PRODUCTS = {linear_activate, activated_linear, mlp, projections, lora}
+# The family of kernels of those that are not "vector".
+FAMILIES: dict[Any, str] = {
+    **dict.fromkeys((linear_activate, activated_linear, mlp, projections, lora), "gemm"),
+    **dict.fromkeys((attention, attention_with_sinks), "attention"),
+}
 
 # Of those that compute each token's row from that row alone: the places of the arguments that have such rows.
 ROW_ARGUMENTS: dict[Any, list[int]] = {

@@ -14,7 +14,9 @@ from imbrex._compile.layouts import IS_FUSED
 from imbrex._compile.nodes import example, has_kernels, is_barrier, is_tensor, is_tuple, lies_by_rows
 from imbrex._ops.eligibility import FLOATS, MAX_DIMENSIONS, unsupported_on_device
 from imbrex._runtime.matrix_units import why_left_to_stock
+from imbrex._runtime.measured import SMALLEST_ON_GPU
 from imbrex._runtime.native import is_forced
+from imbrex._runtime.target import is_gpu
 
 _SMALL = 1 << 12  # elements, below which stock's calls are faster than a fused one
 
@@ -61,6 +63,14 @@ def _have_one_backward_pass(outputs: list[Node]) -> bool:
     return len({frozenset(_graph_outputs_of(node)) for node in outputs if example(node).requires_grad}) <= 1
 
 
+def _pays(family: str, values: list[Any], results: list[Any]) -> bool:
+    """On a GPU, a result must be as large as the tensors that were measured."""
+    if any(why_left_to_stock(value.device, family, value.dtype) for value in values if value.dtype in FLOATS):
+        return False
+    judged, least = (results, SMALLEST_ON_GPU["vector"]) if any(is_gpu(v.device) for v in values) else (values, _SMALL)
+    return not all(statically_known_true(value.numel() < least) for value in judged)
+
+
 def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
     """The node after which the call can stand, and the nodes that it replaces."""
     inputs = set(rewrite.kept)
@@ -77,12 +87,8 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
         len({value.dtype for value in values} - {torch.bool}) > 1 and not rewrite.mixes_types
     ):  # autocast or promotion is at work
         return None
-    family, floats = (
-        "gemm" if rewrite.function in fused.PRODUCTS else "vector",
-        [v for v in values if v.dtype in FLOATS],
-    )
-    is_small = all(statically_known_true(value.numel() < _SMALL) for value in values)
-    if (is_small or any(why_left_to_stock(v.device, family, v.dtype) for v in floats)) and not is_forced():
+    family, floats = fused.FAMILIES.get(rewrite.function, "vector"), [v for v in values if v.dtype in FLOATS]
+    if not is_forced() and not _pays(family, values, [example(node) for node in replaced if is_tensor(node)]):
         return None
     if len({value.device for value in values}) > 1 or any(
         unsupported_on_device(value, family=family) for value in floats

@@ -75,7 +75,7 @@ class Route(NamedTuple):
     def run(self, stock: Callable[..., Any], args: Any, options: dict[str, Any], refusal: str = "") -> Any:
         """On the kernel at any size, unless there is none or a `refusal`."""
         result = refusal or self.try_kernel(*args, **options)
-        if type(result) is not str:
+        if not isinstance(result, str):
             return result
         record_fallback(self.name, result)
         return stock(*args, **options)
@@ -89,6 +89,8 @@ class Route(NamedTuple):
         """Under Dynamo, where a look at the sizes would compile the graph again for each new length."""
         if not args or not isinstance(args[0], Tensor) or (self.applies and not self.applies(*args, **options)):
             return stock(*args, **options)
+        if is_gpu(args[0].device) and not is_forced():
+            return self.run(stock, args, options, "ours has not been measured against a compiler's kernels")
         refusal = "" if is_forced() else why_left_to_stock(args[0].device, self.family, self._dtype(args[0]))
         return self.run(stock, args, options, refusal)
 

@@ -1,7 +1,6 @@
 """Decides whether a family of kernels may run on a device. No family has run on real hardware, so each is tried."""
 
 import hashlib
-import json
 import os
 import subprocess
 import sys
@@ -51,9 +50,9 @@ def _try_in_child(device: torch.device, *arguments: str) -> str:
         return f"their test did not end in {_MOST_SECONDS} s"
     except OSError as error:
         return f"their test could not start: {error}"
-    if child.returncode != 0:
-        return ": ".join([f"their test ended with status {child.returncode}", *child.stderr.splitlines()[-1:]])
-    return str(json.loads(child.stdout.splitlines()[-1]))
+    if child.returncode == 0:
+        return ""
+    return ": ".join([f"their test ended with status {child.returncode}", *child.stderr.splitlines()[-1:]])
 
 
 def _try(device: torch.device, *arguments: str) -> str:

@@ -1,6 +1,5 @@
-"""The process that tries one family of kernels. Its last line is what was wrong, as JSON."""
+"""The process that tries one family of kernels. If it fails, its last line says why."""
 
-import json
 import sys
 
 import torch
@@ -15,7 +14,7 @@ def first_fault(device: torch.device, family: str, dtype: torch.dtype) -> str:
         try:
             error = cases.error(case, device, dtype)
         except RuntimeError as failure:
-            return f"{case.operator} failed: {failure}"
+            return f"{case.operator} failed: {failure}".splitlines()[0]
         if not error <= cases.tolerance(device, dtype, case.fp8):
             return f"{case.operator} differs from stock by {error:.1e}"
     return ""
@@ -25,4 +24,4 @@ if __name__ == "__main__":
     device_name, family_name, dtype_name, precision = sys.argv[1:]
     self_test.is_skipped = True
     with matmul_precision(precision):
-        print(json.dumps(first_fault(torch.device(device_name), family_name, getattr(torch, dtype_name))))
+        sys.exit(first_fault(torch.device(device_name), family_name, getattr(torch, dtype_name)) or 0)

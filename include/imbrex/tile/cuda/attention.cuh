@@ -27,7 +27,7 @@ struct AttentionKernel : Plan::Limits {
                          typename Plan::Scores scores = {};
                          Plan::correlate(scores, sweep.held().first, tiles.first, work.head_size);
                          rule.apply(scores, {first_query, first_key});
-                         scale_rows(mixed, softmax.step(scores, first_key, dropout, ExpOf<Plan>{}));
+                         scale_rows(mixed, softmax.step(scores, first_key, dropout, ExpOf<Plan>()));
                          sweep.mix(mixed, scores, tiles.second, work.value_size);
                        });
 

@@ -35,7 +35,7 @@ struct BackwardKernel : Plan::Limits {
                                    Index query, Index key) const {
     const Counter position = dropout_position(work, query, key);
     Body::differentiate(make_row(OneScore{}, &score), make_row(OneScore{}, &gradient), totals.maximum, totals.sum,
-                        totals.out_dot_dout, dropout, make_row(OneScore{}, position), ExpOf<Plan>{});
+                        totals.out_dot_dout, dropout, make_row(OneScore{}, position), ExpOf<Plan>());
     if (Body::modifies) gradient = Body::through_slope(gradient, slope);
   }
 };

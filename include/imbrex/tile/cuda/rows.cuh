@@ -24,7 +24,7 @@ struct TableLines {
   }
 };
 
-// How the rows are cut. The shape alone decides, and so fixes the order of every sum.
+// How the rows are cut. The shape alone decides, and so fixes the order of the column sums.
 struct RowRuns {
   Index rows_each = 1, per_matrix = 0, count = 0;
   int sums_in_shared[max_operands] = {};  // where a ColumnSum's running totals are, or 0 if they do not fit

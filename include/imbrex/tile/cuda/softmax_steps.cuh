@@ -6,35 +6,21 @@
 
 namespace imbrex::tile::cuda {
 
-constexpr float log2_e = 1.44269504F;
+// e^(scale x) by the hardware's exponential, for weights that will be rounded to 16 bits.
+//
+// Folding the subtraction of the maximum in too would save an instruction. But the largest weight would then be 1 only
+// to the rounding of the score, which goes wrong for large ones.
+class FastExp {
+ public:
+  IMBREX_DEVICE explicit FastExp(float scale = 1) : factor_(scale * 1.44269504F) {}
 
-// The hardware's exponential, for weights that will be rounded to 16 bits. It has kernels::SoftmaxExp's functions.
-struct FastExp {
-  IMBREX_DEVICE static float scaled(float score) { return score; }
-  IMBREX_DEVICE static float of_maximum(float maximum, float shift) { return fast_exp2((maximum - shift) * log2_e); }
-
-  template <class Scores>
-  IMBREX_DEVICE static auto of_scores(Scores scores, float shift) {
-    return elementwise([shift](float score) { return of_maximum(score, shift); }, scores);
-  }
-};
-
-// The same for scores that still need a positive scale, in one multiply-add. Both passes round the shift alike, so
-// its error cancels, until that is so large that the weights leave their range.
-struct ScalingExp {
-  static constexpr float largest_score = 0x1p24F;
-  float scale;
-
-  IMBREX_DEVICE float scaled(float score) const { return score * scale; }
-  IMBREX_DEVICE static float of_maximum(float maximum, float shift) {
-    return fast_exp2(maximum * log2_e - shift * log2_e);
+  template <class X>
+  IMBREX_DEVICE auto operator()(X x) const {
+    return elementwise([factor = factor_](float one) { return fast_exp2(one * factor); }, x);
   }
 
-  template <class Scores>
-  IMBREX_DEVICE auto of_scores(Scores scores, float shift) const {
-    const Pair<float> line{scale * log2_e, -(shift * log2_e)};
-    return elementwise([line](float score) { return fast_exp2(tile::fma(score, line.first, line.second)); }, scores);
-  }
+ private:
+  float factor_;
 };
 
 // One of a thread's two rows of sums.
@@ -124,22 +110,17 @@ class OnlineSoftmax {
     return {factors[0], factors[1]};
   }
 
-  // Such a row becomes NaN in both passes, where it might have been silently wrong.
-  IMBREX_DEVICE void refuse_scores_beyond(float largest) {
-    IMBREX_UNROLL
-    for (int row = 0; row < 2; ++row) sums_[row] += tile::abs(Body::finite_shift(maxima_[row])) > largest ? NAN : 0.F;
-  }
-
   IMBREX_DEVICE Pair<float> inverse_sums() const { return {Body::normaliser(sums_[0]), Body::normaliser(sums_[1])}; }
 
-  IMBREX_DEVICE void write_statistics() const {
+  // `scale` is what the exponential had folded in.
+  IMBREX_DEVICE void write_statistics(float scale = 1) const {
     if (column_of_sum(0) > 0) return;
     const auto statistics = entered(work_.scores, work_.statistics, {head_, 0, 0}).template as<float>();
     IMBREX_UNROLL
     for (int row = 0; row < 2; ++row) {
       const Index query = first_query_ + row_of_sum(2 * row);
       if (query >= work_.scores.rows()) continue;
-      write(statistics.at(0, query), maxima_[row]);
+      write(statistics.at(0, query), maxima_[row] * scale);
       write(statistics.at(1, query), sums_[row]);
     }
   }

@@ -152,11 +152,10 @@ struct HopperAttentionKernel : WarpSpecialised {
     pipelines.queries.release();
     pipelines.queries.advance();
     start_mix();
-    if (Variant::is_plain) softmax.refuse_scores_beyond(ScalingExp::largest_score);
     finish_mix();
     scale_rows(mixed, softmax.inverse_sums());
     out.store_half_or_float<typename Variant::Element>(mixed, {task.head, first_query, 0}, buffer);
-    softmax.write_statistics();
+    softmax.write_statistics(rule.folded_scale());
   }
 };
 

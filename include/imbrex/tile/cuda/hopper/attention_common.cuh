@@ -91,26 +91,22 @@ class WarpScores {
   IMBREX_DEVICE kernels::DropoutFactor dropout() const { return dropout_; }
   IMBREX_DEVICE static kernels::DropoutFactor no_dropout() { return kernels::DropoutFactor(0); }
 
-  IMBREX_DEVICE auto exponential() const {
-    if constexpr (Variant::is_plain) {
-      return ScalingExp{body_.scale};
-    } else {
-      return FastExp{};
-    }
-  }
+  IMBREX_DEVICE float folded_scale() const { return folds_scale ? body_.scale : 1; }
+  IMBREX_DEVICE FastExp exponential() const { return FastExp(folded_scale()); }
 
   // Makes products fit for `exponential`.
   template <unsigned Tiles, class Slopes = std::nullptr_t>
   IMBREX_DEVICE void prepare(Sums* scores, unsigned first_column, [[maybe_unused]] Slopes slopes = {}) const {
     const auto corner = Transposed ? Pair<Index>{first_column, first_row_} : Pair<Index>{first_row_, first_column};
-    if constexpr (!Variant::is_plain) {
-      rule_.template scale<Tiles>(scores, corner, slopes);
-      mask_.template add_to<Tiles>(scores, first_column);
-    }
+    if constexpr (!folds_scale) rule_.template scale<Tiles>(scores, corner, slopes);
+    if constexpr (!Variant::is_plain) mask_.template add_to<Tiles>(scores, first_column);
     rule_.template hide<Tiles>(scores, corner);
   }
 
  private:
+  // A backward pass must round each score as its stored maximum was.
+  static constexpr bool folds_scale = Variant::is_plain && !Transposed;
+
   const Body& body_;
   ScoreRule<Body, Transposed> rule_;
   MaskRows<typename Variant::Element> mask_;
