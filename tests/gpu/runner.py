@@ -89,7 +89,8 @@ class Runner:
             with self._report.log.open("a") as log:
                 self._worker = subprocess.Popen(
                     [*self._command, f"--answers={self._pipe}"],
-                    stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0, env=self._environment, start_new_session=True,
+                    stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0,
+                    env=self._environment, start_new_session=True,
                 )  # fmt: skip
             answer = self._ask(None, min(deadline, start + START_SECONDS))
         except OSError as error:
