@@ -32,7 +32,7 @@ STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURD
 NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
 
 .PHONY: demo install-test test test-cpp test-package test-python test-pretrained test-threads test-large test-install \
-  test-oldest test-oldest-internals test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
+  test-oldest test-oldest-internals test-clang cross-compile test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
@@ -80,6 +80,15 @@ test-oldest: $(BUILD)/installed-test $(OLDEST)
 # Only what leans on PyTorch's internals, less two cases that take a minute each.
 test-oldest-internals: $(BUILD)/installed-test $(OLDEST)
 	$(ON_OLDEST) $(PYTEST) $(INTERNALS) -k 'not a_large_vocabulary and not (changing_lengths and gpt2)'
+
+test-clang: $(BUILD)/installed-test
+	$(call run-cpp-tests,$(BUILD)/clang,-DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=-Werror)
+
+# The library and its CPU targets, for systems on which nothing here can run them.
+cross-compile: $(BUILD)/installed-test $(VENV)/bin/python-zig
+	for system in aarch64-macos x86_64-windows-gnu; do \
+	  $(BIN)/cmake -S . -B $(BUILD)/$$system -G Ninja -DIMBREX_CUDA=OFF --toolchain cmake/zig.cmake -DZIG_TARGET=$$system && \
+	  $(BIN)/cmake --build $(BUILD)/$$system -j $(JOBS) --target all train_vit || exit 1; done
 
 test-neon: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/neon,--toolchain cmake/aarch64.cmake)
@@ -138,6 +147,9 @@ endef
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/bin/python-zig: | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet 'ziglang==0.15.*'
 
 # Only its headers are wanted.
 $(VENV)/cutlass: | $(VENV)/pyvenv.cfg

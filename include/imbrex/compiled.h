@@ -17,8 +17,9 @@ struct Attention;
 }
 
 namespace tile::cpu {
-struct Engines;
-}
+struct Drivers;
+using Engines = Drivers;  // its name in the first release
+}  // namespace tile::cpu
 
 constexpr std::size_t max_body_bytes = 96;
 
@@ -54,6 +55,6 @@ IMBREX_API void run(const Context& context, const BoundKernel& bound, const std:
                     const std::optional<Tensor>& seed = {});
 
 // Those of the CPU target in use.
-IMBREX_API const tile::cpu::Engines& cpu_engines();
+IMBREX_API const tile::cpu::Drivers& cpu_engines();
 
 }  // namespace imbrex

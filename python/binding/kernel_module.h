@@ -1,28 +1,18 @@
-// Users' compiled kernels. They stay loaded, since threads may be running their code.
+// Users' compiled kernels.
 #pragma once
-
-#include <dlfcn.h>
 
 #include <string>
 
 #include "jit/module.h"
 #include "jit/triton/launch.h"
+#include "runtime/shared_library.h"
 
 namespace imbrex::binding {
-
-template <class Entry>
-Entry* load_entry(const std::string& path, const char* symbol, const std::string& kernel) {
-  void* module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  auto* entry = reinterpret_cast<Entry*>(module != nullptr ? dlsym(module, symbol) : nullptr);
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the message is per thread
-  if (entry == nullptr) throw std::runtime_error("imbrex cannot load the kernel " + kernel + ": " + dlerror());
-  return entry;
-}
 
 class TritonModule {
  public:
   TritonModule(const std::string& path, const std::string& name)
-      : entry_(load_entry<triton::Entry>(path, "imbrex_triton", name)) {}
+      : entry_(load_function<triton::Entry>(path, "imbrex_triton", "the kernel " + name)) {}
 
   void run(const Context& context, const triton::Launch& launch) const {
     if (launch.grid[0] < 0 || launch.grid[1] < 0 || launch.grid[2] < 0)
@@ -39,7 +29,9 @@ class KernelModule {
  public:
   // `members` is how many the module was compiled to set.
   KernelModule(const std::string& path, std::string name, std::size_t members)
-      : name_(std::move(name)), members_(members), entry_(load_entry<jit::Entry>(path, "imbrex_kernel", name_)) {
+      : name_(std::move(name)),
+        members_(members),
+        entry_(load_function<jit::Entry>(path, "imbrex_kernel", "the kernel " + name_)) {
     BoundKernel bound;
     entry_(bound, std::vector<double>(members).data(), known_);
     kernel_ = bound.kernel;

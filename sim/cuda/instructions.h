@@ -12,7 +12,7 @@ namespace imbrex::sim::cuda {
 // `written` is null for a read.
 void check_access(const void* address, int bytes, const void* written);
 void store(void* to, const void* from, int bytes);
-void quadpair_mma(tile::cuda::Sums* c, Pair<tile::cuda::Words<2>> factors, Pair<bool> transposes);
+void quadpair_mma(tile::cuda::Accumulator* c, Pair<tile::cuda::Words<2>> operands, Pair<bool> transposes);
 void land_copies(int pending_groups);
 tile::cuda::Words<4> load_matrices(const void* row, bool transposed);
 
@@ -59,13 +59,13 @@ Words<4> load_matrices(const void* row) {
   return sim::cuda::load_matrices(row, Transposed);
 }
 
-void mma(BFloat16 type, Sums& c, Words<4> a, Words<2> b);
-void mma(Float16 type, Sums& c, Words<4> a, Words<2> b);
-void mma(Tf32 type, Sums& c, Words<4> a, Words<2> b);
-void mma(Float16 type, Sums& c, Words<2> a, Words<1> b);
+void mma(BFloat16 type, Accumulator& c, Words<4> a, Words<2> b);
+void mma(Float16 type, Accumulator& c, Words<4> a, Words<2> b);
+void mma(Tf32 type, Accumulator& c, Words<4> a, Words<2> b);
+void mma(Float16 type, Accumulator& c, Words<2> a, Words<1> b);
 
 template <bool TransposedA, bool TransposedB>
-void quadpair_mma(Sums* c, Words<2> a, Words<2> b) {
+void quadpair_mma(Accumulator* c, Words<2> a, Words<2> b) {
   sim::cuda::quadpair_mma(c, {a, b}, {TransposedA, TransposedB});
 }
 

@@ -16,7 +16,7 @@ constexpr Cell cell_of_a(int lane, int value, int packed) {
   return {lane / 4 + word % 2 * 8, (lane % 4 + word / 2 * 4) * packed + value % packed};
 }
 
-// Its rows are the depth.
+// Its rows are K.
 constexpr Cell cell_of_b(int lane, int value, int packed) {
   return {(lane % 4 + value / packed * 4) * packed + value % packed, lane / 4};
 }
@@ -26,8 +26,8 @@ constexpr Cell cell_of_c(int lane, int value) { return {lane / 4 + value / 2 * 8
 // Volta's warp is four quadpairs, each of lanes 4 n to 4 n + 3 and the four that are 16 further.
 constexpr int quadpair_of(int lane) { return lane / 4 % 4; }
 
-// Of a quadpair's A or B. Its rows are the rows of A or the columns of B, and its columns are the depth.
-constexpr Cell cell_of_quadpair_factor(int lane, int value, bool transposed) {
+// Of a quadpair's A or B. Its rows are the rows of A or the columns of B, and its columns are K.
+constexpr Cell cell_of_quadpair_operand(int lane, int value, bool transposed) {
   return transposed ? Cell{lane / 16 * 4 + value, lane % 4} : Cell{lane / 16 * 4 + lane % 4, value};
 }
 
@@ -67,11 +67,11 @@ struct Described {
         is_known((bits & ~0x3fff3fff3fffULL) == (is_blackwells ? 0x4000400000000000ULL : 0x4000000000000000ULL)) {}
 
   // A lane is a row of A or a column of B.
-  constexpr std::uint32_t address(int lane, int depth, int element_bytes, bool is_transposed) const {
+  constexpr std::uint32_t address(int lane, int k, int element_bytes, bool is_transposed) const {
     const int across = 128 / element_bytes;
     return swizzled(start + (is_transposed ? lane / across * leading_bytes + lane % across * element_bytes +
-                                                 depth / 8 * stride_bytes + depth % 8 * 128
-                                           : lane / 8 * stride_bytes + lane % 8 * 128 + depth * element_bytes));
+                                                 k / 8 * stride_bytes + k % 8 * 128
+                                           : lane / 8 * stride_bytes + lane % 8 * 128 + k * element_bytes));
   }
 };
 

@@ -7,13 +7,13 @@
 namespace imbrex::sim::cuda {
 namespace {
 
-using tile::cuda::Sums;
+using tile::cuda::Accumulator;
 using tile::cuda::Tf32;
 using tile::cuda::Words;
 
 template <int Registers>
 struct Fragments {
-  Sums* c;
+  Accumulator* c;
   Words<2 * Registers> a;
   Words<Registers> b;
 };
@@ -29,10 +29,10 @@ float element(const std::uint32_t* words, int value) {
 
 template <class T, int Registers>
 void multiply_for_warp(const Arguments& lanes) {
-  constexpr int packed = std::is_same_v<T, Tf32> ? 1 : 2, values = Registers * packed, depth = 4 * values;
+  constexpr int packed = std::is_same_v<T, Tf32> ? 1 : 2, values = Registers * packed, size_k = 4 * values;
   ++Block::current().device().counters.matrix_products;
   const auto of = [&](int lane) -> auto& { return *static_cast<Fragments<Registers>*>(lanes[lane]); };
-  double a[16][depth], b[depth][8], product[16][8] = {};
+  double a[16][size_k], b[size_k][8], product[16][8] = {};
   for (int lane = 0; lane < warp_width; ++lane) {
     for (int value = 0; value < 2 * values; ++value) {
       const Cell cell = cell_of_a(lane, value, packed);
@@ -44,7 +44,7 @@ void multiply_for_warp(const Arguments& lanes) {
     }
   }
   for (int row = 0; row < 16; ++row) {
-    for (int k = 0; k < depth; ++k) {
+    for (int k = 0; k < size_k; ++k) {
       for (int column = 0; column < 8; ++column) product[row][column] += a[row][k] * b[k][column];
     }
   }
@@ -66,8 +66,8 @@ void multiply(int least_architecture, Fragments<Registers> fragments) {
 }
 
 struct QuadpairFragments {
-  Sums* c;
-  Pair<Words<2>> factors;
+  Accumulator* c;
+  Pair<Words<2>> operands;
   Pair<bool> transposes;
 };
 
@@ -77,10 +77,10 @@ void multiply_for_quadpairs(const Arguments& lanes) {
   for (int lane = 0; lane < warp_width; ++lane) {
     const auto& own = *static_cast<QuadpairFragments*>(lanes[lane]);
     for (int value = 0; value < 4; ++value) {
-      const Cell of_a = cell_of_quadpair_factor(lane, value, own.transposes.first);
-      const Cell of_b = cell_of_quadpair_factor(lane, value, own.transposes.second);
-      a[quadpair_of(lane)][of_a.row][of_a.column] = element<tile::Float16>(own.factors.first.at, value);
-      b[quadpair_of(lane)][of_b.row][of_b.column] = element<tile::Float16>(own.factors.second.at, value);
+      const Cell of_a = cell_of_quadpair_operand(lane, value, own.transposes.first);
+      const Cell of_b = cell_of_quadpair_operand(lane, value, own.transposes.second);
+      a[quadpair_of(lane)][of_a.row][of_a.column] = element<tile::Float16>(own.operands.first.at, value);
+      b[quadpair_of(lane)][of_b.row][of_b.column] = element<tile::Float16>(own.operands.second.at, value);
     }
   }
   for (int lane = 0; lane < warp_width; ++lane) {
@@ -96,8 +96,8 @@ void multiply_for_quadpairs(const Arguments& lanes) {
 
 }  // namespace
 
-void quadpair_mma(Sums* c, Pair<Words<2>> factors, Pair<bool> transposes) {
-  QuadpairFragments fragments{c, factors, transposes};
+void quadpair_mma(Accumulator* c, Pair<Words<2>> operands, Pair<bool> transposes) {
+  QuadpairFragments fragments{c, operands, transposes};
   Block::current().meet_warp(multiply_for_quadpairs, &fragments);
 }
 
@@ -107,9 +107,9 @@ namespace imbrex::tile::cuda {
 
 using sim::cuda::multiply;
 
-void mma(BFloat16 /*type*/, Sums& c, Words<4> a, Words<2> b) { multiply<BFloat16, 2>(ampere, {&c, a, b}); }
-void mma(Float16 /*type*/, Sums& c, Words<4> a, Words<2> b) { multiply<Float16, 2>(ampere, {&c, a, b}); }
-void mma(Tf32 /*type*/, Sums& c, Words<4> a, Words<2> b) { multiply<Tf32, 2>(ampere, {&c, a, b}); }
-void mma(Float16 /*type*/, Sums& c, Words<2> a, Words<1> b) { multiply<Float16, 1>(turing, {&c, a, b}); }
+void mma(BFloat16 /*type*/, Accumulator& c, Words<4> a, Words<2> b) { multiply<BFloat16, 2>(ampere, {&c, a, b}); }
+void mma(Float16 /*type*/, Accumulator& c, Words<4> a, Words<2> b) { multiply<Float16, 2>(ampere, {&c, a, b}); }
+void mma(Tf32 /*type*/, Accumulator& c, Words<4> a, Words<2> b) { multiply<Tf32, 2>(ampere, {&c, a, b}); }
+void mma(Float16 /*type*/, Accumulator& c, Words<2> a, Words<1> b) { multiply<Float16, 1>(turing, {&c, a, b}); }
 
 }  // namespace imbrex::tile::cuda

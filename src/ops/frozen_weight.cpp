@@ -58,7 +58,7 @@ void copy_with_zeros_after(const Context& context, const Tensor& matrix, const T
   fill(context, wider.narrowed(1, matrix.sizes[1], wider.sizes[1] - matrix.sizes[1]), 0);
 }
 
-void product_of_few_rows(const Context& context, const Tensor& x, const Tensor& blocks, const Optional& addend,
+void product_of_few_rows(const Context& context, const Tensor& x, const Tensor& blocks, const Optional& bias_or_c,
                          const Tensor& y) {
   const QuantizedMatrix matrix = matrix_of(blocks);
   Staging staging(context);
@@ -66,7 +66,7 @@ void product_of_few_rows(const Context& context, const Tensor& x, const Tensor& 
   copy_with_zeros_after(context, x, padded);
   target_of(context).multiply_quantized(context, static_cast<const float*>(padded.data), x.sizes[0], matrix,
                                         static_cast<float*>(product.data));
-  addend ? add(context, product, *addend, 1, y) : copy(context, product, y);
+  bias_or_c ? add(context, product, *bias_or_c, 1, y) : copy(context, product, y);
 }
 
 void check_weight(const Context& context, const Check& check, const Tensor& weight, const Tensor& blocks) {
@@ -86,25 +86,25 @@ Index check_frozen_layer(const Context& context, const Check& check, const Tenso
   return weight.sizes[0];
 }
 
-void frozen_product(const Context& context, const Tensor& x, const Tensor& weight, const Optional& addend,
+void frozen_product(const Context& context, const Tensor& x, const Tensor& weight, const Optional& bias_or_c,
                     const Tensor& y) {
-  if (!(weight.dtype == uint8)) return gemm(context, forward_product(x, weight, y, addend, linear_format(context)));
-  if (x.sizes[0] <= most_decoded_rows) return product_of_few_rows(context, x, weight, addend, y);
+  if (!(weight.dtype == uint8)) return gemm(context, forward_product(x, weight, y, bias_or_c, linear_format(context)));
+  if (x.sizes[0] <= most_decoded_rows) return product_of_few_rows(context, x, weight, bias_or_c, y);
   each_widened_panel(context, weight, x.sizes[1], [&](Index first, const Tensor& panel) {
     const auto part = [&](const Tensor& tensor) { return tensor.narrowed(tensor.rank() - 1, first, panel.sizes[0]); };
-    gemm(context, forward_product(x, panel, part(y), addend ? part(*addend) : addend, linear_format(context)));
+    gemm(context, forward_product(x, panel, part(y), bias_or_c ? part(*bias_or_c) : bias_or_c, linear_format(context)));
   });
 }
 
-void frozen_product_backward(const Context& context, const Tensor& dy, const Tensor& weight, const Optional& addend,
+void frozen_product_backward(const Context& context, const Tensor& dy, const Tensor& weight, const Optional& bias_or_c,
                              const Tensor& dx) {
   const NumberFormat format = linear_format(context);
-  if (!(weight.dtype == uint8)) return gemm(context, {dy, weight, dx, addend, {}, nullptr, format});
+  if (!(weight.dtype == uint8)) return gemm(context, {dy, weight, dx, bias_or_c, {}, nullptr, format});
   Staging staging(context);
   const Tensor total = staging.out_in_float(dx);
   each_widened_panel(context, weight, dx.sizes[1], [&](Index first, const Tensor& panel) {
     gemm(context,
-         {dy.narrowed(1, first, panel.sizes[0]), panel, total, first > 0 ? total : addend, {}, nullptr, format});
+         {dy.narrowed(1, first, panel.sizes[0]), panel, total, first > 0 ? total : bias_or_c, {}, nullptr, format});
   });
   staging.finish();
 }

@@ -46,7 +46,7 @@ Pair<NumberFormat> operand_formats(const Context& context, NumberFormat of_a, bo
 
 // C^T = B^T A^T, so an output that lies by columns needs no copy.
 bool is_flipped(const Gemm& product) {
-  return !product.addend && !has_dense_rows(product.c) && has_dense_rows(product.c.transposed());
+  return !product.bias_or_c && !has_dense_rows(product.c) && has_dense_rows(product.c.transposed());
 }
 
 tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) {
@@ -139,7 +139,7 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
 
   tile::GemmWork work = work_of(context, product, flips);
   if (a.sizes[-2] <= few_rows && a.data != nullptr) work.a = view_of(staging.for_schedule(a));
-  if (product.addend) work.addend = dense_rows(context, staging, *product.addend, c.sizes[-1], Role::per_column);
+  if (product.bias_or_c) work.addend = dense_rows(context, staging, *product.bias_or_c, c.sizes[-1], Role::per_column);
   if (work.depth == 0) work.a = work.b = {};
   if (product.a_row_sums) {
     work.depth_sums =

@@ -59,8 +59,8 @@ void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& 
           const std::uint64_t* seed = nullptr);
 
 struct Gemm {
-  Tensor a, b, c;        // all matrices, or batches that broadcast to c's
-  Optional addend = {};  // broadcasts to c, and may be c
+  Tensor a, b, c;           // all matrices, or batches that broadcast to c's
+  Optional bias_or_c = {};  // broadcasts to c, and may be c
   Optional a_row_sums = {};
   const std::uint64_t* seed = nullptr;          // for the epilogue
   NumberFormat format = NumberFormat::float32;  // to round A to. Beside either kind of FP8, B goes to e4m3
@@ -68,10 +68,10 @@ struct Gemm {
   bool is_forward = false;                                       // of a linear layer
 };
 
-// y = x weight^T + addend.
-inline Gemm forward_product(const Tensor& x, const Tensor& weight, const Tensor& y, const Optional& addend,
+// y = x weight^T + bias or C.
+inline Gemm forward_product(const Tensor& x, const Tensor& weight, const Tensor& y, const Optional& bias_or_c,
                             NumberFormat format) {
-  return {x, weight.transposed(), y, addend, {}, nullptr, format, nullptr, nullptr, true};
+  return {x, weight.transposed(), y, bias_or_c, {}, nullptr, format, nullptr, nullptr, true};
 }
 
 // The epilogue's operands after the product have c's shape.

@@ -1,13 +1,12 @@
 // Finds the target modules beside this library, and loads one.
-#include <dlfcn.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstdlib>
+#include <fstream>
 #include <functional>
 
 #include "imbrex/runtime.h"
 #include "imbrex/tile/cpu/isa/processor.h"
+#include "runtime/shared_library.h"
 #include "targets/target.h"
 
 namespace imbrex {
@@ -27,20 +26,14 @@ std::vector<std::string> targets_of_this_processor() {
 }
 
 std::string module_path(const std::string& name) {
-  Dl_info library{};
-  const std::string own = dladdr(reinterpret_cast<void*>(&module_path), &library) != 0 ? library.dli_fname : "";
-  return own.substr(0, own.rfind('/') + 1) + "imbrex-" + name + ".so";
+  return folder_of_library(reinterpret_cast<void*>(&module_path)) + "imbrex-" + name + ".so";
 }
 
 const Target* open_module(const std::string& name) {
-  void* module = dlopen(module_path(name).c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* entry = module != nullptr ? dlsym(module, "imbrex_target") : nullptr;
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): the message is per thread
-  if (entry == nullptr) throw std::runtime_error("imbrex cannot load its target '" + name + "': " + dlerror());
-  return reinterpret_cast<decltype(&imbrex_target)>(entry)();
+  return load_function<decltype(imbrex_target)>(module_path(name), "imbrex_target", "its target '" + name + "'")();
 }
 
-bool is_installed(const std::string& name) { return access(module_path(name).c_str(), R_OK) == 0; }
+bool is_installed(const std::string& name) { return std::ifstream(module_path(name)).good(); }
 
 struct Loaded {
   std::string name;
@@ -87,10 +80,10 @@ double run_at_peak(const Context& context) {
   return run == nullptr ? 0 : run(context);
 }
 
-const tile::cpu::Engines& cpu_engines() {
-  const auto engines = loaded().target->engines;
-  if (engines == nullptr) throw std::runtime_error("a kernel for the CPU cannot run on the target " + target_name());
-  return engines();
+const tile::cpu::Drivers& cpu_engines() {
+  const auto drivers = loaded().target->drivers;
+  if (drivers == nullptr) throw std::runtime_error("a kernel for the CPU cannot run on the target " + target_name());
+  return drivers();
 }
 
 const Target& target_of(const Context& context) {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "imbrex/compiled.h"
-#include "imbrex/tile/cpu/engines.h"
+#include "imbrex/tile/cpu/drivers.h"
 #include "jit/triton/library.h"
 
 namespace imbrex::triton {
@@ -50,12 +50,12 @@ void run_on_threads(const Context& context, const Launch& launch, const Descript
 
 void multiply_blocks(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b, Prefetcher& prefetcher) {
   constexpr Index word = sizeof(float);
-  cpu::Lookahead lookahead;
+  cpu::Prefetcher in_product;
   for (Rows rows{}; prefetcher.take(rows);) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    lookahead.add({reinterpret_cast<void*>(rows.first), rows.stride / word, 1}, rows.count, rows.bytes / word);
+    in_product.add({reinterpret_cast<void*>(rows.first), rows.stride / word, 1}, rows.count, rows.bytes / word);
   }
-  cpu_engines().multiply(c, a, b, lookahead);
+  cpu_engines().multiply(c, a, b, in_product);
 }
 
 void transpose_block(tile::TileMemory to, tile::TileMemory from) {

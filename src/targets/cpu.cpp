@@ -1,6 +1,6 @@
 // Compiled once for each instruction set.
 #include "imbrex/tile/cpu/delta_rule.h"
-#include "imbrex/tile/cpu/own_engines.h"
+#include "imbrex/tile/cpu/own_drivers.h"
 #include "imbrex/tile/cpu/peak.h"
 #include "imbrex/tile/cpu/quantized.h"
 #include "imbrex/tile/cpu/schedules.h"
@@ -8,9 +8,9 @@
 
 const imbrex::Target* imbrex_target() {
   namespace cpu = imbrex::tile::cpu;
-  constexpr auto engines = &cpu::own_engines<imbrex::kernels::Attention<float>>;
+  constexpr auto drivers = &cpu::own_drivers<imbrex::kernels::Attention<float>>;
   constexpr imbrex::Services services = [] {
-    imbrex::Services all{cpu::run_at_peak, engines};
+    imbrex::Services all{cpu::run_at_peak, drivers};
     all.packed_bytes = cpu::packed_bytes;
     all.pack_ahead = cpu::pack_ahead;
     all.quantize = cpu::quantize;
@@ -21,6 +21,6 @@ const imbrex::Target* imbrex_target() {
     all.traits.has_cpu_kernels = true;
     return all;
   }();
-  static constexpr imbrex::Target target{cpu::Schedules<engines>{}, services};
+  static constexpr imbrex::Target target{cpu::Schedules<drivers>{}, services};
   return &target;
 }

@@ -7,7 +7,7 @@ namespace {
 
 template <class Work, void (*Service)(const Context&, const Work&)>
 void service(const Context& context, const Work& work) {
-  Service(sim::cuda::LentMemory(context, work).context(), work);
+  Service(sim::cuda::MemoryGuard(context, work).context(), work);
 }
 
 template <class... Updates>
@@ -17,7 +17,7 @@ Target make_target(List<Updates...> /*updates*/) {
       with_gpu_traits({nullptr, nullptr, tile::cuda::architecture, service<tile::IndexWork, tile::cuda::check_indices>,
                        service<tile::LinkWork, tile::cuda::link_rows>, tile::cuda::has_fp8},
                       tile::cuda::largest_head)};
-  (target.set(&on_lent_memory<Updates, tile::MapListWork, tile::cuda::map_list<Updates>>), ...);
+  (target.set(&guarded<Updates, tile::MapListWork, tile::cuda::map_list<Updates>>), ...);
   return target;
 }
 

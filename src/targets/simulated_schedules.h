@@ -2,13 +2,13 @@
 #pragma once
 
 #include "imbrex/tile/cuda/schedules.cuh"
-#include "sim/cuda/lent_memory.h"
+#include "sim/cuda/memory_guard.h"
 
 namespace imbrex {
 
 template <class Body, class Work, void (*Schedule)(const Context&, const Body&, const Work&)>
-void on_lent_memory(const Context& context, const Body& body, const Work& work) {
-  Schedule(sim::cuda::LentMemory(context, work).context(), body, work);
+void guarded(const Context& context, const Body& body, const Work& work) {
+  Schedule(sim::cuda::MemoryGuard(context, work).context(), body, work);
 }
 
 template <class Epilogues>
@@ -16,18 +16,18 @@ struct SimulatedSchedules {
   using Real = tile::cuda::Schedules<Epilogues>;
 
   template <class Body>
-  static constexpr auto map = &on_lent_memory<Body, tile::Work, Real::template map<Body>>;
+  static constexpr auto map = &guarded<Body, tile::Work, Real::template map<Body>>;
   template <class Body>
-  static constexpr auto rows = &on_lent_memory<Body, tile::Work, Real::template rows<Body>>;
+  static constexpr auto rows = &guarded<Body, tile::Work, Real::template rows<Body>>;
   template <class Body>
-  static constexpr auto gemm = &on_lent_memory<Body, tile::GemmWork, Real::template gemm<Body>>;
+  static constexpr auto gemm = &guarded<Body, tile::GemmWork, Real::template gemm<Body>>;
   template <class Body>
-  static constexpr auto attention = &on_lent_memory<Body, tile::AttentionWork, Real::template attention<Body>>;
+  static constexpr auto attention = &guarded<Body, tile::AttentionWork, Real::template attention<Body>>;
   template <class Body>
   static constexpr auto attention_backward =
-      &on_lent_memory<Body, tile::AttentionBackwardWork, Real::template attention_backward<Body>>;
+      &guarded<Body, tile::AttentionBackwardWork, Real::template attention_backward<Body>>;
   template <class Body>
-  static constexpr auto grid = &on_lent_memory<Body, tile::GridWork, Real::template grid<Body>>;
+  static constexpr auto grid = &guarded<Body, tile::GridWork, Real::template grid<Body>>;
 };
 
 // For imbrex/kernel.h.

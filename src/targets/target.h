@@ -19,7 +19,7 @@ using Launch = void (*)(const Context&, const Body&, const Work&);
 struct Services {
   // A CPU's.
   double (*run_at_peak)(const Context&) = nullptr;
-  const tile::cpu::Engines& (*engines)() = nullptr;
+  const tile::cpu::Drivers& (*drivers)() = nullptr;
 
   // A device's.
   int (*architecture)(const Context&) = nullptr;
@@ -33,7 +33,7 @@ struct Services {
   std::vector<std::string> (*assumed_costs)() = nullptr;
 
   // A CPU's: the room for a tile::PackedOperand, or zero if a product of these sizes would not be in int8.
-  Index (*packed_bytes)(const Context&, const tile::Shape& result, Index depth, bool of_a) = nullptr;
+  Index (*packed_bytes)(const Context&, const tile::Shape& result, Index size_k, bool of_a) = nullptr;
   void (*pack_ahead)(const Context&, const tile::GemmWork&) = nullptr;
 
   // Those of TargetTraits::has_cpu_kernels.

@@ -19,7 +19,7 @@ namespace imbrex::tile::cpu {
 namespace {
 
 struct Sizes {
-  Index rows, columns, depth;
+  Index rows, columns, size_k;
   bool a_is_transposed, b_is_transposed;
 };
 
@@ -41,32 +41,32 @@ class DirtyWorkspace final : public Workspace {
 class RandomProduct {
  public:
   explicit RandomProduct(Sizes sizes) : sizes_(sizes) {
-    std::mt19937 generator(sizes.depth);
+    std::mt19937 generator(sizes.size_k);
     std::normal_distribution<float> normal;
     const auto draw = [&](Index count) {
       std::vector<float> values(count);
       for (float& value : values) value = from_bits(to_bits(Floats(normal(generator))) & 0xffff0000U).raw[0];
       return values;
     };
-    a_ = draw(sizes.rows * sizes.depth), b_ = draw(sizes.depth * sizes.columns), bias_ = draw(sizes.columns);
+    a_ = draw(sizes.rows * sizes.size_k), b_ = draw(sizes.size_k * sizes.columns), bias_ = draw(sizes.columns);
   }
 
   std::vector<double> exact() const {
-    const auto [rows, columns, depth, a_is_transposed, b_is_transposed] = sizes_;
+    const auto [rows, columns, size_k, a_is_transposed, b_is_transposed] = sizes_;
     std::vector<double> c(rows * columns);
     for (Index i = 0; i < rows * columns; ++i) {
       const Index row = i / columns, column = i % columns;
       c[i] = bias_[column];
-      for (Index k = 0; k < depth; ++k) {
-        c[i] += double{a_[a_is_transposed ? k * rows + row : row * depth + k]} *
-                b_[b_is_transposed ? column * depth + k : k * columns + column];
+      for (Index k = 0; k < size_k; ++k) {
+        c[i] += double{a_[a_is_transposed ? k * rows + row : row * size_k + k]} *
+                b_[b_is_transposed ? column * size_k + k : k * columns + column];
       }
     }
     return c;
   }
 
   std::vector<double> by(const MicroKernel& kernel) {
-    const auto [rows, columns, depth, a_is_transposed, b_is_transposed] = sizes_;
+    const auto [rows, columns, size_k, a_is_transposed, b_is_transposed] = sizes_;
     const auto view = [](std::vector<float>& values, Index row_stride, Index column_stride) {
       View matrix{values.data()};
       matrix.strides[row_axis] = row_stride, matrix.strides[column_axis] = column_stride;
@@ -74,9 +74,9 @@ class RandomProduct {
     };
     std::vector<float> c(rows * columns, std::nanf(""));
     GemmWork work;
-    work.result.shape.sizes[row_axis] = rows, work.result.shape.sizes[column_axis] = columns, work.depth = depth;
-    work.a = a_is_transposed ? view(a_, 1, rows) : view(a_, depth, 1);
-    work.b = b_is_transposed ? view(b_, 1, depth) : view(b_, columns, 1);
+    work.result.shape.sizes[row_axis] = rows, work.result.shape.sizes[column_axis] = columns, work.depth = size_k;
+    work.a = a_is_transposed ? view(a_, 1, rows) : view(a_, size_k, 1);
+    work.b = b_is_transposed ? view(b_, 1, size_k) : view(b_, columns, 1);
     work.addend = view(bias_, 0, 1), work.result.operands[0] = view(c, columns, 1);
 
     DirtyWorkspace workspace;
@@ -97,11 +97,11 @@ class RandomProduct {
 };
 
 // The largest, in usual sizes of an element.
-double difference(const std::vector<double>& ours, const std::vector<double>& theirs, Index depth) {
+double difference(const std::vector<double>& ours, const std::vector<double>& theirs, Index size_k) {
   double largest = 0;
   for (std::size_t i = 0; i < ours.size(); ++i)
     largest = std::isnan(ours[i]) ? HUGE_VAL : std::max(largest, std::abs(ours[i] - theirs[i]));
-  return largest / std::sqrt(static_cast<double>(depth));
+  return largest / std::sqrt(static_cast<double>(size_k));
 }
 
 void check(const MicroKernel& kernel) {
@@ -116,13 +116,13 @@ void check(const MicroKernel& kernel) {
   const Index rows = kernel.a.panel_lines, columns = kernel.b.panel_lines;
   for (const Sizes sizes :
        {Sizes{2 * rows + 3, 2 * columns + 5, 333, false, true}, Sizes{rows + 1, 2 * columns - 1, 1031, true, false},
-        Sizes{rows, columns, scale_depth, true, true}, Sizes{rows - 1, 200, 65, false, false}}) {
-    SCOPED_TRACE(sizes.depth);
+        Sizes{rows, columns, scale_k, true, true}, Sizes{rows - 1, 200, 65, false, false}}) {
+    SCOPED_TRACE(sizes.size_k);
     RandomProduct product(sizes);
     const std::vector<double> ours = product.by(kernel);
-    EXPECT_LT(difference(ours, product.exact(), sizes.depth), allowed);
+    EXPECT_LT(difference(ours, product.exact(), sizes.size_k), allowed);
     if (is_int8) {  // every unit rounds alike, and its integers are exact
-      EXPECT_LT(difference(ours, product.by(micro_kernels.back()), sizes.depth), 2e-6);
+      EXPECT_LT(difference(ours, product.by(micro_kernels.back()), sizes.size_k), 2e-6);
     }
   }
 }
@@ -178,10 +178,10 @@ TEST(MicroKernels, AreSupportedWhereTheSystemListsTheirInstructions) {
 
 TEST(MicroKernels, TheSelfTestFindsAWrongProduct) {
   MicroKernel broken = micro_kernels.back();
-  broken.multiply = [](const PanelProduct& product, Lookahead& lookahead) {
+  broken.multiply = [](const PanelProduct& product, Prefetcher& prefetcher) {
     PanelProduct first_block = product;
-    first_block.depth = std::min(product.depth, product.block_depth);
-    micro_kernels.back().multiply(first_block, lookahead);
+    first_block.size_k = std::min(product.size_k, product.block_k);
+    micro_kernels.back().multiply(first_block, prefetcher);
   };
   DirtyWorkspace workspace;
   EXPECT_FALSE(passes_self_test({&workspace, {}}, broken));

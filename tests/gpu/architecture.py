@@ -12,7 +12,7 @@ from imbrex._runtime.self_test_cases import Case
 
 LINEAR = Case("linear", [[136, 72], [264, 72], [264]])
 HEADS = Case(operators.ATTENTION, [[2, 140, 64]] * 3, {"is_causal": True})
-GEMMS = {70: "VoltaUnit", 75: "TuringUnit", 90: "HopperGemmKernel", 100: "BlackwellGemmKernel"}
+GEMMS = {70: "VoltaAtom", 75: "TuringAtom", 90: "HopperGemmKernel", 100: "BlackwellGemmKernel"}
 
 
 def is_built_for(device):
@@ -37,7 +37,7 @@ def cases(device):
     if device.type == "cuda":
         yield "build", partial(is_built_for, device)
     chip = architecture(device)
-    yield "gemm", partial(runs_on, LINEAR, ["GemmKernel"], [GEMMS.get(chip, "HalfUnit")] * 3, log, device)
+    yield "gemm", partial(runs_on, LINEAR, ["GemmKernel"], [GEMMS.get(chip, "HalfAtom")] * 3, log, device)
     if chip >= 80:
-        wanted = ["HopperAttentionKernel", "HopperAttentionBackwardKernel"] if chip == 90 else ["Sweep"] * 3
-        yield "attention", partial(runs_on, HEADS, ["HopperAttention", "Sweep"], wanted, log, device)
+        wanted = ["HopperAttentionKernel", "HopperAttentionBackwardKernel"] if chip == 90 else ["MainLoop"] * 3
+        yield "attention", partial(runs_on, HEADS, ["HopperAttention", "MainLoop"], wanted, log, device)

@@ -140,7 +140,7 @@ struct Store : OfWarpgroups<> {
 template <unsigned Tiles, class Start>
 IMBREX_DEVICE Words<4> product_of_source(const Memory& memory, Start start) {
   copy_source(memory);
-  Sums sums[Tiles] = {};
+  Accumulator sums[Tiles] = {};
   pin_all(sums);
   fence_products();
   start(sums, BoxTile{AlignedShared::tiles(0), 64, 2});
@@ -191,7 +191,7 @@ struct TensorMemoryProduct : OfWarpgroups<1, blackwell, blackwell> {
     fence_before_sync();
     sync_block();
     if (warp_number() == 0) release_tensor_memory(sums, 32);
-    Sums both[2];
+    Accumulator both[2];
     IMBREX_UNROLL
     for (int i = 0; i < 8; ++i) both[i / 4].at[i % 4] = from_bits(words.at[i]);
     return digest(both, 2);

@@ -112,9 +112,9 @@ def widths(found):
 
 def older_gemms(libraries):
     for unit, architecture, most in (
-        ("HalfUnit", "sm_80", 1100),
-        ("TuringUnit", "sm_75", 1500),
-        ("VoltaUnit", "sm_70", 2600),
+        ("HalfAtom", "sm_80", 1100),
+        ("TuringAtom", "sm_75", 1500),
+        ("VoltaAtom", "sm_70", 2600),
     ):
         loops = loops_of(kernels(libraries[architecture == "sm_70"], architecture), f"GemmKernel<{unit}")
         yield f"GEMM on {architecture}: instructions in the main loop", max(map(len, loops)), "<=", most

@@ -33,7 +33,7 @@ IMBREX_DEVICE Words<Count> fragment(unsigned salt) {
 }
 
 // Whole sums, mixed so that the place of each counts.
-IMBREX_DEVICE Words<4> digest(const Sums* sums, int tiles) {
+IMBREX_DEVICE Words<4> digest(const Accumulator* sums, int tiles) {
   Words<4> words{};
   IMBREX_UNROLL
   for (int i = 0; i < 4 * tiles; ++i)
@@ -44,7 +44,7 @@ IMBREX_DEVICE Words<4> digest(const Sums* sums, int tiles) {
 template <class T, int Registers, int Architecture>
 struct Multiply : KernelLimits<warp_width, Architecture> {
   IMBREX_DEVICE static Words<4> result(const Memory& /*memory*/) {
-    Sums c{{number(40), number(41), number(42), number(43)}};
+    Accumulator c{{number(40), number(41), number(42), number(43)}};
     mma(T{}, c, fragment<T, 2 * Registers>(0), fragment<T, Registers>(20));
     return digest(&c, 1);
   }
@@ -53,7 +53,7 @@ struct Multiply : KernelLimits<warp_width, Architecture> {
 template <bool TransposedA, bool TransposedB>
 struct MultiplyInQuadpairs : KernelLimits<warp_width, volta, volta> {
   IMBREX_DEVICE static Words<4> result(const Memory& /*memory*/) {
-    Sums c[2] = {{{number(40), number(41), number(42), number(43)}}};
+    Accumulator c[2] = {{{number(40), number(41), number(42), number(43)}}};
     quadpair_mma<TransposedA, TransposedB>(c, fragment<Float16, 2>(0), fragment<Float16, 2>(20));
     return digest(c, 2);
   }

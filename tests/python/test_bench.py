@@ -1,14 +1,14 @@
 """What `imbrex bench` reports, never how fast it was."""
 
 import json
+from dataclasses import replace
 
 import imbrex
 import pytest
 import torch
 from imbrex._cli import main
-from imbrex._cli.bench import cpu, workloads
+from imbrex._cli.bench import WORKLOADS, cpu, jobs, workloads
 from imbrex._cli.bench.measure import Result, _warmed_up
-from imbrex._cli.bench.workloads import WORKLOADS
 from imbrex._runtime import measured
 from reference import native
 from torch import nn
@@ -38,6 +38,22 @@ def test_the_table_the_json_and_the_chart(tmp_path, capsys):
     assert "linear 3152x768x192" in capsys.readouterr().out
     assert (tmp_path / "roofline é.PNG").read_bytes().startswith(b"\x89PNG")
     assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_the_page_gives_each_mode_of_a_job_against_the_fastest_rival(tmp_path, monkeypatch):
+    small = replace(jobs.JOBS[-1], description="A small ViT")
+    monkeypatch.setattr("imbrex._cli.bench.page.JOBS", [small])
+    files = "--json", str(tmp_path / "out.json"), "--markdown", str(tmp_path / "my results.md")
+    assert main(["bench", "--quick", "--only", small.name, "add 1024", *files]) == 0
+    report, page = json.loads((tmp_path / "out.json").read_text()), (tmp_path / "my results.md").read_text()
+    fp32, int8 = report["results"][-2:]
+    assert fp32["rival"] == min((name for name in fp32["seconds"] if "stock" in name), key=fp32["seconds"].get)
+    cells = next(line for line in page.splitlines() if "A small ViT" in line).strip("| ").split(" | ")
+    speedups = fp32["speedups"]["imbrex"], fp32["speedups"]["imbrex-all"], int8["speedups"]["imbrex-all"]
+    assert cells[2:] == [f"{speedup:.2f}x" for speedup in speedups]
+    assert report["cpu"] in page
+    assert "| add 1024x768 | bf16 |" in page
+    assert (tmp_path / "my results.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("workload", [w for w in WORKLOADS if w.flops < 2e9 and w.elements < 1e7], ids=lambda w: w.name)

@@ -6,7 +6,10 @@ import pytest
 import torch
 import transformers as hf
 from imbrex._cli import main
+from imbrex._eager.options import options_of
 from imbrex._ops import activation
+from imbrex._tools import advice
+from imbrex._tools.comparison import Comparison
 from torch import nn
 
 
@@ -64,6 +67,52 @@ def test_the_command_on_a_folder(build, part, tmp_path, capsys):
     part(build()[0]).save_pretrained(tmp_path)
     assert main(["check", str(tmp_path), "--length", "20"]) == 0
     assert "the results agree" in capsys.readouterr().out
+
+
+def test_the_command_ends_with_the_fastest_line_that_agrees(tmp_path, capsys, monkeypatch):
+    def seconds(self, model):
+        real(self, model)
+        options = options_of(model)
+        return 4 if options is None else 1 if options.precision == "int8" else 2 if options.fuses_loss else 3
+
+    real = Comparison.seconds
+    monkeypatch.setattr(Comparison, "seconds", seconds)
+    monkeypatch.setattr(advice, "_has_int8", lambda: True)
+    models.llama()[0].save_pretrained(tmp_path)
+    assert main(["check", str(tmp_path), "--length", "20", "--lora", "4", "--checkpointing"]) == 0
+    out = capsys.readouterr().out
+    *_, promise, line = out.splitlines()
+    assert promise == "For 2.00x, add this line:"
+    assert line.strip() == "model = imbrex.optimize(model, compile=True, skip_padding=True, fuse_loss=True)"
+    assert 'fuse_loss=True, precision="int8")' in out
+    assert all(name in out for name in ("lora", "linear_cross_entropy", "For 4.00x"))
+
+
+def test_an_option_that_fails_is_left_out_of_the_later_ones():
+    model, batch = models.bert()
+    del batch["labels"]
+    comparison = Comparison(model.base_model, batch, lambda output: output[0][..., 0].square().mean(), None)
+    found = advice.advise(comparison, [{}, {"skip_padding": True}, {"compile": True}], lambda: None)
+    assert "skip_padding" in found.trials[1].refusal  # the loss reads padded positions
+    assert found.trials[2].options == {"compile": True}
+    assert "skip_padding=True)" not in str(found)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "told"),
+    [
+        ("a.txt", "\ufeffone two\r\n\r\none two\r\n", "input_ids [4, 8]"),
+        ("a.jsonl", '{"prompt": "one", "completion": " two"}', "input_ids [4, 8]"),
+        ("a.jsonl", '{"words": 1}', "cannot be tokenised"),
+        ("a.txt", "\n", "has no text"),
+    ],
+)
+def test_the_command_takes_a_users_texts(name, text, told, tmp_path, capsys):
+    for part in models.llama(vocab_size=384, num_hidden_layers=1)[0], hf.ByT5Tokenizer():
+        part.save_pretrained(tmp_path)
+    (tmp_path / name).write_bytes(text.encode())
+    assert main(["check", str(tmp_path), "--texts", str(tmp_path / name)]) == (0 if "input_ids" in told else 2)
+    assert told in "".join(capsys.readouterr())
 
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}

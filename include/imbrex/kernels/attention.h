@@ -38,7 +38,7 @@ struct Attention {
   }
 
   template <class Scores, class Query, class Keys>
-  IMBREX_KERNEL static void hide_future(Scores scores, Query query, Keys keys) {
+  IMBREX_KERNEL static void causal_mask(Scores scores, Query query, Keys keys) {
     store(scores = where(keys > query, -infinity, scores));
   }
 
@@ -57,21 +57,21 @@ struct Attention {
   }
 
   // One step of the online softmax. Turns scores into weights relative to the new maximum, and returns
-  // the factor by which all earlier weights fade.
+  // the factor by which all earlier weights must be rescaled.
   template <class Scores, class V, class Positions, class Exp = SoftmaxExp>
-  IMBREX_KERNEL static V absorb(Scores scores, V& maximum, V& sum, DropoutFactor dropout, Positions positions,
-                                Exp exponential = {}) {
+  IMBREX_KERNEL static V online_softmax_step(Scores scores, V& maximum, V& sum, DropoutFactor dropout,
+                                             Positions positions, Exp exponential = {}) {
     const V top = max(row_max(scores), maximum), shift = finite_shift(top);
-    const V fade = exponential(maximum - shift);
-    sum = fma(sum, fade, row_sum(scores = exponential(scores - shift)));
+    const V rescale = exponential(maximum - shift);
+    sum = fma(sum, rescale, row_sum(scores = exponential(scores - shift)));
     maximum = top;
     if (dropout.drops()) store(scores = scores * dropout(positions));
-    return fade;
+    return rescale;
   }
 
   // A row that sees no key gives zeros.
   template <class V>
-  IMBREX_KERNEL static V normaliser(V sum) {
+  IMBREX_KERNEL static V inverse_sum(V sum) {
     return where(sum == 0.F, V(0.F), 1.F / sum);
   }
 
@@ -79,14 +79,14 @@ struct Attention {
   template <class Scores, class V, class Positions, class Exp = SoftmaxExp>
   IMBREX_KERNEL static void differentiate(Scores scores, Scores gradients, V maximum, V sum, V out_dot_dout,
                                           DropoutFactor dropout, Positions positions, Exp exponential = {}) {
-    const auto probability = probabilities(scores, finite_shift(maximum), normaliser(sum), exponential);
+    const auto probability = probabilities(scores, finite_shift(maximum), inverse_sum(sum), exponential);
     through_softmax(probability, scores, gradients, out_dot_dout, dropout, positions);
   }
 
   // Its two halves, for a target that takes the first while the gradients are still being multiplied.
   template <class Scores, class V, class Exp>
-  IMBREX_KERNEL static auto probabilities(Scores scores, V shift, V inverse_sum, Exp exponential) {
-    return exponential(scores - shift) * inverse_sum;
+  IMBREX_KERNEL static auto probabilities(Scores scores, V shift, V inverse, Exp exponential) {
+    return exponential(scores - shift) * inverse;
   }
 
   template <class Probabilities, class Scores, class V, class Positions>
@@ -109,6 +109,22 @@ struct Attention {
   template <class V>
   IMBREX_KERNEL static V finite_shift(V maximum) {
     return where(maximum == -infinity, V(0.F), maximum);
+  }
+
+  // Their names in the first release, for targets that were written against it.
+  template <class Scores, class V, class Positions>
+  IMBREX_KERNEL static V absorb(Scores scores, V& maximum, V& sum, DropoutFactor dropout, Positions positions) {
+    return online_softmax_step(scores, maximum, sum, dropout, positions);
+  }
+
+  template <class V>
+  IMBREX_KERNEL static V normaliser(V sum) {
+    return inverse_sum(sum);
+  }
+
+  template <class Scores, class Query, class Keys>
+  IMBREX_KERNEL static void hide_future(Scores scores, Query query, Keys keys) {
+    causal_mask(scores, query, keys);
   }
 };
 

@@ -10,11 +10,11 @@ struct Norm {
   using Operands = List<In<T>, PerColumn<T>, PerColumn<T>, Out<T>, PerRowOut<float>, PerRowOut<float>>;
   float epsilon;
 
-  template <class Row, class Gain, class Result>
-  IMBREX_KERNEL void operator()(Row x, Gain gain, Gain bias, Result y, float& mean_out, float& rstd_out) const {
+  template <class Row, class Weight, class Result>
+  IMBREX_KERNEL void operator()(Row x, Weight weight, Weight bias, Result y, float& mean_out, float& rstd_out) const {
     const auto [mean, variance] = moments(x);
     const float rstd = 1.F / sqrt(variance + epsilon);
-    store(y = fma((x - mean) * rstd, gain, bias));
+    store(y = fma((x - mean) * rstd, weight, bias));
     mean_out = mean;
     rstd_out = rstd;
   }
@@ -43,12 +43,12 @@ struct AddNorm {
 
   IMBREX_KERNEL void reseed(std::uint64_t seed) { dropout.reseed(seed); }
 
-  template <class Row, class Positions, class Spare, class Result, class Gain>
-  IMBREX_KERNEL void operator()(Row x, Row residual, Positions positions, Spare spare, Result total, Gain gain,
-                                Gain bias, Result y, float& mean, float& rstd) const {
+  template <class Row, class Positions, class Spare, class Result, class Weight>
+  IMBREX_KERNEL void operator()(Row x, Row residual, Positions positions, Spare spare, Result total, Weight weight,
+                                Weight bias, Result y, float& mean, float& rstd) const {
     const auto finish = [&](auto sum) {
       store(total = sum);
-      norm(sum, gain, bias, y, mean, rstd);
+      norm(sum, weight, bias, y, mean, rstd);
     };
     dropout.drops() ? finish(keep(spare, x * dropout(positions) + residual)) : finish(keep(spare, x + residual));
   }
@@ -63,17 +63,17 @@ struct NormBackward {
 
   IMBREX_KERNEL void reseed(std::uint64_t seed) { dropout.reseed(seed); }
 
-  template <class Row, class Positions, class Gain, class Result, class Sum>
-  IMBREX_KERNEL void operator()(Row dy, Row x, Row dskip, Positions positions, Gain gain, float mean, float rstd,
-                                Result dx, Result ddropped, Sum dgain, Sum dbias) const {
-    const auto unit = (x - mean) * rstd;
-    const auto dunit = dy * gain;
-    const auto [shift, tilt] = Centred ? row_means(dunit, dunit * unit) : Pair<float>{0.F, row_mean(dunit * unit)};
-    const auto gradient = fma(dunit - shift - unit * tilt, rstd, dskip);
+  template <class Row, class Positions, class Weight, class Result, class Sum>
+  IMBREX_KERNEL void operator()(Row dy, Row x, Row dskip, Positions positions, Weight weight, float mean, float rstd,
+                                Result dx, Result ddropped, Sum dweight, Sum dbias) const {
+    const auto x_hat = (x - mean) * rstd;
+    const auto dx_hat = dy * weight;
+    const auto [c2, c1] = Centred ? row_means(dx_hat, dx_hat * x_hat) : Pair<float>{0.F, row_mean(dx_hat * x_hat)};
+    const auto gradient = fma(dx_hat - c2 - x_hat * c1, rstd, dskip);
     if (dropout.drops()) {
-      store(dx = gradient, ddropped = gradient * dropout(positions), dgain += dy * unit, dbias += dy);
+      store(dx = gradient, ddropped = gradient * dropout(positions), dweight += dy * x_hat, dbias += dy);
     } else {
-      store(dx = gradient, dgain += dy * unit, dbias += dy);
+      store(dx = gradient, dweight += dy * x_hat, dbias += dy);
     }
   }
 };

@@ -28,12 +28,12 @@ struct PackedOperand {
 
 // C = A B + addend, followed by an epilogue: a `map` body whose first operand is the product.
 struct GemmWork {
-  Work result;  // the epilogue's shape and operands; the first is C, which on a CPU has adjacent floats
-  Index depth = 0;
+  Work result;      // the epilogue's shape and operands; the first is C, which on a CPU has adjacent floats
+  Index depth = 0;  // K
   View a, b;
   View addend;  // a bias, or C itself, in the same layout; or absent
 
-  // The sums along the depth of A's rows or of B's columns, taken while they are packed: a bias gradient.
+  // The sums along K of A's rows or of B's columns, taken while they are packed: a bias gradient.
   // Not for batches.
   float* depth_sums = nullptr;
   bool sums_b = false;

@@ -9,7 +9,7 @@ from imbrex._cli.errors import UsageError, is_out_of_memory
 from imbrex._runtime.native import IS_OFF
 from imbrex._runtime.target import target
 
-_FROM_EXTRAS = {"matplotlib", "numpy", "peft", "PIL", "safetensors", "sklearn", "tqdm", "transformers"}
+_FROM_EXTRAS = {"bitsandbytes", "matplotlib", "numpy", "peft", "PIL", "safetensors", "sklearn", "tqdm", "transformers"}
 
 
 def _positive(text: str) -> int:
@@ -47,12 +47,17 @@ def _parser() -> argparse.ArgumentParser:
     )
     train.add_argument("--compare", action="store_true", help="also train with stock PyTorch, from the same seed")
     train.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
-    check = commands.add_parser("check", help="compare one training step of a model with stock PyTorch's")
+    check = commands.add_parser("check", help="try the options on a model beside stock PyTorch, and say which to use")
     check.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a folder that save_pretrained wrote")
     check.add_argument("--batch", type=_positive, default=4, metavar="N", help="default: 4")
     check.add_argument(
         "--length", type=_positive, default=128, metavar="N", help="tokens in the longest text (default: 128)"
     )
+    check.add_argument(
+        "--texts", type=Path, metavar="FILE", help="your texts or chats, one on each line (default: random)"
+    )
+    check.add_argument("--lora", type=_positive, nargs="?", const=16, metavar="RANK", help="train adapters (rank: 16)")
+    check.add_argument("--checkpointing", action="store_true", help="with gradient checkpointing")
     check.add_argument(
         "--precision", choices=["highest", "high", "int8", "bf16"], help="bf16 means autocast (default: highest)"
     )
@@ -62,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--only", nargs="+", metavar="TEXT", help="the workloads whose names hold any TEXT")
     bench.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw a roofline chart: .png, .svg or .pdf")
+    bench.add_argument("--markdown", type=Path, metavar="FILE", help="write tables to FILE, and a chart beside it")
     return parser
 
 

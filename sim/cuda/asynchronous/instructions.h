@@ -9,7 +9,7 @@ namespace imbrex::sim::cuda {
 
 // One thread's part of a `wgmma`.
 struct GroupProduct {
-  tile::cuda::Sums* sums;
+  tile::cuda::Accumulator* sums;
   int columns;
   Pair<Number> types;
   Pair<bool> transposes;
@@ -96,19 +96,19 @@ void pin(T& /*value*/) {}
 inline void end_basic_block() {}
 
 template <bool TransposedA, bool TransposedB, class T, int Tiles>
-void wgmma(T type, Sums (&c)[Tiles], std::uint64_t a, std::uint64_t b, bool adds) {
+void wgmma(T type, Accumulator (&c)[Tiles], std::uint64_t a, std::uint64_t b, bool adds) {
   const sim::cuda::Number number = sim::cuda::number_of(type);
   sim::cuda::start_product({c, 8 * Tiles, {number, number}, {TransposedA, TransposedB}, {a, b}, adds});
 }
 
 template <class T, int Tiles>
-void wgmma(T type, Sums (&c)[Tiles], const Words<4>& a, std::uint64_t b) {
+void wgmma(T type, Accumulator (&c)[Tiles], const Words<4>& a, std::uint64_t b) {
   const sim::cuda::Number number = sim::cuda::number_of(type);
   sim::cuda::start_product({c, 8 * Tiles, {number, number}, {false, true}, {0, b}, true, &a});
 }
 
 template <class A, class B>
-void wgmma(A of_a, B of_b, Sums (&c)[16], std::uint64_t a, std::uint64_t b, bool adds) {
+void wgmma(A of_a, B of_b, Accumulator (&c)[16], std::uint64_t a, std::uint64_t b, bool adds) {
   sim::cuda::start_product({c, 128, {sim::cuda::number_of(of_a), sim::cuda::number_of(of_b)}, {}, {a, b}, adds});
 }
 

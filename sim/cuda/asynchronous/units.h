@@ -6,8 +6,8 @@
 #include <optional>
 
 #include "imbrex/tile/cuda/vocabulary.cuh"
-#include "sim/cuda/asynchronous/factor.h"
 #include "sim/cuda/asynchronous/lines.h"
+#include "sim/cuda/asynchronous/operand.h"
 
 namespace imbrex::sim::cuda {
 
@@ -35,18 +35,18 @@ struct StoreQueue {
 };
 
 // Registers that products in flight will write. Meanwhile they hold `unfinished_sum`.
-struct HiddenSums {
-  std::array<tile::cuda::Sums*, tile::cuda::warp_width> registers;
+struct HiddenAccumulators {
+  std::array<tile::cuda::Accumulator*, tile::cuda::warp_width> registers;
   std::vector<float> values;  // 16 rows
   int products = 0;
 };
 
 struct WarpProduct {
   const void* sums;
-  std::optional<SharedFactor> a;
+  std::optional<SharedOperand> a;
   std::vector<const tile::cuda::Words<4>*> a_registers;  // by lane
   std::vector<float> a_from_registers;
-  SharedFactor b;
+  SharedOperand b;
   Number type;
   bool adds;
   int group;
@@ -54,7 +54,7 @@ struct WarpProduct {
 
 struct WarpState {
   std::deque<WarpProduct> products;
-  std::map<const void*, HiddenSums> hidden;  // by the first lane's registers
+  std::map<const void*, HiddenAccumulators> hidden;  // by the first lane's registers
   int groups = 0;
   bool is_fenced = false;
   int registers = 0;  // once it has set them
@@ -64,7 +64,7 @@ struct WarpState {
 struct TensorProduct {
   unsigned column;
   int columns;
-  SharedFactor a, b;
+  SharedOperand a, b;
   bool adds;
 };
 

@@ -13,7 +13,7 @@ constexpr int warp_rows = 16;
 
 // Calls visit(register, value).
 template <class Visit>
-void for_each_sum(HiddenSums& hidden, Visit visit) {
+void for_each_sum(HiddenAccumulators& hidden, Visit visit) {
   const int columns = static_cast<int>(hidden.values.size()) / warp_rows;
   for (int lane = 0; lane < warp_width; ++lane) {
     for (int value = 0; value < columns / 2; ++value) {
@@ -27,7 +27,7 @@ const GroupProduct& product_of(const Arguments& lanes, int lane) { return *stati
 
 void hide_sums(const Arguments& lanes) {
   const GroupProduct& first = product_of(lanes, 0);
-  HiddenSums& hidden = running_warp().hidden[first.sums];
+  HiddenAccumulators& hidden = running_warp().hidden[first.sums];
   if (hidden.products++ > 0) return;
   for (int lane = 0; lane < warp_width; ++lane) hidden.registers[lane] = product_of(lanes, lane).sums;
   hidden.values.resize(std::size_t{warp_rows} * first.columns);
@@ -58,7 +58,7 @@ void start_for_warp(const Arguments& lanes) {
     if (own.first != first.descriptors.first || own.second != first.descriptors.second)
       block.fail("the lanes of a warp give wgmma different descriptors");
   }
-  const SharedFactor b(first.descriptors.second, first.types.second, first.transposes.second, 0, first.columns);
+  const SharedOperand b(first.descriptors.second, first.types.second, first.transposes.second, 0, first.columns);
   WarpProduct product{first.sums, {}, {}, {}, b, first.types.first, first.adds, warp.groups};
   if (first.a != nullptr) {
     for (int lane = 0; lane < warp_width; ++lane) product.a_registers.push_back(product_of(lanes, lane).a);
@@ -80,8 +80,8 @@ void land_for_warp(const Arguments& lanes) {
     const WarpProduct& product = warp.products.front();
     const std::vector<float>& read = product.a_from_registers;
     if (!product.a && std::memcmp(a_from_registers(product).data(), read.data(), read.size() * sizeof(float)) != 0)
-      Block::current().fail("the registers of a factor were written before its wait");
-    HiddenSums& hidden = warp.hidden[product.sums];
+      Block::current().fail("the registers of an operand were written before its wait");
+    HiddenAccumulators& hidden = warp.hidden[product.sums];
     const int columns = static_cast<int>(hidden.values.size()) / warp_rows;
     accumulate(hidden.values.data(), columns, product.a ? product.a->finish_reading() : read,
                product.b.finish_reading(), columns, product.type, product.adds);

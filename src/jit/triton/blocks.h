@@ -73,9 +73,9 @@ tile::TileMemory memory_of(T (&block)[Rows][Stride]) {
 
 // For what a target has no micro-kernel for.
 template <class T>
-void multiply_plainly(tile::Matrix<T> c, tile::Matrix<T> a, tile::Matrix<T> b, int rows, int columns, int depth) {
+void multiply_plainly(tile::Matrix<T> c, tile::Matrix<T> a, tile::Matrix<T> b, int rows, int columns, int size_k) {
   for (int i = 0; i < rows; ++i) {
-    for (int k = 0; k < depth; ++k) {
+    for (int k = 0; k < size_k; ++k) {
       T* sums = c.at(i, 0);
       const T left = *a.at(i, k), *right = b.at(k, 0);
       IMBREX_INDEPENDENT

@@ -1,6 +1,6 @@
 #include "imbrex/tile/cuda/hopper/fp8.cuh"
 #include "imbrex/tile/cuda/indices.cuh"
-#include "imbrex/tile/cuda/sweep.cuh"
+#include "imbrex/tile/cuda/main_loop.cuh"
 #include "targets/cuda/parts.h"
 
 const imbrex::Target* imbrex_target() {

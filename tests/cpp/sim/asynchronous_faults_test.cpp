@@ -73,7 +73,7 @@ class AsynchronousFaults : public test::Simulator {
   }
 
   void with_wgmma() const {
-    Sums sums[4] = {};
+    Accumulator sums[4] = {};
     const std::uint64_t both = mistake == Mistake::other_chips_descriptor ? describe<blackwell>(tile(), true, 0, 0)
                                                                           : describe<hopper>(tile(), true, 0, 0);
     if (mistake != Mistake::no_product_fence) fence_products();
@@ -136,13 +136,13 @@ TEST_F(AsynchronousFaults, MistakesOfWgmma) {
   EXPECT_TRUE(mentions(run_with(hopper, Mistake::other_chips_descriptor), "a descriptor has other bits"));
 }
 
-TEST_F(AsynchronousFaults, AFactorsRegistersWrittenInFlight) {
+TEST_F(AsynchronousFaults, AnOperandsRegistersWrittenInFlight) {
   device.architecture = hopper;
   const auto hasty = [] {
     for (unsigned row = 0; row < 16; ++row) write(tile().at(row, thread_number() % 64), char{0});
     fence_proxy();
     sync_block();
-    Sums sums[8] = {};
+    Accumulator sums[8] = {};
     Words<4> a{};
     fence_products();
     wgmma(BFloat16{}, sums, a, describe<hopper>(tile(), false, 0, 0));

@@ -64,8 +64,10 @@ void expect_same_quadpairs(bool transposes_a, bool transposes_b) {
       const int lane = typename Traits::ThrID{}(thread) + 4 * quadpair;
       EXPECT_EQ(quadpair_of(lane), quadpair);
       for (int value = 0; value < 4; ++value) {
-        EXPECT_EQ(index(cell_of_quadpair_factor(lane, value, transposes_a)), typename Traits::ALayout{}(thread, value));
-        EXPECT_EQ(index(cell_of_quadpair_factor(lane, value, transposes_b)), typename Traits::BLayout{}(thread, value));
+        EXPECT_EQ(index(cell_of_quadpair_operand(lane, value, transposes_a)),
+                  typename Traits::ALayout{}(thread, value));
+        EXPECT_EQ(index(cell_of_quadpair_operand(lane, value, transposes_b)),
+                  typename Traits::BLayout{}(thread, value));
       }
       for (int value = 0; value < 8; ++value)
         EXPECT_EQ(index(cell_of_quadpair_sums(lane, value)), typename Traits::CLayout{}(thread, value));

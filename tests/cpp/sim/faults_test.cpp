@@ -78,7 +78,7 @@ TEST_F(Simulator, HasOnlyWhatItsArchitectureHas) {
   device.architecture = turing;
   EXPECT_TRUE(mentions(run({1, 32, 65 << 10}, [] {}), "shared memory"));
   EXPECT_TRUE(mentions(run({1, 32, 16}, [] { copy_async(shared_memory(), nullptr, 0); }), "needs sm_80"));
-  Sums sums{};
+  Accumulator sums{};
   EXPECT_TRUE(mentions(run({1, 32}, [&] { mma(tile::Float16{}, sums, Words<4>{}, Words<2>{}); }), "needs sm_80"));
 }
 
@@ -115,8 +115,7 @@ class Swizzles : public Simulator {
       fetch<SynchronousCopies>(SharedTile<tile::Float16, Written>{shared_memory(), 16, 1}, {numbers, 64, 1}, 16, 64,
                                32);
       sync_block();
-      const auto a =
-          load_quarters<true, Lines::along_depth>(SharedTile<tile::Float16, Read>{shared_memory(), 16, 1}, 0, 0);
+      const auto a = load_quarters<true, Lines::k_major>(SharedTile<tile::Float16, Read>{shared_memory(), 16, 1}, 0, 0);
       right &= (a.at[0] & 0xffff) == row_of_sum(0) * 64 + column_of_sum(0);
     });
     return right;

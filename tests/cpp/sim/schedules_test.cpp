@@ -33,11 +33,11 @@ class Schedules : public Simulator {
   }
 
   // Whether the product and the sums of A's rows are right.
-  bool multiplies(Index side, Index depth, Format format, int layouts = 0) {
+  bool multiplies(Index side, Index size_k, Format format, int layouts = 0) {
     const tile::GemmWork work{{{{1, 1, 1, 1, 1, 1, side, side}}, {matrix(side, side, Format::float32)}},
-                              depth,
-                              matrix(side, depth, format, layouts % 2 == 0),
-                              matrix(depth, side, format, layouts / 2 == 0),
+                              size_k,
+                              matrix(side, size_k, format, layouts % 2 == 0),
+                              matrix(size_k, side, format, layouts / 2 == 0),
                               {},
                               static_cast<float*>(workspace.take(side * sizeof(float)))};
     device.counters = {};
@@ -47,7 +47,7 @@ class Schedules : public Simulator {
     for (Index row = 0; row < side; ++row) {
       for (Index column = 0; column < side; ++column) {
         float product = 0, sum = 0;
-        for (Index k = 0; k < depth; ++k) product += number(row, k) * number(k, column), sum += number(row, k);
+        for (Index k = 0; k < size_k; ++k) product += number(row, k) * number(k, column), sum += number(row, k);
         right &= *c.at(row, column) == product && work.depth_sums[row] == sum;
       }
     }
@@ -94,7 +94,7 @@ TEST_F(Schedules, VoltaAndTuringMultiplyHalvesAlone) {
   }
 }
 
-TEST_F(Schedules, ALongDepthIsCutForASmallResult) {
+TEST_F(Schedules, KIsSplitForASmallResult) {
   for (int layouts = 0; layouts < 4; ++layouts) {
     EXPECT_TRUE(multiplies(24, 1608, Format::bfloat16, layouts));
     EXPECT_EQ(device.counters.launches, 3);  // the parts, their sum, and the sum of the rows' sums

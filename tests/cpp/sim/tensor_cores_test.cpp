@@ -67,14 +67,14 @@ class TensorCores : public Simulator {
   }
 
   // The plan must be the one that the test is for.
-  void expect_linear(int multiprocessors, Index rows, Index columns, Index depth, const std::string& wanted) {
-    const auto plan = GemmPlan::fastest({{1, 1, 1, 1, 1, 1, rows, columns}}, depth, multiprocessors,
+  void expect_linear(int multiprocessors, Index rows, Index columns, Index size_k, const std::string& wanted) {
+    const auto plan = GemmPlan::fastest({{1, 1, 1, 1, 1, 1, rows, columns}}, size_k, multiprocessors,
                                         device.architecture == hopper, true);
     ASSERT_EQ(std::to_string(plan.columns()) + (plan.cluster_blocks() > 1 ? " cluster" : "") +
                   (plan.splits() ? " split" : ""),
               wanted);
     device.multiprocessors = multiprocessors;
-    const Tensor x = random({rows, depth}), weight = random({depth, columns}), bias = random({columns}),
+    const Tensor x = random({rows, size_k}), weight = random({size_k, columns}), bias = random({columns}),
                  y = random({rows, columns});
     device.counters = {};
     ops::linear(context, x, weight.transposed(), bias, y);
@@ -111,10 +111,10 @@ TEST_F(TensorCores, AllThreeProductsGoThroughTcgen05) {
 TEST_F(TensorCores, NarrowTilesAreTakenInTurn) { expect_linear(1, 328, 104, 456, "128"); }
 TEST_F(TensorCores, AClusterSharesItsLoadsOfWideTiles) { expect_linear(2, 200, 456, 2120, "256 cluster"); }
 TEST_F(TensorCores, AClusterSharesItsLoadsOfNarrowTiles) { expect_linear(2, 136, 328, 456, "128 cluster"); }
-TEST_F(TensorCores, SharesOfTheDepthCrossTiles) { expect_linear(4, 24, 712, 6152, "256 split"); }
-TEST_F(TensorCores, ClustersShareTheDepth) { expect_linear(6, 136, 72, 4104, "128 cluster split"); }
+TEST_F(TensorCores, SharesOfKCrossTiles) { expect_linear(4, 24, 712, 6152, "256 split"); }
+TEST_F(TensorCores, ClustersSplitK) { expect_linear(6, 136, 72, 4104, "128 cluster split"); }
 
-TEST_F(TensorCores, BlackwellSharesTheDepth) {
+TEST_F(TensorCores, BlackwellSplitsK) {
   device.architecture = blackwell;
   expect_linear(3, 24, 264, 4104, "256 split");
 }

@@ -14,8 +14,8 @@ class AttentionSchedule {
     Memory out(progress_, "the output", work_.out), statistics(progress_, "the statistics", work_.statistics);
     for_each_query([&](Index head, Index query) {
       float maximum = -infinity, sum = 0;
-      Body::absorb(row(scores_), maximum, sum, body_.dropout_of(head), positions(query));
-      write_row(out, head, query, mixed(value_, scores_), Body::normaliser(sum));
+      Body::online_softmax_step(row(scores_), maximum, sum, body_.dropout_of(head), positions(query));
+      write_row(out, head, query, mixed(value_, scores_), Body::inverse_sum(sum));
       statistics.write(statistics.offset(shape_, head, 0, query), maximum);
       statistics.write(statistics.offset(shape_, head, 1, query), sum);
     });

@@ -29,7 +29,8 @@ struct Checked {
 template <class Finish>
 void multiply(Progress& progress, const GemmWork& work, Finish finish) {
   const Shape& shape = work.result.shape;
-  const Memory all_a(progress, "a", work.a), all_b(progress, "b", work.b), addend(progress, "the addend", work.addend);
+  const Memory all_a(progress, "a", work.a), all_b(progress, "b", work.b),
+      bias_or_c(progress, "the addend", work.addend);
   Checked a, b;
   for_each_row(progress, shape, [&](Index entry, Index row) {
     if (row == 0) {
@@ -38,8 +39,8 @@ void multiply(Progress& progress, const GemmWork& work, Finish finish) {
     }
     std::vector<double> sums(shape.columns());
     for (Index k = 0; k < work.depth; ++k) b.add_row_to(sums.data(), k, a.row(row)[k]);
-    for (Index column = 0; !addend.is_absent() && column < shape.columns(); ++column)
-      sums[column] += addend.read(addend.offset(shape, entry, row, column));
+    for (Index column = 0; !bias_or_c.is_absent() && column < shape.columns(); ++column)
+      sums[column] += bias_or_c.read(bias_or_c.offset(shape, entry, row, column));
     finish(entry, row, std::vector<float>(sums.begin(), sums.end()));
   });
   if (work.depth_sums == nullptr) return;

@@ -11,14 +11,14 @@ inline int attention_workers(const Context& context, const AttentionWork& work) 
                      work.scores.elements() * (work.head_size + work.value_size + 16) / 8);
 }
 
-inline void look_ahead_to_keys(Lookahead& lookahead, const AttentionWork& work, Index head, Span keys) {
-  look_ahead_to(lookahead, work, work.value, head, keys, work.value_size);
-  look_ahead_to(lookahead, work, work.key, head, keys, work.head_size);
+inline void look_ahead_to_keys(Prefetcher& prefetcher, const AttentionWork& work, Index head, Span keys) {
+  look_ahead_to(prefetcher, work, work.value, head, keys, work.value_size);
+  look_ahead_to(prefetcher, work, work.key, head, keys, work.head_size);
 }
 
 template <class Body>
 IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, const BlockMask<Body>& mask, Index head,
-                           Span queries, float* scratch, Lookahead& lookahead) {
+                           Span queries, float* scratch, Prefetcher& prefetcher) {
   float* mixed = scratch + ScoreTile<Body>::floats(work);  // the output, transposed and not yet normalised
   ScoreTile<Body> tile(body, work, head, queries, scratch);
 
@@ -37,12 +37,12 @@ IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, const Bl
     bool started = false;
     for (Span keys = visible.next(0, end), next{}; keys.count > 0; keys = next) {
       next = visible.next(keys.end(), end);
-      look_ahead_to_keys(lookahead, work, head, next);
-      tile.compute(keys, visible, lookahead);
+      look_ahead_to_keys(prefetcher, work, head, next);
+      tile.compute(keys, visible, prefetcher);
       for (Index lane = 0; lane < tile.lanes(); lane += width) {
         Floats maximum = load(maxima + lane), sum = load(sums + lane);
         store(factors + lane,
-              Body::absorb(tile.strip(tile.scores(), lane), maximum, sum, dropout, tile.positions(lane)));
+              Body::online_softmax_step(tile.strip(tile.scores(), lane), maximum, sum, dropout, tile.positions(lane)));
         store(maxima + lane, maximum);
         store(sums + lane, sum);
       }
@@ -52,7 +52,7 @@ IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, const Bl
                           out,
                           keys.count,
                           started ? out : Matrix<float>{}},
-                         work.value_size, tile.lanes(), lookahead);
+                         work.value_size, tile.lanes(), prefetcher);
       started = true;
     }
     if (!started) std::fill_n(mixed, work.value_size * tile_queries, 0.F);
@@ -62,7 +62,7 @@ IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, const Bl
   const Matrix<float> statistics = work.statistics.matrix<float>(work.scores, head).from(0, queries.first);
   std::copy_n(maxima, queries.count, statistics.at(0, 0));
   std::copy_n(sums, queries.count, statistics.at(1, 0));
-  for (Index lane = 0; lane < tile.lanes(); lane += width) store(factors + lane, Body::normaliser(load(sums + lane)));
+  for (Index lane = 0; lane < tile.lanes(); lane += width) store(factors + lane, Body::inverse_sum(load(sums + lane)));
   tile.for_each_vector(mixed, work.value_size, rescale);
   tile.unstage_transposed(mixed, work.value_size, work.out);
 }
@@ -79,12 +79,12 @@ void attention(const Context& context, const Body& body, const AttentionWork& wo
   const auto queries_of = [&](Index task) { return blocks[blocks.count() - 1 - task % blocks.count()]; };
   for_each_task(context, heads * blocks.count(), workers, [&](Index task, int worker) {
     const Index head = task / blocks.count(), next_head = (task + 1) / blocks.count();
-    Lookahead lookahead;
-    look_ahead_to_keys(lookahead, work, next_head,
+    Prefetcher prefetcher;
+    look_ahead_to_keys(prefetcher, work, next_head,
                        mask.keys_of(next_head, queries_of(task + 1)).next(0, work.scores.columns()));
-    look_ahead_to(lookahead, work, work.query, next_head, queries_of(task + 1), work.head_size);
-    look_ahead_to(lookahead, work, work.out, head, queries_of(task), work.value_size);
-    attend(body, work, mask, head, queries_of(task), scratch[worker], lookahead);
+    look_ahead_to(prefetcher, work, work.query, next_head, queries_of(task + 1), work.head_size);
+    look_ahead_to(prefetcher, work, work.out, head, queries_of(task), work.value_size);
+    attend(body, work, mask, head, queries_of(task), scratch[worker], prefetcher);
   });
 }
 

@@ -48,7 +48,7 @@ class AttentionBackwardTask {
 
   // The gradients of some keys and their values. If wanted, also of every query.
   void run_keys(const QueryBlocks& blocks, Span keys) {
-    with_scaling([&] { sweep(blocks, keys); });
+    with_scaling([&] { main_loop(blocks, keys); });
   }
 
   // The gradients of some queries.
@@ -82,13 +82,13 @@ class AttentionBackwardTask {
     is_finite_ &= fold_lanes(SumFold{}, overflows) == 0;
   }
 
-  void sweep(const QueryBlocks& blocks, Span keys) {
+  void main_loop(const QueryBlocks& blocks, Span keys) {
     cleared_ = keys.first;
     for (Index block = 0; block < blocks.count(); ++block) {
       const bool last = block + 1 == blocks.count();
       const Index next_head = last ? head_ + 1 : head_;
       const Span next = blocks[last ? 0 : block + 1];
-      lookahead_.clear();
+      prefetcher_.clear();
       look_ahead_to_block(next_head, mask_.keys_of(next_head, next).next(keys.first, keys.end()));
       look_ahead_to_queries(next_head, next);
       run(blocks[block], keys);
@@ -108,7 +108,7 @@ class AttentionBackwardTask {
     for (Span block = visible.next(keys.first, end), next{}; block.count > 0; block = next) {
       next = visible.next(block.end(), end);
       look_ahead_to_block(head_, next);
-      tile.compute(block, visible, lookahead_, slopes_);
+      tile.compute(block, visible, prefetcher_, slopes_);
       differentiate(tile, queries, block);
     }
     if (!of_queries_) return;
@@ -122,16 +122,16 @@ class AttentionBackwardTask {
   Matrix<float> matrix(const View& view) const { return view.matrix<float>(work_.scores, head_); }
 
   void look_ahead_to_queries(Index head, Span queries) {
-    look_ahead_to(lookahead_, work_, work_.dquery, head, queries, of_queries_ ? work_.head_size : 0);
-    look_ahead_to(lookahead_, work_, work_.query, head, queries, work_.head_size);
-    look_ahead_to(lookahead_, work_, work_.out, head, queries, work_.value_size);
-    look_ahead_to(lookahead_, work_, work_.dout, head, queries, work_.value_size);
+    look_ahead_to(prefetcher_, work_, work_.dquery, head, queries, of_queries_ ? work_.head_size : 0);
+    look_ahead_to(prefetcher_, work_, work_.query, head, queries, work_.head_size);
+    look_ahead_to(prefetcher_, work_, work_.out, head, queries, work_.value_size);
+    look_ahead_to(prefetcher_, work_, work_.dout, head, queries, work_.value_size);
   }
 
   void look_ahead_to_block(Index head, Span keys) {
-    look_ahead_to(lookahead_, work_, work_.dkey, head, keys, of_keys_ ? work_.head_size : 0);
-    look_ahead_to(lookahead_, work_, work_.dvalue, head, keys, of_keys_ ? work_.value_size : 0);
-    look_ahead_to_keys(lookahead_, work_, head, keys);
+    look_ahead_to(prefetcher_, work_, work_.dkey, head, keys, of_keys_ ? work_.head_size : 0);
+    look_ahead_to(prefetcher_, work_, work_.dvalue, head, keys, of_keys_ ? work_.value_size : 0);
+    look_ahead_to_keys(prefetcher_, work_, head, keys);
   }
 
   // Just before their first use, when they have been fetched.
@@ -173,7 +173,7 @@ class AttentionBackwardTask {
     const Matrix<float> dkey = dkey_.from(keys.first, 0), dvalue = dvalue_.from(keys.first, 0);
     const Index head_size = work_.head_size, value_size = work_.value_size;
     multiply_with_tile({value_.from(keys.first, 0), {dout_t_, tile_queries, 1}, dscores, value_size}, keys.count,
-                       tile.lanes(), lookahead_);
+                       tile.lanes(), prefetcher_);
     const auto dropout = body_.dropout_of(head_);
     for (Index lane = 0; lane < tile.lanes(); lane += width) {
       Body::differentiate(tile.strip(weights.data, lane), tile.strip(dscores_, lane), load(maxima_ + lane),
@@ -185,14 +185,14 @@ class AttentionBackwardTask {
     if (of_keys_) {
       clear_up_to(keys.end());
       multiply<Known<tile_queries, 1, 0>>({weights, dout_, dvalue, queries.count, dvalue}, keys.count, value_size,
-                                          lookahead_);
+                                          prefetcher_);
       multiply<Known<tile_queries, 1, 0>>({dscores, query_, dkey, queries.count, dkey}, keys.count, head_size,
-                                          lookahead_);
+                                          prefetcher_);
     }
     if (!of_queries_) return;
     multiply_with_tile({key_.from(keys.first, 0).transposed(), dscores, dquery, keys.count,
                         std::exchange(dquery_started_, true) ? dquery : Matrix<float>{}},
-                       head_size, tile.lanes(), lookahead_);
+                       head_size, tile.lanes(), prefetcher_);
     if (work_.dmask.data != nullptr) {
       unscale(dscores, keys.count, queries.count);
       unstage(dscores_, tile_queries, keys.count, queries.count,
@@ -207,7 +207,7 @@ class AttentionBackwardTask {
   bool of_queries_, of_keys_, dquery_started_ = false, is_finite_ = true;
   float unscale_ = 1;
   Index cleared_ = 0;
-  Lookahead lookahead_;
+  Prefetcher prefetcher_;
   Matrix<const float> key_, value_;
   Matrix<float> dkey_, dvalue_, query_, dout_;
   float *tile_memory_, *dscores_, *slopes_, *dquery_t_, *dout_t_, *out_t_;  // _t: transposed
@@ -225,14 +225,14 @@ void attention_backward(const Context& context, const Body& body, const Attentio
   Temporaries temporaries(context);
   const WorkerScratch scratch(temporaries, workers, Task::floats(work));
   const BlockMask<Body> mask(context, temporaries, work);
-  const auto sweep_queries = [&](Index head, Wanted wanted, Span some_keys, int worker) {
+  const auto stream_queries = [&](Index head, Wanted wanted, Span some_keys, int worker) {
     Task(body, work, mask, head, wanted, scratch[worker]).run_keys(blocks, some_keys);
   };
 
   constexpr Index one_pass_products = 5, two_pass_products = 7;
   if (ceil_div(heads, workers) * workers * one_pass_products <= heads * two_pass_products) {
     for_each_task(context, heads, workers,
-                  [&](Index head, int worker) { sweep_queries(head, Wanted::all, {0, keys}, worker); });
+                  [&](Index head, int worker) { stream_queries(head, Wanted::all, {0, keys}, worker); });
     return;
   }
   const Index parts = ceil_div(Index{2} * workers, heads);
@@ -243,7 +243,7 @@ void attention_backward(const Context& context, const Body& body, const Attentio
   for_each_task(context, heads * per_head, workers, [&](Index number, int worker) {
     const Index head = number / per_head, part = number % per_head;
     if (part < key_parts) {
-      sweep_queries(head, Wanted::of_keys, {part * part_keys, std::min(part_keys, keys - part * part_keys)}, worker);
+      stream_queries(head, Wanted::of_keys, {part * part_keys, std::min(part_keys, keys - part * part_keys)}, worker);
     } else {
       Task(body, work, mask, head, Wanted::of_queries, scratch[worker]).run_queries(query_parts[per_head - 1 - part]);
     }

@@ -1,4 +1,4 @@
-// Evens out the two operands of a product along the depth, before they are rounded.
+// Evens out the two operands of a product along K, before they are rounded.
 //
 // A feature that is huge in A and tiny in B would take all of A's digits and get none of B's. Multiplying
 // step k of A by a factor and dividing B's by it changes no product, and equal norms make the error least.
@@ -12,21 +12,21 @@ namespace imbrex::tile::cpu {
 
 class Balance {
  public:
-  Balance(const Context& context, Temporaries& temporaries, Pair<Operand> operands, Index depth)
-      : of_a_(temporaries.take<float>(3 * depth)), of_b_(of_a_ + depth), weights_(of_b_ + depth) {
+  Balance(const Context& context, Temporaries& temporaries, Pair<Operand> operands, Index size_k)
+      : of_a_(temporaries.take<float>(3 * size_k)), of_b_(of_a_ + size_k), weights_(of_b_ + size_k) {
     Temporaries passing(context);
-    auto* a = passing.take<double>(2 * depth);
-    double* b = a + depth;
-    measure_step_norms(context, operands, depth, {a, b});
+    auto* a = passing.take<double>(2 * size_k);
+    double* b = a + size_k;
+    measure_step_norms(context, operands, size_k, {a, b});
     double largest = 0;
-    for (Index k = 0; k < depth; ++k) {
+    for (Index k = 0; k < size_k; ++k) {
       is_usable_ &= std::isfinite(a[k] + b[k]);
       largest = std::max(largest, a[k] * b[k]);
     }
     // The largest step gets a norm of `top` on both sides, which leaves the most room below it for squares.
     worth_ = static_cast<float>(std::min(std::sqrt(largest) / top, 1e30));
     is_usable_ &= worth_ > 1e-18F && worth_ < 1e18F;
-    for (Index k = 0; k < depth && is_usable_; ++k) {
+    for (Index k = 0; k < size_k && is_usable_; ++k) {
       const double norm = top * std::sqrt(a[k] * b[k] / largest);
       of_a_[k] = norm > 0 ? static_cast<float>(norm / a[k]) : 0;
       of_b_[k] = norm > 0 ? static_cast<float>(norm / b[k]) : 0;

@@ -20,13 +20,13 @@ inline void subtract_centre(Matrix<float> x, Index rows, Index columns, const fl
 }
 
 // The mean of some of B's rows in memory, if it has far more rows than they are long. It ends with a block of zeros.
-inline const float* centre_of(Temporaries& temporaries, Operand b, Index depth) {
+inline const float* centre_of(Temporaries& temporaries, Operand b, Index size_k) {
   constexpr Index least_ratio = 8, samples = 256;
   const bool by_steps = b.has_adjacent_lines();
   const AnyMatrix x = by_steps ? b.matrix : b.matrix.transposed();
-  const Index rows = by_steps ? depth : b.lines, length = by_steps ? b.lines : depth;
+  const Index rows = by_steps ? size_k : b.lines, length = by_steps ? b.lines : size_k;
   if (x.column_stride != 1 || rows < least_ratio * std::max(length, samples)) return nullptr;
-  const Index padded = round_up(length, scale_depth) + scale_depth;
+  const Index padded = round_up(length, scale_k) + scale_k;
   auto* centre = temporaries.take<float>(padded);
   std::fill_n(centre, padded, 0.F);
   with_elements(x, [&](auto matrix) {

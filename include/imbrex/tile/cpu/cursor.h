@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "imbrex/tile/cpu/formats.h"
-#include "imbrex/tile/cpu/twin.h"
+#include "imbrex/tile/cpu/vector_pair.h"
 #include "imbrex/tile/element.h"
 #include "imbrex/tile/view.h"
 
@@ -76,11 +76,11 @@ struct Cursor {
 };
 
 // Two whole vectors.
-struct WideCursor : TwinCursor<Cursor<true>> {
-  explicit WideCursor(Index column) : TwinCursor{{column, width}, {column + width, width}} {}
+struct WideCursor : VectorPairCursor<Cursor<true>> {
+  explicit WideCursor(Index column) : VectorPairCursor{{column, width}, {column + width, width}} {}
 
-  using TwinCursor::load;
-  using TwinCursor::store;
+  using VectorPairCursor::load;
+  using VectorPairCursor::store;
 
   template <class T>
   Floats load(Input<T> row) const {
@@ -90,7 +90,7 @@ struct WideCursor : TwinCursor<Cursor<true>> {
   }
 
   void store(Output<float> row, Floats x) const {
-    if (row.streams) return TwinCursor::store(Output<float>{row.data, true}, x);
+    if (row.streams) return VectorPairCursor::store(Output<float>{row.data, true}, x);
     if (row.data != nullptr) store(row.data, x);
   }
 

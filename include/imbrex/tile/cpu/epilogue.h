@@ -1,8 +1,8 @@
 // What follows a product, on each part of C as it is finished and still in cache.
 #pragma once
 
-#include "imbrex/tile/cpu/lookahead.h"
 #include "imbrex/tile/cpu/map.h"
+#include "imbrex/tile/cpu/prefetcher.h"
 
 namespace imbrex::tile::cpu {
 
@@ -26,11 +26,12 @@ class Epilogue {
   }
 
   // Its operands other than C.
-  void look_ahead(Lookahead& lookahead, Index entry, Span rows, Span columns) const {
+  void look_ahead(Prefetcher& prefetcher, Index entry, Span rows, Span columns) const {
     for (int i = 1; function_ != nullptr && i < function_->operands; ++i) {
       const View& view = result_.operands[i];
       if (view.data != result_.operands[0].data)
-        lookahead.add(view.any_matrix(result_.shape, entry).from(rows.first, columns.first), rows.count, columns.count);
+        prefetcher.add(view.any_matrix(result_.shape, entry).from(rows.first, columns.first), rows.count,
+                       columns.count);
     }
   }
 

@@ -1,6 +1,6 @@
 // The `gemm` schedule.
 //
-// A job is a part of C. For each block of the depth, its worker packs a block of B into its own L2 and
+// A job is a part of C. For each block of K, its worker packs a block of B into its own L2 and
 // streams the rows of A past it, a step at a time. A is packed only if its rows are not adjacent elements.
 // Jobs share nothing, so there is no barrier. A worker with no job left joins in the steps of another's.
 #pragma once
@@ -25,14 +25,14 @@ class GemmSchedule {
         jobs_(shape_.batch() * plan_.jobs_per_matrix()),
         step_rows_(rows_in_a_step(work)),
         row_steps_(ceil_div(plan_.most_rows(shape_), step_rows_)),
-        job_blocks_(plan_.splits_depth ? 1 : plan_.depth_blocks) {}
+        job_blocks_(plan_.splits_k ? 1 : plan_.k_blocks) {}
 
   void run() {
     Temporaries temporaries(context_);
-    const Index b_floats = PanelsOfB{nullptr, plan_.block_depth}.floats(plan_.most_columns(shape_));
-    const Index a_floats = round_up(PanelsOfA{nullptr, plan_.block_depth}.floats(step_rows_), line_floats);
+    const Index b_floats = PanelsOfB{nullptr, plan_.block_k}.floats(plan_.most_columns(shape_));
+    const Index a_floats = round_up(PanelsOfA{nullptr, plan_.block_k}.floats(step_rows_), line_floats);
     const WorkerScratch scratch(temporaries, plan_.workers,
-                                b_floats + a_floats + round_up(step_rows_, line_floats) * plan_.block_depth);
+                                b_floats + a_floats + round_up(step_rows_, line_floats) * plan_.block_k);
     auto* workers = temporaries.take<Worker>(plan_.workers);
     for (int i = 0; i < plan_.workers; ++i)
       new (workers + i) Worker{scratch[i], scratch[i] + b_floats, scratch[i] + b_floats + a_floats};
@@ -40,26 +40,26 @@ class GemmSchedule {
       blocks_done_ = temporaries.take<std::atomic<Index>>(jobs_ * row_steps_);
       for (Index i = 0; i < jobs_ * row_steps_; ++i) new (blocks_done_ + i) std::atomic<Index>(0);
     }
-    if (plan_.splits_depth) {
-      partials_ = temporaries.take<float>(plan_.depth_blocks * shape_.elements());
-      partial_sums_ = temporaries.take<float>(plan_.depth_blocks * sum_count());
+    if (plan_.splits_k) {
+      partials_ = temporaries.take<float>(plan_.k_blocks * shape_.elements());
+      partial_sums_ = temporaries.take<float>(plan_.k_blocks * sum_count());
     }
     const Index steps = job_blocks_ * row_steps_;
     for_each_task(
         context_, jobs_ * steps, plan_.workers, [&](Index step, int worker) { run_step(step, workers[worker]); },
         job_blocks_ > 1 ? steps : 1);
-    if (plan_.splits_depth) add_partials();
+    if (plan_.splits_k) add_partials();
   }
 
  private:
   // Whole cache lines of a transposed A. Otherwise few, since rows with a long stride crowd into few sets of L2.
   static Index rows_in_a_step(const GemmWork& work) { return Index{work.a.column_stride() == 1 ? 3 : 8} * micro_rows; }
 
-  // One job's operands for one block of the depth.
+  // One job's operands for one block of K.
   struct Block {
-    Index entry, first_row, rows, first_column, columns, depth;
+    Index entry, first_row, rows, first_column, columns, size_k;
     AnyMatrix a, b;
-    Matrix<const float> addend;
+    Matrix<const float> bias_or_c;
     Matrix<float> c;
     float* sums;
     bool continues, finishes;
@@ -81,22 +81,22 @@ class GemmSchedule {
     const Index within_job = next_digit(job_blocks_);
     const auto [column, columns] = next_range(shape_.columns(), panel_columns, plan_.column_parts);
     const auto [row, rows] = next_range(shape_.rows(), micro_rows, plan_.row_parts);
-    const Index part = next_digit(plan_.depth_parts()), entry = number, k = (part + within_job) * plan_.block_depth;
+    const Index part = next_digit(plan_.k_parts()), entry = number, k = (part + within_job) * plan_.block_k;
 
-    Block block{entry, row, rows, column,  columns,        std::min(plan_.block_depth, work_.depth - k),        {},
-                {},    {},  {},   nullptr, within_job > 0, !plan_.splits_depth && within_job + 1 == job_blocks_};
+    Block block{entry, row, rows, column,  columns,        std::min(plan_.block_k, work_.depth - k),        {},
+                {},    {},  {},   nullptr, within_job > 0, !plan_.splits_k && within_job + 1 == job_blocks_};
     block.a = work_.a.any_matrix(shape_, entry).from(row, k);
     block.b = work_.b.any_matrix(shape_, entry).from(k, column);
     block.c =
-        (plan_.splits_depth ? partial(part) : work_.result.operands[0].matrix<float>(shape_, entry)).from(row, column);
+        (plan_.splits_k ? partial(part) : work_.result.operands[0].matrix<float>(shape_, entry)).from(row, column);
     if (block.continues) {
-      block.addend = block.c;
+      block.bias_or_c = block.c;
     } else if (part == 0) {
-      block.addend = work_.addend.matrix<const float>(shape_, entry).from(row, column);
+      block.bias_or_c = work_.addend.matrix<const float>(shape_, entry).from(row, column);
     }
     if (work_.depth_sums != nullptr && (work_.sums_b ? row : column) == 0) {
       block.sums =
-          (plan_.splits_depth ? partial_sums_ + part * sum_count() : work_.depth_sums) + (work_.sums_b ? column : row);
+          (plan_.splits_k ? partial_sums_ + part * sum_count() : work_.depth_sums) + (work_.sums_b ? column : row);
     }
     return block;
   }
@@ -110,7 +110,7 @@ class GemmSchedule {
       worker.block = block(number);
       worker.next = block(number + 1);
       worker.number = number;
-      pack(worker.block.b, worker.block.columns, PanelsOfB{worker.packed_b, worker.block.depth});
+      pack(worker.block.b, worker.block.columns, PanelsOfB{worker.packed_b, worker.block.size_k});
     }
     if (job_blocks_ == 1) return multiply_rows(worker, row_step * step_rows_);
     // Steps are handed out in order, so whoever has these rows of the block before is already at work.
@@ -121,35 +121,35 @@ class GemmSchedule {
   }
 
   // The next step's A and C, and over the last few steps of a block, the next block of B.
-  Lookahead lookahead_from(const Worker& worker, Index first_row) const {
+  Prefetcher prefetcher_from(const Worker& worker, Index first_row) const {
     constexpr Index rows_that_fetch_b = 192;
-    Lookahead lookahead;
+    Prefetcher prefetcher;
     const Index slices = ceil_div(std::min(worker.block.rows, rows_that_fetch_b), step_rows_);
     const Index slice = slices - ceil_div(worker.block.rows - first_row, step_rows_);
     if (slice >= 0 && worker.next.rows > 0) {
-      const Index k = share(worker.next.depth, slices, slice), end = share(worker.next.depth, slices, slice + 1);
-      lookahead.add(worker.next.b.from(k, 0), end - k, worker.next.columns);
+      const Index k = share(worker.next.size_k, slices, slice), end = share(worker.next.size_k, slices, slice + 1);
+      prefetcher.add(worker.next.b.from(k, 0), end - k, worker.next.columns);
     }
     const bool same_block = first_row + step_rows_ < worker.block.rows;
     const Block& block = same_block ? worker.block : worker.next;
     const Index row = same_block ? first_row + step_rows_ : 0, rows = std::min(step_rows_, block.rows - row);
-    lookahead.add(any(block.c.from(row, 0)), rows, block.columns);
-    lookahead.add(block.a.from(row, 0), rows, block.depth);
+    prefetcher.add(any(block.c.from(row, 0)), rows, block.columns);
+    prefetcher.add(block.a.from(row, 0), rows, block.size_k);
     if (const Block& now = worker.block; now.finishes) {  // for this step, and first
-      epilogue_.look_ahead(lookahead, now.entry,
+      epilogue_.look_ahead(prefetcher, now.entry,
                            {now.first_row + first_row, std::min(step_rows_, now.rows - first_row)},
                            {now.first_column, now.columns});
     }
-    return lookahead;
+    return prefetcher;
   }
 
   void multiply_rows(const Worker& worker, Index first_row) const {
     const Block& block = worker.block;
     const Index rows = std::min(step_rows_, block.rows - first_row);
     if (rows <= 0) return;
-    const PanelsOfA packed_a{worker.packed_a, block.depth};
-    const PanelsOfB packed_b{worker.packed_b, block.depth};
-    const Matrix<const float> a = as_floats(block.a.from(first_row, 0), rows, block.depth, worker.converted_a);
+    const PanelsOfA packed_a{worker.packed_a, block.size_k};
+    const PanelsOfB packed_b{worker.packed_b, block.size_k};
+    const Matrix<const float> a = as_floats(block.a.from(first_row, 0), rows, block.size_k, worker.converted_a);
     const bool sums_a = block.sums != nullptr && !work_.sums_b;
     const bool packs_a = sums_a || (a.column_stride != 1 && block.columns > panel_columns);  // or it is read once
     if (packs_a) pack(a, rows, packed_a);
@@ -160,13 +160,14 @@ class GemmSchedule {
     const auto across = packs_a                ? multiply_across<Known<1, micro_rows, panel_columns>>
                         : a.column_stride == 1 ? multiply_across<Known<0, 1, panel_columns>>
                                                : multiply_across<NothingKnown>;
-    Lookahead lookahead = lookahead_from(worker, first_row);
+    Prefetcher prefetcher = prefetcher_from(worker, first_row);
     for (Index row = first_row; row < first_row + rows; row += micro_rows) {
       const Index tile_rows = std::min<Index>(micro_rows, block.rows - row);
       const auto panel =
           packs_a ? Matrix<const float>{packed_a.panel(row - first_row), 1, micro_rows} : a.from(row - first_row, 0);
-      across({panel, {packed_b.data, panel_columns, 1}, block.c.from(row, 0), block.depth, block.addend.from(row, 0)},
-             tile_rows, block.columns, packed_b.stride(), lookahead);
+      across(
+          {panel, {packed_b.data, panel_columns, 1}, block.c.from(row, 0), block.size_k, block.bias_or_c.from(row, 0)},
+          tile_rows, block.columns, packed_b.stride(), prefetcher);
       if (block.finishes)
         epilogue_(block.entry, {block.first_row + row, tile_rows}, {block.first_column, block.columns});
     }
@@ -177,12 +178,12 @@ class GemmSchedule {
     const auto add = [&](float* total, const float* terms, Index stride, Index count) {
       for_each_cursor(0, count, [&](auto at) {
         Floats sum = at.load(terms);
-        for (Index part = 1; part < plan_.depth_blocks; ++part) sum = sum + at.load(terms + part * stride);
+        for (Index part = 1; part < plan_.k_blocks; ++part) sum = sum + at.load(terms + part * stride);
         at.store(total, sum);
       });
     };
     const Matrix<float> c = work_.result.operands[0].matrix<float>(shape_, 0);
-    const int workers = workers_for(context_, shape_.rows(), plan_.depth_blocks * shape_.elements());
+    const int workers = workers_for(context_, shape_.rows(), plan_.k_blocks * shape_.elements());
     for_each_task(context_, shape_.rows(), workers, [&](Index row, int /*worker*/) {
       add(c.at(row, 0), partial(0).at(row, 0), shape_.elements(), shape_.columns());
       epilogue_(0, {row, 1}, {0, shape_.columns()});

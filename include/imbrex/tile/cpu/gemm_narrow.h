@@ -8,25 +8,25 @@ namespace imbrex::tile::cpu {
 
 // Packing an element costs what some dozens of its products save. Batches are attention's products, whose small
 // probabilities would all round to zero.
-inline bool packing_pays(const Shape& shape, Index depth, Index products_per_element) {
+inline bool packing_pays(const Shape& shape, Index size_k, Index products_per_element) {
   const Index rows = shape.rows(), columns = shape.columns();
-  return shape.batch() == 1 && depth >= 64 && rows * columns >= products_per_element * (rows + columns);
+  return shape.batch() == 1 && size_k >= 64 && rows * columns >= products_per_element * (rows + columns);
 }
 
 // The micro-kernel, if a product of these sizes that may be in int8 would be.
-inline const MicroKernel* int8_kernel_for(const Context& context, const Shape& shape, Index depth) {
-  const bool is_forced = context.forces_int8 && shape.batch() == 1 && depth > 0;
-  return is_forced || packing_pays(shape, depth, 40) ? int8_micro_kernel(context) : nullptr;
+inline const MicroKernel* int8_kernel_for(const Context& context, const Shape& shape, Index size_k) {
+  const bool is_forced = context.forces_int8 && shape.batch() == 1 && size_k > 0;
+  return is_forced || packing_pays(shape, size_k, 40) ? int8_micro_kernel(context) : nullptr;
 }
 
 // A tile::PackedOperand holds the product's factors, and then the operand.
-inline Index factor_bytes(Index depth) { return Int8Factors::floats(depth) * Index{sizeof(float)}; }
+inline Index factor_bytes(Index size_k) { return Int8Factors::floats(size_k) * Index{sizeof(float)}; }
 
-inline Index packed_bytes(const Context& context, const Shape& shape, Index depth, bool of_a) {
-  const MicroKernel* kernel = int8_kernel_for(context, shape, depth);
+inline Index packed_bytes(const Context& context, const Shape& shape, Index size_k, bool of_a) {
+  const MicroKernel* kernel = int8_kernel_for(context, shape, size_k);
   if (kernel == nullptr) return 0;
-  const PackedLayout layout(*kernel, of_a ? kernel->a : kernel->b, of_a ? shape.rows() : shape.columns(), depth);
-  return factor_bytes(depth) + layout.bytes();
+  const PackedLayout layout(*kernel, of_a ? kernel->a : kernel->b, of_a ? shape.rows() : shape.columns(), size_k);
+  return factor_bytes(size_k) + layout.bytes();
 }
 
 // Fills the one that `work` keeps, ahead of the product. Its other operand and its result need not exist yet.
@@ -76,13 +76,13 @@ class NarrowGemm {
   double in_int8(const MicroKernel& kernel) {
     PackedOperand* kept = work_.packed_a != nullptr ? work_.packed_a : work_.packed_b;
     const bool is_filled = kept != nullptr && kept->is_filled;
-    const Index depth = work_.depth;
+    const Index size_k = work_.depth;
     const Int8Factors factors(
-        kept != nullptr ? static_cast<float*>(kept->data) : temporaries_.take<float>(Int8Factors::floats(depth)),
-        depth);
+        kept != nullptr ? static_cast<float*>(kept->data) : temporaries_.take<float>(Int8Factors::floats(size_k)),
+        size_k);
     Operand& source_b = operands_.second;
-    if (kept == nullptr && work_.depth_sums == nullptr) source_b.centre = centre_of(temporaries_, source_b, depth);
-    if (!is_filled) balance_by_sample(context_, operands_, depth, factors);
+    if (kept == nullptr && work_.depth_sums == nullptr) source_b.centre = centre_of(temporaries_, source_b, size_k);
+    if (!is_filled) balance_by_sample(context_, operands_, size_k, factors);
     Scaling of_a = factors.of_a();
     if (!source_b.has_adjacent_lines()) of_a.sum_weights = source_b.centre;
     const PackedMatrix a = packed(kernel, true, of_a, work_.packed_a);

@@ -19,30 +19,30 @@ inline Pair<Operand> operands_of(const GemmWork& work) {
 
 // The memory of a packed operand: its blocks, and then their flags.
 struct PackedLayout {
-  PackedLayout(const MicroKernel& kernel, const Packing& packing, Index lines, Index depth)
+  PackedLayout(const MicroKernel& kernel, const Packing& packing, Index lines, Index size_k)
       : packing(packing),
-        block_depth(kernel.block_depth(depth)),
-        blocks(ceil_div(depth, block_depth)),
+        block_k(kernel.block_k(size_k)),
+        blocks(ceil_div(size_k, block_k)),
         stride(round_up(lines, packing.group_lines)),
         flags(stride / packing.panel_lines * blocks) {}
 
-  Index bytes() const { return flags * packing.block_bytes(block_depth) + round_up(flags, 64); }
+  Index bytes() const { return flags * packing.block_bytes(block_k) + round_up(flags, 64); }
 
   const Packing& packing;
-  Index block_depth, blocks, stride, flags;
+  Index block_k, blocks, stride, flags;
 };
 
 // Lays an operand out in `memory`, or in the temporaries if that is null.
-inline PackedMatrix packed_matrix(Temporaries& temporaries, const PackedLayout& layout, Operand source, Index depth,
+inline PackedMatrix packed_matrix(Temporaries& temporaries, const PackedLayout& layout, Operand source, Index size_k,
                                   Scaling scaling, bool sums, char* memory = nullptr) {
-  const Index block_bytes = layout.packing.block_bytes(layout.block_depth), each = layout.blocks * layout.stride;
+  const Index block_bytes = layout.packing.block_bytes(layout.block_k), each = layout.blocks * layout.stride;
   char* data = memory != nullptr ? memory : temporaries.take<char>(layout.bytes());
   auto* flags = reinterpret_cast<std::uint8_t*>(data + layout.flags * block_bytes);
   auto* floats = temporaries.take<float>(4 * each);
   return {source,
           scaling,
-          depth,
-          layout.block_depth,
+          size_k,
+          layout.block_k,
           layout.blocks,
           layout.packing.panel_lines,
           block_bytes,
@@ -76,14 +76,14 @@ inline void pack_operands(const Context& context, PackJob first, PackJob second 
   Index elements = 0, most_lines = 0;
   for (const PackJob& job : {first, second}) {
     if (job.packing == nullptr) continue;
-    elements += job.packed->source.lines * job.packed->depth;
+    elements += job.packed->source.lines * job.packed->size_k;
     most_lines = std::max(most_lines, job.packing->group_lines);
     std::fill_n(job.packed->in_float, job.packed->stride / job.packed->panel_lines * job.packed->blocks, 0);
   }
   Temporaries temporaries(context);
   const Index tasks = first.tasks() + second.tasks();
   const int workers = workers_for(context, tasks, elements);
-  const WorkerScratch scratch(temporaries, workers, scale_depth * (most_lines + 2 * line_floats));
+  const WorkerScratch scratch(temporaries, workers, scale_k * (most_lines + 2 * line_floats));
   for_each_task(context, tasks, workers, [&](Index number, int worker) {
     const PackJob& job = number < first.tasks() ? first : second;
     const Index own = number < first.tasks() ? number : number - first.tasks();
@@ -117,7 +117,7 @@ class PackedGemm {
       return Span{first, std::min(size, share(units, parts, number + 1) * unit) - first};
     };
     Temporaries temporaries(context_);
-    const WorkerScratch scratch(temporaries, workers, edge_floats() + 2 * scale_depth * edge_stride());
+    const WorkerScratch scratch(temporaries, workers, edge_floats() + 2 * scale_k * edge_stride());
     for_each_task(context_, across * down, workers, [&](Index task, int worker) {
       const Span some_rows = part(rows, a_.panel_lines, down, task % down);
       const Span some_columns = part(columns, b_.panel_lines, across, task / down);
@@ -144,13 +144,13 @@ class PackedGemm {
   PanelProduct product_at(Index row, Index column, Index tiles, Span blocks) const {
     const Shape& shape = work_.result.shape;
     const Matrix<float> c = work_.result.operands[0].matrix<float>(shape, 0).from(row, column);
-    const Index depth = std::min(blocks.count * a_.block_depth, work_.depth - blocks.first * a_.block_depth);
+    const Index size_k = std::min(blocks.count * a_.block_k, work_.depth - blocks.first * a_.block_k);
     return {a_.at(row, blocks.first),
             b_.at(column, blocks.first),
             b_.panel_bytes(),
             tiles,
-            depth,
-            a_.block_depth,
+            size_k,
+            a_.block_k,
             c,
             blocks.first > 0 ? c : work_.addend.matrix<const float>(shape, 0).from(row, column)};
   }
@@ -160,18 +160,19 @@ class PackedGemm {
     const bool finishes = blocks.end() == a_.blocks, b_is_flagged = is_flagged(b_, columns, blocks);
     for (Index row = rows.first; row < rows.end(); row += tile_rows) {
       const Span panel{row, std::min(tile_rows, rows.end() - row)};
-      Lookahead lookahead;
+      Prefetcher prefetcher;
       if (const Index ahead = std::min(tile_rows, a_.source.lines - panel.end()); ahead > 0) {
         const PanelProduct next = product_at(panel.end(), columns.first, 0, blocks);
-        lookahead.add(any(next.c), ahead, columns.count);
-        lookahead.add_bytes(next.a, blocks.count * a_.block_bytes);
+        prefetcher.add(any(next.c), ahead, columns.count);
+        prefetcher.add_bytes(next.a, blocks.count * a_.block_bytes);
       }
-      if (finishes) epilogue_.look_ahead(lookahead, 0, panel, columns);
+      if (finishes) epilogue_.look_ahead(prefetcher, 0, panel, columns);
       const bool is_plain = panel.count == tile_rows && !b_is_flagged && !is_flagged(a_, panel, blocks);
       const Index plain_tiles = is_plain ? columns.count / tile_columns : 0;
-      kernel_.multiply(product_at(row, columns.first, plain_tiles, blocks), lookahead);
+      kernel_.multiply(product_at(row, columns.first, plain_tiles, blocks), prefetcher);
       for (Index column = columns.first + plain_tiles * tile_columns; column < columns.end(); column += tile_columns)
-        multiply_edge_tile(panel, {column, std::min(tile_columns, columns.end() - column)}, blocks, scratch, lookahead);
+        multiply_edge_tile(panel, {column, std::min(tile_columns, columns.end() - column)}, blocks, scratch,
+                           prefetcher);
       if (finishes && b_.source.centre != nullptr)
         add_centre(a_, b_.source, panel, columns, work_.result.operands[0].matrix<float>(work_.result.shape, 0));
       if (finishes) epilogue_(0, panel, columns);
@@ -179,30 +180,29 @@ class PackedGemm {
   }
 
   // One that is not whole, or may have a flagged block.
-  void multiply_edge_tile(Span rows, Span columns, Span blocks, float* scratch, Lookahead& lookahead) const {
+  void multiply_edge_tile(Span rows, Span columns, Span blocks, float* scratch, Prefetcher& prefetcher) const {
     const Index stride = edge_stride();
     const Matrix<float> tile{scratch, stride, 1};
     float* staged_b = scratch + edge_floats();
     const PanelProduct whole = product_at(rows.first, columns.first, 1, blocks);
     std::fill_n(tile.data, edge_floats(), 0.F);
-    if (whole.addend.data != nullptr) stage(whole.addend, rows.count, columns.count, tile.data, stride);
+    if (whole.bias_or_c.data != nullptr) stage(whole.bias_or_c, rows.count, columns.count, tile.data, stride);
     for (Index block = blocks.first; block < blocks.end(); ++block) {
-      const Index k = block * a_.block_depth, depth = a_.depth_of(block);
+      const Index k = block * a_.block_k, size_k = a_.k_of(block);
       if (a_.flag(rows.first, block) == 0 && b_.flag(columns.first, block) == 0) {
-        kernel_.multiply(
-            {a_.at(rows.first, block), b_.at(columns.first, block), 0, 1, depth, a_.block_depth, tile, tile},
-            lookahead);
+        kernel_.multiply({a_.at(rows.first, block), b_.at(columns.first, block), 0, 1, size_k, a_.block_k, tile, tile},
+                         prefetcher);
         continue;
       }
-      stage(b_.source.matrix.from(k, columns.first), depth, columns.count, staged_b, stride);
+      stage(b_.source.matrix.from(k, columns.first), size_k, columns.count, staged_b, stride);
       if (const Operand& b = b_.source; b.centre != nullptr) {
         const bool by_column = b.has_adjacent_lines();
-        subtract_centre({staged_b, stride, 1}, depth, columns.count, b.centre + (by_column ? columns.first : k),
+        subtract_centre({staged_b, stride, 1}, size_k, columns.count, b.centre + (by_column ? columns.first : k),
                         by_column);
       }
-      const auto a = as_floats(a_.source.matrix.from(k, rows.first).transposed(), rows.count, depth,
-                               staged_b + scale_depth * stride);
-      multiply({a, {staged_b, stride, 1}, tile, depth, tile}, rows.count, columns.count, lookahead);
+      const auto a =
+          as_floats(a_.source.matrix.from(k, rows.first).transposed(), rows.count, size_k, staged_b + scale_k * stride);
+      multiply({a, {staged_b, stride, 1}, tile, size_k, tile}, rows.count, columns.count, prefetcher);
     }
     unstage(tile.data, stride, rows.count, columns.count, whole.c);
   }

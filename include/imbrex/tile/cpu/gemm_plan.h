@@ -1,7 +1,7 @@
 // How a product is cut into jobs.
 //
-// Only `block_depth` affects the result: an element is the sum, in order, of one chain of multiply-adds
-// for each block of the depth. It follows from the depth alone, so the rest may follow the thread count.
+// Only `block_k` affects the result: an element is the sum, in order, of one chain of multiply-adds
+// for each block of K. It follows from K alone, so the rest may follow the thread count.
 #pragma once
 
 #include <limits>
@@ -20,13 +20,13 @@ inline Index packed_block_bytes() {
 }
 
 struct GemmPlan {
-  Index block_depth = 1, depth_blocks = 1;
+  Index block_k = 1, k_blocks = 1;
   Index row_parts = 1, column_parts = 1;
-  bool splits_depth = false;  // each block of the depth is a job, with a C of its own: for small outputs
+  bool splits_k = false;  // each block of K is a job, with a C of its own: for small outputs
   int workers = 1;
 
-  Index depth_parts() const { return splits_depth ? depth_blocks : 1; }
-  Index jobs_per_matrix() const { return row_parts * column_parts * depth_parts(); }
+  Index k_parts() const { return splits_k ? k_blocks : 1; }
+  Index jobs_per_matrix() const { return row_parts * column_parts * k_parts(); }
   Index most_rows(const Shape& shape) const { return round_up(ceil_div(shape.rows(), row_parts), micro_rows); }
   Index most_columns(const Shape& shape) const {
     return round_up(ceil_div(shape.columns(), column_parts), panel_columns);
@@ -40,40 +40,40 @@ inline double estimated_time(const GemmWork& work, const GemmPlan& plan) {
   const Shape& shape = work.result.shape;
   const auto rows = static_cast<double>(plan.most_rows(shape));
   const auto columns = static_cast<double>(std::min(plan.most_columns(shape), round_up(shape.columns(), width)));
-  const auto depth = static_cast<double>(plan.splits_depth ? plan.block_depth : work.depth);
+  const auto size_k = static_cast<double>(plan.splits_k ? plan.block_k : work.depth);
   const double read_a = work.a.column_stride() == 1 ? stream : pack;
-  const double largest_job = job + depth * (rows * columns * multiply_add + columns * pack + rows * read_a) +
-                             (plan.splits_depth ? rows * columns * partial : 0);
+  const double largest_job = job + size_k * (rows * columns * multiply_add + columns * pack + rows * read_a) +
+                             (plan.splits_k ? rows * columns * partial : 0);
   const auto rounds = static_cast<double>(ceil_div(shape.batch() * plan.jobs_per_matrix(), plan.workers));
   // Prefetchers run past the end of a job's part of a row, and take lines of C from the core beside it.
-  const bool shares_rows = shape.batch() * plan.row_parts * plan.depth_parts() < plan.workers;
-  return largest_job * rounds + (plan.splits_depth ? launch : 0) +
-         (shares_rows ? rows * shared_row * depth / static_cast<double>(plan.block_depth) : 0);
+  const bool shares_rows = shape.batch() * plan.row_parts * plan.k_parts() < plan.workers;
+  return largest_job * rounds + (plan.splits_k ? launch : 0) +
+         (shares_rows ? rows * shared_row * size_k / static_cast<double>(plan.block_k) : 0);
 }
 
 inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
   const Shape& shape = work.result.shape;
-  const Index depth = std::max<Index>(work.depth, 1);
+  const Index size_k = std::max<Index>(work.depth, 1);
   const Index row_panels = ceil_div(shape.rows(), micro_rows), column_panels = ceil_div(shape.columns(), panel_columns);
   GemmPlan plan;
-  plan.block_depth = round_up(ceil_div(depth, ceil_div(depth, isa::gemm_depth)), line_floats);
-  plan.depth_blocks = ceil_div(depth, plan.block_depth);
-  const Index widest = packed_block_bytes() / (plan.block_depth * panel_columns * Index{sizeof(float)});
+  plan.block_k = round_up(ceil_div(size_k, ceil_div(size_k, isa::gemm_k)), line_floats);
+  plan.k_blocks = ceil_div(size_k, plan.block_k);
+  const Index widest = packed_block_bytes() / (plan.block_k * panel_columns * Index{sizeof(float)});
   const Index fewest_column_parts = plan.column_parts = ceil_div(column_panels, widest);
-  const Index multiply_adds = shape.batch() * row_panels * micro_rows * round_up(shape.columns(), width) * (depth + 16);
+  const Index multiply_adds =
+      shape.batch() * row_panels * micro_rows * round_up(shape.columns(), width) * (size_k + 16);
   plan.workers = workers_for(context, context.threads.count, multiply_adds / 16);
   if (plan.workers == 1) return plan;
 
   constexpr Index most_partials = 4 << 20;  // floats
-  const bool may_split =
-      plan.depth_blocks > 1 && shape.batch() == 1 && shape.elements() * plan.depth_blocks <= most_partials;
+  const bool may_split = plan.k_blocks > 1 && shape.batch() == 1 && shape.elements() * plan.k_blocks <= most_partials;
   const Index enough = ceil_div(Index{4} * plan.workers, shape.batch());
   const Index most_column_parts = std::min(column_panels, fewest_column_parts + enough);
   const auto next = [](Index parts) { return parts + 1 + parts / 16; };
   GemmPlan best = plan;
   double best_time = std::numeric_limits<double>::max();
   for (int split = 0; split <= static_cast<int>(may_split); ++split) {
-    plan.splits_depth = split != 0;
+    plan.splits_k = split != 0;
     for (plan.column_parts = fewest_column_parts; plan.column_parts <= most_column_parts;
          plan.column_parts = next(plan.column_parts)) {
       for (plan.row_parts = 1; plan.row_parts <= row_panels; plan.row_parts = next(plan.row_parts)) {

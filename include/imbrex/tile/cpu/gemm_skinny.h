@@ -19,9 +19,9 @@ IMBREX_FLATTEN void dot_tile(const Product& product, Matrix<T> all_b, Index row,
     unrolled<Rows>([&](auto i) { unrolled<Columns>([&](auto j) { visit(i, j); }); });
   };
   each([&](auto i, auto j) { totals[i][j] = 0.F; });
-  for (Index k = 0; k < product.depth; k += block) {
+  for (Index k = 0; k < product.size_k; k += block) {
     each([&](auto i, auto j) { sums[i][j] = 0.F; });
-    for_each_cursor(k, std::min(k + block, product.depth), [&](auto at) {
+    for_each_cursor(k, std::min(k + block, product.size_k), [&](auto at) {
       unrolled<Columns>([&](auto j) { prefetch(b.data, (j + Columns) * b.row_stride + at.column); });
       each([&](auto i, auto j) {
         sums[i][j] = fma(at.load(a.data + i * a.row_stride), at.load(b.data + j * b.row_stride), sums[i][j]);
@@ -30,8 +30,8 @@ IMBREX_FLATTEN void dot_tile(const Product& product, Matrix<T> all_b, Index row,
     each([&](auto i, auto j) { totals[i][j] = totals[i][j] + sums[i][j]; });
   }
   each([&](auto i, auto j) {
-    const float addend = product.addend.data != nullptr ? *product.addend.at(row + i, column + j) : 0.F;
-    *product.c.at(row + i, column + j) = fold_lanes(SumFold{}, totals[i][j]) + addend;
+    const float bias_or_c = product.bias_or_c.data != nullptr ? *product.bias_or_c.at(row + i, column + j) : 0.F;
+    *product.c.at(row + i, column + j) = fold_lanes(SumFold{}, totals[i][j]) + bias_or_c;
   });
 }
 
@@ -52,15 +52,15 @@ inline void multiply_by_bands(const Product& product, Index rows, Index columns)
   constexpr Index band = 24;
   const Index whole = columns / width * width;
   alignas(64) float edge[band * width];
-  Lookahead lookahead;
-  for (Index k = 0; k < product.depth; k += band) {
-    const Product part{product.a.from(0, k), product.b.from(k, 0), product.c, std::min(band, product.depth - k),
-                       k == 0 ? product.addend : product.c};
-    multiply(part, rows, whole, lookahead);
+  Prefetcher prefetcher;
+  for (Index k = 0; k < product.size_k; k += band) {
+    const Product part{product.a.from(0, k), product.b.from(k, 0), product.c, std::min(band, product.size_k - k),
+                       k == 0 ? product.bias_or_c : product.c};
+    multiply(part, rows, whole, prefetcher);
     if (whole == columns) continue;
-    stage(part.b.from(0, whole), part.depth, columns - whole, edge, width);
-    multiply({part.a, {edge, width, 1}, part.c.from(0, whole), part.depth, part.addend.from(0, whole)}, rows,
-             columns - whole, lookahead);
+    stage(part.b.from(0, whole), part.size_k, columns - whole, edge, width);
+    multiply({part.a, {edge, width, 1}, part.c.from(0, whole), part.size_k, part.bias_or_c.from(0, whole)}, rows,
+             columns - whole, prefetcher);
   }
 }
 
@@ -68,7 +68,7 @@ inline void multiply_by_bands(const Product& product, Index rows, Index columns)
 inline bool is_skinny(const GemmWork& work) {
   const Shape& shape = work.result.shape;
   if (work.depth_sums != nullptr || work.depth == 0) return false;
-  // Only the columns are shared out, so a long depth needs the general schedule, which can split that.
+  // Only the columns are shared out, so a long K needs the general schedule, which can split that.
   if (work.a.format != Format::float32) return false;
   if (work.b.column_stride() == 1)
     return work.b.format == Format::float32 && shape.rows() <= 16 &&

@@ -2,12 +2,12 @@
 #pragma once
 
 #include "imbrex/tile/array.h"
-#include "imbrex/tile/cpu/engines.h"
+#include "imbrex/tile/cpu/drivers.h"
 
 namespace imbrex::tile::cpu {
 
 struct Program {
-  const Engines* engines;
+  const Drivers* drivers;
 
   // An odd number of lines, which spreads a column over all the cache's sets.
   static constexpr int stride(int columns) {
@@ -23,7 +23,7 @@ struct Program {
 
   void fetch(TileMemory tile, const Block& block) const {
     const auto [rows, columns] = block.live(tile);
-    if (rows > 0) engines->stage(block.matrix(), rows, columns, tile.data, tile.stride);
+    if (rows > 0) drivers->stage(block.matrix(), rows, columns, tile.data, tile.stride);
     for (Index row = columns < tile.columns ? 0 : rows; row < tile.rows; ++row) {
       float* start = tile.data + row * tile.stride;
       std::fill(start + (row < rows ? columns : 0), start + tile.columns, 0.F);
@@ -32,12 +32,12 @@ struct Program {
 
   void put(const Block& block, TileMemory tile) const {
     const auto [rows, columns] = block.live(tile);
-    if (rows > 0) engines->unstage(tile.data, tile.stride, rows, columns, block.matrix());
+    if (rows > 0) drivers->unstage(tile.data, tile.stride, rows, columns, block.matrix());
   }
 
   void multiply(TileMemory c, TileMemory a, TileMemory b) const {
-    Lookahead nothing;
-    engines->multiply(c, a, b, nothing);
+    Prefetcher nothing;
+    drivers->multiply(c, a, b, nothing);
   }
 
   template <class T>
@@ -53,14 +53,14 @@ struct Program {
 };
 
 template <class Body>
-void grid(const Context& context, const Engines& engines, const Body& body, const GridWork& work) {
+void grid(const Context& context, const Drivers& drivers, const Body& body, const GridWork& work) {
   constexpr typename Body::Operands operands;
   const Index tasks = work.tiles.count();
   const auto workers = static_cast<int>(std::clamp<Index>(tasks, 1, context.threads.count));
   Temporaries temporaries(context);
   const WorkerScratch scratch(temporaries, workers, tile_floats<Program>(operands));
   for_each_task(context, tasks, workers, [&](Index task, int worker) {
-    run_program(body, operands, work.tiles.at(task), Arguments<Program>{{&engines}, work.arrays, scratch[worker]});
+    run_program(body, operands, work.tiles.at(task), Arguments<Program>{{&drivers}, work.arrays, scratch[worker]});
   });
 }
 

@@ -57,7 +57,7 @@ inline void guard_int8(const Context& context, const PackedMatrix& own) {
   Temporaries temporaries(context);
   auto* totals = temporaries.take<float>(own.blocks);
   for (Index block = 0; block < own.blocks; ++block)
-    totals[block] = 2 * row_sum(make_row(RowWalk{own.block_depth}, own.scaling.weights + block * own.block_depth)) / 12;
+    totals[block] = 2 * row_sum(make_row(RowWalk{own.block_k}, own.scaling.weights + block * own.block_k)) / 12;
   flag_blocks(own, [&](Index place, Index block) {
     return load(own.steps + place) * totals[block] - load(own.signal + place) * (most_error * most_error);
   });

@@ -13,10 +13,10 @@ namespace imbrex::tile::cpu {
 constexpr Index int8_panel_rows = std::max(width, isa::int8_rows),
                 int8_panel_columns = Index{isa::int8_vectors} * width;
 
-// For one block of K: c = a b + addend, where `a` and `b` are at their blocks' words.
-template <class Unit>
+// For one block of K: c = a b + bias or C, where `a` and `b` are at their blocks' words.
+template <class Atom>
 IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Matrix<float> c,
-                                Matrix<const float> addend, Lookahead& lookahead) {
+                                Matrix<const float> bias_or_c, Prefetcher& prefetcher) {
   constexpr Index rows = isa::int8_rows, vectors = isa::int8_vectors, unroll = 2;
   using A = Int8Block<int8_panel_rows>;
   using B = Int8Block<int8_panel_columns>;
@@ -27,10 +27,10 @@ IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Mat
   });
 
   const float *a_quads = a + A::quads, *b_quads = b + B::quads;
-  Lookahead::Run run = lookahead.resume();
+  Prefetcher::Run run = prefetcher.resume();
   const float* const end = a_quads + quads * int8_panel_rows;
   while (a_quads != end) {
-    lookahead.step(run);
+    prefetcher.step(run);
     unrolled<unroll>([&](auto /*number*/) {
       isa::Bits columns[vectors];  // NOLINT(misc-const-correctness)
       unrolled<vectors>([&](auto j) { columns[j] = to_bits(load(b_quads + j * width)).raw; });
@@ -38,60 +38,61 @@ IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Mat
         std::uint32_t quad = 0;
         std::memcpy(&quad, a_quads + i, sizeof quad);
         const Bits element = quad;
-        unrolled<vectors>([&](auto j) { Unit::accumulate(sums[i][j], element.raw, columns[j]); });
+        unrolled<vectors>([&](auto j) { Atom::accumulate(sums[i][j], element.raw, columns[j]); });
       });
       a_quads += int8_panel_rows;
       b_quads += int8_panel_columns;
     });
   }
-  lookahead.pause(run);
+  prefetcher.pause(run);
 
   Floats column_steps[vectors];  // NOLINT(misc-const-correctness)
   unrolled<vectors>([&](auto j) { column_steps[j] = load(b + B::steps + j * width); });
   unrolled<rows>([&](auto i) {
     const Floats row_step = a[A::steps + i];
     unrolled<vectors>([&](auto j) {
-      store(c.data + j * width, fma(to_floats(sums[i][j]) * column_steps[j], row_step, load(addend.data + j * width)));
+      store(c.data + j * width,
+            fma(to_floats(sums[i][j]) * column_steps[j], row_step, load(bias_or_c.data + j * width)));
     });
     c.data += c.row_stride;
-    addend.data += addend.row_stride;
+    bias_or_c.data += bias_or_c.row_stride;
     hide(c.data);
-    hide(addend.data);
+    hide(bias_or_c.data);
   });
 }
 
 // A tile's totals stay in L1 from block to block, since the rows of C may all fall into one set of the cache.
-template <class Unit>
-IMBREX_FLATTEN void multiply_int8(const PanelProduct& product, Lookahead& lookahead) {
+template <class Atom>
+IMBREX_FLATTEN void multiply_int8(const PanelProduct& product, Prefetcher& prefetcher) {
   constexpr Index rows = int8_panel_rows, columns = int8_panel_columns;
   alignas(64) static constexpr float zeros[columns] = {};
   alignas(64) float buffer[rows * columns];
   const Matrix<float> totals{buffer, columns, 1};
-  const Index block_depth = product.block_depth;
+  const Index block_k = product.block_k;
   for (Index tile = 0; tile < product.tiles; ++tile) {
     const char *a = product.a, *b = product.b + tile * product.b_panel_bytes;
-    Matrix<const float> addend{zeros, 0, 1};
-    if (product.addend.data != nullptr) addend = product.addend.from(0, tile * columns);
-    for (Index left = product.depth; left > 0; left -= block_depth) {
-      const Matrix<float> c = left > block_depth ? totals : product.c.from(0, tile * columns);
+    Matrix<const float> bias_or_c{zeros, 0, 1};
+    if (product.bias_or_c.data != nullptr) bias_or_c = product.bias_or_c.from(0, tile * columns);
+    for (Index left = product.size_k; left > 0; left -= block_k) {
+      const Matrix<float> c = left > block_k ? totals : product.c.from(0, tile * columns);
 #pragma GCC unroll 1
       for (Index row = 0; row < rows; row += isa::int8_rows) {
-        int8_kernel<Unit>(reinterpret_cast<const float*>(a) + row, reinterpret_cast<const float*>(b), block_depth / 4,
-                          c.from(row, 0), addend.from(row, 0), lookahead);
+        int8_kernel<Atom>(reinterpret_cast<const float*>(a) + row, reinterpret_cast<const float*>(b), block_k / 4,
+                          c.from(row, 0), bias_or_c.from(row, 0), prefetcher);
       }
-      addend = totals;
-      a += Int8Block<rows>::bytes(block_depth);
-      b += Int8Block<columns>::bytes(block_depth);
+      bias_or_c = totals;
+      a += Int8Block<rows>::bytes(block_k);
+      b += Int8Block<columns>::bytes(block_k);
     }
   }
 }
 
-template <class Unit>
+template <class Atom>
 constexpr MicroKernel int8_record() {
-  using A = Int8Packer<int8_panel_rows, Unit::takes_unsigned_a ? Bytes::shifted : Bytes::plain, void>;
-  using B = Int8Packer<int8_panel_columns, Unit::takes_unsigned_a ? Bytes::with_offsets : Bytes::plain, Unit>;
-  return {Unit::name,   NumberFormat::int8,  int8_block_depth,   A::packing(),
-          B::packing(), multiply_int8<Unit>, Unit::is_supported, Unit::pays};
+  using A = Int8Packer<int8_panel_rows, Atom::takes_unsigned_a ? Bytes::shifted : Bytes::plain, void>;
+  using B = Int8Packer<int8_panel_columns, Atom::takes_unsigned_a ? Bytes::with_offsets : Bytes::plain, Atom>;
+  return {Atom::name,   NumberFormat::int8,  int8_block_k,       A::packing(),
+          B::packing(), multiply_int8<Atom>, Atom::is_supported, Atom::pays};
 }
 
 // The same sums in ordinary instructions, so that any processor can round as the others do.

@@ -3,12 +3,12 @@
 #pragma once
 
 #include "imbrex/tile/context.h"
-#include "imbrex/tile/cpu/lookahead.h"
+#include "imbrex/tile/cpu/prefetcher.h"
 
 namespace imbrex::tile::cpu {
 
 // The most steps of K over which a line has one scale. Rounding error grows with its square root.
-constexpr Index scale_depth = 256;
+constexpr Index scale_k = 256;
 
 // A or B as a matrix of K by its lines: the rows of A, or the columns of B.
 struct Operand {
@@ -31,7 +31,7 @@ struct Scaling {
 struct PackedMatrix {
   Operand source;
   Scaling scaling;
-  Index depth, block_depth, blocks;
+  Index size_k, block_k, blocks;
   Index panel_lines, block_bytes;
   char* data;
   std::uint8_t* in_float;  // by panel and block: whether its tiles must be computed from the source
@@ -44,7 +44,7 @@ struct PackedMatrix {
   float* sums;     // of the source's values, if this is not null
 
   Index panel_bytes() const { return blocks * block_bytes; }
-  Index depth_of(Index block) const { return std::min(block_depth, depth - block * block_depth); }
+  Index k_of(Index block) const { return std::min(block_k, size_k - block * block_k); }
   char* at(Index line, Index block) const { return data + line / panel_lines * panel_bytes() + block * block_bytes; }
   std::uint8_t& flag(Index line, Index block) const { return in_float[line / panel_lines * blocks + block]; }
 };
@@ -58,25 +58,25 @@ struct PackTask {
 struct Packing {
   Index panel_lines;  // MR or NR
   Index group_lines;  // of a task: whole panels and whole vectors. Its scratch holds a block of them in float
-  Index (*block_bytes)(Index block_depth);
+  Index (*block_bytes)(Index block_k);
   void (*pack)(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch);
 };
 
-// C = A B + addend, for one panel of A by `tiles` whole panels of B. The addend may be C, or absent.
+// C = A B + bias or C, for one panel of A by `tiles` whole panels of B. The bias or C may be C, or absent.
 struct PanelProduct {
   const char *a, *b;  // at the first block
   Index b_panel_bytes, tiles;
-  Index depth, block_depth;
+  Index size_k, block_k;
   Matrix<float> c;
-  Matrix<const float> addend;
+  Matrix<const float> bias_or_c;
 };
 
 struct MicroKernel {
   const char* name;
   NumberFormat format;
-  Index (*block_depth)(Index depth);  // a multiple of KR, up to `scale_depth`
+  Index (*block_k)(Index size_k);  // a multiple of KR, up to `scale_k`
   Packing a, b;
-  void (*multiply)(const PanelProduct& product, Lookahead& lookahead);
+  void (*multiply)(const PanelProduct& product, Prefetcher& prefetcher);
   bool (*is_supported)();  // by this processor and system
   bool (*pays)();          // whether it beats the next wider format here
 

@@ -37,45 +37,45 @@ constexpr auto records_of(List<Int16...> /*units*/, List<BFloat16...> /*units*/,
 }
 
 // Of one format, the fastest comes first.
-inline constexpr auto micro_kernels = records_of(isa::Int16Units{}, isa::BFloat16Units{}, isa::Int8Units{});
+inline constexpr auto micro_kernels = records_of(isa::Int16Atoms{}, isa::BFloat16Atoms{}, isa::Int8Atoms{});
 
 // Compares a micro-kernel and its packing with plain arithmetic, on two blocks of K and more than a tile.
 inline bool passes_self_test(Context context, const MicroKernel& kernel) {
-  constexpr Index depth = scale_depth + 40;
+  constexpr Index size_k = scale_k + 40;
   const Index rows = kernel.a.panel_lines + 1, columns = kernel.b.panel_lines + 1;
   context.threads = {};
   Temporaries temporaries(context);
-  auto *a = temporaries.take<float>(rows * depth), *b = temporaries.take<float>(depth * columns);
-  auto *c = temporaries.take<float>(rows * columns), *ones = temporaries.take<float>(2 * scale_depth + line_floats);
+  auto *a = temporaries.take<float>(rows * size_k), *b = temporaries.take<float>(size_k * columns);
+  auto *c = temporaries.take<float>(rows * columns), *ones = temporaries.take<float>(2 * scale_k + line_floats);
   const auto number = [](Index seed) { return static_cast<float>(seed * seed % 251 - 125); };  // bfloat16 holds it
-  for (Index i = 0; i < rows * depth; ++i) a[i] = number(i);
-  for (Index i = 0; i < depth * columns; ++i) b[i] = number(3 * i + 1);
-  std::fill_n(ones, 2 * scale_depth + line_floats, 1.F);
+  for (Index i = 0; i < rows * size_k; ++i) a[i] = number(i);
+  for (Index i = 0; i < size_k * columns; ++i) b[i] = number(3 * i + 1);
+  std::fill_n(ones, 2 * scale_k + line_floats, 1.F);
 
   GemmWork work;
-  work.result.shape.sizes[row_axis] = rows, work.result.shape.sizes[column_axis] = columns, work.depth = depth;
+  work.result.shape.sizes[row_axis] = rows, work.result.shape.sizes[column_axis] = columns, work.depth = size_k;
   const auto view = [](float* data, Index stride) {
     View dense{data};
     dense.strides[row_axis] = stride, dense.strides[column_axis] = 1;
     return dense;
   };
-  work.a = view(a, depth), work.b = view(b, columns), work.result.operands[0] = view(c, columns);
+  work.a = view(a, size_k), work.b = view(b, columns), work.result.operands[0] = view(c, columns);
   const bool is_int8 = kernel.format == NumberFormat::int8;
   const Scaling scaling{kernel.format == NumberFormat::bfloat16 ? nullptr : ones, ones,
                         is_int8 ? 1 / hadamard_gain : 1};
   const auto packed = [&](const Packing& packing, Operand source) {
-    return packed_matrix(temporaries, {kernel, packing, source.lines, depth}, source, depth, scaling, false);
+    return packed_matrix(temporaries, {kernel, packing, source.lines, size_k}, source, size_k, scaling, false);
   };
   const PackedMatrix packed_a = packed(kernel.a, operands_of(work).first);
   const PackedMatrix packed_b = packed(kernel.b, operands_of(work).second);
   pack_operands(context, {&kernel.a, &packed_a}, {&kernel.b, &packed_b});
   PackedGemm(context, Epilogue(nullptr, work.result), work, kernel, packed_a, packed_b).run();
 
-  // Six standard deviations of rounding, for sums whose usual size is 72^2 sqrt(depth).
+  // Six standard deviations of rounding, for sums whose usual size is 72^2 sqrt(K).
   const float allowed = 9e4F * (is_int8 ? 0.07F : 1e-3F);
   for (Index i = 0; i < rows * columns; ++i) {
     float exact = 0;
-    for (Index k = 0; k < depth; ++k) exact += a[i / columns * depth + k] * b[k * columns + i % columns];
+    for (Index k = 0; k < size_k; ++k) exact += a[i / columns * size_k + k] * b[k * columns + i % columns];
     if (!(std::abs(c[i] - exact) <= allowed)) return false;
   }
   return true;

@@ -8,18 +8,18 @@
 
 namespace imbrex::tile::cpu {
 
-// Panels of `Lanes` rows of A or columns of B. In a panel, each step of the depth is adjacent elements.
+// Panels of `Lanes` rows of A or columns of B. In a panel, each step of K is adjacent elements.
 template <Index Lanes>
 struct Panels {
   float* data;
-  Index depth;
+  Index size_k;
 
   // The extra line takes what packing writes past the end, and spreads the panels over the cache's sets.
-  Index stride() const { return round_up(Lanes * depth, 2 * line_floats) + line_floats; }
+  Index stride() const { return round_up(Lanes * size_k, 2 * line_floats) + line_floats; }
   Index floats(Index lanes) const { return ceil_div(lanes, Lanes) * stride(); }
   float* panel(Index first_lane) const { return data + first_lane / Lanes * stride(); }
 
-  // Each lane's sum along the depth.
+  // Each lane's sum along K.
   IMBREX_FLATTEN void sum(Index lanes, float* sums, bool accumulate) const {
     constexpr Index period = std::lcm(Lanes, Index{width}), chains = period / width;
     for (Index first = 0; first < lanes; first += Lanes) {
@@ -27,12 +27,12 @@ struct Panels {
       Floats totals[chains];
       unrolled<chains>([&](auto i) { totals[i] = 0.F; });
       Index at = 0;
-      for (; at + period <= Lanes * depth; at += period) {
+      for (; at + period <= Lanes * size_k; at += period) {
         unrolled<chains>([&](auto i) { totals[i] = totals[i] + load(values + at + i * width); });
       }
       float parts[period];
       unrolled<chains>([&](auto i) { store(parts + i * width, totals[i]); });
-      for (Index i = 0; at + i < Lanes * depth; ++i) parts[i] += values[at + i];
+      for (Index i = 0; at + i < Lanes * size_k; ++i) parts[i] += values[at + i];
       for (Index lane = 0; lane < std::min(Lanes, lanes - first); ++lane) {
         float total = 0;
         for (Index i = lane; i < period; i += Lanes) total += parts[i];
@@ -51,7 +51,7 @@ IMBREX_FLATTEN void pack(Matrix<T> b, Index columns, PanelsOfB packed) {
   if (b.column_stride == 1) {
     column = columns / panel_columns * panel_columns;
     const Index stride = packed.stride();
-    for (Index k = 0; k < packed.depth; ++k) {
+    for (Index k = 0; k < packed.size_k; ++k) {
       float* to = packed.data + k * panel_columns;
       for (const T* from = b.at(k, 0); from < b.at(k, column); from += panel_columns, to += stride) {
         for (Index line = 0; line < panel_columns; line += line_floats) prefetch(from, 4 * b.row_stride + line);
@@ -60,7 +60,7 @@ IMBREX_FLATTEN void pack(Matrix<T> b, Index columns, PanelsOfB packed) {
     }
   }
   for (; column < columns; column += panel_columns) {
-    stage<T>(b.from(0, column), packed.depth, std::min(panel_columns, columns - column), packed.panel(column),
+    stage<T>(b.from(0, column), packed.size_k, std::min(panel_columns, columns - column), packed.panel(column),
              panel_columns);
   }
 }
@@ -81,7 +81,7 @@ inline Matrix<const float> as_floats(AnyMatrix a, Index rows, Index columns, flo
 IMBREX_FLATTEN inline void pack(Matrix<const float> a, Index rows, PanelsOfA packed) {
   constexpr Index copied = round_up(micro_rows, 4);  // whole vectors, whose excess the next step overwrites
   const Index whole = a.row_stride == 1 ? rows / micro_rows : 0, stride = packed.stride();
-  for (Index k = 0; k < packed.depth && whole > 0; ++k) {
+  for (Index k = 0; k < packed.size_k && whole > 0; ++k) {
     const float* from = a.at(0, k);
     float* to = packed.data + k * micro_rows;
     for (Index line = 0; line < rows; line += line_floats) prefetch(from, 8 * a.column_stride + line);
@@ -91,7 +91,7 @@ IMBREX_FLATTEN inline void pack(Matrix<const float> a, Index rows, PanelsOfA pac
   }
   for (Index first = whole * micro_rows; first < rows; first += micro_rows) {
     float* to = packed.panel(first);
-    for (Index k = 0; k < packed.depth; ++k) {
+    for (Index k = 0; k < packed.size_k; ++k) {
       for (Index i = 0; i < micro_rows; ++i) to[k * micro_rows + i] = first + i < rows ? *a.at(first + i, k) : 0.F;
     }
   }

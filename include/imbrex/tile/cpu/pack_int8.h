@@ -17,23 +17,21 @@ constexpr Index hadamard_size = 16;
 constexpr float hadamard_gain = 4;  // of a vector's norm
 
 // Nearly equal blocks, so that little of the last is padding.
-inline Index int8_block_depth(Index depth) {
-  return round_up(ceil_div(depth, ceil_div(depth, scale_depth)), hadamard_size);
-}
+inline Index int8_block_k(Index size_k) { return round_up(ceil_div(size_k, ceil_div(size_k, scale_k)), hadamard_size); }
 
 // A panel's block, in words of four bytes: each line's step, each line's offset, and the quads with their lines
 // adjacent.
 template <Index Lines>
 struct Int8Block {
   static constexpr Index steps = 0, offsets = Lines, quads = 2 * Lines;
-  static constexpr Index bytes(Index block_depth) { return round_up(Lines * (block_depth + 8), 64); }
+  static constexpr Index bytes(Index block_k) { return round_up(Lines * (block_k + 8), 64); }
 };
 
 // x86 multiplies unsigned by signed bytes. A is then shifted up by 128, and B's offsets undo that in the sums.
 enum class Bytes : std::uint8_t { plain, shifted, with_offsets };
 
 // `Unit::accumulate` is needed for the offsets alone.
-template <Index Lines, Bytes Kind, class Unit>
+template <Index Lines, Bytes Kind, class Atom>
 class Int8Packer {
  public:
   // A step of an operand whose lines are adjacent is read in runs of this many, which the prefetchers can follow.
@@ -58,13 +56,13 @@ class Int8Packer {
 
   Int8Packer(const PackedMatrix& packed, PackTask task, float* scratch)
       : packed_(packed),
-        source_(packed.source.matrix.from(task.block * packed.block_depth, task.lines.first)),
+        source_(packed.source.matrix.from(task.block * packed.block_k, task.lines.first)),
         lines_(task.lines),
         block_(task.block),
-        depth_(packed.depth_of(task.block)),
-        spacing_(packed.block_depth / hadamard_size),
-        factors_(packed.scaling.factors + task.block * packed.block_depth),
-        weights_(packed.scaling.weights + task.block * packed.block_depth),
+        size_k_(packed.k_of(task.block)),
+        spacing_(packed.block_k / hadamard_size),
+        factors_(packed.scaling.factors + task.block * packed.block_k),
+        weights_(packed.scaling.weights + task.block * packed.block_k),
         scratch_(scratch) {}
 
   // `read(i)` gives step i of the sixteen, and `spread(array, i)` an array's elements for it.
@@ -111,7 +109,7 @@ class Int8Packer {
     return from_bits(byte(0) ^ byte(1) ^ byte(2) ^ byte(3) ^ rest);
   }
 
-  Index first_step() const { return block_ * packed_.block_depth; }
+  Index first_step() const { return block_ * packed_.block_k; }
 
   float* words(Index line) const {
     return reinterpret_cast<float*>(packed_.at(lines_.first + line, block_)) + line % Lines;
@@ -141,7 +139,7 @@ class Int8Packer {
       unrolled<4>([&](auto j) {
         const Floats bytes = quad(k, j);
         store(to + j * Lines, bytes);
-        if constexpr (Kind == Bytes::with_offsets) Unit::accumulate(sums[j], Bits(0x80808080U).raw, to_bits(bytes).raw);
+        if constexpr (Kind == Bytes::with_offsets) Atom::accumulate(sums[j], Bits(0x80808080U).raw, to_bits(bytes).raw);
       });
     }
     store(words(line) + Block::offsets, from_bits(Bits(-(sums[0] + sums[1] + sums[2] + sums[3]))));
@@ -170,7 +168,7 @@ class Int8Packer {
     const float* centres = packed_.source.centre;
     const Index spacing = spacing_, jump = spacing * source.row_stride;
     for (Index k = 0; k < spacing; ++k) {
-      const Index rows = ceil_div(depth_ - k + spacing, spacing) - 1;
+      const Index rows = ceil_div(size_k_ - k + spacing, spacing) - 1;
       const auto spread = [&](const float* array, Index i) { return Floats(array[k + i * spacing]); };
       for_each_cursor(0, lines_.count, [&](auto at) {
         const T* row = source.at(k, 0);
@@ -198,22 +196,21 @@ class Int8Packer {
   // A vector holds several steps of one line. The quads are transposed once they are rounded.
   void pack_along_lines(PackTask next) const {
     const AnyMatrix source = source_.transposed();
-    const Index block_depth = packed_.block_depth;
-    float* staged = scratch_ + width * scale_depth;
+    const Index block_k = packed_.block_k;
+    float* staged = scratch_ + width * scale_k;
     Index line = 0;
     for (; line < lines_.count; line += width) {
       const Index count = lanes_from(line, lines_.count);
       const bool is_last = line + width >= lines_.count;
-      const AnyMatrix ahead = is_last
-                                  ? packed_.source.matrix.from(next.block * block_depth, next.lines.first).transposed()
-                                  : source.from(line + width, 0);
-      if (source.is_float() && source.column_stride == 1 && count == width && depth_ == block_depth) {
+      const AnyMatrix ahead = is_last ? packed_.source.matrix.from(next.block * block_k, next.lines.first).transposed()
+                                      : source.from(line + width, 0);
+      if (source.is_float() && source.column_stride == 1 && count == width && size_k_ == block_k) {
         pack_vector_of_lines(source.from(line, 0).as<const float>(), line, ahead);
         continue;
       }
-      if (count < width || depth_ < block_depth) std::fill_n(staged, width * block_depth, 0.F);
-      stage(source.from(line, 0), count, depth_, staged, block_depth);
-      pack_vector_of_lines({staged, block_depth, 1}, line, ahead);
+      if (count < width || size_k_ < block_k) std::fill_n(staged, width * block_k, 0.F);
+      stage(source.from(line, 0), count, size_k_, staged, block_k);
+      pack_vector_of_lines({staged, block_k, 1}, line, ahead);
     }
     clear_from(line);
   }
@@ -279,7 +276,7 @@ class Int8Packer {
   const PackedMatrix& packed_;
   AnyMatrix source_;
   Span lines_;
-  Index block_, depth_, spacing_;
+  Index block_, size_k_, spacing_;
   const float *factors_, *weights_;
   float* scratch_;
 };

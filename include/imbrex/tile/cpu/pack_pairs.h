@@ -8,12 +8,12 @@
 
 namespace imbrex::tile::cpu {
 
-constexpr Index pair_depth_step = Index{2} * isa::micro_unroll;  // KR: a block ends with zeros up to a multiple
+constexpr Index pair_k_step = Index{2} * isa::micro_unroll;  // KR: a block ends with zeros up to a multiple
 
 template <Index Lines>
 struct alignas(64) PairBlock {
   float steps[round_up(Lines, line_floats)];  // what one unit of each line's numbers is worth
-  float pairs[scale_depth / 2 * Lines];       // their bits; each step of K has adjacent lines
+  float pairs[scale_k / 2 * Lines];           // their bits; each step of K has adjacent lines
 };
 
 template <Index Lines>
@@ -22,7 +22,7 @@ class PairPacker {
   static constexpr Index group = std::lcm(Lines, Index{width}), vectors = group / width;
 
   static constexpr Packing packing() {
-    return {Lines, group, [](Index /*block_depth*/) { return Index{sizeof(PairBlock<Lines>)}; },
+    return {Lines, group, [](Index /*block_k*/) { return Index{sizeof(PairBlock<Lines>)}; },
             // NOLINTNEXTLINE(readability-non-const-parameter)
             [](const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
               PairPacker(packed, task, scratch).pack(next);
@@ -34,8 +34,8 @@ class PairPacker {
       : packed_(packed),
         lines_(task.lines),
         block_(task.block),
-        k_(task.block * scale_depth),
-        depth_(packed.depth_of(task.block)),
+        k_(task.block * scale_k),
+        size_k_(packed.k_of(task.block)),
         tile_(tile) {}
 
   PairBlock<Lines>* at(Index line) const {
@@ -47,15 +47,14 @@ class PairPacker {
   // Without factors, the values are bfloat16 already.
   IMBREX_FLATTEN void pack(PackTask next) {
     const AnyMatrix source = packed_.source.matrix;
-    const Index padded = round_up(depth_, pair_depth_step);
-    if (lines_.count < group || depth_ < padded) std::fill_n(tile_, padded * group, 0.F);
-    stage(source.from(k_, lines_.first), depth_, lines_.count, tile_, group);
+    const Index padded = round_up(size_k_, pair_k_step);
+    if (lines_.count < group || size_k_ < padded) std::fill_n(tile_, padded * group, 0.F);
+    stage(source.from(k_, lines_.first), size_k_, lines_.count, tile_, group);
     if (packed_.sums != nullptr) sum();
 
-    lookahead_.add(source.from(next.block * scale_depth, next.lines.first), packed_.depth_of(next.block),
-                   next.lines.count);
+    prefetcher_.add(source.from(next.block * scale_k, next.lines.first), packed_.k_of(next.block), next.lines.count);
     for (Index line = 0; line < group; line += Lines)  // and first, where the pairs will go
-      lookahead_.add_bytes(at(line)->pairs, padded / 2 * Lines * Index{sizeof(float)});
+      prefetcher_.add_bytes(at(line)->pairs, padded / 2 * Lines * Index{sizeof(float)});
     Floats scales[vectors];
     alignas(64) float steps[group];
     if (packed_.scaling.factors == nullptr) {
@@ -72,7 +71,7 @@ class PairPacker {
   void sum() const {
     Floats totals[vectors];
     unrolled<vectors>([&](auto j) { totals[j] = 0.F; });
-    for (Index k = 0; k < depth_; ++k)
+    for (Index k = 0; k < size_k_; ++k)
       unrolled<vectors>([&](auto j) { totals[j] = totals[j] + load(tile_ + k * group + j * width); });
     unrolled<vectors>([&](auto j) { store(packed_.sums + place(j), totals[j]); });
   }
@@ -84,10 +83,10 @@ class PairPacker {
     const Scaling scaling = packed_.scaling;
     Floats squares[vectors], signal[vectors], largest[vectors];
     unrolled<vectors>([&](auto j) { squares[j] = signal[j] = largest[j] = 0.F; });
-    Lookahead::Run run = lookahead_.resume();
-    for (Index k = 0; k < depth_; ++k) {
-      lookahead_.step(run);
-      lookahead_.step(run);
+    Prefetcher::Run run = prefetcher_.resume();
+    for (Index k = 0; k < size_k_; ++k) {
+      prefetcher_.step(run);
+      prefetcher_.step(run);
       const Floats factor = scaling.factors[k_ + k], weight = scaling.weights[k_ + k];
       unrolled<vectors>([&](auto j) {
         float* values = tile_ + k * group + j * width;
@@ -98,7 +97,7 @@ class PairPacker {
         largest[j] = max(abs(x), largest[j]);
       });
     }
-    lookahead_.pause(run);
+    prefetcher_.pause(run);
 
     alignas(64) float sizes[group];
     unrolled<vectors>([&](auto j) {
@@ -120,12 +119,12 @@ class PairPacker {
   // `narrow(x, vector)` has the 16 bits at the bottom. The pairs replace the tile, and then go to their panels.
   template <class Narrow>
   void write_pairs(Narrow narrow) {
-    const Index pairs = round_up(depth_, pair_depth_step) / 2;
+    const Index pairs = round_up(size_k_, pair_k_step) / 2;
     float* to = group == Lines ? at(0)->pairs : tile_;
-    Lookahead::Run run = lookahead_.resume();
+    Prefetcher::Run run = prefetcher_.resume();
     for (Index pair = 0; pair < pairs; ++pair) {
       unrolled<vectors>([&](auto j) {
-        lookahead_.step(run);
+        prefetcher_.step(run);
         const float* from = tile_ + 2 * pair * group + j * width;
         store(to + pair * group + j * width,
               from_bits((narrow(load(from), j) & 0xffffU) ^ (narrow(load(from + group), j) << 16)));
@@ -145,9 +144,9 @@ class PairPacker {
 
   const PackedMatrix& packed_;
   Span lines_;
-  Index block_, k_, depth_;
+  Index block_, k_, size_k_;
   float* tile_;
-  Lookahead lookahead_;
+  Prefetcher prefetcher_;
 };
 
 }  // namespace imbrex::tile::cpu

@@ -12,22 +12,22 @@ struct PairProduct {
   const PairBlock<micro_rows>* a;
   const PairBlock<panel_columns>* b;
   Matrix<float> c;
-  Index depth;
-  Matrix<const float> addend;
+  Index size_k;
+  Matrix<const float> bias_or_c;
 };
 
 // One whole tile, for one block of K.
-template <class Unit, NumberFormat Format>
-IMBREX_FLATTEN void pair_kernel(const PairProduct& product, Lookahead& lookahead) {
-  constexpr Index unroll = pair_depth_step / 2;
+template <class Atom, NumberFormat Format>
+IMBREX_FLATTEN void pair_kernel(const PairProduct& product, Prefetcher& prefetcher) {
+  constexpr Index unroll = pair_k_step / 2;
   const float* a = product.a->pairs;
   const float* b = product.b->pairs;
   isa::Bits sums[micro_rows][micro_vectors];
   unrolled<micro_rows>([&](auto i) { unrolled<micro_vectors>([&](auto j) { sums[i][j] = isa::Bits{}; }); });
 
-  Lookahead::Run run = lookahead.resume();
-  for (Index left = product.depth; left > 0; left -= pair_depth_step) {
-    lookahead.step(run);
+  Prefetcher::Run run = prefetcher.resume();
+  for (Index left = product.size_k; left > 0; left -= pair_k_step) {
+    prefetcher.step(run);
     unrolled<unroll>([&](auto /*number*/) {
       isa::Bits columns[micro_vectors];  // NOLINT(misc-const-correctness)
       unrolled<micro_vectors>([&](auto j) { columns[j] = to_bits(load(b + j * width)).raw; });
@@ -35,33 +35,33 @@ IMBREX_FLATTEN void pair_kernel(const PairProduct& product, Lookahead& lookahead
         std::uint32_t pair = 0;
         std::memcpy(&pair, a + i, sizeof pair);
         const Bits element = pair;
-        unrolled<micro_vectors>([&](auto j) { Unit::accumulate(sums[i][j], element.raw, columns[j]); });
+        unrolled<micro_vectors>([&](auto j) { Atom::accumulate(sums[i][j], element.raw, columns[j]); });
       });
       unrolled<micro_vectors>([&](auto j) { isa::keep_alive(from_bits(Bits(columns[j])).raw); });
       a += micro_rows;
       b += panel_columns;
     });
   }
-  lookahead.pause(run);
+  prefetcher.pause(run);
 
   Matrix<float> c = product.c;
-  Matrix<const float> addend = product.addend;
+  Matrix<const float> bias_or_c = product.bias_or_c;
   unrolled<micro_rows>([&](auto i) {
     const Floats row_step = product.a->steps[i];
     unrolled<micro_vectors>([&](auto j) {
       const Floats scaled = (Format == NumberFormat::int16 ? to_floats(sums[i][j]) : from_bits(Bits(sums[i][j]))) *
                             load(product.b->steps + j * width);
-      store(c.data + j * width, fma(scaled, row_step, load(addend.data + j * width)));
+      store(c.data + j * width, fma(scaled, row_step, load(bias_or_c.data + j * width)));
     });
     c.data += c.row_stride;
-    addend.data += addend.row_stride;
+    bias_or_c.data += bias_or_c.row_stride;
     hide(c.data);
-    hide(addend.data);
+    hide(bias_or_c.data);
   });
 }
 
-template <class Unit, NumberFormat Format>
-IMBREX_FLATTEN void multiply_pairs(const PanelProduct& product, Lookahead& lookahead) {
+template <class Atom, NumberFormat Format>
+IMBREX_FLATTEN void multiply_pairs(const PanelProduct& product, Prefetcher& prefetcher) {
   alignas(64) static constexpr float zeros[panel_columns] = {};
   for (Index tile = 0; tile < product.tiles; ++tile) {
     const Matrix<float> c = product.c.from(0, tile * panel_columns);
@@ -70,25 +70,25 @@ IMBREX_FLATTEN void multiply_pairs(const PanelProduct& product, Lookahead& looka
                       c,
                       0,
                       {zeros, 0, 1}};
-    if (product.addend.data != nullptr) block.addend = product.addend.from(0, tile * panel_columns);
-    for (Index left = product.depth; left > 0; left -= scale_depth, ++block.a, ++block.b) {
-      block.depth = std::min(left, scale_depth);
-      pair_kernel<Unit, Format>(block, lookahead);
-      block.addend = c;
+    if (product.bias_or_c.data != nullptr) block.bias_or_c = product.bias_or_c.from(0, tile * panel_columns);
+    for (Index left = product.size_k; left > 0; left -= scale_k, ++block.a, ++block.b) {
+      block.size_k = std::min(left, scale_k);
+      pair_kernel<Atom, Format>(block, prefetcher);
+      block.bias_or_c = c;
     }
   }
 }
 
-template <class Unit, NumberFormat Format>
+template <class Atom, NumberFormat Format>
 constexpr MicroKernel pair_record() {
-  return {Unit::name,
+  return {Atom::name,
           Format,
-          [](Index /*depth*/) { return scale_depth; },
+          [](Index /*size_k*/) { return scale_k; },
           PairPacker<micro_rows>::packing(),
           PairPacker<panel_columns>::packing(),
-          multiply_pairs<Unit, Format>,
-          Unit::is_supported,
-          Unit::pays};
+          multiply_pairs<Atom, Format>,
+          Atom::is_supported,
+          Atom::pays};
 }
 
 }  // namespace imbrex::tile::cpu

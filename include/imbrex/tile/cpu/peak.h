@@ -6,52 +6,52 @@
 
 namespace imbrex::tile::cpu {
 
-struct FloatUnit {
+struct FloatAtom {
   static void accumulate(isa::Floats& sum, isa::Floats a, isa::Floats b) { isa::accumulate(sum, a, b); }
 };
 
 constexpr Index spin_chains = Index{micro_rows} * micro_vectors, spin_rounds = (Index{1} << 25) / spin_chains;
 
-template <class Unit, class Lanes>
+template <class Atom, class Lanes>
 [[gnu::noinline]] IMBREX_FLATTEN void spin_alone() {
   volatile Lanes unknown = {};  // so that the compiler can work nothing out
   Lanes sums[spin_chains];
   unrolled<spin_chains>([&](auto i) { sums[i] = unknown + unknown; });
   for (Index round = 0; round < spin_rounds; ++round) {
     const Lanes factor = unknown;
-    unrolled<spin_chains>([&](auto i) { Unit::accumulate(sums[i], factor, factor); });
+    unrolled<spin_chains>([&](auto i) { Atom::accumulate(sums[i], factor, factor); });
   }
   unrolled<spin_chains>([&](auto i) { unknown = sums[i] + unknown; });
 }
 
 // Returns how many multiply-adds of lanes it did.
-template <class Unit, class Lanes>
+template <class Atom, class Lanes>
 double spin(const Context& context) {
   const int threads = context.threads.count;
-  for_each_task(context, threads, threads, [](Index /*task*/, int /*worker*/) { spin_alone<Unit, Lanes>(); });
+  for_each_task(context, threads, threads, [](Index /*task*/, int /*worker*/) { spin_alone<Atom, Lanes>(); });
   return static_cast<double>(spin_chains * spin_rounds * width) * threads;
 }
 
 // `steps` is how many products a lane adds at once.
-template <class... Units>
-double spin_first_that_pays([[maybe_unused]] const Context& context, List<Units...> /*units*/, int steps) {
+template <class... Atoms>
+double spin_first_that_pays([[maybe_unused]] const Context& context, List<Atoms...> /*units*/, int steps) {
   double done = 0;  // NOLINT(misc-const-correctness): some targets have no units
-  static_cast<void>(((Units::is_supported() && Units::pays() && (done = spin<Units, isa::Bits>(context)) > 0) || ...));
+  static_cast<void>(((Atoms::is_supported() && Atoms::pays() && (done = spin<Atoms, isa::Bits>(context)) > 0) || ...));
   return steps * done;
 }
 
 #ifdef IMBREX_AMX
 inline double spin_tiles(const Context& context) {
-  using Unit = Amx<Int8Words>;
+  using Atom = Amx<Int8Words>;
   constexpr Index rounds = Index{1} << 18;
   const int threads = context.threads.count;
   for_each_task(context, threads, threads, [](Index /*task*/, int /*worker*/) {
     isa::configure_tiles();
     for (Index round = 0; round < rounds; ++round)
-      unrolled<4>([](auto i) { Unit::accumulate<decltype(i)::value / 2, decltype(i)::value % 2>(); });
+      unrolled<4>([](auto i) { Atom::accumulate<decltype(i)::value / 2, decltype(i)::value % 2>(); });
     isa::restore_tiles();
   });
-  return static_cast<double>(rounds * Unit::rows * Unit::columns * Unit::depth_words * Int8Words::steps) * threads;
+  return static_cast<double>(rounds * Atom::rows * Atom::columns * Atom::k_words * Int8Words::steps) * threads;
 }
 #endif
 
@@ -62,13 +62,13 @@ inline double spin_int8(const Context& context) {
   if (Smmla::is_supported()) return 8 * spin<Smmla, isa::Bits>(context);
   if (Sdot::is_supported()) return 4 * spin<Sdot, isa::Bits>(context);
 #endif
-  return spin_first_that_pays(context, isa::Int8Units{}, 4);
+  return spin_first_that_pays(context, isa::Int8Atoms{}, 4);
 }
 
 inline double run_at_peak(const Context& context) {
   if (context.precision == Precision::int8) return 2 * spin_int8(context);
-  if (context.precision == Precision::high) return 2 * spin_first_that_pays(context, isa::Int16Units{}, 2);
-  return 2 * spin<FloatUnit, isa::Floats>(context);
+  if (context.precision == Precision::high) return 2 * spin_first_that_pays(context, isa::Int16Atoms{}, 2);
+  return 2 * spin<FloatAtom, isa::Floats>(context);
 }
 
 }  // namespace imbrex::tile::cpu

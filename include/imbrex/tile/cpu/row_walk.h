@@ -36,7 +36,7 @@ struct RowWalk {
   }
 
   template <class Pointer>
-  Twin<Floats> gather(Pointer row, Twin<Bits> columns) const {
+  VectorPair<Floats> gather(Pointer row, VectorPair<Bits> columns) const {
     return {gather(row, columns.low), gather(row, columns.high)};
   }
 
@@ -53,9 +53,9 @@ struct RowWalk {
       return Totals<typename decltype(cursor)::Floats, count>{{cursor.inside_or(values.at(cursor), Fold::identity)...}};
     };
 
-    using Partial = Totals<Twin<Floats>, count>;
+    using Partial = Totals<VectorPair<Floats>, count>;
     const Partial nothing{{(static_cast<void>(values), Fold::identity)...}};
-    Partial twins = nothing;
+    Partial pairs = nothing;
     const Index unrolled = length / step * step;
     for (Index column = 0; column < unrolled;) {
       Partial partial[chains];
@@ -66,10 +66,10 @@ struct RowWalk {
           merge(partial[chain], at(WideCursor(column + chain * 2 * width)));
       }
       for (int chain = 1; chain < chains; ++chain) merge(partial[0], partial[chain]);
-      merge(twins, partial[0]);
+      merge(pairs, partial[0]);
     }
     Totals<Floats, count> total;
-    for (int i = 0; i < count; ++i) total.values[i] = fold(twins.values[i].low, twins.values[i].high);
+    for (int i = 0; i < count; ++i) total.values[i] = fold(pairs.values[i].low, pairs.values[i].high);
     for (Index column = unrolled; column < length; column += width)
       merge(total, at(Cursor<false>{column, lanes_from(column, length)}));
 

@@ -6,7 +6,7 @@
 
 namespace imbrex::tile::cpu {
 
-template <const Engines& (*Find)()>
+template <const Drivers& (*Find)()>
 struct Schedules {
   template <class Body>
   static void map(const Context& context, const Body& body, const Work& work) {

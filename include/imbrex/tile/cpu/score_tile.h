@@ -10,17 +10,17 @@
 namespace imbrex::tile::cpu {
 
 // The product of keys or values, where they lie, with a transposed tile.
-inline void multiply_with_tile(const Product& product, Index rows, Index lanes, Lookahead& lookahead) {
-  if (product.a.column_stride == 1) return multiply<Known<0, 1, tile_queries>>(product, rows, lanes, lookahead);
-  if (product.a.row_stride == 1) return multiply<Known<1, 0, tile_queries>>(product, rows, lanes, lookahead);
-  multiply(product, rows, lanes, lookahead);
+inline void multiply_with_tile(const Product& product, Index rows, Index lanes, Prefetcher& prefetcher) {
+  if (product.a.column_stride == 1) return multiply<Known<0, 1, tile_queries>>(product, rows, lanes, prefetcher);
+  if (product.a.row_stride == 1) return multiply<Known<1, 0, tile_queries>>(product, rows, lanes, prefetcher);
+  multiply(product, rows, lanes, prefetcher);
 }
 
 // Asks for some rows of a head's matrix, if there is such a head.
-inline void look_ahead_to(Lookahead& lookahead, const AttentionWork& work, const View& view, Index head, Span rows,
+inline void look_ahead_to(Prefetcher& prefetcher, const AttentionWork& work, const View& view, Index head, Span rows,
                           Index size) {
   if (head < work.scores.batch() && rows.count > 0)
-    lookahead.add(view.any_matrix(work.scores, head).from(rows.first, 0), rows.count, size);
+    prefetcher.add(view.any_matrix(work.scores, head).from(rows.first, 0), rows.count, size);
 }
 
 template <class Plain>
@@ -72,11 +72,11 @@ class ScoreTile {
   }
 
   // A backward pass also wants the modifier's `slopes`.
-  void compute(Span keys, const VisibleKeys& visible, Lookahead& lookahead, float* slopes = nullptr) {
+  void compute(Span keys, const VisibleKeys& visible, Prefetcher& prefetcher, float* slopes = nullptr) {
     keys_ = keys;
     multiply_with_tile(
         {key_.from(keys.first, 0), {query_, tile_queries, 1}, {scores_, tile_queries, 1}, work_.head_size}, keys.count,
-        lanes_, lookahead);
+        lanes_, prefetcher);
     if (const ScoreFunction& modifier = body_.modifier; modifier.run != nullptr)
       modifier.run(modifier.body, {scores_, slopes, tile_queries, head_ % work_.heads, {queries_.first, lanes_}, keys});
     const Span unmasked = visible.unmasked(keys);
@@ -84,7 +84,7 @@ class ScoreTile {
     add_mask(span_between(unmasked.end(), keys.end()));
     for (Index lane = 0; lane < lanes_; lane += width) {
       if (body_.visible_keys(queries_.first + lane + 1, keys.end()) < keys.end()) {
-        body_.hide_future(strip(scores_, lane), query_numbers(lane), counter(keys.first));
+        body_.causal_mask(strip(scores_, lane), query_numbers(lane), counter(keys.first));
       }
     }
   }

@@ -21,13 +21,15 @@ void observe(V x, V& squares, V& largest) {
   largest = max(abs(x), largest);
 }
 
-inline void observe(Floats x, Twin<Floats>& squares, Twin<Floats>& largest) { observe(x, squares.low, largest.low); }
+inline void observe(Floats x, VectorPair<Floats>& squares, VectorPair<Floats>& largest) {
+  observe(x, squares.low, largest.low);
+}
 
 template <class T>
-IMBREX_FLATTEN void measure_steps(Matrix<T> x, Index depth, Index lines, StepSizes sizes) {
+IMBREX_FLATTEN void measure_steps(Matrix<T> x, Index size_k, Index lines, StepSizes sizes) {
   if (x.column_stride == 1) {
-    for (Index k = 0; k < depth; ++k) {
-      Twin<Floats> squares = 0.F, largest = 0.F;
+    for (Index k = 0; k < size_k; ++k) {
+      VectorPair<Floats> squares = 0.F, largest = 0.F;
       for_each_wide_cursor(
           0, lines, [&](auto at) { observe(at.load(Input<T>{x.at(k, 0), 2 * x.row_stride}), squares, largest); });
       sizes.squares[k] = fold_lanes(SumFold{}, squares.low + squares.high);
@@ -35,10 +37,10 @@ IMBREX_FLATTEN void measure_steps(Matrix<T> x, Index depth, Index lines, StepSiz
     }
     return;
   }
-  std::fill_n(sizes.squares, depth, 0.F);
-  std::fill_n(sizes.largest, depth, 0.F);
+  std::fill_n(sizes.squares, size_k, 0.F);
+  std::fill_n(sizes.largest, size_k, 0.F);
   const auto observe_lines = [&](Index line, auto count) {
-    for_each_cursor(0, depth, [&](auto at) {
+    for_each_cursor(0, size_k, [&](auto at) {
       Floats squares = at.load(sizes.squares), largest = at.load(sizes.largest);
       unrolled<count>(
           [&](auto i) { observe(at.load(Input<T>{x.at(0, line + i), count * x.column_stride}), squares, largest); });
@@ -52,13 +54,13 @@ IMBREX_FLATTEN void measure_steps(Matrix<T> x, Index depth, Index lines, StepSiz
 }
 
 // The second array follows the first. An operand needs an axis of adjacent elements, and may have no lines.
-inline void measure_step_norms(const Context& context, Pair<Operand> operands, Index depth, Pair<double*> norms) {
+inline void measure_step_norms(const Context& context, Pair<Operand> operands, Index size_k, Pair<double*> norms) {
   // Small enough to share out, and fixed by the shape alone, since they fix the order of the sums.
   constexpr Index most_pieces = 64;
   const auto reads_whole_steps = [](Operand operand) { return operand.lines == 0 || operand.has_adjacent_lines(); };
-  const Index piece_depth = reads_whole_steps(operands.first) && reads_whole_steps(operands.second) ? 64 : 1024;
+  const Index piece_k = reads_whole_steps(operands.first) && reads_whole_steps(operands.second) ? 64 : 1024;
   Temporaries temporaries(context);
-  const Index down = ceil_div(depth, piece_depth), stride = round_up(depth, line_floats);
+  const Index down = ceil_div(size_k, piece_k), stride = round_up(size_k, line_floats);
   const auto parts_of = [&](Operand operand) {
     return std::min(ceil_div(operand.lines, 512), ceil_div(most_pieces, down));
   };
@@ -68,27 +70,27 @@ inline void measure_step_norms(const Context& context, Pair<Operand> operands, I
     return StepSizes{partials + 2 * part * stride + k, partials + (2 * part + 1) * stride + k};
   };
 
-  const int workers = workers_for(context, parts * down, (operands.first.lines + operands.second.lines) * depth);
+  const int workers = workers_for(context, parts * down, (operands.first.lines + operands.second.lines) * size_k);
   for_each_task(context, parts * down, workers, [&](Index task, int /*worker*/) {
-    const Index part = task / down, k = task % down * piece_depth;
+    const Index part = task / down, k = task % down * piece_k;
     const Operand operand = part < a_parts ? operands.first : operands.second;
     const Index own = part < a_parts ? part : part - a_parts, first = share(operand.lines, parts_of(operand), own);
     with_elements(operand.matrix.from(k, first), [&](auto x) {
-      measure_steps(x, std::min(piece_depth, depth - k), share(operand.lines, parts_of(operand), own + 1) - first,
+      measure_steps(x, std::min(piece_k, size_k - k), share(operand.lines, parts_of(operand), own + 1) - first,
                     sizes_of(part, k));
     });
   });
 
-  std::fill_n(norms.first, 2 * depth, 0);
+  std::fill_n(norms.first, 2 * size_k, 0);
   for (Index part = 0; part < parts; ++part) {
     const StepSizes sizes = sizes_of(part, 0);
     double* totals = part < a_parts ? norms.first : norms.second;
-    for (Index k = 0; k < depth; ++k) {
+    for (Index k = 0; k < size_k; ++k) {
       const double least = static_cast<double>(sizes.largest[k]) * sizes.largest[k];
       totals[k] += sizes.squares[k] > FLT_MAX || sizes.squares[k] < least ? least : sizes.squares[k];
     }
   }
-  for (Index k = 0; k < 2 * depth; ++k) norms.first[k] = std::sqrt(norms.first[k]);
+  for (Index k = 0; k < 2 * size_k; ++k) norms.first[k] = std::sqrt(norms.first[k]);
 }
 
 }  // namespace imbrex::tile::cpu

@@ -29,7 +29,7 @@ struct StripWalk {
   template <class Visit>
   void each(Visit visit) const {
     Index column = 0;
-    for (; column + 2 <= length; column += 2) visit(TwinCursor<Cursor>{{column}, {column + 1}});
+    for (; column + 2 <= length; column += 2) visit(VectorPairCursor<Cursor>{{column}, {column + 1}});
     if (column < length) visit(Cursor{column});
   }
 

@@ -13,26 +13,26 @@ template <class Plan, class Body>
 struct AttentionKernel : Plan::Limits {
   Body body;
   AttentionWork work;
-  Plan sweep;
+  Plan main_loop;
 
   IMBREX_DEVICE void operator()() const {
-    const Index head = sweep.head(), first_query = sweep.warp_row(), keys = work.scores.columns();
+    const Index head = main_loop.head(), first_query = main_loop.warp_row(), keys = work.scores.columns();
     const auto dropout = seeded(body, work.seed).dropout_of(head);
     const ScoreRule<Body, false> rule(body, work, head);
     OnlineSoftmax<Body> softmax(work, head, first_query);
     typename Plan::Slab mixed = {};
 
-    sweep.for_each_run(0, body.visible_keys(sweep.held_rows().end(), keys),
-                       [&](Index first_key, auto tiles) IMBREX_INLINED {
-                         typename Plan::Scores scores = {};
-                         Plan::correlate(scores, sweep.held().first, tiles.first, work.head_size);
-                         rule.apply(scores, {first_query, first_key});
-                         scale_rows(mixed, softmax.step(scores, first_key, dropout, ExpOf<Plan>()));
-                         sweep.mix(mixed, scores, tiles.second, work.value_size);
-                       });
+    main_loop.for_each_run(0, body.visible_keys(main_loop.held_rows().end(), keys),
+                           [&](Index first_key, auto tiles) IMBREX_INLINED {
+                             typename Plan::Scores scores = {};
+                             Plan::correlate(scores, main_loop.held().first, tiles.first, work.head_size);
+                             rule.apply(scores, {first_query, first_key});
+                             scale_rows(mixed, softmax.step(scores, first_key, dropout, ExpOf<Plan>()));
+                             main_loop.mix(mixed, scores, tiles.second, work.value_size);
+                           });
 
-    sweep.write_slab(work.out, mixed, work.value_size, softmax.inverse_sums());
-    if (sweep.first_column() == 0) softmax.write_statistics();
+    main_loop.write_slab(work.out, mixed, work.value_size, softmax.inverse_sums());
+    if (main_loop.first_column() == 0) softmax.write_statistics();
   }
 };
 
@@ -40,10 +40,10 @@ template <class Body>
 void attention(const Context& context, const Body& body, const AttentionWork& work) {
   const Sides sides(context, work, {});
   if (hopper_attention(context, body, work, sides)) return;
-  sides.with_unit([&](auto unit) {
-    using Plan = Sweep<decltype(unit), 128 / sizeof(typename decltype(unit)::Element)>;
-    const Plan sweep(work, sides.queries, sides.keys, work.value_size);
-    launch(context, sweep.grid(), AttentionKernel<Plan, Body>{{}, body, work, sweep});
+  sides.with_atom([&](auto atom) {
+    using Plan = MainLoop<decltype(atom), 128 / sizeof(typename decltype(atom)::Element)>;
+    const Plan main_loop(work, sides.queries, sides.keys, work.value_size);
+    launch(context, main_loop.grid(), AttentionKernel<Plan, Body>{{}, body, work, main_loop});
   });
 }
 

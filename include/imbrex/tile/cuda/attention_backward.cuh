@@ -1,4 +1,4 @@
-// The `attention` schedule, backward: one sweep holds the queries and another the keys. Each computes the scores
+// The `attention` schedule, backward: one main loop holds the queries and another the keys. Each computes the scores
 // again, which costs two more products than atomics would, and gives the same bits every time.
 #pragma once
 
@@ -18,16 +18,16 @@ struct BackwardKernel : Plan::Limits {
 
   Body body;
   AttentionBackwardWork work;
-  Plan sweep;
-  float* out_dot_douts;  // by head and query, from the first sweep to the second
+  Plan main_loop;
+  float* out_dot_douts;  // by head and query, from the first main loop to the second
 
   IMBREX_DEVICE Matrix<const float> statistics() const {
-    return entered(work.scores, work.statistics, {sweep.head(), 0, 0}).template as<const float>();
+    return entered(work.scores, work.statistics, {main_loop.head(), 0, 0}).template as<const float>();
   }
 
   IMBREX_DEVICE void correlate(Scores& scores, Scores& gradients, Pair<typename Plan::Tile> streamed) const {
-    Plan::correlate(scores, sweep.held().first, streamed.first, work.head_size);
-    Plan::correlate(gradients, sweep.held().second, streamed.second, work.value_size);
+    Plan::correlate(scores, main_loop.held().first, streamed.first, work.head_size);
+    Plan::correlate(gradients, main_loop.held().second, streamed.second, work.value_size);
   }
 
   template <class Dropout>
@@ -44,19 +44,19 @@ template <class Plan, class Body>
 struct QueryGradientKernel : BackwardKernel<Plan, Body> {
   using Base = BackwardKernel<Plan, Body>;
   using Base::body;
-  using Base::sweep;
+  using Base::main_loop;
   using Base::work;
 
   IMBREX_DEVICE void operator()() const {
-    const Index head = sweep.head(), first_query = sweep.warp_row(), keys = work.scores.columns();
+    const Index head = main_loop.head(), first_query = main_loop.warp_row(), keys = work.scores.columns();
     const auto dropout = seeded(body, work.seed).dropout_of(head);
     const ScoreRule<Body, false> rule(body, work, head);
     const QueryTotals totals[2] = {totals_of(first_query + row_of_sum(0)), totals_of(first_query + row_of_sum(2))};
     const auto dmask = entered(work.scores, work.dmask, {head, 0, 0});
     typename Plan::Slab dquery = {};
 
-    sweep.for_each_run(
-        0, body.visible_keys(sweep.held_rows().end(), keys), [&](Index first_key, auto tiles) IMBREX_INLINED {
+    main_loop.for_each_run(
+        0, body.visible_keys(main_loop.held_rows().end(), keys), [&](Index first_key, auto tiles) IMBREX_INLINED {
           typename Base::Scores scores = {}, gradients = {}, slopes = {};
           this->correlate(scores, gradients, tiles);
           rule.apply(scores, {first_query, first_key}, slopes);
@@ -67,18 +67,18 @@ struct QueryGradientKernel : BackwardKernel<Plan, Body> {
               const Index query = first_query + row_of_sum(i), key = first_key + (8 * j + column_of_sum(i));
               this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals[i / 2], dropout, query,
                                   key);
-              if (dmask.data != nullptr && sweep.first_column() == 0 && query < work.scores.rows() && key < keys)
+              if (dmask.data != nullptr && main_loop.first_column() == 0 && query < work.scores.rows() && key < keys)
                 write_element(dmask.data, dmask.format, query * dmask.row_stride + key, gradients[j].at[i]);
             }
           }
-          sweep.mix(dquery, gradients, tiles.first, work.head_size);
+          main_loop.mix(dquery, gradients, tiles.first, work.head_size);
         });
-    sweep.write_slab(work.dquery, dquery, work.head_size, {body.scale, body.scale});
+    main_loop.write_slab(work.dquery, dquery, work.head_size, {body.scale, body.scale});
   }
 
   IMBREX_DEVICE QueryTotals totals_of(Index query) const {
     const bool is_inside = query < work.scores.rows();
-    const Place place{sweep.head(), query, 0};
+    const Place place{main_loop.head(), query, 0};
     const AnyMatrix out = entered(work.scores, work.out, place), dout = entered(work.scores, work.dout, place);
     float dot = 0;
     IMBREX_NO_UNROLL
@@ -88,7 +88,7 @@ struct QueryGradientKernel : BackwardKernel<Plan, Body> {
     }
     dot = fold_lanes<4>(SumFold{}, dot);
     if (!is_inside) return {};
-    if (sweep.first_column() + column_of_sum(0) == 0)
+    if (main_loop.first_column() + column_of_sum(0) == 0)
       write(this->out_dot_douts + place.entry * work.scores.rows() + query, dot);
     return {read(this->statistics().at(0, query)), read(this->statistics().at(1, query)), dot};
   }
@@ -99,19 +99,19 @@ template <class Plan, class Body>
 struct KeyGradientKernel : BackwardKernel<Plan, Body> {
   using Base = BackwardKernel<Plan, Body>;
   using Base::body;
-  using Base::sweep;
+  using Base::main_loop;
   using Base::work;
 
   IMBREX_DEVICE void operator()() const {
-    const Index head = sweep.head(), first_key = sweep.warp_row(), queries = work.scores.rows();
+    const Index head = main_loop.head(), first_key = main_loop.warp_row(), queries = work.scores.rows();
     const auto dropout = seeded(body, work.seed).dropout_of(head);
     const ScoreRule<Body, true> rule(body, work, head);
     const Matrix<const float> statistics = this->statistics();
     const float* dots = this->out_dot_douts + head * queries;
     typename Plan::Slab dkey = {}, dvalue = {};
 
-    sweep.for_each_run(
-        body.causal ? sweep.held_rows().first : 0, queries, [&](Index first_query, auto tiles) IMBREX_INLINED {
+    main_loop.for_each_run(
+        body.causal ? main_loop.held_rows().first : 0, queries, [&](Index first_query, auto tiles) IMBREX_INLINED {
           typename Base::Scores scores = {}, gradients = {}, slopes = {};
           this->correlate(scores, gradients, tiles);
           rule.apply(scores, {first_query, first_key}, slopes);
@@ -128,11 +128,11 @@ struct KeyGradientKernel : BackwardKernel<Plan, Body> {
               this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals, dropout, query,
                                   first_key + row_of_sum(i));
           }
-          sweep.mix(dvalue, scores, tiles.second, work.value_size);
-          sweep.mix(dkey, gradients, tiles.first, work.head_size);
+          main_loop.mix(dvalue, scores, tiles.second, work.value_size);
+          main_loop.mix(dkey, gradients, tiles.first, work.head_size);
         });
-    sweep.write_slab(work.dvalue, dvalue, work.value_size, {1.F, 1.F});
-    sweep.write_slab(work.dkey, dkey, work.head_size, {body.scale, body.scale});
+    main_loop.write_slab(work.dvalue, dvalue, work.value_size, {1.F, 1.F});
+    main_loop.write_slab(work.dkey, dkey, work.head_size, {body.scale, body.scale});
   }
 };
 
@@ -142,8 +142,8 @@ void attention_backward(const Context& context, const Body& body, const Attentio
   if (hopper_attention_backward(context, body, work, sides)) return;
   Temporaries temporaries(context);
   auto* dots = temporaries.take<float>(work.scores.batch() * work.scores.rows());
-  sides.with_unit([&](auto unit) {
-    using Plan = Sweep<decltype(unit), 64 / sizeof(typename decltype(unit)::Element)>;
+  sides.with_atom([&](auto atom) {
+    using Plan = MainLoop<decltype(atom), 64 / sizeof(typename decltype(atom)::Element)>;
     const Plan of_queries(work, sides.queries, sides.keys, work.head_size);
     launch(context, of_queries.grid(), QueryGradientKernel<Plan, Body>{{{}, body, work, of_queries, dots}});
     if (sides.keys.length == 0) return;

@@ -1,4 +1,4 @@
-// What follows a product, a strip at a time: the addend, the store, and a `map` body.
+// What follows a product, a strip at a time: the bias or C, the store, and a `map` body.
 #pragma once
 
 #include "imbrex/tile/cuda/map.cuh"
@@ -18,10 +18,10 @@ class AnyEpilogue;
 template <class... Epilogues>
 class AnyEpilogue<List<Epilogues...>> {
  public:
-  AnyEpilogue(const Work& result, const View& addend) : result_(result), addend_(addend) {}
+  AnyEpilogue(const Work& result, const View& bias_or_c) : result_(result), bias_or_c_(bias_or_c) {}
 
   template <class Chosen>
-  AnyEpilogue(const Chosen& epilogue, const GemmWork& work) : result_(work.result), addend_(work.addend) {
+  AnyEpilogue(const Chosen& epilogue, const GemmWork& work) : result_(work.result), bias_or_c_(work.addend) {
     if constexpr (!std::is_empty_v<Chosen>) static_cast<Chosen&>(bodies_) = epilogue;
     int number = 0;
     ((chosen_ = std::is_same_v<Chosen, Epilogues> && Chosen::Operands::size > 0 ? number : chosen_, ++number), ...);
@@ -30,7 +30,7 @@ class AnyEpilogue<List<Epilogues...>> {
 
   IMBREX_KERNEL const Shape& shape() const { return result_.shape; }
   IMBREX_KERNEL const View& product() const { return result_.operands[0]; }
-  IMBREX_KERNEL const View& addend() const { return addend_; }
+  IMBREX_KERNEL const View& bias_or_c() const { return bias_or_c_; }
   bool has_body() const { return chosen_ >= 0; }
   IMBREX_DEVICE bool holds(Place place) const { return place.row < shape().rows() && place.column < shape().columns(); }
 
@@ -39,7 +39,7 @@ class AnyEpilogue<List<Epilogues...>> {
 
   IMBREX_DEVICE void finish(Place place, Strip product) const {
     const StripCursor cursor = StripCursor::at(place.column, shape().columns());
-    if (addend_.data != nullptr) product = product + cursor.load(entered(shape(), addend_, place));
+    if (bias_or_c_.data != nullptr) product = product + cursor.load(entered(shape(), bias_or_c_, place));
     if (stores_) cursor.store(entered(shape(), result_.operands[0], place), product);
     int number = 0;
     ((number++ == chosen_ ? apply<Epilogues>(cursor, place, product) : void()), ...);
@@ -66,7 +66,7 @@ class AnyEpilogue<List<Epilogues...>> {
 
   Bodies bodies_{};
   Work result_;
-  View addend_;
+  View bias_or_c_;
   int chosen_ = -1;
   bool stores_ = true;  // unless the body writes C itself
 };

@@ -46,7 +46,7 @@ struct Program {
   }
 
   IMBREX_DEVICE void multiply(TileMemory c, TileMemory a, TileMemory b) const {
-    in_tf32 ? multiply_on<Tf32Unit>(c, a, b) : multiply_on<SplitUnit>(c, a, b);
+    in_tf32 ? multiply_on<Tf32Atom>(c, a, b) : multiply_on<SplitAtom>(c, a, b);
     sync_block();
   }
 
@@ -82,23 +82,23 @@ struct Program {
   }
 
   // A warp takes 16 x 32 sums at a time.
-  template <class Unit>
+  template <class Atom>
   IMBREX_DEVICE static void multiply_on(TileMemory c, TileMemory a, TileMemory b) {
     constexpr int parts = 4;
     const int across = (c.columns + 8 * parts - 1) / (8 * parts), pieces = (c.rows + 15) / 16 * across;
     const auto group = static_cast<int>(lane_number() / 4), step = static_cast<int>(lane_number() % 4);
     for (auto piece = static_cast<int>(warp_number()); piece < pieces; piece += warps) {
       const int top = piece / across * 16, left = piece % across * 8 * parts;
-      Sums sums[parts] = {};
+      Accumulator sums[parts] = {};
       for (int k = step; k - step < a.columns; k += 8) {
         const int row = top + group;
-        const auto rows = Unit::prepare(Words<4>{{bits_or_zero(a, row, k), bits_or_zero(a, row + 8, k),
+        const auto rows = Atom::prepare(Words<4>{{bits_or_zero(a, row, k), bits_or_zero(a, row + 8, k),
                                                   bits_or_zero(a, row, k + 4), bits_or_zero(a, row + 8, k + 4)}});
         IMBREX_UNROLL
         for (int j = 0; j < parts; ++j) {
           const int column = left + 8 * j + group;
-          Unit::multiply(sums[j], rows,
-                         Unit::prepare(Words<2>{{bits_or_zero(b, k, column), bits_or_zero(b, k + 4, column)}}));
+          Atom::multiply(sums[j], rows,
+                         Atom::prepare(Words<2>{{bits_or_zero(b, k, column), bits_or_zero(b, k + 4, column)}}));
         }
       }
       IMBREX_UNROLL
@@ -128,7 +128,7 @@ template <class Body>
 void grid(const Context& context, const Body& body, const GridWork& work) {
   constexpr Index bytes = tile_floats<Program>(typename Body::Operands{}) * Index{sizeof(float)};
   if (architecture(context) < ampere) throw std::runtime_error("a grid kernel needs sm_80 or later");
-  require_room(bytes, SplitUnit::most_shared_bytes, "a GPU");
+  require_room(bytes, SplitAtom::most_shared_bytes, "a GPU");
   launch(context, {work.tiles.count(), program_threads, static_cast<int>(bytes)},
          GridKernel<Body>{{}, body, work, {context.precision != Precision::highest}});
 }

@@ -41,12 +41,12 @@ __global__ __launch_bounds__(Kernel::most_threads, 1) void run(const __grid_cons
 
 // No attribute tells sm_90a from sm_90, so this kernel's limit does.
 template <class = void>
-__global__ __launch_bounds__(is_specific_code ? 2 * warp_width : warp_width) void witness() {}
+__global__ __launch_bounds__(is_specific_code ? 2 * warp_width : warp_width) void probe_kernel() {}
 
 inline cudaFuncAttributes loaded_code(const Context& context) {
   select_device(context);
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, witness<>));
+  check(cudaFuncGetAttributes(&attributes, probe_kernel<>));
   return attributes;
 }
 

@@ -98,7 +98,7 @@ IMBREX_DEVICE Words<4> load_matrices(const void* row) {
 }
 
 #define IMBREX_MMA(Type, shape, type)                                                                   \
-  IMBREX_DEVICE void mma(Type /*type*/, Sums& c, Words<4> a, Words<2> b) {                              \
+  IMBREX_DEVICE void mma(Type /*type*/, Accumulator& c, Words<4> a, Words<2> b) {                       \
     asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                                \
                  ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
                  : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3])                           \
@@ -109,13 +109,13 @@ IMBREX_MMA(Float16, "m16n8k16", "f16")
 IMBREX_MMA(Tf32, "m16n8k8", "tf32")
 #undef IMBREX_MMA
 
-IMBREX_DEVICE void mma(Float16 /*type*/, Sums& c, Words<2> a, Words<1> b) {
+IMBREX_DEVICE void mma(Float16 /*type*/, Accumulator& c, Words<2> a, Words<1> b) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
                : "+f"(c.at[0]), "+f"(c.at[1]), "+f"(c.at[2]), "+f"(c.at[3])
                : "r"(a.at[0]), "r"(a.at[1]), "r"(b.at[0]));
 }
 
-// Volta's: each quadpair has a product of 8 x 8 x 4 of its own. A transposed factor's lane has one step of the depth.
+// Volta's: each quadpair has a product of 8 x 8 x 4 of its own. A transposed operand's lane has one step of K.
 #define IMBREX_QUADPAIR_MMA(layouts)                                                                       \
   asm volatile("mma.sync.aligned.m8n8k4." layouts                                                          \
                ".f32.f16.f16.f32 {%0, %1, %2, %3, %4, %5, %6, %7}, {%8, %9}, {%10, %11},"                  \
@@ -125,7 +125,7 @@ IMBREX_DEVICE void mma(Float16 /*type*/, Sums& c, Words<2> a, Words<1> b) {
                : "r"(a.at[0]), "r"(a.at[1]), "r"(b.at[0]), "r"(b.at[1]))
 
 template <bool TransposedA, bool TransposedB>
-IMBREX_DEVICE void quadpair_mma(Sums* c, Words<2> a, Words<2> b) {
+IMBREX_DEVICE void quadpair_mma(Accumulator* c, Words<2> a, Words<2> b) {
   if constexpr (TransposedA && TransposedB) IMBREX_QUADPAIR_MMA("col.row");
   if constexpr (TransposedA && !TransposedB) IMBREX_QUADPAIR_MMA("col.col");
   if constexpr (!TransposedA && TransposedB) IMBREX_QUADPAIR_MMA("row.row");

@@ -25,7 +25,7 @@ class ScoreRule {
 
   // A backward pass also wants a modifier's `slopes`.
   template <unsigned Tiles, class Slopes = std::nullptr_t>
-  IMBREX_DEVICE void apply(Sums (&scores)[Tiles], Pair<Index> corner, Slopes slopes = {}) const {
+  IMBREX_DEVICE void apply(Accumulator (&scores)[Tiles], Pair<Index> corner, Slopes slopes = {}) const {
     scale<Tiles>(scores, corner, slopes);
     if (work_.mask_kind != MaskKind::none) {
       const Index start = offsets_of<1>(work_.scores, &work_.mask, {head_, 0, 0}).at[0];
@@ -37,7 +37,7 @@ class ScoreRule {
   }
 
   template <unsigned Tiles, class Slopes>
-  IMBREX_DEVICE void scale(Sums* scores, Pair<Index> corner, [[maybe_unused]] Slopes slopes) const {
+  IMBREX_DEVICE void scale(Accumulator* scores, Pair<Index> corner, [[maybe_unused]] Slopes slopes) const {
     [[maybe_unused]] const Index head = Body::modifies ? head_ % work_.heads : 0;
     for_each_score<Tiles>(corner, [&](unsigned j, int i, [[maybe_unused]] Index query, [[maybe_unused]] Index key) {
       float& score = scores[j].at[i] *= body_.scale;
@@ -53,7 +53,7 @@ class ScoreRule {
 
   // Keys beyond the end or in the future. A transposed tile also loses the queries beyond the end.
   template <unsigned Tiles>
-  IMBREX_DEVICE void hide(Sums* scores, Pair<Index> corner) const {
+  IMBREX_DEVICE void hide(Accumulator* scores, Pair<Index> corner) const {
     const Index queries = work_.scores.rows(), keys = work_.scores.columns();
     const bool is_inside = !Transposed || corner.first + 8 * Index{Tiles} <= queries;
     if (is_inside && corner.second + (Transposed ? 16 : 8 * Tiles) <= body_.visible_keys(corner.first + 1, keys))

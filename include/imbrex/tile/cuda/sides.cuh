@@ -1,10 +1,10 @@
-// Prepares attention's operands, and chooses the unit that multiplies them.
+// Prepares attention's operands, and chooses the MMA atom that multiplies them.
 #pragma once
 
 #include <stdexcept>
 
 #include "imbrex/tile/cuda/aligned.cuh"
-#include "imbrex/tile/cuda/sweep.cuh"
+#include "imbrex/tile/cuda/main_loop.cuh"
 
 namespace imbrex::tile::cuda {
 
@@ -29,9 +29,9 @@ class Sides {
 
   // Floats are always at full precision, as in stock's kernels.
   template <class Use>
-  void with_unit(Use use) const {
-    if (format_ == Format::float32) return use(SplitUnit{});
-    format_ == Format::bfloat16 ? use(HalfUnit<BFloat16>{}) : use(HalfUnit<Float16>{});
+  void with_atom(Use use) const {
+    if (format_ == Format::float32) return use(SplitAtom{});
+    format_ == Format::bfloat16 ? use(HalfAtom<BFloat16>{}) : use(HalfAtom<Float16>{});
   }
 
   Format format() const { return format_; }

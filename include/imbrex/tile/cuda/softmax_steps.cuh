@@ -24,8 +24,8 @@ class FastExp {
 };
 
 // One of a thread's two rows of sums.
-struct SumsRow {
-  Sums* sums;
+struct AccumulatorRow {
+  Accumulator* sums;
   int first;  // 0 or 2
 };
 
@@ -37,8 +37,8 @@ struct QuadWalk {
     unsigned tile;
     int column;
 
-    IMBREX_DEVICE float load(SumsRow row) const { return row.sums[tile].at[row.first + column]; }
-    IMBREX_DEVICE void store(SumsRow row, float x) const { row.sums[tile].at[row.first + column] = x; }
+    IMBREX_DEVICE float load(AccumulatorRow row) const { return row.sums[tile].at[row.first + column]; }
+    IMBREX_DEVICE void store(AccumulatorRow row, float x) const { row.sums[tile].at[row.first + column] = x; }
 
     IMBREX_DEVICE std::uint32_t load(Counter counter) const {
       return counter.first + (8 * tile + column_of_sum(column)) * counter.step;
@@ -84,7 +84,7 @@ IMBREX_DEVICE Counter dropout_position(const AttentionWork& work, Index query, I
 
 // Each of a thread's two rows has a factor.
 template <unsigned Tiles>
-IMBREX_DEVICE void scale_rows(Sums (&sums)[Tiles], Pair<float> factors) {
+IMBREX_DEVICE void scale_rows(Accumulator (&sums)[Tiles], Pair<float> factors) {
   IMBREX_UNROLL
   for (unsigned i = 0; i < 4 * Tiles; ++i) sums[i / 4].at[i % 4] *= i % 4 < 2 ? factors.first : factors.second;
 }
@@ -98,19 +98,19 @@ class OnlineSoftmax {
 
   // Turns scores into weights, and returns what the output so far must be scaled by.
   template <unsigned Tiles, class Dropout, class Exp>
-  IMBREX_DEVICE Pair<float> step(Sums (&scores)[Tiles], Index first_key, Dropout dropout, Exp exponential) {
+  IMBREX_DEVICE Pair<float> step(Accumulator (&scores)[Tiles], Index first_key, Dropout dropout, Exp exponential) {
     float factors[2];
     IMBREX_UNROLL
     for (int row = 0; row < 2; ++row) {
       const QuadWalk<Tiles> walk;
       const Counter positions = dropout_position(work_, first_query_ + row_of_sum(2 * row), first_key);
-      factors[row] = Body::absorb(make_row(walk, SumsRow{scores, 2 * row}), maxima_[row], sums_[row], dropout,
-                                  make_row(walk, positions), exponential);
+      factors[row] = Body::online_softmax_step(make_row(walk, AccumulatorRow{scores, 2 * row}), maxima_[row],
+                                               sums_[row], dropout, make_row(walk, positions), exponential);
     }
     return {factors[0], factors[1]};
   }
 
-  IMBREX_DEVICE Pair<float> inverse_sums() const { return {Body::normaliser(sums_[0]), Body::normaliser(sums_[1])}; }
+  IMBREX_DEVICE Pair<float> inverse_sums() const { return {Body::inverse_sum(sums_[0]), Body::inverse_sum(sums_[1])}; }
 
   // `scale` is what the exponential had folded in.
   IMBREX_DEVICE void write_statistics(float scale = 1) const {

@@ -39,7 +39,7 @@ struct alignas(4 * Count) Words {
 };
 
 // A thread's part of 16 x 8 sums: two adjacent columns of one row, and the same of the row 8 below.
-struct Sums {
+struct Accumulator {
   float at[4];
 };
 

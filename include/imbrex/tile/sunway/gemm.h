@@ -1,7 +1,7 @@
 // The `gemm` schedule on a compute core: SUMMA over the mesh, or a small product on each core by itself.
 //
 // In a step, each core of a team fetches one piece of A and one of B, and between them the team has `side` pieces'
-// depth. The next step's pieces, and the last block's tile of C, are on their way meanwhile.
+// K. The next step's pieces, and the last block's tile of C, are on their way meanwhile.
 #pragma once
 
 #include "imbrex/tile/sunway/map.h"
@@ -21,15 +21,15 @@ class GemmSchedule {
         share_(share_of(job)),
         mesh_row_(CRTS_rid % plan_.side),
         mesh_column_(CRTS_cid % plan_.side),
-        steps_per_block_(std::max<Index>(1, ceil_div(work_.depth, step_depth()))),
-        mesh_(arena_, {plan_.tile_rows * piece_depth, plan_.tile_columns * piece_depth}, job.double_buffers),
+        steps_per_block_(std::max<Index>(1, ceil_div(work_.depth, step_k()))),
+        mesh_(arena_, {plan_.tile_rows * piece_k, plan_.tile_columns * piece_k}, job.double_buffers),
         streamer_(shape_, job.double_buffers) {
     for (int slot = 0; slot < 2; ++slot) {
-      fetched_[slot] = {arena_.take(plan_.tile_rows * piece_depth), arena_.take(plan_.tile_columns * piece_depth)};
+      fetched_[slot] = {arena_.take(plan_.tile_rows * piece_k), arena_.take(plan_.tile_columns * piece_k)};
       tiles_[slot] = arena_.take(plan_.tile_rows * plan_.tile_columns);
     }
-    repacked_ = arena_.take(plan_.tile_columns * piece_depth);
-    depth_sums_ = arena_.take(std::max(plan_.tile_rows, plan_.tile_columns));
+    repacked_ = arena_.take(plan_.tile_columns * piece_k);
+    bias_gradient_ = arena_.take(std::max(plan_.tile_rows, plan_.tile_columns));
     const Index band = GemmPlan::band_rows * plan_.tile_columns;
     streamer_.add(arena_, 0, work_.addend, Role::in, band);
     for (int i = 1; i < epilogue.roles.count; ++i) {
@@ -51,9 +51,9 @@ class GemmSchedule {
   }
 
  private:
-  static constexpr Index piece_depth = GemmPlan::piece_depth;
+  static constexpr Index piece_k = GemmPlan::piece_k;
 
-  Index step_depth() const { return plan_.side * piece_depth; }
+  Index step_k() const { return plan_.side * piece_k; }
   bool is_c(int operand) const { return work_.result.operands[operand].data == work_.result.operands[0].data; }
 
   static Span clipped(Index first, Index count, Index end) { return {first, std::clamp<Index>(end - first, 0, count)}; }
@@ -66,8 +66,8 @@ class GemmSchedule {
             clipped((across * plan_.side + mesh_column_) * plan_.tile_columns, plan_.tile_columns, shape_.columns())};
   }
 
-  Span depth_of(Index step, Index piece) const {
-    return clipped(step % steps_per_block_ * step_depth() + piece * piece_depth, piece_depth, work_.depth);
+  Span k_of(Index step, Index piece) const {
+    return clipped(step % steps_per_block_ * step_k() + piece * piece_k, piece_k, work_.depth);
   }
 
   // A piece keeps the orientation that it has in main memory. `room` is its most rows and columns.
@@ -87,10 +87,10 @@ class GemmSchedule {
 
   void fetch(Index step, int slot) {
     const TilePlace tile = tile_of(step);
-    fetch_piece(slot, work_.a, {tile.entry, tile.rows, depth_of(step, mesh_column_)}, fetched_[slot].first,
-                {plan_.tile_rows, piece_depth});
-    fetch_piece(slot, work_.b, {tile.entry, depth_of(step, mesh_row_), tile.columns}, fetched_[slot].second,
-                {piece_depth, plan_.tile_columns});
+    fetch_piece(slot, work_.a, {tile.entry, tile.rows, k_of(step, mesh_column_)}, fetched_[slot].first,
+                {plan_.tile_rows, piece_k});
+    fetch_piece(slot, work_.b, {tile.entry, k_of(step, mesh_row_), tile.columns}, fetched_[slot].second,
+                {piece_k, plan_.tile_columns});
   }
 
   void use(Index step, int slot) {
@@ -102,26 +102,26 @@ class GemmSchedule {
     puts_[c_slot].wait();
 
     Pair<float*> own = fetched_[slot];
-    Matrix<float> b = layout(work_.b, own.second, {piece_depth, plan_.tile_columns});
+    Matrix<float> b = layout(work_.b, own.second, {piece_k, plan_.tile_columns});
     if (b.column_stride != 1) {
       const Matrix<float> by_rows{repacked_, plan_.tile_columns, 1};
-      rearrange(b, by_rows, depth_of(step, mesh_row_).count, tile.columns.count);
+      rearrange(b, by_rows, k_of(step, mesh_row_).count, tile.columns.count);
       b = by_rows;
       own.second = repacked_;
     }
     const auto add_piece = [&](int round, Pair<float*> pieces) {
-      const Span depth = depth_of(step, round);
-      const Product product{layout(work_.a, pieces.first, {plan_.tile_rows, piece_depth}),
+      const Span size_k = k_of(step, round);
+      const Product product{layout(work_.a, pieces.first, {plan_.tile_rows, piece_k}),
                             {pieces.second, b.row_stride, 1},
                             c,
                             tile.rows.count,
                             tile.columns.count,
-                            depth.count,
-                            depth.first > 0};
+                            size_k.count,
+                            size_k.first > 0};
       multiply(product);
-      sum_along_depth(tile, product);
+      sum_bias_gradient(tile, product);
     };
-    const Index rounds = std::clamp<Index>(ceil_div(work_.depth - depth_of(step, 0).first, piece_depth), 1, plan_.side);
+    const Index rounds = std::clamp<Index>(ceil_div(work_.depth - k_of(step, 0).first, piece_k), 1, plan_.side);
     plan_.side == 1 ? add_piece(0, own) : mesh_.exchange(own, static_cast<int>(rounds), add_piece);
 
     if ((step + 1) % steps_per_block_ != 0) return;
@@ -152,14 +152,14 @@ class GemmSchedule {
     return clipped(place * each, work_.depth_sums != nullptr && is_first ? each : 0, lanes.count);
   }
 
-  void sum_along_depth(const TilePlace& tile, const Product& product) const {
+  void sum_bias_gradient(const TilePlace& tile, const Product& product) const {
     const Matrix<const float> piece = work_.sums_b ? product.b.transposed() : product.a;
     const Span lanes = summed_lanes(tile);
     for (Index lane = lanes.first; lane < lanes.end(); ++lane) {
       float total = 0;
-      for (Index k = 0; k < product.depth; ++k) total += read(piece.at(lane, k));
-      note_arithmetic(static_cast<int>(product.depth) + 1);
-      write(depth_sums_ + lane, product.adds ? read(depth_sums_ + lane) + total : total);
+      for (Index k = 0; k < product.size_k; ++k) total += read(piece.at(lane, k));
+      note_arithmetic(static_cast<int>(product.size_k) + 1);
+      write(bias_gradient_ + lane, product.adds ? read(bias_gradient_ + lane) + total : total);
     }
   }
 
@@ -167,7 +167,7 @@ class GemmSchedule {
     if (const Span lanes = summed_lanes(tile); lanes.count > 0) {
       Transfers transfers;
       float* to = work_.depth_sums + (work_.sums_b ? tile.columns : tile.rows).first + lanes.first;
-      transfers.put({to, 0, 1}, depth_sums_ + lanes.first, lanes.count, 1, lanes.count);
+      transfers.put({to, 0, 1}, bias_gradient_ + lanes.first, lanes.count, 1, lanes.count);
       transfers.wait();
     }
     if (tile.columns.count == 0 || (work_.addend.data == nullptr && epilogue_.roles.count == 0)) return;
@@ -182,7 +182,7 @@ class GemmSchedule {
                   });
   }
 
-  // The addend is staged in C's place.
+  // The bias or C is staged in C's place.
   void finish_band(const TilePlace& place, Matrix<float> c, const Matrix<float>* staged) const {
     for (Index row = 0; staged[0].data != nullptr && row < place.rows.count; ++row) {
       for_each_cursor(0, place.columns.count, [&](TileCursor cursor) {
@@ -206,7 +206,7 @@ class GemmSchedule {
   Streamer streamer_;
   Pair<float*> fetched_[2] = {};
   float* tiles_[2] = {};
-  float *repacked_ = nullptr, *depth_sums_ = nullptr;
+  float *repacked_ = nullptr, *bias_gradient_ = nullptr;
   Transfers gets_[2], puts_[2];
   TilePlace finished_{};  // what is left to put of the last tile
   Index finished_slot_ = 0;

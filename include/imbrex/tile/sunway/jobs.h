@@ -52,7 +52,7 @@ struct PartialSumsPlan {
 
 // A team of `side` by `side` cores computes one block of C at a time, and each core a tile of it.
 struct GemmPlan {
-  static constexpr Index piece_depth = line_floats, band_rows = 4, most_staged = max_epilogue_operands;
+  static constexpr Index piece_k = line_floats, band_rows = 4, most_staged = max_epilogue_operands;
 
   GemmWork work;
   int side;
@@ -63,7 +63,7 @@ struct GemmPlan {
 
   // Two of each piece as fetched and two as received, B's again for repacking, two tiles of C, and the epilogue's.
   Index floats() const {
-    return (4 * tile_rows + 5 * tile_columns) * piece_depth + 2 * tile_rows * tile_columns +
+    return (4 * tile_rows + 5 * tile_columns) * piece_k + 2 * tile_rows * tile_columns +
            2 * most_staged * (band_rows * tile_columns + line_floats) + round_up(tile_rows + tile_columns, line_floats);
   }
 };

@@ -11,7 +11,7 @@ namespace imbrex::tile::sunway {
 struct Product {
   Matrix<const float> a, b;
   Matrix<float> c;
-  Index rows, columns, depth;
+  Index rows, columns, size_k;
   bool adds;  // to what C holds
 };
 
@@ -23,7 +23,7 @@ inline void multiply_register_tile(const Product& product, Index row, Index colu
     a[i] = product.a.at(std::min(row + i, product.rows - 1), 0);
     for (Index j = 0; j < micro_vectors; ++j) sums[i][j] = product.adds ? load(c.at(i, j * width)) : Floats(0.F);
   }
-  for (Index k = 0; k < product.depth; ++k) {
+  for (Index k = 0; k < product.size_k; ++k) {
     Floats b[micro_vectors];
     for (Index j = 0; j < micro_vectors; ++j) b[j] = load(product.b.at(k, column) + j * width);
     for (Index i = 0; i < micro_rows; ++i) {

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import platform
 from dataclasses import asdict
 from functools import partial
 
@@ -10,17 +11,19 @@ import torch
 
 from imbrex._cli import files
 from imbrex._cli.bench import cpu, gpu, modelled
+from imbrex._cli.bench.jobs import ALL_OPTIONS, JOBS
 from imbrex._cli.bench.measure import Result, measure
 from imbrex._cli.bench.timing import Effort, Probe, Step, arithmetic_probe, memory_probe, ratio, take_turns
-from imbrex._cli.bench.workloads import WORKLOADS, Workload
+from imbrex._cli.bench.workloads import OPERATORS, Workload
 from imbrex._cli.errors import UsageError
 from imbrex._runtime import measured
 from imbrex._runtime.pool import empty_cache
 from imbrex._runtime.self_test import architecture
 from imbrex._runtime.target import host_traits, name_of, target
 
-QUICK, FULL = Effort(5, 0.05, 2.5), Effort(9, 0.2, 90)
-_COLUMNS = "stock", "stock-compile", "imbrex", "imbrex-compile"
+WORKLOADS = [*OPERATORS, *JOBS]
+QUICK, FULL = Effort(5, 0.05, 2.5), Effort(5, 0.05, 45)
+_COLUMNS = "stock", "stock-compile", "imbrex", ALL_OPTIONS
 _UNITS = {f"{unit}_gflops": f"GFLOP/s in {unit}" for unit in ("fp32", "int16", "int8", "fp16")} | {
     "memory_gb_per_second": "GB/s"
 }
@@ -66,6 +69,10 @@ def _ceilings(probes: dict[str, Probe], effort: Effort) -> dict[str, float]:
     return {name: probe.amount / min(times[name]) / 1e9 for name, probe in probes.items()}
 
 
+def _rates(ceilings: dict[str, float]) -> str:
+    return ", ".join(f"{rate:.0f} {_UNITS[name]}" for name, rate in ceilings.items() if rate)
+
+
 def _on_threads(count: int, step: Step) -> None:
     torch.set_num_threads(count)
     step()
@@ -95,11 +102,14 @@ def run(args: argparse.Namespace) -> int:
     workloads, effort = _chosen(args, gpu.WORKLOADS if device else WORKLOADS), QUICK if args.quick else FULL
     if args.plot and args.plot.suffix.lower() not in _CHART_FORMATS:
         raise UsageError(f"{args.plot} must end in one of {', '.join(_CHART_FORMATS)}")
-    for path in filter(None, (args.json, args.plot)):
+    if args.markdown and args.markdown.suffix.lower() == ".png":
+        raise UsageError(f"{args.markdown} would be its own chart. Name a .md file")
+    for path in filter(None, (args.json, args.plot, args.markdown)):
         files.check_writable(path)
     # A missing package is reported now, and not after the minutes of timing.
     chart = importlib.import_module("imbrex._cli.bench.chart") if args.plot else None
-    for package, needed_by in ("transformers", ""), ("peft", "lora"):
+    page = importlib.import_module("imbrex._cli.bench.page") if args.markdown else None
+    for package, needed_by in ("transformers", ""), ("peft", "lora"), ("bitsandbytes", "4 bits"):
         if any(workload.is_model and needed_by in workload.name for workload in workloads):
             importlib.import_module(package)
 
@@ -114,12 +124,12 @@ def run(args: argparse.Namespace) -> int:
     ceilings = _ceilings(probes, effort)
     machine = {
         "target": name_of(device) if device else target(),
+        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }
-    title = "target {target}, threads: {threads}, PyTorch {torch}".format_map(machine)
-    rates = [f"{rate:.0f} {_UNITS[name]}" for name, rate in ceilings.items() if rate]
-    print(f"{title}\nceilings: {', '.join(rates)}\n")
+    title = "{cpu}, target {target}, {threads} threads, PyTorch {torch}".format_map(machine)
+    print(f"{title}\nceilings: {_rates(ceilings)}\n")
     print(f"{'ms, forward and backward':37}{''.join(f'{name:>15}' for name in _COLUMNS)}  ceiling speed-up over fp32")
 
     results: list[Result] = []
@@ -142,6 +152,9 @@ def run(args: argparse.Namespace) -> int:
     if chart:
         with files.writing(args.plot):
             chart.draw(args.plot, title, ceilings, results)
+    if page:
+        with files.writing(args.markdown):
+            page.write(args.markdown, title, _rates(ceilings), results)
     if device:
         with files.writing(measured.path()):
             gpu.record(device, results)

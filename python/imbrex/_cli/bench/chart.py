@@ -1,4 +1,4 @@
-"""Draws a roofline, beside the speed-up of everything that was timed."""
+"""Draws a roofline beside every speed-up, or the training jobs alone."""
 
 from pathlib import Path
 from typing import Any
@@ -66,3 +66,23 @@ def draw(path: Path, title: str, ceilings: dict[str, float], results: list[Resul
         axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, size=10)
     figure.savefig(path, dpi=110, format=path.suffix[1:].lower())
+
+
+def draw_jobs(path: Path, title: str, modes: list[str], speedups: dict[str, list[float]]) -> None:
+    """Each job has a bar for each mode."""
+    figure = Figure(figsize=(9, 1.3 + 0.62 * len(speedups)), layout="constrained")
+    axes: Any = figure.subplots()
+    height = 0.8 / len(modes)
+    for number, (mode, colour) in enumerate(zip(modes, ("#e3b5a4", _COLOURS["fp32"], _COLOURS["int8"]), strict=False)):
+        places = [row + (number - (len(modes) - 1) / 2) * height for row in range(len(speedups))]
+        bars = axes.barh(places, [values[number] for values in speedups.values()], height, color=colour, label=mode)
+        axes.bar_label(bars, fmt="%.1fx", padding=2, size=8)
+    axes.axvline(1, color=_COLOURS["stock"], linewidth=1)
+    axes.set_yticks(range(len(speedups)), list(speedups))
+    axes.invert_yaxis()
+    axes.margins(x=0.08)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("Speed of a training step, against stock PyTorch at its fastest")
+    figure.legend(loc="outside lower center", ncols=len(modes), frameon=False)
+    figure.suptitle(title, size=9)
+    figure.savefig(path, dpi=110)

@@ -1,11 +1,11 @@
 """What `optimize` learns from the benchmark, on a CPU where stock has a matrix unit."""
 
 from imbrex._cli.bench.measure import Result
-from imbrex._cli.bench.workloads import DTYPES, WORKLOADS
+from imbrex._cli.bench.workloads import DTYPES, OPERATORS
 from imbrex._runtime import matrix_units, measured
 from imbrex._runtime.target import CPU
 
-_PRODUCTS = {workload.name for workload in WORKLOADS if workload.name.startswith(("linear", "matmul"))}
+_PRODUCTS = {workload.name for workload in OPERATORS if workload.name.startswith(("linear", "matmul"))}
 
 
 def has_verdicts(results: list[Result]) -> bool:

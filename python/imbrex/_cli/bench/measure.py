@@ -1,15 +1,18 @@
 """Runs one workload for every implementation."""
 
-import importlib.util
+import importlib
 import sys
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib.util import find_spec
 from statistics import median
 
 import torch
 
+from imbrex._cli.bench.jobs import ALL_OPTIONS
 from imbrex._cli.bench.timing import Effort, Probe, Step, ratio, take_turns
 from imbrex._cli.bench.workloads import AUTOCAST, BACKENDS, DTYPES, ONEDNN_INT8, Workload
+from imbrex._runtime.matrix_units import has_cpu_instructions
 from imbrex._runtime.precision import matmul_precision, precision
 
 
@@ -23,26 +26,32 @@ class Result:
     share: float  # the better imbrex's, of the fp32 ceiling or else of memory's
     speedup: float  # the better imbrex's, over the fastest rival in the same type; for int8, in fp32 or autocast
     over_fp32: float  # the same, over the fastest rival in fp32
+    rival: str = ""  # the one that `speedup` is over
+    rival_seconds: float = 0
+    speedups: dict[str, float] = field(default_factory=dict)  # of each of imbrex's implementations, over that rival
 
 
-def _beside_int8(workload: Workload) -> list[str]:
+def _beside_int8() -> list[str]:
     """Without these instructions, stock leaves oneDNN for loops that take minutes."""
     features = torch.cpu.get_capabilities()
     has_bf16 = any(features.get(name) for name in ("avx512_bw", "avx_ne_convert", "bf16"))
-    has_int8 = bool(features.get("avx512_vnni")) and not workload.is_model
+    has_int8 = bool(features.get("avx512_vnni"))
     return [AUTOCAST] * has_bf16 + [ONEDNN_INT8] * has_int8
 
 
 def _implementations(workload: Workload, kind: str, compiles: bool) -> list[str]:
     if workload.on_gpu:  # Triton's tuning takes a while, so it gets one type
         return ["stock", *["triton"] * (compiles and kind == "bf16"), "imbrex"]
-    ours = ["imbrex", *["imbrex-compile"] * (compiles and workload.is_model)]
+    if not workload.is_model:
+        compiles &= kind == "fp32" and not workload.flops  # Inductor's products and attention are stock's own
+        rivals = {"int8": _beside_int8(), "high": []}.get(kind, workload.rivals[: 1 + compiles])
+        return [*rivals, "imbrex"]
     if kind == "int8":
-        return [*_beside_int8(workload), *ours]
-    if kind == "high" or (kind != "fp32" and workload.is_model):  # stock's 16-bit step can take minutes
-        return ours
-    has_zentorch = workload.is_model and importlib.util.find_spec("zentorch") is not None
-    return ["stock", *["stock-compile", *["zentorch"] * has_zentorch] * compiles, *ours]
+        return [ALL_OPTIONS]
+    first = workload.rivals[0]
+    others = [*workload.rivals[1:], *["zentorch"] * (first == "stock" and find_spec("zentorch") is not None)]
+    autocasts = has_cpu_instructions(torch.bfloat16)  # without them it is slower than fp32
+    return [first, *[f"{first}-autocast"] * autocasts, *others * compiles, "imbrex", ALL_OPTIONS]
 
 
 def _warmed_up(workload: Workload, kind: str, implementation: str) -> Step | None:
@@ -58,7 +67,7 @@ def _warmed_up(workload: Workload, kind: str, implementation: str) -> Step | Non
         work = workload.build(implementation, DTYPES[kind])
         step()
     except Exception as error:  # a rival's compiler fails in its own ways
-        if implementation not in BACKENDS or implementation.startswith("imbrex"):
+        if implementation not in BACKENDS:
             raise
         print(
             f"{implementation} cannot run {workload.name}: {str(error).strip().partition(chr(10))[0]}", file=sys.stderr
@@ -78,18 +87,22 @@ def measure(workload: Workload, ceiling: Probe, effort: Effort, compiles: bool) 
     def of_type(kind: str) -> dict[str, list[float]]:
         return {name: times[key] for other, name in entries if other == kind and (key := f"{kind} {name}") in times}
 
-    def fastest(kind: str, ours: bool) -> list[float]:
+    def fastest(kind: str, ours: bool) -> tuple[str, list[float]]:
         steps = {name: seconds for name, seconds in of_type(kind).items() if name != ONEDNN_INT8}  # it is no layer
-        found = [seconds for name, seconds in steps.items() if name.startswith("imbrex") == ours]
+        found = [(name, seconds) for name, seconds in steps.items() if name.startswith("imbrex") == ours]
         if not found or (kind == "int8" and not ours):
             found.append(fastest("fp32", ours))
-        return min(found, key=median)
+        return min(found, key=lambda entry: median(entry[1]))
 
     results = []
     for kind in workload.types:
-        moved, ours = workload.elements * DTYPES[kind].itemsize, fastest(kind, ours=True)
+        moved, (_, ours) = workload.elements * DTYPES[kind].itemsize, fastest(kind, ours=True)
         share = ratio(times["ceiling"], ours) * (workload.flops or moved) / ceiling.amount
         seconds = {name: median(values) for name, values in of_type(kind).items()}
-        speedups = [ratio(fastest(rival, ours=False), ours) for rival in (kind, "fp32")]
-        results.append(Result(workload.name, kind, workload.flops, moved, seconds, share, *speedups))
+        rival, theirs = fastest(kind, ours=False)
+        best = ratio(theirs, ours), ratio(fastest("fp32", ours=False)[1], ours)
+        each = {name: ratio(theirs, values) for name, values in of_type(kind).items() if name.startswith("imbrex")}
+        results.append(
+            Result(workload.name, kind, workload.flops, moved, seconds, share, *best, rival, median(theirs), each)
+        )
     return results

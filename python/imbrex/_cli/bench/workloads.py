@@ -1,4 +1,4 @@
-"""What is timed: operators forward and backward, and whole training steps."""
+"""The operators that are timed, forward and backward."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from imbrex._torch_compat import int8_product
 ATTENTION = "scaled_dot_product_attention"
 DTYPES = {**dict.fromkeys(("fp32", "high", "int8"), torch.float32), "bf16": torch.bfloat16, "fp16": torch.float16}
 AUTOCAST, ONEDNN_INT8 = "stock-autocast", "onednn-int8"
-BACKENDS = {"stock-compile": "inductor", "triton": "inductor", "zentorch": "zentorch", "imbrex-compile": "imbrex"}
+BACKENDS = {"stock-compile": "inductor", "triton": "inductor", "zentorch": "zentorch"}
 _TRITON_PRODUCTS: dict[str, Any] = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
 
 
@@ -31,13 +31,15 @@ class Workload:
     types: tuple[str, ...]
     quick: bool = False
     on_gpu: bool = False
+    rivals: tuple[str, ...] = ("stock", "stock-compile")
+    description: str = ""  # of a model's job
 
     @property
     def is_model(self) -> bool:
         return self.elements == 0
 
 
-def _under_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
+def under_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.autocast("cpu", torch.bfloat16)(function)  # type: ignore[no-any-return]
 
 
@@ -50,7 +52,7 @@ def _operator_step(
         settings = _TRITON_PRODUCTS if implementation == "triton" else None
         function = torch.compile(lambda *a, **k: stock(*a, **k), backend=BACKENDS[implementation], options=settings)
     if implementation == AUTOCAST:
-        function = _under_autocast(function)
+        function = under_autocast(function)
     args = arguments(lambda *shape: torch.randn(shape).to(dtype).requires_grad_())
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     upstream = torch.randn_like(function(*args, **options))
@@ -120,84 +122,7 @@ def adamw(layers: int, width: int) -> Workload:
     return Workload(f"adamw {layers}x{width}", partial(_adamw_step, layer * layers), 0, elements, ("fp32",))
 
 
-def _training_step(
-    make: Callable[[torch.dtype], tuple[Any, dict[str, Tensor]]], implementation: str, dtype: torch.dtype
-) -> Step:
-    model, batch = make(dtype)
-    adamw = imbrex.optim.AdamW if implementation.startswith("imbrex") else torch.optim.AdamW
-    optimizer = adamw([parameter for parameter in model.parameters() if parameter.requires_grad], 1e-5, fused=True)
-    if implementation == "imbrex":
-        imbrex.optimize(model)
-    elif implementation in BACKENDS:
-        model.compile(backend=BACKENDS[implementation])
-    forward = _under_autocast(model.train().__call__) if implementation == AUTOCAST else model.train()
-
-    def step() -> None:
-        optimizer.zero_grad()
-        forward(**batch).loss.backward()
-        optimizer.step()
-
-    return step
-
-
-def _vit(layers: int, dtype: torch.dtype) -> tuple[Any, dict[str, Tensor]]:
-    import transformers
-
-    sizes: dict[str, Any] = {
-        "hidden_size": 192,
-        "num_attention_heads": 3,
-        "intermediate_size": 768,
-        "num_hidden_layers": layers,
-    }
-    model: Any = transformers.ViTForImageClassification(transformers.ViTConfig(**sizes))
-    return model.to(dtype), {"pixel_values": torch.randn(16, 3, 224, 224).to(dtype), "labels": torch.randint(2, (16,))}
-
-
-def _padded_text(words: int) -> dict[str, Tensor]:
-    """Of 512 positions, 41% are tokens, as in batches of ordinary paragraphs."""
-    ids, real = torch.randint(words, (4, 128)), torch.arange(128) < torch.tensor([[128], [45], [25], [12]])
-    return {"input_ids": ids, "attention_mask": real.long(), "labels": ids.masked_fill(~real, -100)}
-
-
-def _gpt2(dtype: torch.dtype) -> tuple[Any, dict[str, Tensor]]:
-    import transformers
-
-    settings: dict[str, Any] = {"n_layer": 6, "use_cache": False}
-    model: Any = transformers.GPT2LMHeadModel(transformers.GPT2Config(**settings))
-    ids = torch.randint(model.config.vocab_size, (1, 512))
-    return model.to(dtype), {"input_ids": ids, "labels": ids}
-
-
-def _llama_with_lora(dtype: torch.dtype) -> tuple[Any, dict[str, Tensor]]:
-    """The shape of a 135M-parameter Llama."""
-    import peft
-    import transformers
-
-    settings: dict[str, Any] = {
-        "hidden_size": 576,
-        "intermediate_size": 1536,
-        "num_hidden_layers": 30,
-        "vocab_size": 49152,
-    }
-    settings |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True, "use_cache": False}
-    base: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings))
-    adapters = peft.LoraConfig(r=8, lora_dropout=0.05, target_modules="all-linear")
-    return peft.get_peft_model(base.to(dtype), adapters), _padded_text(settings["vocab_size"])
-
-
-def _models() -> Iterator[Workload]:
-    types = "fp32", "high", "int8"
-    for layers in 2, 12:
-        flops = 16 * 197 * (3 * layers * (24 * 192**2 + 4 * 197 * 192) + 4 * 768 * 192)
-        build = partial(_training_step, partial(_vit, layers))
-        yield Workload(f"vit-tiny, {layers} layers", build, flops, 0, types, quick=layers == 2)
-    flops = 3 * 512 * (6 * (24 * 768**2 + 2 * 512 * 768) + 2 * 768 * 50257)
-    yield Workload("gpt2, 6 layers", partial(_training_step, _gpt2), flops, 0, types)
-    flops = 4 * 512 * 576 * (30 * (2 * 576 + 2 * 192 + 3 * 1536) + 49152)
-    yield Workload("llama-lora, padded", partial(_training_step, _llama_with_lora), flops, 0, (*types, "bf16"))
-
-
-WORKLOADS = [
+OPERATORS = [
     *products(384, 384, 384, quick=False),
     *products(2048, 2048, 2048, quick=False),
     *products(1576, 3072, 768, quick=True),
@@ -208,5 +133,4 @@ WORKLOADS = [
     attention((2, 12, 1024, 64), "attention-dropout", quick=False, is_causal=True, dropout_p=0.1),
     *passes_over(1024, 768, quick=False),
     *passes_over(16384, 1024, quick=True),
-    *_models(),
 ]

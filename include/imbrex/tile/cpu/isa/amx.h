@@ -18,7 +18,7 @@ struct Amx {
   }
   static bool pays() { return true; }
 
-  static constexpr Index side = isa::tile_size, rows = 2 * side, columns = 2 * side, depth_words = side;
+  static constexpr Index side = isa::tile_size, rows = 2 * side, columns = 2 * side, k_words = side;
   static_assert(width == side);
 
   // Each tile is transposed where it lies.
@@ -42,11 +42,11 @@ struct Amx {
     }
   }
 
-  IMBREX_FLATTEN static void multiply(const BlockProduct<Words, rows, columns>& product, Lookahead& lookahead) {
+  IMBREX_FLATTEN static void multiply(const BlockProduct<Words, rows, columns>& product, Prefetcher& prefetcher) {
     const auto block = product;  // which no store can change
     unrolled<4>([](auto tile) { isa::zero_tile<decltype(tile)::value>(); });
     const float *a = block.a_words(), *b = block.b_words();
-    Lookahead::Run run = lookahead.resume();
+    Prefetcher::Run run = prefetcher.resume();
     for (Index left = block.words; left > 0; left -= side, a += side * rows, b += side * columns) {
       // Tiles are not renamed, so each load comes as long as it can after the last product that read its tile.
       isa::load_tile<4>(a, rows);
@@ -57,9 +57,9 @@ struct Amx {
       isa::load_tile<5>(a + side, rows);
       accumulate<1, 0>();
       accumulate<1, 1>();
-      for (int line = 0; line < 4; ++line) lookahead.step(run);  // the four products take 64 cycles
+      for (int line = 0; line < 4; ++line) prefetcher.step(run);  // the four products take 64 cycles
     }
-    lookahead.pause(run);
+    prefetcher.pause(run);
 
     alignas(64) float sums[rows][columns];
     unrolled<4>([&](auto i) { isa::store_tile<decltype(i)::value>(&sums[i / 2 * side][i % 2 * side], columns); });

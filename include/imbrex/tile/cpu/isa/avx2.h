@@ -14,10 +14,10 @@ namespace imbrex::tile::cpu::isa {
 
 constexpr int width = 8;
 constexpr int micro_rows = 6, micro_vectors = 2;  // 12 accumulators, 2 of B and 1 of A
-constexpr int micro_unroll = 8;                   // about 50 cycles, in which the lookahead fetches one line
+constexpr int micro_unroll = 8;                   // about 50 cycles, in which the prefetcher fetches one line
 constexpr int int8_rows = 4, int8_vectors = 3;
 constexpr int usual_l2_bytes = 512 << 10;
-constexpr int gemm_depth = 384;
+constexpr int gemm_k = 384;
 
 using Floats = float __attribute__((vector_size(32)));
 using Bits = std::uint32_t __attribute__((vector_size(32)));
@@ -97,8 +97,8 @@ struct VnniQuads {
   }
 };
 
-using Int8Units = List<VnniQuads>;
-using Int16Units = List<Vnni, MultiplyThenAdd>;
-using BFloat16Units = List<>;
+using Int8Atoms = List<VnniQuads>;
+using Int16Atoms = List<Vnni, MultiplyThenAdd>;
+using BFloat16Atoms = List<>;
 
 }  // namespace imbrex::tile::cpu::isa

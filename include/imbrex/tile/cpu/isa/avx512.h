@@ -95,8 +95,8 @@ struct VnniQuads {
   }
 };
 
-using Int8Units = List<VnniQuads>;
-using Int16Units = List<Vnni>;
-using BFloat16Units = List<DotBFloat16>;
+using Int8Atoms = List<VnniQuads>;
+using Int16Atoms = List<Vnni>;
+using BFloat16Atoms = List<DotBFloat16>;
 
 }  // namespace imbrex::tile::cpu::isa

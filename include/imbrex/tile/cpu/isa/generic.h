@@ -9,10 +9,10 @@ constexpr int micro_rows = 6, micro_vectors = 2;  // 12 accumulators, 2 of B, 1 
 constexpr int micro_unroll = 4;
 constexpr int int8_rows = 2, int8_vectors = 2;
 constexpr int usual_l2_bytes = 256 << 10;
-constexpr int gemm_depth = 256;
+constexpr int gemm_k = 256;
 
-using Int8Units = List<>;
-using Int16Units = List<>;
-using BFloat16Units = List<>;
+using Int8Atoms = List<>;
+using Int16Atoms = List<>;
+using BFloat16Atoms = List<>;
 
 }  // namespace imbrex::tile::cpu::isa

@@ -10,13 +10,13 @@ namespace imbrex::tile::cpu {
 template <class WordsOfFormat, std::uint32_t Encoding>
 struct Mmla {
   using Words = WordsOfFormat;
-  static constexpr Index rows = 8, columns = 12, depth_words = 4;  // 24 accumulators, 4 of A and 2 of B
+  static constexpr Index rows = 8, columns = 12, k_words = 4;  // 24 accumulators, 4 of A and 2 of B
 
   // Each line gets its two words side by side.
   template <Index Lines>
   static void interleave(float* words) {
     constexpr Index vectors = Lines / width;
-    for (Index k = 0; k < depth_words; k += 2, words += 2 * Lines) {
+    for (Index k = 0; k < k_words; k += 2, words += 2 * Lines) {
       Floats plain[2 * vectors];
       unrolled<2 * vectors>([&](auto i) { plain[i] = load(words + i * width); });
       unrolled<vectors>([&](auto i) {
@@ -30,16 +30,16 @@ struct Mmla {
   static void arrange_b(float* words) { interleave<columns>(words); }
   static void accumulate(isa::Bits& sum, isa::Bits a, isa::Bits b) { isa::accumulate_by<Encoding>(sum, a, b); }
 
-  IMBREX_FLATTEN static void multiply(const BlockProduct<Words, rows, columns>& block, Lookahead& lookahead) {
+  IMBREX_FLATTEN static void multiply(const BlockProduct<Words, rows, columns>& block, Prefetcher& prefetcher) {
     constexpr Index down = rows / 2, across = columns / 2;
     isa::Bits sums[down][across];
     unrolled<down>([&](auto i) { unrolled<across>([&](auto j) { sums[i][j] = isa::Bits{}; }); });
 
     const float *a = block.a_words(), *b = block.b_words();
-    Lookahead::Run run = lookahead.resume();
-    for (Index left = block.words; left > 0; left -= depth_words) {
-      lookahead.step(run);
-      unrolled<depth_words / 2>([&](auto /*number*/) {
+    Prefetcher::Run run = prefetcher.resume();
+    for (Index left = block.words; left > 0; left -= k_words) {
+      prefetcher.step(run);
+      unrolled<k_words / 2>([&](auto /*number*/) {
         isa::Bits of_a[down];  // NOLINT(misc-const-correctness)
         unrolled<down>([&](auto i) { of_a[i] = to_bits(load(a + i * width)).raw; });
         unrolled<across / 2>([&](auto pair) {
@@ -51,7 +51,7 @@ struct Mmla {
         a += 2 * rows;
       });
     }
-    lookahead.pause(run);
+    prefetcher.pause(run);
 
     unrolled<down>([&](auto i) {
       unrolled<across / 2>([&](auto j) {

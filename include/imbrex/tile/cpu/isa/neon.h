@@ -14,7 +14,7 @@ constexpr int micro_rows = 6, micro_vectors = 4;  // 24 accumulators, 4 of B and
 constexpr int micro_unroll = 4;
 constexpr int int8_rows = 8, int8_vectors = 3;
 constexpr int usual_l2_bytes = 512 << 10;
-constexpr int gemm_depth = 256;
+constexpr int gemm_k = 256;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 inline void accumulate(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
@@ -34,10 +34,10 @@ inline void store_float16(void* to, Floats x) {
 }
 
 // A widening multiply-add of int16 makes four products, as one of floats does.
-using Int16Units = List<>;
+using Int16Atoms = List<>;
 
 // See sdot.h and mmla.h, which have register tiles of their own.
-using Int8Units = List<>;
-using BFloat16Units = List<>;
+using Int8Atoms = List<>;
+using BFloat16Atoms = List<>;
 
 }  // namespace imbrex::tile::cpu::isa

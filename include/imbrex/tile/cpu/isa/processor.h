@@ -1,18 +1,13 @@
 // What this processor and its system support. It compiles for any instruction set, so a target can be chosen by it.
 #pragma once
 
-#include <unistd.h>
-
 #if defined(__x86_64__)
 #include <cpuid.h>
-#include <sys/syscall.h>
-#elif defined(__aarch64__) && defined(__linux__)
-#include <sys/auxv.h>
 #elif defined(__aarch64__) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #endif
 
-#include "imbrex/tile/base.h"
+#include "imbrex/tile/linux.h"
 
 namespace imbrex::tile::cpu::isa {
 
@@ -49,9 +44,9 @@ inline Processor detect_processor() {
   found.is_zen3_or_later =
       vendor.ebx == signature_AMD_ebx && (model.eax >> 8 & 0xfU) + (model.eax >> 20 & 0xffU) >= 0x19;
 #elif defined(__aarch64__) && defined(__linux__)
-  found.dotprod = (getauxval(AT_HWCAP) >> 20 & 1U) != 0;  // HWCAP_ASIMDDP
-  found.i8mm = (getauxval(AT_HWCAP2) >> 13 & 1U) != 0;    // HWCAP2_I8MM, which older C libraries lack
-  found.bf16 = (getauxval(AT_HWCAP2) >> 14 & 1U) != 0;    // HWCAP2_BF16
+  found.dotprod = on_linux::has_capability(false, 20);  // HWCAP_ASIMDDP
+  found.i8mm = on_linux::has_capability(true, 13);      // HWCAP2_I8MM, which older C libraries lack
+  found.bf16 = on_linux::has_capability(true, 14);      // HWCAP2_BF16
 #elif defined(__aarch64__) && defined(__APPLE__)
   const auto has = [](const char* name) {
     int value = 0;
@@ -62,9 +57,7 @@ inline Processor detect_processor() {
   found.i8mm = has("hw.optional.arm.FEAT_I8MM");
   found.bf16 = has("hw.optional.arm.FEAT_BF16");
 #endif
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  found.l2_bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
+  found.l2_bytes = on_linux::l2_bytes();
   return found;
 }
 
@@ -73,16 +66,10 @@ inline const Processor& processor() {
   return found;
 }
 
-// Linux keeps AMX's tiles from a process until it asks, since they make every signal's frame 8 KB larger. The
-// permission holds for all threads, and after a fork.
+// Linux keeps AMX's tiles from a process until it asks, since they make every signal's frame 8 KB larger.
 inline bool may_use_tiles() {
-#if defined(__x86_64__) && defined(__linux__)
-  constexpr long request_permission = 0x1023, tile_data = 18;  // ARCH_REQ_XCOMP_PERM and XFEATURE_XTILEDATA
-  static const bool is_granted = syscall(SYS_arch_prctl, request_permission, tile_data) == 0;
+  static const bool is_granted = on_linux::request_amx_tiles();
   return is_granted;
-#else
-  return false;
-#endif
 }
 
 }  // namespace imbrex::tile::cpu::isa

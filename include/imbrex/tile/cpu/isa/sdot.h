@@ -12,7 +12,7 @@ struct Sdot {
   static bool pays() { return true; }
 
   using Words = Int8Words;
-  static constexpr Index rows = 8, columns = 12, depth_words = 4;  // 24 accumulators, 3 of B and 2 of A
+  static constexpr Index rows = 8, columns = 12, k_words = 4;  // 24 accumulators, 3 of B and 2 of A
   static void arrange_a(float* /*words*/) {}
   static void arrange_b(float* /*words*/) {}
 
@@ -22,16 +22,16 @@ struct Sdot {
     isa::accumulate_by<0x4f80e000U | Lane % 2 << 21 | Lane / 2 << 11>(sum, b, a);
   }
 
-  IMBREX_FLATTEN static void multiply(const BlockProduct<Words, rows, columns>& block, Lookahead& lookahead) {
+  IMBREX_FLATTEN static void multiply(const BlockProduct<Words, rows, columns>& block, Prefetcher& prefetcher) {
     constexpr Index vectors = columns / width;
     isa::Bits sums[rows][vectors];
     unrolled<rows>([&](auto i) { unrolled<vectors>([&](auto j) { sums[i][j] = isa::Bits{}; }); });
 
     const float *a = block.a_words(), *b = block.b_words();
-    Lookahead::Run run = lookahead.resume();
-    for (Index left = block.words; left > 0; left -= depth_words) {
-      lookahead.step(run);
-      unrolled<depth_words>([&](auto /*number*/) {
+    Prefetcher::Run run = prefetcher.resume();
+    for (Index left = block.words; left > 0; left -= k_words) {
+      prefetcher.step(run);
+      unrolled<k_words>([&](auto /*number*/) {
         const isa::Bits of_a[] = {to_bits(load(a)).raw, to_bits(load(a + width)).raw};
         unrolled<vectors>([&](auto j) {
           const Bits of_b = to_bits(load(b + j * width));
@@ -42,7 +42,7 @@ struct Sdot {
         b += columns;
       });
     }
-    lookahead.pause(run);
+    prefetcher.pause(run);
     unrolled<rows>([&](auto i) { unrolled<vectors>([&](auto j) { block.finish(i, j * width, sums[i][j]); }); });
   }
 };

@@ -28,8 +28,8 @@ struct BFloat16Pairs {
   }
 };
 
-using Int8Units = List<>;
-using Int16Units = List<Int16Pairs>;
-using BFloat16Units = List<BFloat16Pairs>;
+using Int8Atoms = List<>;
+using Int16Atoms = List<Int16Pairs>;
+using BFloat16Atoms = List<BFloat16Pairs>;
 
 }  // namespace imbrex::tile::cpu::isa

@@ -60,7 +60,7 @@ struct BlackwellGemmKernel : KernelLimits<2 * warp_width + group_threads, blackw
         const auto [a, b] = Producer::tiles(pipeline.stage(), along);
         if (lane_number() == 0) {
           IMBREX_UNROLL
-          for (unsigned k = 0; k < stage_depth; k += 16) {
+          for (unsigned k = 0; k < stage_k; k += 16) {
             tcgen05_mma(sums + results.stage() * Producer::columns, describe<blackwell>(a, along.first, 0, k),
                         describe<blackwell>(b, along.second, 0, k), kind, step + k > 0);
           }

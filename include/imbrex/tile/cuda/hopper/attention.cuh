@@ -98,7 +98,7 @@ struct HopperAttentionKernel : WarpSpecialised {
     const unsigned first_query = task.first_query + 64 * consumer + row_in_group();
     const WarpScores<Variant, false, Body> rule(body, work, packed_mask, task.head, first_query);
     OnlineSoftmax<Body> softmax(work, task.head, first_query);
-    Sums scores[side / 8], mixed[Variant::size / 8] = {};
+    Accumulator scores[side / 8], mixed[Variant::size / 8] = {};
     Words<4> weights[side / 16];
 
     const auto start_scores = [&]() IMBREX_INLINED {
@@ -116,7 +116,7 @@ struct HopperAttentionKernel : WarpSpecialised {
     const auto pack_weights = [&]() IMBREX_INLINED {
       IMBREX_UNROLL
       for (std::size_t k = 0; k < side / 16; ++k)
-        weights[k] = sums_as_a<HalfUnit<typename Variant::Element>>(&scores[2 * k]);
+        weights[k] = accumulator_as_a<HalfAtom<typename Variant::Element>>(&scores[2 * k]);
     };
     const auto start_mix = [&]() IMBREX_INLINED {
       pipelines.values.wait_until_full();

@@ -33,7 +33,7 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
     Pipeline<1> keys{AlignedShared::barriers() + Pipeline<stages>::barriers};
   };
 
-  // The scores' weights and gradients, as left factors.
+  // The scores' weights and gradients, as left operands.
   struct Packed {
     Words<4> weights[score_tiles / 2], gradients[score_tiles / 2];
   };
@@ -96,13 +96,13 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
     StoreBuffer buffer(AlignedShared::tiles(buffers_at + warp * StoreBuffer::bytes));
     const Rule rule(body, work, packed_mask, head(), warp_key);
     const unsigned first_block = head() * blocks.per_head;
-    Sums key_sums[Variant::size / 8] = {}, value_sums[Variant::size / 8] = {};
+    Accumulator key_sums[Variant::size / 8] = {}, value_sums[Variant::size / 8] = {};
 
     pipelines.keys.wait_until_full();
     IMBREX_NO_UNROLL
     for (unsigned step = first_step(); step < blocks.per_head; ++step, pipelines.queries.advance()) {
       const unsigned stage = pipelines.queries.stage();
-      Sums scores[score_tiles], gradients[score_tiles], query_sums[8];
+      Accumulator scores[score_tiles], gradients[score_tiles], query_sums[8];
       Packed packed;
       pipelines.queries.wait_until_full();
       Variant::start_scores(scores, keys(), consumer, queries(stage));
@@ -137,14 +137,15 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
 
   // Both products are in flight, and the exponentials run beside the second. Masks and a modifier's slopes take
   // registers, so those go a few tiles at a time.
-  IMBREX_DEVICE void differentiate(const Rule& rule, Sums (&scores)[score_tiles], Sums (&gradients)[score_tiles],
-                                   Pair<unsigned> corner, const float* constants, Packed& packed) const {
+  IMBREX_DEVICE void differentiate(const Rule& rule, Accumulator (&scores)[score_tiles],
+                                   Accumulator (&gradients)[score_tiles], Pair<unsigned> corner, const float* constants,
+                                   Packed& packed) const {
     constexpr unsigned tiles = Variant::is_plain ? score_tiles : Body::modifies ? 2 : 8;
     wait_for_products<1>();
     pin_all(scores);
     IMBREX_UNROLL
     for (unsigned first = 0; first < score_tiles; first += tiles) {
-      Sums slopes[tiles] = {};
+      Accumulator slopes[tiles] = {};
       rule.template prepare<tiles>(scores + first, corner.first + 8 * first, slopes);
       IMBREX_UNROLL
       for (unsigned j = first; j < first + tiles; ++j) {
@@ -177,8 +178,8 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
             if (Body::modifies) gradient = Body::through_slope(gradient, slopes[j - first].at[i]);
           }
           if (j % 2 == 0) continue;
-          packed.weights[j / 2] = sums_as_a<HalfUnit<T>>(&scores[j - 1]);
-          packed.gradients[j / 2] = sums_as_a<HalfUnit<T>>(&gradients[j - 1]);
+          packed.weights[j / 2] = accumulator_as_a<HalfAtom<T>>(&scores[j - 1]);
+          packed.gradients[j / 2] = accumulator_as_a<HalfAtom<T>>(&gradients[j - 1]);
         }
       };
       rule.dropout().drops() ? with_dropout(rule.dropout()) : with_dropout(Rule::no_dropout());
@@ -191,7 +192,7 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
     return make_lanes<2>([&](int i) { return from_bits(words.at[i]); });
   }
 
-  IMBREX_DEVICE static void start_query_gradient(Sums (&sums)[8], BoxTile gradients, unsigned consumer) {
+  IMBREX_DEVICE static void start_query_gradient(Accumulator (&sums)[8], BoxTile gradients, unsigned consumer) {
     fence_products();
     IMBREX_UNROLL
     for (unsigned k = 0; k < held; k += 16) {
@@ -201,7 +202,7 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
     commit_products();
   }
 
-  IMBREX_DEVICE static void add_query_gradient(const Sums (&sums)[8], float* total, const StoreBuffer& buffer) {
+  IMBREX_DEVICE static void add_query_gradient(const Accumulator (&sums)[8], float* total, const StoreBuffer& buffer) {
     auto* chunks = reinterpret_cast<Words<4>*>(buffer.whole());
     IMBREX_UNROLL
     for (unsigned j = 0; j < 8; ++j)

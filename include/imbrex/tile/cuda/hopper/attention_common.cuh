@@ -25,7 +25,8 @@ struct AttentionVariant {
 
   // Starts the product of a consumer's held rows with all the streamed ones.
   template <unsigned Tiles>
-  IMBREX_DEVICE static void start_scores(Sums (&scores)[Tiles], BoxTile held, unsigned consumer, BoxTile streamed) {
+  IMBREX_DEVICE static void start_scores(Accumulator (&scores)[Tiles], BoxTile held, unsigned consumer,
+                                         BoxTile streamed) {
     fence_products();
     IMBREX_UNROLL
     for (unsigned k = 0; k < Size; k += 16) {
@@ -37,7 +38,7 @@ struct AttentionVariant {
 
   // Starts adding the streamed rows, by their weights.
   template <unsigned Steps>
-  IMBREX_DEVICE static void start_mix(Sums (&sums)[Size / 8], Words<4> (&weights)[Steps], BoxTile streamed) {
+  IMBREX_DEVICE static void start_mix(Accumulator (&sums)[Size / 8], Words<4> (&weights)[Steps], BoxTile streamed) {
     pin_all(weights);
     pin_all(sums);
     fence_products();
@@ -96,7 +97,7 @@ class WarpScores {
 
   // Makes products fit for `exponential`.
   template <unsigned Tiles, class Slopes = std::nullptr_t>
-  IMBREX_DEVICE void prepare(Sums* scores, unsigned first_column, [[maybe_unused]] Slopes slopes = {}) const {
+  IMBREX_DEVICE void prepare(Accumulator* scores, unsigned first_column, [[maybe_unused]] Slopes slopes = {}) const {
     const auto corner = Transposed ? Pair<Index>{first_column, first_row_} : Pair<Index>{first_row_, first_column};
     if constexpr (!folds_scale) rule_.template scale<Tiles>(scores, corner, slopes);
     if constexpr (!Variant::is_plain) mask_.template add_to<Tiles>(scores, first_column);

@@ -1,4 +1,4 @@
-// How a Tensor Core is told where a factor lies in shared memory.
+// How a Tensor Core is told where an operand lies in shared memory.
 #pragma once
 
 #include "imbrex/tile/cuda/fragments.cuh"
@@ -16,10 +16,10 @@ IMBREX_KERNEL std::uint64_t descriptor_of(int generation, std::uint32_t address,
          swizzle;
 }
 
-// For 32 bytes of the depth. Along the depth these lie in one panel, and that step is not used.
+// For 32 bytes of K. Along K these lie in one panel, and that step is not used.
 template <int Generation>
-IMBREX_DEVICE std::uint64_t describe(BoxTile tile, bool is_along, unsigned lane, unsigned depth) {
-  const unsigned row = is_along ? lane : depth, column = is_along ? depth : lane;
+IMBREX_DEVICE std::uint64_t describe(BoxTile tile, bool is_along, unsigned lane, unsigned k) {
+  const unsigned row = is_along ? lane : k, column = is_along ? k : lane;
   const unsigned offset = (column / BoxTile::panel_columns * tile.rows + row) * panel_bytes + 2 * column % panel_bytes;
   const std::uint64_t first =
       descriptor_of(Generation, shared_address(tile.data), is_along ? chunk_bytes : tile.rows * panel_bytes);

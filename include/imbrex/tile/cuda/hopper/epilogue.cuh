@@ -24,7 +24,7 @@ class WarpEpilogue {
 
   // A result with at most a 16-bit bias leaves by TMA. Any other is finished in strips.
   static bool suits_tma(const Epilogue& epilogue) {
-    const View& bias = epilogue.addend();
+    const View& bias = epilogue.bias_or_c();
     const bool is_row = bias.row_stride() == 0 && bias.column_stride() == 1 && is_aligned(bias.data) &&
                         bias.distinct_matrices(epilogue.shape()) == 1;
     const bool is_half = bias.format == epilogue.product().format && bias.format != Format::float32;
@@ -34,7 +34,7 @@ class WarpEpilogue {
   // Before the main loop, which hides the wait. A lane holds two columns of each part.
   template <unsigned Columns>
   IMBREX_DEVICE auto load_bias(Index first_column) const {
-    const auto* pairs = static_cast<const std::uint32_t*>(epilogue_.addend().data);
+    const auto* pairs = static_cast<const std::uint32_t*>(epilogue_.bias_or_c().data);
     return make_lanes<Columns / part_columns>([&](int part) {
       const Index column = first_column + (part * part_columns + 2 * lane_number());
       return uses_tma_ && pairs != nullptr && column < epilogue_.shape().columns() ? read(pairs + column / 2) : 0;
@@ -42,7 +42,7 @@ class WarpEpilogue {
   }
 
   template <unsigned Slabs, unsigned Tiles, class Bias>
-  IMBREX_DEVICE void operator()(Sums (&sums)[Slabs][Tiles], Bias bias, Place corner, StoreBuffer& buffer) const {
+  IMBREX_DEVICE void operator()(Accumulator (&sums)[Slabs][Tiles], Bias bias, Place corner, StoreBuffer& buffer) const {
     if (!uses_tma_) return finish_in_strips(sums, corner, buffer);
     const Coordinates first = out_.coordinates(corner);
     if (out_.format() == Format::float32) return store<float>(sums, bias, first, buffer);
@@ -52,16 +52,17 @@ class WarpEpilogue {
 
  private:
   template <class T, unsigned Slabs, unsigned Tiles, class Bias>
-  IMBREX_DEVICE void store(Sums (&sums)[Slabs][Tiles], Bias bias, Coordinates corner, StoreBuffer& buffer) const {
+  IMBREX_DEVICE void store(Accumulator (&sums)[Slabs][Tiles], Bias bias, Coordinates corner,
+                           StoreBuffer& buffer) const {
     if constexpr (!std::is_same_v<T, float>) {
-      if (epilogue_.addend().data != nullptr) add_bias<T>(sums, bias);
+      if (epilogue_.bias_or_c().data != nullptr) add_bias<T>(sums, bias);
     }
     IMBREX_UNROLL
     for (unsigned slab = 0; slab < Slabs; ++slab, corner.at[1] += slab_rows) out_.store<T>(sums[slab], corner, buffer);
   }
 
   template <class T, unsigned Slabs, unsigned Tiles, class Bias>
-  IMBREX_DEVICE static void add_bias(Sums (&sums)[Slabs][Tiles], Bias bias) {
+  IMBREX_DEVICE static void add_bias(Accumulator (&sums)[Slabs][Tiles], Bias bias) {
     IMBREX_UNROLL
     for (unsigned j = 0; j < Tiles; ++j) {
       const auto pair = widen_pair<T>(shuffle(bias.at[j / part_tiles], j % part_tiles * 4 + lane_number() % 4));
@@ -72,7 +73,8 @@ class WarpEpilogue {
 
   // One copy of the epilogue takes each part in turn, and the rest move up, which also frees registers for it.
   template <unsigned Slabs, unsigned Tiles>
-  IMBREX_DEVICE void finish_in_strips(Sums (&sums)[Slabs][Tiles], Place corner, const StoreBuffer& buffer) const {
+  IMBREX_DEVICE void finish_in_strips(Accumulator (&sums)[Slabs][Tiles], Place corner,
+                                      const StoreBuffer& buffer) const {
     constexpr unsigned across = Tiles / part_tiles;
     const SharedTile<float> tile{buffer.whole(), StoreBuffer::rows, part_columns / SharedTile<float>::panel_columns};
     IMBREX_NO_UNROLL

@@ -1,4 +1,4 @@
-// Products in FP8. Each row of A has a scale for each 128 of the depth, and B has one for each square of 128.
+// Products in FP8. Each row of A has a scale for each 128 of K, and B has one for each square of 128.
 #pragma once
 
 #include <stdexcept>
@@ -8,14 +8,14 @@
 
 namespace imbrex::tile::cuda {
 
-// The producer takes two bytes for one 16-bit element, so a stage is one block of the depth.
+// The producer takes two bytes for one 16-bit element, so a stage is one block of K.
 struct Fp8Product {
   using Producer = GemmProducer<scale_side>;
   static constexpr unsigned slabs = 1;
-  using Tile = Sums[scale_side / 8];
+  using Tile = Accumulator[scale_side / 8];
 
   Pair<NumberFormat> formats;
-  Pair<Matrix<const float>> scales;  // by the block of the depth, and then by lane
+  Pair<Matrix<const float>> scales;  // by the block of K, and then by lane
 
   template <class Started>
   IMBREX_DEVICE void operator()(Tile (&sums)[slabs], Producer::Stages& pipeline, Pair<bool> /*are_along*/,
@@ -32,7 +32,7 @@ struct Fp8Product {
     const Index lane = corner.row + (first_row + row_in_group() + row_of_sum(0));
     Tile part = {};
     IMBREX_UNROLL
-    for (Sums& some : sums) some = {};
+    for (Accumulator& some : sums) some = {};
     IMBREX_NO_UNROLL
     for (unsigned step = 0; step < steps; ++step, pipeline.advance()) {
       const float of_b = read(scales.second.at(step, corner.column));
@@ -42,7 +42,7 @@ struct Fp8Product {
       pin_all(part);
       fence_products();
       IMBREX_UNROLL
-      for (unsigned k = 0; k < stage_depth; k += 16)
+      for (unsigned k = 0; k < stage_k; k += 16)
         wgmma(A{}, B{}, part, describe<hopper>(a, true, first_row, k), describe<hopper>(b, true, 0, k), k > 0);
       commit_products();
       wait_for_products<0>();
@@ -57,11 +57,11 @@ struct Fp8Product {
 
 inline bool has_fp8(const Context& context) { return specific_architecture(context) == hopper; }
 
-// For one product, with some depth.
+// For one product, with some K.
 template <class Epilogue>
 void multiply_in_fp8(const Context& context, const GemmWork& work, const Epilogue& epilogue) {
   const Shape& shape = work.result.shape;
-  const Index depth = round_up(work.depth, scale_side);
+  const Index size_k = round_up(work.depth, scale_side);
   Temporaries temporaries(context);
   const auto quantised = [&](AnyMatrix from, Index lanes, NumberFormat format, bool shares_scale,
                              Matrix<const float>& scales) {
@@ -72,19 +72,19 @@ void multiply_in_fp8(const Context& context, const GemmWork& work, const Epilogu
                                 work.depth,
                                 format,
                                 shares_scale,
-                                temporaries.take<std::uint32_t>(padded * depth / 4),
-                                temporaries.take<float>(padded * depth / scale_side)};
+                                temporaries.take<std::uint32_t>(padded * size_k / 4),
+                                temporaries.take<float>(padded * size_k / scale_side)};
     launch(context, kernel.grid(), kernel);
     scales = {kernel.scales, padded, 1};
-    return View{kernel.codes, {0, 0, 0, 0, 0, 0, depth / 2, 1}, Format::float16};
+    return View{kernel.codes, {0, 0, 0, 0, 0, 0, size_k / 2, 1}, Format::float16};
   };
   Fp8Product product{work.formats, {}};
-  const Factors pairs{
+  const GemmOperands pairs{
       quantised(work.a.any_matrix(shape, 0), shape.rows(), work.formats.first, false, product.scales.first),
       quantised(work.b.any_matrix(shape, 0).transposed(), shape.columns(), work.formats.second, true,
                 product.scales.second),
-      depth / 2};
-  const GemmPlan plan(shape, pairs.depth, multiprocessors(context), scale_side, 1, false);
+      size_k / 2};
+  const GemmPlan plan(shape, pairs.size_k, multiprocessors(context), scale_side, 1, false);
   const auto producer = Fp8Product::Producer::of(pairs, {true, true}, shape, plan);
   if (!producer) throw std::runtime_error("this product is too large for FP8");
   const HopperGemmKernel<Fp8Product, Epilogue> kernel{{}, *producer, WarpEpilogue<Epilogue>(epilogue), product};

@@ -47,7 +47,7 @@ struct HopperGemmKernel : WarpSpecialised {
       next ^= takes_turns ? 1 : 0;
       if (takes_turns && next == consumer) return pipeline.skip(steps);
       const auto bias = epilogue.template load_bias<Producer::columns>(corner.column);
-      Sums sums[Product::slabs][Producer::columns / 8];
+      Accumulator sums[Product::slabs][Producer::columns / 8];
       if (takes_turns) turns.take_turn();
       product(sums, pipeline, producer.are_along(), {corner, first_row, steps, producer.plan().cluster_blocks()}, [&] {
         if (takes_turns) turns.pass_turn();
@@ -66,7 +66,7 @@ struct HalfProduct {
   using Producer = GemmProducer<Columns>;
   using Stages = typename Producer::Stages;
   static constexpr unsigned slabs = wide_tile / Columns;
-  using Tile = Sums[slabs][Columns / 8];
+  using Tile = Accumulator[slabs][Columns / 8];
   Format format;
 
   // Calls started() once the last products are under way.
@@ -92,7 +92,7 @@ struct HalfProduct {
     IMBREX_UNROLL
     for (auto& slab : sums) {
       IMBREX_UNROLL
-      for (Sums& some : slab) some = {};
+      for (Accumulator& some : slab) some = {};
       pin_all(slab);
     }
     Stages spent = pipeline;
@@ -102,7 +102,7 @@ struct HalfProduct {
       const auto [a, b] = Producer::tiles(pipeline.stage(), {AIsAlong, BIsAlong});
       fence_products();
       IMBREX_UNROLL
-      for (unsigned k = 0; k < stage_depth; k += 16) {
+      for (unsigned k = 0; k < stage_k; k += 16) {
         IMBREX_UNROLL
         for (unsigned slab = 0; slab < slabs; ++slab) {
           wgmma<!AIsAlong, !BIsAlong>(T{}, sums[slab],

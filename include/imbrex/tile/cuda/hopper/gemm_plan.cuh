@@ -1,21 +1,22 @@
-// How a persistent GEMM is shared between the multiprocessors: the tile, the cluster, and whether the depth is split.
+// How a persistent GEMM is shared between the multiprocessors: the tile, the cluster, and whether K is split.
 #pragma once
 
 #include <algorithm>
 
-#include "imbrex/tile/cuda/factors.cuh"
+#include "imbrex/tile/cuda/gemm_operands.cuh"
 
 namespace imbrex::tile::cuda {
 
-constexpr unsigned tile_rows = 128, wide_tile = 256, narrow_tile = 128, stage_depth = 64;
+constexpr unsigned tile_rows = 128, wide_tile = 256, narrow_tile = 128, stage_k = 64;
 
 // A cluster's blocks take tiles that lie above each other, and each loads a part of B for all.
 class GemmPlan {
  public:
   // With `splits`, this is Stream-K: each cluster takes an equal run of all the tiles' steps, and leaves partial sums.
-  GemmPlan(const Shape& shape, Index depth, int multiprocessors, unsigned columns, unsigned cluster_blocks, bool splits)
-      : split_{TileOrder(shape, cluster_blocks * tile_rows, columns),
-               static_cast<unsigned>(ceil_div(depth, stage_depth)), 0},
+  GemmPlan(const Shape& shape, Index size_k, int multiprocessors, unsigned columns, unsigned cluster_blocks,
+           bool splits)
+      : split_{TileOrder(shape, cluster_blocks * tile_rows, columns), static_cast<unsigned>(ceil_div(size_k, stage_k)),
+               0},
         tiles_(shape.batch() * split_.order.per_matrix()),
         columns_(columns),
         cluster_blocks_(cluster_blocks),
@@ -27,7 +28,7 @@ class GemmPlan {
   IMBREX_KERNEL bool splits() const { return split_.share > 0; }
   unsigned columns() const { return columns_; }
   Index tiles() const { return tiles_; }
-  const DepthSplit& split() const { return split_; }
+  const SplitK& split() const { return split_; }
 
   Index blocks() const {
     return cluster_blocks_ * (splits() ? ceil_div(all_steps(), split_.share) : std::min(tiles_, most_clusters()));
@@ -74,14 +75,15 @@ class GemmPlan {
   }
 
   // Of those that the chip's kernels can follow. Only Hopper's have narrow tiles and clusters.
-  static GemmPlan fastest(const Shape& shape, Index depth, int multiprocessors, bool is_hopper, bool stores_by_tma) {
-    GemmPlan best(shape, depth, multiprocessors, wide_tile, 1, false);
+  static GemmPlan fastest(const Shape& shape, Index size_k, int multiprocessors, bool is_hopper, bool stores_by_tma) {
+    GemmPlan best(shape, size_k, multiprocessors, wide_tile, 1, false);
     for (const unsigned columns : {wide_tile, narrow_tile}) {
       for (unsigned blocks = 1; blocks <= (multiprocessors > 1 ? 2 : 1); ++blocks) {
         if (!is_hopper && (columns != wide_tile || blocks > 1)) continue;
         for (const bool splits : {false, true}) {
-          const GemmPlan plan(shape, depth, multiprocessors, columns, blocks, splits);
-          // With more tiles than that, a split gains little, and blocks at different depths share nothing in L2.
+          const GemmPlan plan(shape, size_k, multiprocessors, columns, blocks, splits);
+          // With more tiles than that, a split gains little, and blocks at different places along K share nothing in
+          // L2.
           if (splits && (shape.batch() > 1 || plan.tiles_ >= 2 * plan.most_clusters() || plan.all_steps() >> 31 != 0))
             continue;
           if (plan.estimated_cycles(stores_by_tma) < best.estimated_cycles(stores_by_tma)) best = plan;
@@ -96,7 +98,7 @@ class GemmPlan {
   Index all_steps() const { return tiles_ * split_.steps; }
   Index longest_run() const { return splits() ? split_.share : ceil_div(tiles_, most_clusters()) * split_.steps; }
 
-  DepthSplit split_;
+  SplitK split_;
   Index tiles_;
   unsigned columns_, cluster_blocks_;
   int multiprocessors_;

@@ -21,7 +21,7 @@ struct PackMaskKernel : KernelLimits<256> {
     for (Index task = thread_in_grid(); task < fragments.elements() * warp_width; task += grid_threads()) {
       const Index number = task / warp_width, line = number / fragments.columns();
       const Index start = offsets_of<1>(fragments, &mask, {line / fragments.rows(), 0, 0}).at[0];
-      Sums bias[2];
+      Accumulator bias[2];
       IMBREX_UNROLL
       for (int i = 0; i < 8; ++i) {
         const Index row = line % fragments.rows() * 16 + row_of_sum(i % 4);
@@ -29,7 +29,7 @@ struct PackMaskKernel : KernelLimits<256> {
         bias[i / 4].at[i % 4] =
             mask_bias<Body>(mask, kind, scores, start, Transposed ? column : row, Transposed ? row : column);
       }
-      write(packed + task, sums_as_a<HalfUnit<T>>(bias));
+      write(packed + task, accumulator_as_a<HalfAtom<T>>(bias));
     }
   }
 };
@@ -73,7 +73,7 @@ class MaskRows {
   }
 
   template <unsigned Tiles>
-  IMBREX_DEVICE void add_to(Sums* scores, unsigned first_column) const {
+  IMBREX_DEVICE void add_to(Accumulator* scores, unsigned first_column) const {
     if (packed_.data == nullptr) return;
     const auto stride = static_cast<unsigned>(packed_.column_stride());
     IMBREX_UNROLL

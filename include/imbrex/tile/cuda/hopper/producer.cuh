@@ -1,5 +1,5 @@
 // The producer of a persistent GEMM, on Hopper and on Blackwell. A block takes one tile of C after another, and one
-// warp keeps the pipeline full of their factors, running ahead into the next tile while this one is finished.
+// warp keeps the pipeline full of their operands, running ahead into the next tile while this one is finished.
 #pragma once
 
 #include "imbrex/tile/cuda/hopper/boxes.cuh"
@@ -15,15 +15,15 @@ class GemmProducer {
   static constexpr unsigned columns = Columns, bytes = 192 << 10, stages = bytes / (a_bytes + b_bytes);
   using Stages = Pipeline<stages>;
 
-  // Nothing if TMA cannot address the factors.
-  static std::optional<GemmProducer> of(const Factors& factors, Pair<bool> are_along, const Shape& shape,
+  // Nothing if TMA cannot address the operands.
+  static std::optional<GemmProducer> of(const GemmOperands& operands, Pair<bool> are_along, const Shape& shape,
                                         const GemmPlan& plan) {
     const auto boxes = [&](const View& view, bool is_along, Index lanes, unsigned box_lanes) {
-      return is_along ? Boxes::of(view, shape, lanes, factors.depth, box_lanes)
-                      : Boxes::of(view, shape, factors.depth, lanes, stage_depth);
+      return is_along ? Boxes::of(view, shape, lanes, operands.size_k, box_lanes)
+                      : Boxes::of(view, shape, operands.size_k, lanes, stage_k);
     };
-    const auto a = boxes(factors.a, are_along.first, shape.rows(), tile_rows);
-    const auto b = boxes(factors.b, are_along.second, shape.columns(), Columns / plan.cluster_blocks());
+    const auto a = boxes(operands.a, are_along.first, shape.rows(), tile_rows);
+    const auto b = boxes(operands.b, are_along.second, shape.columns(), Columns / plan.cluster_blocks());
     if (!a || !b || plan.tiles() > std::numeric_limits<int>::max()) return {};
     return GemmProducer(*a, *b, are_along, plan);
   }
@@ -62,12 +62,12 @@ class GemmProducer {
       : a_(a), b_(b), are_along_(are_along), plan_(plan) {}
 
   IMBREX_DEVICE static BoxTile tile(char* data, bool is_along, unsigned lanes) {  // NOLINT(*-non-const-parameter)
-    return is_along ? BoxTile{data, lanes, 1} : BoxTile{data, stage_depth, lanes / stage_depth};
+    return is_along ? BoxTile{data, lanes, 1} : BoxTile{data, stage_k, lanes / stage_k};
   }
 
   IMBREX_DEVICE static Coordinates moved(Coordinates start, bool is_along, Index lane, unsigned step) {
-    start.at[0] = static_cast<int>(is_along ? Index{step} * stage_depth : lane);
-    start.at[1] = static_cast<int>(is_along ? lane : Index{step} * stage_depth);
+    start.at[0] = static_cast<int>(is_along ? Index{step} * stage_k : lane);
+    start.at[1] = static_cast<int>(is_along ? lane : Index{step} * stage_k);
     return start;
   }
 

@@ -1,4 +1,4 @@
-// Copies a factor into FP8, along the depth, with a scale for each 128 of the depth.
+// Copies an operand into FP8, along K, with a scale for each 128 of K.
 #pragma once
 
 #include "imbrex/tile/cuda/row_walk.cuh"
@@ -7,18 +7,18 @@ namespace imbrex::tile::cuda {
 
 constexpr unsigned scale_side = 128;
 
-// A block takes a square, through shared memory so that it reads whole lines whichever way the factor lies.
+// A block takes a square, through shared memory so that it reads whole lines whichever way the operand lies.
 struct QuantiseKernel : KernelLimits<256, hopper, hopper> {
   static constexpr unsigned warps = most_threads / warp_width, stride = scale_side + 4;
 
-  AnyMatrix from;  // lanes by depth
-  Index lanes, depth;
+  AnyMatrix from;  // lanes by K
+  Index lanes, size_k;
   NumberFormat format;
   bool shares_scale;  // among a square's lanes; or else each has its own
   std::uint32_t* codes;
-  float* scales;  // by the block of the depth, and then by lane
+  float* scales;  // by the block of K, and then by lane
 
-  IMBREX_KERNEL Index blocks_deep() const { return ceil_div(depth, scale_side); }
+  IMBREX_KERNEL Index blocks_deep() const { return ceil_div(size_k, scale_side); }
   IMBREX_KERNEL Index padded_lanes() const { return round_up(lanes, scale_side); }
   Grid grid() const {
     return {padded_lanes() / scale_side * blocks_deep(), most_threads, (scale_side * stride + warps) * sizeof(float)};
@@ -51,13 +51,13 @@ struct QuantiseKernel : KernelLimits<256, hopper, hopper> {
   }
 
   // Returns its largest size.
-  IMBREX_DEVICE float fetch_square(Index first_lane, Index first_depth) const {
+  IMBREX_DEVICE float fetch_square(Index first_lane, Index first_k) const {
     float largest = 0;
     for (unsigned i = thread_number(); i < scale_side * scale_side; i += most_threads) {
       const unsigned row = from.row_stride == 1 ? i % scale_side : i / scale_side;
       const unsigned column = from.row_stride == 1 ? i / scale_side : i % scale_side;
-      const Index lane = first_lane + row, k = first_depth + column;
-      const bool is_inside = lane < lanes && k < depth;
+      const Index lane = first_lane + row, k = first_k + column;
+      const bool is_inside = lane < lanes && k < size_k;
       const float x = is_inside ? read_element(from.from(lane, k).data, from.format, 0) : 0.F;
       write(at(row, column), x);
       largest = tile::max(tile::abs(x), largest);

@@ -54,7 +54,7 @@ struct QueryConstantsKernel : KernelLimits<consumer_threads, hopper, hopper> {
       if (start.column > 0) continue;
       float* constants = blocks.constants_of(block) + row;
       write(constants + Blocks::shift, is_inside ? Body::finite_shift(read(statistics.at(0, query))) : 0.F);
-      write(constants + Blocks::inverse_sum, is_inside ? Body::normaliser(read(statistics.at(1, query))) : 0.F);
+      write(constants + Blocks::inverse_sum, is_inside ? Body::inverse_sum(read(statistics.at(1, query))) : 0.F);
       write(constants + Blocks::out_dot_dout, dot);
     }
     auto* chunks = reinterpret_cast<Words<4>*>(blocks.gradient_of(block, warp_number()));
@@ -76,7 +76,7 @@ struct StoreQueryGradientKernel : KernelLimits<consumer_threads, hopper, hopper>
   IMBREX_DEVICE void operator()() const {
     const auto block = static_cast<unsigned>(block_number());
     const float* floats = blocks.gradient_of(block, warp_number()) + Index{4} * lane_number();
-    Sums sums[8];
+    Accumulator sums[8];
     IMBREX_UNROLL
     for (Index j = 0; j < 8; ++j) {
       const auto x = read_floats<4>(floats + j * 4 * warp_width) * scale;

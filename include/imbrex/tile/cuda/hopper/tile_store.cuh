@@ -5,7 +5,7 @@
 
 namespace imbrex::tile::cuda {
 
-// 16 rows by 16 columns, as `sums_as_a` packs them.
+// 16 rows by 16 columns, as `accumulator_as_a` packs them.
 IMBREX_DEVICE void store_fragment(BoxTile tile, unsigned row, unsigned column, Words<4> fragment) {
   store_matrices(tile.at(row + lane_number() % 16, column + lane_number() / 16 * 8), fragment);
 }
@@ -76,7 +76,7 @@ class TileStore {
 
   // `T` is the type of the format.
   template <class T, unsigned Tiles>
-  IMBREX_DEVICE void store(const Sums (&sums)[Tiles], Coordinates corner, StoreBuffer& buffer) const {
+  IMBREX_DEVICE void store(const Accumulator (&sums)[Tiles], Coordinates corner, StoreBuffer& buffer) const {
     constexpr unsigned box_tiles = panel_bytes / sizeof(T) / 8;
     corner.at[0] *= sizeof(T) / 2;
     IMBREX_UNROLL
@@ -88,7 +88,7 @@ class TileStore {
           write_sums(box, 16 * j, sums[first + j]);
           write_sums(box, 16 * j + 16, sums[first + j + 1]);
         } else {
-          store_fragment(box, 0, 8 * j, sums_as_a<HalfUnit<T>>(&sums[first + j]));
+          store_fragment(box, 0, 8 * j, accumulator_as_a<HalfAtom<T>>(&sums[first + j]));
         }
       }
       StoreBuffer::send([&] { boxes_.store(corner, box); });
@@ -97,13 +97,13 @@ class TileStore {
 
   // If the format is `Half`'s, or float32.
   template <class Half, unsigned Tiles>
-  IMBREX_DEVICE void store_half_or_float(const Sums (&sums)[Tiles], Place corner, StoreBuffer& buffer) const {
+  IMBREX_DEVICE void store_half_or_float(const Accumulator (&sums)[Tiles], Place corner, StoreBuffer& buffer) const {
     format_ == Format::float32 ? store<float>(sums, coordinates(corner), buffer)
                                : store<Half>(sums, coordinates(corner), buffer);
   }
 
  private:
-  IMBREX_DEVICE static void write_sums(BoxTile box, unsigned column, const Sums& sums) {
+  IMBREX_DEVICE static void write_sums(BoxTile box, unsigned column, const Accumulator& sums) {
     IMBREX_UNROLL
     for (int i = 0; i < 4; i += 2) write_pair(box.at(row_of_sum(i), column + 2 * column_of_sum(i)), sums, i);
   }

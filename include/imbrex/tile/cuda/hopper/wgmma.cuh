@@ -54,17 +54,17 @@ IMBREX_DEVICE void end_basic_block() {
                : IMBREX_SUMS_##columns(0)                                                                             \
                : __VA_ARGS__)
 
-// Both factors are descriptors of shared memory. A transposed one lies across the depth.
+// Both operands are descriptors of shared memory. A transposed one lies across K.
 #define IMBREX_FROM_SHARED(Type, type, columns, flag, rest)                                                            \
   template <bool TransposedA, bool TransposedB>                                                                        \
-  IMBREX_DEVICE void wgmma(Type /*type*/, Sums(&c)[columns / 8], std::uint64_t a, std::uint64_t b, bool adds) {        \
+  IMBREX_DEVICE void wgmma(Type /*type*/, Accumulator(&c)[columns / 8], std::uint64_t a, std::uint64_t b, bool adds) { \
     IMBREX_WGMMA(columns, "k16.f32." type "." type, flag, rest, "r"(int{adds}), "l"(a), "l"(b), "n"(int{TransposedA}), \
                  "n"(int{TransposedB}));                                                                               \
   }
 
-// A is in registers, and B lies across the depth.
+// A is in registers, and B lies across K.
 #define IMBREX_FROM_REGISTERS(Type, type, columns, flag, rest)                                                    \
-  IMBREX_DEVICE void wgmma(Type /*type*/, Sums(&c)[columns / 8], const Words<4>& a, std::uint64_t b) {            \
+  IMBREX_DEVICE void wgmma(Type /*type*/, Accumulator(&c)[columns / 8], const Words<4>& a, std::uint64_t b) {     \
     IMBREX_WGMMA(columns, "k16.f32." type "." type, flag, rest, "r"(1), "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), \
                  "r"(a.at[3]), "l"(b));                                                                           \
   }
@@ -79,10 +79,10 @@ IMBREX_DEVICE void end_basic_block() {
 IMBREX_IN_HALVES(BFloat16, "bf16")
 IMBREX_IN_HALVES(Float16, "f16")
 
-// Both lie along the depth.
-#define IMBREX_IN_BYTES(A, B, types)                                                                            \
-  IMBREX_DEVICE void wgmma(A /*of_a*/, B /*of_b*/, Sums(&c)[16], std::uint64_t a, std::uint64_t b, bool adds) { \
-    IMBREX_WGMMA(128, "k32.f32." types, "%64", "%65, %66, adds, 1, 1", "r"(int{adds}), "l"(a), "l"(b));         \
+// Both lie along K.
+#define IMBREX_IN_BYTES(A, B, types)                                                                                   \
+  IMBREX_DEVICE void wgmma(A /*of_a*/, B /*of_b*/, Accumulator(&c)[16], std::uint64_t a, std::uint64_t b, bool adds) { \
+    IMBREX_WGMMA(128, "k32.f32." types, "%64", "%65, %66, adds, 1, 1", "r"(int{adds}), "l"(a), "l"(b));                \
   }
 IMBREX_IN_BYTES(E4M3, E4M3, "e4m3.e4m3")
 IMBREX_IN_BYTES(E5M2, E4M3, "e5m2.e4m3")

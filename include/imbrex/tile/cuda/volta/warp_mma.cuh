@@ -1,36 +1,36 @@
 // Volta's Tensor Cores. A warp's four quadpairs each multiply 8 x 8 x 4, and together cover 16 x 16 sums. There is no
-// `ldmatrix`, but the instruction takes either factor either way, so ordinary loads fill its fragments.
+// `ldmatrix`, but the instruction takes either operand either way, so ordinary loads fill its fragments.
 #pragma once
 
 #include "imbrex/tile/cuda/warp_mma.cuh"
 
 namespace imbrex::tile::cuda {
 
-struct VoltaUnit {
+struct VoltaAtom {
   using Element = Float16;
   using Copies = SynchronousCopies;
   static constexpr int oldest = volta, newest = turing - 1;
   static constexpr int most_shared_bytes = 64 << 10;
-  static constexpr unsigned depth = 8, warp_columns = 64;
+  static constexpr unsigned size_k = 8, warp_columns = 64;
 };
 
 template <Lines HowA, Lines HowB>
-struct WarpMma<VoltaUnit, HowA, HowB> {
+struct WarpMma<VoltaAtom, HowA, HowB> {
   template <class Tile>
-  IMBREX_DEVICE static Words<4> a(Tile tile, unsigned row, unsigned depth) {
-    return load<HowA>(tile, row + in_square(row_half(), lane_number() / 16 * 4), depth);
+  IMBREX_DEVICE static Words<4> a(Tile tile, unsigned row, unsigned k) {
+    return load<HowA>(tile, row + in_square(row_half(), lane_number() / 16 * 4), k);
   }
 
   template <class Tile>
-  IMBREX_DEVICE static Words<4> b(Tile tile, unsigned column, unsigned depth) {
-    return load<HowB>(tile, column + in_square(column_half(), lane_number() / 16 * 4), depth);
+  IMBREX_DEVICE static Words<4> b(Tile tile, unsigned column, unsigned k) {
+    return load<HowB>(tile, column + in_square(column_half(), lane_number() / 16 * 4), k);
   }
 
-  IMBREX_DEVICE static void multiply(Sums* two, Words<4> a, Words<4> b) {
+  IMBREX_DEVICE static void multiply(Accumulator* two, Words<4> a, Words<4> b) {
     IMBREX_UNROLL
     for (int i = 0; i < 4; i += 2) {
-      quadpair_mma<HowA != Lines::along_depth, HowB != Lines::along_depth>(two, {{a.at[i], a.at[i + 1]}},
-                                                                           {{b.at[i], b.at[i + 1]}});
+      quadpair_mma<HowA != Lines::k_major, HowB != Lines::k_major>(two, {{a.at[i], a.at[i + 1]}},
+                                                                   {{b.at[i], b.at[i + 1]}});
     }
   }
 
@@ -51,13 +51,13 @@ struct WarpMma<VoltaUnit, HowA, HowB> {
 
   // Two instructions' worth, for the four rows or columns of this lane's quad.
   template <Lines How, class Tile>
-  IMBREX_DEVICE static Words<4> load(Tile tile, unsigned first, unsigned depth) {
+  IMBREX_DEVICE static Words<4> load(Tile tile, unsigned first, unsigned k) {
     const unsigned own = lane_number() % 4;
-    if constexpr (How == Lines::along_depth) {
-      return read(reinterpret_cast<const Words<4>*>(tile.at(first + own, depth)));
+    if constexpr (How == Lines::k_major) {
+      return read(reinterpret_cast<const Words<4>*>(tile.at(first + own, k)));
     } else {
-      const Words<2> early = read(reinterpret_cast<const Words<2>*>(tile.at(depth + own, first)));
-      const Words<2> late = read(reinterpret_cast<const Words<2>*>(tile.at(depth + 4 + own, first)));
+      const Words<2> early = read(reinterpret_cast<const Words<2>*>(tile.at(k + own, first)));
+      const Words<2> late = read(reinterpret_cast<const Words<2>*>(tile.at(k + 4 + own, first)));
       return {{early.at[0], early.at[1], late.at[0], late.at[1]}};
     }
   }

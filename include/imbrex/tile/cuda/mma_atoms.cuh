@@ -1,6 +1,6 @@
-// The ways to multiply 16 x 8 sums on Tensor Cores, for 32 bytes of the depth.
+// The ways to multiply 16 x 8 sums on Tensor Cores, for 32 bytes of K.
 //
-// A unit `prepare`s each fragment once, and then uses it in several calls of `multiply`.
+// An MMA atom `prepare`s each fragment once, and then uses it in several calls of `multiply`.
 #pragma once
 
 #include "imbrex/tile/cuda/shared_tile.cuh"
@@ -8,37 +8,37 @@
 namespace imbrex::tile::cuda {
 
 template <class T>
-struct AmpereUnit {
+struct AmpereAtom {
   using Element = T;
   using Copies = AsynchronousCopies;
   static constexpr int oldest = ampere, newest = any_later;
   static constexpr int most_shared_bytes = 99 << 10;  // of sm_86, sm_89 and sm_120, which have the least
-  static constexpr unsigned depth = 32 / sizeof(T);
+  static constexpr unsigned size_k = 32 / sizeof(T);
   static constexpr unsigned warp_columns = 64;  // of a GEMM's sums
 };
 
 template <class T>
-struct HalfUnit : AmpereUnit<T> {
+struct HalfAtom : AmpereAtom<T> {
   template <int Count>
   IMBREX_DEVICE static Words<Count> prepare(Words<Count> fragment) {
     return fragment;
   }
 
-  IMBREX_DEVICE static void multiply(Sums& c, Words<4> a, Words<2> b) { mma(T{}, c, a, b); }
+  IMBREX_DEVICE static void multiply(Accumulator& c, Words<4> a, Words<2> b) { mma(T{}, c, a, b); }
 };
 
-struct TuringUnit : HalfUnit<Float16> {
+struct TuringAtom : HalfAtom<Float16> {
   using Copies = SynchronousCopies;
   static constexpr int oldest = turing, newest = turing;
   static constexpr int most_shared_bytes = 64 << 10;
 
-  IMBREX_DEVICE static void multiply(Sums& c, Words<4> a, Words<2> b) {
+  IMBREX_DEVICE static void multiply(Accumulator& c, Words<4> a, Words<2> b) {
     mma(Float16{}, c, Words<2>{{a.at[0], a.at[1]}}, Words<1>{{b.at[0]}});
     mma(Float16{}, c, Words<2>{{a.at[2], a.at[3]}}, Words<1>{{b.at[1]}});
   }
 };
 
-struct Tf32Unit : AmpereUnit<float> {
+struct Tf32Atom : AmpereAtom<float> {
   // Left to itself, the instruction would cut the last bits off, which shrinks every product.
   template <int Count>
   IMBREX_DEVICE static Words<Count> prepare(Words<Count> fragment) {
@@ -47,11 +47,11 @@ struct Tf32Unit : AmpereUnit<float> {
     return fragment;
   }
 
-  IMBREX_DEVICE static void multiply(Sums& c, Words<4> a, Words<2> b) { mma(Tf32{}, c, a, b); }
+  IMBREX_DEVICE static void multiply(Accumulator& c, Words<4> a, Words<2> b) { mma(Tf32{}, c, a, b); }
 };
 
 // Full precision from three TF32 products: each number is a head and a tail, and two tails are negligible.
-struct SplitUnit : AmpereUnit<float> {
+struct SplitAtom : AmpereAtom<float> {
   static constexpr unsigned warp_columns = 32;  // its fragments take twice the registers
 
   // An infinity goes in the tail, behind a head of 1. As a head it would meet a tail of zero, and give NaN.
@@ -70,8 +70,8 @@ struct SplitUnit : AmpereUnit<float> {
   }
 
   // Tensor Cores round their sums towards zero, so the long sum is kept outside them.
-  IMBREX_DEVICE static void multiply(Sums& c, Pair<Words<4>> a, Pair<Words<2>> b) {
-    Sums step{};
+  IMBREX_DEVICE static void multiply(Accumulator& c, Pair<Words<4>> a, Pair<Words<2>> b) {
+    Accumulator step{};
     mma(Tf32{}, step, a.second, b.first);
     mma(Tf32{}, step, a.first, b.second);
     mma(Tf32{}, step, a.first, b.first);

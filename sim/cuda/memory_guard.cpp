@@ -1,4 +1,4 @@
-#include "sim/cuda/lent_memory.h"
+#include "sim/cuda/memory_guard.h"
 
 #include <cstring>
 
@@ -19,30 +19,30 @@ void allow_views(const Views&... views) {
 
 }  // namespace
 
-void LentMemory::lend(const tile::Work& work) {
+void MemoryGuard::admit(const tile::Work& work) {
   for (const tile::View& view : work.operands) allow_views(view);
 }
 
-void LentMemory::lend(const tile::GemmWork& work) {
-  lend(work.result);
+void MemoryGuard::admit(const tile::GemmWork& work) {
+  admit(work.result);
   allow_views(work.a, work.b, work.addend);
   allow(work.depth_sums, work.sums_b ? work.result.shape.columns() : work.result.shape.rows());
 }
 
-void LentMemory::lend(const tile::AttentionWork& work) {
+void MemoryGuard::admit(const tile::AttentionWork& work) {
   allow_views(work.query, work.key, work.value, work.mask, work.out, work.statistics);
 }
 
-void LentMemory::lend(const tile::AttentionBackwardWork& work) {
-  lend(static_cast<const tile::AttentionWork&>(work));
+void MemoryGuard::admit(const tile::AttentionBackwardWork& work) {
+  admit(static_cast<const tile::AttentionWork&>(work));
   allow_views(work.dout, work.dquery, work.dkey, work.dvalue, work.dmask);
 }
 
-void LentMemory::lend(const tile::GridWork& work) {
+void MemoryGuard::admit(const tile::GridWork& work) {
   for (const tile::GridOperand& array : work.arrays) allow_views(array.view);
 }
 
-void LentMemory::lend(const tile::MapListWork& work) {
+void MemoryGuard::admit(const tile::MapListWork& work) {
   for (Index entry = 0; entry < work.count; ++entry) {
     const auto& [data, elements] = work.entries[entry];
     for (int i = 0; i < tile::FlatOperands::most; ++i)
@@ -50,26 +50,26 @@ void LentMemory::lend(const tile::MapListWork& work) {
   }
 }
 
-void LentMemory::lend(const tile::IndexWork& work) {
+void MemoryGuard::admit(const tile::IndexWork& work) {
   allow_views(work.indices);
   allow(work.flat, work.shape.elements());
 }
 
-void LentMemory::lend(const tile::LinkWork& work) {
+void MemoryGuard::admit(const tile::LinkWork& work) {
   allow(work.indices, work.tokens);
   allow(work.first, work.words);
   allow(work.next, work.tokens);
 }
 
-void* LentMemory::take(std::size_t bytes) {
-  void* memory = std::memset(lender_->take(bytes), poison, bytes);
+void* MemoryGuard::take(std::size_t bytes) {
+  void* memory = std::memset(workspace_->take(bytes), poison, bytes);
   device().memory.push_back({memory, bytes});
   return memory;
 }
 
-void LentMemory::give_back() noexcept {
+void MemoryGuard::give_back() noexcept {
   device().memory.pop_back();
-  lender_->give_back();
+  workspace_->give_back();
 }
 
 }  // namespace imbrex::sim::cuda

@@ -1,4 +1,4 @@
-// What each generation's GEMM kernel is given, the order of its tiles, and how their depth is split.
+// What each generation's GEMM kernel is given, the order of its tiles, and how their K is split.
 #pragma once
 
 #include "imbrex/tile/cuda/memory.cuh"
@@ -6,11 +6,11 @@
 namespace imbrex::tile::cuda {
 
 // Each view has aligned lines along its last axis, whichever way that runs.
-struct Factors {
+struct GemmOperands {
   View a, b;
-  Index depth = 0;
-  Index part_depth = 0;  // if the batch is the parts of one product's depth
-  float* depth_sums = nullptr;
+  Index size_k = 0;
+  Index part_k = 0;  // if the batch is the parts of one product's K
+  float* bias_gradient = nullptr;
   bool sums_b = false;
 };
 
@@ -47,7 +47,7 @@ class TileOrder {
 
 // The steps of all the tiles, one tile after another, cut into equal shares. A tile has a partial sum from each share
 // that meets it.
-struct DepthSplit {
+struct SplitK {
   TileOrder order;
   unsigned steps, share;
 

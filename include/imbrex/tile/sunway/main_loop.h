@@ -17,9 +17,9 @@ struct Streamed {
   Matrix<const float> totals;  // of streamed queries: rows of the maxima, the sums, and out . dout
 };
 
-class Sweep {
+class MainLoop {
  public:
-  Sweep(const Job& job, Arena& arena)
+  MainLoop(const Job& job, Arena& arena)
       : plan(job.plan_as<AttentionPlan>()), work(plan.work), double_buffers_(job.double_buffers) {
     for (int slot = 0; slot < 2; ++slot) {
       buffers_[slot] = arena.take(plan.rows * (plan.both_sizes() + 3));

@@ -1,4 +1,4 @@
-// A factor in shared memory, which a product is reading from its start to its wait.
+// An operand in shared memory, which a product is reading from its start to its wait.
 #pragma once
 
 #include <vector>
@@ -8,11 +8,11 @@
 
 namespace imbrex::sim::cuda {
 
-class SharedFactor {
+class SharedOperand {
  public:
-  SharedFactor(std::uint64_t descriptor, Number type, bool is_transposed, int first_lane, int lanes);
+  SharedOperand(std::uint64_t descriptor, Number type, bool is_transposed, int first_lane, int lanes);
 
-  // By the depth, and then by lane.
+  // By K, and then by lane.
   std::vector<float> finish_reading() const;
 
  private:

@@ -7,7 +7,7 @@
 
 namespace imbrex::tile::cpu {
 
-class Lookahead {
+class Prefetcher {
  public:
   // What is left of one row. A loop keeps it in registers.
   struct Run {

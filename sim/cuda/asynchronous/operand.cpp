@@ -1,24 +1,24 @@
-#include "sim/cuda/asynchronous/factor.h"
+#include "sim/cuda/asynchronous/operand.h"
 
 #include "sim/cuda/block.h"
 
 namespace imbrex::sim::cuda {
 namespace {
 
-constexpr int depth_bytes = 32;
+constexpr int k_bytes = 32;
 
 }  // namespace
 
 template <class Visit>
-void SharedFactor::for_each_line(Visit visit) const {
+void SharedOperand::for_each_line(Visit visit) const {
   const int size = bytes_of(type_);
   for (int lane = first_lane_; lane < first_lane_ + lanes_; lane += is_transposed_ ? 8 : 1) {
-    for (int k = 0; k < (is_transposed_ ? depth_bytes / size : 1); ++k)
+    for (int k = 0; k < (is_transposed_ ? k_bytes / size : 1); ++k)
       visit(place_.address(lane, k, size, is_transposed_));
   }
 }
 
-SharedFactor::SharedFactor(std::uint64_t descriptor, Number type, bool is_transposed, int first_lane, int lanes)
+SharedOperand::SharedOperand(std::uint64_t descriptor, Number type, bool is_transposed, int first_lane, int lanes)
     : place_(descriptor, Block::current().device().architecture == tile::cuda::blackwell),
       type_(type),
       is_transposed_(is_transposed),
@@ -30,13 +30,13 @@ SharedFactor::SharedFactor(std::uint64_t descriptor, Number type, bool is_transp
   for_each_line([&](std::uint32_t address) { block.units().lines.start_reading(address); });
 }
 
-std::vector<float> SharedFactor::finish_reading() const {
+std::vector<float> SharedOperand::finish_reading() const {
   Block& block = Block::current();
   const char* shared = block.memory().shared();
   const int size = bytes_of(type_);
   std::vector<float> values;
-  values.reserve(std::size_t{depth_bytes} * lanes_);
-  for (int k = 0; k < depth_bytes / size; ++k) {
+  values.reserve(std::size_t{k_bytes} * lanes_);
+  for (int k = 0; k < k_bytes / size; ++k) {
     for (int lane = first_lane_; lane < first_lane_ + lanes_; ++lane) {
       const char* element = shared + (place_.address(lane, k, size, is_transposed_) - first_shared_address);
       const std::uint32_t low = static_cast<std::uint8_t>(element[0]),
@@ -50,11 +50,11 @@ std::vector<float> SharedFactor::finish_reading() const {
 
 void accumulate(float* sums, int stride, const std::vector<float>& a, const std::vector<float>& b, int columns,
                 Number type, bool adds) {
-  const Index depth = depth_bytes / bytes_of(type), rows = static_cast<Index>(a.size()) / depth;
+  const Index size_k = k_bytes / bytes_of(type), rows = static_cast<Index>(a.size()) / size_k;
   const int fraction_bits = bytes_of(type) == 1 ? 13 : 23;  // as DeepSeek's report on V3 found for FP8
   for (Index row = 0; row < rows; ++row, sums += stride) {
     double exact[256] = {};
-    for (Index k = 0; k < depth; ++k) {
+    for (Index k = 0; k < size_k; ++k) {
       for (int column = 0; column < columns; ++column)
         exact[column] += double{a[k * rows + row]} * b[k * columns + column];
     }

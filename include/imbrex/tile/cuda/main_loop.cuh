@@ -10,7 +10,7 @@
 namespace imbrex::tile::cuda {
 
 constexpr Index largest_head = 256;
-constexpr int sweep_threads = 128;
+constexpr int main_loop_threads = 128;
 
 // The columns of a result that fit a thread's registers. A wider result takes several blocks.
 constexpr unsigned slab_columns = 128;
@@ -34,7 +34,8 @@ class HeldRows {
 
   // Each of a thread's two rows has a factor.
   template <unsigned Tiles>
-  IMBREX_DEVICE void write_slab(const View& view, const Sums (&slab)[Tiles], unsigned size, Pair<float> factors) const {
+  IMBREX_DEVICE void write_slab(const View& view, const Accumulator (&slab)[Tiles], unsigned size,
+                                Pair<float> factors) const {
     IMBREX_UNROLL
     for (int i = 0; i < 4; i += 2) {
       const Index row = warp_row() + row_of_sum(i);
@@ -68,17 +69,17 @@ class HeldRows {
   unsigned slabs_, held_rows_ = 0, groups_ = 0;
 };
 
-template <class Unit, unsigned Streamed>
-class Sweep : public HeldRows {
+template <class Atom, unsigned Streamed>
+class MainLoop : public HeldRows {
  public:
-  using Limits = KernelLimits<sweep_threads, ampere>;
-  using Slab = Sums[slab_columns / 8];
-  using Tile = SharedTile<typename Unit::Element>;
-  using Scores = Sums[Streamed / 8];
+  using Limits = KernelLimits<main_loop_threads, ampere>;
+  using Slab = Accumulator[slab_columns / 8];
+  using Tile = SharedTile<typename Atom::Element>;
+  using Scores = Accumulator[Streamed / 8];
   static constexpr unsigned streamed_rows = Streamed;
 
   // `held.values` may be absent. `widest` is the widest result.
-  Sweep(const AttentionWork& work, const Side& held, const Side& streamed, Index widest)
+  MainLoop(const AttentionWork& work, const Side& held, const Side& streamed, Index widest)
       : HeldRows(work.scores, held.length, widest),
         held_(held),
         streamed_(streamed),
@@ -87,9 +88,9 @@ class Sweep : public HeldRows {
         head_panels_(ceil_div(head_size_, Tile::panel_columns)),
         value_panels_(ceil_div(value_size_, Tile::panel_columns)),
         held_value_panels_(held.values.data != nullptr ? value_panels_ : 0) {
-    hold(16 * sweep_threads / warp_width);
-    if (shared_bytes() > Unit::most_shared_bytes) stages_ = 1;
-    if (shared_bytes() > Unit::most_shared_bytes) hold(held_rows_ / 2);
+    hold(16 * main_loop_threads / warp_width);
+    if (shared_bytes() > Atom::most_shared_bytes) stages_ = 1;
+    if (shared_bytes() > Atom::most_shared_bytes) hold(held_rows_ / 2);
   }
 
   Grid grid() const { return {blocks(), static_cast<int>(threads()), static_cast<int>(shared_bytes())}; }
@@ -123,26 +124,26 @@ class Sweep : public HeldRows {
   // This warp's held rows against the streamed ones.
   IMBREX_DEVICE static void correlate(Scores& scores, Tile held, Tile streamed, unsigned size) {
     IMBREX_NO_UNROLL
-    for (unsigned k = 0; k < size; k += Unit::depth) {
-      const auto a = load_a<Unit, Lines::along_depth>(held, 16 * warp_number(), k);
+    for (unsigned k = 0; k < size; k += Atom::size_k) {
+      const auto a = load_a<Atom, Lines::k_major>(held, 16 * warp_number(), k);
       IMBREX_UNROLL
       for (unsigned j = 0; j < Streamed; j += 16)
-        multiply_pair<Unit>(&scores[j / 8], a, load_b<Unit, Lines::along_depth>(streamed, j, k));
+        multiply_pair<Atom>(&scores[j / 8], a, load_b<Atom, Lines::k_major>(streamed, j, k));
     }
   }
 
   // Adds this block's columns of the streamed rows, by their weights.
   IMBREX_DEVICE void mix(Slab& slab, const Scores& weights, Tile streamed, unsigned size) const {
-    decltype(sums_as_a<Unit>(weights)) a[Streamed / Unit::depth];
+    decltype(accumulator_as_a<Atom>(weights)) a[Streamed / Atom::size_k];
     IMBREX_UNROLL
-    for (unsigned k = 0; k < Streamed; k += Unit::depth) a[k / Unit::depth] = sums_as_a<Unit>(&weights[k / 8]);
+    for (unsigned k = 0; k < Streamed; k += Atom::size_k) a[k / Atom::size_k] = accumulator_as_a<Atom>(&weights[k / 8]);
     streamed.data += first_column() / Tile::panel_columns * Streamed * panel_bytes;
     IMBREX_UNROLL
     for (unsigned j = 0; j < slab_columns; j += 16) {
       if (first_column() + j >= size) continue;
       IMBREX_UNROLL
-      for (unsigned k = 0; k < Streamed; k += Unit::depth)
-        multiply_pair<Unit>(&slab[j / 8], a[k / Unit::depth], load_b<Unit, Lines::across_paired_depth>(streamed, j, k));
+      for (unsigned k = 0; k < Streamed; k += Atom::size_k)
+        multiply_pair<Atom>(&slab[j / 8], a[k / Atom::size_k], load_b<Atom, Lines::mn_major_paired>(streamed, j, k));
     }
   }
 

@@ -2,15 +2,15 @@
 // borrows it, so that only the body has to be compiled. The two sides may have vectors of different widths.
 #pragma once
 
-#include "imbrex/tile/cpu/lookahead.h"
 #include "imbrex/tile/cpu/map.h"
+#include "imbrex/tile/cpu/prefetcher.h"
 #include "imbrex/tile/cpu/rows.h"
 #include "imbrex/tile/cpu/score_function.h"
 #include "imbrex/tile/tile.h"
 
 namespace imbrex::tile::cpu {
 
-struct Engines {
+struct Drivers {
   void (*map)(const Context&, const TileFunction&, const Work&);
   void (*rows)(const Context&, const ChunkFunction&, const Work&);
   void (*gemm)(const Context&, const TileFunction*, const GemmWork&);
@@ -20,7 +20,7 @@ struct Engines {
   // For `grid`.
   void (*stage)(AnyMatrix from, Index rows, Index columns, float* to, Index to_stride);
   void (*unstage)(const float* from, Index from_stride, Index rows, Index columns, AnyMatrix to);
-  void (*multiply)(TileMemory c, TileMemory a, TileMemory b, Lookahead&);
+  void (*multiply)(TileMemory c, TileMemory a, TileMemory b, Prefetcher&);
 };
 
 }  // namespace imbrex::tile::cpu

@@ -1,0 +1,15 @@
+# Builds for macOS on Arm or for Windows with Zig's Clang, which brings their headers. ZIG_TARGET names the system.
+if(ZIG_TARGET MATCHES macos)
+  set(CMAKE_SYSTEM_NAME Darwin)
+  set(CMAKE_SYSTEM_PROCESSOR arm64)
+else()
+  set(CMAKE_SYSTEM_NAME Windows)
+  set(CMAKE_SYSTEM_PROCESSOR AMD64)
+endif()
+set(CMAKE_TRY_COMPILE_PLATFORM_VARIABLES ZIG_TARGET)
+
+find_program(ZIG python-zig REQUIRED)
+file(CONFIGURE OUTPUT ${CMAKE_BINARY_DIR}/zig-c++ CONTENT "#!/bin/sh\nexec '${ZIG}' c++ -target ${ZIG_TARGET} \"$@\"\n" @ONLY)
+file(CHMOD ${CMAKE_BINARY_DIR}/zig-c++ PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+set(CMAKE_CXX_COMPILER ${CMAKE_BINARY_DIR}/zig-c++)
+set(CMAKE_LINK_DEPENDS_USE_LINKER OFF) # Zig's linker writes no list of its inputs

@@ -1,0 +1,112 @@
+"""The batch and the loss that `imbrex check` makes up for a Transformers model."""
+
+import inspect
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from imbrex._cli.errors import UsageError, cause_of
+
+_CHOICES = 2
+OWN_BATCH = "Call imbrex.check(model, batch) from Python"
+
+
+def _texts(config: Any, count: int, length: int) -> dict[str, Tensor]:
+    """Random tokens, with lengths from the full one down to a quarter of it."""
+    positions = getattr(config, "max_position_embeddings", None) or -1  # which is XLNet's word for no limit
+    length = min(length, positions - 2) if positions > 2 else length  # RoBERTa's start at 2
+    mask = torch.arange(length) < torch.linspace(length, length / 4, count)[:, None]
+    ids = torch.randint(config.vocab_size, (count, length))
+    return {"input_ids": ids, "attention_mask": mask.long()}
+
+
+def _images(config: Any, count: int) -> dict[str, Tensor]:
+    size = getattr(config, "image_size", 224)
+    sides = (size, size) if isinstance(size, int) else size
+    return {"pixel_values": torch.randn(count, getattr(config, "num_channels", 3), *sides)}
+
+
+def _takes(model: Any, argument: str) -> bool:
+    return argument in inspect.signature(model.forward).parameters
+
+
+def _inputs(model: Any, count: int, length: int) -> dict[str, Tensor]:
+    config, name = model.config, model.main_input_name
+    if _takes(model, "return_loss") and hasattr(config, "vision_config"):  # it matches texts with images, as CLIP does
+        return _texts(config.get_text_config(), count, length) | _images(config.vision_config, count)
+    if type(model).__name__.endswith("ForMultipleChoice"):
+        texts = _texts(config, count * _CHOICES, length)
+        return {key: tensor.unflatten(0, (count, _CHOICES)) for key, tensor in texts.items()}
+    if name == "input_ids":
+        return _texts(config.get_text_config(), count, length)
+    if name == "pixel_values":
+        return _images(getattr(config, "vision_config", config), count)
+    if name == "input_values":
+        return {name: torch.randn(count, 16_000)}
+    if name == "input_features" and hasattr(config, "max_source_positions"):
+        return {name: torch.randn(count, config.num_mel_bins, 2 * config.max_source_positions)}
+    raise UsageError(f"the command cannot make up this model's {name}. {OWN_BATCH}")
+
+
+def _labels(model: Any, inputs: dict[str, Tensor], count: int) -> dict[str, Any]:
+    kind, config = type(model).__name__, model.config
+    if _takes(model, "return_loss"):
+        return {"return_loss": True}
+    if kind.endswith("ForMultipleChoice"):
+        return {"labels": torch.randint(_CHOICES, (count,))}
+    classifies = kind.endswith(("ForSequenceClassification", "ForImageClassification")) and config.num_labels > 1
+    if classifies and config.problem_type in (None, "single_label_classification"):
+        return {"labels": torch.randint(config.num_labels, (count,))}
+    if kind.endswith(("LM", "LMHeadModel", "ForConditionalGeneration")):
+        texts = inputs if "input_ids" in inputs else _texts(config.get_text_config(), count, 32)
+        return {"labels": texts["input_ids"].masked_fill(texts["attention_mask"] == 0, -100)}
+    if _takes(model, "decoder_input_ids"):
+        return {"decoder_input_ids": _texts(config.get_text_config(), count, 32)["input_ids"]}
+    return {}
+
+
+def _text_of(line: str, tokenizer: Any, is_json: bool) -> str:
+    record = json.loads(line) if is_json else {"text": line}
+    if "messages" in record:
+        return str(tokenizer.apply_chat_template(record["messages"], tokenize=False))
+    return str(record["text"] if "text" in record else record["prompt"] + record["completion"])
+
+
+def _users_texts(path: Path, name: str, count: int, length: int) -> dict[str, Tensor]:
+    try:
+        lines = [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        chosen, is_json = random.Random(0).choices(lines or [""], k=count), path.suffix.lower() in (".json", ".jsonl")
+        texts = [_text_of(line, tokenizer, is_json) for line in chosen]
+        tokens = tokenizer(texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
+    except Exception as error:  # the file, its records and each tokenizer have their own kinds
+        wanted = 'a text on each line, or JSON lines with "text", "messages" or "prompt" and "completion"'
+        raise UsageError(f"{path} cannot be tokenised ({cause_of(error)}). It should have {wanted}") from error
+    if not lines:
+        raise UsageError(f"{path} has no text")
+    return {key: tokens[key] for key in ("input_ids", "attention_mask")}
+
+
+def batch_for(model: Any, name: str, count: int, length: int, texts: Path | None) -> dict[str, Any]:
+    inputs = _inputs(model, count, length)
+    if texts is not None:
+        if set(inputs) != {"input_ids", "attention_mask"} or inputs["input_ids"].dim() != 2:
+            raise UsageError(f"--texts is for a model that takes one text. {OWN_BATCH}")
+        inputs = _users_texts(texts, name, count, length)
+    return inputs | _labels(model, inputs, count)
+
+
+def loss_of(output: Any, mask: Tensor | None) -> Tensor:
+    """For a model with no loss of its own, the distance of its first output from random values, at real tokens."""
+    loss: Tensor | None = output.get("loss")
+    if loss is not None:
+        return loss
+    result = output[0]
+    distance: Tensor = torch.square(result - torch.randn(result.shape, generator=torch.Generator().manual_seed(0)))
+    return (distance[mask.bool()] if mask is not None and result.shape[:-1] == mask.shape else distance).mean()

@@ -1,0 +1,118 @@
+"""Training steps of one model on one batch: on stock PyTorch, and with any options of `optimize`."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from imbrex._eager.options import options_of
+from imbrex._optimize import optimize, restore
+from imbrex._runtime.precision import matmul_precision
+
+# For the worst parameter's gradient, against stock's in float32. Two correct float32 runs of a deep model differ by up
+# to about 1e-4.
+TOLERANCES = {"highest": 1e-3, "high": 2e-2, "bf16": 5e-2, "int8": 0.25}
+
+Loss = Callable[[Any], Tensor]
+
+
+def own_loss(output: Any) -> Tensor:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise ValueError(
+            "check: the model returned no loss. Put labels into the batch, or pass loss=lambda output: ..."
+        )
+    return loss
+
+
+def with_same_parameters(model: nn.Module) -> Any:
+    """A copy of the modules alone, which costs no memory."""
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+
+
+def _relative_error(ours: list[Tensor | None], stock: list[Tensor | None]) -> float:
+    """Of the worst tensor. A small one may be all rounding, so it is measured against a hundredth of the whole."""
+    norms = []
+    for pair in zip(ours, stock, strict=True):
+        got, expected = (torch.zeros(()) if t is None else t.detach().to_dense().cpu().double() for t in pair)
+        norms.append([float((got - expected).norm()), float(expected.norm())])
+    errors, sizes = torch.tensor(norms, dtype=torch.float64).unbind(1)
+    return float((errors / sizes.clamp(min=sizes.norm() / 100)).where(errors != 0, 0).max())
+
+
+class Comparison:
+    """It works on a copy of the model. Take its steps inside `running`."""
+
+    def __init__(self, model: nn.Module, batch: Any, loss: Loss, precision: str | None) -> None:
+        if precision is None and (options := options_of(model)) is not None and options.precision in TOLERANCES:
+            precision = options.precision
+        if precision is not None and precision not in TOLERANCES:
+            raise ValueError(f"check: precision must be one of {', '.join(TOLERANCES)}, but is {precision!r}")
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise ValueError("check: the model has no parameters to train")
+        if not all(parameter.is_cpu for parameter in model.parameters()):
+            raise ValueError("check: the model must be on the CPU, where its time and memory are measured")
+        self.stock, self.precision = restore(copy.deepcopy(model)), precision
+        self.tolerance = TOLERANCES[precision or "highest"]
+        self._batch, self._loss = batch, loss
+        self._expected: list[Tensor | None] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        in_float32 = matmul_precision("highest") if self.precision else nullcontext()
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), in_float32:
+            self._expected = self._without_dropout(self.stock, autocasts=False)
+            if self._expected[0] is not None and not self._expected[0].isfinite():
+                raise ValueError(f"check: stock's own loss on this batch is {self._expected[0].item()}")
+            if self.precision == "bf16":  # some models lose far more to it than others, in stock too
+                self.tolerance = max(self.tolerance, *(2 * error for error in self.errors(self.stock)))
+            yield
+
+    @property
+    def padding(self) -> float | None:
+        mask = self._batch.get("attention_mask") if isinstance(self._batch, Mapping) else None
+        return float((mask == 0).double().mean()) if isinstance(mask, Tensor) and mask.dim() == 2 else None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Those that every optimised copy has."""
+        return {} if self.precision in (None, "bf16") else {"precision": self.precision}
+
+    def optimized(self, options: dict[str, Any]) -> nn.Module:
+        return optimize(with_same_parameters(self.stock), **options)  # type: ignore[no-any-return]
+
+    def errors(self, model: nn.Module) -> tuple[float, float]:
+        """Of the loss, and of the gradients."""
+        got = self._without_dropout(model)
+        return _relative_error(got[:1], self._expected[:1]), _relative_error(got[1:], self._expected[1:])
+
+    def seconds(self, model: nn.Module) -> float:
+        """Of one step in training mode, which leaves no gradients behind."""
+        model.train().zero_grad()
+        start = time.perf_counter()
+        self._step(model, autocasts=True)
+        model.zero_grad()
+        return time.perf_counter() - start
+
+    def _without_dropout(self, model: nn.Module, autocasts: bool = True) -> list[Tensor | None]:
+        """The loss and the gradients. imbrex draws other masks than stock, so only these can be compared."""
+        for module in model.eval().modules():
+            if (options := options_of(module)) is not None and options.defers_logits:
+                module.training = True  # or the loss would not be fused
+        model.zero_grad()
+        torch.manual_seed(0)
+        return [self._step(model, autocasts), *(parameter.grad for parameter in model.parameters())]
+
+    def _step(self, model: nn.Module, autocasts: bool) -> Tensor:
+        batch = self._batch
+        with torch.autocast("cpu", torch.bfloat16) if autocasts and self.precision == "bf16" else nullcontext():
+            if isinstance(batch, Mapping):
+                value = self._loss(model(**batch))
+            else:
+                value = self._loss(model(*batch) if isinstance(batch, tuple | list) else model(batch))
+        torch.autograd.backward(value, inputs=[weight for weight in model.parameters() if weight.requires_grad])
+        return value.detach()
