@@ -31,11 +31,15 @@ INTERNALS := $(wildcard $(patsubst %,tests/python/test_%.py,valid_pytorch optimi
 STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURDIR)/cmake/strict_nvcc.sh
 NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
 
-.PHONY: demo install-test test test-cpp test-package test-python test-pretrained test-threads test-large test-install \
+.PHONY: demo figures install-test test test-cpp test-package test-python test-pretrained test-threads test-large test-install \
   test-oldest test-oldest-internals test-clang cross-compile test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
+	$(BIN)/imbrex bench --quick --only minilm
+
+figures: $(BUILD)/installed-test
+	$(BIN)/imbrex bench --markdown docs/results.md
 
 test: test-cpp test-package test-python
 

@@ -9,7 +9,8 @@ endif()
 set(CMAKE_TRY_COMPILE_PLATFORM_VARIABLES ZIG_TARGET)
 
 find_program(ZIG python-zig REQUIRED)
-file(CONFIGURE OUTPUT ${CMAKE_BINARY_DIR}/zig-c++ CONTENT "#!/bin/sh\nexec '${ZIG}' c++ -target ${ZIG_TARGET} \"$@\"\n" @ONLY)
+# Zig makes no bundles, and macOS loads a shared library just as well.
+file(WRITE ${CMAKE_BINARY_DIR}/zig-c++ "#!/bin/bash\nexec '${ZIG}' c++ -target ${ZIG_TARGET} \"\${@/#-bundle/-shared}\"\n")
 file(CHMOD ${CMAKE_BINARY_DIR}/zig-c++ PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
 set(CMAKE_CXX_COMPILER ${CMAKE_BINARY_DIR}/zig-c++)
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF) # Zig's linker writes no list of its inputs

@@ -36,6 +36,9 @@ def test_it_trains_and_compiles_a_kernel(kind, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     source = f"git+{ROOT.as_uri()}" if kind == "git" else built(kind, tmp_path)
     if kind == "wheel":
+        run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", tmp_path / "audited", source, folder=tmp_path)
+        (source,) = (tmp_path / "audited").iterdir()
+        assert "manylinux" in source.name
         assert ("-cp312-abi3-" in source.name) == (sys.version_info >= (3, 12))
         assert {"imbrex/py.typed", "imbrex/_native.pyi"} <= set(zipfile.ZipFile(source).namelist())
 
@@ -45,7 +48,10 @@ def test_it_trains_and_compiles_a_kernel(kind, tmp_path, monkeypatch):
     run(python, "-m", "pip", "install", "--no-deps", CPU_ONLY, source, folder=tmp_path)
     (next(environment.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
-    run(environment / "bin/imbrex", "train", "--epochs", "3", "--json", "report.json", folder=tmp_path)
+    with monkeypatch.context() as without_compiler:
+        without_compiler.setenv("PATH", str(environment / "bin"))
+        without_compiler.delenv("CXX", raising=False)
+        run(environment / "bin/imbrex", "train", "--epochs", "3", "--json", "report.json", folder=tmp_path)
     assert json.loads((tmp_path / "report.json").read_text())["test_accuracy"] > 0.5
     *files, result = run(python, "-c", KERNEL, folder=tmp_path).splitlines()
     assert all(Path(file).is_relative_to(environment) for file in files)

@@ -1,14 +1,18 @@
-"""The examples, on tiny models in place of the pretrained ones."""
+"""The examples and the manual's snippets, on tiny models in place of the pretrained ones."""
 
+import importlib
 import json
+import re
 import runpy
 from pathlib import Path
 
 import imbrex
 import models
 import peft
+import pytest
 import tokenizers
 import transformers
+from test_house import PAGES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -68,3 +72,25 @@ def test_sentence_embeddings(tmp_path, monkeypatch):
     arguments = "--model", tmp_path, "--pairs", tmp_path / "pairs", "--steps", 2, "--out", tmp_path / "out"
     assert run(monkeypatch, "sentence_embeddings.py", *arguments)["skip_padding"]
     assert (tmp_path / "out/model.safetensors").exists()
+
+
+SNIPPETS = {page.name: found for page in PAGES if (found := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))}
+
+
+@pytest.mark.filterwarnings("ignore:imbrex's FP8 has no effect")
+@pytest.mark.parametrize("page", SNIPPETS)
+def test_the_snippets_run(page, tmp_path, monkeypatch, request):
+    """A page's snippets follow each other. They are given a `model` and a `batch`."""
+    monkeypatch.chdir(tmp_path)
+    code = "".join(SNIPPETS[page])
+    if "from_pretrained" in code:  # a folder of that name comes before the hub
+        save_with_tokenizer(models.llama(vocab_size=258)[0], "HuggingFaceTB/SmolLM2-135M-Instruct")
+        encoder = transformers.BertModel(transformers.BertConfig(**models.SIZES, vocab_size=258))
+        save_with_tokenizer(encoder, "sentence-transformers/all-MiniLM-L6-v2")
+    if "triton" in code:
+        request.getfixturevalue("triton_on_imbrex")  # which undoes it
+    for module, name in re.findall(r"^(modeling_(?:\w+))\.(\w+) =", code, re.M):
+        path = f"transformers.models.{module.removeprefix('modeling_')}.{module}"
+        monkeypatch.setattr(f"{path}.{name}", getattr(importlib.import_module(path), name))
+    model, batch = models.llama()
+    exec(code, {"imbrex": imbrex, "model": model, "batch": batch})

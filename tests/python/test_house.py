@@ -4,6 +4,7 @@ import ast
 import re
 from pathlib import Path
 
+import imbrex
 import pytest
 
 ROOT = Path(__file__).parents[2]
@@ -91,17 +92,18 @@ def test_private_pytorch_names_are_in_one_module():
     assert private == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tile-language.md"])
-def test_the_snippets_run(page):
-    snippets, names = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}
-    assert snippets
-    for snippet in snippets:
-        exec(snippet, names)
+def test_the_reference_has_every_public_name():
+    text = (ROOT / "docs/reference.md").read_text()
+    names = [*imbrex.__all__, *imbrex.functional.__all__, *imbrex.optim.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`.(]", text)] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_make_targets_exist(page):
     text = page.read_text()
     assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
+    for link, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", text):
+        headings = re.findall(r"^#+ (.*)", (page.parent / link if link else page).read_text(), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], link
     targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
     assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)
