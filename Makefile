@@ -97,7 +97,8 @@ cross-compile: $(BUILD)/installed-test $(VENV)/bin/python-zig
 test-neon: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/neon,--toolchain cmake/aarch64.cmake)
 
-# Needs nvcc and no GPU. One PTX serves three of the architectures, and a spill is an error. Volta needs CUDA 12.
+# Needs nvcc and no GPU. One PTX serves three of the architectures, and a spill is an error. Volta needs CUDA 12's
+# nvcc, with its cuobjdump and nvdisasm.
 test-cuda: $(BUILD)/installed-test $(VENV)/cutlass
 	$(BIN)/cmake -S . -B $(BUILD)/cuda $(STRICT_CUDA) -DIMBREX_TESTS=ON -DCMAKE_CUDA_COMPILER=$(NVCC) \
 	  -DIMBREX_CUTLASS=$(abspath $(VENV))/cutlass/cutlass_library/source/include \
@@ -109,7 +110,7 @@ test-cuda: $(BUILD)/installed-test $(VENV)/cutlass
 	$(BIN)/cmake --build $(BUILD)/volta -j $(JOBS) --target imbrex-cuda probe
 	$(BUILD)/cuda/tests/gpu/probe_simulated >/dev/null
 	$(BUILD)/cuda/tests/cpp/cute_test
-	$(BIN)/python tests/gpu/budgets.py $(BUILD)/cuda $(BUILD)/volta
+	$(BIN)/python tests/gpu/budgets.py $(BUILD)/cuda $(BUILD)/volta "$$(dirname "$$(command -v $(NVCC12))")"
 
 gpu-check:
 	$(PYTHON) tests/gpu/check.py $(REPORT) --build $(BUILD)/gpu $(WHEELS:%=--wheels %)

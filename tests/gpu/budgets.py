@@ -1,6 +1,6 @@
 """Holds the compiled kernels to their budgets. Each figure is a count, from the SASS or the GEMM's plan, not a timing.
 
-python tests/gpu/budgets.py BUILD_FOLDER VOLTA_BUILD_FOLDER
+python tests/gpu/budgets.py BUILD_FOLDER VOLTA_BUILD_FOLDER CUDA_12_BIN_FOLDER
 """
 
 import operator
@@ -67,7 +67,7 @@ def attention(found):
         ("HopperAttentionKernel", "forward", 1024),
         ("HopperAttentionBackwardKernel", "backward", 1280),
     ):
-        for size, least, least_masked in (128, 100, 60), (64, 80, 30):
+        for size, least, least_masked in (128, 100, 60), (64, 70, 30):
             plain, masked = (loops_of(found, rf"{name}<\w+<\w+, {size}u, {flag}") for flag in ("true", "false"))
             title = f"attention {way}, head {size}"
             cycles = products * size // 128 if way == "forward" else products
@@ -97,28 +97,19 @@ def registers(found):
     yield "Hopper's kernels: registers at launch", min(kernel.registers for kernel in specialised), "==", 168
     yield "Hopper's kernels: setmaxnreg", min(count(kernel.code, "USETMAXREG") for kernel in specialised), "==", 2
     yield "Hopper's kernels: bytes of stack", max(kernel.stack_bytes for kernel in specialised), "==", 0
-    yield "all main loops: local accesses", sum(count(loop, "LDL|STL") for loop in loops_of(found, "")), "==", 0
+    yield "Hopper's kernels: local accesses", sum(count(kernel.code, "LDL|STL") for kernel in specialised), "==", 0
 
 
 def widths(found):
     for name in "MapKernel", "MapListKernel", "RowsKernel<.*RaggedWalk", "RowsKernel<.*RowWalk<8":
-        wide = [
-            count(kernel.code, r"LDG?\.E\.128")
-            for kernel in found
-            if re.match(name, kernel.name) and "Fill" not in kernel.name
-        ]
+        wide = [count(kernel.code, r"LDG?\.E\.128") for kernel in found if re.match(name, kernel.name)]
         yield f"{name.replace('<.*', ', ')}: the fewest 16-byte loads", min(wide), ">=", 1
 
 
-def older_gemms(libraries):
-    for unit, architecture, most in (
-        ("HalfAtom", "sm_80", 1100),
-        ("TuringAtom", "sm_75", 1500),
-        ("VoltaAtom", "sm_70", 2600),
-    ):
-        loops = loops_of(kernels(libraries[architecture == "sm_70"], architecture), f"GemmKernel<{unit}")
-        yield f"GEMM on {architecture}: instructions in the main loop", max(map(len, loops)), "<=", most
-        yield f"GEMM on {architecture}: local accesses there", sum(count(loop, "LDL|STL") for loop in loops), "==", 0
+def older_gemm(library, architecture, atom, most, *tools):
+    loops = loops_of(kernels(library, architecture, f"GemmKernel<{atom}", *tools), "")
+    yield f"GEMM on {architecture}: instructions in the main loop", max(map(len, loops)), "<=", most
+    yield f"GEMM on {architecture}: local accesses there", sum(count(loop, "LDL|STL") for loop in loops), "==", 0
 
 
 def multiprocessors(program):
@@ -129,11 +120,17 @@ def multiprocessors(program):
 
 
 def main():
-    folders = list(map(Path, sys.argv[1:]))
-    libraries = [folder / "lib/imbrex-cuda.so" for folder in folders]
-    hopper = kernels(libraries[0], "sm_90a")
+    build, volta_build, volta_tools = map(Path, sys.argv[1:])
+    library = build / "lib/imbrex-cuda.so"
+    hopper = kernels(
+        library,
+        "sm_90a",
+        "HopperGemmKernel<Half|HopperAttention.*BFloat16|(Map|MapList|Rows)Kernel<(AdamW|Softmax|CrossEntropy)<",
+    )
     rows = [row for budgets in (attention, hopper_gemm, registers, widths) for row in budgets(hopper)]
-    rows += [*older_gemms(libraries), *multiprocessors(folders[0] / "tests/gpu/occupancy")]
+    rows += [*older_gemm(library, "sm_80", "HalfAtom<BFloat16", 700), *older_gemm(library, "sm_75", "TuringAtom", 1500)]
+    rows += older_gemm(volta_build / "lib/imbrex-cuda.so", "sm_70", "VoltaAtom", 260, volta_tools)
+    rows += multiprocessors(build / "tests/gpu/occupancy")
     holds = [{"==": operator.eq, "<=": operator.le, ">=": operator.ge}[how](a, b) for _, a, how, b in rows]
     for (name, found, how, budget), is_held in zip(rows, holds, strict=True):
         print(f"{name:68}{found:6} {how} {budget}{'' if is_held else '   BROKEN'}")

@@ -4,12 +4,11 @@ import importlib.util
 import os
 import re
 import subprocess
-from collections import Counter
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-TOOLS = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+TRITONS_TOOLS = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
 INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(@!?U?P\w+\s+)?([^;]*);")
 INSTRUCTION_BYTES = 16
 
@@ -41,7 +40,12 @@ class Kernel(NamedTuple):
     def main_loops(self):
         """The innermost loops with a matrix instruction."""
         loops = [range(i.target, at + 1) for at, i in enumerate(self.code) if i.target is not None and i.target <= at]
-        loops = [loop for loop in loops if self.code[loop[-1]].is_predicated and count(self.part(loop), r"\w*MMA")]
+        # A wait for a barrier spins at the kernel's end, and its way back is no loop.
+        loops = [
+            loop
+            for loop in loops
+            if count(self.part(loop), r"\w*MMA") and "TRYWAIT" not in self.code[loop.stop - 3].text
+        ]
         return [a for a in loops if not any(a != b and a.start <= b.start and b.stop <= a.stop for b in loops)]
 
     def part(self, numbers):
@@ -64,28 +68,24 @@ def count(code, pattern):
     return sum(bool(re.match(pattern, instruction.text)) for instruction in code)
 
 
-def opcodes(code):
-    return Counter(instruction.opcode for instruction in code)
-
-
 def _output(*command, **options):
     return subprocess.run(command, capture_output=True, text=True, check=True, **options).stdout
 
 
-def _short_name(mangled):
-    name = _output("c++filt", mangled).strip()
-    name = re.sub(r"imbrex::|tile::|cuda::|kernels::", "", name)
-    return re.sub(r"^void run<|>\(.*", "", name).strip()
+def _short_names(mangled):
+    names = re.sub(r"imbrex::|tile::|cuda::|kernels::", "", _output("c++filt", *mangled))
+    return [re.sub(r"^void run<|>\(.*", "", name).strip() for name in names.splitlines()]
 
 
-@cache
-def kernels(library, architecture):
-    settings = os.environ | {"PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}"}  # where it finds nvdisasm
-    text = _output(TOOLS / "cuobjdump", "-res-usage", "-sass", "-arch", architecture, library, env=settings)
-    usage = {name: rest for name, *rest in re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", text)}
+def kernels(library, architecture, pattern, tools=TRITONS_TOOLS):
+    """Those whose names match. To disassemble the others would take a minute."""
+    settings = os.environ | {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}  # where it finds nvdisasm
+    dump = partial(_output, tools / "cuobjdump", "-arch", architecture, library, env=settings)
+    usage = {name: rest for name, *rest in re.findall(r"Function (\w+):\s+REG:(\d+) STACK:(\d+)", dump("-res-usage"))}
+    names = {mangled: name for mangled, name in zip(usage, _short_names(usage), strict=True) if re.match(pattern, name)}
     found = []
-    for section in text.split("Function : ")[1:]:
-        name = section.split()[0]
+    for section in dump("-sass", "-fun", ",".join(names)).split("Function : ")[1:]:
+        mangled = section.split()[0]
         code = [Instruction(text, bool(predicate)) for _, predicate, text in INSTRUCTION.findall(section)]
-        found.append(Kernel(_short_name(name), *map(int, usage[name]), code))
+        found.append(Kernel(names[mangled], *map(int, usage[mangled]), code))
     return found

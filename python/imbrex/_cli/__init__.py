@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -78,6 +79,7 @@ def _run(args: argparse.Namespace) -> int:
         raise UsageError(error) from error
     if IS_OFF and args.command in ("bench", "check"):
         raise UsageError(f"{args.command} has nothing to measure, since IMBREX_DISABLE is set")
+    warnings.filterwarnings("ignore", "`gradient_checkpointing_enable`")  # Transformers 5.0 lacks its successor
     # Each command imports its own dependencies, which are slow to load and may not be installed.
     try:
         if args.command == "info":

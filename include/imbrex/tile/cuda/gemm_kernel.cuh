@@ -132,9 +132,9 @@ struct GemmKernel : KernelLimits<gemm_threads<Atom>, Atom::oldest, Atom::newest>
     }
   }
 
-  // Unrolled, one step's loads overlap the last one's products. Floats leave no registers for that.
+  // Unrolled, one step's loads overlap the last one's products. Floats and Volta leave no registers for that.
   IMBREX_DEVICE static void multiply_stage(WarpAccumulators& sums, typename A::Tile a, typename B::Tile b) {
-    if constexpr (sizeof(typename Atom::Element) == 2) {
+    if constexpr (sizeof(typename Atom::Element) == 2 && Atom::oldest > volta) {
       IMBREX_UNROLL
       for (unsigned k = 0; k < A::stage_k; k += Atom::size_k) multiply_step(sums, a, b, k);
     } else {

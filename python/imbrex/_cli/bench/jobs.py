@@ -65,6 +65,7 @@ def _llama(weights: str = "") -> tuple[Any, Batch]:
         imbrex.quantize(base, bits=4)
     elif weights:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
             base.save_pretrained(folder)
             nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")  # type: ignore[no-untyped-call]
             base = type(base).from_pretrained(folder, quantization_config=nf4, device_map="cpu")
