@@ -27,7 +27,7 @@ class Trial:
     option: dict[str, Any]
     options: dict[str, Any]
     model: nn.Module
-    errors: tuple[float, float] = 0, 0
+    errors: tuple[float, float] = (0, 0)
     refusal: str = ""  # why it is not advised, whatever its speed
     times: list[float] = field(default_factory=list)
     speedup: float = 1
@@ -42,12 +42,13 @@ def _line(trial: Trial) -> str:
     return f"    model = imbrex.optimize({', '.join(['model', *_arguments(trial.options)])})"
 
 
-def _row(name: str, trial: Trial) -> str:
+def _row(name: str, trial: Trial, stock: Trial) -> str:
+    """A step's time is scaled to stock's usual one, since only ratios hold from round to round."""
     if not trial.times:
         return f"{name:22}left out: {trial.refusal}"
     memory = "unknown" if trial.memory_bytes is None else f"{trial.memory_bytes / 2**20:,.0f} MB"
-    error = f"{trial.errors[1]:.1e}" if name != "stock" else ""
-    return f"{name:22}{median(trial.times) * 1e3:9,.0f} ms{trial.speedup:8.2f}x{memory:>12}{error:>16}".rstrip()
+    error, seconds = f"{trial.errors[1]:.1e}" if trial.errors[1] else "", median(stock.times) / trial.speedup
+    return f"{name:22}{seconds * 1e3:9,.0f} ms{trial.speedup:8.2f}x{memory:>12}{error:>16}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,10 @@ class Advice:
     report: Report  # of the best
 
     def __str__(self) -> str:
-        rows = [_row(" ".join(["+", *_arguments(t.option)]) if t.option else "imbrex.optimize", t) for t in self.trials]
+        names = [" ".join(["+", *_arguments(t.option)]) if t.option else "imbrex.optimize" for t in self.trials]
+        rows = [_row(*pair, self.stock) for pair in zip(["stock", *names], [self.stock, *self.trials], strict=True)]
         lines = [str(self.report), "", f"{'':22}{'step':>12}{'speed':>9}{'memory':>12}{'gradient error':>16}"]
-        lines += [_row("stock", self.stock), *rows, ""]
+        lines += [*rows, ""]
         if not self.report.agrees:
             return "\n".join([*lines, "Do not use imbrex on this model, and please report this."])
         last = self.trials[-1]
@@ -119,7 +121,7 @@ def advise(comparison: Comparison, options: list[dict[str, Any]], took_step: Cal
     """The models take their steps in turn, so that the ratios hold while the machine's speed drifts."""
     with comparison.running():
         took_step()
-        stock, trials, so_far = Trial({}, {}, comparison.stock), [], comparison.options
+        stock, trials, so_far = Trial({}, {}, comparison.stock, comparison.stock_errors), [], comparison.options
         for option in options:
             trials.append(trial := _try(comparison, option, so_far, took_step))
             so_far = so_far if trial.refusal else trial.options

@@ -58,6 +58,7 @@ class Comparison:
             raise ValueError("check: the model must be on the CPU, where its time and memory are measured")
         self.stock, self.precision = restore(copy.deepcopy(model)), precision
         self.tolerance = TOLERANCES[precision or "highest"]
+        self.stock_errors = 0.0, 0.0  # under autocast
         self._batch, self._loss = batch, loss
         self._expected: list[Tensor | None] = []
 
@@ -69,7 +70,8 @@ class Comparison:
             if self._expected[0] is not None and not self._expected[0].isfinite():
                 raise ValueError(f"check: stock's own loss on this batch is {self._expected[0].item()}")
             if self.precision == "bf16":  # some models lose far more to it than others, in stock too
-                self.tolerance = max(self.tolerance, *(2 * error for error in self.errors(self.stock)))
+                self.stock_errors = self.errors(self.stock)
+                self.tolerance = max(self.tolerance, *(2 * error for error in self.stock_errors))
             yield
 
     @property
