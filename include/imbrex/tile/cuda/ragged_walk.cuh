@@ -30,7 +30,8 @@ struct RaggedWalk : RowWalk<1> {
   unsigned head = 0;  // the columns before the first strip
 
   IMBREX_DEVICE static RaggedWalk along(Index length, AnyMatrix first) {
-    const Index to_strip = (0 - reinterpret_cast<std::uintptr_t>(first.data)) / bytes_of(first.format) % strip_width;
+    const auto to_strip =
+        static_cast<Index>((0 - reinterpret_cast<std::uintptr_t>(first.data)) / bytes_of(first.format) % strip_width);
     return {{length}, static_cast<unsigned>(to_strip < length ? to_strip : length)};
   }
 

@@ -40,7 +40,8 @@ class ScoreRule {
   IMBREX_DEVICE void scale(Accumulator* scores, Pair<Index> corner, [[maybe_unused]] Slopes slopes) const {
     [[maybe_unused]] const Index head = Body::modifies ? head_ % work_.heads : 0;
     for_each_score<Tiles>(corner, [&](unsigned j, int i, [[maybe_unused]] Index query, [[maybe_unused]] Index key) {
-      float& score = scores[j].at[i] *= body_.scale;
+      float& score = scores[j].at[i];
+      score *= body_.scale;
       if constexpr (Body::modifies && std::is_pointer_v<Slopes>) {
         const auto modified = body_.modify_with_slope(score, head, static_cast<float>(query), static_cast<float>(key));
         score = modified.value;
@@ -58,13 +59,9 @@ class ScoreRule {
     const bool is_inside = !Transposed || corner.first + 8 * Index{Tiles} <= queries;
     if (is_inside && corner.second + (Transposed ? 16 : 8 * Tiles) <= body_.visible_keys(corner.first + 1, keys))
       return;
-    const auto in_tile = [](Index column) { return static_cast<int>(column < 0 ? 0 : column < 256 ? column : 256); };
     IMBREX_UNROLL
     for (int row = 0; row < 4; row += 2) {
-      const Index own = (Transposed ? corner.second : corner.first) + row_of_sum(row);
-      const Index start = (Transposed ? corner.first : corner.second) + column_of_sum(0);
-      const int begin = Transposed && body_.causal ? in_tile(own - start) : 0;
-      const int end = in_tile((Transposed ? own < keys ? queries : 0 : body_.visible_keys(own + 1, keys)) - start);
+      const auto [begin, end] = visible_columns(corner, row);
       IMBREX_UNROLL
       for (int number = 0; number < static_cast<int>(2 * Tiles); ++number) {
         const int column = number / 2 * 8 + number % 2;
@@ -74,6 +71,22 @@ class ScoreRule {
   }
 
  private:
+  IMBREX_DEVICE static int in_tile(Index column) {
+    return static_cast<int>(column < 0 ? 0 : column < 256 ? column : 256);
+  }
+
+  // In one of a thread's rows, counted from its first column.
+  IMBREX_DEVICE Pair<int> visible_columns(Pair<Index> corner, int row) const {
+    const Index keys = work_.scores.columns();
+    if constexpr (Transposed) {
+      const Index key = corner.second + row_of_sum(row), start = corner.first + column_of_sum(0);
+      return {body_.causal ? in_tile(key - start) : 0, key < keys ? in_tile(work_.scores.rows() - start) : 0};
+    } else {
+      const Index query = corner.first + row_of_sum(row), start = corner.second + column_of_sum(0);
+      return {0, in_tile(body_.visible_keys(query + 1, keys) - start)};
+    }
+  }
+
   template <unsigned Tiles, class Visit>
   IMBREX_DEVICE static void for_each_score(Pair<Index> corner, Visit visit) {
     IMBREX_UNROLL

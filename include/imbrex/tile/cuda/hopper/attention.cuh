@@ -22,7 +22,7 @@ struct HopperAttentionKernel : WarpSpecialised {
 
   struct Pipelines {
     Pipeline<stages> keys{AlignedShared::barriers()}, values{AlignedShared::barriers() + Pipeline<stages>::barriers};
-    Pipeline<1> queries{AlignedShared::barriers() + 2 * Pipeline<stages>::barriers};
+    Pipeline<1> queries{AlignedShared::barriers() + Index{2} * Pipeline<stages>::barriers};
   };
 
   struct Task {

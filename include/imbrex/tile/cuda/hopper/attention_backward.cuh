@@ -15,7 +15,7 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
   using Rule = WarpScores<Variant, true, Body>;
   static constexpr unsigned held = attention_rows, streamed = Blocks::rows, stages = 2, score_tiles = streamed / 8;
   static constexpr unsigned held_bytes = held * Variant::row_bytes, streamed_bytes = streamed * Variant::row_bytes;
-  static constexpr unsigned dscores_bytes = held * streamed * sizeof(T);
+  static constexpr unsigned dscores_bytes = held * streamed * unsigned{sizeof(T)};
   static constexpr unsigned constant_bytes = Blocks::constant_floats * sizeof(float);
   static constexpr unsigned stages_at = 2 * held_bytes, dscores_at = stages_at + stages * 2 * streamed_bytes;
   static constexpr unsigned buffers_at = dscores_at + 2 * dscores_bytes;
@@ -148,15 +148,7 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
       Accumulator slopes[tiles] = {};
       rule.template prepare<tiles>(scores + first, corner.first + 8 * first, slopes);
       IMBREX_UNROLL
-      for (unsigned j = first; j < first + tiles; ++j) {
-        const auto shifts = of_own_queries(constants + Blocks::shift, j);
-        const auto inverse_sums = of_own_queries(constants + Blocks::inverse_sum, j);
-        IMBREX_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          const auto score = make_row(OneScore{}, &scores[j].at[i]);
-          store(score = Body::probabilities(score, shifts.at[i % 2], inverse_sums.at[i % 2], rule.exponential()));
-        }
-      }
+      for (unsigned j = first; j < first + tiles; ++j) to_probabilities(scores[j], constants, j, rule.exponential());
       if (first == 0) {
         pin_all(scores);
         end_basic_block();
@@ -183,6 +175,17 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
         }
       };
       rule.dropout().drops() ? with_dropout(rule.dropout()) : with_dropout(Rule::no_dropout());
+    }
+  }
+
+  IMBREX_DEVICE static void to_probabilities(Accumulator& scores, const float* constants, unsigned tile,
+                                             FastExp exponential) {
+    const auto shifts = of_own_queries(constants + Blocks::shift, tile);
+    const auto inverse_sums = of_own_queries(constants + Blocks::inverse_sum, tile);
+    IMBREX_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const auto score = make_row(OneScore{}, &scores.at[i]);
+      store(score = Body::probabilities(score, shifts.at[i % 2], inverse_sums.at[i % 2], exponential));
     }
   }
 
@@ -221,8 +224,8 @@ bool hopper_attention_backward(const Context& context, const Body& body, const A
     using T = typename Variant::Element;
     using Blocks = QueryBlocks<Variant::size>;
     const Index queries = sides.queries.length, keys = sides.keys.length;
-    const auto boxes = [&](const View& view, Index rows, unsigned box_rows) {
-      return Boxes::of(view, work.scores, rows, Variant::size, box_rows);
+    const auto boxes = [&](const View& view, Index length, unsigned rows) {
+      return Boxes::of(view, work.scores, length, Variant::size, rows);
     };
     const auto result = [&](const View& view, Index rows) {
       return attention_result(view, work, rows, sides.format());

@@ -40,6 +40,7 @@ class GemmProducer {
   IMBREX_DEVICE void run(Stages pipeline) const {
     const unsigned blocks = plan_.cluster_blocks(), own_columns = Columns / blocks;
     const unsigned own_first = static_cast<unsigned>(block_number()) % blocks * own_columns;
+    const unsigned own_offset = own_first * panel_bytes;
     plan_.for_each_tile([&](Place corner, unsigned first_step, unsigned steps) {
       const Index entry = plan_.splits() ? 0 : corner.entry;
       const Coordinates a_start = a_.coordinates({entry, 0, 0}), b_start = b_.coordinates({entry, 0, 0});
@@ -48,7 +49,7 @@ class GemmProducer {
         pipeline.fill(a_bytes + b_bytes, [&](unsigned stage, Barrier* full) {
           const auto [a, b] = tiles(stage, are_along_);
           a_.load(a, moved(a_start, are_along_.first, corner.row, step), full);
-          b_.load(tile(b.data + own_first * panel_bytes, are_along_.second, own_columns),
+          b_.load(tile(b.data + own_offset, are_along_.second, own_columns),
                   moved(b_start, are_along_.second, corner.column + own_first, step), full, blocks);
         });
       }
