@@ -33,15 +33,15 @@ class Chunks {
   template <class Visit>
   void each(Visit visit) {
     // The weight is read for every chunk, and its gradient added to. That takes some hundred rows to amortise on a CPU,
-    // and some thousand on a GPU, where logits have the input's type, as stock's do.
+    // and some thousand on a GPU.
     const bool is_gpu = has_device_memory(context_);
-    const Index logits = (is_gpu ? 512 : 32) << 20, fewest_rows = is_gpu ? 2048 : 128, most_rows = is_gpu ? 16384 : 768;
+    const Index logits = (is_gpu ? 256 : 32) << 20, fewest_rows = is_gpu ? 2048 : 128, most_rows = is_gpu ? 16384 : 768;
     const Index classes = problem_.weight.sizes[0], count = live_.count();
     const Index chunks =
         std::max<Index>(1, ceil_div(count, std::clamp(logits / std::max<Index>(classes, 1), fewest_rows, most_rows)));
     const Index size = ceil_div(count, chunks);
     Staging staging(context_);
-    const Tensor buffer = staging.empty({size, round_up(classes, 16)}, input_.dtype).narrowed(1, 0, classes);
+    const Tensor buffer = staging.empty({size, round_up(classes, 16)}).narrowed(1, 0, classes);
     for (Index first = 0; first == 0 || first < count; first += std::max<Index>(size, 1)) {
       const Index rows = std::min(size, count - first);
       const Tensor x = input_.narrowed(0, first, rows);
@@ -90,7 +90,7 @@ void to_gradient(const Context& context, const CrossEntropy& chunk, float soft_c
                  const Tensor& dloss) {
   if (soft_cap == 0) return cross_entropy_backward(context, chunk, statistics, dloss, chunk.input);
   Staging staging(context);
-  const Tensor dcapped = staging.empty(chunk.input.sizes, chunk.input.dtype);
+  const Tensor dcapped = staging.empty(chunk.input.sizes);
   cross_entropy_backward(context, chunk, statistics, dloss, dcapped);
   map(context, kernels::SoftCapBackward<float>{soft_cap}, {dcapped, chunk.input, chunk.input});
 }

@@ -91,7 +91,7 @@ def test_the_command_ends_with_the_fastest_line_that_agrees(tmp_path, capsys, mo
 def test_an_option_that_fails_is_left_out_of_the_later_ones():
     model, batch = models.bert()
     del batch["labels"]
-    comparison = Comparison(model.base_model, batch, lambda output: output[0][..., 0].square().mean(), None)
+    comparison = Comparison(model.base_model, batch, lambda output: output[0][..., 0].mean(), None)
     found = advice.advise(comparison, [{}, {"skip_padding": True}, {"compile": True}], lambda: None)
     assert "skip_padding" in found.trials[1].refusal  # the loss reads padded positions
     assert found.trials[2].options == {"compile": True}

@@ -13,7 +13,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 # From the bottom, as in docs/architecture.md. A file is in the first that matches.
 LAYERS = [
     r"include/imbrex/tile/\w+\.h",
-    r"include/imbrex/tile/cuda/vocabulary\.cuh",
+    r"include/imbrex/tile/cuda/(vocabulary|launch_log)\.cuh",
     r"sim/.*",
     r"include/imbrex/tile/.*",
     r"include/imbrex/kernels/.*",

@@ -135,7 +135,7 @@ def advise(comparison: Comparison, options: list[dict[str, Any]], took_step: Cal
             trial.memory_bytes = peak_growth(partial(comparison.seconds, trial.model))
             took_step()
         best = working[0]
-        for trial in working:
+        for trial in working if max(best.errors) <= comparison.tolerance else []:  # else an option may hide a fault
             best = trial if trial.option != _INT8 and trial.speedup > best.speedup * _LEAST_GAIN else best
         seconds, memory = median(stock.times), (best.memory_bytes, stock.memory_bytes)
         comparison.seconds(best.model)  # it fills the pool again

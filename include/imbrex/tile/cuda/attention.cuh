@@ -1,13 +1,19 @@
 // The `attention` schedule, forward: a block holds some queries, and the keys and values stream past.
 #pragma once
 
-#include "imbrex/kernels/attention.h"
 #include "imbrex/tile/cuda/hopper/attention.cuh"
 
 namespace imbrex::tile::cuda {
 
+struct FullExp {
+  template <class X>
+  IMBREX_DEVICE auto operator()(X x) const {
+    return exp(x);
+  }
+};
+
 template <class Plan>
-using ExpOf = std::conditional_t<std::is_same_v<typename Plan::Tile::Element, float>, kernels::SoftmaxExp, FastExp>;
+using ExpOf = std::conditional_t<std::is_same_v<typename Plan::Tile::Element, float>, FullExp, FastExp>;
 
 template <class Plan, class Body>
 struct AttentionKernel : Plan::Limits {

@@ -1,6 +1,7 @@
 """Writes the results as a page of Markdown, with a chart of the training jobs beside it."""
 
 from pathlib import Path
+from urllib.parse import quote
 
 from imbrex._cli.bench import chart
 from imbrex._cli.bench.jobs import ALL_OPTIONS, JOBS
@@ -32,7 +33,7 @@ def write(path: Path, title: str, ceilings: str, results: list[Result]) -> None:
     lines += ["Each speed is against the fastest rival. [Performance](performance.md) has the method.", ""]
     if jobs:
         chart.draw_jobs(picture := path.with_suffix(".png"), title, list(modes.values()), speedups)
-        lines += ["## Training steps", "", f"![The speed of each job](<{picture.name}>)", ""]
+        lines += ["## Training steps", "", f"![The speed of each job]({quote(picture.name)})", ""]
         lines += ["Each column adds its options to the one before, where they apply to the job.", ""]
         rows = [[job, _rival(found[name, "fp32"]), *(f"{x:.2f}x" for x in speedups[job])] for job, name in jobs.items()]
         lines += _table(["Job", "Fastest rival", *(f"`{label}`" for label in modes.values())], rows)

@@ -1,7 +1,6 @@
 // What Hopper's two attention kernels share: their variants, their products, and what happens to a score.
 #pragma once
 
-#include "imbrex/kernels/attention.h"
 #include "imbrex/tile/cuda/hopper/packed_mask.cuh"
 #include "imbrex/tile/cuda/hopper/pipeline.cuh"
 #include "imbrex/tile/cuda/hopper/tile_store.cuh"
@@ -81,6 +80,8 @@ inline std::optional<TileStore> attention_result(const View& view, const Attenti
 template <class Variant, bool Transposed, class Body>
 class WarpScores {
  public:
+  using Dropout = decltype(std::declval<Body>().dropout_of(0));
+
   IMBREX_DEVICE WarpScores(const Body& body, const AttentionWork& work, const View& packed_mask, Index head,
                            Index first_row)
       : body_(body),
@@ -89,8 +90,8 @@ class WarpScores {
         dropout_(Variant::is_plain ? no_dropout() : seeded(body, work.seed).dropout_of(head)),
         first_row_(first_row) {}
 
-  IMBREX_DEVICE kernels::DropoutFactor dropout() const { return dropout_; }
-  IMBREX_DEVICE static kernels::DropoutFactor no_dropout() { return kernels::DropoutFactor(0); }
+  IMBREX_DEVICE Dropout dropout() const { return dropout_; }
+  IMBREX_DEVICE static Dropout no_dropout() { return Dropout(0); }
 
   IMBREX_DEVICE float folded_scale() const { return folds_scale ? body_.scale : 1; }
   IMBREX_DEVICE FastExp exponential() const { return FastExp(folded_scale()); }
@@ -111,7 +112,7 @@ class WarpScores {
   const Body& body_;
   ScoreRule<Body, Transposed> rule_;
   MaskRows<typename Variant::Element> mask_;
-  kernels::DropoutFactor dropout_;
+  Dropout dropout_;
   Index first_row_;
 };
 
