@@ -19,6 +19,12 @@ def wrong_kernel(monkeypatch):
     monkeypatch.setattr(activation, "activate", lambda *args: right(*args) * 1.05)
 
 
+@pytest.fixture
+def no_options(monkeypatch):
+    """Tracing the blocks would take most of a test's time."""
+    monkeypatch.setattr("imbrex._cli.check.options_that_apply", lambda *_: [{}])
+
+
 def test_the_report():
     model, batch = models.bert(dropout=0.1)
     state = torch.get_rng_state()
@@ -63,7 +69,7 @@ def test_a_model_with_no_loss_is_refused():
 
 @pytest.mark.parametrize("build", [models.vit, models.bert, models.gpt2, models.t5])
 @pytest.mark.parametrize("part", [lambda model: model, lambda model: model.base_model], ids=["whole", "no head"])
-def test_the_command_on_a_folder(build, part, tmp_path, capsys):
+def test_the_command_on_a_folder(build, part, tmp_path, capsys, no_options):
     part(build()[0]).save_pretrained(tmp_path)
     assert main(["check", str(tmp_path), "--length", "20"]) == 0
     assert "the results agree" in capsys.readouterr().out
@@ -107,7 +113,7 @@ def test_an_option_that_fails_is_left_out_of_the_later_ones():
         ("a.txt", "\n", "has no text"),
     ],
 )
-def test_the_command_takes_a_users_texts(name, text, told, tmp_path, capsys):
+def test_the_command_takes_a_users_texts(name, text, told, tmp_path, capsys, no_options):
     for part in models.llama(vocab_size=384, num_hidden_layers=1)[0], hf.ByT5Tokenizer():
         part.save_pretrained(tmp_path)
     (tmp_path / name).write_bytes(text.encode())
@@ -127,7 +133,7 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "i
     ],
     ids=["CLIP", "XLNet", "multiple choice"],
 )
-def test_the_command_makes_up_other_kinds_of_batch(build, tmp_path):
+def test_the_command_makes_up_other_kinds_of_batch(build, tmp_path, no_options):
     build().save_pretrained(tmp_path)
     assert main(["check", str(tmp_path), "--length", "20"]) == 0
 

@@ -30,8 +30,7 @@ def gpu_check(folder, target, *options):
         ("sim-sm70", "vector gemm"),
         ("sim-sm75", "gemm"),
         ("sim-sm80", "gemm attention"),
-        ("sim-sm90", "gemm attention fp8"),
-        ("sim-sm90", "models jit"),
+        ("sim-sm90", "gemm attention fp8 models jit"),
         ("sim-sm100", "gemm"),
     ],
 )
