@@ -31,10 +31,12 @@ inline Processor detect_processor() {
   const Leaf vendor(0), model(1), features(7);
   const unsigned more_features = features.eax >= 1 ? Leaf(7, 1).eax : 0;
 
-  // The compiler's checks include that the system saves the registers. Older compilers lack those of the rest.
-  found.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  found.avx512 = found.avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                 __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  // The system must also save the registers. The compiler's own checks need a library that Windows may lack.
+  unsigned saved = 0;
+  if (bit(model.ecx, 27)) asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  const auto has_all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  found.avx2 = has_all(saved, 0x06) && bit(features.ebx, 5) && bit(model.ecx, 12);         // and FMA
+  found.avx512 = found.avx2 && has_all(saved, 0xe0) && has_all(features.ebx, 0xc0030000);  // F, DQ, BW and VL
   found.avx_vnni = found.avx2 && bit(more_features, 4);
   found.avx512_vnni = found.avx512 && bit(features.ecx, 11);
   found.avx512_bf16 = found.avx512 && bit(more_features, 5);
