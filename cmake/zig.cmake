@@ -9,8 +9,11 @@ endif()
 set(CMAKE_TRY_COMPILE_PLATFORM_VARIABLES ZIG_TARGET)
 
 find_program(ZIG python-zig REQUIRED)
-# Zig makes no bundles, and macOS loads a shared library just as well.
-file(WRITE ${CMAKE_BINARY_DIR}/zig-c++ "#!/bin/bash\nexec '${ZIG}' c++ -target ${ZIG_TARGET} \"\${@/#-bundle/-shared}\"\n")
+# Zig makes no bundles, and macOS loads a shared library just as well. It takes a dash in a CPU's name for a minus.
+file(WRITE ${CMAKE_BINARY_DIR}/zig-c++ "#!/bin/bash
+set -- \"\${@/#-bundle/-shared}\"
+exec '${ZIG}' c++ -target ${ZIG_TARGET} \"\${@/skylake-avx512/skylake_avx512}\"
+")
 file(CHMOD ${CMAKE_BINARY_DIR}/zig-c++ PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
 set(CMAKE_CXX_COMPILER ${CMAKE_BINARY_DIR}/zig-c++)
 set(CMAKE_LINK_DEPENDS_USE_LINKER OFF) # Zig's linker writes no list of its inputs
