@@ -101,7 +101,7 @@ def test_an_option_that_fails_is_left_out_of_the_later_ones():
     found = advice.advise(comparison, [{}, {"skip_padding": True}, {"compile": True}], lambda: None)
     assert "skip_padding" in found.trials[1].refusal  # the loss reads padded positions
     assert found.trials[2].options == {"compile": True}
-    assert "skip_padding=True)" not in str(found)
+    assert "skip_padding" not in str(found).splitlines()[-1]
 
 
 @pytest.mark.parametrize(
