@@ -32,7 +32,7 @@ inline Processor detect_processor() {
   const unsigned more_features = features.eax >= 1 ? Leaf(7, 1).eax : 0;
 
   // The system must also save the registers. The compiler's own checks need a library that Windows may lack.
-  unsigned saved = 0;
+  unsigned saved = 0;  // NOLINT(misc-const-correctness): the instruction writes it
   if (bit(model.ecx, 27)) asm volatile("xgetbv" : "=a"(saved) : "c"(0) : "edx");
   const auto has_all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
   found.avx2 = has_all(saved, 0x06) && bit(features.ebx, 5) && bit(model.ecx, 12);         // and FMA

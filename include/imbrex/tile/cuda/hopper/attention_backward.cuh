@@ -135,12 +135,14 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
     buffer.whole();
   }
 
-  // Both products are in flight, and the exponentials run beside the second. Masks and a modifier's slopes take
-  // registers, so those go a few tiles at a time.
+  // Masks and a modifier's slopes take registers.
+  static constexpr unsigned tiles_at_once = Variant::is_plain ? score_tiles : Body::modifies ? 2 : 8;
+
+  // Both products are in flight, and the exponentials run beside the second.
   IMBREX_DEVICE void differentiate(const Rule& rule, Accumulator (&scores)[score_tiles],
                                    Accumulator (&gradients)[score_tiles], Pair<unsigned> corner, const float* constants,
                                    Packed& packed) const {
-    constexpr unsigned tiles = Variant::is_plain ? score_tiles : Body::modifies ? 2 : 8;
+    constexpr unsigned tiles = tiles_at_once;
     wait_for_products<1>();
     pin_all(scores);
     IMBREX_UNROLL
@@ -224,8 +226,8 @@ bool hopper_attention_backward(const Context& context, const Body& body, const A
     using T = typename Variant::Element;
     using Blocks = QueryBlocks<Variant::size>;
     const Index queries = sides.queries.length, keys = sides.keys.length;
-    const auto boxes = [&](const View& view, Index length, unsigned rows) {
-      return Boxes::of(view, work.scores, length, Variant::size, rows);
+    const auto boxes = [&](const View& view, Index length, unsigned in_box) {
+      return Boxes::of(view, work.scores, length, Variant::size, in_box);
     };
     const auto result = [&](const View& view, Index rows) {
       return attention_result(view, work, rows, sides.format());
