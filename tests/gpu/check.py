@@ -22,6 +22,9 @@ ROOT = Path(__file__).resolve().parents[2]
 ALLOWED_SECONDS = 470
 PACKAGES = "torch", "filelock", "platformdirs", "scikit-build-core", "nanobind", "apache-tvm-ffi"
 
+# Its import hook would come before the path, and so before this build.
+PAST_AN_EDITABLE_INSTALL = "import sys\nsys.meta_path[:] = [f for f in sys.meta_path if 'imbrex' not in f.__module__]\n"
+
 # The families of a phase run at the same time, for at most so many seconds. Timings have the GPU to themselves.
 PHASES = [
     (("instructions", "architecture", "vector", "gemm", "fp8", "attention", "models", "jit"), 150),
@@ -65,6 +68,7 @@ def build(folder, wheels, report, deadline):
     except (LookupError, subprocess.SubprocessError) as error:
         report.add("build", "imbrex", start, {"error": f"{error}\n{log.read_text(errors='replace')[-4000:]}"})
         return None
+    (site / "sitecustomize.py").write_text(PAST_AN_EDITABLE_INSTALL)
     report.add("build", "imbrex", start, {})
     return settings
 
