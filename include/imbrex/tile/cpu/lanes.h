@@ -123,7 +123,8 @@ inline Floats where(Mask condition, Floats yes, Floats no) { return condition.ra
 inline Mask first_lanes(int count) { return Bits(count) > Bits::lane_numbers(); }
 
 // A vector type, where memcpy would make the compiler assume that a store can change anything.
-using UnalignedFloats = float __attribute__((vector_size(sizeof(isa::Floats)), aligned(alignof(float))));
+// NOLINTNEXTLINE(modernize-use-using): on an alias, Clang would ignore the alignment
+typedef float UnalignedFloats __attribute__((vector_size(sizeof(isa::Floats)), aligned(alignof(float))));
 
 inline Floats load(const float* from) { return isa::Floats(*reinterpret_cast<const UnalignedFloats*>(from)); }
 inline Floats load(const std::uint8_t* from) { return isa::load_bytes(from); }
