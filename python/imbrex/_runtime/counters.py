@@ -37,7 +37,6 @@ class Counters:
 
 
 class _Thread(threading.local):
-    is_muted = False
     timed_seconds = 0.0  # of all that has been recorded, so that a call can leave out those inside it
 
 
@@ -65,20 +64,6 @@ def counting(counters: Counters) -> Iterator[None]:
             active.remove(counters)
 
 
-@contextmanager
-def muted() -> Iterator[None]:
-    """For this thread's calls that are imbrex's own business."""
-    before, thread.is_muted = thread.is_muted, True
-    try:
-        yield
-    finally:
-        thread.is_muted = before
-
-
-def _listeners() -> list[Counters]:
-    return [] if thread.is_muted else active
-
-
 def _suffix() -> str:
     return " (backward)" if backward_pass_id() != -1 else ""
 
@@ -89,7 +74,7 @@ def record_kernel(names: Sequence[str], effort: Effort, is_call: bool = True, de
     label = " + ".join(dict.fromkeys(names)) + (detail and f": {detail}") + backward
     thread.timed_seconds += effort.seconds
     with _lock:
-        for counters in _listeners():
+        for counters in active:
             if is_call and not backward:
                 counters.native.update(names)
             counters._efforts[label] += effort
@@ -99,7 +84,7 @@ def record_stock(name: str, seconds: float) -> None:
     label = name + _suffix()
     thread.timed_seconds += seconds
     with _lock:
-        for counters in _listeners():
+        for counters in active:
             counters._stock_efforts[label] += Effort(1, seconds)
 
 
@@ -108,7 +93,7 @@ def record_fallback(name: str, reason: str) -> None:
         return
     backward = _suffix()
     with _lock:
-        for counters in _listeners():
+        for counters in active:
             if not backward:
                 counters.fallback[name] += 1
             counters._reasons[name + backward, reason] += 1
@@ -117,5 +102,5 @@ def record_fallback(name: str, reason: str) -> None:
 def record_note(note: str) -> None:
     if active:
         with _lock:
-            for counters in _listeners():
+            for counters in active:
                 counters._notes[note] += 1
