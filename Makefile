@@ -39,7 +39,7 @@ demo: $(BUILD)/installed-train
 	$(BIN)/imbrex bench --quick --only minilm
 
 figures: $(BUILD)/installed-test
-	$(BIN)/imbrex bench --markdown docs/results.md
+	$(BIN)/imbrex bench --markdown docs/results.md --cpu-name "$$CPU_NAME"
 
 test: test-cpp test-package test-python
 

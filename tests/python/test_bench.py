@@ -44,8 +44,9 @@ def test_the_page_gives_each_mode_of_a_job_against_the_fastest_rival(tmp_path, m
     small = replace(jobs.JOBS[-1], description="A small ViT")
     monkeypatch.setattr("imbrex._cli.bench.page.JOBS", [small])
     files = "--json", str(tmp_path / "out.json"), "--markdown", str(tmp_path / "my results.md")
-    assert main(["bench", "--quick", "--only", small.name, "add 1024", *files]) == 0
+    assert main(["bench", "--quick", "--only", small.name, "add 1024", *files, "--cpu-name", "My CPU"]) == 0
     report, page = json.loads((tmp_path / "out.json").read_text()), (tmp_path / "my results.md").read_text()
+    assert "on My CPU, target" in page
     fp32, int8 = report["results"][-2:]
     assert fp32["rival"] == min((name for name in fp32["seconds"] if "stock" in name), key=fp32["seconds"].get)
     cells = next(line for line in page.splitlines() if "A small ViT" in line).strip("| ").split(" | ")

@@ -69,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", type=Path, metavar="FILE", help="write the results to FILE")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="draw a roofline chart: .png, .svg or .pdf")
     bench.add_argument("--markdown", type=Path, metavar="FILE", help="write tables to FILE, and a chart beside it")
+    bench.add_argument("--cpu-name", metavar="NAME", help="what the results call the CPU, if a VM hides its model")
     return parser
 
 

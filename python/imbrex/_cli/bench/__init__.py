@@ -124,7 +124,7 @@ def run(args: argparse.Namespace) -> int:
     ceilings = _ceilings(probes, effort)
     machine = {
         "target": name_of(device) if device else target(),
-        "cpu": torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
+        "cpu": args.cpu_name or torch.cpu.get_capabilities().get("cpu_name") or platform.machine(),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }

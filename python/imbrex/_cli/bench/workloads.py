@@ -64,7 +64,7 @@ def _linear_step(m: int, n: int, k: int, implementation: str, dtype: torch.dtype
         return _operator_step("linear", lambda new: [new(m, k), new(n, k), new(n)], {}, implementation, dtype)
     # The layer's three products alone, on operands that are int8 already and lie as oneDNN likes them.
     new = partial(torch.randint, -127, 128, dtype=torch.int8)
-    pairs = [(new((rows, depth)), new((depth, columns))) for rows, columns, depth in ((m, n, k), (m, k, n), (n, k, m))]
+    pairs = [(new((rows, inner)), new((inner, columns))) for rows, columns, inner in ((m, n, k), (m, k, n), (n, k, m))]
     return lambda: [int8_product(a, b) for a, b in pairs]
 
 
