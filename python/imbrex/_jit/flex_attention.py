@@ -12,7 +12,7 @@ from imbrex import _torch_compat as compat
 from imbrex._jit.block_mask import dense_mask, modified_scores
 from imbrex._jit.modifier import MODIFIER, backward_of, with_modifier
 from imbrex._jit.score_mod import NoModifierError, TracedScoreMod
-from imbrex._ops.attention import PROBLEM, attention, scale_of, unsupported_attention
+from imbrex._ops.attention import PROBLEM, attention, masked_softmax, scale_of, unsupported_attention
 from imbrex._ops.eligibility import autocast
 from imbrex._ops.operator import operator
 from imbrex._ops.run import Run
@@ -64,10 +64,9 @@ def _written_out(
         if mask is not None:
             scores = scores.masked_fill(~mask, -math.inf)
         maximum = F.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1)
-        blind = maximum.isneginf()
-        scores = scores.masked_fill(blind[..., None], 0)
-        out = scores.softmax(-1).masked_fill(blind[..., None], 0) @ value.to(wide)
-    return out.to(query.dtype), scores.logsumexp(-1).masked_fill(blind, -math.inf), maximum
+        weights, log_sum_exp = masked_softmax(scores)
+        out = weights @ value.to(wide)
+    return out.to(query.dtype), log_sum_exp, maximum
 
 
 def _mask_and_modifier(score_mod: ScoreMod | None, mask: Tensor | None, shape: tuple[int, ...]) -> tuple[Any, ...]:

@@ -101,6 +101,13 @@ def _dropout_factors(problem: _Problem) -> Tensor:
     )
 
 
+def masked_softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights and their log-sum-exp, in plain PyTorch. A fully masked row gets zeros, and not NaN."""
+    is_masked = scores.isneginf().all(-1, keepdim=True)
+    scores = scores.masked_fill(is_masked, 0)
+    return scores.softmax(-1).masked_fill(is_masked, 0), scores.logsumexp(-1).masked_fill(is_masked[..., 0], -math.inf)
+
+
 def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *args: Any) -> Any:
     problem = _Problem(*args)
 
@@ -112,8 +119,7 @@ def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: 
             scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
         if problem.causal:
             scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-        blind = scores.isneginf().all(-1, keepdim=True)
-        weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+        weights, _ = masked_softmax(scores)
         return (weights * _dropout_factors(problem) if problem.dropout else weights).to(value.dtype) @ value
 
     return stock_gradients(forward, [*problem[:3], problem.mask if mask_wanted else None], dout)

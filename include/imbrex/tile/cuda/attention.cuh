@@ -5,18 +5,20 @@
 
 namespace imbrex::tile::cuda {
 
-struct FullExp {
+// fp32 weights need the exact exponential.
+template <class Plan>
+struct ExpOf {
   template <class X>
   IMBREX_DEVICE auto operator()(X x) const {
-    return exp(x);
+    if constexpr (std::is_same_v<typename Plan::Tile::Element, float>)
+      return exp(x);
+    else
+      return FastExp()(x);
   }
 };
 
-template <class Plan>
-using ExpOf = std::conditional_t<std::is_same_v<typename Plan::Tile::Element, float>, FullExp, FastExp>;
-
 template <class Plan, class Body>
-struct AttentionKernel : Plan::Limits {
+struct AttentionKernel : MainLoopLimits {
   Body body;
   AttentionWork work;
   Plan main_loop;
@@ -28,14 +30,13 @@ struct AttentionKernel : Plan::Limits {
     OnlineSoftmax<Body> softmax(work, head, first_query);
     typename Plan::Slab mixed = {};
 
-    main_loop.for_each_run(0, body.visible_keys(main_loop.held_rows().end(), keys),
-                           [&](Index first_key, auto tiles) IMBREX_INLINED {
-                             typename Plan::Scores scores = {};
-                             Plan::correlate(scores, main_loop.held().first, tiles.first, work.head_size);
-                             rule.apply(scores, {first_query, first_key});
-                             scale_rows(mixed, softmax.step(scores, first_key, dropout, ExpOf<Plan>()));
-                             main_loop.mix(mixed, scores, tiles.second, work.value_size);
-                           });
+    main_loop.for_each_run(0, body.visible_keys(main_loop.held_rows().end(), keys), [&](Index first_key, auto tiles) {
+      typename Plan::Scores scores = {};
+      Plan::correlate(scores, main_loop.held().first, tiles.first, work.head_size);
+      rule.apply(scores, {first_query, first_key});
+      scale_rows(mixed, softmax.step(scores, first_key, dropout, ExpOf<Plan>()));
+      main_loop.mix(mixed, scores, tiles.second, work.value_size);
+    });
 
     main_loop.write_slab(work.out, mixed, work.value_size, softmax.inverse_sums());
     if (main_loop.first_column() == 0) softmax.write_statistics();

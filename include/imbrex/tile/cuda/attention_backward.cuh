@@ -12,7 +12,7 @@ struct QueryTotals {
 };
 
 template <class Plan, class Body>
-struct BackwardKernel : Plan::Limits {
+struct BackwardKernel : MainLoopLimits {
   using Scores = typename Plan::Scores;
   static constexpr unsigned tiles_of_scores = Plan::streamed_rows / 8;
 
@@ -55,24 +55,22 @@ struct QueryGradientKernel : BackwardKernel<Plan, Body> {
     const auto dmask = entered(work.scores, work.dmask, {head, 0, 0});
     typename Plan::Slab dquery = {};
 
-    main_loop.for_each_run(
-        0, body.visible_keys(main_loop.held_rows().end(), keys), [&](Index first_key, auto tiles) IMBREX_INLINED {
-          typename Base::Scores scores = {}, gradients = {}, slopes = {};
-          this->correlate(scores, gradients, tiles);
-          rule.apply(scores, {first_query, first_key}, slopes);
-          IMBREX_UNROLL
-          for (unsigned j = 0; j < Base::tiles_of_scores; ++j) {
-            IMBREX_UNROLL
-            for (int i = 0; i < 4; ++i) {
-              const Index query = first_query + row_of_sum(i), key = first_key + (8 * j + column_of_sum(i));
-              this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals[i / 2], dropout, query,
-                                  key);
-              if (dmask.data != nullptr && main_loop.first_column() == 0 && query < work.scores.rows() && key < keys)
-                write_element(dmask.data, dmask.format, query * dmask.row_stride + key, gradients[j].at[i]);
-            }
-          }
-          main_loop.mix(dquery, gradients, tiles.first, work.head_size);
-        });
+    main_loop.for_each_run(0, body.visible_keys(main_loop.held_rows().end(), keys), [&](Index first_key, auto tiles) {
+      typename Base::Scores scores = {}, gradients = {}, slopes = {};
+      this->correlate(scores, gradients, tiles);
+      rule.apply(scores, {first_query, first_key}, slopes);
+      IMBREX_UNROLL
+      for (unsigned j = 0; j < Base::tiles_of_scores; ++j) {
+        IMBREX_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          const Index query = first_query + row_of_sum(i), key = first_key + (8 * j + column_of_sum(i));
+          this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals[i / 2], dropout, query, key);
+          if (dmask.data != nullptr && main_loop.first_column() == 0 && query < work.scores.rows() && key < keys)
+            write_element(dmask.data, dmask.format, query * dmask.row_stride + key, gradients[j].at[i]);
+        }
+      }
+      main_loop.mix(dquery, gradients, tiles.first, work.head_size);
+    });
     main_loop.write_slab(work.dquery, dquery, work.head_size, {body.scale, body.scale});
   }
 
@@ -110,27 +108,26 @@ struct KeyGradientKernel : BackwardKernel<Plan, Body> {
     const float* dots = this->out_dot_douts + head * queries;
     typename Plan::Slab dkey = {}, dvalue = {};
 
-    main_loop.for_each_run(
-        body.causal ? main_loop.held_rows().first : 0, queries, [&](Index first_query, auto tiles) IMBREX_INLINED {
-          typename Base::Scores scores = {}, gradients = {}, slopes = {};
-          this->correlate(scores, gradients, tiles);
-          rule.apply(scores, {first_query, first_key}, slopes);
-          IMBREX_UNROLL
-          for (unsigned column = 0; column < 2 * Base::tiles_of_scores; ++column) {
-            const unsigned j = column / 2;
-            const int first = static_cast<int>(column % 2);
-            const Index query = first_query + (8 * j + column_of_sum(first));
-            QueryTotals totals{};
-            if (query < queries)
-              totals = {read(statistics.at(0, query)), read(statistics.at(1, query)), read(dots + query)};
-            IMBREX_UNROLL
-            for (int i = first; i < 4; i += 2)
-              this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals, dropout, query,
-                                  first_key + row_of_sum(i));
-          }
-          main_loop.mix(dvalue, scores, tiles.second, work.value_size);
-          main_loop.mix(dkey, gradients, tiles.first, work.head_size);
-        });
+    main_loop.for_each_run(body.causal ? main_loop.held_rows().first : 0, queries, [&](Index first_query, auto tiles) {
+      typename Base::Scores scores = {}, gradients = {}, slopes = {};
+      this->correlate(scores, gradients, tiles);
+      rule.apply(scores, {first_query, first_key}, slopes);
+      IMBREX_UNROLL
+      for (unsigned column = 0; column < 2 * Base::tiles_of_scores; ++column) {
+        const unsigned j = column / 2;
+        const int first = static_cast<int>(column % 2);
+        const Index query = first_query + (8 * j + column_of_sum(first));
+        QueryTotals totals{};
+        if (query < queries)
+          totals = {read(statistics.at(0, query)), read(statistics.at(1, query)), read(dots + query)};
+        IMBREX_UNROLL
+        for (int i = first; i < 4; i += 2)
+          this->differentiate(scores[j].at[i], gradients[j].at[i], slopes[j].at[i], totals, dropout, query,
+                              first_key + row_of_sum(i));
+      }
+      main_loop.mix(dvalue, scores, tiles.second, work.value_size);
+      main_loop.mix(dkey, gradients, tiles.first, work.head_size);
+    });
     main_loop.write_slab(work.dvalue, dvalue, work.value_size, {1.F, 1.F});
     main_loop.write_slab(work.dkey, dkey, work.head_size, {body.scale, body.scale});
   }

@@ -11,6 +11,7 @@ namespace imbrex::tile::cuda {
 
 constexpr Index largest_head = 256;
 constexpr int main_loop_threads = 128;
+using MainLoopLimits = KernelLimits<main_loop_threads, ampere>;
 
 // The columns of a result that fit a thread's registers. A wider result takes several blocks.
 constexpr unsigned slab_columns = 128;
@@ -20,9 +21,35 @@ struct Side {
   Index length;
 };
 
-// Which rows and columns of the results are this block's.
-class HeldRows {
+template <class Atom, unsigned Streamed>
+class MainLoop {
  public:
+  using Slab = Accumulator[slab_columns / 8];
+  using Tile = SharedTile<typename Atom::Element>;
+  using Scores = Accumulator[Streamed / 8];
+  static constexpr unsigned streamed_rows = Streamed;
+
+  // `held.values` may be absent. `widest` is the widest result.
+  MainLoop(const AttentionWork& work, const Side& held, const Side& streamed, Index widest)
+      : heads_(work.scores),
+        held_(held),
+        streamed_(streamed),
+        head_size_(work.head_size),
+        value_size_(work.value_size),
+        head_panels_(ceil_div(head_size_, Tile::panel_columns)),
+        value_panels_(ceil_div(value_size_, Tile::panel_columns)),
+        held_value_panels_(held.values.data != nullptr ? value_panels_ : 0),
+        slabs_(std::max<Index>(1, ceil_div(widest, slab_columns))) {
+    if (shared_bytes() > Atom::most_shared_bytes) stages_ = 1;
+    if (shared_bytes() > Atom::most_shared_bytes) held_rows_ /= 2;
+    groups_ = ceil_div(held_.length, held_rows_);
+  }
+
+  Grid grid() const {
+    return {heads_.batch() * groups_ * slabs_, static_cast<int>(threads()), static_cast<int>(shared_bytes())};
+  }
+
+  // Which head, columns and rows of the results are this block's.
   IMBREX_DEVICE Index head() const { return block() / slabs_ / groups_; }
   IMBREX_DEVICE unsigned first_column() const { return block() % slabs_ * slab_columns; }
 
@@ -40,7 +67,7 @@ class HeldRows {
     for (int i = 0; i < 4; i += 2) {
       const Index row = warp_row() + row_of_sum(i);
       const unsigned column = first_column() + column_of_sum(0);
-      if (row >= length_) continue;
+      if (row >= held_.length) continue;
       const AnyMatrix to = entered(heads_, view, {head(), row, column});
       const float factor = i == 0 ? factors.first : factors.second;
       IMBREX_UNROLL
@@ -51,49 +78,6 @@ class HeldRows {
       }
     }
   }
-
- protected:
-  HeldRows(const Shape& heads, Index length, Index widest)
-      : heads_(heads), length_(length), slabs_(std::max<Index>(1, ceil_div(widest, slab_columns))) {}
-
-  void hold(unsigned rows) {
-    held_rows_ = rows;
-    groups_ = ceil_div(length_, rows);
-  }
-
-  Index blocks() const { return heads_.batch() * groups_ * slabs_; }
-  IMBREX_DEVICE static unsigned block() { return static_cast<unsigned>(block_number()); }
-
-  Shape heads_;
-  Index length_;
-  unsigned slabs_, held_rows_ = 0, groups_ = 0;
-};
-
-template <class Atom, unsigned Streamed>
-class MainLoop : public HeldRows {
- public:
-  using Limits = KernelLimits<main_loop_threads, ampere>;
-  using Slab = Accumulator[slab_columns / 8];
-  using Tile = SharedTile<typename Atom::Element>;
-  using Scores = Accumulator[Streamed / 8];
-  static constexpr unsigned streamed_rows = Streamed;
-
-  // `held.values` may be absent. `widest` is the widest result.
-  MainLoop(const AttentionWork& work, const Side& held, const Side& streamed, Index widest)
-      : HeldRows(work.scores, held.length, widest),
-        held_(held),
-        streamed_(streamed),
-        head_size_(work.head_size),
-        value_size_(work.value_size),
-        head_panels_(ceil_div(head_size_, Tile::panel_columns)),
-        value_panels_(ceil_div(value_size_, Tile::panel_columns)),
-        held_value_panels_(held.values.data != nullptr ? value_panels_ : 0) {
-    hold(16 * main_loop_threads / warp_width);
-    if (shared_bytes() > Atom::most_shared_bytes) stages_ = 1;
-    if (shared_bytes() > Atom::most_shared_bytes) hold(held_rows_ / 2);
-  }
-
-  Grid grid() const { return {blocks(), static_cast<int>(threads()), static_cast<int>(shared_bytes())}; }
 
   // Calls visit(first, tiles) for each run of the streamed side's rows.
   template <class Visit>
@@ -148,6 +132,7 @@ class MainLoop : public HeldRows {
   }
 
  private:
+  IMBREX_DEVICE static unsigned block() { return static_cast<unsigned>(block_number()); }
   IMBREX_KERNEL unsigned threads() const { return held_rows_ / 16 * warp_width; }
   IMBREX_KERNEL unsigned held_bytes() const { return held_rows_ * (head_panels_ + held_value_panels_) * panel_bytes; }
   IMBREX_KERNEL unsigned stage_bytes() const { return Streamed * (head_panels_ + value_panels_) * panel_bytes; }
@@ -172,8 +157,10 @@ class MainLoop : public HeldRows {
     commit_copies();
   }
 
+  Shape heads_;
   Side held_, streamed_;
-  unsigned head_size_, value_size_, head_panels_, value_panels_, held_value_panels_, stages_ = 2;
+  unsigned head_size_, value_size_, head_panels_, value_panels_, held_value_panels_, slabs_;
+  unsigned held_rows_ = 16 * main_loop_threads / warp_width, groups_ = 0, stages_ = 2;
 };
 
 }  // namespace imbrex::tile::cuda
