@@ -104,21 +104,27 @@ def test_an_option_that_fails_is_left_out_of_the_later_ones():
     assert "skip_padding" not in str(found).splitlines()[-1]
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "told"),
-    [
-        ("a.txt", "\ufeffone two\r\n\r\none two\r\n", "input_ids [4, 8]"),
-        ("a.jsonl", '{"prompt": "one", "completion": " two"}', "input_ids [4, 8]"),
-        ("a.jsonl", '{"words": 1}', "cannot be tokenised"),
-        ("a.txt", "\n", "has no text"),
-    ],
-)
-def test_the_command_takes_a_users_texts(name, text, told, tmp_path, capsys, no_options):
-    for part in models.llama(vocab_size=384, num_hidden_layers=1)[0], hf.ByT5Tokenizer():
+def test_int8_is_not_advised_where_it_loses_to_stock(monkeypatch):
+    def seconds(self, model):
+        options = options_of(model)
+        return 2 if options is None else 3 if options.precision == "int8" else 4
+
+    monkeypatch.setattr(Comparison, "seconds", seconds)
+    comparison = Comparison(*models.bert(), lambda output: output.loss, None)
+    told = str(advice.advise(comparison, [{}, {"precision": "int8"}], lambda: None))
+    assert "gains nothing" in told
+    assert "model = " not in told
+
+
+def test_the_command_takes_a_users_texts_up_to_the_models_limit(tmp_path, capsys, no_options):
+    config = hf.GPT2Config(vocab_size=384, n_embd=32, n_layer=1, n_head=2, n_positions=22)
+    for part in hf.GPT2ForSequenceClassification(config), hf.ByT5Tokenizer():
         part.save_pretrained(tmp_path)
-    (tmp_path / name).write_bytes(text.encode())
-    assert main(["check", str(tmp_path), "--texts", str(tmp_path / name)]) == (0 if "input_ids" in told else 2)
-    assert told in "".join(capsys.readouterr())
+    (tmp_path / "a.txt").write_text("one two\n" + "word " * 50)
+    assert main(["check", str(tmp_path), "--texts", str(tmp_path / "a.txt")]) == 0
+    out = capsys.readouterr().out
+    assert "2 of 4 texts were cut to 20 tokens" in out
+    assert "input_ids [4, 20]" in out
 
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 64}
@@ -130,8 +136,9 @@ SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "i
         lambda: hf.CLIPModel(hf.CLIPConfig(text_config=SMALL, vision_config=SMALL | {"image_size": 64})),
         lambda: hf.XLNetLMHeadModel(hf.XLNetConfig(vocab_size=301, d_model=64, n_layer=1, n_head=4, d_inner=64)),
         lambda: hf.BertForMultipleChoice(hf.BertConfig(vocab_size=301, **SMALL)),
+        lambda: hf.GPT2ForSequenceClassification(hf.GPT2Config(vocab_size=301, n_embd=32, n_layer=1, n_head=2)),
     ],
-    ids=["CLIP", "XLNet", "multiple choice"],
+    ids=["CLIP", "XLNet", "multiple choice", "no padding token"],
 )
 def test_the_command_makes_up_other_kinds_of_batch(build, tmp_path, no_options):
     build().save_pretrained(tmp_path)
@@ -164,6 +171,12 @@ def test_the_command_fails_if_the_results_disagree(tmp_path, capsys):
 def test_the_command_names_a_model_that_it_cannot_load(name, message, tmp_path, capsys):
     assert main(["check", str(tmp_path / name)]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_command_knows_a_folder_of_adapters(tmp_path, capsys):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert main(["check", str(tmp_path)]) == 2
+    assert "base model" in capsys.readouterr().err
 
 
 def test_a_model_on_another_device_is_refused():

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         "--length", type=_positive, default=128, metavar="N", help="tokens in the longest text (default: 128)"
     )
     check.add_argument(
-        "--texts", type=Path, metavar="FILE", help="your texts or chats, one on each line (default: random)"
+        "--texts", type=Path, metavar="FILE", help="your texts or chats: .txt, .jsonl, .json or .csv (default: random)"
     )
     check.add_argument("--lora", type=_positive, nargs="?", const=16, metavar="RANK", help="train adapters (rank: 16)")
     check.add_argument("--checkpointing", action="store_true", help="with gradient checkpointing")

@@ -1,27 +1,29 @@
 """The batch and the loss that `imbrex check` makes up for a Transformers model."""
 
 import inspect
-import json
-import random
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
-from imbrex._cli.errors import UsageError, cause_of
+from imbrex._cli.errors import UsageError
+from imbrex._cli.texts import load_tokenizer, tokenised
 
 _CHOICES = 2
 OWN_BATCH = "Call imbrex.check(model, batch) from Python"
 
 
+def _within_limit(config: Any, length: int) -> int:
+    positions = getattr(config, "max_position_embeddings", None) or -1  # which is XLNet's word for no limit
+    return min(length, positions - 2) if positions > 2 else length  # RoBERTa's start at 2
+
+
 def _texts(config: Any, count: int, length: int) -> dict[str, Tensor]:
     """Random tokens, with lengths from the full one down to a quarter of it."""
-    positions = getattr(config, "max_position_embeddings", None) or -1  # which is XLNet's word for no limit
-    length = min(length, positions - 2) if positions > 2 else length  # RoBERTa's start at 2
+    length = _within_limit(config, length)
     mask = torch.arange(length) < torch.linspace(length, length / 4, count)[:, None]
-    ids = torch.randint(config.vocab_size, (count, length))
+    ids = torch.randint(config.vocab_size, (count, length)).masked_fill(~mask, max(0, config.pad_token_id))
     return {"input_ids": ids, "attention_mask": mask.long()}
 
 
@@ -70,35 +72,15 @@ def _labels(model: Any, inputs: dict[str, Tensor], count: int) -> dict[str, Any]
     return {}
 
 
-def _text_of(line: str, tokenizer: Any, is_json: bool) -> str:
-    record = json.loads(line) if is_json else {"text": line}
-    if "messages" in record:
-        return str(tokenizer.apply_chat_template(record["messages"], tokenize=False))
-    return str(record["text"] if "text" in record else record["prompt"] + record["completion"])
-
-
-def _users_texts(path: Path, name: str, count: int, length: int) -> dict[str, Tensor]:
-    try:
-        lines = [line for line in path.read_text(encoding="utf-8-sig").split("\n") if line.strip()]
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        chosen, is_json = random.Random(0).choices(lines or [""], k=count), path.suffix.lower() in (".json", ".jsonl")
-        texts = [_text_of(line, tokenizer, is_json) for line in chosen]
-        tokens = tokenizer(texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
-    except Exception as error:  # the file, its records and each tokenizer have their own kinds
-        wanted = 'a text on each line, or JSON lines with "text", "messages" or "prompt" and "completion"'
-        raise UsageError(f"{path} cannot be tokenised ({cause_of(error)}). It should have {wanted}") from error
-    if not lines:
-        raise UsageError(f"{path} has no text")
-    return {key: tokens[key] for key in ("input_ids", "attention_mask")}
-
-
 def batch_for(model: Any, name: str, count: int, length: int, texts: Path | None) -> dict[str, Any]:
+    config, tokenizer = model.config.get_text_config(), None if texts is None else load_tokenizer(name)
+    # A decoder's classifier finds each text's end by the padding token, which GPT-2 and Llama leave to the user.
+    config.pad_token_id = (getattr(config, "pad_token_id", None) if tokenizer is None else tokenizer.pad_token_id) or 0
     inputs = _inputs(model, count, length)
     if texts is not None:
         if set(inputs) != {"input_ids", "attention_mask"} or inputs["input_ids"].dim() != 2:
             raise UsageError(f"--texts is for a model that takes one text. {OWN_BATCH}")
-        inputs = _users_texts(texts, name, count, length)
+        inputs = tokenised(texts, tokenizer, count, _within_limit(config, length))
     return inputs | _labels(model, inputs, count)
 
 

@@ -19,6 +19,8 @@ from imbrex._tools.comparison import Comparison
 def _load(name: str) -> Any:
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise UsageError(f"{name} is not a folder")
+    if Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists():
+        raise UsageError(f"{name} has only adapters. Check their base model, with --lora")
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
@@ -58,6 +60,8 @@ def run(args: argparse.Namespace) -> int:
     except Exception as error:  # a model refuses a batch in any way that it likes
         if isinstance(error, UsageError | ModuleNotFoundError) or is_out_of_memory(error):
             raise
-        raise UsageError(f"a step on a made-up batch failed ({cause_of(error)}). {OWN_BATCH}") from error
+        raise UsageError(
+            f"a step on {args.texts or 'a made-up batch'} failed ({cause_of(error)}). {OWN_BATCH}"
+        ) from error
     print(advice)
     return 0 if advice.report.agrees else 1

@@ -66,8 +66,8 @@ class Advice:
         if not self.report.agrees:
             return "\n".join([*lines, "Do not use imbrex on this model, and please report this."])
         last = self.trials[-1]
-        if last.option == _INT8 and last.speedup > self.best.speedup * _LEAST_GAIN:
-            lines += [f"For {last.speedup:.2f}x, if a gradient error of {last.errors[1]:.0%} will do:", _line(last), ""]
+        if last.option == _INT8 and last.speedup > max(1, self.best.speedup) * _LEAST_GAIN:
+            lines += [f"For {last.speedup:.2f}x, if a gradient error of {last.errors[1]:.1%} will do:", _line(last), ""]
         if self.best.speedup < _LEAST_GAIN:
             return "\n".join([*lines, "At stock's precision, imbrex gains nothing on this model and batch."])
         return "\n".join([*lines, f"For {self.best.speedup:.2f}x, add this line:", _line(self.best)])
