@@ -28,8 +28,8 @@ def check_gradient(gradient: Tensor, is_skipped: Tensor) -> None:
     if (nonzero_rows.constant(gradient) * is_skipped).any() and (gradient.isfinite().all(-1) | is_skipped).all():
         raise RuntimeError(
             "A gradient has reached a padded position that imbrex.optimize(skip_padding=True) did not compute. If the"
-            " loss reads the padding, set its labels to -100 or mask it when pooling. If the model itself lets padding"
-            " reach real tokens, leave skip_padding out."
+            " loss reads the padding, set its labels to -100 or mask it when pooling. If the model itself reads padded"
+            " positions, as a question-answering head does, leave skip_padding out."
         )
 
 

@@ -24,6 +24,9 @@ from imbrex._runtime.target import host_traits, name_of, target
 WORKLOADS = [*OPERATORS, *JOBS]
 QUICK, FULL = Effort(5, 0.05, 2.5), Effort(5, 0.05, 45)
 _COLUMNS = "stock", "stock-compile", "imbrex", ALL_OPTIONS
+_LEGEND = f"""\
+{ALL_OPTIONS} has compile, skip_padding and fuse_loss, and stock-compile is Inductor. The speed-up is over a row's
+fastest rival. "vs first" is over that of the workload's first row, which is in fp32."""
 _UNITS = {f"{unit}_gflops": f"GFLOP/s in {unit}" for unit in ("fp32", "int16", "int8", "fp16")} | {
     "memory_gb_per_second": "GB/s"
 }
@@ -129,8 +132,9 @@ def run(args: argparse.Namespace) -> int:
         "torch": torch.__version__,
     }
     title = "{cpu}, target {target}, {threads} threads, PyTorch {torch}".format_map(machine)
-    print(f"{title}\nceilings: {_rates(ceilings)}\n")
-    print(f"{'ms, forward and backward':37}{''.join(f'{name:>15}' for name in _COLUMNS)}  ceiling speed-up over fp32")
+    print(f"{title}\nceilings: {_rates(ceilings)}\n\n{_LEGEND}\n")
+    columns = "".join(f"{name:>15}" for name in _COLUMNS)
+    print(f"{'ms, forward and backward':37}{columns}  ceiling speed-up  vs first  other rivals")
 
     results: list[Result] = []
     for workload in workloads:

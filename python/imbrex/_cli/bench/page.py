@@ -14,6 +14,12 @@ MODES = {
     ("fp32", ALL_OPTIONS): "+ compile, skip_padding, fuse_loss",
     ("int8", ALL_OPTIONS): '+ precision="int8"',
 }
+_ABOUT_OPERATORS = """\
+Each time is of both passes. A product's sizes are M x N x K, attention's are batch x heads x length x head size, and
+the rest are rows x columns.
+
+The ceiling is that of fp32 arithmetic, or of main memory. So a narrower format can exceed it, and so can a tensor that
+fits the caches."""
 
 
 def _table(header: list[str], rows: list[list[str]]) -> list[str]:
@@ -38,7 +44,7 @@ def write(path: Path, title: str, ceilings: str, results: list[Result]) -> None:
         rows = [[job, _rival(found[name, "fp32"]), *(f"{x:.2f}x" for x in speedups[job])] for job, name in jobs.items()]
         lines += _table(["Job", "Fastest rival", *(f"`{label}`" for label in modes.values())], rows)
     if operators := [result for result in results if result.bytes]:
-        lines += ["## Operators", "", "Forward and backward. The ceiling is that of fp32 arithmetic, or of memory.", ""]
+        lines += ["## Operators", "", _ABOUT_OPERATORS, ""]
         rows = [[r.workload, r.type, _rival(r), f"{r.speedup:.2f}x", f"{r.share:.0%}"] for r in operators]
         lines += _table(["Operator and sizes", "Precision", "Fastest rival", "Speed", "Share of the ceiling"], rows)
     path.write_text("\n".join(lines))
