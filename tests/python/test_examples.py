@@ -93,4 +93,5 @@ def test_the_snippets_run(page, tmp_path, monkeypatch, request):
         path = f"transformers.models.{module.removeprefix('modeling_')}.{module}"
         monkeypatch.setattr(f"{path}.{name}", getattr(importlib.import_module(path), name))
     model, batch = models.llama()
-    exec(code, {"imbrex": imbrex, "model": model, "batch": batch})
+    (tmp_path / "snippets.py").write_text(code)  # Triton reads a kernel's source from its file
+    runpy.run_path("snippets.py", {"imbrex": imbrex, "model": model, "batch": batch})

@@ -101,7 +101,8 @@ def test_the_reference_has_every_public_name():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_and_make_targets_exist(page):
     text = page.read_text()
-    assert [link for link in re.findall(r"\]\(([^)#:]+)[)#]", text) if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\(([^)#:]+)[)#]", re.sub(r"```python.*?```", "", text, flags=re.S))
+    assert [link for link in links if not (page.parent / link).exists()] == []
     for link, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", text):
         headings = re.findall(r"^#+ (.*)", (page.parent / link if link else page).read_text(), re.MULTILINE)
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], link
