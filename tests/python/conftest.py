@@ -1,3 +1,4 @@
+import gc
 import os
 import shlex
 import shutil
@@ -42,6 +43,10 @@ if "IMBREX_TEST_CACHE" not in os.environ:
         compile_through_ccache(Path(_cache.name))
 os.environ["XDG_CACHE_HOME"] = os.environ["IMBREX_TEST_CACHE"]
 os.environ["TRITON_HOME"] = os.environ["IMBREX_TEST_CACHE"]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of PyTorch and Transformers
 
 
 @pytest.fixture(autouse=True)
