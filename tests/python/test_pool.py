@@ -1,12 +1,15 @@
 """Large results reuse memory, and are ordinary tensors all the same."""
 
+import copy
+import io
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import imbrex
 import pytest
 import torch
-from imbrex import _torch_compat
 from imbrex._runtime import pool as _pool
 from torch import nn
 
@@ -98,12 +101,34 @@ def test_the_cost_of_a_block_does_not_grow_with_the_depth(monkeypatch):
     assert questions_per_block(400) <= 1.5 * questions_per_block(20)
 
 
+@pytest.mark.parametrize("sizes", [[64], range(6400, 9600, 64), range(6400, 9600)], ids=["one", "some", "many"])
+def test_the_cost_of_a_block_does_not_grow_with_the_results_that_are_kept(monkeypatch, sizes):
+    def questions_per_block_with(count):
+        kept.extend(pool.take(lengths.choice(sizes)) for _ in range(count - len(kept)))
+        asked.clear()
+        kept.extend(pool.take(lengths.choice(sizes)) for _ in range(200))
+        return len(asked) / 200
+
+    pool, asked, kept, is_free, lengths = _pool.Pool(), [], [], _pool._Block.is_free, random.Random(0)
+    monkeypatch.setattr(_pool._Block, "is_free", lambda block: asked.append(None) or is_free(block))
+    monkeypatch.setattr(_pool, "SPARE_BYTES", 0)
+    assert max(questions_per_block_with(200), questions_per_block_with(3000)) < 80
+
+
+def test_temporaries_are_reused_among_many_results_that_are_kept():
+    pool, kept = _pool.Pool(), []
+    for _ in range(1000):
+        temporaries = [pool.take(64) for _ in range(10)]
+        kept.append(temporaries[5])
+        temporaries.clear()
+    assert pool.held_bytes() <= 1.1 * 64 * len(kept)
+
+
 def weight_gradient(outputs):
     weight = torch.ones(outputs, 500, requires_grad=True)
     return torch.autograd.grad(imbrex.functional.linear(torch.ones(2, 500), weight).sum(), weight)[0]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="PyTorch could not resize a part of a block")
 def test_weight_gradients_share_a_free_block_without_overlapping():
     imbrex.functional.gelu(torch.ones(2000, 500))
     first, second = weight_gradient(200), weight_gradient(300)
@@ -127,10 +152,46 @@ def test_memory_levels_off_over_random_lengths():
 
 
 def test_a_slightly_smaller_tensor_takes_a_free_block():
-    if _torch_compat.swap_storages is None:
-        pytest.skip("this PyTorch cannot resize a part of a block")
-    imbrex.empty_cache()
     address = _pool.empty((1000, 1000), None, torch.float32).data_ptr()
     first, second = (_pool.empty((900, 1000), None, torch.float32) for _ in range(2))
     assert first.data_ptr() == address != second.data_ptr()
     assert first.untyped_storage().nbytes() == first.nbytes
+
+
+def saved_and_loaded(tensor):
+    torch.save(tensor, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        copy.deepcopy,
+        saved_and_loaded,
+        lambda t: pickle.loads(pickle.dumps(t)),
+        lambda t: pickle.loads(ForkingPickler.dumps(t)),  # A queue sends it to another process in this way.
+        lambda t: t.share_memory_(),
+        lambda t: t.resize_(2000, 500)[:400],
+        lambda t: t.untyped_storage().resize_(2 * t.nbytes) and t,
+    ],
+    ids=["deepcopy", "save", "pickle", "send", "share", "resize", "resize the storage"],
+)
+@pytest.mark.parametrize("is_gradient", [False, True])
+def test_a_part_of_a_block_is_an_ordinary_tensor(use, is_gradient):
+    address = result().data_ptr()
+    part = _pool.empty((400, 500), None, torch.float32, is_gradient=is_gradient).fill_(7)
+    assert part.data_ptr() == address
+    assert type(part.untyped_storage()) is torch.UntypedStorage
+    used = use(part)
+    result(8)
+    assert torch.equal(used, torch.full((400, 500), 7.0))
+    del part, used
+    result(9)
+    assert _pool.pool.held_bytes() <= 2 * ONES.nbytes
+
+
+def test_it_does_without_parts_of_blocks(monkeypatch):
+    monkeypatch.setattr(_pool.compat, "CAN_SLICE_STORAGES", False)
+    result()
+    assert (weight_gradient(400) == 2).all()
+    assert _pool.pool.held_bytes() == ONES.nbytes + 4 * 400 * 500

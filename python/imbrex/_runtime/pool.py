@@ -5,12 +5,17 @@ saved or shared like any other. A storage is free when the pool is its only hold
 
 Weights' gradients appear just as the activations go, so they are sub-allocated from the activations' free blocks.
 That keeps the peak down without giving memory back and faulting it in again in every step.
+
+PyTorch does not say when a storage is let go, so the pool has to ask its blocks. Asking them all for each new block
+would slow down a program that keeps its results. So each request earns a few questions, and each block that turns out
+to be in use spends one. A training step finds most blocks at once, and so saves enough to ask them all when it must.
 """
 
+import bisect
 import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 import torch
@@ -24,22 +29,9 @@ SMALLEST_BYTES = 256 << 10  # the C library reuses smaller blocks well
 SPARE_BYTES = 64 << 20  # the pool may exceed the most that was ever in use at once by this, or by an eighth
 _ALIGNMENT = 64
 _RECENT = 4  # blocks of a size that are tried first: a temporary dies young, and is still in cache
+_QUESTIONS_PER_REQUEST = 32
 _MOST_PARENTS = 8
 _CPU = torch.device("cpu")
-
-
-class _SubAllocation(UntypedStorage):
-    """Part of a block, which it keeps alive. It moves to memory of its own when it is resized."""
-
-    def resizable(self) -> bool:
-        return True
-
-    def resize_(self, size: int) -> "_SubAllocation":
-        assert compat.swap_storages is not None
-        own, kept = UntypedStorage(size), min(size, self.nbytes())
-        own[:kept].copy_(self[:kept])
-        compat.swap_storages(self, own)
-        return self
 
 
 class _Block:
@@ -62,66 +54,69 @@ class _Block:
         return storage.nbytes() == self.size and storage.data_ptr() == self.address and storage.resizable()
 
     def sub_allocate(self, size: int) -> UntypedStorage:
-        assert compat.swap_storages is not None
-        start, part = self.size - self.room, _SubAllocation()  # type: ignore[no-untyped-call]
+        start = self.size - self.room
         self.room -= size + -size % _ALIGNMENT
-        compat.swap_storages(part, self.storage[start : start + size])
-        return part
+        return compat.ordinary_slice(self.storage, start=start, size=size)
 
 
 class _Size:
-    """The blocks of one size. PyTorch does not say when a storage is let go, so those in use have to be asked."""
+    """The blocks of one size."""
 
-    __slots__ = ("free", "has_gradients", "in_use")
+    __slots__ = ("_next_to_ask", "free", "has_gradients", "in_use")
 
     def __init__(self) -> None:
         self.free: list[_Block] = []
-        self.in_use: list[_Block] = []  # when they were last asked
+        self.in_use: list[_Block] = []  # They were when they were last asked. The latest one comes last.
         self.has_gradients = False
+        self._next_to_ask = 0
 
-    def collect(self) -> None:
-        """One pass finds all that a step has let go, which keeps the cost of a block constant on average."""
-        blocks, self.in_use = self.in_use, []
-        for block in blocks:
-            (self.free if block.is_free() else self.in_use).append(block)
+    def collect(self, most: int) -> int:
+        """Asks at most so many blocks, from where the last call stopped, and returns how many are still in use."""
+        start = self._next_to_ask if max(most, self._next_to_ask) < len(self.in_use) else 0
+        still_in_use: list[_Block] = []
+        for block in self.in_use[start : start + most]:
+            (self.free if block.is_free() else still_in_use).append(block)
+        self.in_use[start : start + most] = still_in_use
+        self._next_to_ask = start + len(still_in_use)
+        return len(still_in_use)
 
-    def _pop_free(self) -> _Block | None:
+    def pop_free(self) -> _Block | None:
+        """Returns one of the latest blocks if it is free, or else one that is known to be."""
         in_use = self.in_use
         for index in range(len(in_use) - 1, max(-1, len(in_use) - 1 - _RECENT), -1):
             if in_use[index].is_free():
                 return in_use.pop(index)
-        if not self.free:
-            self.collect()
         return self.free.pop() if self.free else None
-
-    def reuse(self) -> _Block | None:
-        while (block := self._pop_free()) is not None:
-            if block.is_intact():
-                block.room = 0
-                self.in_use.append(block)
-                return block
-        return None
 
 
 class Pool:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._sizes: dict[int, _Size] = {}  # in the order of last use
-        self._parents: list[_Block] = []  # the latest of those with room for sub-allocations
-        self._most_in_use = 0
+        self.clear()
+
+    def clear(self) -> None:
+        """Forgets every block. Memory that is still in use is freed with its tensor."""
+        with self._lock:
+            self._sizes: dict[int, _Size] = {}  # They are in the order of last use.
+            self._sorted_sizes: list[int] = []
+            self._parents: list[_Block] = []  # These are the latest of those with room for sub-allocations.
+            self._held = self._most_in_use = self._added_since_trim = 0  # These count bytes.
+            self._questions_left = 0
 
     def take(self, size: int, for_gradients: bool = False) -> UntypedStorage:
         with self._lock:
+            self._questions_left += _QUESTIONS_PER_REQUEST
             block = self._reuse(size)
-            if block is None and compat.swap_storages is not None and (block := self._reuse_similar(size)):
+            if block is None and compat.CAN_SLICE_STORAGES and (block := self._reuse_similar(size)):
                 block.room = block.size
                 return block.sub_allocate(size)
             return (block or self._add(size, for_gradients)).storage
 
     def take_for_gradient(self, size: int) -> UntypedStorage:
-        if compat.swap_storages is None:  # before PyTorch 2.12, a sub-allocation could not be resized
+        if not compat.CAN_SLICE_STORAGES:
             return self.take(size, for_gradients=True)
         with self._lock:
+            self._questions_left += _QUESTIONS_PER_REQUEST
             self._parents = [b for b in self._parents[-_MOST_PARENTS:] if b.room >= SMALLEST_BYTES and not b.is_free()]
             parent = min((b for b in self._parents if b.room >= size), key=lambda b: b.room, default=None)
             if parent is None:
@@ -133,56 +128,80 @@ class Pool:
             return parent.sub_allocate(size)
 
     def held_bytes(self) -> int:
-        with self._lock:
-            return sum(size * (len(blocks.free) + len(blocks.in_use)) for size, blocks in self._sizes.items())
-
-    def clear(self) -> None:
-        """Memory that is still in use is freed with its tensor."""
-        with self._lock:
-            self._sizes, self._parents, self._most_in_use = {}, [], 0
+        return self._held
 
     def _reuse(self, size: int) -> _Block | None:
         if (blocks := self._sizes.pop(size, None)) is None:
             return None
         self._sizes[size] = blocks
-        return blocks.reuse()
+        while (block := blocks.pop_free() or self._find_free(blocks)) is not None:
+            block.room = 0
+            if block.is_intact():
+                blocks.in_use.append(block)
+                return block
+            self._held -= size
+        return None
+
+    def _find_free(self, blocks: _Size) -> _Block | None:
+        self._questions_left -= blocks.collect(most=self._questions_left)
+        return blocks.free.pop() if blocks.free else None
 
     def _reuse_similar(self, size: int) -> _Block | None:
-        """When each batch has another length, no size comes again."""
-        sizes = [
-            other for other, blocks in self._sizes.items() if size < other <= 1.6 * size and not blocks.has_gradients
-        ]
-        return next(filter(None, map(self._reuse, sorted(sizes))), None)
+        """Finds a block that is a little larger. When each batch has another length, no size comes again."""
+        return self._reuse_first(self._places_of_sizes(above=size, up_to=1.6 * size))
 
     def _reuse_larger(self, size: int) -> _Block | None:
         """The largest wastes the least at its end, but one that is far too large might be held for one gradient."""
-        sizes = [
-            other for other, blocks in self._sizes.items() if size < other <= 128 * size and not blocks.has_gradients
-        ]
-        return next(filter(None, map(self._reuse, sorted(sizes, reverse=True))), None)
+        return self._reuse_first(reversed(self._places_of_sizes(above=size, up_to=128 * size)))
+
+    def _places_of_sizes(self, above: int, up_to: float) -> range:
+        return range(bisect.bisect(self._sorted_sizes, above), bisect.bisect(self._sorted_sizes, up_to))
+
+    def _reuse_first(self, places: Iterable[int]) -> _Block | None:
+        """Tries the sizes at these places in `_sorted_sizes`, for as long as questions are left."""
+        for place in places:
+            size = self._sorted_sizes[place]
+            if not self._sizes[size].has_gradients and (block := self._reuse(size)):
+                return block
+            if self._questions_left <= _RECENT:
+                break
+            self._questions_left -= _RECENT  # `pop_free` has asked up to so many.
+        return None
 
     def _add(self, size: int, for_gradients: bool) -> _Block:
-        self._make_room(size, for_gradients)
-        block, blocks = _Block(size, for_gradients), self._sizes.setdefault(size, _Size())
+        self._added_since_trim += size
+        # Trimming asks every block, so the more there are, the more bytes have to be added before the next time.
+        if self._held + size > self._limit() and self._added_since_trim > self._most_in_use // 32:
+            self._trim(size, for_gradients)
+        block = _Block(size, for_gradients)
+        if (blocks := self._sizes.get(size)) is None:
+            blocks = self._sizes[size] = _Size()
+            bisect.insort(self._sorted_sizes, size)
         blocks.in_use.append(block)
         blocks.has_gradients |= for_gradients
+        self._held += size
         return block
 
-    def _make_room(self, size: int, for_gradients: bool) -> None:
+    def _limit(self) -> int:
+        return self._most_in_use + max(SPARE_BYTES, self._most_in_use // 8)
+
+    def _trim(self, size: int, for_gradients: bool) -> None:
+        """Drops free blocks, the longest unused sizes first, until a new block of this size is within the limit."""
         for blocks in self._sizes.values():
-            blocks.collect()
+            blocks.collect(most=len(blocks.in_use))
         # A gradient's own block is needed again in the next step, however large, so only another displaces it.
         spare = [b for blocks in self._sizes.values() for b in blocks.free if for_gradients or not b.for_gradients]
-        held = self.held_bytes() + size
-        self._most_in_use = max(self._most_in_use, held - sum(block.size for block in spare))
+        self._most_in_use = max(self._most_in_use, self._held + size - sum(block.size for block in spare))
         for block in spare:
-            if held <= self._most_in_use + max(SPARE_BYTES, self._most_in_use // 8):
+            if self._held + size <= self._limit():
                 break
-            held -= block.size
+            self._held -= block.size
             block.room = 0
             self._sizes[block.size].free.remove(block)
         self._sizes = {size: blocks for size, blocks in self._sizes.items() if blocks.free or blocks.in_use}
+        self._sorted_sizes = sorted(self._sizes)
         self._parents = [parent for parent in self._parents if parent.room > 0]
+        self._added_since_trim = 0
 
 
 pool = Pool()
