@@ -38,9 +38,14 @@ void activate(const Context& context, const Activated& activated, const Tensor& 
 void activate_backward(const Context& context, const Activated& activated, const Tensor& dout, const Tensor& dinput,
                        const Optional& dgain);
 
+// An element's fate depends on the seed and on its number in the order of the axes, and on nothing else.
 struct Dropout {
   double probability = 0;
   Optional seed = {};  // one int64, unless the probability is zero
+
+  // Rows that were packed together keep their numbers if this int64 tensor says, for each, how many rows before it were
+  // left out. Attention does not take it.
+  Optional skipped_rows = {};
 };
 
 // The same on the gradient is the backward pass.
@@ -80,13 +85,13 @@ struct Projection {
   Tensor out;
 };
 
-// Several linear layers on one input. At Precision::int8 they share its rounding.
+// Several linear layers on one input. Each gives the bits that it gives alone.
 void projections(const Context& context, const Tensor& input, const std::vector<Projection>& layers);
 
 // At Precision::int8, a layer's input can be kept for its weight's gradient in a quarter of the room: a dense uint8
 // tensor that stands for it in `linear_backward`. It suits gradients that lie as `weight` does, in this process. Its
 // size is zero where that product would not be in int8. `round_input` returns false if the input has to be kept
-// as it is: mostly, when it is not finite.
+// as it is: when it is not finite, or when the error guard expects too large an error in a column of the gradient.
 Index rounded_input_bytes(const Context& context, const Tensor& input, const Tensor& weight);
 bool round_input(const Context& context, const Tensor& input, const Tensor& weight, const Tensor& rounded);
 

@@ -7,6 +7,7 @@
 
 #include "imbrex/ops.h"
 #include "imbrex/runtime.h"
+#include "imbrex/tile/cpu/isa/processor.h"
 #include "imbrex/tile/room.h"
 #include "kernel_module.h"
 #include "runtime/model.h"
@@ -143,6 +144,7 @@ void define_runtime(nb::module_& module) {
   module.def("target", target_name);
   module.def("available_targets", available_targets);
   module.def("has_cuda", has_cuda);
+  module.def("is_amx_refused", [] { return tile::cpu::isa::processor().amx_bf16 && !tile::cpu::isa::may_use_tiles(); });
   module.def("use_gpu", use_gpu);
   module.def("use_host", [] { use_gpu(-1, 0, {}, true); });
   module.def("gpu_architecture", [] { return gpu_architecture(torch_context()); });
@@ -236,7 +238,7 @@ void define_types(nb::module_& module) {
       .value("mean", ops::Reduction::mean)
       .value("sum", ops::Reduction::sum);
   define_struct<ops::Activated, ops::Activation, Tensor, Optional>(module, "Activated");
-  define_struct<ops::Dropout, double, Optional>(module, "Dropout");
+  define_struct<ops::Dropout, double, Optional, Optional>(module, "Dropout");
   define_struct<ops::Projection, Tensor, Optional, Tensor>(module, "Projection");
   define_struct<ops::LinearGradients, Optional, Optional, Optional>(module, "LinearGradients");
   define_struct<ops::Lora, Optional, Tensor, Tensor, Tensor>(module, "Lora");

@@ -1,5 +1,11 @@
-"""Every private PyTorch name that imbrex uses. They are looked up once, so a release without one fails at import."""
+"""Holds every private PyTorch name that imbrex uses, so that a release which renames one cannot break the import.
 
+If a name that all of imbrex needs is missing, it is listed in `missing`, and imbrex leaves every call to stock. A name
+that only one feature needs is None instead, and that feature alone steps aside.
+"""
+
+import ctypes
+import pkgutil
 import sys
 import types
 from collections.abc import Callable
@@ -7,87 +13,111 @@ from functools import cache
 from typing import Any, TypeVar
 
 import torch
-import torch._subclasses.fake_tensor
-import torch._subclasses.functional_tensor
-import torch.utils._python_dispatch
-import torch.utils._pytree
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd import forward_ad
-from torch.optim import _muon
+
+LAST_TESTED = (2, 16)
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_C: Any = torch._C
-try:
-    # Dispatch.
-    below_autograd = _C._AutoDispatchBelowAutograd
-    any_requires_grad: Callable[..., bool] = _C._any_requires_grad
-    dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
-    is_profiler_on: Callable[[], bool] = _C._autograd._profiler_enabled
-    is_jit_tracing: Callable[[], bool] = _C._is_tracing
-    is_functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
-    is_functorch_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
-    is_legacy_batched: Callable[[Tensor], bool] = _C._functorch.is_legacy_batchedtensor
-    is_any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
-    fp32_precision_of: Callable[[str, str], str] = _C._get_fp32_precision_getter
-    FakeTensor = torch._subclasses.fake_tensor.FakeTensor
-    without_fake_tensors = torch._subclasses.fake_tensor.unset_fake_temporarily
-    OpOverload = torch._ops.OpOverload
-    _OPERATOR_TYPES = OpOverload, torch._ops.OpOverloadPacket
-    FunctionalTensor = torch._subclasses.functional_tensor.FunctionalTensor
-    DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
-    make_wrapper_subclass = Tensor._make_wrapper_subclass
-    BASE_GETTER = vars(_C.TensorBase)["_base"].__get__
-    tree_leaves = torch.utils._pytree.tree_leaves
-    tree_map_only = torch.utils._pytree.tree_map_only
-    stock_functions = _C._nn
-    int8_product: Callable[[Tensor, Tensor], Tensor] = torch._int_mm
-    grouped_mm = torch._grouped_mm  # which `torch.nn.functional.grouped_mm` calls
-    extension_path: str = _C.__file__
+missing: list[str] = []
 
-    # Modes of __torch_function__.
-    push_mode = _C._push_on_torch_function_stack
-    pop_mode = _C._pop_torch_function_stack
-    mode_count: Callable[[], int] = _C._len_torch_function_stack
-    mode_at = _C._get_function_stack_at
-    without_overrides = _C.DisableTorchFunction
-    without_subclass_overrides = _C.DisableTorchFunctionSubclass
 
-    # Autograd.
-    backward_pass_id: Callable[[], int] = _C._current_graph_task_id  # -1 outside any
-    keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
-    running_node = _C._current_autograd_node
-    next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
-    top_saved_tensors_hooks = _C._autograd._top_saved_tensors_default_hooks
-    is_forward_ad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled  # not in an autograd.Function's forward
-    set_forward_ad_enabled = _C._set_fwd_grad_enabled
-    PythonNode = _C._FunctionBase
+def _optional(name: str) -> Any:
+    """Returns what a name such as "torch._C:_nn.gelu" stands for, or None."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        return None
 
-    # Optimisers.
-    stock_muon = _muon.muon
-    muon_rate = _muon._adjust_lr
 
-    # Storages.
-    _storage_use_count = _C._storage_Use_Count
-    to_dlpack = _C._to_dlpack
+def _needed(name: str) -> Any:
+    """Looks a name up. The stand-in for a missing one is a class that gives None, so that modules can still load."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        missing.append(name.replace(":", "."))
+        return type("Missing", (), {"__new__": lambda *args, **kwargs: None})
 
-    # Dynamo's C part, which is there without the seconds that importing Dynamo takes.
-    _frames = _C._dynamo.eval_frame
-    dynamo_callback = _frames.get_eval_frame_callback  # None, unless new frames would be compiled
-    _skip, _default, _Strategy = _frames._FrameAction.SKIP, _frames._FrameAction.DEFAULT, _frames._FrameExecStrategy
-    _set_lru_cache = _frames._set_lru_cache
 
-    CHILDREN = "_modules"
-    CALL_OVERRIDE = (
-        "_compiled_call_impl"  # Module.__call__ calls this attribute in place of `call_module`, unless it is None
-    )
-    getattr(nn.Module, CALL_OVERRIDE)
-except AttributeError as error:
-    raise ImportError(f"imbrex needs PyTorch 2.11 or later, and {torch.__version__} does not suit: {error}") from error
+# Dispatch.
+below_autograd = _needed("torch._C:_AutoDispatchBelowAutograd")
+any_requires_grad: Callable[..., bool] = _needed("torch._C:_any_requires_grad")
+dispatch_mode_count: Callable[[], int] = _needed("torch._C:_len_torch_dispatch_stack")
+is_profiler_on: Callable[[], bool] = _needed("torch._C:_autograd._profiler_enabled")
+is_jit_tracing: Callable[[], bool] = _needed("torch._C:_is_tracing")
+is_functorch_active: Callable[[], bool] = _needed("torch._C:_are_functorch_transforms_active")
+is_functorch_wrapped: Callable[[Tensor], bool] = _needed("torch._C:_functorch.is_functorch_wrapped_tensor")
+is_legacy_batched: Callable[[Tensor], bool] = _needed("torch._C:_functorch.is_legacy_batchedtensor")
+is_any_autocast_enabled: Callable[[], bool] = _needed("torch._C:_is_any_autocast_enabled")
+fp32_precision_of: Callable[[str, str], str] = _needed("torch._C:_get_fp32_precision_getter")
+FakeTensor = _needed("torch._subclasses.fake_tensor:FakeTensor")
+without_fake_tensors = _needed("torch._subclasses.fake_tensor:unset_fake_temporarily")
+FunctionalTensor = _needed("torch._subclasses.functional_tensor:FunctionalTensor")
+OpOverload = _needed("torch._ops:OpOverload")
+HigherOrderOperator = _needed("torch._ops:HigherOrderOperator")
+_OPERATOR_TYPES = OpOverload, _needed("torch._ops:OpOverloadPacket")
+DispatchMode: Any = _needed("torch.utils._python_dispatch:TorchDispatchMode")
+without_dispatch_modes = _needed("torch.utils._python_dispatch:_disable_current_modes")
+make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass")
+BASE_GETTER = _needed("torch:Tensor._base.__get__")
+VERSION_GETTER = _needed("torch:Tensor._version.__get__")
+tree_leaves = _needed("torch.utils._pytree:tree_leaves")
+tree_map_only = _needed("torch.utils._pytree:tree_map_only")
+stock_functions = _needed("torch._C:_nn")
+extension_path: str = _needed("torch._C:__file__")
+int8_product: Callable[[Tensor, Tensor], Tensor] | None = _optional("torch:_int_mm")
+grouped_mm = _optional("torch:_grouped_mm")  # `torch.nn.functional.grouped_mm` calls it
 
-swap_storages: Callable[[UntypedStorage, UntypedStorage], None] | None = getattr(
-    UntypedStorage, "_swap_data_ptr_", None
-)
+# Modes of __torch_function__.
+push_mode = _needed("torch._C:_push_on_torch_function_stack")
+pop_mode = _needed("torch._C:_pop_torch_function_stack")
+mode_count: Callable[[], int] = _needed("torch._C:_len_torch_function_stack")
+mode_at = _needed("torch._C:_get_function_stack_at")
+without_overrides = _needed("torch._C:DisableTorchFunction")
+without_subclass_overrides = _needed("torch._C:DisableTorchFunctionSubclass")
+DefaultDeviceMode = _needed("torch.utils._device:DeviceContext")
+redispatch: Callable[..., Any] | None = _optional("torch.overrides:redispatch_function")
+
+# Autograd.
+backward_pass_id: Callable[[], int] = _needed("torch._C:_current_graph_task_id")  # It is -1 outside any.
+keeps_graph: Callable[[], bool] = _needed("torch._C:_autograd._get_current_graph_task_keep_graph")
+running_node = _needed("torch._C:_current_autograd_node")
+next_node_number: Callable[[], int] = _needed("torch._C:_autograd._get_sequence_nr")
+top_saved_tensors_hooks = _needed("torch._C:_autograd._top_saved_tensors_default_hooks")
+is_forward_ad_enabled: Callable[[], bool] = _needed("torch._C:_is_fwd_grad_enabled")  # It is off in a Function.
+set_forward_ad_enabled = _needed("torch._C:_set_fwd_grad_enabled")
+PythonNode = _needed("torch._C:_FunctionBase")
+_CheckpointHooks: Any = _needed("torch.utils.checkpoint:_checkpoint_hook")
+_needed("torch.autograd.forward_ad:_current_level")
+_use_count = _optional("torch:Tensor._use_count")
+
+# Modules. `Module.__call__` calls the attribute CALL_OVERRIDE in place of `call_module`, unless it is None.
+CHILDREN, CALL_OVERRIDE = "_modules", "_compiled_call_impl"
+_needed(f"torch.nn:Module.{CALL_OVERRIDE}")
+_needed("torch.nn:Module._call_impl")
+has_global_hooks: Callable[[], bool] = _needed("torch.nn.modules.module:_has_any_global_hook")
+
+# Optimisers.
+stock_muon = _optional("torch.optim._muon:muon")
+muon_rate = _optional("torch.optim._muon:_adjust_lr")
+check_graph_capture = _optional("torch.optim:Optimizer._accelerator_graph_capture_health_check")
+adamw_operands = _optional("torch.optim:AdamW._init_group")
+muon_operands = _optional("torch.optim:Muon._init_group")
+
+# Storages.
+_storage_use_count = _optional("torch._C:_storage_Use_Count")
+to_dlpack = _needed("torch._C:_to_dlpack")
+
+# Dynamo's C part, which is there without the seconds that importing Dynamo takes.
+_get_callback = _optional("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+_set_strategy = _optional("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = _optional("torch._C:_dynamo.eval_frame._FrameExecStrategy")
+_Action = _optional("torch._C:_dynamo.eval_frame._FrameAction")
+_set_lru_cache = _optional("torch._C:_dynamo.eval_frame._set_lru_cache")
+_disable_dynamo = _optional("torch._compile:_disable_dynamo")
+
+dynamo_callback: Callable[[], Any] = _get_callback or (lambda: None)  # It gives None unless frames are compiled.
 
 
 def has_dual_level() -> bool:
@@ -95,7 +125,7 @@ def has_dual_level() -> bool:
 
 
 def is_transforming() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
+    """Says whether torch.func or forward-mode differentiation is at work."""
     return is_functorch_active() or has_dual_level()
 
 
@@ -104,7 +134,7 @@ def is_mutating(operator: Any) -> bool:
 
 
 def is_foreign_operator(function: Any) -> bool:
-    """One that another library has registered."""
+    """Says whether it is an operator that another library has registered."""
     return isinstance(function, _OPERATOR_TYPES) and not str(function).startswith(("aten.", "prims.", "imbrex."))
 
 
@@ -121,12 +151,12 @@ def node_number(node: Any) -> int:
 
 
 def function_of(node: Any) -> type:
-    """The autograd.Function of a PythonNode."""
+    """Returns the autograd.Function of a PythonNode."""
     return node._forward_cls  # type: ignore[no-any-return]
 
 
 def shortest_apply(function: Any) -> Callable[..., Any]:
-    """An autograd.Function's `apply`, past the checks for torch.func. Its nodes now call `backward` directly too."""
+    """Returns a Function's `apply`, past the checks for torch.func. Its nodes now call `backward` directly too."""
     function._backward_cls.apply = function.backward
     return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
 
@@ -144,18 +174,30 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def has_any_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_forward_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def watch_checkpoints(on_start: Callable[[Any, Callable[..., None]], Callable[..., None]]) -> None:
+    """Calls `on_start(pack_hook, recompute)` as each non-reentrant checkpoint begins. It returns a new `recompute`."""
+
+    class CheckpointHooks(_CheckpointHooks):  # type: ignore[misc]
+        def __init__(self, frame: Any, *args: Any, **kwargs: Any) -> None:
+            super().__init__(frame, *args, **kwargs)
+            if hasattr(frame, "recompute_fn"):
+                frame.recompute_fn = on_start(self.pack_hook, frame.recompute_fn)
+
+    vars(torch.utils.checkpoint)["_checkpoint_hook"] = CheckpointHooks
 
 
 def storage_holders(storage: UntypedStorage) -> Callable[[], int]:
-    """Counts the tensors and Python references that hold a storage, from some base."""
+    """Returns a function that counts the tensors and Python references that hold a storage, from some base."""
     handle = storage._cdata
     return lambda: _storage_use_count(handle) + sys.getrefcount(storage)
 
 
 def _can_count_holders() -> bool:
-    """If that count changed its meaning, the pool would hand out memory that is in use."""
+    """Tries that count out. If it changed its meaning, the pool would hand out memory that is in use."""
     count = storage_holders(storage := UntypedStorage(8))
     base = count()
     tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
@@ -167,14 +209,60 @@ def _can_count_holders() -> bool:
     return with_tensor > base < with_name and count() == base
 
 
-CAN_COUNT_HOLDERS = _can_count_holders()
+CAN_COUNT_HOLDERS = _storage_use_count is not None and hasattr(UntypedStorage, "_cdata") and _can_count_holders()
 
 
-redispatch: Callable[..., Any] | None = getattr(torch.overrides, "redispatch_function", None)
+def _find_resizable_flag() -> int | None:
+    """Returns the place in a C++ storage of the flag that allows resizing, if it is where it should be.
+
+    A slice of a storage keeps its parent alive and knows its allocator, so only that flag tells it from an ordinary
+    storage, and PyTorch has no call that sets it. It is the second byte after the size, which a known size gives away.
+    """
+    size = 0x1234
+    whole = UntypedStorage(size)
+    part = whole[:size]
+    of_whole, of_part = (ctypes.string_at(storage._cdata, 72) for storage in (whole, part))
+    place = of_whole.find(size.to_bytes(8, sys.byteorder)) + 9
+    if not 9 <= place < 72 or (of_whole[place], of_part[place]) != (1, 0):
+        return None
+    ctypes.c_bool.from_address(part._cdata + place).value = True
+    return place if part.resizable() else None
+
+
+_RESIZABLE_FLAG = _find_resizable_flag() if CAN_COUNT_HOLDERS else None
+CAN_SLICE_STORAGES = _RESIZABLE_FLAG is not None
+
+
+def ordinary_slice(storage: UntypedStorage, start: int, size: int) -> UntypedStorage:
+    """Returns part of a storage as one like any other. If it is resized, it moves to memory of its own."""
+    part: UntypedStorage = storage[start : start + size]
+    ctypes.c_bool.from_address(part._cdata + _RESIZABLE_FLAG).value = True
+    return part
+
+
+def python_references(tensor: Tensor) -> int:
+    """Counts the references to a tensor that Python holds, from some base.
+
+    While C++ holds a tensor too, as autograd does with what it saves, PyTorch keeps one reference of its own.
+    """
+    with without_overrides():
+        return sys.getrefcount(tensor) - int(_use_count(tensor) > 1)
+
+
+def _can_count_references() -> bool:
+    tensor = torch.empty(1, device="cpu")
+    base = python_references(tensor)
+    holders = [tensor[:]]
+    with_view = python_references(tensor)
+    holders.append(tensor)
+    return base == with_view == python_references(tensor) - 1
+
+
+CAN_COUNT_REFERENCES = _use_count is not None and not missing and _can_count_references()
 
 
 def without_override_check(function: Any) -> Callable[..., Any]:
-    """A stock function that is written in Python, but does not hand itself to a mode, which so sees the calls in it."""
+    """Returns a stock function that is written in Python, in a form that lets a mode see the calls inside it."""
     if redispatch is not None:
         return lambda *args, **kwargs: redispatch(function, (Tensor,), args, kwargs)
     names = {**function.__globals__, "has_torch_function": lambda tensors: False}
@@ -184,16 +272,17 @@ def without_override_check(function: Any) -> Callable[..., Any]:
 
 
 def constant_when_traced(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without importing Dynamo."""
+    """Does what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def never_compiled(*, nor_callees: bool) -> Callable[[_Function], _Function]:
-    """Dynamo does not start a graph at this function, though it may still inline it."""
+    """Keeps Dynamo from starting a graph at a function. It may still inline it."""
 
     def mark(function: _Function) -> _Function:
-        _frames.set_code_exec_strategy(function.__code__, _Strategy(_skip, _skip if nor_callees else _default))
+        if _set_strategy and _Strategy and _Action:
+            _set_strategy(function.__code__, _Strategy(_Action.SKIP, _Action.SKIP if nor_callees else _Action.DEFAULT))
         return function
 
     return mark
@@ -201,21 +290,19 @@ def never_compiled(*, nor_callees: bool) -> Callable[[_Function], _Function]:
 
 @never_compiled(nor_callees=True)
 def call_module(module: nn.Module) -> Callable[..., Any]:
-    """Its hooks and `forward`."""
+    """Returns the function that runs a module's hooks and its `forward`."""
     return module._call_impl
 
 
 def outside_dynamo(function: _Function) -> _Function:
-    """`torch.compiler.disable`, which imports Dynamo only when the function is called."""
-    return torch._compile._disable_dynamo(function)  # type: ignore[return-value]
+    """Does what `torch.compiler.disable` does, but imports Dynamo only when the function is called."""
+    return (_disable_dynamo or torch.compiler.disable)(function)  # type: ignore[no-any-return]
 
 
 def _traced_frame() -> Any:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
     try:
-        return InstructionTranslator.current_tx()
-    except AttributeError:  # a back end was called by hand
+        return pkgutil.resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
+    except AttributeError:  # A back end was called by hand.
         return None
 
 
@@ -226,7 +313,7 @@ def is_tracing_for_imbrex() -> bool:
 
 
 def traced_modules() -> list[nn.Module]:
-    """In a back end: the modules whose methods are running, from the frame that is traced out to the compiled call."""
+    """Returns, in a back end, the modules whose methods are running, from the traced frame out to the compiled call."""
     found, frame = [getattr(_traced_frame(), "f_locals", {}).get("self")], sys._getframe()
     while frame.f_back is not None and frame.f_code.co_name != "compile_wrapper":
         found += [frame.f_locals.get("self")] * (frame.f_code.co_name == "_call_impl")
@@ -234,30 +321,62 @@ def traced_modules() -> list[nn.Module]:
     return [value for value in found if isinstance(value, nn.Module)] if frame.f_back is not None else []
 
 
-def prefer_oldest_graph() -> None:
-    """Of the graphs that fit a call, Dynamo otherwise takes the last used, so a recomputation could get another."""
-    _set_lru_cache(False)
+def trace_draws_in_python() -> bool:
+    """Says, in a back end, whether the traced code draws from Python's own random generators."""
+    output = _traced_frame().output
+    variables = output.side_effects.id_to_variable.values()
+    return bool(output.random_calls) or any(type(each).__name__ == "RandomVariable" for each in variables)
+
+
+def trace_has_side_effects() -> bool:
+    """Says, in a back end, whether the traced code changes a Python object that was there before it ran."""
+    effects = _traced_frame().output.side_effects
+    changed = filter(effects.is_modified, effects.id_to_variable.values())
+    return bool(effects.tensor_hooks) or any(not type(each.mutation_type).__name__.endswith("New") for each in changed)
+
+
+def example_value(node: Any) -> Any:
+    """Returns the fake tensor, or the symbolic number, that Dynamo found for a node of its graph."""
+    return node.meta.get("example_value")
 
 
 @cache
-def block_settings(most_graphs: int) -> Callable[[], Callable[[], None]]:
-    """Gives a function that sets Dynamo up for blocks, and returns one that undoes that.
+def block_settings(most_graphs: int) -> Callable[[], Callable[[], None]] | None:
+    """Returns a function that sets Dynamo up for blocks and returns one that undoes that, or None if it cannot be.
 
     One graph serves many modules, so it has to notice a hook on any of them. A checkpoint in it repeats its part of
     the graph, so Python's side effects there happen once. DDP needs no graph to be split, since autograd runs it
-    operator by operator.
+    operator by operator. Of the graphs that fit a call, Dynamo must take the oldest and not the last used, or a
+    recomputation could get another one than its forward pass had.
     """
-    from torch._dynamo import config
+    settings = {
+        "skip_nnmodule_hook_guards": False,
+        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+        "recompile_limit": most_graphs,
+        "optimize_ddp": False,
+    }
+    names = [f"torch._dynamo:config.{name}" for name in (*settings, "_make_closure_patcher")]
+    if not (_set_lru_cache and tracing_errors()) or any(_optional(name) is None for name in names):
+        return None
+    patch = _optional(names[-1])(**settings)
 
-    return config._make_closure_patcher(  # type: ignore[no-any-return]
-        skip_nnmodule_hook_guards=False,
-        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
-        recompile_limit=most_graphs,
-        optimize_ddp=False,
-    )
+    def set_up() -> Callable[[], None]:
+        unpatch = patch()
+        _set_lru_cache(False)
+
+        def undo() -> None:
+            _set_lru_cache(True)
+            unpatch()
+
+        return undo
+
+    return set_up
 
 
+@cache
 def tracing_errors() -> tuple[type[Exception], ...]:
-    from torch._dynamo import exc
-
-    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+    """Returns the errors with which Dynamo gives up, or none if one of them is missing."""
+    errors = tuple(
+        _optional(f"torch._dynamo.exc:{name}") for name in ("TorchDynamoException", "FailOnRecompileLimitHit")
+    )
+    return errors if all(errors) else ()

@@ -30,8 +30,9 @@ class Heads {
       const DType type = problem.mask->dtype == boolean ? boolean : float32;
       check.broadcasts("attn_mask", *problem.mask, each(queries(), key.sizes[-2]), type);
     }
-    body_ = {problem.scale, problem.causal, problem.dropout.probability};
+    body_ = {problem.scale, problem.causal, problem.dropout.probability, queries() * key.sizes[-2]};
     seed_ = check.seed("dropout_p", problem.dropout);
+    if (problem.dropout.skipped_rows) check.fail("its dropout takes no skipped_rows");
   }
 
   Index queries() const { return problem_.query.sizes[-2]; }

@@ -39,8 +39,13 @@ void dropout(const Context& context, const Tensor& input, const Dropout& dropout
   check.shape("out", out, input.sizes);
   const std::uint64_t* seed = check.seed("p", dropout);
   if (seed == nullptr) return copy(context, input, out);
-  map(context, kernels::Dropout<float>{kernels::DropoutFactor(dropout.probability)},
-      {input, positions(input.sizes), out}, seed);
+  const kernels::DropoutFactor factor(dropout.probability);
+  if (!dropout.skipped_rows)
+    return map(context, kernels::Dropout<float>{factor}, {input, positions(input.sizes), out}, seed);
+  check.least_rank("input", input, 1);
+  check.shape("skipped_rows", *dropout.skipped_rows, input.sizes.without_last(1), int64);
+  rows(context, kernels::PackedDropout<float>{factor}, input.sizes,
+       {input, positions(input.sizes), dropout.skipped_rows, out}, seed);
 }
 
 void rotary(const Context& context, const Tensor& input, const Tensor& cos, const Tensor& sin, bool transposed,

@@ -64,7 +64,7 @@ struct Gemm {
   Optional a_row_sums = {};
   const std::uint64_t* seed = nullptr;          // for the epilogue
   NumberFormat format = NumberFormat::float32;  // to round A to. Beside either kind of FP8, B goes to e4m3
-  tile::PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // for int8. One that is filled may have no tensor data
+  tile::PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // packed ahead for int8, in place of the tensor's data
   bool is_forward = false;                                       // of a linear layer
 };
 

@@ -109,16 +109,8 @@ void projections(const Context& context, const Tensor& input, const std::vector<
   }
   Staging staging(context);
   const Tensor x = staging.as_matrix(input);
-  tile::PackedOperand packed;
-  for (const Projection& layer : layers) {
-    Gemm product =
-        forward_product(x, layer.weight, staging.as_output_matrix(layer.out), layer.bias, linear_format(context));
-    if (const Index bytes = has_dense_rows(product.c) ? packed_bytes(context, product, true) : 0; bytes > 0) {
-      if (packed.data == nullptr) packed.data = staging.take<char>(bytes);
-      product.packed_a = &packed;
-    }
-    gemm(context, product);
-  }
+  for (const Projection& layer : layers)
+    linear(context, x, layer.weight, layer.bias, staging.as_output_matrix(layer.out));
   staging.finish();
 }
 

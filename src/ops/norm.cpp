@@ -19,6 +19,13 @@ class NormRows {
     return tensor ? input(*tensor) : staging_.filled(sizes_.last(1), value, type_);
   }
 
+  // Without packing no row was skipped, and all read one zero. Two floats of zero make an int64 of zero.
+  Tensor skipped_rows(const Check& check, const Dropout& dropout) {
+    if (!dropout.skipped_rows) return Tensor::dense(staging_.filled({2}, 0).data, {}, int64);
+    check.shape("skipped_rows", *dropout.skipped_rows, sizes_.without_last(1), int64);
+    return *dropout.skipped_rows;
+  }
+
   Optional output(const Optional& tensor) {
     if (!tensor) return {};
     return staging_.merged_output(*tensor, tensor->rank() - axes_, tensor->rank());
@@ -80,6 +87,7 @@ void add_norm(const Context& context, const Norm& norm, const Dropout& dropout, 
          {as.input(norm.input),
           as.input(residual),
           positions(as.sizes()),
+          as.skipped_rows(check, dropout),
           {},
           as.output(total),
           as.input_or(norm.weight, 1),
@@ -106,11 +114,12 @@ void norm_backward(const Context& context, const Norm& norm, const Dropout& drop
   if (gradients.dropped && !factor.drops()) check.fail("ddropped needs dropout");
   NormRows as(context, norm);
   with_centring(norm, [&](auto centred) {
-    rows(context, kernels::NormBackward<float, centred>{factor}, as.sizes(),
-         {as.input(dout), as.input(norm.input), as.input_or(dskip, 0), positions(as.sizes()),
-          as.input_or(norm.weight, 1), norm.mean, norm.rstd, as.output(gradients.input), as.output(gradients.dropped),
-          as.output(gradients.weight), as.output(gradients.bias)},
-         seed);
+    rows(
+        context, kernels::NormBackward<float, centred>{factor}, as.sizes(),
+        {as.input(dout), as.input(norm.input), as.input_or(dskip, 0), positions(as.sizes()),
+         as.skipped_rows(check, dropout), as.input_or(norm.weight, 1), norm.mean, norm.rstd, as.output(gradients.input),
+         as.output(gradients.dropped), as.output(gradients.weight), as.output(gradients.bias)},
+        seed);
   });
   as.finish();
 }

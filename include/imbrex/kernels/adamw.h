@@ -71,12 +71,20 @@ struct Compensated {
 
   template <class V, class... Others>
   IMBREX_KERNEL void operator()(V& compensation, V& parameter, Others&... others) const {
-    V exact = parameter + compensation;
+    // What rounding left out cannot move the value that it was left out of. If it could, the parameter has been set
+    // anew, as by pruning, and it is dropped. The factor allows for the compensation's own rounding.
+    const auto is_of_this_value = rounded(fma(compensation, V(0.99F), parameter)) == parameter;
+    V exact = parameter + where(is_of_this_value, compensation, V(0.F));
     update(exact, others...);
-    parameter = format == Format::bfloat16  ? BFloat16::widen(BFloat16::narrow(exact))
-                : format == Format::float16 ? Float16::widen(Float16::narrow(exact))
-                                            : exact;
+    parameter = rounded(exact);
     compensation = where(abs(parameter) < infinity, exact - parameter, V(0.F));
+  }
+
+  template <class V>
+  IMBREX_KERNEL V rounded(V exact) const {
+    return format == Format::bfloat16  ? BFloat16::widen(BFloat16::narrow(exact))
+           : format == Format::float16 ? Float16::widen(Float16::narrow(exact))
+                                       : exact;
   }
 };
 

@@ -25,11 +25,16 @@ struct Attention {
   float scale;
   bool causal;
   double dropout_probability;
+  Index scores_per_head = 0;
   std::uint64_t seed = 0;
 
   IMBREX_KERNEL void reseed(std::uint64_t value) { seed = value; }
+
+  // The heads share the mask that dropout would draw for the tensor of all their weights, so attention that is written
+  // out by hand can be fused. A stream repeats after 2^32 draws, and the heads beyond that go on with the next.
   IMBREX_KERNEL DropoutFactor dropout_of(Index head) const {
-    return DropoutFactor(dropout_probability, Random(seed, head));
+    const Index first = head * scores_per_head;
+    return DropoutFactor(dropout_probability, Random(seed, first >> 32)).after(first);
   }
 
   // How many of `keys` the first `queries` can see between them.

@@ -33,7 +33,7 @@ using MapBodies = Joined<Joined<List<Copy<T>, Fill<T>, Add<T>, Mul<T>, Div<T>, D
 template <class T>
 using RowsBodies =
     Joined<List<SumRows<T>, SumColumns<T>, Softmax<T>, SoftmaxBackward<T>, CrossEntropy<T>, CrossEntropyBackward<T>,
-                GatherRows<T>, SumLinkedRows<T>, IsLive<T>, SumColumnProducts<T>>,
+                GatherRows<T>, SumLinkedRows<T>, IsLive<T>, SumColumnProducts<T>, PackedDropout<T>>,
            CentredOrNot<T, Norm, AddNorm, NormBackward>>;
 
 template <class T>

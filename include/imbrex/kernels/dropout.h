@@ -15,6 +15,19 @@ class DropoutFactor {
   IMBREX_KERNEL void reseed(std::uint64_t seed) { random_ = Random(seed); }
   IMBREX_KERNEL bool drops() const { return last_dropped_ != 0; }
 
+  // Returns the factors of the elements that lie `count` places further on.
+  IMBREX_KERNEL DropoutFactor after(Index count) const {
+    DropoutFactor later = *this;
+    later.random_ = random_.after(count);
+    return later;
+  }
+
+  // A packed row gets the mask of its place in the padded tensor, which is `skipped` rows further on.
+  template <class Positions>
+  IMBREX_KERNEL auto of_packed_row(Positions positions, Index skipped) const {
+    return after(skipped * positions.walk.length)(positions);
+  }
+
   template <class Positions>
   IMBREX_KERNEL auto operator()(Positions positions) const {
     if constexpr (is_expression<Positions>) {
@@ -41,6 +54,19 @@ struct Dropout {
   template <class V, class Bits>
   IMBREX_KERNEL void operator()(V x, Bits position, V& y) const {
     y = x * factor(position);
+  }
+};
+
+template <class T>
+struct PackedDropout {
+  using Operands = List<In<T>, Position, PerRow<Index>, Out<T>>;
+  DropoutFactor factor;
+
+  IMBREX_KERNEL void reseed(std::uint64_t seed) { factor.reseed(seed); }
+
+  template <class Row, class Positions, class Result>
+  IMBREX_KERNEL void operator()(Row x, Positions positions, Index skipped, Result y) const {
+    store(y = x * factor.of_packed_row(positions, skipped));
   }
 };
 

@@ -36,7 +36,7 @@ struct Norm {
 // total = dropout(x) + residual, and y = norm(total)
 template <class T, bool Centred>
 struct AddNorm {
-  using Operands = List<In<T>, In<T>, Position, Scratch, Out<T>,  //
+  using Operands = List<In<T>, In<T>, Position, PerRow<Index>, Scratch, Out<T>,  //
                         PerColumn<T>, PerColumn<T>, Out<T>, PerRowOut<float>, PerRowOut<float>>;
   Norm<T, Centred> norm;
   DropoutFactor dropout;
@@ -44,34 +44,36 @@ struct AddNorm {
   IMBREX_KERNEL void reseed(std::uint64_t seed) { dropout.reseed(seed); }
 
   template <class Row, class Positions, class Spare, class Result, class Weight>
-  IMBREX_KERNEL void operator()(Row x, Row residual, Positions positions, Spare spare, Result total, Weight weight,
-                                Weight bias, Result y, float& mean, float& rstd) const {
+  IMBREX_KERNEL void operator()(Row x, Row residual, Positions positions, Index skipped, Spare spare, Result total,
+                                Weight weight, Weight bias, Result y, float& mean, float& rstd) const {
     const auto finish = [&](auto sum) {
       store(total = sum);
       norm(sum, weight, bias, y, mean, rstd);
     };
-    dropout.drops() ? finish(keep(spare, x * dropout(positions) + residual)) : finish(keep(spare, x + residual));
+    if (!dropout.drops()) return finish(keep(spare, x + residual));
+    finish(keep(spare, x * dropout.of_packed_row(positions, skipped) + residual));
   }
 };
 
 // Of both. `dskip` is the gradient that reaches x other than through the norm, and `ddropped` is dx after dropout.
 template <class T, bool Centred>
 struct NormBackward {
-  using Operands = List<In<T>, In<T>, In<T>, Position, PerColumn<T>, PerRow<float>, PerRow<float>,  //
+  using Operands = List<In<T>, In<T>, In<T>, Position, PerRow<Index>, PerColumn<T>, PerRow<float>, PerRow<float>,  //
                         Out<T>, Out<T>, ColumnSum<T>, ColumnSum<T>>;
   DropoutFactor dropout;
 
   IMBREX_KERNEL void reseed(std::uint64_t seed) { dropout.reseed(seed); }
 
   template <class Row, class Positions, class Weight, class Result, class Sum>
-  IMBREX_KERNEL void operator()(Row dy, Row x, Row dskip, Positions positions, Weight weight, float mean, float rstd,
-                                Result dx, Result ddropped, Sum dweight, Sum dbias) const {
+  IMBREX_KERNEL void operator()(Row dy, Row x, Row dskip, Positions positions, Index skipped, Weight weight, float mean,
+                                float rstd, Result dx, Result ddropped, Sum dweight, Sum dbias) const {
     const auto x_hat = (x - mean) * rstd;
     const auto dx_hat = dy * weight;
     const auto [c2, c1] = Centred ? row_means(dx_hat, dx_hat * x_hat) : Pair<float>{0.F, row_mean(dx_hat * x_hat)};
     const auto gradient = fma(dx_hat - c2 - x_hat * c1, rstd, dskip);
     if (dropout.drops()) {
-      store(dx = gradient, ddropped = gradient * dropout(positions), dweight += dy * x_hat, dbias += dy);
+      const auto factor = dropout.of_packed_row(positions, skipped);
+      store(dx = gradient, ddropped = gradient * factor, dweight += dy * x_hat, dbias += dy);
     } else {
       store(dx = gradient, dweight += dy * x_hat, dbias += dy);
     }

@@ -8,6 +8,10 @@
 #include <unistd.h>
 #endif
 
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+
 #include "imbrex/tile/base.h"
 
 namespace imbrex::tile::on_linux {
@@ -21,13 +25,42 @@ inline bool has_capability([[maybe_unused]] bool in_second_word, [[maybe_unused]
 #endif
 }
 
-// Or zero.
+// Returns the first line of a file that describes the first processor, or nothing if there is no such file.
+inline std::array<char, 512> cpu_property(const char* name) {
+  std::array<char, 512> text{};
+  std::snprintf(text.data(), text.size(), "/sys/devices/system/cpu/cpu0/%s", name);
+  std::FILE* file = std::fopen(text.data(), "r");
+  if (file == nullptr || std::fgets(text.data(), text.size(), file) == nullptr) text = {};
+  if (file != nullptr) std::fclose(file);
+  return text;
+}
+
+// Counts the processors in a property that is a mask in hexadecimal.
+inline Index cpu_count(const char* name) {
+  Index count = 0;
+  for (const char digit : cpu_property(name)) {
+    const char text[] = {digit, 0};
+    count += __builtin_popcountl(std::strtoul(text, nullptr, 16));
+  }
+  return count;
+}
+
+// Returns one core's share of the L2 cache, or zero if that is unknown. The third cache is L2, after the two of L1.
+// The C library knows the size only on x86, where it serves in containers that hide these files.
 inline Index l2_bytes() {
+  const Index kilobytes = std::strtol(cpu_property("cache/index2/size").data(), nullptr, 10);
+  const Index sharers = cpu_count("cache/index2/shared_cpu_map"), threads = cpu_count("topology/thread_siblings");
+  if (kilobytes > 0 && sharers > 0 && threads > 0) return kilobytes * 1024 * threads / sharers;
 #ifdef _SC_LEVEL2_CACHE_SIZE
   return sysconf(_SC_LEVEL2_CACHE_SIZE);
 #else
   return 0;
 #endif
+}
+
+// Returns the code of the company that designed an Arm core, or zero.
+inline unsigned long arm_implementer() {
+  return std::strtoul(cpu_property("regs/identification/midr_el1").data(), nullptr, 16) >> 24 & 0xffU;
 }
 
 // The permission holds for all threads, and after a fork.

@@ -20,6 +20,13 @@ class Random {
     high_ = static_cast<std::uint32_t>(key >> 32);
   }
 
+  // Returns the same stream without its first `count` draws.
+  IMBREX_KERNEL Random after(std::uint64_t count) const {
+    Random later = *this;
+    later.low_ += static_cast<std::uint32_t>(count);
+    return later;
+  }
+
   // 32 bits for each lane of `position`, the best of them at the top. Half of the key enters between
   // the rounds, so that two streams are not shifted copies of each other.
   template <class Bits>

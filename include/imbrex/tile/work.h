@@ -23,7 +23,7 @@ struct Work {
 // Memory in which a CPU keeps an operand as it has rounded and packed it, for later products.
 struct PackedOperand {
   void* data = nullptr;    // aligned to 64 bytes
-  bool is_filled = false;  // by the first product that rounds it
+  bool is_filled = false;  // by packing it ahead of its product
 };
 
 // C = A B + addend, followed by an epilogue: a `map` body whose first operand is the product.

@@ -1,25 +1,28 @@
-"""Compiles a model's repeated blocks, so that one graph serves every layer and checkpointing stays outside it."""
+"""Traces a model's repeated blocks, so that one graph serves every layer and checkpointing stays outside it."""
 
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import FunctionType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.mode import setting, suspension
-from imbrex._eager.module_call import with_forward
-from imbrex._eager.options import Changes, Options, implied_options, mark, options_of
-from imbrex._eager.packed_tokens import forward_without_padding
-from imbrex._eager.padding import padding_of
-from imbrex._ops.packing import of_block
+from imbrex._compile.block_call import BlockCall, BlockGraph, NotTrusted, of_thread
+from imbrex._eager.mode import suspension
+from imbrex._eager.module_call import Call, with_forward
+from imbrex._eager.options import Changes, ModelState, Options, implied_options, mark, options_of
+from imbrex._eager.replay import notes_on_call
 from imbrex._runtime import counters
+from imbrex._runtime.modes import callers_modes
 from imbrex._runtime.native import native
+from imbrex._runtime.precision import current_precision
+from imbrex._runtime.steps import setting
 from imbrex._runtime.structure import repeated_blocks
 
 _MOST_GRAPHS = 24  # for one kind of block: training and evaluation, fixed and changing lengths, with and without a mask
@@ -27,15 +30,31 @@ _MOST_GRAPHS_FOR_LIKE_CALLS = 3
 _numbers = itertools.count()
 
 
-def mark_blocks(model: nn.Module, is_implied: bool = False) -> bool:
-    """Returns whether there were any."""
-    compilers: defaultdict[type, BlockCompiler] = defaultdict(BlockCompiler)
-    blocks = list(repeated_blocks(model))
+def mark_blocks(model: nn.Module, is_implied: bool = False, or_itself: bool = False) -> bool:
+    """Marks the blocks to be traced, and returns whether there were any."""
+    blocks, shared = set(repeated_blocks(model)) or ({model} if or_itself else set()), ModelState()
     for block in blocks:
-        options = options_of(block) or (implied_options() if is_implied else Options())
-        if options.compiler is None:
-            mark(block, replace(options, compiler=compilers[type(block)]))
+        options = options_of(block) or replace(implied_options() if is_implied else Options(), model=shared)
+        if not options.is_traced:
+            mark(block, replace(options, is_traced=True, holds_traced=True))
+    for module in () if is_implied else model.modules():
+        if (above := options_of(module)) is not None and not blocks.isdisjoint(module.modules()):
+            mark(module, replace(above, holds_traced=True))
     return bool(blocks)
+
+
+def tracing(module: nn.Module, options: Options, call: Call, is_compiling: bool) -> Call:
+    """Returns the call of a module. That of a block now runs its graph, between the block's hooks."""
+    if not options.is_traced:
+        return call
+    if (compiler := options.model.compilers.get(type(module))) is None:
+        compiler = options.model.compilers[type(module)] = BlockCompiler(options.model)
+    return partial(_call_traced, compiler, module, call)
+
+
+@compat.never_compiled(nor_callees=False)
+def _call_traced(compiler: "BlockCompiler", block: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    return with_forward(block, partial(compiler.forward, block), call, args, kwargs)
 
 
 def _run_forward(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -44,7 +63,7 @@ def _run_forward(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def _signature(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
     values = *args, *kwargs.values()
-    kinds = [(v.shape, v.dtype, v.requires_grad) if isinstance(v, Tensor) else type(v) for v in values]
+    kinds = [(v.shape, v.dtype, v.requires_grad) if type(v) is Tensor else type(v) for v in values]
     return block.training, torch.is_grad_enabled(), compat.is_any_autocast_enabled(), *kinds
 
 
@@ -54,79 +73,123 @@ def _first_lines(error: Exception) -> str:
 
 
 class BlockCompiler:
-    """Calls the blocks of one class. A call that was once compiled always is, so a recomputation repeats its graph."""
+    """Calls the blocks of one class through their graphs, where those can be trusted."""
 
-    def __init__(self) -> None:
-        self._compiled: Callable[..., Any] | None = None
+    # An option that runs graphs in its own way sets this. It is given the call, and may run `BlockCompiler.run` on it.
+    supervisor: ClassVar[Callable[["BlockCompiler", BlockCall], Any] | None] = None
+
+    def __init__(self, model: ModelState | None = None) -> None:
+        self.model = model or ModelState()
+        self._compiled: dict[object, Callable[..., Any]] = {}  # There is one for each precision.
         self._graphs = 0
         self._graphs_by_signature: Counter[object] = Counter()
-        self._calls: set[tuple[int, object]] = set()  # that have been compiled
-        self._failures: dict[object, str] = {}  # by the signature without its tensors
-        self._is_mixed: dict[int, tuple[int, bool]] = {}  # of each block, with the count of changes to options
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BlockCompiler, ()  # a copy traces its own
-
-    def _compile(self) -> Callable[..., Any]:
-        from imbrex._compile.backend import compile_graph  # it imports FX's shapes, which takes seconds
-
-        def imbrex(graph: Any, inputs: Any) -> Callable[..., Any]:
-            self._graphs += 1
-            return compile_graph(graph, is_block=True)
-
-        compat.prefer_oldest_graph()
-        # Dynamo keeps graphs with the code, and the sizes that have changed with its name.
-        code = _run_forward.__code__.replace(co_name=f"run_block_{next(_numbers)}")
-        return torch.compile(FunctionType(code, globals()), backend=imbrex, fullgraph=True)
-
-    @compat.never_compiled(nor_callees=False)
-    def __call__(self, block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return with_forward(block, partial(self._forward, block), call, args, kwargs)
+        self._calls: set[tuple[int, object]] = set()  # These have run as graphs.
+        self._failures: dict[object, str] = {}  # They go by the signature without its tensors.
+        self._is_mixed: dict[int, tuple[int, bool]] = {}  # Each block's answer has the count of changes to options.
 
     @compat.outside_dynamo
-    def _forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        reason, result, padding = self._why_not_now(block), None, padding_of(block, args, kwargs)
+    def forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        call, supervisor = BlockCall(block, args, kwargs, notes_on_call(block)), BlockCompiler.supervisor
+        return self.run(call) if supervisor is None else supervisor(self, call)
+
+    def run(self, call: BlockCall) -> Any:
+        """Runs a block. A recomputation takes the path of its forward pass, whatever has changed since."""
+        if "why_untraced" not in call.notes:
+            call.notes["why_untraced"] = self._why_not_now(call.block, call.args, call.kwargs)
+        reason, failed_kind = call.notes["why_untraced"], None
         if not reason:
-            steps = [*suspension(), setting(of_block, "padding", padding)]
-            reason, result = native.call_between(steps, self._try_compiled, (block, args, kwargs), {})
-        if not reason:
-            return result
-        counters.record_note(f"{type(block).__name__} was not compiled: {reason}")
-        outputs = forward_without_padding(block, padding, args, kwargs)
-        if result is not None:  # only now, since tracing also fails on a call that is simply wrong
-            self._give_up(block, result, reason)
+            reason, result = self._try_traced(call)
+            if not reason:
+                return result
+            call.notes["why_untraced"], failed_kind = reason, result
+        counters.record_note(f"{type(call.block).__name__} was not compiled: {reason}")
+        outputs = call.run_untraced()
+        if failed_kind is not None:  # This comes last, since tracing also fails on a call that is simply wrong.
+            self._give_up(call.block, failed_kind, reason)
         return outputs
 
-    def _why_not_now(self, block: nn.Module) -> str:
-        if compat.is_transforming() or compat.is_jit_tracing() or compat.dispatch_mode_count() > 0:
-            return "a transform, a tracer or a dispatch mode is active"
+    def _why_not_now(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
+        if compat.block_settings(_MOST_GRAPHS) is None:
+            return "this release of PyTorch lacks settings of Dynamo's that tracing needs"
+        if compat.is_transforming() or compat.is_jit_tracing() or compat.dispatch_mode_count() > 0 or callers_modes():
+            return "a transform, a tracer or a mode is active"
+        if compat.has_global_hooks():
+            return "there are global hooks on modules"
+        for value in (*args, *kwargs.values()):
+            if type(value) not in (Tensor, nn.Parameter) and hasattr(value, "__torch_function__"):
+                return f"it is given a {type(value).__name__}"
         count, is_mixed = self._is_mixed.get(id(block), (-1, False))
         if count != Changes.count:
             is_mixed = len({options.precision for options in map(options_of, block.modules()) if options}) > 1
             self._is_mixed[id(block)] = Changes.count, is_mixed
         return "its submodules have precisions of their own" if is_mixed else ""
 
-    def _try_compiled(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[str, Any]:
-        """Gives "" and the result, or a reason and, if tracing has just failed, the kind of call."""
-        signature = _signature(block, args, kwargs)
-        call, kind = (id(block), signature), (*signature[:3], *(k for k in signature[3:] if isinstance(k, type)))
-        if kind in self._failures and call not in self._calls:
-            return self._failures[kind], None
-        self._compiled, graphs = self._compiled or self._compile(), self._graphs
-        undo_settings = compat.block_settings(_MOST_GRAPHS)()
+    def _new_function(self) -> Callable[..., Any]:
+        def imbrex(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
+            self._graphs += 1
+            return BlockGraph(module, inputs).__call__
+
+        # Dynamo keeps graphs with the code, and the sizes that have changed with its name.
+        code = _run_forward.__code__.replace(co_name=f"run_block_{next(_numbers)}")
+        return torch.compile(FunctionType(code, globals()), backend=imbrex, fullgraph=True)
+
+    def _run_graph(self, call: BlockCall) -> Any:
+        precisions, set_up = (
+            (current_precision(), compat.fp32_precision_of("mkldnn", "matmul")),
+            compat.block_settings(_MOST_GRAPHS),
+        )
+        assert set_up is not None
+        if precisions not in self._compiled:
+            self._compiled[precisions] = self._new_function()
+        steps, undo_settings = [*suspension(), setting(of_thread, "call", call)], set_up()
         try:
-            result = self._compiled(block, args, kwargs)
-        except compat.tracing_errors() as error:  # nothing has run
-            return _first_lines(error), kind
+            # Only a recomputation can be under a dispatch mode here, and Dynamo would not run its graph.
+            with compat.without_dispatch_modes() if compat.dispatch_mode_count() else nullcontext():
+                return native.call_between(steps, self._compiled[precisions], (call.block, call.args, call.kwargs), {})
         finally:
             undo_settings()
-        self._calls.add(call)
-        self._graphs_by_signature[signature] += self._graphs - graphs
-        if self._graphs_by_signature[signature] >= _MOST_GRAPHS_FOR_LIKE_CALLS and self._graphs > graphs:
-            self._give_up(block, kind, "each layer needs a graph of its own, as with a cache of keys and values")
+
+    def _run_trusted_graph(self, call: BlockCall) -> Any:
+        try:
+            return self._run_graph(call)
+        except NotTrusted as doubt:
+            if doubt.graph.why_refused:
+                raise
+            graph, inputs = doubt.graph, doubt.inputs
+        trial = BlockCall(call.block, call.args, call.kwargs, notes={})
+        graph.try_out(partial(self._run_graph, trial), trial.run_untraced, inputs)
+        return self._run_graph(call)
+
+    def _try_traced(self, call: BlockCall) -> tuple[str, Any]:
+        """Gives "" and the result, or a reason and, if tracing has just failed, the kind of call."""
+        with compat.without_overrides():
+            signature = _signature(call.block, call.args, call.kwargs)
+        key, kind = (id(call.block), signature), (*signature[:3], *(k for k in signature[3:] if isinstance(k, type)))
+        if kind in self._failures and key not in self._calls:
+            return self._failures[kind], None
+        graphs = self._graphs
+        try:
+            result = self._run_trusted_graph(call)
+        except NotTrusted as doubt:  # Nothing has run, here or in the next case.
+            self._calls.discard(key)
+            self._warn(call.block, doubt.graph.why_refused)
+            self._count_graphs(call.block, signature, kind, self._graphs - graphs, doubt.graph.why_refused)
+            return doubt.graph.why_refused, None
+        except compat.tracing_errors() as error:
+            return _first_lines(error), kind
+        self._calls.add(key)
+        self._count_graphs(call.block, signature, kind, self._graphs - graphs, "each layer needs a graph of its own")
         return "", result
+
+    def _count_graphs(self, block: nn.Module, signature: object, kind: object, new: int, reason: str) -> None:
+        self._graphs_by_signature[signature] += new
+        if new and self._graphs_by_signature[signature] >= _MOST_GRAPHS_FOR_LIKE_CALLS:
+            self._give_up(block, kind, reason)
 
     def _give_up(self, block: nn.Module, kind: object, reason: str) -> None:
         self._failures[kind] = reason
-        if block.training and (options := options_of(block)) is not None:
-            options.warn_once(f"compile=True leaves {type(block).__name__} unfused: {reason}")
+        self._warn(block, reason)
+
+    def _warn(self, block: nn.Module, reason: str) -> None:
+        if block.training:
+            self.model.warn_once(f"compile=True leaves {type(block).__name__} unfused: {reason}")

@@ -11,11 +11,11 @@ from imbrex._ops import grouped_mm as grouping
 from imbrex._ops import rotary as turning
 from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
+from imbrex._ops.eligibility import autocast, autocast_type
 from imbrex._ops.linear import linear
 from imbrex._ops.lora import lora_linear
 from imbrex._ops.quantized import frozen_linear
 from imbrex._ops.routes import ROUTES, call_routed
-from imbrex._runtime.matrix_units import has_cpu_instructions
 from imbrex._runtime.precision import current_precision, without_fp8
 from imbrex._runtime.self_test import linear_precision, precision_for_result, uses_fp8
 
@@ -130,12 +130,14 @@ def lora(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Any:
-    if weight.dtype != torch.uint8 and has_cpu_instructions(
-        dtype
-    ):  # otherwise autocast's rounding would only cost time
-        x, weight = x.to(dtype), weight.to(dtype)
+    """Treats the frozen layer just as it is treated alone, so that an adapter of zeros changes no bit."""
+    if weight.dtype == torch.uint8:
+        precision = precision_for_result(x, dtype=autocast_type(x) or x.dtype)
+    else:
+        x, weight, bias = autocast(x, weight, bias)
+        precision = linear_precision(x, has_fp8=False)
     up = up if scale == 1 else up * scale
-    return lora_linear(x, dropped, down, up, weight, bias, dtype, precision_for_result(x, dtype))[0]
+    return lora_linear(x, dropped, down, up, weight, bias, dtype, precision)[0]
 
 
 def quantized_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
@@ -143,12 +145,18 @@ def quantized_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torc
 
 
 def add_norm(
-    x: Tensor, p: float, residual: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None, centred: bool
+    x: Tensor,
+    p: float,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    centred: bool,
+    skipped_rows: Tensor | None = None,
 ) -> Any:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return norm.add_norm(
-        x, x.shape[-1:], weight, bias, eps, centred, residual, p, draw_seed(x.device) if p > 0 else None
-    )
+    dropping = (p, draw_seed(x.device), skipped_rows) if p > 0 else (0.0, None, None)
+    return norm.add_norm(x, x.shape[-1:], weight, bias, eps, centred, residual, *dropping)
 
 
 # The family of kernels of those that are not "vector".

@@ -21,8 +21,9 @@ from imbrex._compile.nodes import (
     shape,
 )
 from imbrex._compile.rewrite import Rewrite
-from imbrex._ops import rowwise
 from imbrex._runtime.target import is_gpu
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "exp", "erf", "abs", "clamp"}
 
 
 def _activation(node: Any) -> tuple[Node, str] | None:
@@ -98,7 +99,7 @@ def interleaved(node: Node) -> Rewrite | None:
         return None
     for odd in cut[0].users:
         if match(odd, "getitem", "input index") == [cut[0], (Ellipsis, slice(1, None, 2))]:
-            is_only_read = all(name_of(user) in rowwise.ARITHMETIC for user in (*node.users, *odd.users))
+            is_only_read = all(name_of(user) in _ARITHMETIC for user in (*node.users, *odd.users))
             if is_only_read and equal(shape(node), shape(odd)):
                 return Rewrite([node, odd], fused.deinterleave, (cut[0],))
     return None

@@ -8,9 +8,9 @@ from torch.fx import Graph, Node
 
 from imbrex._compile import fused
 from imbrex._compile.nodes import is_tensor, name_of
-from imbrex._eager.mode import setting
 from imbrex._ops.linear import results
 from imbrex._runtime.native import native
+from imbrex._runtime.steps import setting
 
 _SAVE_NO_VALUES = "add", "dropout", "view", "reshape", "to", "contiguous"
 _END_IN_A_PRODUCT = F.linear, fused.activated_linear, fused.mlp, fused.lora, fused.quantized_linear

@@ -11,13 +11,14 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from imbrex._compile import fused
 from imbrex._compile.layouts import IS_FUSED
-from imbrex._compile.nodes import example, has_kernels, is_barrier, is_tensor, is_tuple, lies_by_rows
+from imbrex._compile.nodes import example, has_kernels, is_barrier, is_tensor, is_tuple, lies_by_rows, name_of
 from imbrex._ops.eligibility import FLOATS, MAX_DIMENSIONS, unsupported_on_device
 from imbrex._runtime.matrix_units import why_left_to_stock
 from imbrex._runtime.measured import SMALLEST_ON_GPU
 from imbrex._runtime.native import is_forced
 from imbrex._runtime.target import is_gpu
 
+_DRAWING = "dropout", "rand", "bernoulli", "normal", "multinomial", "poisson", "gumbel", "rrelu", "attention"
 _SMALL = 1 << 12  # elements, below which stock's calls are faster than a fused one
 
 
@@ -63,6 +64,13 @@ def _have_one_backward_pass(outputs: list[Node]) -> bool:
     return len({frozenset(_graph_outputs_of(node)) for node in outputs if example(node).requires_grad}) <= 1
 
 
+def _may_draw(node: Node) -> bool:
+    """Says whether a node may draw random numbers. Two such nodes must keep their order, or they would swap masks."""
+    if node.target in (fused.add_norm, fused.attention):
+        return bool(node.args[1 if node.target is fused.add_norm else -1] != 0)
+    return any(word in name_of(node) for word in _DRAWING)
+
+
 def _pays(family: str, values: list[Any], results: list[Any]) -> bool:
     """On a GPU, a result must be as large as the tensors that were measured."""
     if any(why_left_to_stock(value.device, family, value.dtype) for value in values if value.dtype in FLOATS):
@@ -100,10 +108,10 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
         others = [user for user in node.users if user not in replaced]
         if node.op == "placeholder" or (others and (node not in rewrite.outputs or min(others) <= anchor)):
             return None
-    node, end = min(replaced), max([anchor, *replaced])
+    node, end, draws = min(replaced), max([anchor, *replaced]), any(map(_may_draw, replaced))
     while node is not end:
         node = node.next
-        if node not in replaced and is_barrier(node):
+        if node not in replaced and (is_barrier(node) or (draws and _may_draw(node))):
             return None
     return anchor, replaced
 

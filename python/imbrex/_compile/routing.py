@@ -12,17 +12,16 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from imbrex import _torch_compat as compat
-from imbrex._compile import packing
 from imbrex._compile.layouts import is_private
 from imbrex._compile.nodes import example, is_tensor
-from imbrex._eager.checkpoint_scope import Scope, of_thread
-from imbrex._eager.mode import OPENED, new_mode, setting
+from imbrex._eager.mode import OPENED, new_mode
+from imbrex._eager.scope import Scope, of_thread
 from imbrex._ops.attention import try_unedited_attention
 from imbrex._ops.linear import results
 from imbrex._ops.routes import ROUTES, Route
 from imbrex._runtime import precision
 from imbrex._runtime.native import native
+from imbrex._runtime.steps import setting
 
 _OPERATORS: dict[Any, Any] = {operator.add: torch.add, operator.mul: torch.mul, operator.matmul: torch.matmul}
 _OPERATORS[operator.getitem] = Tensor.__getitem__
@@ -40,8 +39,8 @@ def _routed(route: Route, stock: Callable[..., Any], swaps: bool) -> Callable[..
 
 def _opened(stock: Callable[..., Any]) -> Callable[..., Any]:
     def opened(*args: Any, **options: Any) -> Any:
-        scope = Scope(compat.top_saved_tensors_hooks(True), compat.backward_pass_id(), False, opened.__code__)
-        return native.call_between([setting(of_thread, "scope", scope), new_mode()[1]], stock, args, options)
+        steps = [setting(of_thread, "scope", Scope.here(opened.__code__)), *new_mode()[1]]
+        return native.call_between(steps, stock, args, options)
 
     return opened
 
@@ -49,21 +48,21 @@ def _opened(stock: Callable[..., Any]) -> Callable[..., Any]:
 def checkpointed(block: GraphModule, *args: Any, **ignored: Any) -> Any:
     """Dynamo's own node leaves it to a compiler to draw the same dropout masks again."""
     contexts, name = block.meta.get("_checkpoint_context_fn", noop_context_fn), precision.current_precision()
-    forward, runs = packing.forward_for(block, args), itertools.count()
+    runs = itertools.count()
 
     def run(*args: Any) -> Any:
         steps = [setting(precision.of_thread, "of_module", name), setting(results, "is_repeating", next(runs) > 0)]
-        return native.call_between(steps, forward, args, {})
+        return native.call_between(steps, block.forward, args, {})
 
     return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
 
 
-def _is_checkpoint(node: Node) -> bool:
+def is_checkpoint(node: Node) -> bool:
     return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
 
 
 def checkpointed_graphs(module: GraphModule) -> list[Any]:
-    return [getattr(module, node.args[0].target) for node in module.graph.nodes if _is_checkpoint(node)]
+    return [getattr(module, node.args[0].target) for node in module.graph.nodes if is_checkpoint(node)]
 
 
 def _stock_call(node: Node) -> Any:
@@ -78,7 +77,7 @@ def reroute(graph: Graph) -> list[tuple[str, str]]:
     private = {node for node in graph.nodes if node.target is F.scaled_dot_product_attention and is_private(node)}
     for node in graph.nodes:
         stock, replacement = _stock_call(node), None
-        if _is_checkpoint(node):
+        if is_checkpoint(node):
             replacement = checkpointed
         elif stock in OPENED:
             replacement = _opened(stock)

@@ -6,8 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.checkpoint_scope import NO_MODULE, of_thread
-from imbrex._eager.mode import RoutingMode
+from imbrex._eager.mode import route_backward_pass
 from imbrex._eager.stock_timing import time_node
 from imbrex._ops.operator import ImbrexFunction
 
@@ -24,22 +23,6 @@ def _nodes(outputs: Any, first_number: int) -> Iterator[Any]:
             yield node
 
 
-class _BackwardMode(RoutingMode):
-    """Outside any optimised module, it takes only the products that autograd does not record."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = of_thread.scope
-        try:
-            of_thread.scope = before or NO_MODULE
-            return super().__torch_function__(func, types, args, kwargs)
-        finally:
-            of_thread.scope = before
-
-
-def _enter(_: Any) -> None:
-    compat.push_mode(_BackwardMode())  # autograd restores the modes after each node, however it ends
-
-
 def hook_nodes(outputs: Any, first_number: int, routes: bool, times: bool) -> None:
     """`routes` the products in other people's autograd.Functions, and `times` all nodes but ours."""
     for node in _nodes(outputs, first_number):
@@ -49,4 +32,4 @@ def hook_nodes(outputs: Any, first_number: int, routes: bool, times: bool) -> No
         if times:
             time_node(node)
         if routes and is_python and compat.function_of(node).__module__ != "torch.utils.checkpoint":
-            node.register_prehook(_enter)
+            route_backward_pass(node)

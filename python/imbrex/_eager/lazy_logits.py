@@ -14,37 +14,45 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.overrides import TorchFunctionMode
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.logit_forms import REDUCING, Form, Reductions
-from imbrex._eager.options import Options
+from imbrex._eager.options import ModelState, Options
 from imbrex._ops.eligibility import autocast, mismatch, unsupported_reason
 from imbrex._ops.linear import linear, linear_backward
 from imbrex._ops.loss import try_linear_cross_entropy
 from imbrex._ops.operator import ImbrexFunction, stock_gradients
 from imbrex._ops.routes import call_routed
 from imbrex._runtime import precision
+from imbrex._runtime.calls import DESCRIBING
 from imbrex._runtime.counters import record_fallback
+from imbrex._runtime.modes import OwnMode, callers_modes
 from imbrex._runtime.native import native
 from imbrex._runtime.self_test import linear_precision
+from imbrex._runtime.steps import pushing, setting
 
 
 class _Layer:
     """One call of the output layer, shared by all that was derived from its result."""
 
-    def __init__(self, options: Options, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.options, self.arguments = options, (input, weight, bias)
+    def __init__(self, model: ModelState, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.model, self.arguments = model, (input, weight, bias)
         self.precision = linear_precision(input, has_fp8=False)
         self.versions = self._versions()
         self.is_stale = self.has_fused_loss = False
         self.derived: list[weakref.ref[LazyLogits]] = []
         _watch(self)
 
-    def _versions(self) -> list[tuple[int, int]]:
-        """FSDP frees a weight's storage and keeps its version."""
-        return [(compat.version_of(t), t.untyped_storage().nbytes()) for t in self.arguments if t is not None]
+    def _versions(self) -> list[tuple[object, ...]]:
+        """Describes the arguments. `weight.data = ...` keeps a version, and so does FSDP as it frees a storage."""
+        with compat.without_overrides():
+            return [
+                (compat.version_of(t), StorageWeakRef(storage), storage.nbytes(), t.storage_offset(), t.stride())
+                for t in self.arguments
+                if t is not None and (storage := t.untyped_storage()) is not None
+            ]
 
     def check(self) -> None:
         if self.is_stale or self.versions != self._versions():
@@ -60,7 +68,7 @@ class _Layer:
         """All at once, so that they are views or copies of each other just as they would have been."""
         self.check()
         name = getattr(use, "__name__", str(use))
-        self.options.warn_once(f"fuse_loss saves no memory here: all the logits are computed, since `{name}` uses them")
+        self.model.warn_once(f"fuse_loss saves no memory here: all the logits are computed, since `{name}` uses them")
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -103,15 +111,6 @@ _ASKING_FOR_GRADIENTS = {
     Tensor.backward,
     torch.autograd.grad,
     torch.autograd.backward,
-}
-DESCRIBING = {
-    *(
-        getattr(Tensor, name).__get__
-        for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn")
-    ),
-    *(getattr(Tensor, name).__get__ for name in ("is_cpu", "is_cuda", "is_meta", "is_sparse", "is_nested", "is_leaf")),
-    compat.BASE_GETTER,
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_floating_point),
 }
 _RESHAPING = {
     Tensor.view,
@@ -221,8 +220,7 @@ class LazyLogits(Tensor):
     def _loss(self, in_float32: bool, /, *args: Any, **kwargs: Any) -> Tensor | None:
         self.layer.check()
         layer, soft_cap = self.form.for_kernel(self.input, *self.layer.arguments[1:])
-        own_precision = partial(setattr, precision.of_thread, "of_module")
-        steps = [(partial(own_precision, self.layer.precision), partial(own_precision, precision.of_thread.of_module))]
+        steps = [setting(precision.of_thread, "of_module", self.layer.precision)]
         options = {"in_float32": in_float32, "soft_cap": soft_cap, **kwargs}
         loss = native.call_between(steps, try_linear_cross_entropy, (layer, *args), options)
         if isinstance(loss, str):
@@ -310,12 +308,12 @@ def _defer(
     return logits
 
 
-class _Deferring(TorchFunctionMode):
+class _Deferring(OwnMode):
     """Under this, `linear` returns lazy logits."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, model: ModelState) -> None:
         super().__init__()
-        self.options = options
+        self.model = model
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) == 3:
@@ -323,19 +321,26 @@ class _Deferring(TorchFunctionMode):
             reason = unsupported_reason(*args, family="gemm") or mismatch(*args)
             if not reason and input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1]):
                 outline = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
-                return _defer(_Layer(self.options, *args), input, outline, None, lambda logits: logits)
+                return _defer(_Layer(self.model, *args), input, outline, None, lambda logits: logits)
             if reason:
-                self.options.warn_once(f"fuse_loss has no effect: {reason}")
+                self.model.warn_once(f"fuse_loss has no effect: {reason}")
                 record_fallback("linear_cross_entropy", reason)
         return func(*args, **(kwargs or {}))
 
 
-def deferring(layer: nn.Module, options: Options, call: Callable[..., Any]) -> Callable[..., Any]:
-    """The call of an output layer, which now returns lazy logits if it can."""
-    if compat.has_forward_hooks(layer):
-        options.warn_once(
-            "fuse_loss has no effect: the output layer has a forward hook, as when it is sharded by itself"
-        )
+def deferring(module: nn.Module, options: Options, call: Callable[..., Any], is_compiling: bool) -> Callable[..., Any]:
+    """Returns the call of a module. That of an output layer in training now gives lazy logits, if it can."""
+    if not (options.defers_logits or options.fuses_loss) or not (module.training and torch.is_grad_enabled()):
         return call
-    steps = [(partial(compat.push_mode, _Deferring(options)), compat.pop_mode)]
-    return lambda *args, **kwargs: native.call_between(steps, call, args, kwargs)
+    if is_compiling:
+        reason = "under torch.compile. Use optimize(model, compile=True) instead"
+    elif not options.defers_logits:
+        return call
+    elif compat.has_forward_hooks(module):
+        reason = "on an output layer that has a forward hook, as when it is sharded by itself"
+    elif callers_modes():
+        reason = "under a TorchFunctionMode, which has to see the logits"
+    else:
+        return lambda *args, **kwargs: native.call_between([pushing(_Deferring(options.model))], call, args, kwargs)
+    options.model.warn_once(f"fuse_loss has no effect {reason}")
+    return call

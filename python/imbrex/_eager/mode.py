@@ -1,48 +1,44 @@
 """The mode under which stock PyTorch's calls go to imbrex kernels."""
 
 from collections.abc import Callable
-from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.checkpoint_scope import NO_MODULE, Scope, check_draw, of_thread
 from imbrex._eager.lazy_logits import LazyLogits
 from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
 from imbrex._eager.quantized_weight import QuantizedWeight
+from imbrex._eager.scope import Reach, Scope, of_thread
 from imbrex._eager.stock_timing import timed
+from imbrex._ops.eligibility import ORDINARY_TYPES
 from imbrex._ops.routes import ROUTES, Route, is_recorded
 from imbrex._runtime import counters, precision
+from imbrex._runtime.modes import OwnMode, active_modes, callers_modes
 from imbrex._runtime.native import native
+from imbrex._runtime.open_functions import has_function_begun, open_functions
+from imbrex._runtime.steps import Step, popping, pushing, setting
 
-Step = tuple[Callable[[], Any], Callable[[], Any]]  # before and after a call, as `native.call_between` takes them
-
-# Stock functions that are written in Python, in terms of the calls that have routes.
+# These stock functions are written in Python, in terms of the calls that have routes.
 OPENED: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: compat.without_override_check(F.multi_head_attention_forward)
 }
 _WATCHED = {**ROUTES, **OPENED, **WITH_MEMORY}
-_IN_DOUBT = "it is in a checkpointed function or an autograd.Function, outside any module"
+_IN_DOUBT = "it is in an autograd.Function or under hooks on saved tensors, outside any module"
 
 
-def setting(holder: Any, name: str, value: Any) -> Step:
-    return partial(setattr, holder, name, value), partial(setattr, holder, name, getattr(holder, name))
-
-
-class RoutingMode(TorchFunctionMode):
-    saw_function = False  # someone else's autograd.Function has called an operator that has a route
+class RoutingMode(OwnMode):
+    saw_function = False  # Someone else's autograd.Function has called an operator that has a route.
 
     @compat.never_compiled(nor_callees=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _WATCHED:
             if type(func) is compat.OpOverload and _can_open(func):
                 self.saw_function = True
-                steps = [(partial(compat.push_mode, self), compat.pop_mode)]
-                return native.call_between(steps, compat.redispatch, (func, types, args, kwargs or {}), {})
+                return native.call_between([pushing(self)], compat.redispatch, (func, types, args, kwargs or {}), {})
             return func(*args, **kwargs) if kwargs else func(*args)
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
@@ -50,14 +46,16 @@ class RoutingMode(TorchFunctionMode):
         scope, route = of_thread.scope, ROUTES.get(func)
         if scope is None or LazyLogits in types or QuantizedWeight in types:
             return func(*args, **kwargs)
+        if kinds := [kind for kind in types if kind not in ORDINARY_TYPES]:  # Even to ask its size could be a call.
+            if route is not None and route.applies is None:
+                counters.record_fallback(route.name, f"no kernel for a {kinds[0].__name__}")
+            return func(*args, **kwargs)
         if func in WITH_MEMORY:
-            if compat.is_forward_ad_enabled() and scope is not NO_MODULE:
+            if compat.is_forward_ad_enabled() and scope.most is Reach.ALL:
                 return func(*args, **kwargs)
             return call_with_pooled_result(func, args, kwargs)
         if route is None:
-            if any(kind is not Tensor for kind in types):
-                return func(*args, **kwargs)
-            return native.call_between([(partial(compat.push_mode, self), compat.pop_mode)], OPENED[func], args, kwargs)
+            return native.call_between([pushing(self)], OPENED[func], args, kwargs)
         if route.applies is not None and not route.applies(*args, **kwargs):
             return func(*args, **kwargs)
         if not compat.is_forward_ad_enabled():
@@ -75,16 +73,29 @@ def _can_open(operator: Any) -> bool:
 def _take(route: Route, scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if reason := route.why_stock_is_faster(args, kwargs):
         return route.run(func, args, kwargs, reason)
-    is_ours = scope.covers_call()
-    if route.draws is not None and args and isinstance(args[0], Tensor) and route.draws(*args, **kwargs):
-        check_draw(args[0].device, is_ours)
-    if is_ours:
+    reach = scope.reach()
+    if route.is_drawing(args, kwargs):
+        can_redraw = reach is Reach.ALL or (reach is Reach.DRAWS and _take_draws_in_backward(scope))
+        return route.run(func, args, kwargs, "" if can_redraw else _IN_DOUBT)
+    if of_thread.stands_aside:
+        return func(*args, **kwargs)
+    if reach is Reach.ALL:
         return route.run(func, args, kwargs)
     if (route.family != "gemm" and route.name not in ("add", "mul")) or is_recorded(args, kwargs):
         return route.run(func, args, kwargs, _IN_DOUBT)
     # It saves nothing, so it only has to agree with stock's as closely as stock's switch asks.
     steps = [setting(precision.of_thread, "of_module", precision.switch_of("mkldnn"))]
     return native.call_between(steps, route.run, (func, args, kwargs), {})
+
+
+def _take_draws_in_backward(scope: Scope) -> bool:
+    """Hooks the Functions that have begun in this scope, which may draw again. Returns false if it cannot find them."""
+    if not has_function_begun():
+        return True
+    contexts = open_functions(since=scope.entry)
+    for context in contexts:
+        route_backward_pass(context)
+    return bool(contexts)
 
 
 @compat.constant_when_traced
@@ -109,21 +120,45 @@ class TimingMode(RoutingMode):
         return timed(func, super().__torch_function__, func, types, args, kwargs)
 
 
+class _BackwardMode(RoutingMode):
+    """Runs a Function's backward pass. Outside any module it takes only draws, and products that are not recorded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._own_scope = Scope.here(None, Reach.DRAWS)
+
+    def scope(self) -> Scope:
+        inner = of_thread.scope
+        return inner if inner is not None and inner.backward_pass == compat.backward_pass_id() else self._own_scope
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        steps = [setting(of_thread, "scope", self.scope())]
+        return native.call_between(steps, super().__torch_function__, (func, types, args, kwargs), {})
+
+
+def route_backward_pass(node: Any) -> None:
+    """Switches a mode on for a Function's backward pass. Autograd restores the modes after each node, however it ends."""
+    if "imbrex_routes" not in vars(node):
+        node.imbrex_routes = True
+        node.register_prehook(lambda _: compat.push_mode(_BackwardMode()))
+
+
 def active_mode() -> RoutingMode | None:
-    for index in range(compat.mode_count() - 1, -1, -1):
-        if isinstance(mode := compat.mode_at(index), RoutingMode):
-            return mode
-    return None
+    return next((mode for mode in reversed(active_modes()) if isinstance(mode, RoutingMode)), None)
 
 
-def new_mode(is_compiling: bool = False) -> tuple[RoutingMode, Step]:
-    mode = TimingMode() if counters.active and not is_compiling else RoutingMode()
-    return mode, (partial(compat.push_mode, mode), compat.pop_mode)
+def current_scope() -> Scope | None:
+    mode = active_mode()
+    return None if mode is None else mode.scope() if isinstance(mode, _BackwardMode) else of_thread.scope
+
+
+def new_mode(is_compiling: bool = False) -> tuple[RoutingMode, list[Step]]:
+    """The steps put it under the caller's modes, which so see each call before imbrex takes it."""
+    mode, others = TimingMode() if counters.active and not is_compiling else RoutingMode(), callers_modes()
+    return mode, [*map(popping, reversed(others)), pushing(mode), *map(pushing, others)]
 
 
 def suspension() -> list[Step]:
     """Gives all calls to stock. Under somebody else's mode ours has to stay, and lets them pass."""
-    steps = [setting(of_thread, "scope", None)]
-    if (count := compat.mode_count()) and isinstance(mode := compat.mode_at(count - 1), RoutingMode):
-        steps.append((compat.pop_mode, partial(compat.push_mode, mode)))
-    return steps
+    own = takewhile(lambda mode: isinstance(mode, OwnMode), reversed(active_modes()))
+    return [setting(of_thread, "scope", None), *map(popping, own)]

@@ -16,15 +16,22 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
-from imbrex._eager import lazy_logits, stock_flex_attention
+from imbrex._eager import stock_flex_attention
 from imbrex._eager.backward import hook_nodes
-from imbrex._eager.checkpoint_scope import Scope, is_in_checkpoint, is_in_function, of_thread
-from imbrex._eager.mode import RoutingMode, Step, active_mode, new_mode, setting, suspension
-from imbrex._eager.options import KEY, Options, mark, on_first_use, options_of
-from imbrex._eager.packed_tokens import forward_without_padding
-from imbrex._eager.padding import call_noting_masks, padding_of
+from imbrex._eager.mode import RoutingMode, active_mode, new_mode, suspension
+from imbrex._eager.options import ModelState, Options, mark, options_of
+from imbrex._eager.replay import watch_checkpoints
+from imbrex._eager.scope import Scope, is_in_checkpoint, is_in_function, of_thread
 from imbrex._runtime import counters, precision
-from imbrex._runtime.native import IS_OFF, native
+from imbrex._runtime.modes import announce_read
+from imbrex._runtime.native import native
+from imbrex._runtime.steps import Step, setting
+
+Call = Callable[..., Any]
+
+# Each option that has a part in a module's call adds a function here. It is given the module, its options, the call
+# and whether `torch.compile` is at work, and returns what to call instead.
+wrappers: list[Callable[[nn.Module, Options, Call, bool], Call]] = []
 
 _MOST_DECODED = 32  # tokens in a step of inference that is left to stock
 _FEW_ELEMENTS = 1 << 13
@@ -37,8 +44,8 @@ def _options_of_wrapped(module: nn.Module) -> Options | None:
     if len(children) != 1 or type(module).__module__.startswith("torch."):
         return None
     (child,) = children.values()
-    options: Options | None = getattr(child, "__dict__", {}).get(KEY)
-    if options is None or not options.is_root or options.compiler or options.defers_logits or options.skips_padding:
+    options = None if child is None else options_of(child)
+    if options is None or not options.is_root or options.is_traced or options.defers_logits:
         return None
     return options
 
@@ -51,7 +58,7 @@ class _CallOverride:
         compiled: Callable[..., Any] | None = module.__dict__.get(compat.CALL_OVERRIDE)
         if is_dynamo_compiling():  # it comes here only for a module with hooks
             return compiled
-        options: Options | None = module.__dict__.get(KEY) or _options_of_wrapped(module)
+        options = options_of(module) or _options_of_wrapped(module)
         if options is None or (of_thread.stands_aside and not options.is_root and not module.training):
             return compiled
         scope = of_thread.scope
@@ -61,7 +68,7 @@ class _CallOverride:
             and not options.has_own_part()
             and options.precision == precision.of_thread.of_module
             and torch.is_grad_enabled()
-            and scope.is_current()
+            and scope.covers_call()
         ):
             return compiled  # an outer module has seen to everything
         return MethodType(_call, module)
@@ -91,20 +98,24 @@ def _has_fast_path(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool
     return not (torch.is_grad_enabled() and compat.any_requires_grad(*args, *kwargs.values(), *module.parameters()))
 
 
-def _why_stand_aside(module: nn.Module, options: Options, args: Any, kwargs: dict[str, Any]) -> str:
-    if isinstance(module, _HAVE_FAST_PATHS) and _has_fast_path(module, args, kwargs):
-        return f"{type(module).__name__} ran on stock's fused inference path"
+def _is_small_inference(args: Any, kwargs: dict[str, Any]) -> bool:
     is_inference = not torch.is_grad_enabled() and not is_in_function()
-    if is_inference and of_thread.scope is None and not native.is_forced() and _is_too_small(args, kwargs):
-        return "A step of inference was too small to gain, and ran wholly on stock PyTorch"
-    return ""
+    return is_inference and of_thread.scope is None and not native.is_forced() and _is_too_small(args, kwargs)
+
+
+def _noting_draws(model: ModelState, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    """Learns whether a model draws random numbers in `eval()`. If so, its masks must be ours in small calls too."""
+    before = torch.get_rng_state()
+    outputs = call(*args, **kwargs)
+    model.draws_in_eval = model.draws_in_eval or not before.equal(torch.get_rng_state())
+    return outputs
 
 
 @compat.never_compiled(nor_callees=True)
 def _prepare(
-    module: nn.Module, call: Callable[..., Any], args: Any, kwargs: dict[str, Any], is_compiling: bool
-) -> tuple[list[Step], Callable[..., Any], RoutingMode | None]:
-    """What goes round the call, what to call, and the mode if it is a new one."""
+    module: nn.Module, call: Call, args: Any, kwargs: dict[str, Any], is_compiling: bool
+) -> tuple[list[Step], Call, RoutingMode | None]:
+    """Returns what goes round the call, what to call, and the mode if it is a new one."""
     options = options_of(module) or _options_of_wrapped(module)
     if (
         options is None
@@ -112,50 +123,34 @@ def _prepare(
         or (options.is_implied and (not (is_compiling or is_in_checkpoint()) or options.came_after_forward_pass()))
     ):
         return [], call, None
-    if not module.training:
-        with compat.without_overrides():
-            reason = _why_stand_aside(module, options, args, kwargs)
-        if reason:
-            counters.record_note(reason)
-            return [*suspension(), setting(of_thread, "stands_aside", True)], call, None
+    with compat.without_overrides():
+        is_fused = not module.training and isinstance(module, _HAVE_FAST_PATHS) and _has_fast_path(module, args, kwargs)
+        is_small = not module.training and _is_small_inference(args, kwargs)
+    if is_fused:
+        counters.record_note(f"{type(module).__name__} ran on stock's fused inference path")
+        announce_read(type(module).__name__, (args, kwargs))
+    elif is_small:
+        counters.record_note("A step of inference was too small to gain, and ran wholly on stock PyTorch")
+        call = call if is_compiling else partial(_noting_draws, options.model, call)
+    if is_fused or (is_small and (is_compiling or options.model.draws_in_eval is False)):
+        return [*suspension(), setting(of_thread, "stands_aside", True)], call, None
 
-    scope = Scope(compat.top_saved_tensors_hooks(True), compat.backward_pass_id(), is_in_function(), _call.__code__)
-    if (outer := of_thread.scope) is not None and outer.padding is not None and outer.covers_call():
-        scope = scope._replace(padding=outer.padding)
-    steps = [setting(of_thread, "scope", scope), setting(precision.of_thread, "of_module", options.precision)]
-    if of_thread.stands_aside:
-        steps.append(setting(of_thread, "stands_aside", False))
+    scope, mode = Scope.here(call_as.__code__), None
+    steps = [
+        setting(of_thread, "scope", scope),
+        setting(of_thread, "stands_aside", is_small),
+        setting(precision.of_thread, "of_module", options.precision),
+        *precision.entering_block(precision.precision_of_caller()),
+    ]
     if scope.in_function and not compat.is_forward_ad_enabled() and not compat.is_transforming():
         steps.append((partial(compat.set_forward_ad_enabled, True), partial(compat.set_forward_ad_enabled, False)))
-    if not options.precision and (name := precision.precision_of_forward_pass()) != precision.precision_of_caller():
-        call = precision.in_this_thread(name)(call)
-    mode = None
     if active_mode() is None:
-        mode, step = new_mode(is_compiling)
-        steps.append(step)
+        mode, pushes = new_mode(is_compiling)
+        steps += pushes
         stock_flex_attention.redirect()
-
-    if module.training and torch.is_grad_enabled():
-        if is_compiling and options.fuses_loss:
-            options.warn_once("fuse_loss has no effect under torch.compile. Use optimize(model, compile=True) instead")
-        elif options.defers_logits and not is_compiling:
-            call = lazy_logits.deferring(module, options, call)
-    if compiler := options.compiler or (options.skips_padding and options.padding_state.compilers.get(type(module))):
-        call = partial(compiler, module, call)
-    elif options.padding_state is not None and is_compiling:
-        options.warn_once("skip_padding has no effect under torch.compile. Use optimize(model, compile=True) instead")
-    elif options.skips_padding:
-        call = partial(_call_without_padding, module, call)
-    elif options.padding_state is not None:
-        call = partial(call_noting_masks, module, options, call)
+    for wrap in () if is_small else wrappers:
+        call = wrap(module, options, call, is_compiling)
     return steps, call, mode
-
-
-def _call_without_padding(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return forward_without_padding(block, padding_of(block, args, kwargs), args, kwargs)
-
-    return with_forward(block, forward, call, args, kwargs)
 
 
 @compat.never_compiled(nor_callees=True)
@@ -167,8 +162,14 @@ def _finish(outputs: Any, mode: RoutingMode, first_node: int) -> None:
 @compat.never_compiled(nor_callees=False)
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     compiled = module.__dict__.get(compat.CALL_OVERRIDE)
-    is_compiling = compiled is not None or compat.dynamo_callback() not in (None, False)
-    steps, call, mode = _prepare(module, compiled or compat.call_module(module), args, kwargs, is_compiling)
+    return call_as(module, compiled or compat.call_module(module), args, kwargs, is_compiled=compiled is not None)
+
+
+@compat.never_compiled(nor_callees=False)
+def call_as(module: nn.Module, call: Call, args: Any, kwargs: dict[str, Any], is_compiled: bool = False) -> Any:
+    """Runs `call` with the module's options in force."""
+    is_compiling = is_compiled or compat.dynamo_callback() not in (None, False)
+    steps, call, mode = _prepare(module, call, args, kwargs, is_compiling)
     first_node = compat.next_node_number()
     outputs = native.call_between(steps, call, args, kwargs)
     if mode is not None:
@@ -199,16 +200,11 @@ def with_forward(
         put_back()
 
 
-def call_as(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """`forward`, as if it were a call of the optimised module, but without its hooks."""
-    return native.call_between(*_prepare(module, forward, args, kwargs, False)[:2], args, kwargs)
-
-
 def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """A new submodule gets its parent's options, and takes over the part of the one that it replaces."""
     if (options := options_of(parent)) is None or child is None or options.is_implied:
         return
-    replaced, inner = compat.children_of(parent).get(name), Options(options.precision, warned=options.warned)
+    replaced, inner = compat.children_of(parent).get(name), Options(options.precision, model=options.model)
     own = options_of(replaced) if replaced is not None else None
     for part in child.modules():
         if options_of(part) is None:
@@ -216,10 +212,8 @@ def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
             mark(part, replace(own, is_root=False) if own is not None and is_heir else inner)
 
 
-def _install() -> None:
-    if not IS_OFF:
-        setattr(nn.Module, compat.CALL_OVERRIDE, _CallOverride())
-        nn.modules.module.register_module_module_registration_hook(_adopt)
-
-
-on_first_use.append(_install)
+def install() -> None:
+    """Hooks into PyTorch. That has to come before any model is optimised, since an unpickled one holds only data."""
+    setattr(nn.Module, compat.CALL_OVERRIDE, _CallOverride())
+    nn.modules.module.register_module_module_registration_hook(_adopt)
+    watch_checkpoints()

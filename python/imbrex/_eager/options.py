@@ -1,9 +1,8 @@
-"""What `optimize` leaves on a module: plain data, which is copied and pickled with it and does not refer back to it."""
+"""What `optimize` leaves on a module. It does not refer back to the module, and is pickled as a dict of plain data."""
 
 import threading
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from torch import nn
@@ -12,49 +11,50 @@ from imbrex import _torch_compat as compat
 
 KEY = "_imbrex_options"
 
-# What has to be in place before an optimised module is called, also when it was only unpickled.
-on_first_use: list[Callable[[], None]] = []
 
+class ModelState:
+    """What the modules of one model have learned together. A copy of the model starts afresh."""
 
-def prepare_first_use() -> None:
-    while on_first_use:
-        on_first_use.pop()()
+    def __init__(self) -> None:
+        self.compilers: dict[type, Any] = {}  # There is one for each class of block.
+        self.reads_padding: dict[object, bool] = {}  # Whether each kind of call was seen to.
+        self.draws_in_eval: bool | None = None
+        self._warned: set[str] = set()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()  # The copies of the modules share this dict, and `options_of` puts their new state into it.
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(f"imbrex: {message}", stacklevel=2)
 
 
 @dataclass
 class Options:
     precision: str = ""
-    is_root: bool = False  # `optimize` was called on it
-    defers_logits: bool = False  # it is the output layer under `fuse_loss`
-    fuses_loss: bool = False  # it is the root of such a model
-    compiler: Callable[..., Any] | None = None  # calls it, if it is a repeated block
-    skips_padding: bool = False  # it is a repeated block under `skip_padding`
-    padding_state: Any = None  # shared by such blocks and the modules above them
-    is_implied: bool = False  # by the compile back end, for the calls that Dynamo leaves out
-    implied_at: tuple[int, int] | None = None  # the thread, and the number of its next autograd node
-    warned: set[str] = field(default_factory=set)  # shared by a whole model
+    is_root: bool = False  # `optimize` was called on it.
+    defers_logits: bool = False  # It is the output layer under `fuse_loss`.
+    fuses_loss: bool = False  # It is the root of such a model.
+    is_traced: bool = False  # It is a block that runs as a graph.
+    holds_traced: bool = False  # It is such a block, or has one inside it.
+    skip_padding: bool | None = None  # As `optimize` took it.
+    is_implied: bool = False  # The compile back end set it, for the calls that Dynamo leaves out.
+    implied_at: tuple[int, int] | None = None  # The thread that did, and the number of its next autograd node.
+    model: ModelState = field(default_factory=ModelState)
 
-    def __post_init__(self) -> None:
-        prepare_first_use()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, implied_at=None)
-        prepare_first_use()
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (vars(self) | {"implied_at": None},)
 
     def has_own_part(self) -> bool:
-        """Whether a call of the module needs more than what an outer module has set up."""
-        return bool(self.defers_logits or self.compiler or self.padding_state)
+        """Says whether a call of the module needs more than what an outer module has set up."""
+        return self.defers_logits or self.holds_traced
 
     def came_after_forward_pass(self) -> bool:
-        """Whether a checkpoint is repeating a call that was made without these options."""
+        """Says whether a checkpoint is repeating a call that was made without these options."""
         if self.implied_at is None or (node := compat.running_node()) is None:
             return False
         return threading.get_ident() == self.implied_at[0] and compat.node_number(node) < self.implied_at[1]
-
-    def warn_once(self, message: str) -> None:
-        if message not in self.warned:
-            self.warned.add(message)
-            warnings.warn(f"imbrex: {message}", stacklevel=2)
 
 
 def implied_options() -> Options:
@@ -62,11 +62,16 @@ def implied_options() -> Options:
 
 
 class Changes:
-    count = 0  # of any module's options
+    count = 0  # It grows whenever any module's options change.
 
 
 def options_of(module: nn.Module) -> Options | None:
-    return vars(module).get(KEY)
+    options = vars(module).get(KEY)
+    if isinstance(options, dict):  # The module was copied or unpickled.
+        known = {each.name: options[each.name] for each in fields(Options) if each.name in options}
+        state = options.get("model", {}).setdefault("state", ModelState())
+        options = vars(module)[KEY] = Options(**known | {"model": state})
+    return options
 
 
 def mark(module: nn.Module, options: Options) -> None:

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.lazy_logits import DESCRIBING
 from imbrex._ops.quantized import quantized_linear, widened_weight
+from imbrex._runtime.calls import DESCRIBING
 
 _FREEZING = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _DETACHING = {Tensor.data.__get__, Tensor.detach}  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ import torch
 
 from imbrex import _torch_compat as compat
 from imbrex import functional
-from imbrex._eager.checkpoint_scope import of_thread
+from imbrex._eager.scope import of_thread
 
 _MODULE = "torch.nn.attention.flex_attention"
 

@@ -68,7 +68,8 @@ class _Problem(NamedTuple):
         return 2 * math.prod(self.heads()) * pairs * (self.query.shape[-1] + self.value.shape[-1])
 
     def for_native(self) -> Any:
-        return native.Attention(*self[:4], *self[5:8], native.Dropout(self.dropout, self.seed), self.modifier())
+        dropout = native.Dropout(self.dropout, self.seed, None)
+        return native.Attention(*self[:4], *self[5:8], dropout, self.modifier())
 
 
 @operator(f"attention({PROBLEM}) -> (Tensor, Tensor)", NAME, flops=lambda _, *args: _Problem(*args).flops())

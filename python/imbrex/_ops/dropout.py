@@ -1,4 +1,8 @@
-"""Dropout that stores no mask: the backward pass draws it again from the seed."""
+"""Dropout that stores no mask: the backward pass draws it again from the seed.
+
+An element's fate depends only on the seed and on its place in the tensor. Rows that were packed together keep their
+places if `skipped_rows` says, for each, how many rows before it were left out.
+"""
 
 from typing import Any
 
@@ -6,9 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._ops.eligibility import (
-    unsupported_reason,
-)
+from imbrex._ops.eligibility import unsupported_reason
 from imbrex._ops.operator import operator
 from imbrex._ops.routes import Result, route
 from imbrex._ops.run import Run
@@ -20,26 +22,27 @@ def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device)
 
 
-def _stock(input: Tensor, p: float, seed: Tensor) -> Tensor:
-    factors: Tensor = dropout.constant(torch.ones(input.shape, dtype=torch.float32, device=input.device), p, seed)
+def _stock(input: Tensor, p: float, seed: Tensor, skipped_rows: Tensor | None) -> Tensor:
+    ones = torch.ones(input.shape, dtype=torch.float32, device=input.device)
+    factors: Tensor = dropout.constant(ones, p, seed, skipped_rows)
     return (input * factors).to(input.dtype)
 
 
-@operator("dropout(Tensor input, float p, Tensor seed) -> Tensor", "dropout", stock=_stock)
-def dropout(run: Run, input: Tensor, p: float, seed: Tensor) -> Tensor:
+@operator("dropout(Tensor input, float p, Tensor seed, Tensor? skipped_rows) -> Tensor", "dropout", stock=_stock)
+def dropout(run: Run, input: Tensor, p: float, seed: Tensor, skipped_rows: Tensor | None) -> Tensor:
     out = run.empty_like(input)
-    run(lambda: native.dropout(input, native.Dropout(p, seed), out))
+    run(lambda: native.dropout(input, native.Dropout(p, seed, skipped_rows), out))
     return out
 
 
-def _save(ctx: Any, out: Tensor, input: Tensor, p: float, seed: Tensor) -> None:
+def _save(ctx: Any, out: Tensor, input: Tensor, p: float, seed: Tensor, skipped_rows: Tensor | None) -> None:
     ctx.p = p
-    ctx.save_for_backward(seed)
+    ctx.save_for_backward(seed, skipped_rows)
 
 
 @dropout.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
-    return dropout(dout, ctx.p, *ctx.saved_tensors), None, None
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor]:
+    return (dropout(dout, ctx.p, *ctx.saved_tensors),)
 
 
 def _is_dropping(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:
@@ -54,5 +57,5 @@ def try_dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: b
         return input
     if reason := unsupported_reason(input):
         return reason
-    out = dropout(input, float(p), draw_seed(input.device))
+    out = dropout(input, float(p), draw_seed(input.device), None)
     return input.copy_(out) if inplace else out

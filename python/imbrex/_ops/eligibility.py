@@ -9,14 +9,15 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
-from imbrex._runtime.native import IS_OFF, native
+from imbrex._runtime.native import IS_OFF, WHY_OFF, native
 from imbrex._runtime.self_test import gpu_unsupported_reason
 from imbrex._runtime.target import is_gpu, is_unusual_host, takes_16_bit_floats
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
 MAX_DIMENSIONS = 7  # the library's 8, less one for splitting an axis
 
-_ORDINARY = (Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)  # the last two while tracing
+# The last two stand for the others while a graph is traced.
+ORDINARY_TYPES = (Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)
 _PLAIN_OR_ABSENT = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _WATCHERS = compat.dispatch_mode_count, compat.is_profiler_on, compat.is_functorch_active, compat.has_dual_level
 
@@ -47,13 +48,13 @@ def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
 
 def _unsupported_tensor(input: Any, others: Sequence[Any]) -> str:
     if IS_OFF:
-        return "IMBREX_DISABLE is set"
+        return WHY_OFF
     if input is None:
         return "the input is not a tensor"
     for tensor in (input, *others):
         if tensor is None:
             continue
-        if type(tensor) not in _ORDINARY:
+        if type(tensor) not in ORDINARY_TYPES:
             return f"no kernel for a {type(tensor).__name__}"
         if not (tensor.is_cpu or tensor.is_cuda):
             return f"no kernel for the device {tensor.device.type}"

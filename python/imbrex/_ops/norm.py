@@ -22,6 +22,7 @@ from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
 _NORM = "Tensor input, SymInt[] shape, Tensor? weight, Tensor? bias, float eps, bool centred"
+_DROPOUT = "float p, Tensor? seed, Tensor? skipped_rows"
 
 
 def _names(*args: Any) -> list[str]:
@@ -44,19 +45,19 @@ def norm(run: Run, *problem: Any) -> tuple[Tensor, ...]:
 
 
 @operator(
-    f"add_norm({_NORM}, Tensor residual, float p, Tensor? seed) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"add_norm({_NORM}, Tensor residual, {_DROPOUT}) -> (Tensor, Tensor, Tensor, Tensor)",
     lambda *args: [*["dropout"] * (args[7] > 0), "add", *_names(*args)],
 )
 def add_norm(run: Run, *args: Any) -> tuple[Tensor, ...]:
     """The norm of `total = dropout(input) + residual`, then `total`, then the statistics."""
-    *problem, residual, p, seed = args
+    problem, residual, dropping = args[:6], args[6], args[7:]
     out, total, statistics = run.empty(args[0].shape), run.empty(args[0].shape), _statistics(run, *args[:2])
-    run(lambda: native.add_norm(native.Norm(*problem, *statistics), native.Dropout(p, seed), residual, total, out))
+    run(lambda: native.add_norm(native.Norm(*problem, *statistics), native.Dropout(*dropping), residual, total, out))
     return out, total, *statistics
 
 
 def _stock_backward(*args: Any) -> tuple[Tensor | None, ...]:
-    dout, dskip, input, weight, eps, centred, mean, _, p, seed, wanted = args
+    dout, dskip, input, weight, eps, centred, mean, _, *dropping, wanted = args
     axes, shape = list(range(mean.dim(), input.dim())), input.shape[mean.dim() :]
 
     def centre(tensor: Tensor) -> Tensor:
@@ -66,20 +67,20 @@ def _stock_backward(*args: Any) -> tuple[Tensor | None, ...]:
     unit, dunit = centre(input) * scale, dout if weight is None else dout * weight
     dinput = (centre(dunit) - unit * (dunit * unit).mean(axes, keepdim=True)) * scale
     dinput = dinput if dskip is None else dinput + dskip
-    dropped = dropout(dinput, p, seed) if wanted[1] else None
+    dropped = dropout(dinput, *dropping) if wanted[1] else None
     gradients = dinput, dropped, (dout * unit).sum_to_size(shape), dout.sum_to_size(shape)
     return tuple(gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
 
 
 @operator(
     "norm_backward(Tensor dout, Tensor? dskip, Tensor input, Tensor? weight, float eps, bool centred, Tensor mean,"
-    " Tensor rstd, float p, Tensor? seed, bool[4] wanted) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    f" Tensor rstd, {_DROPOUT}, bool[4] wanted) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     _names,
     stock=_stock_backward,
 )
 def norm_backward(run: Run, *args: Any) -> tuple[Tensor | None, ...]:
     """The gradients of the input, of the input before dropout, of the weight and of the bias."""
-    dout, dskip, input, weight, eps, centred, mean, rstd, p, seed, wanted = args
+    dout, dskip, input, weight, eps, centred, mean, rstd, *dropping, wanted = args
     shape = input.shape[mean.dim() :]
     parameter_type = torch.float32 if weight is None else weight.dtype
     gradients = (
@@ -91,7 +92,7 @@ def norm_backward(run: Run, *args: Any) -> tuple[Tensor | None, ...]:
 
     def launch() -> None:
         problem = native.Norm(input, shape, weight, None, eps, centred, mean, rstd)
-        native.norm_backward(problem, native.Dropout(p, seed), dout, dskip, native.NormGradients(*gradients))
+        native.norm_backward(problem, native.Dropout(*dropping), dout, dskip, native.NormGradients(*gradients))
 
     run(launch)
     return gradients
@@ -105,25 +106,26 @@ def _save_norm(ctx: Any, outputs: tuple[Tensor, ...], *args: Any) -> None:
 @norm.gradient(_save_norm)
 def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     (input, weight, *statistics), needs = ctx.saved_tensors, ctx.needs_input_grad
-    wanted = [needs[0], False, needs[2], needs[3]]
-    dinput, _, dweight, dbias = norm_backward(dout, None, input, weight, *ctx.options, *statistics, 0.0, None, wanted)
+    wanted, dropping = [needs[0], False, needs[2], needs[3]], (0.0, None, None)
+    dinput, _, dweight, dbias = norm_backward(dout, None, input, weight, *ctx.options, *statistics, *dropping, wanted)
     return dinput, None, dweight, dbias, None, None
 
 
 def _save_add_norm(ctx: Any, outputs: tuple[Tensor, ...], *args: Any) -> None:
     ctx.options, ctx.p = args[4:6], args[7]
-    ctx.save_for_backward(args[8], args[2], *outputs[1:])
+    ctx.save_for_backward(*args[8:], args[2], *outputs[1:])
 
 
 @add_norm.gradient(_save_add_norm, outputs=2)
 def _(ctx: Any, dout: Tensor | None, dskip: Tensor | None) -> tuple[Tensor | None, ...]:
-    (seed, weight, total, *statistics), needs, drops = ctx.saved_tensors, ctx.needs_input_grad, ctx.p > 0
+    seed, skipped_rows, weight, total, *statistics = ctx.saved_tensors
+    needs, drops, dropping = ctx.needs_input_grad, ctx.p > 0, (ctx.p, seed, skipped_rows)
     if dout is None:  # only the sum was used, so the parameters get no gradient
-        return dropout(dskip, ctx.p, seed) if drops else dskip, None, None, None, None, None, dskip
+        return dropout(dskip, *dropping) if drops else dskip, None, None, None, None, None, dskip
     wanted = [True, drops and needs[0], needs[2], needs[3]]
-    gradients = norm_backward(dout, dskip, total, weight, *ctx.options, *statistics, ctx.p, seed, wanted)
+    gradients = norm_backward(dout, dskip, total, weight, *ctx.options, *statistics, *dropping, wanted)
     dtotal, ddropped, dweight, dbias = gradients
-    return ddropped if drops else dtotal, None, dweight, dbias, None, None, dtotal, None, None
+    return ddropped if drops else dtotal, None, dweight, dbias, None, None, dtotal
 
 
 @route("layer_norm", [F.layer_norm, torch.layer_norm], 1 << 16)

@@ -46,18 +46,26 @@ class Route(NamedTuple):
     applies: Callable[..., bool] | None  # the other calls are not ours to count
     draws: Callable[..., bool] | None  # random numbers
 
+    def is_drawing(self, args: Any, options: dict[str, Any]) -> bool:
+        """Says whether a call draws random numbers."""
+        return self.draws is not None and bool(self.draws(*args, **options))
+
     def why_stock_is_faster(self, args: Any, options: dict[str, Any], is_below: Callable[..., Any] = lt) -> str:
-        """`is_below` compares the work, which is symbolic in a traced graph, with the least that pays."""
+        """`is_below` compares the work, which is symbolic in a traced graph, with the least that pays.
+
+        Size has no say in a call that draws random numbers, since stock's masks are not ours, and a checkpoint or a
+        cached loss has to get the same ones on every path.
+        """
         if is_forced():
             return ""
         try:
             work, first = self.work(*args, **options), args[0] if args else next(iter(options.values()))
-            device = first.device
+            device, is_drawing = first.device, self.is_drawing(args, options)
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             return "the arguments are not those of an ordinary call"
         least_work = self.least_work
         if _is_usual_float32(first):
-            return TOO_SMALL if is_below(work, least_work) else ""
+            return TOO_SMALL if not is_drawing and is_below(work, least_work) else ""
         if self.name == "linear" and uses_fp8(first):
             return ""
         dtype = self._dtype(first)
@@ -67,7 +75,7 @@ class Route(NamedTuple):
             least_work = SMALLEST_ON_GPU[self.family]
         elif self.family == "gemm" and dtype.itemsize == 2 and not stock_has_unit(dtype):
             least_work >>= 6  # without a unit for them, stock is that much slower
-        return TOO_SMALL if is_below(work, least_work) else ""
+        return TOO_SMALL if not is_drawing and is_below(work, least_work) else ""
 
     def _dtype(self, first: Tensor) -> torch.dtype:
         return (autocast_type(first) if self.family != "vector" else None) or first.dtype

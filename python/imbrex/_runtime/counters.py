@@ -38,6 +38,7 @@ class Counters:
 
 class _Thread(threading.local):
     timed_seconds = 0.0  # of all that has been recorded, so that a call can leave out those inside it
+    is_muted = False  # It is set during a trial run, which is no part of the user's work.
 
 
 active: list[Counters] = []
@@ -64,6 +65,10 @@ def counting(counters: Counters) -> Iterator[None]:
             active.remove(counters)
 
 
+def _listening() -> list[Counters]:
+    return [] if thread.is_muted else active
+
+
 def _suffix() -> str:
     return " (backward)" if backward_pass_id() != -1 else ""
 
@@ -74,7 +79,7 @@ def record_kernel(names: Sequence[str], effort: Effort, is_call: bool = True, de
     label = " + ".join(dict.fromkeys(names)) + (detail and f": {detail}") + backward
     thread.timed_seconds += effort.seconds
     with _lock:
-        for counters in active:
+        for counters in _listening():
             if is_call and not backward:
                 counters.native.update(names)
             counters._efforts[label] += effort
@@ -84,7 +89,7 @@ def record_stock(name: str, seconds: float) -> None:
     label = name + _suffix()
     thread.timed_seconds += seconds
     with _lock:
-        for counters in active:
+        for counters in _listening():
             counters._stock_efforts[label] += Effort(1, seconds)
 
 
@@ -93,7 +98,7 @@ def record_fallback(name: str, reason: str) -> None:
         return
     backward = _suffix()
     with _lock:
-        for counters in active:
+        for counters in _listening():
             if not backward:
                 counters.fallback[name] += 1
             counters._reasons[name + backward, reason] += 1
@@ -102,5 +107,5 @@ def record_fallback(name: str, reason: str) -> None:
 def record_note(note: str) -> None:
     if active:
         with _lock:
-            for counters in active:
+            for counters in _listening():
                 counters._notes[note] += 1

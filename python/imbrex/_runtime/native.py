@@ -1,34 +1,51 @@
-"""Connects the native library to the running PyTorch."""
+"""Connects the native library to the running PyTorch, or switches imbrex off if that PyTorch does not suit."""
 
 import ctypes
 import importlib
 import os
+import warnings
 from typing import Any
 
 import torch
 
-from imbrex._torch_compat import constant_when_traced, extension_path
+from imbrex import _torch_compat as compat
 
 native: Any = importlib.import_module("imbrex._native")
 
-IS_OFF = os.environ.get("IMBREX_DISABLE", "").lower() not in ("", "0", "false", "no", "off")
 
-
-@constant_when_traced
+@compat.constant_when_traced
 def is_forced() -> bool:
-    """Whether IMBREX_FORCE is 1."""
+    """Says whether IMBREX_FORCE is 1."""
     return bool(native.is_forced())
 
 
-def _connect() -> None:
-    library = ctypes.CDLL(extension_path)  # a look-up here also searches the libraries that it loaded
+def _connect() -> str:
+    """Returns the reason, if it fails."""
+    if compat.missing:
+        return f"it lacks {', '.join(compat.missing)}"
+    library = ctypes.CDLL(compat.extension_path)  # A look-up here also searches the libraries that it loaded.
     try:
         functions = library.torch_parallel_for, library.torch_get_num_threads
         addresses = (ctypes.cast(function, ctypes.c_void_p).value for function in functions)
         native.connect(torch.Tensor, torch.nn.Parameter, *addresses)
-    except AttributeError as error:
-        raise ImportError(f"imbrex needs PyTorch 2.11 or later, but found {torch.__version__}") from error
+    except (AttributeError, RuntimeError) as error:
+        return str(error)
+    return ""
 
 
-if not IS_OFF:
-    _connect()
+def unsuited_pytorch(cause: str) -> str:
+    last = ".".join(map(str, compat.LAST_TESTED))
+    return f"imbrex works with PyTorch 2.11 to {last}, and {torch.__version__} does not suit it: {cause}"
+
+
+def _why_off() -> str:
+    if os.environ.get("IMBREX_DISABLE", "").lower() not in ("", "0", "false", "no", "off"):
+        return "IMBREX_DISABLE is set"
+    if cause := _connect():
+        warnings.warn(f"{unsuited_pytorch(cause)}. Stock PyTorch takes every call", stacklevel=2)
+        return unsuited_pytorch(cause)
+    return ""
+
+
+WHY_OFF = _why_off()
+IS_OFF = bool(WHY_OFF)

@@ -3,20 +3,21 @@
 Operators take it as a string: "" for PyTorch's switch, "highest", "high", "int8", or the format of FP8's gradients.
 """
 
-import sys
 import threading
-from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from itertools import chain
 from typing import Any
 
 import torch
 
 from imbrex import _torch_compat as compat
+from imbrex._runtime.open_functions import has_function_begun, open_functions
+from imbrex._runtime.steps import Step, setting
 
 PRECISIONS = {"highest": "highest", "high": "high", "int8": "int8", "fp8": "e4m3"}
 FP8_FORMATS = "e4m3", "e5m2"
+
+_OF_FUNCTION = "imbrex_precision"  # An autograd.Function's context keeps its forward pass's under this name.
 
 
 class _OfProcess:
@@ -25,13 +26,8 @@ class _OfProcess:
 
 class _OfThread(threading.local):
     of_module = ""
-    of_block: str | None = None
-    pass_of_block = -1  # the backward pass in which that block was entered
-
-    def __init__(self) -> None:
-        # The autograd nodes that were made in each `with` block, by number, for a checkpoint that is computed again.
-        self.blocks: deque[tuple[range, str]] = deque(maxlen=1024)
-        self.open_blocks: list[tuple[range, str]] = []
+    of_block: str | None = None  # That of the innermost `with` block.
+    pass_of_block = -1  # The backward pass in which that block was entered.
 
 
 _of_process, of_thread = _OfProcess(), _OfThread()
@@ -43,42 +39,41 @@ def checked_precision(caller: str, name: Any) -> str:
     return PRECISIONS[name]
 
 
-def precision_of_caller() -> str:
+def _precision_of_block() -> str:
     return _of_process.precision if of_thread.of_block is None else of_thread.of_block
 
 
-def precision_of_forward_pass() -> str:
-    """In a backward pass, that of the `with` block in which the running node was made. Otherwise the caller's."""
-    if compat.backward_pass_id() == of_thread.pass_of_block or (node := compat.running_node()) is None:
-        return precision_of_caller()
-    number, inner_first = compat.node_number(node), chain(of_thread.blocks, reversed(of_thread.open_blocks))
-    return next((name for numbers, name in inner_first if number in numbers), _of_process.precision)
+def precision_of_caller() -> str:
+    """Returns that of the `with` block. In a Function's backward pass, it is the one that its forward pass was in."""
+    if compat.backward_pass_id() == of_thread.pass_of_block:
+        name = _precision_of_block()
+    else:
+        name = getattr(compat.running_node(), _OF_FUNCTION, _precision_of_block())
+    if has_function_begun():
+        for context in open_functions():
+            vars(context).setdefault(_OF_FUNCTION, name)
+    return name
 
 
 def current_precision() -> str:
     if of_thread.of_module:
         return of_thread.of_module
-    return precision_of_caller() if torch.compiler.is_dynamo_compiling() else precision_of_forward_pass()
+    return _precision_of_block() if torch.compiler.is_dynamo_compiling() else precision_of_caller()
 
 
-def _is_in_checkpoint() -> bool:
-    hooks = compat.top_saved_tensors_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+def entering_block(name: str) -> list[Step]:
+    return [setting(of_thread, "of_block", name), setting(of_thread, "pass_of_block", compat.backward_pass_id())]
 
 
 @contextmanager
 def in_this_thread(name: str) -> Iterator[None]:
-    before, first = (of_thread.of_block, of_thread.pass_of_block, of_thread.open_blocks), compat.next_node_number()
-    is_repeated = _is_in_checkpoint()  # a recomputation enters it again by itself
+    precision_of_caller()  # The open Functions note it now, since their recomputation enters this block by itself.
+    before = of_thread.of_block, of_thread.pass_of_block
     try:
         of_thread.of_block, of_thread.pass_of_block = name, compat.backward_pass_id()
-        if not is_repeated:
-            of_thread.open_blocks = [*of_thread.open_blocks, (range(first, sys.maxsize), name)]
         yield
     finally:
-        of_thread.of_block, of_thread.pass_of_block, of_thread.open_blocks = before
-        if not is_repeated and (numbers := range(first, compat.next_node_number())):
-            of_thread.blocks.append((numbers, name))
+        of_thread.of_block, of_thread.pass_of_block = before
 
 
 def precision(name: str) -> AbstractContextManager[None]:
@@ -122,19 +117,29 @@ def for_native(name: str, device: torch.device) -> str:
 
 
 def allows_high_precision(device: torch.device) -> bool:
-    return for_native("", device) == "high"
+    """Says whether a product of float32 on this device may now be computed in a narrower format, such as TF32."""
+    return for_native(without_fp8(current_precision()), device) != "highest"
 
 
 def without_fp8(name: str) -> str:
-    """For the products that have no FP8 form."""
+    """Returns the precision for a product that has no FP8 form."""
     return "" if name in FP8_FORMATS else name
 
 
 @contextmanager
 def matmul_precision(name: str) -> Iterator[None]:
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision(name)
+    """Sets PyTorch's switch to "highest" or "high".
+
+    It goes by each back end's own setting, since the older getter raises once a program has used one of those.
+    """
+    backends: list[Any] = [torch.backends.mkldnn.matmul, torch.backends.cuda.matmul]
+    before = [backend.fp32_precision for backend in backends]
     try:
+        for backend in backends:
+            backend.fp32_precision = {"highest": "ieee", "high": "tf32"}[name]
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        for backend, value in zip(backends, before, strict=True):
+            backend.fp32_precision = "none"  # If it only inherited its value, it has to go on inheriting.
+            if backend.fp32_precision != value:
+                backend.fp32_precision = value

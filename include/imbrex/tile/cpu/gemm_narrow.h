@@ -30,7 +30,8 @@ inline Index packed_bytes(const Context& context, const Shape& shape, Index size
 }
 
 // Fills the one that `work` keeps, ahead of the product. Its other operand and its result need not exist yet.
-// It stays unfilled if its steps cannot be given one norm.
+// It stays unfilled if its steps cannot be given one norm, or if the guard flags any block: the source will be gone, so
+// no block can be computed in float. The guard takes the other operand's steps to be of one size.
 inline void pack_ahead(const Context& context, const GemmWork& work) {
   const MicroKernel& kernel = *int8_kernel_for(context, work.result.shape, work.depth);
   const bool is_a = work.packed_a != nullptr;
@@ -46,7 +47,8 @@ inline void pack_ahead(const Context& context, const GemmWork& work) {
   char* unused = packed.at(round_up(source.lines, packed.panel_lines), 0);  // so that every byte is defined
   std::fill(unused, packed.data + layout.bytes(), 0);
   pack_operands(context, {&layout.packing, &packed});
-  kept.is_filled = true;
+  guard_int8(context, packed);
+  kept.is_filled = std::count(packed.in_float, packed.in_float + layout.flags, 1) == 0;
 }
 
 class NarrowGemm {
@@ -71,30 +73,28 @@ class NarrowGemm {
     return multiply_unless_flagged(kernel, a, b, 0.2);  // a flagged tile costs three others
   }
 
-  // At most one operand is kept. Once it is filled, its factors hold for every product that it takes part in. If its
-  // source is gone, nothing can be done in float, and the way that it was packed has to do without a guard.
+  // At most one operand has been packed ahead. It brings the factors, and has passed the guard. Its source is gone, so
+  // nothing can be done in float.
   double in_int8(const MicroKernel& kernel) {
-    PackedOperand* kept = work_.packed_a != nullptr ? work_.packed_a : work_.packed_b;
-    const bool is_filled = kept != nullptr && kept->is_filled;
+    const PackedOperand* kept = work_.packed_a != nullptr ? work_.packed_a : work_.packed_b;
     const Index size_k = work_.depth;
     const Int8Factors factors(
         kept != nullptr ? static_cast<float*>(kept->data) : temporaries_.take<float>(Int8Factors::floats(size_k)),
         size_k);
     Operand& source_b = operands_.second;
     if (kept == nullptr && work_.depth_sums == nullptr) source_b.centre = centre_of(temporaries_, source_b, size_k);
-    if (!is_filled) balance_by_sample(context_, operands_, size_k, factors);
+    if (kept == nullptr) balance_by_sample(context_, operands_, size_k, factors);
     Scaling of_a = factors.of_a();
     if (!source_b.has_adjacent_lines()) of_a.sum_weights = source_b.centre;
     const PackedMatrix a = packed(kernel, true, of_a, work_.packed_a);
     const PackedMatrix b = packed(kernel, false, factors.of_b(), work_.packed_b);
-    const bool packs_a = !is_filled || kept != work_.packed_a, packs_b = !is_filled || kept != work_.packed_b;
-    pack_operands(context_, {packs_a ? &kernel.a : nullptr, &a}, {packs_b ? &kernel.b : nullptr, &b});
-    if (a.source.matrix.data != nullptr && b.source.matrix.data != nullptr) {
-      if (packs_a) guard_int8(context_, a);
-      if (packs_a && work_.is_forward) flag_outlying_tokens(context_, a);
-      if (packs_b) guard_int8(context_, b);
+    pack_operands(context_, {work_.packed_a == nullptr ? &kernel.a : nullptr, &a},
+                  {work_.packed_b == nullptr ? &kernel.b : nullptr, &b});
+    if (kept == nullptr) {
+      guard_int8(context_, a);
+      if (work_.is_forward) flag_outlying_tokens(context_, a);
+      guard_int8(context_, b);
     }
-    if (kept != nullptr) kept->is_filled = true;
     // A flagged tile costs six others, and int16 two and more packing.
     return multiply_unless_flagged(kernel, a, b, 0.2);
   }

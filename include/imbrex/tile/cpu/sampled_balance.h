@@ -151,9 +151,9 @@ inline void balance_by_sample(const Context& context, Pair<Operand> operands, In
   });
 }
 
-// For an operand that is packed before the other is known. Once all its steps have one norm, the error is that of
-// Gaussian operands, whatever the other turns out to be. No guard can follow, so a sample will not do. Returns false
-// if the operand is not finite, is near the ends of float's range, or has no axis of adjacent elements.
+// For an operand that is packed before the other is known. It gives all the steps one norm, so that small ones keep
+// their digits whatever the other operand turns out to be. That needs every step's norm, and not a sample. Returns
+// false if the operand is not finite, is near the ends of float's range, or has no axis of adjacent elements.
 inline bool equalise(const Context& context, Operand operand, bool is_a, Index size_k, const Int8Factors& factors) {
   if (operand.matrix.row_stride != 1 && operand.matrix.column_stride != 1) return false;
   Temporaries temporaries(context);

@@ -87,11 +87,13 @@ inline TensorMap make_tensor_map(const TensorLayout& layout) {
   static_assert(sizeof map == sizeof encoded);
   memcpy(&map, &encoded, sizeof map);
 
-  // Some drivers set bit 85 for a tensor under 128 KB, and Blackwell then faults beyond its end. Hopper ignores the
-  // bit.
+  // Drivers up to 13.1 set bit 85 for a tensor under 128 KB, and Blackwell then faults beyond its end. Hopper ignores
+  // the bit. A later driver may give it another meaning, so there it stays.
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver));
   std::uint64_t bytes = 2 * layout.sizes[0];
   for (int axis = 1; axis < TensorLayout::rank; ++axis) bytes += (layout.sizes[axis] - 1) * layout.strides[axis - 1];
-  if (bytes < 128 << 10) map.opaque[1] &= ~(std::uint64_t{1} << 21);
+  if (driver <= 13010 && bytes < 128 << 10) map.opaque[1] &= ~(std::uint64_t{1} << 21);
   return map;
 }
 

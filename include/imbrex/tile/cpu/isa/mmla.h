@@ -67,14 +67,18 @@ struct Mmla {
 struct Smmla : Mmla<Int8Words, 0x4e80a400U> {
   static constexpr const char* name = "SMMLA int8";
   static bool is_supported() { return isa::processor().i8mm; }
-  static bool pays() { return true; }
+
+  // SDOT is as fast or faster on Apple's and Qualcomm's cores.
+  static bool pays() { return !isa::processor().is_apple && !isa::processor().is_qualcomm; }
 };
 
 // bfmmla sum.4s, a.8h, b.8h. It rounds its sums to odd, and takes subnormal numbers for zero.
 struct Bfmmla : Mmla<BFloat16Words, 0x6e40ec00U> {
   static constexpr const char* name = "BFMMLA bf16";
   static bool is_supported() { return isa::processor().bf16; }
-  static bool pays() { return true; }
+
+  // Apple's cores run it at half the rate of float32. The maker decides, and no timing, so that the bits repeat.
+  static bool pays() { return !isa::processor().is_apple; }
 };
 
 }  // namespace imbrex::tile::cpu

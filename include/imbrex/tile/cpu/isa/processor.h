@@ -15,13 +15,14 @@ struct Processor {
   bool avx2 = false, avx512 = false;  // all that the targets of these names need
   bool avx_vnni = false, avx512_vnni = false, avx512_bf16 = false;
   bool amx_int8 = false, amx_bf16 = false;  // see `may_use_tiles`
-  bool is_intel = false, is_zen3_or_later = false;
+  bool is_intel = false, is_zen3_or_later = false, is_apple = false, is_qualcomm = false;
   bool dotprod = false, i8mm = false, bf16 = false;  // Arm's
-  Index l2_bytes = 0;                                // if it is known
+  Index l2_bytes = 0;                                // one core's share, if it is known
 };
 
 inline Processor detect_processor() {
   Processor found;
+  found.l2_bytes = on_linux::l2_bytes();
 #if defined(__x86_64__)
   struct Leaf {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
@@ -49,17 +50,21 @@ inline Processor detect_processor() {
   found.dotprod = on_linux::has_capability(false, 20);  // HWCAP_ASIMDDP
   found.i8mm = on_linux::has_capability(true, 13);      // HWCAP2_I8MM, which older C libraries lack
   found.bf16 = on_linux::has_capability(true, 14);      // HWCAP2_BF16
+  found.is_apple = on_linux::arm_implementer() == 0x61;
+  found.is_qualcomm = on_linux::arm_implementer() == 0x51;
 #elif defined(__aarch64__) && defined(__APPLE__)
-  const auto has = [](const char* name) {
-    int value = 0;
+  const auto value_of = [](const char* name) {
+    Index value = 0;  // a narrower number fills its low bytes
     std::size_t size = sizeof value;
-    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 && value != 0;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
   };
-  found.dotprod = has("hw.optional.arm.FEAT_DotProd");
-  found.i8mm = has("hw.optional.arm.FEAT_I8MM");
-  found.bf16 = has("hw.optional.arm.FEAT_BF16");
+  found.dotprod = value_of("hw.optional.arm.FEAT_DotProd") != 0;
+  found.i8mm = value_of("hw.optional.arm.FEAT_I8MM") != 0;
+  found.bf16 = value_of("hw.optional.arm.FEAT_BF16") != 0;
+  found.is_apple = true;
+  if (const Index sharers = value_of("hw.perflevel0.cpusperl2"); sharers > 0)
+    found.l2_bytes = value_of("hw.perflevel0.l2cachesize") / sharers;
 #endif
-  found.l2_bytes = on_linux::l2_bytes();
   return found;
 }
 

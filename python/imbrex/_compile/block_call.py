@@ -1,0 +1,71 @@
+"""A call of a block, and the graph that Dynamo finds for it. A graph does not run until it has been shown faithful."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+from torch.fx import GraphModule
+
+
+class BlockCall:
+    """The arguments of a block's `forward`. `notes` come back in a checkpoint's recomputation of this call."""
+
+    def __init__(self, block: nn.Module, args: Any, kwargs: dict[str, Any], notes: dict[str, Any]) -> None:
+        self.block, self.args, self.kwargs, self.notes = block, args, kwargs, notes
+
+    def run_untraced(self) -> Any:
+        return self.block.forward(*self.args, **self.kwargs)
+
+    def run_graph(self, graph: "BlockGraph", inputs: Sequence[Any]) -> Any:
+        """Runs the graph on the tensors and sizes that Dynamo has gathered from the arguments and from the block."""
+        return graph.run(*inputs)
+
+
+class _OfThread(threading.local):
+    call: BlockCall | None = None
+
+
+of_thread = _OfThread()
+
+
+class NotTrusted(Exception):
+    """Takes control back from Dynamo before a graph runs that was refused, or that has yet to be tried."""
+
+    def __init__(self, graph: "BlockGraph", inputs: Sequence[Any]) -> None:
+        self.graph, self.inputs = graph, inputs
+
+
+class BlockGraph:
+    """What our back end gives Dynamo for a block. The modules that it imports late take seconds to load."""
+
+    def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
+        from imbrex._compile.faithful import why_not_repeatable
+        from imbrex._compile.graph import fuse
+
+        self.why_refused, self._is_trusted = why_not_repeatable(module, inputs), False
+        if not self.why_refused:
+            fuse(module)
+        self.fused = module
+
+    @cached_property
+    def run(self) -> Callable[..., Any]:
+        from imbrex._compile.graph import copy_of, lower
+
+        return lower(copy_of(self.fused))
+
+    def try_out(self, traced: Callable[[], Any], untraced: Callable[[], Any], inputs: Sequence[Any]) -> None:
+        from imbrex._compile.faithful import why_unfaithful
+
+        self._is_trusted, is_faithful = True, False
+        try:
+            self.why_refused = why_unfaithful(traced, untraced, inputs)
+            is_faithful = not self.why_refused
+        finally:
+            self._is_trusted = is_faithful
+
+    def __call__(self, *inputs: Any) -> Any:
+        if not self._is_trusted or of_thread.call is None:
+            raise NotTrusted(self, inputs)
+        return of_thread.call.run_graph(self, inputs)

@@ -1,0 +1,135 @@
+"""Decides whether a block's graph does all that the block does, and nothing else.
+
+Dynamo reads Python's code and does not run it, so it can be wrong: it looks through a cache, for one. Each new graph is
+therefore tried beside the untraced block. That runs the block more than once, so `why_not_repeatable` first turns down
+the graphs whose runs would leave a mark, and those that could differ in their gradients alone.
+"""
+
+import random
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from imbrex import _torch_compat as compat
+from imbrex._compile.graph import parts_of
+from imbrex._compile.nodes import example
+from imbrex._compile.routing import is_checkpoint
+from imbrex._eager.replay import call_unsaved
+from imbrex._runtime import counters
+from imbrex._runtime.calls import DESCRIBING, tensors_in
+from imbrex._runtime.modes import OwnMode
+from imbrex._runtime.native import native
+from imbrex._runtime.precision import allows_high_precision
+from imbrex._runtime.steps import pushing, setting
+
+# The largest relative differences that are put down to rounding.
+_IN_FLOAT32, _IN_NARROW_FORMATS = 1e-3, 0.1
+
+
+def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
+    """Looks at a graph as Dynamo hands it to a back end."""
+    if compat.trace_has_side_effects():
+        return "it changes Python objects, as a KV cache or a hook that keeps a result does"
+    if compat.trace_draws_in_python():
+        return "it draws from Python's own random generator"
+    for value in inputs:
+        if not isinstance(value, int | float | torch.SymInt | torch.SymFloat) and type(value) not in (
+            Tensor,
+            nn.Parameter,
+        ):
+            return f"it computes with a {type(value).__name__}"
+    for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        is_trained = isinstance(value, nn.Parameter) or getattr(value, "requires_grad", False)
+        if is_trained and compat.version_of(example(node)) > 0:
+            return "it changes its input or a parameter in place"
+    for node in (node for part in parts_of(module) for node in part.graph.nodes):
+        if isinstance(node.target, compat.HigherOrderOperator) and not is_checkpoint(node):
+            return f"it calls {node.target.__name__}, whose traced form may have other derivatives"
+    return ""
+
+
+class _Touched(OwnMode):
+    """Collects the tensors whose values go into a call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: dict[int, Tensor] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in DESCRIBING:
+            self.tensors.update({id(tensor): tensor for tensor in tensors_in((args, kwargs))})
+        return func(*args, **kwargs or {})
+
+
+class _State:
+    """What a trial may change: the random generators, and inputs such as a batch norm's running statistics."""
+
+    def __init__(self, inputs: Sequence[Any]) -> None:
+        self._gpus = {value.device for value in inputs if isinstance(value, Tensor) and value.is_cuda}
+        self._numpy = sys.modules.get("numpy.random")
+        self._of_torch, self._of_python = self.generators(), random.getstate()
+        self._of_numpy = self._numpy and self._numpy.get_state()
+        self._copies = [(value.data, value.detach().clone()) for value in inputs if type(value) is Tensor]
+
+    def generators(self) -> list[Tensor]:
+        return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._of_torch[0])
+        for state, gpu in zip(self._of_torch[1:], self._gpus, strict=True):
+            torch.cuda.set_rng_state(state, gpu)
+        random.setstate(self._of_python)
+        if self._numpy:
+            self._numpy.set_state(self._of_numpy)
+        for tensor, copy in self._copies:
+            if not ((tensor == copy) | (copy != copy)).all():
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.copy_(copy)
+
+
+def _differ(traced: Any, untraced: Any, tolerance: float) -> bool:
+    if not isinstance(untraced, Tensor) or not isinstance(traced, Tensor):
+        return type(traced) is not type(untraced)
+    if any(getattr(traced, name) != getattr(untraced, name) for name in ("shape", "dtype", "requires_grad")):
+        return True
+    if not untraced.is_floating_point():
+        return not traced.equal(untraced)
+    got, expected = (tensor.detach().double().nan_to_num(0, 0, 0) for tensor in (traced, untraced))
+    return bool((got - expected).norm() > tolerance * expected.norm())
+
+
+def _tolerance(inputs: Sequence[Any]) -> float:
+    floats = [value for value in inputs if isinstance(value, Tensor) and value.is_floating_point()]
+    is_narrow = any(value.itemsize < 4 or allows_high_precision(value.device) for value in floats)
+    return _IN_NARROW_FORMATS if is_narrow or compat.is_any_autocast_enabled() else _IN_FLOAT32
+
+
+def why_unfaithful(traced: Callable[[], Any], untraced: Callable[[], Any], inputs: Sequence[Any]) -> str:
+    """Runs a block both ways, and leaves no mark. `inputs` are those of its graph."""
+    with compat.without_overrides():
+        state = _State(inputs)
+
+    def trial(call: Callable[[], Any], *modes: OwnMode) -> list[Any]:
+        steps = [setting(counters.thread, "is_muted", True), *map(pushing, modes)]
+        try:
+            return [*compat.tree_leaves(native.call_between(steps, call_unsaved, (call,), {})), *state.generators()]
+        finally:
+            with compat.without_overrides():
+                state.restore()
+
+    first, second = _Touched(), _Touched()
+    trial(untraced, first)
+    expected, got = trial(untraced, second), trial(traced)
+    with compat.without_overrides():
+        # What both runs used was there before the second, so the graph has to get it as an input.
+        lasting = first.tensors.keys() & second.tensors.keys()
+        if any(type(first.tensors[key]) is Tensor for key in lasting - set(map(id, inputs))):
+            return "it uses a tensor that its graph would make anew, as one from a cache"
+        tolerance = _tolerance(inputs)
+        if len(got) != len(expected) or any(_differ(*pair, tolerance) for pair in zip(got, expected, strict=True)):
+            return "its graph gave other results, or drew other random numbers"
+    return ""

@@ -1,0 +1,100 @@
+"""Rewrites a graph of Dynamo's in two steps: `fuse` joins calls into fused ones, and `lower` routes those that are left.
+
+Nothing is generated or compiled. Autograd records the fused operators as it would in eager mode.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, GraphModule
+
+from imbrex import _torch_compat as compat
+from imbrex._compile import clean, experts, fusions, idioms, layouts, quantized, recomputation, routing
+from imbrex._compile.rewrite import Rule, apply
+from imbrex._eager.mode import new_mode, suspension
+from imbrex._runtime import counters
+from imbrex._runtime.native import native
+
+# In this order: later rules match the calls that earlier ones write.
+FIRST_RULES: list[Rule] = [
+    idioms.conv1d,
+    idioms.tanh_gelu,
+    idioms.silu,
+    idioms.rms_norm,
+    idioms.rms_norm_weight,
+    idioms.attention,
+    idioms.attention_with_sinks,
+    idioms.repeated_heads,
+    fusions.lora,
+]
+# After quantised weights have been put in, which these have no kernels for.
+LATER_RULES: list[Rule] = [
+    fusions.rotary,
+    fusions.rotary_by_halves,
+    fusions.interleaved,
+    fusions.gate,
+    fusions.mlp,
+    fusions.activated_linear,
+    fusions.linear_activate,
+    fusions.projections,
+    fusions.add_norm,
+]
+
+
+def parts_of(module: GraphModule) -> list[GraphModule]:
+    """Returns the module and those inside it. A checkpoint has one of its own."""
+    return [part for part in module.modules() if isinstance(part, GraphModule)]
+
+
+def _is_transformed(graph: Graph) -> bool:
+    """Fused operators have no rules for torch.func or forward-mode differentiation."""
+    names = (f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', '')}" for node in graph.nodes)
+    return any("functorch" in name or "dual" in name for name in names)
+
+
+def fuse(module: GraphModule) -> None:
+    graphs = [part.graph for part in parts_of(module)]
+    for graph in () if any(map(_is_transformed, graphs)) else graphs:
+        clean.share_sizes(graph)
+        clean.drop_identities(graph)
+        experts.take_grouped_products(graph)
+        for rule in FIRST_RULES:
+            apply(rule, graph)
+        quantized.read_blocks(graph)
+        for rule in LATER_RULES:
+            apply(rule, graph)
+        layouts.restore_layouts(graph)
+
+
+def copy_of(module: GraphModule) -> GraphModule:
+    """Returns a copy whose nodes can be changed. It shares their example values."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    copy = GraphModule(module, graph)
+    copy.meta.update(module.meta)
+    for name, part in copy.named_children():
+        if isinstance(part, GraphModule):
+            setattr(copy, name, copy_of(part))
+    return copy
+
+
+def lower(module: GraphModule) -> Callable[..., Any]:
+    """Sends a graph's other calls to our kernels, and returns a function that runs it with no mode in the way."""
+    left, checkpointed = [], routing.checkpointed_graphs(module)
+    for part in parts_of(module):
+        last = recomputation.last_products(part.graph) if part in checkpointed else []
+        left += routing.reroute(part.graph)
+        for node in last:
+            node.target = recomputation.without_result_when_repeated(node.target)
+        part.graph.lint()
+        part.recompile()
+
+    def run(*args: Any) -> Any:
+        if not (counters.active or compat.mode_count()):
+            return module.forward(*args)
+        for name, reason in left:
+            counters.record_fallback(name, reason)
+        steps = [*suspension(), *new_mode()[1]] if counters.active else suspension()  # That mode only times.
+        return native.call_between(steps, module.forward, args, {})
+
+    return run
