@@ -5,6 +5,7 @@ import json
 import pytest
 import transformers
 from imbrex._cli.errors import UsageError
+from imbrex._cli.text_files import read_samples
 from imbrex._cli.texts import load_tokenizer, tokenised
 
 USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
@@ -27,6 +28,19 @@ def texts_in(path, count, chat_template="{% for message in messages %}[{{ messag
         ("a.json", '{"text": "one"}\n\n{"prompt": "t", "completion": "wo"}\n', ["one", "two"]),
         ("a.jsonl", json.dumps({"messages": [USER, ASSISTANT]}), ["[a][b]"]),
         ("a.jsonl", json.dumps({"prompt": [USER], "completion": [ASSISTANT]}), ["[a][b]"]),
+        ("a.ndjson", '\ufeff{"Text": "one"}\r\n \r\n{"text": "two"}\r\n', ["one", "two"]),
+        ("a.json", json.dumps({"text": "one"}, indent=2), ["one"]),
+        ("a.jsonl", json.dumps({"text": "one", "messages": [USER]}), ["[a]"]),
+        ("a.txt", 'one \r"two', ['"two', "one"]),
+        ("a.csv", "id;text\n1;one, two, three\n2;NA\n", ["NA", "one, two, three"]),
+        ("a.csv", "id\ttext\n1\tone; two\n2\t007\n", ["007", "one; two"]),
+        ("a.csv", '\n"Id";" TEXT "\n1;"one ""two"""\n', ['one "two"']),
+        ("a.csv", 'id, text\n1, "one, two"\n  \n,\nid, text\n2, it\'s\n', ["it's", "one, two"]),
+        ("a.csv", 'text\nGood, but late\n"one; two"\n', ["Good, but late", "one; two"]),
+        ("a.csv", ",text,label\n0,one\n1,two,1\n", ["one", "two"]),
+        ("a.csv", "messages,text\n3,one\n", ["one"]),
+        ("a.csv", 'messages\n"[{""role"": ""user"", ""content"": ""a""}]"\n', ["[a]"]),
+        ("a.tsv", 'name, first\ttext\n1\t"one\ntwo"\n2\tsix "inches\n', ["one\ntwo", 'six "inches']),
     ],
 )
 def test_the_batch_has_the_files_texts(name, contents, expected, tmp_path):
@@ -44,6 +58,17 @@ def test_the_batch_has_the_files_texts(name, contents, expected, tmp_path):
         ("a.jsonl", b'{"text": "one"}\n{"text": null}', "record 2 needs"),
         ("a.jsonl", b'{"instruction": "one"}', "instruction"),
         ("a.csv", b"sentence,label\none,1", "sentence"),
+        ("a.txt", "one".encode("utf-16-le"), "NUL characters"),
+        ("a.csv", b"My texts\nid,text\n1,one", "first line must name the columns.*My texts"),
+        ("a.csv", b"text,label\none,1\nGood, but late,1", "line 3 has 3 cells"),
+        ("a.csv", b"id,text\n1,one\nand more", "line 3 needs"),
+        ("a.csv", b"text,Text\none,two", '"text" more than once'),
+        ("a.csv", b"messages\n[{'role': 'user'}]", 'chat in "messages" of line 2 is not JSON'),
+        ("a.tsv", b'id\ttext\n1\t"Wow\n2\ttwo\n', "line 2 starts with a quote"),
+        ("a.tsv", b'id\ttext\n1\tone\n2\t"Wow" he said\n', "line 3 starts with a quote"),
+        ("a.tsv", b'id\ttext\n1\t"Wow\n2\ttwo"\n', "quote on line 2 stays open"),
+        ("a.json", b'{"text": ["one", "two"]}', "record 1 needs"),
+        ("a.jsonl", b'{"messages": [{"from": "human", "value": "one"}]}', 'needs a "role"'),
         ("a.json", b"[1]", "record 1 needs"),
         ("a.jsonl", json.dumps({"messages": [USER]}).encode(), "no chat template"),
     ],
@@ -53,6 +78,11 @@ def test_a_bad_file_is_refused_with_the_cause(name, contents, message, tmp_path)
         (tmp_path / name).write_bytes(contents)
     with pytest.raises(UsageError, match=message):
         texts_in(tmp_path / name, 2, chat_template=None)
+
+
+def test_a_cell_may_be_long(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text\n1," + "a" * 200_000)
+    assert read_samples(tmp_path / "a.csv") == ["a" * 200_000]
 
 
 def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
