@@ -2,15 +2,25 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from imbrex._cli.errors import UsageError, is_out_of_memory
-from imbrex._runtime.native import IS_OFF
+from imbrex._runtime.native import IS_OFF, WHY_OFF
 from imbrex._runtime.target import target
 
-_FROM_EXTRAS = {"bitsandbytes", "matplotlib", "numpy", "peft", "PIL", "safetensors", "sklearn", "tqdm", "transformers"}
+_FROM_EXTRAS = {
+    "bitsandbytes",
+    "huggingface_hub",
+    "matplotlib",
+    "numpy",
+    "peft",
+    "PIL",
+    "safetensors",
+    "sklearn",
+    "tqdm",
+    "transformers",
+}
 
 
 def _positive(text: str) -> int:
@@ -55,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         "--length", type=_positive, default=128, metavar="N", help="tokens in the longest text (default: 128)"
     )
     check.add_argument(
-        "--texts", type=Path, metavar="FILE", help="your texts or chats: .txt, .jsonl, .json or .csv (default: random)"
+        "--texts", type=Path, metavar="FILE", help="your texts or chats: .txt, .jsonl, .csv or .tsv (default: random)"
     )
     check.add_argument("--lora", type=_positive, nargs="?", const=16, metavar="RANK", help="train adapters (rank: 16)")
     check.add_argument("--checkpointing", action="store_true", help="with gradient checkpointing")
@@ -79,8 +89,7 @@ def _run(args: argparse.Namespace) -> int:
     except RuntimeError as error:
         raise UsageError(error) from error
     if IS_OFF and args.command in ("bench", "check"):
-        raise UsageError(f"{args.command} has nothing to measure, since IMBREX_DISABLE is set")
-    warnings.filterwarnings("ignore", "`gradient_checkpointing_enable`")  # Transformers 5.0 lacks its successor
+        raise UsageError(f"{args.command} has nothing to measure, since {WHY_OFF}")
     # Each command imports its own dependencies, which are slow to load and may not be installed.
     try:
         if args.command == "info":

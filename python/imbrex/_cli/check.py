@@ -11,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from imbrex._cli.batches import OWN_BATCH, batch_for, loss_of
+from imbrex._cli.checkpointing import enable_checkpointing
 from imbrex._cli.errors import UsageError, cause_of, is_out_of_memory
 from imbrex._tools.advice import Advice, advise, options_that_apply, steps_for
 from imbrex._tools.comparison import Comparison
@@ -33,7 +34,7 @@ def _as_trained(model: Any, args: argparse.Namespace) -> Any:
     if hasattr(model.config, "use_cache"):
         model.config.use_cache = False
     if args.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable_checkpointing(model)
     if args.lora:
         import peft
 

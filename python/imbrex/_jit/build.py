@@ -11,7 +11,7 @@ from imbrex._jit.source import Source
 from imbrex._jit.toolchain import Toolchain
 from imbrex._ops.layout import broadcast
 from imbrex._runtime import pool as _pool
-from imbrex._runtime.native import IS_OFF, native
+from imbrex._runtime.native import IS_OFF, WHY_OFF, native
 
 Role, Schedule = native.Role, native.Schedule
 Shape = Sequence[int]
@@ -23,9 +23,7 @@ class Build:
     ) -> None:
         """With the numbers of `wanted` operands, it is the backward pass of a Map."""
         if IS_OFF:
-            raise RuntimeError(
-                f"{source.name} cannot run, since IMBREX_DISABLE is set and stock PyTorch has no such kernel"
-            )
+            raise RuntimeError(f"{source.name} cannot run, since {WHY_OFF}. Stock PyTorch has no such kernel")
         self.name = source.name
         self.library, self.sources = cache.compiled(
             source, source.module(sizes, keywords, wanted), Toolchain.of(target)

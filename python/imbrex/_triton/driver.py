@@ -11,7 +11,7 @@ import triton.testing
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 
-from imbrex._runtime.native import IS_OFF, native
+from imbrex._runtime.native import IS_OFF, WHY_OFF, native
 from imbrex._runtime.target import CPU, clock, host_traits, target
 from imbrex._triton.build import library_of
 from imbrex._triton.launcher import Launcher
@@ -58,7 +58,7 @@ class Driver(DriverBase):  # type: ignore[misc]
 
     def __init__(self) -> None:
         if IS_OFF:
-            raise RuntimeError("imbrex cannot run Triton kernels, since IMBREX_DISABLE is set")
+            raise RuntimeError(f"imbrex cannot run Triton kernels, since {WHY_OFF}")
         if host_traits().has_device_memory:
             raise RuntimeError(f"imbrex runs Triton kernels on CPUs, checked and sim-sunway, but not on {target()}")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 import imbrex
 from imbrex._cli.bench.timing import Step
 from imbrex._cli.bench.workloads import BACKENDS, Workload, under_autocast
+from imbrex._cli.checkpointing import enable_checkpointing
 from imbrex._runtime.structure import repeated_blocks
 from imbrex._tools.comparison import with_same_parameters
 
@@ -69,7 +70,7 @@ def _llama(weights: str = "") -> tuple[Any, Batch]:
             base.save_pretrained(folder)
             nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")  # type: ignore[no-untyped-call]
             base = type(base).from_pretrained(folder, quantization_config=nf4, device_map="cpu")
-    base.gradient_checkpointing_enable({"use_reentrant": False})
+    enable_checkpointing(base)
     batch = _padded([160, 60, 112, 82], sizes["vocab_size"])
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     return peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear")), batch

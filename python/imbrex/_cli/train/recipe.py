@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import torch
 import torch.nn.functional as F
 import transformers
+from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor
 from transformers.image_processing_base import ImageProcessingMixin
-from transformers.utils.hub import cached_file
 
 from imbrex._cli.errors import UsageError, cause_of
 from imbrex._cli.train.data import Dataset
@@ -94,14 +95,23 @@ def _from_preset(name: str, data: Dataset) -> tuple[Any, Recipe]:
     return model_of(settings | _labels(data)), recipe
 
 
+def _shards(name: str) -> list[str]:
+    """Returns the files that a model's index names, or none if it has no index."""
+    index = "model.safetensors.index.json"
+    try:
+        path = Path(name, index) if Path(name).is_dir() else Path(huggingface_hub.hf_hub_download(name, index))
+        return list(json.loads(path.read_text())["weight_map"].values())
+    except (EntryNotFoundError, FileNotFoundError):
+        return []
+
+
 def _require_safetensors(name: str, settings: dict[str, Any]) -> None:
     """A configuration or an index can name other files, which Transformers would unpickle."""
     if (Path(name) / "adapter_config.json").exists():
         raise UsageError(f"{name} holds an adapter: merge it into its model first")
     files = [settings.get("transformers_weights") or "model.safetensors"]
     if not Path(name).is_dir() or files != ["model.safetensors"] or not (Path(name) / files[0]).exists():
-        index = cached_file(name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
-        files += json.loads(Path(index).read_text())["weight_map"].values() if index else []
+        files += _shards(name)
     if not all(file.endswith(".safetensors") for file in files):
         raise UsageError(f"{name} has weights that are not safetensors, and imbrex unpickles nothing")
 
