@@ -1,5 +1,6 @@
 """Optimisers."""
 
+import inspect
 from collections.abc import Callable
 from itertools import chain, compress
 from typing import Any
@@ -26,6 +27,13 @@ def _evaluate(closure: Callable[[], Any] | None) -> Any:
         return None if closure is None else closure()
 
 
+def _stock_step(stock: type[torch.optim.Optimizer], optimizer: Any, closure: Callable[[], Any] | None) -> Any:
+    """Hands a whole step to stock. It goes past stock's wrappers, which would run the step's hooks a second time."""
+    record_fallback(stock.__name__.lower(), "this PyTorch lacks a private name that imbrex's step needs")
+    with torch.set_grad_enabled(optimizer.defaults.get("differentiable", False)):
+        return inspect.unwrap(stock.step)(optimizer, closure)
+
+
 def _step_unsupported_reason(step: Tensor) -> str:
     if not step.is_cpu:
         return "the step count is on the GPU"
@@ -46,6 +54,10 @@ class AdamW(torch.optim.AdamW):
     """
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if compat.check_graph_capture is None or compat.adamw_operands is None:
+            return _stock_step(torch.optim.AdamW, self, closure)
+        # This raises while a CUDA graph is captured, since each replay would repeat one step's bias correction.
+        compat.check_graph_capture(self)
         loss = _evaluate(closure)
         with torch.set_grad_enabled(self.defaults["differentiable"]):
             for group in self.param_groups:
@@ -55,7 +67,7 @@ class AdamW(torch.optim.AdamW):
     def _step_group(self, group: dict[str, Any]) -> None:
         # Parameters, gradients, two or three moments and step counts. Stock makes them, so they are stock's.
         columns: list[list[Tensor]] = [[] for _ in range(6)]
-        has_complex = self._init_group(group, *columns)  # type: ignore[no-untyped-call]
+        has_complex = compat.adamw_operands(self, group, *columns)
         reasons = self._reasons(group, *columns[:3], columns[5])
         takers = [None if why else parameter.device for parameter, why in zip(columns[0], reasons, strict=True)]
 
@@ -108,11 +120,13 @@ class Muon(torch.optim.Muon):
     """`torch.optim.Muon`, in float32 where stock would emulate bfloat16. Either loads the other's `state_dict`."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if None in (compat.muon_operands, compat.stock_muon, compat.muon_rate):
+            return _stock_step(torch.optim.Muon, self, closure)
         loss = _evaluate(closure)
         with torch.no_grad():
             for group in self.param_groups:
                 columns: list[list[Tensor]] = [[], [], []]
-                self._init_group(group, *columns)
+                compat.muon_operands(self, group, *columns)
                 for parameter, gradient, momentum in zip(*columns, strict=True):
                     self._update(group, parameter, gradient, momentum)
         return loss

@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import imbrex
 import pytest
 import torch
+from imbrex import _torch_compat as compat
 from reference import native
 from torch import nn, randn
 
@@ -88,6 +91,88 @@ def test_state_of_another_shape_is_named():
     optimizer.state[parameter]["exp_avg"] = randn(2)
     with pytest.raises(RuntimeError, match=r"exp_avg must have shape \[3\]"):
         optimizer.step()
+
+
+def test_a_step_is_refused_while_a_graph_is_captured(monkeypatch):
+    """A replay would repeat the captured step's bias correction. The accelerator here is a mock."""
+    parameter = nn.Parameter(torch.ones(3))
+    parameter.grad, optimizer = randn(3), imbrex.optim.AdamW([parameter])
+    stream = SimpleNamespace(is_capturing=lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda: stream)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", stream.is_capturing)  # PyTorch 2.11 asks this.
+    with pytest.raises(RuntimeError, match="graph capture of step"):
+        optimizer.step(lambda: pytest.fail("the closure ran"))
+    assert (parameter == 1).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [("AdamW", name) for name in ("check_graph_capture", "adamw_operands")]
+    + [("Muon", name) for name in ("muon_operands", "stock_muon", "muon_rate")],
+)
+def test_stock_takes_the_step_if_a_private_name_is_missing(kind, name, monkeypatch):
+    def step(optimizers):
+        parameter, hooks = nn.Parameter(start.clone()), []
+        optimizer = getattr(optimizers, kind)([parameter], lr=0.1)
+        optimizer.register_step_post_hook(lambda *_: hooks.append(1))
+        assert optimizer.step(lambda: parameter.sin().sum().backward() or "loss") == "loss"
+        assert hooks == [1]
+        return parameter
+
+    start = randn(8, 12)
+    monkeypatch.setattr(compat, name, None)
+    expected = step(torch.optim)
+    with imbrex.profile() as profile:
+        assert torch.equal(step(imbrex.optim), expected)
+    assert (profile.native[kind.lower()], profile.fallback[kind.lower()]) == (0, 1)
+
+
+def trained_in_16_bits(dtype, **options):
+    """Returns a parameter whose compensation is not zero, and its optimiser, which now has a rate of zero."""
+    parameter = nn.Parameter((randn(1003) * torch.logspace(-3, 1, 1003)).to(dtype))
+    optimizer = imbrex.optim.AdamW([parameter], lr=1e-3, **options)
+    for _ in range(5):
+        parameter.grad = torch.randn_like(parameter)
+        optimizer.step()
+    assert optimizer.state[parameter]["compensation"].count_nonzero() > 800
+    optimizer.param_groups[0]["lr"] = 0.0
+    return parameter, optimizer
+
+
+@pytest.mark.parametrize("amsgrad", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "reset",
+    [
+        nn.init.zeros_,
+        nn.init.ones_,
+        lambda parameter: nn.init.normal_(parameter, std=1e-3),
+        lambda parameter: parameter.data.mul_(torch.rand(parameter.shape) < 0.5),
+        lambda parameter: setattr(parameter, "data", parameter.data.flip(0)),
+    ],
+    ids=["zeros", "ones", "small values", "pruned", "replaced"],
+)
+def test_a_16_bit_parameter_that_was_reset_stays_so(reset, dtype, amsgrad):
+    parameter, optimizer = trained_in_16_bits(dtype, amsgrad=amsgrad)
+    reset(parameter)
+    expected = parameter.detach().clone()
+    with native("adamw"):
+        optimizer.step()
+        optimizer.step()
+    assert torch.equal(parameter == 0, expected == 0)
+    # A compensation of half the gap between two values is a tie, which may go to the neighbour.
+    assert (parameter != expected).sum() < 25
+    assert torch.equal(parameter, torch.nextafter(expected, parameter.detach()))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_16_bit_parameter_that_was_not_reset_keeps_its_compensation(dtype):
+    parameter, optimizer = trained_in_16_bits(dtype)
+    compensation = optimizer.state[parameter]["compensation"]
+    expected = parameter.float() + compensation
+    optimizer.step()
+    assert torch.equal(parameter.float() + compensation, expected)
 
 
 def muon_change(kinds, shape, dtype=torch.float32, **options):
