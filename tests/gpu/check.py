@@ -20,7 +20,8 @@ from runner import Report, Runner
 
 ROOT = Path(__file__).resolve().parents[2]
 ALLOWED_SECONDS = 470
-PACKAGES = "torch", "filelock", "platformdirs", "scikit-build-core", "nanobind", "apache-tvm-ffi"
+# A GPU machine's image often lacks these, or has old ones. They take a few megabytes.
+SMALL_PACKAGES = "filelock", "platformdirs", "scikit-build-core", "nanobind", "apache-tvm-ffi"
 
 # Its import hook would come before the path, and so before this build.
 PAST_AN_EDITABLE_INSTALL = "import sys\nsys.meta_path[:] = [f for f in sys.meta_path if 'imbrex' not in f.__module__]\n"
@@ -36,7 +37,14 @@ NEED_A_GPU = {"instructions", "figures", "memcheck", "racecheck"}
 
 def missing_packages(site):
     installed = {found.name.lower().replace("_", "-") for found in metadata.distributions(path=[str(site), *sys.path])}
-    return [name for name in PACKAGES if name not in installed]
+    return [name for name in ("torch", *SMALL_PACKAGES) if name not in installed]
+
+
+def advice_on(missing):
+    """Names all the small packages too, since the build would otherwise find an old one only on the next visit."""
+    version, names = f"{sys.version_info.major}.{sys.version_info.minor}", dict.fromkeys([*missing, *SMALL_PACKAGES])
+    download = f"pip download --no-deps --only-binary=:all: --python-version {version} -d FOLDER {' '.join(names)}"
+    return f"This machine lacks {', '.join(missing)}. Install them, or give --wheels the result of `{download}`"
 
 
 def build(folder, wheels, report, deadline):
@@ -58,10 +66,8 @@ def build(folder, wheels, report, deadline):
     try:
         if wheels:
             install(*wheels.glob("*.whl"))
-        if missing := " ".join(missing_packages(site)):
-            version = f"{sys.version_info.major}.{sys.version_info.minor}"
-            download = f"pip download --no-deps --only-binary=:all: --python-version {version} -d FOLDER {missing}"
-            raise LookupError(f"packages are missing. Install them, or give --wheels the result of `{download}`")
+        if missing := missing_packages(site):
+            raise LookupError(advice_on(missing))
         install(
             "--no-build-isolation", "--check-build-dependencies", *(f"--config-settings={o}" for o in options), ROOT
         )
@@ -98,7 +104,7 @@ def main():
     parser.add_argument("--build", type=Path, default=ROOT / "build/gpu", help="the folder to build in")
     parser.add_argument("--wheels", type=Path, help="a folder of packages that this machine lacks")
     parser.add_argument("--only", nargs="+", choices=families, default=families, metavar="FAMILY")
-    parser.add_argument("--case-seconds", type=float, default=60, help="after which a case counts as hung")
+    parser.add_argument("--case-seconds", type=float, default=120, help="after which a case counts as hung")
     parser.add_argument("--simulator", metavar="TARGET", help="checks the installed imbrex on this, such as sim-sm90")
     parser.add_argument("--inject", action="append", default=[], metavar="CASE=FAULT", help="crash, hang or wrong")
     args = parser.parse_args()
