@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import shlex
@@ -45,8 +46,14 @@ os.environ["XDG_CACHE_HOME"] = os.environ["IMBREX_TEST_CACHE"]
 os.environ["TRITON_HOME"] = os.environ["IMBREX_TEST_CACHE"]
 
 
+def pytest_itemcollected(item):
+    if item.path.parent.name == "slow":
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each collection walks all of PyTorch and Transformers
+    atexit.register(gc.unfreeze)  # Triton reports each of its objects that is left at exit as a leak.
 
 
 @pytest.fixture(autouse=True)

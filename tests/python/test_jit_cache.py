@@ -63,6 +63,7 @@ def test_an_error_names_the_file(source):
     assert f"{source.with_name('value.h')}:2: error: " in str(error.value)
 
 
+@pytest.mark.slow
 def test_ranks_compile_once_after_one_is_killed_and_damage_is_mended(source):
     def start():
         return subprocess.Popen([sys.executable, "-c", CALL, source], stdout=subprocess.PIPE, start_new_session=True)

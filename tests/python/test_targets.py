@@ -20,12 +20,18 @@ def assert_passes_on(target, *args, **variables):
     assert " passed" in run.stdout, run.stdout  # not all skipped
 
 
+def slow_unless_own(targets):
+    """Returns the targets as parameters, of which `make test` takes only this machine's own."""
+    return [pytest.param(name, marks=() if name == imbrex.target() else pytest.mark.slow) for name in targets]
+
+
 def test_each_target_that_the_processor_has_is_available():
     needs = {"generic": set(), "avx2": {"avx2", "fma", "f16c"}, "neon": {"asimd"}}
     needs["avx512"] = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
     assert {name for name, flags in needs.items() if flags <= CPU_FLAGS} <= set(native.available_targets())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "target",
     [name for name in native.available_targets() if name not in (imbrex.target(), "wide") and "sim" not in name],

@@ -6,14 +6,14 @@ import imbrex
 import pytest
 import triton
 from imbrex._runtime.native import native
-from test_targets import assert_passes_on, python_on
+from test_targets import assert_passes_on, python_on, slow_unless_own
 
 TESTS = Path(__file__).parents[1] / "triton"
 OWN_TESTS = {"checked": ["test_checked.py"], "sim-sunway": ["test_sunway.py"]}
 
 
 @pytest.mark.parametrize(
-    "target", [name for name in native.available_targets() if name != "wide" and "-sm" not in name]
+    "target", slow_unless_own(name for name in native.available_targets() if name != "wide" and "-sm" not in name)
 )
 def test_on_a_target(target):
     assert_passes_on(target, *(TESTS / name for name in ["test_every_target.py", *OWN_TESTS.get(target, [])]))

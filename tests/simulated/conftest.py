@@ -1,4 +1,4 @@
-"""These run with IMBREX_TARGET set to a simulator, which tests/python/test_simulators.py sees to."""
+"""These run with IMBREX_TARGET set to a simulator, which tests/python/slow/test_simulators.py sees to."""
 
 import sys
 from pathlib import Path

@@ -14,7 +14,7 @@ from imbrex._cli import main
 from imbrex._cli.bench.timing import Effort
 from test_targets import assert_passes_on, python_on
 
-TESTS = Path(__file__).parents[1]
+TESTS = Path(__file__).parents[2]
 
 
 def gpu_check(folder, target, *options):
