@@ -12,6 +12,14 @@ class Precision : public OpsTest {
     return context;
   }
 
+  // It rounds to 8 bits on any processor, with or without instructions for that.
+  Context in_int8(Context context) {
+    context.precision = imbrex::Precision::int8;
+    context.forces_int8 = true;
+    context.counts = &counts;
+    return context;
+  }
+
   // The same layout, in memory of exactly its size.
   Tensor in_type(DType type, const Tensor& tensor) {
     Index last = 0;
@@ -63,7 +71,46 @@ TEST_F(Precision, HighFillsManyCores) {
   });
 }
 
+TEST_F(Precision, Int8ProjectionsHaveTheBitsOfLayersAlone) {
+  const Tensor x = random({60, 80});
+  std::vector<ops::Projection> layers;
+  for (const Index outputs : {50, 70, 20})
+    layers.push_back({random({outputs, 80}), random({outputs}), unwritten({60, outputs})});
+  ops::projections(in_int8(context()), x, layers);
+  for (const ops::Projection& layer : layers) {
+    const Tensor alone = unwritten(layer.out.sizes);
+    ops::linear(in_int8(context()), x, layer.weight, layer.bias, alone);
+    EXPECT_TRUE(values({layer.out}) == values({alone}));
+  }
+}
+
+TEST_F(Precision, AnInputIsNotKeptIn8BitsIfTheGuardWouldTakeAColumn) {
+  const Tensor x = random({256, 128}), weight = random({64, 128});
+  const Index bytes = ops::rounded_input_bytes(in_int8(context()), x, weight);
+  if (bytes == 0) GTEST_SKIP() << "this target has no int8";
+  const Tensor rounded = Tensor::dense(unwritten({ceil_div(bytes, 4)}).data, {bytes}, uint8);
+  EXPECT_TRUE(ops::round_input(in_int8(context()), x, weight, rounded));
+  for (Index token = 64; token < 256; ++token) at(x, {token, 7}) *= 1000;
+  EXPECT_FALSE(ops::round_input(in_int8(context()), x, weight, rounded));
+}
+
 using Halves = Precision;
+
+TEST_F(Halves, AdamWDropsTheCompensationOfAParameterThatWasReset) {
+  const Dims sizes{37};
+  const auto filled = [&](float value) {
+    const Tensor tensor = unwritten(sizes);
+    for_each(sizes, [&](const Dims& index) { at(tensor, index) = value; });
+    return in_type(bfloat16, tensor);
+  };
+  for (const float value : {1.F, 0.F}) {  // 0x1p-10 can have been left out of one, and not of zero
+    const Tensor parameter = filled(value), compensation = filled(0x1p-10F);
+    ops::adamw(context(), {0.1, 0.9, 0.999, 1e-8, 0}, parameter, filled(0),
+               {filled(0), filled(0), {}, 1, compensation});
+    EXPECT_TRUE(values({widened(parameter)}) == values({widened(filled(value))}));
+    EXPECT_TRUE(values({widened(compensation)}) == values({widened(filled(value * 0x1p-10F))}));
+  }
+}
 
 TEST_F(Halves, EachValueSurvivesARoundTrip) {
   std::vector<std::uint16_t> all(1 << 16), back(all.size());
