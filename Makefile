@@ -22,17 +22,19 @@ PACKAGE_FILES := $(filter-out tests/% bench/% examples/%,$(CXX_FILES)) CMakeList
 
 # The workers' idle threads must not spin. Most of the time goes to Python, on one thread.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal --durations 15
+CTEST := $(BIN)/ctest -j $(JOBS) --output-on-failure --no-tests=error
 
 # One build serves every PyTorch, so the oldest only has to come first on the path.
 OLDEST := $(abspath $(VENV))/torch-2.11
 ON_OLDEST := PYTHONPATH=$(OLDEST) IMBREX_TEST_TORCH=2.11
-INTERNALS := $(wildcard $(patsubst %,tests/python/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd))
+INTERNALS := $(wildcard $(patsubst %,tests/python/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd optim private_names))
 
 STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURDIR)/cmake/strict_nvcc.sh
 NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
 
-.PHONY: demo figures install-test test test-cpp test-package test-python test-pretrained test-threads test-large test-install \
-  test-oldest test-oldest-internals test-clang cross-compile test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
+.PHONY: demo figures install-test test test-all build-cpp test-cpp test-cpp-slow test-package test-python test-python-slow \
+  test-pretrained test-threads test-large test-install test-oldest test-oldest-internals test-clang cross-compile test-neon \
+  test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
@@ -41,21 +43,35 @@ demo: $(BUILD)/installed-train
 figures: $(BUILD)/installed-test
 	$(BIN)/imbrex bench --markdown docs/results.md --cpu-name "$$CPU_NAME"
 
-test: test-cpp test-package test-python
+# This covers the machine's own target, and has to stay within five minutes on two cores.
+test: test-cpp test-python
+
+# This adds what is marked `slow`: the simulators, the other targets, Liger, several processes and the longest cases.
+test-all: test test-cpp-slow test-package test-python-slow
 
 install-test: $(BUILD)/installed-test
 
+# The folder is left out as well as the marker, since its imports take seconds.
 test-python: $(BUILD)/installed-test
-	$(PYTEST)
+	$(PYTEST) -m 'not slow' --ignore tests/python/slow
+
+test-python-slow: $(BUILD)/installed-test
+	$(PYTEST) -m slow
 
 test-pretrained: $(BUILD)/installed-test
 	$(BIN)/python -m pytest -rP tests/pretrained
 
-test-cpp: $(BUILD)/installed-test
-	$(call run-cpp-tests,$(BUILD)/cpp,-DIMBREX_SIMULATORS=ON)
+build-cpp: $(BUILD)/installed-test
+	$(call build-cpp-tests,$(BUILD)/cpp,-DIMBREX_SIMULATORS=ON)
+
+test-cpp: build-cpp
+	$(CTEST) --test-dir $(BUILD)/cpp --label-exclude slow
+
+test-cpp-slow: build-cpp
+	$(CTEST) --test-dir $(BUILD)/cpp --label-regex slow
 
 # A copy of the examples, outside the tree, against the installed package.
-test-package: test-cpp
+test-package: build-cpp
 	outside=$$(mktemp -d) && trap 'rm -rf "$$outside"' EXIT && cp -r examples "$$outside" && \
 	  $(BIN)/cmake --install $(BUILD)/cpp --prefix "$$outside/prefix" >/dev/null && cd "$$outside" && \
 	  $(BIN)/cmake -S examples/cpp -B build -G Ninja -DCMAKE_PREFIX_PATH="$$outside/prefix" && \
@@ -144,10 +160,14 @@ format: $(BUILD)/installed-test
 	$(BIN)/clang-format -i $(CXX_FILES)
 	$(BIN)/ruff format .
 
-define run-cpp-tests
+define build-cpp-tests
 $(BIN)/cmake -S . -B $(1) -G Ninja -DIMBREX_CUDA=OFF -DIMBREX_TESTS=ON $(2)
 $(BIN)/cmake --build $(1) -j $(JOBS)
-$(BIN)/ctest --test-dir $(1) -j $(JOBS) --output-on-failure
+endef
+
+define run-cpp-tests
+$(call build-cpp-tests,$(1),$(2))
+$(CTEST) --test-dir $(1)
 endef
 
 $(VENV)/pyvenv.cfg:

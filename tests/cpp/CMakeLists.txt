@@ -89,6 +89,9 @@ foreach(target IN LISTS cpu_targets)
       continue()
     endif()
   endif()
+  if(NOT target STREQUAL wide)
+    set(own_target ${target}) # The last one that runs here is the fastest.
+  endif()
   add_executable(tile_test_${target} tile_test.cpp)
   target_link_libraries(tile_test_${target} PRIVATE imbrex_headers GTest::gtest_main)
   target_compile_options(tile_test_${target} PRIVATE ${${target}_flags})
@@ -114,3 +117,8 @@ if(CMAKE_CROSSCOMPILING AND neon IN_LIST cpu_targets)
     set_tests_properties(micro_kernels.${processor} PROPERTIES ENVIRONMENT "QEMU_CPU=${processor};IMBREX_TEST_CPU_FLAGS=${flags}")
   endforeach()
 endif()
+
+# `make test` runs the tests of this machine's own target, and `make test-all` adds the others.
+get_directory_property(slow_tests TESTS)
+list(REMOVE_ITEM slow_tests ops.${own_target} tile.${own_target} micro_kernels.${own_target} triton.cpu)
+set_tests_properties(${slow_tests} PROPERTIES LABELS slow)
