@@ -13,8 +13,9 @@ void check_adapter(const Check& check, const Tensor& input, const Tensor& weight
 }
 
 // Several products read it, so it is widened once, unless a matrix unit might take it with the weight as it is.
+// A copy lies by rows, so other layouts stay too: they are rounded otherwise, and the layer has to keep its bits.
 Tensor for_products(Staging& staging, const Tensor& matrix, const Tensor& weight) {
-  return matrix.dtype == weight.dtype ? matrix : staging.for_schedule(matrix);
+  return matrix.dtype == weight.dtype || matrix.strides[1] != 1 ? matrix : staging.for_schedule(matrix);
 }
 
 }  // namespace

@@ -151,3 +151,15 @@ def test_a_whole_model(prepare):
     got, share = at_high(gradients, prepare(model), lambda m: m(ids, labels=ids).loss)
     assert 1e-5 < (got - expected).norm() / expected.norm() < 2 * TF32_ERROR
     assert share < 0.05
+
+
+@pytest.mark.parametrize(("backend", "value"), [(torch.backends, "tf32"), (torch.backends.mkldnn.matmul, "bf16")])
+def test_check_works_after_pytorchs_newer_switch_and_leaves_it_as_it_was(backend, value):
+    model, x = torch.nn.Linear(64, 64), torch.randn(64, 64)
+    try:
+        backend.fp32_precision = value
+        imbrex.check(model, x, lambda out: out.square().mean(), precision="int8")
+        assert torch.backends.mkldnn.matmul.fp32_precision == value
+    finally:
+        backend.fp32_precision = "none"
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"

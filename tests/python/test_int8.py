@@ -1,6 +1,7 @@
 """Products in int8. IMBREX_FORCE=1 makes every CPU target round, with or without a unit for it."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import imbrex
@@ -105,6 +106,15 @@ def test_what_rows_with_no_gradient_hold_does_not_spoil_the_weights(padding, fea
     assert error(weight.grad, upstream[:300].T @ x[:300]) < 0.05
 
 
+@pytest.mark.parametrize("size", [10, 100, 1e3, 1e6])
+@pytest.mark.parametrize("tokens", [slice(128, None), slice(0, None, 2), slice(5, 6)], ids=["most", "half", "one"])
+def test_outliers_do_not_spoil_a_column_of_the_weights_gradient(size, tokens):
+    x, weight, upstream = randn(512, 256), randn(256, 256, requires_grad=True), randn(512, 256)
+    x[tokens, [7, 100]] *= size
+    in_int8(x, weight).backward(upstream)
+    assert error(weight.grad, upstream.T @ x, dim=0) < 0.06  # The guard bounds the expected error by 0.05.
+
+
 def test_batched_gradients_are_refused():
     weight = randn(64, 64, requires_grad=True)
     with pytest.raises(RuntimeError, match="takes no batched gradients"):
@@ -174,6 +184,20 @@ def test_a_recomputation_ignores_the_block_round_backward(reentrant, ahead, back
 
     model, x = imbrex.optimize(nn.Sequential(nn.Linear(64, 64), nn.Tanh())), randn(64, 64, requires_grad=True)
     assert torch.equal(weight_gradient(lambda x: checkpoint(model, x, use_reentrant=reentrant)), weight_gradient(model))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("source", ["block", "model"])
+def test_a_recomputation_on_another_thread_has_its_forward_passs_precision(reentrant, source):
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64))
+    imbrex.optimize(model, precision="int8" if source == "model" else None)
+    x = randn(64, 64, requires_grad=True)
+    with imbrex.precision("int8" if source == "block" else "highest"):
+        expected = torch.autograd.grad(model(x).square().sum(), x)[0]
+        loss = checkpoint(model, x, use_reentrant=reentrant).square().sum()
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(loss.backward).result()
+    assert torch.equal(x.grad, expected)
 
 
 @pytest.mark.parametrize("backend", ["imbrex", "aot_eager"])

@@ -121,6 +121,20 @@ def test_a_family_is_left_to_stock_until_ours_won_every_measurement(module, star
     assert "stock is faster at this size" in str(profile_of(module))
 
 
+def test_a_models_own_precision_chooses_the_trial_and_the_measurement(untried, monkeypatch):
+    tried, model = [], imbrex.optimize(nn.Linear(8, 8), precision="high")
+    monkeypatch.setattr(self_test, "_try", lambda device, *arguments: tried.append(arguments) or "")
+    model(randn(4, 8))
+    assert [arguments for arguments in tried if arguments[0] == "gemm"] == [("gemm", "float32", "high")]
+
+    monkeypatch.delenv("IMBREX_FORCE")
+    for kind, told in ("fp32", "has not measured ours faster"), ("high", "stock is faster at this size"):
+        record(("linear", "matmul"), kind, [1.3])
+        with imbrex.profile() as profile:
+            model(randn(4, 8))
+        assert told in str(profile)
+
+
 def test_the_compile_back_end_fuses_only_measured_families_at_measured_sizes(monkeypatch):
     def taken():
         torch.compiler.reset()

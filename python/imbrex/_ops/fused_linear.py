@@ -20,6 +20,7 @@ from imbrex._ops.matmul import product_flops
 from imbrex._ops.operator import PRECISION, operator, stock_gradients
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
+from imbrex._runtime.target import is_gpu
 
 
 @operator(
@@ -30,10 +31,14 @@ from imbrex._runtime.native import native
 def linear_activate(
     run: Run, input: Tensor, weight: Tensor, bias: Tensor | None, function: str
 ) -> tuple[Tensor, Tensor]:
-    """The layer's result, before and after the activation."""
+    """Returns the layer's result, before and after the activation."""
     shape = (*input.shape[:-1], *weight.shape[:1])
     outputs = run.empty(shape), run.empty(shape)
-    run(native.linear_activate, input, weight, bias, native.Activation[function], *outputs)
+    if input.dtype.itemsize == 4 or is_gpu(input.device):
+        run(native.linear_activate, input, weight, bias, native.Activation[function], *outputs)
+    else:  # The fused kernel would activate the result before it is rounded, and a layer with an adapter does not.
+        run(native.linear, input, weight, bias, outputs[0])
+        run(lambda: native.activate(activation.for_native(outputs[0], None, function), outputs[1]))
     return outputs
 
 

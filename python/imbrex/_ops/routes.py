@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from imbrex._ops.eligibility import autocast_type
+from imbrex._runtime import matrix_units
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.matrix_units import MATRIX_UNITS, stock_has_unit, why_left_to_stock
+from imbrex._runtime.matrix_units import stock_has_unit, why_left_to_stock
 from imbrex._runtime.measured import SMALLEST_ON_GPU
 from imbrex._runtime.native import is_forced
+from imbrex._runtime.precision import current_precision
 from imbrex._runtime.self_test import uses_fp8
 from imbrex._runtime.target import is_gpu, is_unusual_host
 from imbrex._torch_compat import is_any_autocast_enabled
@@ -31,10 +33,11 @@ def larger(a: Any, b: Any) -> Any:
     return max(a, b) if type(a) is type(b) is int else torch.sym_max(a, b)
 
 
-def _is_usual_float32(first: Tensor) -> bool:
-    """On a CPU where nothing but the size decides."""
+def _is_usual_float32(first: Tensor, family: str) -> bool:
+    """Says whether a call is in float32, on a CPU where no matrix unit or unusual target has a say."""
     is_float32 = first.dtype is torch.float32 and not is_any_autocast_enabled()
-    return is_float32 and first.is_cpu and not is_unusual_host() and torch.float32 not in MATRIX_UNITS
+    may_have_unit = family != "vector" and matrix_units.MATRIX_UNITS
+    return is_float32 and first.is_cpu and not is_unusual_host() and not may_have_unit
 
 
 class Route(NamedTuple):
@@ -64,18 +67,37 @@ class Route(NamedTuple):
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
             return "the arguments are not those of an ordinary call"
         least_work = self.least_work
-        if _is_usual_float32(first):
-            return TOO_SMALL if not is_drawing and is_below(work, least_work) else ""
-        if self.name == "linear" and uses_fp8(first):
+        if not _is_usual_float32(first, self.family):
+            if self.name == "linear" and uses_fp8(first):
+                return ""
+            if reason := self._why_left_at_any_size(first, args):
+                return reason
+            if is_gpu(device):
+                least_work = SMALLEST_ON_GPU[self.family]
+            elif self.family == "gemm" and self._is_16_bit_without_unit(first):
+                least_work >>= 6  # without a unit for them, stock is that much slower
+        if is_drawing or not is_below(work, least_work):
             return ""
+        return "" if self._needs_our_bits(first, is_traced=is_below is not lt) else TOO_SMALL
+
+    def _why_left_at_any_size(self, first: Tensor, args: Any) -> str:
+        is_batch = self.name == "matmul" and any(isinstance(other, Tensor) and other.dim() > 2 for other in args[1:])
+        family = "batched gemm" if is_batch and not is_gpu(first.device) else self.family
+        return why_left_to_stock(first.device, family, self._dtype(first))
+
+    def _needs_our_bits(self, first: Tensor, is_traced: bool) -> bool:
+        """Says whether a call has to give the very bits that it gives as a part of a fused operator, at any size.
+
+        An adapter changes which calls are fused. In a narrow format, later roundings magnify one changed bit to the
+        format's whole error, and DPO would take that for the work of an adapter that is still zero.
+        """
+        if self.name != "linear" and not (is_traced and self.name in ("gelu", "silu")):
+            return False
+        return (current_precision() == "int8" or self._is_16_bit_without_unit(first)) and not is_gpu(first.device)
+
+    def _is_16_bit_without_unit(self, first: Tensor) -> bool:
         dtype = self._dtype(first)
-        if reason := why_left_to_stock(device, self.family, dtype):
-            return reason
-        if is_gpu(device):
-            least_work = SMALLEST_ON_GPU[self.family]
-        elif self.family == "gemm" and dtype.itemsize == 2 and not stock_has_unit(dtype):
-            least_work >>= 6  # without a unit for them, stock is that much slower
-        return TOO_SMALL if not is_drawing and is_below(work, least_work) else ""
+        return dtype.itemsize == 2 and not stock_has_unit(dtype)
 
     def _dtype(self, first: Tensor) -> torch.dtype:
         return (autocast_type(first) if self.family != "vector" else None) or first.dtype
@@ -99,7 +121,7 @@ class Route(NamedTuple):
             return stock(*args, **options)
         if is_gpu(args[0].device) and not is_forced():
             return self.run(stock, args, options, "ours has not been measured against a compiler's kernels")
-        refusal = "" if is_forced() else why_left_to_stock(args[0].device, self.family, self._dtype(args[0]))
+        refusal = "" if is_forced() else self._why_left_at_any_size(args[0], args)
         return self.run(stock, args, options, refusal)
 
 

@@ -113,8 +113,14 @@ def _can_use_fp8(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def linear_precision(input: torch.Tensor, has_fp8: bool = True) -> str:
-    """For a linear layer on this input."""
+    """Returns the precision for a linear layer on this input, which autocast has already cast.
+
+    Every form of the layer asks here, fused or not, so that all give the same bits. Autocast has rounded the operands
+    to bfloat16, which is eight times coarser than "high", so that is its default on a CPU.
+    """
     precision = current_precision()
+    if not precision and input.dtype is torch.bfloat16 and input.is_cpu and torch.is_autocast_enabled("cpu"):
+        return "high"
     if precision not in FP8_FORMATS:
         return precision
     is_float = input.dtype in (torch.float32, torch.bfloat16, torch.float16)
