@@ -8,9 +8,9 @@ import pytest
 import torch
 from imbrex._cli import main
 from imbrex._cli.bench import WORKLOADS, cpu, jobs, workloads
-from imbrex._cli.bench.measure import Result, _warmed_up
+from imbrex._cli.bench.measure import Result, _beside_int8, _warmed_up
 from imbrex._runtime import measured
-from reference import native
+from reference import ATTENTION, native
 from torch import nn
 
 
@@ -140,5 +140,33 @@ def test_the_command_records_only_a_run_of_all_products(monkeypatch, capsys):
     assert main(["bench", "--only", "linear"]) == 0
     assert not takes_a_bf16_product()
     assert main(["bench", "--only", "linear", "matmul"]) == 0
-    assert "bf16 products: 1.20x stock at worst, so optimize takes them" in capsys.readouterr().out
+    assert "bf16 products: 1.20x stock at worst, so optimize takes that work" in capsys.readouterr().out
     assert takes_a_bf16_product()
+
+
+@pytest.mark.usefixtures("_with_amx")
+def test_attention_has_a_verdict_of_its_own():
+    def takes_attention():
+        with imbrex.profile() as profile, torch.autocast("cpu", torch.bfloat16):
+            imbrex.optimize(nn.MultiheadAttention(64, 2))(*torch.randn(3, 200, 2, 64), need_weights=False)
+        return ATTENTION in profile.native
+
+    def timed(speedup):
+        names = [workload.name for workload in WORKLOADS if workload.name.startswith("attention")]
+        return [Result(name, "bf16", 0, 0, {}, 0, speedup, speedup) for name in names]
+
+    assert "bf16" in workloads.attention((1, 1, 8, 8), "attention", quick=True).types
+    cpu.record(products_timed(bf16=1.2))
+    assert not takes_attention()
+    assert not cpu.has_verdicts(timed(1.2)[1:])
+    assert "bf16 attention: 0.90x" in cpu.record([*timed(1.2), timed(0.9)[0]])[0]
+    assert not takes_attention()
+    cpu.record(timed(1.2))
+    assert takes_attention()
+
+
+def test_it_does_without_stocks_int8_product(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_vnni": True})
+    assert _beside_int8() == ["onednn-int8"]
+    monkeypatch.setattr("imbrex._torch_compat.int8_product", None)
+    assert _beside_int8() == []

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from itertools import accumulate, pairwise
 
 import imbrex
@@ -79,3 +81,16 @@ def test_a_mixture_of_experts_has_the_gradients_of_float64(kind, compiled):
     with native("grouped_mm", *["scaled_dot_product_attention", "rotary"] * compiled):
         for name, gradient in gradients("grouped_mm").items():
             assert_near(gradient, usual[name], exact[name], name=name)
+
+
+def test_a_pytorch_without_it_loses_only_this_operator():
+    program = """
+import torch
+del torch._grouped_mm, torch._int_mm
+import imbrex, imbrex._cli.bench
+assert None not in imbrex._ops.routes.ROUTES
+with imbrex.profile() as profile:
+    imbrex.optimize(torch.nn.Linear(8, 8))(torch.ones(8, 8))
+assert profile.native == {"linear": 1}
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

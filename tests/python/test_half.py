@@ -12,7 +12,6 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from imbrex import functional
-from imbrex._runtime.matrix_units import matrix_units
 from reference import ATTENTION, as_double, both_ways, gradients, native
 from strategies import positive, tensors
 from torch import nn, randn
@@ -158,19 +157,3 @@ def test_adamw_keeps_updates_that_are_too_small_to_move_a_weight(dtype):
     torch.testing.assert_close(
         after_steps(imbrex.optim.AdamW, dtype), after_steps(torch.optim.AdamW, torch.float32), rtol=0.1, atol=0
     )
-
-
-def test_products_are_left_to_a_faster_unit(monkeypatch):
-    assert matrix_units("Linux", "x86_64", {"avx512_bf16": True}) == {}
-    assert set(matrix_units("Darwin", "arm64", {})) == {torch.float32}
-    monkeypatch.delenv("IMBREX_FORCE")
-    monkeypatch.setattr(
-        "imbrex._runtime.matrix_units.MATRIX_UNITS", matrix_units("Linux", "x86_64", {"amx_bf16": True})
-    )
-    layer, x = imbrex.optimize(nn.Linear(300, 300)), randn(200, 300)
-    with imbrex.profile() as profile:
-        layer(x)
-        with torch.autocast("cpu", torch.bfloat16):
-            layer(x)
-    assert profile.native == profile.fallback == {"linear": 1}
-    assert "stock has AMX" in str(profile)

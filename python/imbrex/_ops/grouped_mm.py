@@ -87,7 +87,7 @@ def _work(input: Tensor, mat2: Tensor, *_: Any, **__: Any) -> int:
     return input.numel() * mat2.shape[-1] // larger(mat2.shape[0], 1)  # type: ignore[no-any-return]
 
 
-@route(NAME, [compat.grouped_mm], LEAST_PRODUCT // 2, _work, "gemm")
+@route(NAME, [compat.grouped_mm] if compat.grouped_mm else [], LEAST_PRODUCT // 2, _work, "gemm")
 def try_grouped_mm(input: Tensor, mat2: Tensor, offs: Tensor | None = None, *more: Any, **options: Any) -> Result:
     reason = unsupported_reason(input, mat2, offs, family="gemm")
     if reason := reason or mismatch(input, mat2) or unsupported_option(options):

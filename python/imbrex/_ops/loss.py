@@ -9,6 +9,7 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._ops.arithmetic import contiguous, mul
+from imbrex._ops.chunked_loss import chunked_linear_cross_entropy
 from imbrex._ops.eligibility import (
     FLOATS,
     autocast,
@@ -22,7 +23,9 @@ from imbrex._ops.matmul import as_matrix
 from imbrex._ops.operator import PRECISION, operator, stock_gradients
 from imbrex._ops.routes import Result, is_recorded, route
 from imbrex._ops.run import Run
-from imbrex._runtime.native import native
+from imbrex._runtime.counters import record_fallback
+from imbrex._runtime.matrix_units import why_loss_is_left_to_stock
+from imbrex._runtime.native import is_forced, native
 from imbrex._runtime.self_test import linear_precision
 from imbrex._runtime.target import is_gpu
 
@@ -229,6 +232,15 @@ def try_cross_entropy(*args: Any, **options: Any) -> Result:
     return cross_entropy(contiguous(problem[0]) if is_recorded(problem[:1], {}) else problem[0], *problem[1:])[0]
 
 
+def _why_in_chunks(input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> str:
+    """Returns the reason why stock's products are faster here. Wrong arguments go to the kernel, which names them."""
+    if is_gpu(input.device) or torch.compiler.is_compiling() or is_forced():
+        return ""
+    is_layer = input.dim() > 0 and input.shape[-1:] == weight.shape[1:] and weight.numel() > 0
+    fits = is_layer and (bias is None or bias.shape == weight.shape[:1]) and target.shape == input.shape[:-1]
+    return why_loss_is_left_to_stock(input.dtype) if fits and target.dtype == torch.int64 else ""
+
+
 def try_linear_cross_entropy(
     layer: Sequence[Any], *args: Any, in_float32: bool = False, soft_cap: float = 0, **options: Any
 ) -> Result:
@@ -238,6 +250,9 @@ def try_linear_cross_entropy(
     problem = reason or _loss_problem("linear_cross_entropy", in_float32, input, *args, **options)
     if isinstance(problem, str):
         return problem
+    if reason := _why_in_chunks(input, weight, bias, target=problem[1]):
+        record_fallback("linear_cross_entropy", reason)
+        return chunked_linear_cross_entropy(weight, bias, *problem, soft_cap=soft_cap)
     precision = linear_precision(input, has_fp8=False)
     # In 16 bits, a gradient could underflow before it met its factor.
     is_plain = input.dtype == torch.float32 and not is_gpu(input.device) and not torch.compiler.is_compiling()

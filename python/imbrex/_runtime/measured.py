@@ -45,7 +45,8 @@ def _is_faster(device: torch.device, family: str, kind: str) -> bool:
 
 
 def is_faster(device: torch.device, family: str, dtype: torch.dtype) -> bool:
-    if not is_gpu(device) and current_precision() == "int8":
+    """Says whether this family has won in the type and the precision that it would now be computed in."""
+    if family == "gemm" and not is_gpu(device) and current_precision() == "int8":
         return _is_faster(device, family, "int8")
     in_float = "high" if family == "gemm" and allows_high_precision(device) else "fp32"
     return _is_faster(device, family, {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, in_float))

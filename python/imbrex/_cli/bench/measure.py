@@ -9,6 +9,7 @@ from statistics import median
 
 import torch
 
+from imbrex import _torch_compat as compat
 from imbrex._cli.bench.jobs import ALL_OPTIONS
 from imbrex._cli.bench.timing import Effort, Probe, Step, ratio, take_turns
 from imbrex._cli.bench.workloads import AUTOCAST, BACKENDS, DTYPES, ONEDNN_INT8, Workload
@@ -35,7 +36,7 @@ def _beside_int8() -> list[str]:
     """Without these instructions, stock leaves oneDNN for loops that take minutes."""
     features = torch.cpu.get_capabilities()
     has_bf16 = any(features.get(name) for name in ("avx512_bw", "avx_ne_convert", "bf16"))
-    has_int8 = bool(features.get("avx512_vnni"))
+    has_int8 = bool(features.get("avx512_vnni")) and compat.int8_product is not None
     return [AUTOCAST] * has_bf16 + [ONEDNN_INT8] * has_int8
 
 

@@ -65,12 +65,18 @@ def _linear_step(m: int, n: int, k: int, implementation: str, dtype: torch.dtype
     # The layer's three products alone, on operands that are int8 already and lie as oneDNN likes them.
     new = partial(torch.randint, -127, 128, dtype=torch.int8)
     pairs = [(new((rows, inner)), new((inner, columns))) for rows, columns, inner in ((m, n, k), (m, k, n), (n, k, m))]
+    assert int8_product is not None  # Without it, this rival is not entered.
     return lambda: [int8_product(a, b) for a, b in pairs]
+
+
+def _types_with_unit() -> list[str]:
+    """Returns the 16-bit types for which stock has a matrix unit. Without one, it can crawl."""
+    return [kind for kind in ("bf16", "fp16") if stock_has_unit(DTYPES[kind])]
 
 
 def products(m: int, n: int, k: int, quick: bool) -> Iterator[Workload]:
     flops, elements = 6 * m * n * k, 2 * m * n + 3 * (m + n) * k
-    with_unit = [kind for kind in ("bf16", "fp16") if stock_has_unit(DTYPES[kind])]  # without one, stock can crawl
+    with_unit = _types_with_unit()
     types = ("fp32", "high", "int8", *(("bf16", "fp16") if flops < 1e9 else with_unit))
     yield Workload(f"linear {m}x{n}x{k}", partial(_linear_step, m, n, k), flops, elements, types, quick)
     if m == n == k:
@@ -82,7 +88,8 @@ def attention(shape: tuple[int, int, int, int], label: str, quick: bool, **optio
     flops = (6 if options else 12) * math.prod(shape) * shape[2]
     build = partial(_operator_step, ATTENTION, lambda new: [new(*shape) for _ in range(3)], options)
     name = f"{label} {'x'.join(map(str, shape))}"
-    return Workload(name, build, flops, 12 * math.prod(shape), ("fp32",) if quick else ("fp32", "bf16"), quick)
+    types = dict.fromkeys(["fp32", *["bf16"] * (not quick), *_types_with_unit()])
+    return Workload(name, build, flops, 12 * math.prod(shape), tuple(types), quick)
 
 
 def passes_over(rows: int, columns: int, quick: bool) -> Iterator[Workload]:
