@@ -5,7 +5,7 @@ from imbrex._jit import jit
 from imbrex._jit.diagnostics import CompileError
 from imbrex._jit.differentiable import differentiable
 from imbrex._optimize import optimize, restore
-from imbrex._quantize import quantize
+from imbrex._quantize import QuantizationConfig, quantize
 from imbrex._runtime.pool import empty_cache
 from imbrex._runtime.precision import fp8, precision
 from imbrex._runtime.target import target
@@ -14,6 +14,7 @@ from imbrex._tools.profile import profile
 
 __all__ = [
     "CompileError",
+    "QuantizationConfig",
     "check",
     "differentiable",
     "empty_cache",

@@ -59,6 +59,7 @@ HigherOrderOperator = _needed("torch._ops:HigherOrderOperator")
 _OPERATOR_TYPES = OpOverload, _needed("torch._ops:OpOverloadPacket")
 DispatchMode: Any = _needed("torch.utils._python_dispatch:TorchDispatchMode")
 without_dispatch_modes = _needed("torch.utils._python_dispatch:_disable_current_modes")
+COPY_TO = _needed("torch:ops.aten._to_copy.default")
 make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass")
 BASE_GETTER = _needed("torch:Tensor._base.__get__")
 VERSION_GETTER = _needed("torch:Tensor._version.__get__")
@@ -165,9 +166,17 @@ def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
 def move_first(module: nn.Module, name: str) -> None:
-    """Among its parameters, whose order an optimiser's state depends on."""
+    """Puts a parameter before the module's others. An optimiser's state depends on their order."""
     module._parameters = {name: module._parameters[name], **module._parameters}
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

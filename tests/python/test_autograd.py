@@ -7,7 +7,7 @@ import imbrex._compile.backend  # which registers the fused operators
 import pytest
 import torch
 import torch.nn.functional as F
-from imbrex._ops.quantized import to_blocks
+from imbrex._ops.quantized_format import to_blocks
 from reference import ATTENTION, assert_same_function
 from torch import randn
 from torch.autograd import forward_ad

@@ -17,7 +17,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from imbrex import _torch_compat
-from imbrex._ops.quantized import quantized_linear, stock_dequantize, to_blocks
+from imbrex._eager.quantized_weight import QuantizedWeight
+from imbrex._ops.quantized import quantized_linear
+from imbrex._ops.quantized_format import stock_dequantize, to_blocks
+from imbrex._runtime import matrix_units, measured
 from reference import assert_same_function, both_ways, gradients, native
 from torch import nn, randn
 
@@ -71,17 +74,17 @@ def test_a_weight_of_several_panels(rows):
     assert_same_function(ours, stock, (randn(rows, 1100), randn(1400)))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("first", ["adapters", "quantize"])
+@pytest.mark.parametrize(("first", "compiled"), [("adapters", False), ("quantize", False), ("quantize", True)])
 @pytest.mark.parametrize("build", [models.llama, models.gpt2, models.t5])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_has_the_gradients_of_the_rounded_model(build, first, compiled):
     model, batch = build()
     model = imbrex.quantize(with_adapters(model)) if first == "adapters" else with_adapters(imbrex.quantize(model))
-    assert not [name for name, _ in model.named_parameters() if name.endswith("base_layer.weight")]
+    weights = [weight for name, weight in model.named_parameters() if name.endswith("base_layer.weight")]
+    assert all(isinstance(weight, QuantizedWeight) for weight in weights)
     expected = gradients(widened(model), lambda m: m(**batch).loss)
-    imbrex.optimize(model, compile=compiled, skip_padding=True)
-    with native("linear", "skip_padding", *["lora"] * compiled) as profile:
+    imbrex.optimize(model, compile=compiled)
+    with native("linear", *["lora"] * compiled) as profile:
         got = gradients(model, lambda m: m(**batch).loss)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
     assert not profile.native["dequantize"]
@@ -115,18 +118,58 @@ def test_merging_gives_an_ordinary_model(build, safe, tmp_path):
     torch.testing.assert_close(reloaded(**batch).logits, expected, rtol=1e-4, atol=1e-5)
 
 
-def test_no_write_to_a_weight_is_lost():
-    model, change = imbrex.quantize(small()), randn(6, 40, requires_grad=True)
-    first, second = (layer.weight.clone() for layer in model)
-    model[0].weight.requires_grad = False
-    model[0].weight.requires_grad_(False)
-    with pytest.raises(RuntimeError, match="A view of a quantised weight"):
-        nn.init.orthogonal_(model[0].weight)
-    assert "0.weight_blocks" in model.state_dict()
-    with pytest.warns(UserWarning, match="full-width"):
-        model[0].weight.data += change
-    torch._foreach_mul_([model[1].weight], 2)
-    torch.testing.assert_close([layer.weight for layer in model], [first + change, second * 2])
+@pytest.fixture
+def amx(default_routing, monkeypatch, tmp_path):
+    monkeypatch.setattr(measured, "path", lambda: tmp_path / "measured.json")
+    monkeypatch.setattr(matrix_units, "_is_amx_refused", lambda: False)
+    monkeypatch.setattr(matrix_units, "MATRIX_UNITS", {torch.bfloat16: "AMX"})
+
+
+@pytest.mark.parametrize(("rows", "precision", "is_stocks"), [(40, None, True), (4, None, False), (40, "int8", False)])
+def test_bfloat16_stays_on_stocks_matrix_unit(amx, rows, precision, is_stocks):
+    model, x, saved = imbrex.quantize(small()[:1].bfloat16()), randn(rows, 40).bfloat16(), []
+    expected = both_ways(widened(model), [x])
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.dtype), lambda _: None):
+        model(x.requires_grad_())
+    with imbrex.profile() as profile:
+        got = both_ways(imbrex.optimize(model, precision=precision), [x])
+    assert (profile.fallback["linear"], profile.native["linear"]) == (is_stocks, not is_stocks)
+    assert saved == [torch.uint8]
+    torch.testing.assert_close(got, expected, rtol=0.05 * (not is_stocks), atol=0.05 * (not is_stocks))
+
+
+def test_traced_adapters_leave_it_there_too(amx):
+    def loss(model):
+        with torch.autocast("cpu"):
+            return model(**batch).loss
+
+    model, batch = models.llama(hidden_size=128)
+    model = with_adapters(imbrex.quantize(model))
+    expected = gradients(widened(model), loss)
+    imbrex.optimize(model, compile=True)
+    with imbrex.profile() as profile:
+        assert (gradients(model, loss) - expected).norm() < 0.03 * expected.norm()
+    assert "not compiled" not in str(profile)
+    assert not profile.native["linear"]
+    assert profile.native["dequantize"] == 14
+
+
+def test_another_compiler_reads_the_blocks():
+    model, x = imbrex.quantize(small()), randn(5, 40)
+    with native("linear"):
+        torch.testing.assert_close(torch.compile(model, backend="aot_eager", fullgraph=True)(x), model(x))
+
+
+def test_a_traced_block_follows_its_weights():
+    model, batch = models.gpt2()
+    model = imbrex.optimize(imbrex.quantize(model), compile=True)
+    for change in (
+        lambda: None,
+        lambda: model.load_state_dict(imbrex.quantize(models.gpt2()[0]).state_dict()),
+        lambda: model.transformer.h[1].mlp.c_proj.weight.mul_(30),
+    ):
+        change()
+        torch.testing.assert_close(model(**batch).loss, imbrex.restore(widened(model))(**batch).loss)
 
 
 def test_a_layer_that_is_to_be_trained_is_refused():
@@ -146,8 +189,7 @@ def test_int8_products():
 def test_heads_adapters_and_trained_layers_stay_as_they_are():
     model = with_adapters(models.bert()[0]).requires_grad_(False)
     model.base_model.model.bert.encoder.layer[0].output.dense.base_layer.requires_grad_()
-    before = set(model.state_dict())
-    taken = before - set(imbrex.quantize(model).state_dict())
+    taken = [name for name, weight in imbrex.quantize(model).named_parameters() if isinstance(weight, QuantizedWeight)]
     assert len(taken) == 11
     assert all(".layer." in name and name.endswith("base_layer.weight") for name in taken)
 
@@ -169,13 +211,24 @@ def test_a_stored_state_opens():
     x, expected, model = state.pop("input"), state.pop("output"), imbrex.quantize(small())
     model.load_state_dict(state)
     torch.testing.assert_close(model(x), expected)
-    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    torch.testing.assert_close({name: model.state_dict()[name] for name in state}, state, rtol=0, atol=0)
 
 
 def test_a_full_width_state_is_rounded_as_it_loads():
     source, model = small(), imbrex.quantize(small())
     model.load_state_dict(source.state_dict())
     torch.testing.assert_close(model.state_dict(), imbrex.quantize(source).state_dict(), rtol=0, atol=0)
+
+
+def test_a_rounded_state_is_not_rounded_again():
+    source, model, x = imbrex.quantize(small()), imbrex.quantize(small()), randn(3, 40)
+    model.load_state_dict(widened(source).state_dict())
+    assert torch.equal(model(x), source(x))
+
+
+def test_an_ordinary_model_refuses_a_quantised_state():
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        small().load_state_dict(imbrex.quantize(small()).state_dict(), strict=False)
 
 
 @pytest.mark.parametrize(
@@ -196,10 +249,12 @@ def test_bad_input_changes_nothing():
     model = small()
     with pytest.raises(ValueError, match="bits must be 4 or 8"):
         imbrex.quantize(model, bits=3)
+    with pytest.raises(ValueError, match="bits must be 4 or 8"):
+        imbrex.QuantizationConfig(bits=4.0)
     model[1].weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="weight of 1 holds an infinity or NaN"):
         imbrex.quantize(model)
-    assert len(list(model.parameters())) == 3
+    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
 
 
 @pytest.mark.skipif(_torch_compat.redispatch is None, reason="this PyTorch cannot look into an operator")

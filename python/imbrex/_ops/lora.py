@@ -9,7 +9,7 @@ from torch import Tensor
 from imbrex._ops.linear import results, shared_gradient
 from imbrex._ops.matmul import as_matrix
 from imbrex._ops.operator import PRECISION, operator, stock_gradients
-from imbrex._ops.quantized import stock_dequantize
+from imbrex._ops.quantized_format import stock_dequantize
 from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 

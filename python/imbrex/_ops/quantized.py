@@ -1,4 +1,4 @@
-"""A linear layer whose frozen weight is stored in narrow blocks. docs/quantization.md has the format."""
+"""A linear layer whose frozen weight is stored in narrow blocks."""
 
 from typing import Any
 
@@ -6,37 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex import _torch_compat as compat
 from imbrex._ops.arithmetic import sum_to
 from imbrex._ops.eligibility import FLOATS, autocast_type, unsupported_reason
 from imbrex._ops.linear import layer_flops, results, shared_gradient
 from imbrex._ops.matmul import product_flops
-from imbrex._ops.operator import PRECISION, operator
+from imbrex._ops.operator import PRECISION, ImbrexFunction, operator
+from imbrex._ops.quantized_format import stock_dequantize
 from imbrex._ops.run import Run
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.native import IS_OFF, native
+from imbrex._runtime.matrix_units import why_left_to_stock
+from imbrex._runtime.native import IS_OFF, is_forced, native
 from imbrex._runtime.self_test import precision_for_result
 from imbrex._runtime.target import has_cpu_kernels
 
-BLOCK_SIZE = 32
-BLOCK_BYTES = {4: 18, 8: 34}
-
-
-def to_blocks(weight: Tensor, bits: int) -> Tensor:
-    blocks = torch.empty(
-        len(weight), -(-weight.shape[1] // BLOCK_SIZE), BLOCK_BYTES[bits], dtype=torch.uint8, device="cpu"
-    )
-    native.quantize(weight.detach(), blocks)
-    return blocks
-
-
-def stock_dequantize(blocks: Tensor, columns: int) -> Tensor:
-    codes, scales = blocks[..., :-2], blocks[..., -2:].contiguous().view(torch.bfloat16).float()
-    if blocks.shape[-1] == BLOCK_BYTES[8]:
-        levels = codes.float() - 128
-    else:
-        signed = torch.cat([codes & 15, codes >> 4], -1).float() - 8
-        levels = signed * (1 + signed * signed / 128)
-    return (levels * scales).flatten(1)[:, :columns]
+_FEW_ROWS = 16  # Up to here, reading the weight takes longer than multiplying by it, on any unit.
 
 
 @operator("dequantize(Tensor blocks, SymInt columns, ScalarType dtype) -> Tensor", "dequantize")
@@ -57,7 +41,7 @@ def widened_weight(blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
     "linear",
     flops=layer_flops,
 )
-def frozen_linear(run: Run, input: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _on_blocks(run: Run, input: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     out = run.empty((*input.shape[:-1], blocks.shape[0]), dtype=dtype)
     if not results.are_unread:
         run(native.frozen_linear, input, blocks, bias, out)
@@ -85,11 +69,38 @@ def _save(ctx: Any, out: Tensor, input: Tensor, blocks: Tensor, *_: Any) -> None
     ctx.save_for_backward(blocks)
 
 
-@frozen_linear.gradient(_save)
+@_on_blocks.gradient(_save)
 def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     needs = ctx.needs_input_grad
     dinput = frozen_linear_backward(dout, *ctx.saved_tensors, *ctx.options, ctx.precision) if needs[0] else None
     return shared_gradient(ctx, dinput), None, sum_to(dout, dout.shape[-1:]) if needs[2] else None
+
+
+class _WidenedLinear(ImbrexFunction):
+    """Multiplies with stock's kernel. Each pass widens the weight for itself, so that only the blocks are saved."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, blocks: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.columns = input.shape[-1]
+        ctx.save_for_backward(blocks)
+        weight = widened_weight(blocks, ctx.columns, input.dtype)
+        with compat.without_overrides():  # Our own mode would count the call a second time.
+            return F.linear(input, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        needs, (blocks,) = ctx.needs_input_grad, ctx.saved_tensors
+        dinput = dout @ widened_weight(blocks, ctx.columns, dout.dtype) if needs[0] else None
+        return dinput, None, dout.reshape(-1, dout.shape[-1]).sum(0) if needs[2] else None
+
+
+def frozen_linear(input: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: str) -> Tensor:
+    """Multiplies by the blocks, unless stock has a matrix unit for `dtype`, which is faster than our float32 one."""
+    reason = why_left_to_stock(input.device, "gemm", dtype)
+    if not reason or precision == "int8" or is_forced() or input.numel() <= _FEW_ROWS * input.shape[-1]:
+        return _on_blocks(input, blocks, bias, dtype, precision)  # type: ignore[no-any-return]
+    record_fallback("linear", reason)
+    return _WidenedLinear.apply(input.to(dtype), blocks, None if bias is None else bias.to(dtype))  # type: ignore[no-any-return]
 
 
 def quantized_linear(input: Tensor, blocks: Tensor, columns: int, bias: Tensor | None) -> Tensor:
@@ -101,4 +112,4 @@ def quantized_linear(input: Tensor, blocks: Tensor, columns: int, bias: Tensor |
         record_fallback("linear", reason or "the sizes do not fit")
         return F.linear(input, stock_dequantize(blocks, columns).to(input.dtype), bias)
     dtype = autocast_type(input) or input.dtype
-    return frozen_linear(input, blocks, bias, dtype, precision_for_result(input, dtype))  # type: ignore[no-any-return]
+    return frozen_linear(input, blocks, bias, dtype, precision_for_result(input, dtype))
