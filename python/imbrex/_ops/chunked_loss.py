@@ -63,7 +63,7 @@ def chunked_linear_cross_entropy(
     logsumexps, of_target, weighted = torch.stack(chunks, dim=2)
 
     logsumexp = logsumexps.logsumexp(1)
-    losses = (1 - label_smoothing) * weights[targets] * (logsumexp - of_target.sum(1))
+    losses: Tensor = (1 - label_smoothing) * weights[targets] * (logsumexp - of_target.sum(1))
     if label_smoothing:
         losses = losses + label_smoothing / classes * (logsumexp * weights.sum() - weighted.sum(1))
     if reduction == "none":

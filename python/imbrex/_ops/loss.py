@@ -252,7 +252,8 @@ def try_linear_cross_entropy(
         return problem
     if reason := _why_in_chunks(input, weight, bias, target=problem[1]):
         record_fallback("linear_cross_entropy", reason)
-        return chunked_linear_cross_entropy(weight, bias, *problem, soft_cap=soft_cap)
+        arguments: tuple[Any, ...] = weight, bias, *problem, soft_cap
+        return chunked_linear_cross_entropy(*arguments)
     precision = linear_precision(input, has_fp8=False)
     # In 16 bits, a gradient could underflow before it met its factor.
     is_plain = input.dtype == torch.float32 and not is_gpu(input.device) and not torch.compiler.is_compiling()

@@ -132,7 +132,7 @@ def matmul_precision(name: str) -> Iterator[None]:
 
     It goes by each back end's own setting, since the older getter raises once a program has used one of those.
     """
-    backends: list[Any] = [torch.backends.mkldnn.matmul, torch.backends.cuda.matmul]
+    backends = [torch.backends.mkldnn.matmul, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
     before = [backend.fp32_precision for backend in backends]
     try:
         for backend in backends:
