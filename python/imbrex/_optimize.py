@@ -6,10 +6,12 @@ from typing import Any, TypeVar
 from torch import nn
 
 from imbrex import _old_pickles
+from imbrex._compile.block_call import BlockCall
 from imbrex._compile.blocks import mark_blocks, tracing
 from imbrex._eager import module_call
 from imbrex._eager.lazy_logits import deferring
 from imbrex._eager.options import KEY, Options, mark, options_of
+from imbrex._padding import policy
 from imbrex._runtime.native import IS_OFF
 from imbrex._runtime.precision import checked_precision
 from imbrex._runtime.target import target
@@ -17,7 +19,8 @@ from imbrex._runtime.target import target
 _old_pickles.install()
 if not IS_OFF:
     module_call.install()
-    module_call.wrappers += [deferring, tracing]
+    module_call.wrappers += [deferring, tracing, policy.tracking]
+    BlockCall.graph_runner = policy.run_graph
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 

@@ -267,7 +267,9 @@ def _can_count_references() -> bool:
     return base == with_view == python_references(tensor) - 1
 
 
-CAN_COUNT_REFERENCES = _use_count is not None and not missing and _can_count_references()
+# It exchanges what two Python objects stand for. Whatever C++ holds stays as it was.
+swap_tensors: Callable[[Tensor, Tensor], None] | None = _optional("torch._C:_swap_tensor_impl")
+CAN_REPLACE_TENSORS = None not in (swap_tensors, _use_count) and not missing and _can_count_references()
 
 
 def without_override_check(function: Any) -> Callable[..., Any]:
@@ -338,10 +340,22 @@ def trace_draws_in_python() -> bool:
 
 
 def trace_has_side_effects() -> bool:
-    """Says, in a back end, whether the traced code changes a Python object that was there before it ran."""
-    effects = _traced_frame().output.side_effects
+    """Says, in a back end, whether the traced code changes a Python object that was there before it ran.
+
+    An attribute that it sets and then puts back, as a context manager does, is no change.
+    """
+    effects, absent = _traced_frame().output.side_effects, object()
+
+    def is_put_back(variable: Any) -> bool:
+        stores, owner = effects.store_attr_mutations.get(variable), getattr(variable, "value", absent)
+        return bool(stores) and all(
+            stored.is_python_constant() and stored.as_python_constant() is getattr(owner, name, absent)
+            for name, stored in stores.items()
+        )
+
     changed = filter(effects.is_modified, effects.id_to_variable.values())
-    return bool(effects.tensor_hooks) or any(not type(each.mutation_type).__name__.endswith("New") for each in changed)
+    old = (variable for variable in changed if not type(variable.mutation_type).__name__.endswith("New"))
+    return bool(effects.tensor_hooks) or not all(map(is_put_back, old))
 
 
 def example_value(node: Any) -> Any:

@@ -24,6 +24,7 @@ from imbrex._ops.matmul import try_matmul
 from imbrex._ops.norm import try_layer_norm, try_rms_norm
 from imbrex._ops.softmax import try_softmax
 from imbrex._runtime.counters import record_fallback
+from imbrex._runtime.modes import observed
 
 __all__ = [
     "add",
@@ -57,16 +58,19 @@ def _call(
     return stock(*args, **options)
 
 
+@observed
 def add(input: Tensor, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
     """`input + alpha * other`, with broadcasting."""
     return _call("add", try_add, torch.add, input, other, alpha=alpha, out=out)
 
 
+@observed
 def mul(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
     """`input * other`, with broadcasting."""
     return _call("mul", try_mul, torch.mul, input, other, out=out)
 
 
+@observed
 def sum(
     input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
@@ -74,16 +78,19 @@ def sum(
     return _call("sum", try_sum, torch.sum, input, dim, keepdim, dtype=dtype)
 
 
+@observed
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
     """The matrix product, for any strides, with batches that broadcast."""
     return _call("matmul", try_matmul, torch.matmul, input, other, out=out)
 
 
+@observed
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`input @ weight.T + bias`."""
     return _call("linear", try_linear, F.linear, input, weight, bias)
 
 
+@observed
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -95,6 +102,7 @@ def layer_norm(
     return _call("layer_norm", try_layer_norm, F.layer_norm, input, normalized_shape, weight, bias, eps)
 
 
+@observed
 def rms_norm(
     input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -102,21 +110,25 @@ def rms_norm(
     return _call("rms_norm", try_rms_norm, F.rms_norm, input, normalized_shape, weight, eps)
 
 
+@observed
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along `dim`."""
     return _call("softmax", try_softmax, F.softmax, input, dim, _stacklevel=_stacklevel, dtype=dtype)
 
 
+@observed
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """The Gaussian error linear unit, exact or with `approximate="tanh"`."""
     return _call("gelu", try_gelu, F.gelu, input, approximate=approximate)
 
 
+@observed
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`input * sigmoid(input)`."""
     return _call("silu", try_silu, F.silu, input, inplace)
 
 
+@observed
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -141,11 +153,13 @@ def embedding(
     )
 
 
+@observed
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """Zeroes each element with probability `p`. It follows `torch.manual_seed`, but draws other masks than stock."""
     return _call("dropout", try_dropout, F.dropout, input, p, training, inplace)
 
 
+@observed
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -169,6 +183,7 @@ def scaled_dot_product_attention(
     )
 
 
+@observed
 def flex_attention(
     query: Tensor,
     key: Tensor,
@@ -197,6 +212,7 @@ def flex_attention(
     return (out, lse) if return_lse else out
 
 
+@observed
 def gated_delta_rule(
     query: Tensor,
     key: Tensor,
@@ -223,6 +239,7 @@ def gated_delta_rule(
     return out, state if output_final_state else None
 
 
+@observed
 def causal_conv1d(input: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Tensor:
     """Convolves each channel of [batch, channels, length] with its own past. `weight` is [channels, taps]."""
     if activation not in (None, "silu", "swish"):
@@ -241,6 +258,7 @@ def causal_conv1d(input: Tensor, weight: Tensor, bias: Tensor | None = None, act
     return silu(out) if activation else out
 
 
+@observed
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -256,6 +274,7 @@ def cross_entropy(
     return _call("cross_entropy", try_cross_entropy, F.cross_entropy, *arguments)
 
 
+@observed
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,

@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule
 
 from imbrex._compile.blocks import mark_blocks
-from imbrex._compile.graph import fuse, lower
+from imbrex._compile.graph import fuse, lower, runner
 from imbrex._runtime.native import IS_OFF
 from imbrex._torch_compat import traced_modules
 
@@ -18,4 +18,4 @@ def imbrex(module: GraphModule, example_inputs: Sequence[torch.Tensor], **ignore
     for model in traced_modules():  # After a graph break, Dynamo does not look into a checkpoint.
         mark_blocks(model, is_implied=True)
     fuse(module)
-    return lower(module)
+    return runner(*lower(module))

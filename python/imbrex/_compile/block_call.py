@@ -3,24 +3,37 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import nn
 from torch.fx import GraphModule
+
+if TYPE_CHECKING:
+    from imbrex._compile.graph import Lowered
 
 
 class BlockCall:
     """The arguments of a block's `forward`. `notes` come back in a checkpoint's recomputation of this call."""
 
+    # An option that runs graphs in its own way puts a function here, which takes what `run_graph` does.
+    graph_runner: ClassVar[Callable[..., Any] | None] = None
+
     def __init__(self, block: nn.Module, args: Any, kwargs: dict[str, Any], notes: dict[str, Any]) -> None:
         self.block, self.args, self.kwargs, self.notes = block, args, kwargs, notes
+        self.is_trial = False
+
+    def for_trial(self) -> "BlockCall":
+        trial = BlockCall(self.block, self.args, self.kwargs, notes={})
+        trial.is_trial = True
+        return trial
 
     def run_untraced(self) -> Any:
         return self.block.forward(*self.args, **self.kwargs)
 
     def run_graph(self, graph: "BlockGraph", inputs: Sequence[Any]) -> Any:
         """Runs the graph on the tensors and sizes that Dynamo has gathered from the arguments and from the block."""
-        return graph.run(*inputs)
+        runner = None if self.is_trial else BlockCall.graph_runner
+        return graph.run(*inputs) if runner is None else runner(self, graph, inputs)
 
 
 class _OfThread(threading.local):
@@ -50,10 +63,16 @@ class BlockGraph:
         self.fused = module
 
     @cached_property
-    def run(self) -> Callable[..., Any]:
+    def lowered(self) -> "Lowered":
         from imbrex._compile.graph import copy_of, lower
 
         return lower(copy_of(self.fused))
+
+    @cached_property
+    def run(self) -> Callable[..., Any]:
+        from imbrex._compile.graph import runner
+
+        return runner(*self.lowered)
 
     def try_out(self, traced: Callable[[], Any], untraced: Callable[[], Any], inputs: Sequence[Any]) -> None:
         from imbrex._compile.faithful import why_unfaithful

@@ -7,7 +7,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from types import FunctionType
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -75,9 +75,6 @@ def _first_lines(error: Exception) -> str:
 class BlockCompiler:
     """Calls the blocks of one class through their graphs, where those can be trusted."""
 
-    # An option that runs graphs in its own way sets this. It is given the call, and may run `BlockCompiler.run` on it.
-    supervisor: ClassVar[Callable[["BlockCompiler", BlockCall], Any] | None] = None
-
     def __init__(self, model: ModelState | None = None) -> None:
         self.model = model or ModelState()
         self._compiled: dict[object, Callable[..., Any]] = {}  # There is one for each precision.
@@ -89,13 +86,10 @@ class BlockCompiler:
 
     @compat.outside_dynamo
     def forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        call, supervisor = BlockCall(block, args, kwargs, notes_on_call(block)), BlockCompiler.supervisor
-        return self.run(call) if supervisor is None else supervisor(self, call)
-
-    def run(self, call: BlockCall) -> Any:
         """Runs a block. A recomputation takes the path of its forward pass, whatever has changed since."""
+        call = BlockCall(block, args, kwargs, notes_on_call(block))
         if "why_untraced" not in call.notes:
-            call.notes["why_untraced"] = self._why_not_now(call.block, call.args, call.kwargs)
+            call.notes["why_untraced"] = self._why_not_now(block, args, kwargs)
         reason, failed_kind = call.notes["why_untraced"], None
         if not reason:
             reason, result = self._try_traced(call)
@@ -156,7 +150,7 @@ class BlockCompiler:
             if doubt.graph.why_refused:
                 raise
             graph, inputs = doubt.graph, doubt.inputs
-        trial = BlockCall(call.block, call.args, call.kwargs, notes={})
+        trial = call.for_trial()
         graph.try_out(partial(self._run_graph, trial), trial.run_untraced, inputs)
         return self._run_graph(call)
 

@@ -21,7 +21,7 @@ from imbrex._compile.routing import is_checkpoint
 from imbrex._eager.replay import call_unsaved
 from imbrex._runtime import counters
 from imbrex._runtime.calls import DESCRIBING, tensors_in
-from imbrex._runtime.modes import OwnMode
+from imbrex._runtime.modes import OwnMode, below_observer
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import allows_high_precision
 from imbrex._runtime.steps import pushing, setting
@@ -32,10 +32,13 @@ _IN_FLOAT32, _IN_NARROW_FORMATS = 1e-3, 0.1
 
 def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
     """Looks at a graph as Dynamo hands it to a back end."""
-    if compat.trace_has_side_effects():
-        return "it changes Python objects, as a KV cache or a hook that keeps a result does"
-    if compat.trace_draws_in_python():
-        return "it draws from Python's own random generator"
+    try:
+        if compat.trace_draws_in_python():
+            return "it draws from Python's own random generator"
+        if compat.trace_has_side_effects():
+            return "it changes Python objects, as a KV cache or a hook that keeps a result does"
+    except AttributeError:
+        return "this release of PyTorch does not show what a trace changes"
     for value in inputs:
         if not isinstance(value, int | float | torch.SymInt | torch.SymFloat) and type(value) not in (
             Tensor,
@@ -114,7 +117,7 @@ def why_unfaithful(traced: Callable[[], Any], untraced: Callable[[], Any], input
         state = _State(inputs)
 
     def trial(call: Callable[[], Any], *modes: OwnMode) -> list[Any]:
-        steps = [setting(counters.thread, "is_muted", True), *map(pushing, modes)]
+        steps = [setting(counters.thread, "is_muted", True), *below_observer()[0], *map(pushing, modes)]
         try:
             return [*compat.tree_leaves(native.call_between(steps, call_unsaved, (call,), {})), *state.generators()]
         finally:

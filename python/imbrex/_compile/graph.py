@@ -1,10 +1,10 @@
-"""Rewrites a graph of Dynamo's in two steps: `fuse` joins calls into fused ones, and `lower` routes those that are left.
+"""Rewrites a graph of Dynamo's in two steps: `fuse` joins calls into fused ones, and `lower` routes the others.
 
 Nothing is generated or compiled. Autograd records the fused operators as it would in eager mode.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule
 
@@ -78,8 +78,13 @@ def copy_of(module: GraphModule) -> GraphModule:
     return copy
 
 
-def lower(module: GraphModule) -> Callable[..., Any]:
-    """Sends a graph's other calls to our kernels, and returns a function that runs it with no mode in the way."""
+class Lowered(NamedTuple):
+    module: GraphModule
+    left: list[tuple[str, str]]  # These calls stay stock's. Each has its name and the reason.
+
+
+def lower(module: GraphModule) -> Lowered:
+    """Sends a graph's other calls to our kernels. It changes only the targets of nodes."""
     left, checkpointed = [], routing.checkpointed_graphs(module)
     for part in parts_of(module):
         last = recomputation.last_products(part.graph) if part in checkpointed else []
@@ -88,6 +93,11 @@ def lower(module: GraphModule) -> Callable[..., Any]:
             node.target = recomputation.without_result_when_repeated(node.target)
         part.graph.lint()
         part.recompile()
+    return Lowered(module, left)
+
+
+def runner(module: GraphModule, left: list[tuple[str, str]]) -> Callable[..., Any]:
+    """Returns a function that runs a lowered graph with no mode in its way."""
 
     def run(*args: Any) -> Any:
         if not (counters.active or compat.mode_count()):

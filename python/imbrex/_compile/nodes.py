@@ -12,13 +12,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from imbrex import _torch_compat as compat
 from imbrex._ops.eligibility import FLOATS
 from imbrex._ops.quantized import dequantize
-from imbrex._runtime.calls import IN_PLACE_OPERATORS
+from imbrex._runtime.calls import IN_PLACE_OPERATORS, is_flagged_in_place
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "bmm": "matmul"}
 _HOMES = operator, torch, F, compat.stock_functions
-# Those whose last argument is `inplace`.
-_FLAGGED = {"relu", "relu6", "rrelu", "leaky_relu", "elu", "selu", "celu", "silu", "mish", "threshold"}
-_FLAGGED |= {"hardswish", "hardsigmoid", "hardtanh", "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 
 
 def name_of(node: Any) -> str:
@@ -99,8 +96,8 @@ def is_barrier(node: Node) -> bool:
         return False
     name = name_of(node)
     writes = name in IN_PLACE_OPERATORS or (name.endswith("_") and name not in ("and_", "or_", "not_"))
-    in_place_flag = "out" in node.kwargs or node.kwargs.get("inplace") or (name in _FLAGGED and node.args[-1] is True)
-    return not name or name.startswith("_") or writes or bool(in_place_flag)
+    writes = writes or "out" in node.kwargs or is_flagged_in_place(name, node.args, node.kwargs)
+    return not name or name.startswith("_") or writes
 
 
 def shape(node: Any) -> tuple[Any, ...]:

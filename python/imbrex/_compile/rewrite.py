@@ -64,7 +64,7 @@ def _have_one_backward_pass(outputs: list[Node]) -> bool:
     return len({frozenset(_graph_outputs_of(node)) for node in outputs if example(node).requires_grad}) <= 1
 
 
-def _may_draw(node: Node) -> bool:
+def may_draw(node: Node) -> bool:
     """Says whether a node may draw random numbers. Two such nodes must keep their order, or they would swap masks."""
     if node.target in (fused.add_norm, fused.attention):
         return bool(node.args[1 if node.target is fused.add_norm else -1] != 0)
@@ -108,10 +108,10 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
         others = [user for user in node.users if user not in replaced]
         if node.op == "placeholder" or (others and (node not in rewrite.outputs or min(others) <= anchor)):
             return None
-    node, end, draws = min(replaced), max([anchor, *replaced]), any(map(_may_draw, replaced))
+    node, end, draws = min(replaced), max([anchor, *replaced]), any(map(may_draw, replaced))
     while node is not end:
         node = node.next
-        if node not in replaced and (is_barrier(node) or (draws and _may_draw(node))):
+        if node not in replaced and (is_barrier(node) or (draws and may_draw(node))):
             return None
     return anchor, replaced
 

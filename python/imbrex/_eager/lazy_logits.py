@@ -28,7 +28,7 @@ from imbrex._ops.routes import call_routed
 from imbrex._runtime import precision
 from imbrex._runtime.calls import DESCRIBING
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.modes import OwnMode, callers_modes
+from imbrex._runtime.modes import OwnMode, below_observer, callers_modes
 from imbrex._runtime.native import native
 from imbrex._runtime.self_test import linear_precision
 from imbrex._runtime.steps import pushing, setting
@@ -321,7 +321,8 @@ class _Deferring(OwnMode):
             reason = unsupported_reason(*args, family="gemm") or mismatch(*args)
             if not reason and input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1]):
                 outline = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
-                return _defer(_Layer(self.model, *args), input, outline, None, lambda logits: logits)
+                input = input.view_as(input)  # To hold the input itself would look like keeping it for a later read.
+                return _defer(_Layer(self.model, input, weight, bias), input, outline, None, lambda logits: logits)
             if reason:
                 self.model.warn_once(f"fuse_loss has no effect: {reason}")
                 record_fallback("linear_cross_entropy", reason)
@@ -341,6 +342,8 @@ def deferring(module: nn.Module, options: Options, call: Callable[..., Any], is_
     elif callers_modes():
         reason = "under a TorchFunctionMode, which has to see the logits"
     else:
-        return lambda *args, **kwargs: native.call_between([pushing(_Deferring(options.model))], call, args, kwargs)
+        take_off, put_back = below_observer()  # It has to see the layer's call before that is deferred.
+        steps = [*take_off, pushing(_Deferring(options.model)), *put_back]
+        return lambda *args, **kwargs: native.call_between(steps, call, args, kwargs)
     options.model.warn_once(f"fuse_loss has no effect {reason}")
     return call

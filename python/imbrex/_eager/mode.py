@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.lazy_logits import LazyLogits
@@ -137,7 +136,7 @@ class _BackwardMode(RoutingMode):
 
 
 def route_backward_pass(node: Any) -> None:
-    """Switches a mode on for a Function's backward pass. Autograd restores the modes after each node, however it ends."""
+    """Switches a mode on for a Function's backward pass. Autograd restores the modes after each node."""
     if "imbrex_routes" not in vars(node):
         node.imbrex_routes = True
         node.register_prehook(lambda _: compat.push_mode(_BackwardMode()))

@@ -17,7 +17,7 @@ class ModelState:
 
     def __init__(self) -> None:
         self.compilers: dict[type, Any] = {}  # There is one for each class of block.
-        self.reads_padding: dict[object, bool] = {}  # Whether each kind of call was seen to.
+        self.habits: dict[object, Any] = {}  # They say what each kind of call does with its padding.
         self.draws_in_eval: bool | None = None
         self._warned: set[str] = set()
 

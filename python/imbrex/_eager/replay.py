@@ -8,7 +8,7 @@ from torch import nn
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.mode import active_mode, current_scope, new_mode
-from imbrex._eager.scope import RECORD, Reach, Record, Scope, is_in_function, of_thread, record_of
+from imbrex._eager.scope import RECORD, Reach, Record, Scope, is_in_function, of_thread, only_offload, record_of
 from imbrex._runtime import precision
 from imbrex._runtime.native import native
 from imbrex._runtime.open_functions import open_functions
@@ -68,6 +68,12 @@ def notes_on_call(module: nn.Module) -> dict[str, Any]:
     """
     record = _innermost_record()
     return {} if record is None else record.next_notes(module)
+
+
+def is_recomputed_alike() -> bool:
+    """Says whether a recomputation of what runs now, should there be one, will either get its notes or need none."""
+    hooks = compat.top_saved_tensors_hooks(True)
+    return hooks is None or record_of(hooks) is not None or only_offload(hooks) or not torch.is_grad_enabled()
 
 
 def call_unsaved(function: Callable[..., Any]) -> Any:

@@ -53,6 +53,11 @@ def record_of(hooks: Any) -> Record | None:
     return None if hooks is None else getattr(hooks[0], RECORD, None)
 
 
+def only_offload(hooks: Any) -> bool:
+    """Says whether they are PyTorch's own for moving saved tensors to the host, which recompute nothing."""
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.autograd.graph"
+
+
 class Scope(NamedTuple):
     """The state in which an optimised module, or a recomputation, was entered."""
 
@@ -71,9 +76,8 @@ class Scope(NamedTuple):
             return Reach.NONE
         reach, hooks = self.most, compat.top_saved_tensors_hooks(True)
         if hooks != self.hooks:
-            only_offloads = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.autograd.graph"
             record = record_of(hooks)
-            reach = min(reach, record.reach if record else Reach.DRAWS if only_offloads else Reach.NONE)
+            reach = min(reach, record.reach if record else Reach.DRAWS if only_offload(hooks) else Reach.NONE)
         return min(reach, Reach.DRAWS) if has_function_begun() else reach
 
     def covers_call(self) -> bool:

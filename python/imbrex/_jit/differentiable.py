@@ -11,6 +11,7 @@ from imbrex._jit.comparison import Comparison, compare
 from imbrex._jit.kernel import Kernel
 from imbrex._jit.modifier import ScoreModifier
 from imbrex._ops.dropout import draw_seed
+from imbrex._runtime.modes import observed
 
 Saved = Callable[..., Sequence[Tensor]]
 
@@ -25,6 +26,7 @@ class Differentiable:
     def __reduce__(self) -> tuple[Any, ...]:
         return Differentiable, (self._forward, self._backward, self._saved, self._outputs)
 
+    @observed
     def __call__(self, /, *inputs: Tensor, seed: Tensor | None = None, **members: float) -> Any:
         if not (inputs and isinstance(inputs[0], Tensor)):
             return self._forward._outputs(inputs, None, seed, members)  # which says what is wrong

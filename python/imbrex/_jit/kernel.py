@@ -20,6 +20,7 @@ from imbrex._jit.source import Source
 from imbrex._ops.dropout import draw_seed
 from imbrex._runtime import counters
 from imbrex._runtime import pool as _pool
+from imbrex._runtime.modes import observed
 from imbrex._runtime.native import native
 from imbrex._runtime.target import host_traits
 
@@ -51,6 +52,7 @@ class Kernel:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._source, self._sizes)
 
+    @observed
     def __call__(self, /, *inputs: Tensor, out: Any = None, seed: Tensor | None = None, **members: float) -> Any:
         """out: a tensor to write or a shape to allocate, for each output. seed: one int64, if the kernel draws."""
         is_usual = out is None and seed is None and not _is_compiling() and not counters.active

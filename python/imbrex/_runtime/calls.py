@@ -1,5 +1,6 @@
 """Says what a call that reaches `__torch_function__` does with its tensors: only describes them, or writes to them."""
 
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -19,14 +20,45 @@ DESCRIBING = {
 _UPDATES = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"
 IN_PLACE_OPERATORS = {"setitem", "delitem", *(f"i{name}" for name in _UPDATES)}
 
+# These functions have an argument `inplace`, which comes last of so many.
+_FLAGGED = dict.fromkeys(("relu", "relu6", "selu", "silu", "mish", "hardswish", "hardsigmoid"), 2)
+_FLAGGED |= dict.fromkeys(("leaky_relu", "elu", "celu"), 3)
+_FLAGGED |= dict.fromkeys(
+    ("threshold", "hardtanh", "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"), 4
+)
+_FLAGGED["rrelu"] = 5
 
-def tensors_in(values: Any) -> list[Tensor]:
-    return [leaf for leaf in compat.tree_leaves(values) if isinstance(leaf, Tensor)]
+
+def is_flagged_in_place(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    return bool(kwargs.get("inplace")) or (len(args) == _FLAGGED.get(name) and args[-1] is True)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    return value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Returns the tensors among a call's arguments or results, however they are nested."""
+    return [value] if isinstance(value, Tensor) else [tensor for part in _parts(value) for tensor in tensors_in(part)]
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """Returns nested arguments with each tensor, or each value of another `kind`, passed through `function`."""
+    if isinstance(value, kind):
+        return function(value)
+    if not (parts := [map_tensors(function, part, kind) for part in _parts(value)]) or isinstance(value, torch.Size):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(value, parts, strict=True))
+    return slice(*parts) if isinstance(value, slice) else parts if isinstance(value, list) else tuple(parts)
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """Returns the tensors that a call changes in place."""
     name = getattr(func, "__name__", "").partition(".")[0]
-    is_in_place = name.strip("_") in (*IN_PLACE_OPERATORS, "set") if name.endswith("__") else name.endswith("_")
-    first = (args or list(kwargs.values()))[:1] if is_in_place or kwargs.get("inplace") else None
+    is_operator = name.endswith("__") or getattr(func, "__module__", "") == "_operator"
+    is_in_place = name.strip("_") in (*IN_PLACE_OPERATORS, "set") if is_operator else name.endswith("_")
+    first = (args or list(kwargs.values()))[:1] if is_in_place or is_flagged_in_place(name, args, kwargs) else None
     return tensors_in([first, kwargs.get("out")]) if first or "out" in kwargs else []

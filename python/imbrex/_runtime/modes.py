@@ -1,11 +1,16 @@
 """Tells imbrex's `TorchFunctionMode`s from the caller's, and shows an observing one the calls that bypass PyTorch."""
 
-from typing import Any
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar
 
-from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
 from imbrex import _torch_compat as compat
+from imbrex._runtime.steps import Step, popping, pushing
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class OwnMode(TorchFunctionMode):
@@ -15,8 +20,8 @@ class OwnMode(TorchFunctionMode):
 class Observer(OwnMode):
     """A mode that has to see every use of some tensors. PyTorch shows it stock's calls, and imbrex shows it its own."""
 
-    def watches(self, values: Any) -> bool:
-        """Says whether any tensor in these nested values is one of those."""
+    def hear_of(self, reader: str, values: Any) -> None:
+        """Is told that `reader` will use the tensors in these nested values, or any tensor if they are None."""
         raise NotImplementedError
 
 
@@ -34,12 +39,25 @@ def active_observer() -> Observer | None:
     return next((mode for mode in active_modes() if isinstance(mode, Observer)), None)
 
 
+def below_observer() -> tuple[list[Step], list[Step]]:
+    """Returns the steps that take the observer off the top of the stack, if it is there, and those that put it back."""
+    observers = [mode for mode in active_modes()[-1:] if isinstance(mode, Observer)]
+    return [*map(popping, observers)], [*map(pushing, observers)]
+
+
 def announce_read(reader: str, values: Any) -> None:
-    """Tells the observer, if there is one, that code which it cannot see is about to read these nested values."""
-    if active_observer() is not None:
+    """Tells the observer, if there is one, that code which it cannot see is about to use these nested values."""
+    if compat.mode_count() and (observer := active_observer()) is not None:
+        observer.hear_of(reader, values)
 
-        def read(*tensors: Tensor) -> None:
-            pass
 
-        read.__name__ = reader
-        handle_torch_function(read, (), *(leaf for leaf in compat.tree_leaves(values) if isinstance(leaf, Tensor)))
+def observed(function: _Function) -> _Function:
+    """Shows a public operator of ours to the observer as one call, just as PyTorch shows it stock's."""
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not compat.mode_count() or active_observer() is None:
+            return function(*args, **kwargs)
+        return handle_torch_function(call, (), *args, **kwargs)
+
+    return call  # type: ignore[return-value]

@@ -1,0 +1,207 @@
+"""Follows marks through a block's graph before it runs.
+
+The rules are given stand-ins on the meta device, with the shapes, strides and shared storages that the real tensors
+will have. Only when a rule asks for a mask's values are those computed, from the block's real inputs.
+"""
+
+import operator
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from imbrex import _torch_compat as compat
+from imbrex._compile import fused
+from imbrex._compile.nodes import example, is_tensor, is_tuple, name_of
+from imbrex._compile.rewrite import may_draw
+from imbrex._compile.routing import is_checkpoint
+from imbrex._padding import attention_rules, shape_rules
+from imbrex._padding.flow import Flow, Rule
+from imbrex._padding.marks import Read
+from imbrex._padding.rules import RULES, by_rows
+from imbrex._runtime.calls import DESCRIBING, tensors_in, written_by
+
+_RULES: dict[Any, Rule] = {
+    **RULES,
+    **{function: partial(by_rows, places) for function, places in fused.ROW_ARGUMENTS.items()},
+    **dict.fromkeys((fused.rotary, fused.rotary_by_halves), partial(by_rows, [0])),
+    **dict.fromkeys((fused.in_order, fused.deinterleave), shape_rules.viewed),
+    **dict.fromkeys((fused.attention, fused.attention_with_sinks), attention_rules.fused_attention),
+}
+_COSTLY = "linear", "matmul", "addmm", "conv1d", "conv2d"
+
+
+def _function_of(node: Node) -> Any:
+    if node.op == "call_method":
+        return getattr(Tensor, str(node.target), None)
+    if node.target is getattr:
+        return getattr(getattr(Tensor, str(node.args[1]), None), "__get__", None)
+    return node.target
+
+
+class Program:
+    """What is known of a graph for all calls. A checkpoint's graph is spliced in where the checkpoint stands."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.placeholders = list(module.graph.find_nodes(op="placeholder"))
+        self.calls: list[Node] = []
+        self.same_as: dict[Node, Any] = {}  # A node that only passes a value on has the node that made it.
+        self.outputs = self._splice(module)
+        self.order = {node: number for number, node in enumerate(self.calls)}
+        self.layouts = {node: self._layout(example(node)) for node in (*self.placeholders, *self.calls)}
+        self.writers: defaultdict[StorageWeakRef, list[Node]] = defaultdict(list)
+        for node in self.calls:
+            for tensor in written_by(_function_of(node), *map_arg((node.args, dict(node.kwargs)), example)):
+                self.writers[StorageWeakRef(tensor.untyped_storage())].append(node)
+        # A second run would change its inputs again. A norm's running statistics change without a new version.
+        self.is_repeatable = not any(
+            compat.version_of(example(node)) for node in self.placeholders if is_tensor(node)
+        ) and not any(name_of(node) in ("batch_norm", "instance_norm") for node in self.calls)
+
+    def resolve(self, value: Any) -> Any:
+        return map_arg(value, lambda node: self.same_as.get(node, node))
+
+    def _splice(self, module: GraphModule) -> Any:
+        for node in module.graph.nodes:
+            if is_checkpoint(node):
+                inner = getattr(module, node.args[0].target)
+                self.same_as.update(
+                    zip(inner.graph.find_nodes(op="placeholder"), self.resolve(node.args[1:]), strict=True)
+                )
+                self.same_as[node] = self._splice(inner)
+            elif node.target is operator.getitem and isinstance(whole := self.resolve(node.args[0]), tuple | list):
+                self.same_as[node] = whole[node.args[1]]
+            elif node.op in ("call_function", "call_method", "call_module"):
+                self.calls.append(node)
+        return self.resolve(module.graph.output_node().args[0])
+
+    @staticmethod
+    def _layout(value: Any) -> Any:
+        """Replaces fake tensors by their description, and symbolic sizes by their expressions."""
+        if isinstance(value, Tensor):
+            storage, sizes = value.untyped_storage(), (value.storage_offset(), value.shape, value.stride())
+            return _Layout(
+                StorageWeakRef(storage), value.dtype, value.requires_grad, Program._layout((storage.nbytes(), *sizes))
+            )
+        if isinstance(value, tuple | list):
+            return tuple(map(Program._layout, value))
+        return _Symbolic(value.node.expr) if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
+
+
+class _Symbolic:
+    def __init__(self, expression: Any) -> None:
+        self.expression = expression
+
+
+class _Layout:
+    def __init__(self, storage: StorageWeakRef, dtype: torch.dtype, requires_grad: bool, sizes: Any) -> None:
+        self.storage, self.dtype, self.requires_grad = storage, dtype, requires_grad
+        self.sizes = sizes  # They are the storage's bytes, the offset, the shape and the strides.
+
+
+class Analysis:
+    """Follows marks through one call of a graph."""
+
+    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
+        self._program, self._inputs = program, dict(zip(program.placeholders, inputs, strict=True))
+        self._symbols: dict[Any, Any] = {}
+        self._numbers: dict[Any, Any] = {}
+        self._storages: dict[StorageWeakRef, Any] = {}
+        self._stand_ins: dict[Node, Any] = {}
+        self._nodes: dict[int, Node] = {}  # They go by the identity of their stand-ins.
+        self._position = 0
+        self.consulted: set[int] = set()  # The result holds as long as these inputs are the same tensors.
+        self.flow = Flow(self._value_of)
+        for node, value in self._inputs.items():
+            self._bind(program.layouts[node], value)
+
+    def follow(self, marks: dict[int, Tensor]) -> None:
+        """Takes the marks of inputs by their place, and raises Read if the graph reads them."""
+        program = self._program
+        for place, of_input in marks.items():
+            tensor = self.stand_in(program.placeholders[place])
+            self.flow.write(tensor, of_input | self.flow.marks(tensor))
+        for self._position, node in enumerate(program.calls):
+            self._follow(node)
+
+    def _bind(self, layout: Any, value: Any) -> None:
+        if isinstance(layout, _Layout):
+            self._bind(layout.sizes[1:], (value.storage_offset(), value.shape, value.stride()))
+        elif isinstance(layout, tuple):
+            for pair in zip(layout, value, strict=True):
+                self._bind(*pair)
+        elif isinstance(layout, _Symbolic) and layout.expression.is_Symbol:
+            self._symbols[layout.expression] = value
+
+    def _concrete(self, layout: Any) -> Any:
+        if isinstance(layout, tuple):
+            return tuple(map(self._concrete, layout))
+        if isinstance(layout, _Symbolic):
+            if (expression := layout.expression) not in self._numbers:
+                number = expression.xreplace(self._symbols)
+                self._numbers[expression] = (
+                    None
+                    if getattr(number, "free_symbols", None)
+                    else int(number)
+                    if expression.is_integer
+                    else float(number)
+                )
+            return self._numbers[expression]
+        if not isinstance(layout, _Layout):
+            return layout
+        size, *view = sizes = self._concrete(layout.sizes)
+        if None in compat.tree_leaves(sizes):
+            raise Read("a tensor whose size depends on data")
+        if layout.storage not in self._storages:
+            self._storages[layout.storage] = torch.UntypedStorage(size, device="meta")
+        tensor = torch.empty(0, dtype=layout.dtype, device="meta").set_(self._storages[layout.storage], *view)
+        return tensor.requires_grad_(layout.requires_grad)
+
+    def stand_in(self, node: Node) -> Any:
+        node = self._program.same_as.get(node, node)
+        if node not in self._stand_ins:
+            value = self._stand_ins[node] = self._concrete(self._program.layouts.get(node))
+            self._nodes[id(value)] = node
+        return self._stand_ins[node]
+
+    def _follow(self, node: Node) -> None:
+        func = _function_of(node)
+        if func in DESCRIBING or (node.target in (operator.getitem, getattr) and is_tuple(node.args[0])):
+            return
+        args, kwargs = map_arg((node.args, dict(node.kwargs)), self.stand_in)
+        if any(map(self.flow.shadows.covers, tensors_in((args, kwargs)))):
+            args = args[:1] if node.target is getattr else args
+            self.flow.plan(_RULES.get(func), func, args, dict(kwargs))(self.stand_in(node))
+
+    def _sources(self, node: Node) -> set[Node] | None:
+        """Returns the nodes that have given a tensor its values so far, unless one is costly or random."""
+        program, found, waiting = self._program, set(), [node]
+        while waiting:
+            if (node := waiting.pop()) in found or not (is_tensor(node) or is_tuple(node)):
+                continue
+            found.add(node)
+            if node.op != "placeholder":
+                if may_draw(node) or name_of(node) in _COSTLY or not (name_of(node) or node.target is getattr):
+                    return None
+                waiting += map(program.resolve, node.all_input_nodes)
+            if isinstance(layout := program.layouts[node], _Layout):
+                waiting += [w for w in program.writers.get(layout.storage, ()) if program.order[w] < self._position]
+        return found
+
+    def _value_of(self, tensor: Tensor) -> Tensor | None:
+        node, program = self._nodes.get(id(tensor)), self._program
+        if node is None or (sources := self._sources(node)) is None:
+            return None
+        values = {source: self._inputs[source] for source in sources if source.op == "placeholder"}
+        self.consulted.update(map(program.placeholders.index, values))
+        for source in sorted(sources - values.keys(), key=program.order.__getitem__):
+            real = lambda each: values[each] if each in values else self.stand_in(each)  # noqa: E731
+            args, kwargs = map_arg(program.resolve((source.args, source.kwargs)), real)
+            function = getattr(Tensor, source.target) if isinstance(source.target, str) else source.target
+            values[source] = function(*args, **kwargs)
+        return values[node]  # type: ignore[no-any-return]

@@ -1,0 +1,83 @@
+"""Applies the rules to one call after another, and keeps the marks that they give."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imbrex._padding.marks import DIFFERS, ZERO, Read, Shadows, has, no_marks, storage_of
+from imbrex._runtime.calls import tensors_in, written_by
+
+Marks = Tensor | Callable[[Tensor], Tensor]  # A function gives them for each of a call's results.
+Rule = Callable[..., Marks]
+
+LOWEST_VISIBLE = -1e4  # Models add this, or less, to hide a key.
+
+
+class Flow:
+    """`value_of` gives the values of a tensor with no marks, or None if they cannot be had."""
+
+    def __init__(self, value_of: Callable[[Tensor], Tensor | None]) -> None:
+        self.shadows, self._value_of = Shadows(), value_of
+        self.has_hidden_keys = False  # An attention has hidden marked keys from all its queries.
+
+    def marks(self, value: Any) -> Tensor:
+        return self.shadows.read(value) if isinstance(value, Tensor) else no_marks(0)
+
+    def differs(self, value: Any) -> Tensor:
+        return has(self.marks(value), DIFFERS)
+
+    def any_differs(self, values: Any) -> bool:
+        return any(self.shadows.covers(tensor) and self.differs(tensor).any() for tensor in tensors_in(values))
+
+    def require_exact(self, *values: Any) -> None:
+        if self.any_differs(values):
+            raise Read
+
+    def values(self, value: Any) -> Tensor | None:
+        """Returns the values of a mask or a factor, with size one along the axes that it is broadcast along."""
+        if type(value) is not Tensor or self.any_differs(value) or (real := self._value_of(value)) is None:
+            return None
+        if type(real) is not Tensor or not real.is_cpu or storage_of(real) is None:
+            return None
+        return real.detach()[tuple(slice(1) if stride == 0 else slice(None) for stride in real.stride())]
+
+    def zeros(self, value: Any, may_look: bool) -> Tensor:
+        """Finds the elements that end what they multiply. A trained factor does not, since its gradient reads that."""
+        values = self.values(value) if may_look and not getattr(value, "requires_grad", True) else None
+        return has(self.marks(value), ZERO) if values is None else values == 0
+
+    def plan(self, rule: Rule | None, func: Any, args: Any, kwargs: dict[str, Any]) -> Callable[[Any], None]:
+        """Looks at a call before it is made, and may raise Read. Returns the function that marks its results."""
+        written, operands = written_by(func, args, kwargs), {k: v for k, v in kwargs.items() if k != "out"}
+        try:
+            if rule is None:
+                self.require_exact(args, kwargs)
+            marks = no_marks(0) if rule is None else rule(self, *args, **operands)
+        except (Read, TypeError, ValueError, IndexError, RuntimeError):  # A rule fails on what it does not know.
+            raise Read(f"`{getattr(func, '__name__', func)}`") from None
+        storages = {id(storage_of(tensor)) for tensor in tensors_in((args, kwargs))}
+
+        def mark(results: Any) -> None:
+            for tensor in written or tensors_in(results):
+                if written or id(storage_of(tensor)) not in storages:
+                    self.write(tensor, marks if isinstance(marks, Tensor) else marks(tensor), is_in_place=bool(written))
+                else:
+                    self.shadows.note_view(tensor)
+
+        return mark
+
+    def write_results(self, operands: list[Tensor], marks: list[Tensor], results: Any) -> None:
+        """Marks the results of a whole graph. One that is a view of an operand has its marks already."""
+        storages = {id(storage_of(tensor)) for tensor in operands}
+        for result, of_result in zip(results, marks, strict=True):
+            if isinstance(result, Tensor) and id(storage_of(result)) in storages:
+                self.shadows.note_view(result)
+            elif isinstance(result, Tensor):
+                self.write(result, of_result)
+
+    def write(self, tensor: Tensor, marks: Tensor, is_in_place: bool = False) -> None:
+        if marks.dim() > 1 and marks.shape[-1] > 1 and torch.equal(rows := marks.amax(-1), marks.amin(-1)):
+            marks = rows.unsqueeze(-1)
+        self.shadows.write(tensor, marks, has_other_owners=is_in_place)

@@ -1,0 +1,243 @@
+"""Makes a version of a block's graph whose row-wise calls run on packed rows.
+
+A call is packed only if the analysis has marked every skipped row of its result, so leaving those rows out cannot
+change anything that is read. Any other call gets its operands unpacked.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from imbrex import _torch_compat as compat
+from imbrex._compile import fused
+from imbrex._compile.graph import parts_of
+from imbrex._compile.nodes import (
+    dropout_arguments,
+    equal,
+    example,
+    has_kernels,
+    is_last_axis,
+    is_tensor,
+    is_tuple,
+    lies_by_rows,
+    name_of,
+    shape,
+)
+from imbrex._compile.routing import is_checkpoint
+from imbrex._ops.dropout import draw_seed, dropout
+from imbrex._ops.eligibility import FLOATS
+from imbrex._padding import rules
+from imbrex._padding.analysis import Analysis
+from imbrex._padding.marks import DIFFERS
+from imbrex._padding.rows import Padding
+
+_ELEMENTWISE = f"{rules.ACTIVATIONS} {rules.ARITHMETIC} {rules.CONVERSIONS} add mul".split()
+_ALONG_ROWS = dict.fromkeys(rules.REDUCTIONS.split(), 1) | {"chunk": 2, "split": 2}  # Each has the place of its `dim`.
+_RESHAPES = "view", "reshape", "flatten"
+_LAYOUTS = *_RESHAPES, "transpose", "permute", "contiguous"
+
+
+def _results(node: Node) -> Sequence[Any]:
+    return example(node) if is_tuple(node) else [example(node)]
+
+
+def _is_part(node: Node) -> bool:
+    return node.target is operator.getitem and is_tuple(node.args[0]) and isinstance(node.args[1], int)
+
+
+def _is_edited(node: Node) -> bool:
+    is_set = any(name_of(user).endswith("_") for user in node.users)  # `requires_grad_` makes no new version.
+    return is_set or any(isinstance(value, Tensor) and compat.version_of(value) > 0 for value in _results(node))
+
+
+def _row_places(node: Node) -> list[int]:
+    """Returns the places of the arguments that have a row for each of the result's, if the call is row-wise."""
+    name, args = name_of(node), node.args
+    if node.target in fused.ROW_ARGUMENTS:
+        return [place for place in fused.ROW_ARGUMENTS[node.target] if args[place] is not None]
+    if not args or any(len(shape(value)) > 1 for value in node.kwargs.values()):
+        return []
+    if name in _ELEMENTWISE:
+        return [place for place, arg in enumerate(args) if len(shape(arg)) > 1]
+    if name in _ALONG_ROWS:
+        dim = node.kwargs.get("dim", args[_ALONG_ROWS[name]] if len(args) > _ALONG_ROWS[name] else None)
+        return [0] * is_last_axis(dim, args[0])  # type: ignore[arg-type]
+    if name in ("layer_norm", "rms_norm"):
+        return [0] * (len(args) > 1 and isinstance(args[1], tuple | list) and len(args[1]) == 1)
+    if name == "addmm":
+        return [1] * (len(args) == 3 and len(shape(args[0])) <= 1)
+    return [0] * (name in ("linear", *_RESHAPES) or dropout_arguments(node) is not None)
+
+
+def _row_operands(node: Node) -> list[Node]:
+    """Returns those arguments, if the call could run on packed rows and no one could tell."""
+    if _is_part(node):
+        return node.all_input_nodes if _row_operands(node.all_input_nodes[0]) else []
+    places = _row_places(node)
+    operands: list[Any] = [node.args[place] for place in places]
+    values = [*_results(node), *map(example, operands)]
+    if not operands or not all(isinstance(v, Tensor) and has_kernels(v) and v.dtype in FLOATS for v in values):
+        return []
+    keeps_layout = name_of(node) in ("chunk", "split") or all(map(lies_by_rows, _results(node)))
+    if not keeps_layout or _is_edited(node) or (is_tuple(node) and not all(map(_is_part, node.users))):
+        return []
+    if name_of(node) in _RESHAPES:
+        return (
+            operands if equal(shape(node)[-1:], shape(operands[0])[-1:]) and values[0].dtype == values[1].dtype else []
+        )
+    is_also_whole = any(arg in operands for place, arg in enumerate(node.args) if place not in places)
+    return operands if not is_also_whole and all(equal(v.shape[:-1], values[0].shape[:-1]) for v in values) else []
+
+
+def _mask_of(node: Node) -> Any:
+    return node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+
+
+class Packing(NamedTuple):
+    """What a packed graph takes as its first argument."""
+
+    padding: Padding
+    masks: dict[str, Tensor]  # Under these, an attention's skipped queries see no key, and so cost nothing.
+
+
+def _pack(packing: Packing, x: Tensor) -> Tensor:
+    return packing.padding.pack(x)
+
+
+def _unpack(packing: Packing, x: Tensor) -> Tensor:
+    return packing.padding.unpack(x)
+
+
+def _with_rank(packed: Tensor, rank: int) -> Tensor:
+    return packed if packed.dim() == rank else packed.squeeze(0) if rank == 2 else packed.unsqueeze(0)
+
+
+def _dropout(packing: Packing, x: Tensor, p: float) -> Any:
+    return dropout(x, float(p), draw_seed(x.device), packing.padding.skipped_rows(x)) if p else x
+
+
+def _add_norm(packing: Packing, x: Tensor, *args: Any) -> Any:
+    return fused.add_norm(x, *args, skipped_rows=packing.padding.skipped_rows(x))  # type: ignore[misc]
+
+
+def _own_mask(packing: Packing, name: str) -> Tensor:
+    return packing.masks[name]
+
+
+class Packer:
+    """Packs one graph. It reads the calls from the `fused` form, and copies them from the `lowered` one."""
+
+    def __init__(self, fused: GraphModule, lowered: GraphModule) -> None:
+        self._fused, self._lowered = fused, lowered
+        nodes = [node for part in parts_of(fused) for node in part.graph.nodes]
+        self._operands = {node: operands for node in nodes if (operands := _row_operands(node))}
+        self._attentions = {
+            node: f"{number}" for number, node in enumerate(nodes) if node.target is F.scaled_dot_product_attention
+        }
+        self._built: dict[tuple[frozenset[Node], frozenset[str]], GraphModule] = {}
+
+    def pack(self, analysis: Analysis, padding: Padding) -> tuple[GraphModule, Packing] | None:
+        """Returns the packed graph and its first argument, unless there is no call to pack."""
+        packed = {node for node in self._operands if self._is_skipped_anyway(node, analysis, padding.is_skipped)}
+        packed -= {node for node in packed if _is_part(node) and node.args[0] not in packed}
+        masks = {
+            name: mask
+            for node, name in self._attentions.items()
+            if self._ends_packed(node, packed) and (mask := self._thinned_mask(node, analysis, padding)) is not None
+        }
+        if packed and (key := (frozenset(packed), frozenset(masks))) not in self._built:
+            self._built[key] = self._build(self._fused, self._lowered, *key)
+        return (self._built[key], Packing(padding, masks)) if packed else None
+
+    def _is_skipped_anyway(self, node: Node, analysis: Analysis, is_skipped: Tensor) -> bool:
+        results = analysis.stand_in(node)
+        operands = [] if _is_part(node) else list(map(analysis.stand_in, self._operands[node]))
+        results = results if isinstance(results, tuple) else [results]
+        if any(value.shape[:-1] not in (is_skipped.shape, (is_skipped.numel(),)) for value in (*results, *operands)):
+            return False
+        marks = [analysis.flow.marks(result) for result in results]
+        return all(
+            bool(((each == DIFFERS).all(-1) | ~is_skipped.view(result.shape[:-1])).all())
+            for each, result in zip(marks, results, strict=True)
+        )
+
+    def _ends_packed(self, node: Node, packed: set[Node]) -> bool:
+        """Says whether a result is only laid out anew and packed. Nothing else may meet its rows of zeros."""
+        return all(
+            user in packed or (name_of(user) in _LAYOUTS and self._ends_packed(user, packed))
+            for user in node.users
+            if is_tensor(user) or is_tuple(user) or user.op == "output"
+        )
+
+    @staticmethod
+    def _thinned_mask(node: Node, analysis: Analysis, padding: Padding) -> Tensor | None:
+        if not is_tensor(mask := _mask_of(node)) or example(mask).dtype != torch.bool or _is_edited(mask):
+            return None
+        values, result = analysis.flow.values(analysis.stand_in(mask)), analysis.stand_in(node)
+        if values is None or values.dim() != 4 or result.dim() != 4 or _is_edited(node):
+            return None
+        unread = (analysis.flow.marks(result) == DIFFERS).all(-1, keepdim=True).all(1, keepdim=True)
+        return values & ~unread
+
+    def _build(
+        self, module: GraphModule, lowered: GraphModule, packed: frozenset[Node], masked: frozenset[str]
+    ) -> GraphModule:
+        graph, inner = Graph(), {}
+        packing = graph.placeholder("imbrex_packing")
+        whole: dict[Node, Node] = {}
+        rows: dict[Node, Node] = {}
+
+        def reads_packed(user: Node, node: Node) -> bool:
+            return user in packed and node in self._operands[user]
+
+        def operand(user: Node, node: Node) -> Node:
+            if not reads_packed(user, node):
+                return whole[node]
+            return rows.get(node) or graph.call_function(_pack, (packing, whole[node]))  # That is after any edit.
+
+        def finish(node: Node, copy: Node) -> None:
+            """Converts a result at once, so that gradients are on or off just as they were for its call."""
+            readers = {reads_packed(user, node) for user in node.users}
+            if node in packed:
+                rows[node] = copy
+                if False in readers:
+                    whole[node] = graph.call_function(_unpack, (packing, copy))
+            else:
+                whole[node] = copy
+                if True in readers and not _is_edited(node):
+                    rows[node] = graph.call_function(_pack, (packing, copy))
+
+        for node, low in zip(module.graph.nodes, lowered.graph.nodes, strict=True):
+            args, kwargs = map_arg((node.args, node.kwargs), partial(operand, node))
+            op, target, kwargs = low.op, low.target, dict(kwargs)
+            if is_checkpoint(node):
+                name, args = node.args[0].target, (args[0], packing, *args[1:])
+                inner[name] = self._build(getattr(module, name), getattr(lowered, name), packed, masked)
+            elif self._attentions.get(node) in masked:
+                mask = graph.call_function(_own_mask, (packing, self._attentions[node]))
+                args, kwargs = (
+                    ((*args[:3], mask, *args[4:]), kwargs) if len(args) > 3 else (args, kwargs | {"attn_mask": mask})
+                )
+            elif node in packed and (call := self._packed_call(node, packing, args, partial(operand, node))):
+                op, (target, args), kwargs = "call_function", call, {}
+            finish(node, graph.create_node(op, target, args, kwargs, name=node.name))
+        result = GraphModule(lowered, graph)
+        result.meta.update(lowered.meta)
+        for name, part in inner.items():
+            setattr(result, name, part)
+        return result
+
+    @staticmethod
+    def _packed_call(node: Node, packing: Node, args: Any, operand: Callable[[Node], Node]) -> tuple[Any, Any] | None:
+        """Returns another function and its arguments, for the calls that have to know of the packing."""
+        if name_of(node) in _RESHAPES:
+            return _with_rank, (args[0], len(shape(node)))
+        if dropping := dropout_arguments(node):
+            return _dropout, (packing, args[0], map_arg(dropping[1], operand))
+        return (_add_norm, (packing, *args)) if node.target is fused.add_norm else None

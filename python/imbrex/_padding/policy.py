@@ -1,0 +1,113 @@
+"""Starts a tracker for the outermost call of a model, and learns from each call how to treat the next of its kind."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from imbrex import _torch_compat as compat
+from imbrex._compile.block_call import BlockCall, BlockGraph
+from imbrex._eager.module_call import Call
+from imbrex._eager.options import Options, options_of
+from imbrex._eager.replay import notes_on_call
+from imbrex._runtime import counters
+from imbrex._runtime.modes import announce_read, callers_modes
+from imbrex._runtime.native import native
+from imbrex._runtime.steps import pushing, setting
+
+if TYPE_CHECKING:
+    from imbrex._padding.tracker import Tracker
+
+_LONGEST_WAIT = 64  # calls
+
+
+class _Habit:
+    """What the calls of one kind have done with their padding.
+
+    A replay costs about half a step, so each one makes it take longer to skip again. Following the rows costs a little
+    too, so a kind that keeps reading them is followed less and less often.
+    """
+
+    def __init__(self, is_promised: bool) -> None:
+        self.unread = 0  # So many calls in a row have left the rows unread.
+        self.needed = 0 if is_promised else 1  # So many have to before they are skipped.
+        self.rest = self._next_rest = 0  # So many are not followed at all.
+
+    def learn(self, tracker: "Tracker") -> None:
+        if tracker.why_not_skipped:
+            self.unread, self.needed = 0, max(1, min(_LONGEST_WAIT, self.needed * (4 if tracker.has_replayed else 1)))
+            self.rest, self._next_rest = self._next_rest, min(_LONGEST_WAIT, 2 * self._next_rest + 1)
+        elif tracker.has_replayed:  # It met calls that cannot be replayed, and has yet to see where they lead.
+            self.needed = 1
+        elif tracker.found_padding:
+            self.unread, self._next_rest = self.unread + 1, 0
+
+
+class _OfThread(threading.local):
+    tracker: "Tracker | None" = None
+    backward_pass: int | None = None  # The outermost call began in this one. It is None outside such a call.
+
+
+_of_thread = _OfThread()
+
+
+def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool) -> Call:
+    """Returns the call of a module. If it is the outermost with traced blocks inside, their padding is now followed."""
+    if is_compiling and options.is_root and options.skip_padding:
+        options.model.warn_once("skip_padding has no effect under torch.compile. Use optimize(model, compile=True)")
+    if is_compiling:
+        announce_read("a compiled module", None)
+    if is_compiling or not options.holds_traced:
+        return call
+    notes = notes_on_call(module)
+    is_recomputation, notes["was_entered"] = "was_entered" in notes, True
+    if _of_thread.backward_pass == compat.backward_pass_id():
+        return call
+    return partial(_call_outermost, module, options, call, is_recomputation)
+
+
+def _call_outermost(
+    module: nn.Module, options: Options, call: Call, is_recomputation: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    steps = [setting(_of_thread, "backward_pass", compat.backward_pass_id())]
+    is_promised = options.is_root and options.skip_padding is True
+    given = frozenset(name for name, value in kwargs.items() if value is not None)
+    kind = id(module), is_promised, module.training, torch.is_grad_enabled(), len(args), given
+    habit = options.model.habits.setdefault(kind, _Habit(is_promised))
+    is_watched = callers_modes() or compat.dispatch_mode_count() or compat.is_transforming() or compat.is_jit_tracing()
+    if is_recomputation or is_watched or options.skip_padding is False or habit.rest or not compat.CAN_REPLACE_TENSORS:
+        habit.rest = max(0, habit.rest - (not is_recomputation))
+        return native.call_between([*steps, setting(_of_thread, "tracker", None)], call, args, kwargs)
+
+    from imbrex._padding.tracker import Tracker  # It imports FX's shapes, which takes seconds.
+
+    tracker = Tracker(may_skip=habit.unread >= habit.needed, is_promised=is_promised, is_learned=habit.unread > 0)
+    try:
+        outputs = native.call_between(
+            [*steps, setting(_of_thread, "tracker", tracker), pushing(tracker)], call, args, kwargs
+        )
+        tracker.end(outputs)
+    except BaseException:
+        if tracker.reader:
+            habit.learn(tracker)
+        raise
+    habit.learn(tracker)
+    if reason := tracker.why_not_skipped:
+        counters.record_note(note := f"The padding was computed, because of {reason}")
+        if is_promised and module.training:
+            options.model.warn_once(f"skip_padding=True has no effect in such a call. {note}")
+    return outputs
+
+
+def run_graph(call: BlockCall, graph: BlockGraph, inputs: Sequence[Any]) -> Any:
+    """Runs a block's graph. A recomputation skips the rows that its forward pass did."""
+    if "skipped" in call.notes:
+        return call.notes["skipped"].run(graph, inputs)
+    tracker = _of_thread.tracker if _of_thread.backward_pass == compat.backward_pass_id() else None
+    if tracker is None:
+        return graph.run(*inputs)
+    options = options_of(call.block)
+    return tracker.run_block(call, graph, inputs, is_allowed=options is None or options.skip_padding is not False)

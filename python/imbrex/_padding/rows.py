@@ -1,0 +1,98 @@
+"""Packs the rows that are computed next to each other, and unpacks them again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imbrex import _torch_compat as compat
+from imbrex._ops.matmul import as_matrix
+from imbrex._ops.operator import operator
+from imbrex._ops.run import Run
+from imbrex._runtime.native import native
+
+NAME = "skip_padding"
+
+
+def _stock_gather(input: Tensor, sources: Tensor, indices: Tensor, inverse: Tensor) -> Tensor:
+    rows = as_matrix(input)[sources].masked_fill(sources.unsqueeze(-1) < 0, 0)
+    return torch.where(indices.unsqueeze(-1) < 0, rows.detach(), rows)
+
+
+@operator(
+    "gather_rows(Tensor input, Tensor sources, Tensor indices, Tensor inverse) -> Tensor", NAME, stock=_stock_gather
+)
+def gather_rows(run: Run, input: Tensor, sources: Tensor, indices: Tensor, inverse: Tensor) -> Tensor:
+    """Takes the rows `sources`, and zeros for -1.
+
+    `indices` is the same, but has -1 for the stand-ins, which pass no gradient on. It takes no row twice, and `inverse`
+    has the place in it of each of the input's rows, or -1.
+    """
+    out = run.empty((*sources.shape, *input.shape[-1:]))
+    run(native.gather_rows, input, sources, out)
+    return out
+
+
+@gather_rows.gradient(lambda ctx, out, input, sources, *indices: ctx.save_for_backward(*indices))
+def _(ctx: Any, dout: Tensor) -> tuple[Tensor]:
+    indices, inverse = ctx.saved_tensors
+    return (gather_rows(dout, inverse, inverse, indices),)
+
+
+class Padding:
+    """Says which rows of a [batch, length, features] or a [length, batch, features] tensor are skipped.
+
+    Packed rows are [1, rows, features], or [rows, features] if they came flat. When they are unpacked, a skipped row
+    gets a copy of its sequence's first real one: a value of an ordinary size, and no other sequence's data.
+    """
+
+    def __init__(self, is_skipped: Tensor, length_axis: int) -> None:
+        self.is_skipped = is_skipped
+        is_live = ~is_skipped.flatten()
+        self._live = is_live.nonzero().view(-1)
+        self._places = is_live.cumsum(0).mul(is_live).sub(1).view(is_skipped.shape)
+        first = self._places.gather(length_axis, is_skipped.to(torch.uint8).argmin(length_axis, keepdim=True))
+        self._sources = torch.where(is_skipped, first, self._places)
+        self._skipped_before = self._live - torch.arange(len(self._live), device="cpu")
+
+    def pack(self, x: Tensor) -> Tensor:
+        live, places = (self._live, self._places.flatten()) if x.dim() == 2 else (self._live[None], self._places)
+        return gather_rows(x, live, live, places)  # type: ignore[no-any-return]
+
+    def unpack(self, x: Tensor) -> Tensor:
+        if x.dim() == 2:
+            return gather_rows(x, self._sources.flatten(), self._places.flatten(), self._live)  # type: ignore[no-any-return]
+        return gather_rows(x, self._sources, self._places, self._live[None])  # type: ignore[no-any-return]
+
+    def skipped_rows(self, packed: Tensor) -> Tensor:
+        """Counts the rows that were left out before each packed one, so that dropout can draw the padded mask."""
+        return self._skipped_before.view(packed.shape[:-1])
+
+
+@operator("nonzero_rows(Tensor input) -> Tensor", NAME, is_call=False)
+def nonzero_rows(run: Run, input: Tensor) -> Tensor:
+    flags = run.empty(input.shape[:-1], dtype=torch.float32)
+    run(native.find_nonzero_rows, input, flags)
+    return flags
+
+
+def guard_gradient(output: Tensor, differs: Tensor) -> None:
+    """Makes it an error for a gradient to reach a skipped row, as it does if the caller breaks the promise."""
+    if output.grad_fn is None:
+        return
+    number, is_skipped = output.output_nr, differs.any(-1)
+
+    def check(gradients: tuple[Tensor | None, ...]) -> None:
+        gradient = gradients[number]
+        if gradient is None or compat.is_functorch_wrapped(gradient) or compat.is_legacy_batched(gradient):
+            return
+        is_native = gradient.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        is_reached = nonzero_rows.constant(gradient) > 0 if is_native else gradient.any(-1)
+        # An overflow may spread to skipped rows too, and is left for a loss scaler to find in the others.
+        if (is_reached & is_skipped).any() and (gradient.isfinite().all(-1) | is_skipped).all():
+            raise RuntimeError(
+                "A gradient has reached a padded position that imbrex.optimize(skip_padding=True) did not compute."
+                " Mask the padding in the loss, or leave skip_padding out."
+            )
+
+    output.grad_fn.register_prehook(check)
