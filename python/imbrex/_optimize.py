@@ -1,18 +1,20 @@
 """Switches a model over to imbrex kernels by replacing the operators that it calls, never its code."""
 
+import warnings
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 
-from imbrex import _old_pickles
+from imbrex import _later_pytorch, _old_pickles
 from imbrex._compile.block_call import BlockCall
 from imbrex._compile.blocks import mark_blocks, tracing
 from imbrex._eager import module_call
 from imbrex._eager.lazy_logits import deferring
 from imbrex._eager.options import KEY, Options, mark, options_of
 from imbrex._padding import policy
-from imbrex._runtime.native import IS_OFF
+from imbrex._runtime.native import IS_OFF, unsuited_pytorch
 from imbrex._runtime.precision import checked_precision
 from imbrex._runtime.target import target
 
@@ -38,6 +40,17 @@ def _output_layers(model: nn.Module, fuse_loss: bool | nn.Module) -> list[nn.Mod
             "unless the model has get_output_embeddings()"
         )
     return layers
+
+
+def _switch_on(model: nn.Module, **changes: Any) -> None:
+    """Gives options to every module, because each may be called or checkpointed by itself."""
+    fresh = Options(model=(options_of(model) or Options()).model)
+    for module in model.modules():
+        before = options_of(module)
+        mark(module, replace(before if before and not before.is_implied else fresh, **changes))
+
+
+_switch_on_exactly = partial(_switch_on, precision="highest")
 
 
 def optimize(
@@ -71,10 +84,10 @@ def optimize(
     output_layers = _output_layers(model, fuse_loss)
     if IS_OFF:
         return model
-    fresh = Options(model=(options_of(model) or Options()).model)
-    for module in model.modules():  # All get options, because each may be called or checkpointed by itself.
-        before = options_of(module)
-        mark(module, replace(before if before and not before.is_implied else fresh, **changes))
+    if cause := _later_pytorch.why_unsuited(_switch_on_exactly):
+        warnings.warn(f"{unsuited_pytorch(cause)}. The model stays on stock PyTorch", stacklevel=2)
+        return model
+    _switch_on(model, **changes)
     for layer in output_layers:
         vars(layer)[KEY].defers_logits = True
     if (root := options_of(model)) is not None:

@@ -269,7 +269,10 @@ def _can_count_references() -> bool:
 
 # It exchanges what two Python objects stand for. Whatever C++ holds stays as it was.
 swap_tensors: Callable[[Tensor, Tensor], None] | None = _optional("torch._C:_swap_tensor_impl")
-CAN_REPLACE_TENSORS = None not in (swap_tensors, _use_count) and not missing and _can_count_references()
+outside_transforms = _optional("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+is_whole_backward_pass = _optional("torch.autograd:_is_checkpoint_valid")  # It is false under `torch.autograd.grad`.
+_FOR_REPLACING = swap_tensors, outside_transforms, is_whole_backward_pass, _use_count
+CAN_REPLACE_TENSORS = None not in _FOR_REPLACING and not missing and _can_count_references()
 
 
 def without_override_check(function: Any) -> Callable[..., Any]:

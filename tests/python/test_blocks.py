@@ -108,7 +108,7 @@ def test_a_block_that_cannot_be_traced_runs_unfused_and_says_why():
 
     model, loss = stack(Branching), squares(randn(5, 12))
     expected = gradients(model, loss)
-    with pytest.warns(UserWarning, match="leaves Branching unfused") as caught, native("linear", "gelu") as profile:
+    with pytest.warns(UserWarning, match="Branching runs untraced") as caught, native("linear", "gelu") as profile:
         torch.testing.assert_close(gradients(fused(model), loss), expected, rtol=1e-4, atol=1e-4)
     assert len(caught) == 1
     assert "Branching was not compiled: Data-dependent branching" in str(profile)

@@ -1,8 +1,11 @@
 """`optimize` changes a model's speed and nothing else."""
 
+import contextlib
 import copy
 import inspect
 import io
+import pickle
+import pickletools
 import threading
 
 import imbrex
@@ -10,6 +13,7 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
+from imbrex import _later_pytorch, _torch_compat
 from reference import ATTENTION, assert_model, gradients, native
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
@@ -173,3 +177,20 @@ def test_per_sample_gradients():
 def test_only_modules_can_be_optimised():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         imbrex.optimize(lambda x: x)
+
+
+def test_a_pickled_model_names_nothing_of_imbrex():
+    model = imbrex.optimize(models.llama()[0], skip_padding=True, fuse_loss=True, precision="high")
+    names = {argument for _, argument, _ in pickletools.genops(pickle.dumps(model)) if isinstance(argument, str)}
+    assert [name for name in names if name.startswith("imbrex")] == []
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_a_later_pytorch_is_tried_out_first(is_broken, monkeypatch):
+    monkeypatch.setattr(_torch_compat, "LAST_TESTED", (2, 0))
+    monkeypatch.setattr(_later_pytorch, "why_unsuited", _later_pytorch.why_unsuited.__wrapped__)
+    if is_broken:
+        monkeypatch.setattr(nn.Module, _torch_compat.CALL_OVERRIDE, None)
+    with pytest.warns(UserWarning, match="no call reached imbrex") if is_broken else contextlib.nullcontext():
+        model = imbrex.optimize(models.mlp())
+    assert ("_imbrex_options" in vars(model)) != is_broken

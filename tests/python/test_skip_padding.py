@@ -1,4 +1,4 @@
-"""With `skip_padding`, real positions and all gradients are stock's, and the padding is not computed."""
+"""Blocks skip the rows that their masks hide, and real positions and all gradients stay stock's."""
 
 import copy
 import pickle
@@ -16,12 +16,8 @@ from reference import assert_model, gradients, native
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
 
-both_ways = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 REAL = torch.arange(17) < torch.tensor([[17], [9], [3]])
-
-
-def skipping(compiled=False, **options):
-    return partial(imbrex.optimize, skip_padding=True, compile=compiled, **options)
+skipping = partial(imbrex.optimize, skip_padding=True)
 
 
 def product_flops(profile):
@@ -32,23 +28,37 @@ def of_real(output):
     return output[REAL].sin().sum()
 
 
-@both_ways
+def assert_skips(model, batch, calls=1, **options):
+    """The last of so many calls skips rows, and has stock's gradients."""
+
+    def prepare(model):
+        skipping(model)
+        for _ in range(calls - 1):
+            model(**batch)
+        return model
+
+    return assert_model(model, batch, "skip_padding", prepare=prepare, **options)
+
+
 @pytest.mark.parametrize("build", [models.bert, models.gpt2, models.llama, models.t5])
-def test_the_gradients_are_stocks_for_less_work(build, compiled):
+def test_the_gradients_are_stocks_for_less_work(build):
     model, batch = build()
     whole = assert_model(copy.deepcopy(model), batch, prepare=imbrex.optimize)
-    packed = assert_model(model, batch, "skip_padding", prepare=skipping(compiled))
+    packed = assert_skips(model, batch)
     assert product_flops(packed) < (0.9 if build is models.t5 else 0.75) * product_flops(whole)
     assert "not compiled" not in str(packed)
+    assert "padding was computed" not in str(packed)
 
 
-@pytest.mark.parametrize(("attention", "compiled"), [("sdpa", False), ("sdpa", True), ("eager", False)])
-def test_left_padding_predicts_the_first_token(attention, compiled):
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.filterwarnings("ignore:imbrex. skip_padding=True has no effect")
+def test_left_padding_predicts_the_first_token(attention):
+    """Under a finite mask, the last padded query attends to all the padding."""
     model, batch = models.llama(attn_implementation=attention)
     batch = {name: value.flip(1) for name, value in batch.items()}
     expected = gradients(copy.deepcopy(model), lambda m: m(**batch).loss)
     with imbrex.profile() as profile:
-        got = gradients(skipping(compiled)(model), lambda m: m(**batch).loss)
+        got = gradients(skipping(model), lambda m: m(**batch).loss)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
     assert (profile.native["skip_padding"] > 0) == (attention == "sdpa")
 
@@ -58,31 +68,30 @@ def test_a_decoder_as_long_as_its_encoder_keeps_its_own_padding():
     config = transformers.BartConfig(vocab_size=models.WORDS, d_model=32, dropout=0.0, use_cache=False, **sizes)
     batch = models.padded_text()
     batch |= {"labels": batch["labels"].flip(0), "decoder_attention_mask": batch["attention_mask"].flip(0)}
-    assert_model(transformers.BartForConditionalGeneration(config), batch, "skip_padding", prepare=skipping())
+    assert "padding was computed" not in str(assert_skips(transformers.BartForConditionalGeneration(config), batch))
 
 
-@both_ways
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_draws_the_same_dropout(reentrant, compiled):
+@pytest.mark.parametrize("checkpoints", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+def test_packed_rows_draw_the_dropout_of_the_padded_tensor(checkpoints):
     def loss(model):
         torch.manual_seed(1)
         return model(**batch).loss
 
     model, batch = models.bert(dropout=0.3)
-    expected = gradients(skipping(True)(copy.deepcopy(model)), loss)
-    skipping(compiled)(model).gradient_checkpointing_enable({"use_reentrant": reentrant})
-    loss(model)  # which shows that the blocks have checkpoints inside them, and so have to be traced
-    torch.testing.assert_close(gradients(model, loss), expected)
+    expected = gradients(imbrex.optimize(copy.deepcopy(model)), loss)
+    if checkpoints:
+        model.activation_checkpointing_enable(checkpoints)
+    with native("skip_padding"):
+        torch.testing.assert_close(gradients(skipping(model), loss), expected)
 
 
-@both_ways
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_round_a_block(reentrant, compiled):
+def test_a_checkpoint_round_a_block(reentrant):
     def loss(model, call):
         torch.manual_seed(1)
         return of_real(call(model, x, None, ~REAL))
 
-    model = skipping(compiled)(nn.TransformerEncoderLayer(16, 2, 24, 0.3, batch_first=True))
+    model = skipping(nn.TransformerEncoderLayer(16, 2, 24, 0.3, batch_first=True))
     x = randn(3, 17, 16, requires_grad=True)
     expected = gradients(model, partial(loss, call=nn.Module.__call__))
     with native("skip_padding"):
@@ -90,14 +99,12 @@ def test_a_checkpoint_round_a_block(reentrant, compiled):
     torch.testing.assert_close(got, expected)
 
 
-@both_ways
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_stocks_encoder(batch_first, compiled):
+def test_stocks_encoder(batch_first):
     layer = nn.TransformerEncoderLayer(16, 2, 24, 0.0, batch_first=batch_first)
     model, x = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False), randn(3, 17, 16)
     order = (lambda t: t) if batch_first else (lambda t: t.transpose(0, 1).contiguous())
-    batch = {"src": order(x), "src_key_padding_mask": ~REAL}
-    assert_model(model, batch, "skip_padding", prepare=skipping(compiled), loss=lambda out: of_real(order(out)))
+    assert_skips(model, {"src": order(x), "src_key_padding_mask": ~REAL}, loss=lambda out: of_real(order(out)))
 
 
 class Block(nn.Module):
@@ -105,84 +112,137 @@ class Block(nn.Module):
         super().__init__()
         self.body, self.norm, self.up, self.down = body, nn.LayerNorm(8), nn.Linear(8, 12), nn.Linear(12, 8)
 
-    def forward(self, x, hidden):
-        return self.body(self, x, hidden)
+    def forward(self, x, flags):
+        return self.body(self, x, flags)
 
 
-class Stack(nn.Module):
-    def __init__(self, body):
-        super().__init__()
-        self.blocks = nn.ModuleList(Block(body) for _ in range(2))
-
-    def forward(self, x, attention_mask):
-        for block in self.blocks:
-            x = block(x, attention_mask[:, None, None] == 0)
+def stack(body):
+    def run(blocks, x, flags):
+        for block in blocks:
+            x = block(x, flags)
         return x
 
-
-def plain(block, x, hidden):
-    return x + block.down(F.gelu(block.up(block.norm(x))))
+    return models.Formula(run, nn.ModuleList(Block(body) for _ in range(2)))
 
 
-def edits(block, x, hidden):
-    y = block.up(block.norm(x))
+def attend(x, real):
+    return x + F.scaled_dot_product_attention(x, x, x, real[:, None])
+
+
+def plain(block, x, real):
+    return x + block.down(F.gelu(block.up(block.norm(attend(x, real)))))
+
+
+def edits(block, x, real):
+    y = block.up(block.norm(attend(x, real)))
     first = block.down(y * 3)
     y[..., :3] *= 2
     y += 1
     return first + block.down(F.relu(y, inplace=True))
 
 
-def inner_checkpoint(reentrant, block, x, hidden):
-    return block.down(checkpoint(lambda y: F.gelu(block.up(y)), block.norm(x), use_reentrant=reentrant))
+def inner_checkpoint(block, x, real):
+    return block.down(checkpoint(lambda y: F.gelu(block.up(attend(y, real))), block.norm(x), use_reentrant=False))
 
 
-def permutes(block, x, hidden):
+def permutes(block, x, real):
     """Its rows have the tokens' shape, but not their order."""
-    return block.down(block.up(block.norm(x).flip(1))).flip(1)
+    y = block.up(block.norm(attend(x, real)))
+    return block.down(torch.cat([y[:, 5:], y[:, :5]], 1))[:, [*range(12, 17), *range(12)]]
 
 
-def attends(block, x, hidden):
-    y = block.norm(x)[:, None]
-    return x + block.down(block.up(F.scaled_dot_product_attention(y, y, y, ~hidden)[:, 0]))
+def cosine_attention(block, x, real):
+    """A row of zeros would give 0 / 0 here, which no mask removes."""
+    y = block.up(x)
+    unit = y / y.norm(dim=-1, keepdim=True)
+    return x + block.down((3 * unit @ unit.mT).tanh().masked_fill(~real[:, None], -1e9).softmax(-1) @ y)
 
 
-@both_ways
-@pytest.mark.parametrize(
-    "body", [plain, edits, permutes, attends, partial(inner_checkpoint, False), partial(inner_checkpoint, True)]
-)
-@pytest.mark.filterwarnings("ignore:imbrex. compile=True leaves")
-def test_blocks_whose_mask_has_another_name(body, compiled):
-    batch = {"x": randn(3, 17, 8), "attention_mask": REAL}
-    assert_model(Stack(body), batch, "skip_padding", prepare=skipping(compiled), loss=of_real)
+def true_hides(block, x, real):
+    return plain(block, x, ~real)
 
 
-def test_a_hook_gets_the_whole_gradient_of_what_it_keeps():
-    def gradient(model):
-        kept = []
-        model.blocks[0].norm.register_forward_hook(lambda module, args, out: kept.append(out))
-        return torch.autograd.grad(of_real(model(x, REAL)), kept)
+@pytest.mark.parametrize("body", [plain, edits, inner_checkpoint, permutes, cosine_attention, true_hides])
+def test_a_mask_is_known_by_what_it_does(body):
+    def loss(model):
+        return of_real(model(x, ~REAL if body is true_hides else REAL))
 
-    model, x = Stack(plain), randn(3, 17, 8)
-    torch.testing.assert_close(gradient(skipping()(copy.deepcopy(model))), gradient(model))
+    model, x = stack(body), randn(3, 17, 8)
+    expected = gradients(model, loss)
+    with native("skip_padding") as profile:
+        torch.testing.assert_close(gradients(skipping(model), loss), expected, rtol=1e-4, atol=1e-4)
+    assert "padding was computed" not in str(profile)
 
 
-@both_ways
-def test_a_gradient_at_the_padding_is_an_error(compiled):
-    model, batch = models.llama()
+def convolves(block, x, real):
+    return F.conv1d(plain(block, x, real).mT, block.down.weight[:, None, :3], padding=1, groups=8).mT
+
+
+def gates(block, x, real):
+    return x + block.down(block.up(x)) * real[..., None]
+
+
+def cross_attends(block, x, real):
+    memory = block.down.weight.T[:1].expand(3, 17, 8) * torch.arange(17)[:, None]
+    return block.norm(x) + F.scaled_dot_product_attention(x, memory, memory, real[:, None])
+
+
+def averages(block, x, real):
+    return plain(block, x, real) - x.mean(1, keepdim=True)
+
+
+def is_causal(block, x, triangle):
+    return block.norm(x + F.scaled_dot_product_attention(x, x, x, triangle))
+
+
+@pytest.mark.parametrize("body", [convolves, gates, cross_attends, averages, is_causal])
+def test_rows_are_computed_if_a_block_mixes_them_or_its_mask_means_something_else(body):
+    flags = torch.ones(17, 17, dtype=torch.bool).tril() if body is is_causal else REAL
+    model, x = stack(body), randn(len(flags), 17, 8)
+    expected = model(x, flags)
+    with warnings.catch_warnings(record=True) as caught, imbrex.profile() as profile:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            torch.testing.assert_close(skipping(model)(x, flags), expected, rtol=1e-4, atol=1e-4)
+    assert not profile.native["skip_padding"]
+    assert ["skip_padding=True has no effect" in str(each.message) for each in caught] == [True]
+
+
+def test_a_skipped_row_is_a_copy_of_one_of_its_own_sequence():
+    result = skipping(stack(plain))(randn(3, 17, 8), REAL)
+    assert torch.equal(result[~REAL], result[:, :1].expand(3, 17, 8)[~REAL])
+
+
+def test_a_gradient_that_breaks_the_promise_is_an_error():
     with pytest.raises(RuntimeError, match="skip_padding"):
-        skipping(compiled)(model)(**batch | {"labels": batch["input_ids"]}).loss.backward()
+        skipping(stack(plain))(randn(3, 17, 8), REAL).sum().backward()
 
 
 def test_an_overflow_is_left_to_the_loss_scaler():
-    model = skipping()(Stack(plain))
+    model = skipping(stack(plain))
     assert gradients(model, lambda m: (m(randn(3, 17, 8), REAL) * REAL[..., None]).sum() * torch.inf).isnan().any()
+
+
+def test_a_gradient_penalty():
+    def penalty(model):
+        first = torch.autograd.grad(of_real(model(x, REAL)), list(model.parameters()), create_graph=True)
+        return sum(each.square().sum() for each in first) / 1000
+
+    def body(block, x, real):
+        y = block.up(block.norm(x))
+        return x + block.down((y @ y.mT).masked_fill(~real[:, None], -torch.inf).softmax(-1) @ y)
+
+    model, x = stack(body), randn(3, 17, 8)
+    expected = gradients(model, penalty)
+    with native("skip_padding"):
+        torch.testing.assert_close(gradients(skipping(model), penalty), expected, rtol=1e-3, atol=1e-4)
 
 
 def test_lora_with_every_option_and_changing_lengths():
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
     stock = peft.get_peft_model(models.llama()[0], config)
-    ours = skipping(True, fuse_loss=True)(copy.deepcopy(stock))
-    ours.gradient_checkpointing_enable()
+    ours = skipping(copy.deepcopy(stock), fuse_loss=True)
+    ours.activation_checkpointing_enable()
     for length in 17, 12, 23:
         batch = models.padded_text(length)
         with imbrex.profile() as profile:
@@ -190,43 +250,15 @@ def test_lora_with_every_option_and_changing_lengths():
         torch.testing.assert_close(got, gradients(stock, lambda m, batch=batch: m(**batch).loss), rtol=1e-4, atol=1e-5)
         assert profile.native["skip_padding"]
         assert profile.native["lora"] == 14
+        assert "padding was computed" not in str(profile)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_inference_after_pickling(mode):
     model, batch = models.bert()
-    ours = pickle.loads(pickle.dumps(skipping()(copy.deepcopy(model)))).eval()
+    ours = pickle.loads(pickle.dumps(skipping(copy.deepcopy(model)))).eval()
     with mode():
         got, expected = ours(**batch).logits, model.eval()(**batch).logits
     torch.testing.assert_close(got[REAL], expected[REAL])
     assert got.isfinite().all()
     assert not torch.allclose(got[~REAL], expected[~REAL], atol=1e-3)
-
-
-def test_it_says_once_why_it_cannot_act():
-    with pytest.warns(UserWarning, match="no ModuleList"):
-        skipping()(models.mlp())
-    with pytest.warns(UserWarning, match="convolutions"):
-        skipping()(transformers.ConvBertModel(transformers.ConvBertConfig(**models.SIZES, embedding_size=32)))
-    model = skipping()(Stack(plain))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(2):
-            model(randn(3, 20, 8), REAL)
-    assert ["no block gets its tokens" in str(each.message) for each in caught] == [True]
-
-
-def test_experts_of_limited_capacity_compute_the_padding():
-    sizes = {"d_model": 16, "d_ff": 16, "num_layers": 2, "num_sparse_encoder_layers": 2, "vocab_size": 9}
-    with pytest.warns(UserWarning, match="limited capacity"):
-        skipping()(transformers.SwitchTransformersEncoderModel(transformers.SwitchTransformersConfig(**sizes)))
-
-
-def test_a_blocks_only_mask_may_be_another_sequences():
-    class CrossAttention(nn.Linear):
-        def forward(self, latents, memory, attention_mask):
-            return F.scaled_dot_product_attention(super().forward(latents), memory, memory, attention_mask[:, None])
-
-    model, arguments = CrossAttention(8, 8), (*randn(2, 3, 17, 8), REAL)
-    expected = model(*arguments)
-    torch.testing.assert_close(skipping()(model)(*arguments), expected)

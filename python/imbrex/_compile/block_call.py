@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import nn
 from torch.fx import GraphModule
 
+from imbrex._eager.scope import is_in_function
+
 if TYPE_CHECKING:
     from imbrex._compile.graph import Lowered
 
@@ -20,7 +22,8 @@ class BlockCall:
 
     def __init__(self, block: nn.Module, args: Any, kwargs: dict[str, Any], notes: dict[str, Any]) -> None:
         self.block, self.args, self.kwargs, self.notes = block, args, kwargs, notes
-        self.is_trial = False
+        self.is_trial, self.is_in_function = False, is_in_function()
+        self.on_return: list[Callable[[Any], None]] = []  # These are given what the block returns.
 
     def for_trial(self) -> "BlockCall":
         trial = BlockCall(self.block, self.args, self.kwargs, notes={})

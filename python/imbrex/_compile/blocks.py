@@ -94,6 +94,8 @@ class BlockCompiler:
         if not reason:
             reason, result = self._try_traced(call)
             if not reason:
+                for listener in call.on_return:
+                    listener(result)
                 return result
             call.notes["why_untraced"], failed_kind = reason, result
         counters.record_note(f"{type(call.block).__name__} was not compiled: {reason}")
@@ -186,4 +188,6 @@ class BlockCompiler:
 
     def _warn(self, block: nn.Module, reason: str) -> None:
         if block.training:
-            self.model.warn_once(f"compile=True leaves {type(block).__name__} unfused: {reason}")
+            self.model.warn_once(
+                f"{type(block).__name__} runs untraced, so it is unfused and skips no padding: {reason}"
+            )

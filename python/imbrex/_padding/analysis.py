@@ -33,6 +33,7 @@ _RULES: dict[Any, Rule] = {
     **dict.fromkeys((fused.in_order, fused.deinterleave), shape_rules.viewed),
     **dict.fromkeys((fused.attention, fused.attention_with_sinks), attention_rules.fused_attention),
 }
+_TRANSPOSES: dict[Any, Any] = {torch.ops.aten.mT: Tensor.t, torch.ops.aten.numpy_T: Tensor.t}  # Dynamo's `mT` and `T`.
 _COSTLY = "linear", "matmul", "addmm", "conv1d", "conv2d"
 
 
@@ -41,7 +42,7 @@ def _function_of(node: Node) -> Any:
         return getattr(Tensor, str(node.target), None)
     if node.target is getattr:
         return getattr(getattr(Tensor, str(node.args[1]), None), "__get__", None)
-    return node.target
+    return _TRANSPOSES.get(node.target, node.target)
 
 
 class Program:
@@ -128,6 +129,10 @@ class Analysis:
             self.flow.write(tensor, of_input | self.flow.marks(tensor))
         for self._position, node in enumerate(program.calls):
             self._follow(node)
+
+    def close(self) -> None:
+        """Lets go of the real inputs, or they would look as if something had kept them."""
+        self._inputs.clear()
 
     def _bind(self, layout: Any, value: Any) -> None:
         if isinstance(layout, _Layout):

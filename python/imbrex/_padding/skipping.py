@@ -87,6 +87,7 @@ class Verdicts:
             outcome = _judge(graph, analysis, padding)
         except Read as read:
             outcome = str(read)
+        analysis.close()
         earlier.append(
             _Remembered(
                 {at: m.clone() for at, m in marks.items()}, {at: inputs[at] for at in analysis.consulted}, outcome

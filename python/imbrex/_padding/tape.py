@@ -7,10 +7,12 @@ autograd's graph. Whoever holds that object, a local variable or a hook's list, 
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from imbrex import _torch_compat as compat
@@ -49,6 +51,19 @@ class _Entry:
 
 def _filled(value: Any, values: dict[int, Tensor]) -> Any:
     return map_tensors(lambda slot: values[slot.number], value, kind=_Slot)
+
+
+def _divert(number: int, differs: Tensor, edge: GradientEdge, gradients: tuple[Tensor | None, ...]) -> Any:
+    """Sends an old result's gradient through the new graph, if it reaches an element that the old one cannot serve.
+
+    An autograd.Function that had begun before the replay is tied to the old graph for good. Like a reentrant checkpoint,
+    this works under `backward` only. Under `torch.autograd.grad`, the gradient goes on to the blocks' guard.
+    """
+    gradient = gradients[number]
+    if gradient is None or not compat.is_whole_backward_pass() or not (gradient.ne(0) & differs).any():
+        return None
+    torch.autograd.backward([edge], [gradient], retain_graph=True, create_graph=torch.is_grad_enabled())
+    return tuple(torch.zeros_like(gradient) if at == number else each for at, each in enumerate(gradients))
 
 
 class Tape:
@@ -95,22 +110,24 @@ class Tape:
 
         return note
 
-    def replay(self) -> None:
+    def replay(self, differs: Callable[[Tensor], Tensor]) -> None:
+        """`differs` gives flags for the elements of an old result that are not stock's."""
         values: dict[int, Tensor] = {}
-        generator = torch.get_rng_state()
-        try:
-            for entry in self._entries:
-                call_unsaved(lambda entry=entry: entry.replay(values))  # type: ignore[misc]
-        finally:
-            torch.set_rng_state(generator)
-        with compat.without_overrides():
-            taken: set[int] = set()
-            for slot, (reference, is_owner) in enumerate(self._results):
-                if (old := reference()) is not None and id(new := values[slot]) not in taken:
-                    taken.add(id(new))
-                    self._replace(old, new, is_owner)
+        with compat.outside_transforms():
+            generator = torch.get_rng_state()
+            try:
+                for entry in self._entries:
+                    call_unsaved(partial(entry.replay, values))
+            finally:
+                torch.set_rng_state(generator)
+            with compat.without_overrides():
+                taken: set[int] = set()
+                for slot, (reference, is_owner) in enumerate(self._results):
+                    if (old := reference()) is not None and id(new := values[slot]) not in taken:
+                        taken.add(id(new))
+                        self._replace(old, new, is_owner, differs(old))
 
-    def _replace(self, old: Tensor, new: Tensor, is_owner: bool) -> None:
+    def _replace(self, old: Tensor, new: Tensor, is_owner: bool, differs: Tensor) -> None:
         if isinstance(old, LazyLogits):
             old.result = new
             return
@@ -118,4 +135,6 @@ class Tape:
             with torch.inference_mode(old.is_inference()):
                 old.data.copy_(new.data)
         if old in self._slots and old.requires_grad == new.requires_grad and compat.swap_tensors is not None:
+            if old.grad_fn is not None and differs.any():
+                old.grad_fn.register_prehook(partial(_divert, old.output_nr, differs, get_gradient_edge(new)))
             compat.swap_tensors(old, new)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from imbrex import _torch_compat as compat
 from imbrex._compile.block_call import BlockCall, BlockGraph
 from imbrex._eager.lazy_logits import LazyLogits
+from imbrex._eager.module_call import call_as
 from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._eager.replay import call_unsaved, is_recomputed_alike
 from imbrex._eager.scope import is_in_function
@@ -125,7 +126,7 @@ class Tracker(Observer):
 
     def _stop(self, reader: str) -> None:
         """Makes everything stock's, and stops following. With no `reader`, the rows may well be unread."""
-        tape, skipped = self._tape, self._skipped
+        tape, skipped, flow = self._tape, self._skipped, self._flow
         self.reader, self._is_following, self._is_over, self._skipped = reader, False, True, []
         self._flow, self._tape = Flow(lambda tensor: tensor), None
         if skipped and tape is None:
@@ -137,7 +138,7 @@ class Tracker(Observer):
             self.has_replayed = True
             for each in skipped:
                 each.was_read = True
-            native.call_between(below_observer()[0], tape.replay, (), {})
+            native.call_between(below_observer()[0], tape.replay, (flow.differs,), {})
 
     def _lose_tape(self, cause: str) -> None:
         if not self._is_promised:
@@ -182,7 +183,7 @@ class Tracker(Observer):
 
     def run_block(self, call: BlockCall, graph: BlockGraph, inputs: Sequence[Any], is_allowed: bool) -> Any:
         """Runs a block's graph, which this mode does not see into. It skips rows only if that `is_allowed`."""
-        before = None if self._is_over else self._guarded(partial(self._before_block, graph, inputs))
+        before = None if self._is_over else self._guarded(partial(self._before_block, call, graph, inputs))
         if before is None:
             return graph.run(*inputs)
         verdict, finishes = before
@@ -196,25 +197,28 @@ class Tracker(Observer):
         self._finish(finishes, outputs)
         return outputs
 
-    def _before_block(self, graph: BlockGraph, inputs: Sequence[Any]) -> tuple[Verdict, list[Finish]] | None:
+    def _before_block(
+        self, call: BlockCall, graph: BlockGraph, inputs: Sequence[Any]
+    ) -> tuple[Verdict, list[Finish]] | None:
         if self._saw_compiled_code:
             raise Read("compiled code")
         if (verdict := self._verdicts.on(graph, inputs, self._flow)) is None:
             return None
         if not is_recomputed_alike():
             raise Read("another library's hooks on saved tensors")
-        tensors, is_checkpointed = tensors_in(inputs), self._has_gradients and is_in_function()
+        tensors, is_checkpointed = tensors_in(inputs), self._has_gradients and call.is_in_function
         self._check_followed(tensors)
-        if is_checkpointed and not self._is_learned and not self._skipped:
-            self._may_skip = False  # A reentrant checkpoint cannot be given the gradient of a replay from inside it.
         if verdict.padding is not None and all(verdict.padding is not each for each, _ in self._paddings):
             rows = verdict.padding.is_skipped.shape
             self._paddings.append(
                 (verdict.padding, max(t.shape[2] for t in tensors if t.dim() == 3 and t.shape[:2] == rows))
             )
         finishes = [partial(self._flow.write_results, tensors, verdict.marks)]
-        if self._tape is not None:
-            finishes.append(self._tape.record(graph.run, inputs, {}, torch.is_grad_enabled() or is_checkpointed))
+        if self._tape is not None and is_checkpointed:  # This graph was traced without gradients.
+            note = self._tape.record(partial(_call_again, call.block), call.args, call.kwargs, has_gradients=True)
+            call.on_return.append(lambda results: self._finish([note], results))
+        elif self._tape is not None:
+            finishes.append(self._tape.record(graph.run, inputs, {}, torch.is_grad_enabled()))
         return verdict, finishes
 
     def end(self, outputs: Any) -> None:
@@ -242,6 +246,11 @@ class Tracker(Observer):
             and not (rows & ~padding.is_skipped.view(tensor.shape[:-1])).any()
             for padding, width in self._paddings
         )
+
+
+def _call_again(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a block without its hooks, which have run already."""
+    return call_as(block, lambda *args, **kwargs: block.forward(*args, **kwargs), args, kwargs)
 
 
 def _returned(value: Any) -> list[Tensor]:

@@ -1,0 +1,250 @@
+"""Whatever reads a skipped row after the blocks gets stock's value, in the first call or in any later one."""
+
+import copy
+from functools import partial
+
+import imbrex
+import models
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from reference import gradients
+from torch import nn, randn
+from torch.utils.checkpoint import checkpoint
+from trl.trainer.utils import add_fused_lm_head
+
+pytestmark = pytest.mark.filterwarnings("ignore:imbrex. skip_padding=True has no effect")
+
+REAL = torch.arange(17) < torch.tensor([[17], [9], [3]])
+LABELS = torch.arange(51).view(3, 17).remainder(5).masked_fill(~REAL, -100)
+close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.layer = nn.LayerNorm(8), nn.Linear(8, 8)
+
+    def forward(self, x, real):
+        return self.norm(x + F.dropout(self.layer(F.scaled_dot_product_attention(x, x, x, real[:, None])), 0.2))
+
+
+class Model(nn.Module):
+    """`head(model, hidden, real)` follows the blocks, which `call_block` calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.out = nn.ModuleList([Block(), Block()]), nn.Linear(8, 5)
+
+    def forward(self, x, real, head, call_block=lambda block, *args: block(*args)):
+        for block in self.blocks:
+            x = call_block(block, x, real)
+        return head(self, x, real)
+
+
+@pytest.fixture(scope="module")
+def _traced():
+    """All tests share these models, so that the block is traced only once."""
+    torch.manual_seed(0)
+    whole = imbrex.optimize(Model())  # It has our dropout masks.
+    promised, unasked = (copy.deepcopy(whole) for _ in range(2))
+    return whole, imbrex.optimize(promised, skip_padding=True), imbrex.optimize(unasked, compile=True)
+
+
+@pytest.fixture(params=["promised", "unasked"])
+def pair(request, _traced):
+    ours = _traced[1 if request.param == "promised" else 2]
+    vars(ours)["_imbrex_options"].model.habits.clear()
+    return _traced[0], ours
+
+
+def results_and_gradients(model, *args):
+    torch.manual_seed(1)
+    x = randn(3, 17, 8, requires_grad=True)
+    model.zero_grad()
+    result = model(x, *args)
+    result.sin().sum().backward()
+    return result, x.grad, [parameter.grad for parameter in model.parameters()], torch.get_rng_state()
+
+
+def skips(pair, *args):
+    """Asserts that one call is right, and returns whether it skipped rows for good."""
+    expected = results_and_gradients(pair[0], *args)
+    with imbrex.profile() as profile:
+        close(results_and_gradients(pair[1], *args), expected)
+    return bool(profile.native["skip_padding"]) and "padding was computed" not in str(profile)
+
+
+def first_position(model, hidden, real):
+    return F.dropout(model.out(hidden[:, 0]).relu_(), 0.2)
+
+
+def masked_mean(model, hidden, real):
+    mask = real.unsqueeze(-1).expand(hidden.size()).to(hidden.dtype)
+    return F.normalize((hidden * mask).sum(1) / mask.sum(1))
+
+
+def last_real_position(model, hidden, real):
+    return model.out(hidden)[torch.arange(3), real.sum(1) - 1]
+
+
+def ignored_labels(model, hidden, real):
+    return F.cross_entropy(model.out(hidden).float().view(-1, 5), LABELS.view(-1))
+
+
+def ignored_labels_by_imbrex(model, hidden, real):
+    return imbrex.functional.linear_cross_entropy(hidden, model.out.weight, LABELS)
+
+
+def attention_pooling(model, hidden, real):
+    weights = model.out(hidden).mT.masked_fill(~real[:, None], -torch.inf).softmax(-1)
+    return weights @ hidden
+
+
+def masked_maximum(model, hidden, real):
+    hidden = hidden.clone()
+    hidden[~real] = -1e9
+    return hidden.max(1).values
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        *(first_position, masked_mean, last_real_position, ignored_labels, ignored_labels_by_imbrex),
+        *(attention_pooling, masked_maximum, lambda model, hidden, real: hidden[real]),
+    ],
+)
+def test_rows_that_end_unread_are_skipped_by_the_second_call(pair, head):
+    skips(pair, REAL, head)
+    assert skips(pair, REAL, head)
+
+
+def through_a_view(model, hidden, real):
+    hidden = hidden * 1
+    view = hidden[:, :1]
+    hidden[:, :1] += hidden[:, -1:]
+    return view * 2
+
+
+def into_a_buffer(model, hidden, real):
+    buffer = torch.zeros(3, 8)
+    buffer.add_(hidden[:, -1])
+    return buffer
+
+
+def trained_gate(model, hidden, real):
+    return (hidden * (model.out.bias[0] - model.out.bias[0].detach() + real[..., None])).sum(1)
+
+
+def loss_and_then_a_read(model, hidden, real):
+    return ignored_labels(model, hidden, real) + hidden.mean()
+
+
+def scripted(model, hidden, real):
+    return torch.jit.CompilationUnit("def f(x):\n    return x.mean(1)\n").f(hidden)
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, dout):
+        return -dout
+
+
+READERS = {
+    "function": lambda model, hidden, real: Reversal.apply(model.out(hidden)).mean(1),
+    "span scores": lambda model, hidden, real: model.out(hidden)[..., 0],
+    "token scores": lambda model, hidden, real: model.out(hidden),
+    "last position": lambda model, hidden, real: hidden[:, -1],
+    "all labels": lambda model, hidden, real: F.cross_entropy(model.out(hidden).mT, LABELS.clamp(min=0)),
+    "convolution": lambda model, hidden, real: F.avg_pool1d(hidden.mT, 3, 1, 1).mT[real],
+    "moved rows": lambda model, hidden, real: torch.cat([hidden[:, 5:], hidden[:, :5]], 1),
+    "number": lambda model, hidden, real: hidden[:, 0] * float(hidden.detach()[2, -1, 0]),
+    "numpy": lambda model, hidden, real: hidden[:, 0] * hidden.detach().numpy().std(),
+    "vmap": lambda model, hidden, real: torch.vmap(lambda rows: rows.mean(0))(hidden),
+    "our operator": lambda model, hidden, real: imbrex.functional.sum(hidden, 1),
+    "compiled": lambda model, hidden, real: torch.compile(lambda x: x.mean(1), backend="eager")(hidden),
+    **{head.__name__: head for head in (through_a_view, into_a_buffer, trained_gate, loss_and_then_a_read, scripted)},
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_read_in_the_first_call_or_in_a_later_one(pair, reader):
+    if vars(pair[1])["_imbrex_options"].skip_padding is None:
+        skips(pair, REAL, first_position)  # Now it skips, and the reader comes as a surprise.
+    for _ in range(3):
+        assert not skips(pair, REAL, READERS[reader]) or reader == "into_a_buffer"
+
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize("extent", ["block", "model"])
+def test_left_padding_comes_late_to_a_classifier(pair, reentrant, extent):
+    call = partial(checkpoint, use_reentrant=reentrant) if reentrant is not None else lambda f, *args: f(*args)
+    if extent == "model":
+        pair = [models.Formula(lambda model, x, *args: call(lambda x: model(x, *args), x), each) for each in pair]
+    options = (first_position, call) if extent == "block" else (first_position,)
+    assert [skips(pair, real, *options) for real in (REAL, REAL, REAL.flip(1))][1:] == [True, False]
+
+
+def test_returned_hidden_states_are_skipped_only_under_the_promise(pair):
+    for _ in range(3):
+        hidden = []
+        for model in pair:
+            torch.manual_seed(1)
+            hidden.append(model(randn(3, 17, 8), REAL, lambda model, hidden, real: hidden))
+        close(hidden[1][REAL], hidden[0][REAL])
+        assert torch.allclose(*hidden, atol=1e-4) == (vars(pair[1])["_imbrex_options"].skip_padding is None)
+
+
+def test_what_a_hook_keeps_has_stocks_values_and_gradient(pair):
+    def program(model):
+        kept = []
+        torch.manual_seed(1)
+        with model.blocks[0].register_forward_hook(lambda module, args, result: kept.append(result)):
+            loss = model(randn(3, 17, 8), REAL, ignored_labels)
+        return kept, torch.autograd.grad(loss + kept[0].square().mean(), kept)
+
+    skips(pair, REAL, ignored_labels)
+    close(program(pair[1]), program(pair[0]))
+
+
+def test_the_promise_does_not_reach_a_models_own_head():
+    """Its `forward` is called directly here, so the outermost call that imbrex sees is that of the encoder."""
+    config = transformers.BertConfig(**models.SIZES, vocab_size=models.WORDS)
+    model, batch = transformers.BertForQuestionAnswering(config).eval(), models.padded_text()
+    del batch["labels"]
+    expected = model(**batch).start_logits
+    imbrex.optimize(model, skip_padding=True)
+    for call in model.forward, model:
+        close(call(**batch).start_logits, expected)
+
+
+def test_a_fused_loss_whose_labels_are_the_inputs():
+    model, batch = models.llama()
+    batch["labels"] = batch["input_ids"]
+    expected = gradients(model, lambda m: m(**batch).loss)
+    imbrex.optimize(model, skip_padding=True, fuse_loss=True)
+    for _ in range(2):
+        close(gradients(model, lambda m: m(**batch).loss), expected)
+
+
+def test_a_chunked_loss_in_an_autograd_function_is_skipped_once_it_has_been_seen_to_end_the_rows():
+    stock, batch = models.llama()
+    ours = imbrex.optimize(copy.deepcopy(stock), skip_padding=True)
+    for model in stock, ours:
+        add_fused_lm_head(model)
+    expected = gradients(stock, lambda m: m(**batch, fused_lm_head=True).loss)
+    for _ in range(3):
+        with imbrex.profile() as profile:
+            close(gradients(ours, lambda m: m(**batch, fused_lm_head=True).loss), expected)
+    assert profile.native["skip_padding"]
+    assert "padding was computed" not in str(profile)
+
+    batch["labels"] = batch["input_ids"]
+    with pytest.raises(RuntimeError, match="skip_padding"):
+        ours(**batch, fused_lm_head=True)
+    close(*(model(**batch, fused_lm_head=True).loss for model in (ours, stock)))
