@@ -61,8 +61,9 @@ def test_a_use_before_backward_computes_them(use):
         lambda model, loss: loss.backward(),
         lambda model, loss: nn.init.zeros_(model.lm_head.weight),
         lambda model, loss: torch.optim.SGD(model.parameters(), fused=True).step(),
+        lambda model, loss: setattr(model.lm_head.weight, "data", model.lm_head.weight.data * 2),
     ],
-    ids=["backward", "in place", "optimiser"],
+    ids=["backward", "in place", "optimiser", "new data"],
 )
 def test_a_use_after_the_weights_may_have_changed_is_an_error(change):
     model, batch = models.llama()

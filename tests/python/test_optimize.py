@@ -108,7 +108,7 @@ def test_a_checkpointed_function_is_recomputed_as_it_first_ran(reentrant):
     torch.manual_seed(1)
     with imbrex.profile() as profile:
         got = gradients(model, lambda m: m(x).square().sum())
-    assert (profile.native["dropout"], profile.fallback["dropout"]) == (1, 1)
+    assert (profile.native["dropout"], profile.fallback["dropout"]) == (2, 0)
     torch.manual_seed(1)
     torch.testing.assert_close(got, gradients(model, lambda m: m.block(m.first(x)).square().sum()))
 

@@ -177,7 +177,7 @@ def test_a_read_in_the_first_call_or_in_a_later_one(pair, reader):
     if vars(pair[1])["_imbrex_options"].skip_padding is None:
         skips(pair, REAL, first_position)  # Now it skips, and the reader comes as a surprise.
     for _ in range(3):
-        assert not skips(pair, REAL, READERS[reader]) or reader == "into_a_buffer"
+        assert not skips(pair, REAL, READERS[reader])
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])

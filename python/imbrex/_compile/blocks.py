@@ -19,7 +19,7 @@ from imbrex._eager.module_call import Call, with_forward
 from imbrex._eager.options import Changes, ModelState, Options, implied_options, mark, options_of
 from imbrex._eager.replay import notes_on_call
 from imbrex._runtime import counters
-from imbrex._runtime.modes import callers_modes
+from imbrex._runtime.modes import callers_modes, has_callers_dispatch_mode
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision
 from imbrex._runtime.steps import setting
@@ -68,7 +68,7 @@ def _signature(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[obj
 
 
 def _first_lines(error: Exception) -> str:
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    lines = [line.strip() for line in str(getattr(error, "inner_exception", error)).splitlines() if line.strip()]
     return ": ".join(line.removeprefix("Explanation: ") for line in lines[:2])[:300]
 
 
@@ -107,7 +107,7 @@ class BlockCompiler:
     def _why_not_now(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
         if compat.block_settings(_MOST_GRAPHS) is None:
             return "this release of PyTorch lacks settings of Dynamo's that tracing needs"
-        if compat.is_transforming() or compat.is_jit_tracing() or compat.dispatch_mode_count() > 0 or callers_modes():
+        if compat.is_transforming() or compat.is_jit_tracing() or has_callers_dispatch_mode() or callers_modes():
             return "a transform, a tracer or a mode is active"
         if compat.has_global_hooks():
             return "there are global hooks on modules"
@@ -139,9 +139,7 @@ class BlockCompiler:
             self._compiled[precisions] = self._new_function()
         steps, undo_settings = [*suspension(), setting(of_thread, "call", call)], set_up()
         try:
-            # Only a recomputation can be under a dispatch mode here, and Dynamo would not run its graph.
-            with compat.without_dispatch_modes() if compat.dispatch_mode_count() else nullcontext():
-                return native.call_between(steps, self._compiled[precisions], (call.block, call.args, call.kwargs), {})
+            return native.call_between(steps, self._compiled[precisions], (call.block, call.args, call.kwargs), {})
         finally:
             undo_settings()
 
@@ -165,7 +163,9 @@ class BlockCompiler:
             return self._failures[kind], None
         graphs = self._graphs
         try:
-            result = self._run_trusted_graph(call)
+            # Dynamo would run no graph under a dispatch mode. This one is ours, or has come since the forward pass.
+            with compat.without_dispatch_modes() if compat.dispatch_mode_count() else nullcontext():
+                result = self._run_trusted_graph(call)
         except NotTrusted as doubt:  # Nothing has run, here or in the next case.
             self._calls.discard(key)
             self._warn(call.block, doubt.graph.why_refused)

@@ -31,10 +31,10 @@ _IN_FLOAT32, _IN_NARROW_FORMATS = 1e-3, 0.1
 
 
 def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
-    """Looks at a graph as Dynamo hands it to a back end."""
+    """Looks at a graph as Dynamo hands it to a back end. It raises an error to make the tracing itself fail."""
     try:
-        if compat.trace_draws_in_python():
-            return "it draws from Python's own random generator"
+        if compat.trace_draws_in_python():  # Dynamo's code would draw before the graph could refuse to run.
+            raise NotImplementedError("it draws from Python's own random generator")
         if compat.trace_has_side_effects():
             return "it changes Python objects, as a KV cache or a hook that keeps a result does"
     except AttributeError:

@@ -45,6 +45,10 @@ def _function_of(node: Node) -> Any:
     return _TRANSPOSES.get(node.target, node.target)
 
 
+def _sizes_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.untyped_storage().nbytes(), tensor.storage_offset(), tensor.shape, tensor.stride()
+
+
 class Program:
     """What is known of a graph for all calls. A checkpoint's graph is spliced in where the checkpoint stands."""
 
@@ -85,10 +89,8 @@ class Program:
     def _layout(value: Any) -> Any:
         """Replaces fake tensors by their description, and symbolic sizes by their expressions."""
         if isinstance(value, Tensor):
-            storage, sizes = value.untyped_storage(), (value.storage_offset(), value.shape, value.stride())
-            return _Layout(
-                StorageWeakRef(storage), value.dtype, value.requires_grad, Program._layout((storage.nbytes(), *sizes))
-            )
+            storage = StorageWeakRef(value.untyped_storage())
+            return _Layout(storage, value.dtype, value.requires_grad, Program._layout(_sizes_of(value)))
         if isinstance(value, tuple | list):
             return tuple(map(Program._layout, value))
         return _Symbolic(value.node.expr) if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
@@ -102,7 +104,7 @@ class _Symbolic:
 class _Layout:
     def __init__(self, storage: StorageWeakRef, dtype: torch.dtype, requires_grad: bool, sizes: Any) -> None:
         self.storage, self.dtype, self.requires_grad = storage, dtype, requires_grad
-        self.sizes = sizes  # They are the storage's bytes, the offset, the shape and the strides.
+        self.sizes = sizes  # They are those of `_sizes_of`.
 
 
 class Analysis:
@@ -136,11 +138,11 @@ class Analysis:
 
     def _bind(self, layout: Any, value: Any) -> None:
         if isinstance(layout, _Layout):
-            self._bind(layout.sizes[1:], (value.storage_offset(), value.shape, value.stride()))
+            self._bind(layout.sizes, _sizes_of(value))
         elif isinstance(layout, tuple):
             for pair in zip(layout, value, strict=True):
                 self._bind(*pair)
-        elif isinstance(layout, _Symbolic) and layout.expression.is_Symbol:
+        elif isinstance(layout, _Symbolic):
             self._symbols[layout.expression] = value
 
     def _concrete(self, layout: Any) -> Any:

@@ -89,8 +89,10 @@ def _call_outermost(
         outputs = native.call_between(
             [*steps, setting(_of_thread, "tracker", tracker), pushing(tracker)], call, args, kwargs
         )
+        tracker.sentinel.end()
         tracker.end(outputs)
     except BaseException:
+        tracker.sentinel.end()
         if tracker.reader:
             habit.learn(tracker)
         raise
@@ -99,6 +101,8 @@ def _call_outermost(
         counters.record_note(note := f"The padding was computed, because of {reason}")
         if is_promised and module.training:
             options.model.warn_once(f"skip_padding=True has no effect in such a call. {note}")
+    elif tracker.has_replayed:
+        counters.record_note("The padding was computed, to learn whether calls of this kind read it")
     return outputs
 
 

@@ -1,5 +1,6 @@
 """Packs the rows that are computed next to each other, and unpacks them again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ def nonzero_rows(run: Run, input: Tensor) -> Tensor:
     return flags
 
 
-def guard_gradient(output: Tensor, differs: Tensor) -> None:
+def guard_gradient(output: Tensor, differs: Tensor, is_diverted: Callable[[], bool]) -> None:
     """Makes it an error for a gradient to reach a skipped row, as it does if the caller breaks the promise."""
     if output.grad_fn is None:
         return
@@ -85,6 +86,8 @@ def guard_gradient(output: Tensor, differs: Tensor) -> None:
     def check(gradients: tuple[Tensor | None, ...]) -> None:
         gradient = gradients[number]
         if gradient is None or compat.is_functorch_wrapped(gradient) or compat.is_legacy_batched(gradient):
+            return
+        if is_diverted():
             return
         is_native = gradient.dtype in (torch.float32, torch.bfloat16, torch.float16)
         is_reached = nonzero_rows.constant(gradient) > 0 if is_native else gradient.any(-1)

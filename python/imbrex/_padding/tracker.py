@@ -19,6 +19,7 @@ from imbrex._padding.flow import Flow
 from imbrex._padding.marks import DIFFERS, Read, has
 from imbrex._padding.rows import Padding, guard_gradient
 from imbrex._padding.rules import RULES
+from imbrex._padding.sentinel import Sentinel
 from imbrex._padding.skipping import Verdict, Verdicts
 from imbrex._padding.tape import Tape
 from imbrex._runtime.calls import DESCRIBING, tensors_in, written_by
@@ -51,8 +52,12 @@ class Skipped:
         with compat.without_overrides():
             for output, marks in zip(outputs, self.verdict.marks, strict=True):
                 if isinstance(output, Tensor) and output.dim() and (differs := has(marks, DIFFERS)).any():
-                    guard_gradient(output, differs)
+                    guard_gradient(output, differs, self._is_diverted)
         return outputs
+
+    def _is_diverted(self) -> bool:
+        """Says whether a replay's graph will take the gradients that reach skipped rows."""
+        return self.was_read and bool(compat.is_whole_backward_pass())
 
 
 class Tracker(Observer):
@@ -74,6 +79,7 @@ class Tracker(Observer):
         self._is_following = self._is_over = self._saw_compiled_code = False
         self.reader = ""
         self.has_replayed = False
+        self.sentinel = Sentinel(self)
 
     @property
     def found_padding(self) -> bool:
@@ -86,14 +92,18 @@ class Tracker(Observer):
     @compat.never_compiled(nor_callees=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self._is_following or func in _HARMLESS:
+        if not (self._is_following or self._is_over) or func in _HARMLESS:
             return func(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
             if self._skipped:
                 self._stop_outside_dynamo()
             self._saw_compiled_code = True  # Dynamo sets this again each time that its graph runs.
             return func(*args, **kwargs)
-        finishes = self._guarded(partial(self._before_call, func, args, kwargs))
+        steps = [self.sentinel.away] * self.sentinel.is_on_top()
+        return native.call_between(steps, self._follow_call, (func, args, kwargs), {})
+
+    def _follow_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        finishes = self._guarded(partial(self._before_call, func, args, kwargs)) if self._is_following else None
         results = func(*args, **kwargs)
         self._finish(finishes, results)
         return results
@@ -193,6 +203,8 @@ class Tracker(Observer):
             outputs = skipped.run(graph, inputs)
         else:
             outputs = graph.run(*inputs)
+        if not self._is_following:
+            call.on_return.append(lambda results: self.sentinel.begin())
         self._is_following = True
         self._finish(finishes, outputs)
         return outputs

@@ -25,6 +25,16 @@ class Observer(OwnMode):
         raise NotImplementedError
 
 
+class OwnDispatchMode(compat.DispatchMode):  # type: ignore[misc]
+    """The base of imbrex's dispatch modes, which only look."""
+
+
+def has_callers_dispatch_mode() -> bool:
+    return any(
+        not isinstance(compat.dispatch_mode_at(at), OwnDispatchMode) for at in range(compat.dispatch_mode_count())
+    )
+
+
 def active_modes() -> list[Any]:
     """Returns the stack of modes from the bottom. The top one sees a call first."""
     return [compat.mode_at(index) for index in range(compat.mode_count())]
