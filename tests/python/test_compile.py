@@ -9,7 +9,7 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
-from imbrex._compile import backend as _compile
+from imbrex._compile import graph as _compile
 from reference import assert_same_function, both_ways, gradients
 from torch import inf, randn
 from torch._dynamo.testing import CompileCounterWithBackend

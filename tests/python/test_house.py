@@ -51,8 +51,8 @@ def test_no_kernel_or_target_includes_another_target():
 
 
 PACKAGE = ROOT / "python/imbrex"
-PYTHON_LAYERS = "_torch_compat _runtime _ops _jit _triton triton functional optim _eager _compile _padding _old_pickles _later_pytorch _optimize"
-PYTHON_LAYERS += " _quantize"
+PYTHON_LAYERS = "_torch_compat _runtime _ops _jit _triton triton functional optim _eager _compile _padding"
+PYTHON_LAYERS += " _old_pickles _later_pytorch _optimize _quantize"
 PYTHON_LAYERS += " _tools __init__ _cli __main__"
 
 

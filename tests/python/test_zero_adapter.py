@@ -98,3 +98,13 @@ def test_a_language_model(format, bits):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=200, use_cache=False))
     model, ids = prepared(model, format, bits, compile=True), torch.randint(200, (4, 30))
     assert "lora" in assert_same_bits(model, lambda: model(ids).logits, format).native
+
+
+def test_a_fused_loss_gives_each_token_the_log_probability_of_the_plain_output_layer():
+    """DPO's policy goes through the first, and its reference through the second."""
+    model = torch.nn.Sequential(torch.nn.Linear(128, 3000))
+    imbrex.optimize(model, precision="int8", fuse_loss=model[0])
+    x, ids = 3 * torch.randn(4, 200, 128), torch.randint(3000, (4, 200, 1))
+    policy = model(x).log_softmax(-1).gather(-1, ids)
+    with torch.no_grad():
+        torch.testing.assert_close(policy, model(x).log_softmax(-1).gather(-1, ids), rtol=0, atol=1e-3)

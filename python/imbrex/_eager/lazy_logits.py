@@ -34,6 +34,15 @@ from imbrex._runtime.self_test import linear_precision
 from imbrex._runtime.steps import pushing, setting
 
 
+def _for_each_token(name: str) -> str:
+    """Returns the precision for logits that are read token by token.
+
+    int8 rounds a chunk of rows otherwise than the whole. DPO subtracts a plain layer's log-probabilities from a fused
+    loss's, and would see that difference as a reward.
+    """
+    return "high" if name == "int8" else name
+
+
 class _Layer:
     """One call of the output layer, shared by all that was derived from its result."""
 
@@ -74,7 +83,7 @@ class _Layer:
             torch.enable_grad(),
             torch.autocast(self.arguments[0].device.type, enabled=False),
         ):
-            logits = linear(*self.arguments, self.precision)
+            logits = linear(*self.arguments, _for_each_token(self.precision))
             real: dict[int, Tensor] = {}
             for reference in self.derived:  # parents come first, and their children keep them alive
                 if (lazy := reference()) is not None:
@@ -220,7 +229,8 @@ class LazyLogits(Tensor):
     def _loss(self, in_float32: bool, /, *args: Any, **kwargs: Any) -> Tensor | None:
         self.layer.check()
         layer, soft_cap = self.form.for_kernel(self.input, *self.layer.arguments[1:])
-        steps = [setting(precision.of_thread, "of_module", self.layer.precision)]
+        name = _for_each_token(self.layer.precision) if kwargs.get("reduction") == "none" else self.layer.precision
+        steps = [setting(precision.of_thread, "of_module", name)]
         options = {"in_float32": in_float32, "soft_cap": soft_cap, **kwargs}
         loss = native.call_between(steps, try_linear_cross_entropy, (layer, *args), options)
         if isinstance(loss, str):
@@ -269,7 +279,10 @@ class _Link(ImbrexFunction):
         ctx.form = form
         ctx.save_for_backward(input, weight, bias)
         ctx.set_materialize_grads(False)
-        return compat.make_wrapper_subclass(LazyLogits, outline.shape, dtype=outline.dtype, device=input.device)
+        logits: Tensor = compat.make_wrapper_subclass(
+            LazyLogits, outline.shape, dtype=outline.dtype, device=input.device
+        )
+        return logits
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None) -> Any:
@@ -329,9 +342,17 @@ class _Deferring(OwnMode):
         return func(*args, **(kwargs or {}))
 
 
+def _call_for_each_token(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    steps = [setting(precision.of_thread, "of_module", _for_each_token(precision.current_precision()))]
+    return native.call_between(steps, call, args, kwargs)
+
+
 def deferring(module: nn.Module, options: Options, call: Callable[..., Any], is_compiling: bool) -> Callable[..., Any]:
     """Returns the call of a module. That of an output layer in training now gives lazy logits, if it can."""
-    if not (options.defers_logits or options.fuses_loss) or not (module.training and torch.is_grad_enabled()):
+    is_training = module.training and torch.is_grad_enabled()
+    if options.defers_logits and not (is_training or is_compiling):
+        return partial(_call_for_each_token, call)
+    if not (options.defers_logits or options.fuses_loss) or not is_training:
         return call
     if is_compiling:
         reason = "under torch.compile. Use optimize(model, compile=True) instead"

@@ -80,9 +80,9 @@ class TensorIndices(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Recorder(compat.DispatchMode):
+class _Recorder(compat.DispatchMode):  # type: ignore[misc]
     def __init__(self, inputs: list[Tensor]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._nodes = {
             id(tensor): _Node(tensor, frozenset([name])) for name, tensor in zip(_INPUTS, inputs, strict=True)
         }

@@ -63,7 +63,9 @@ class Verdicts:
             if isinstance(outcome, Verdict):
                 return outcome
             self.why_rejected = self.why_rejected or outcome
-        if isinstance(outcome := self._outcome(graph, inputs, marks, None) if marks else None, str):
+        if not marks:
+            return None
+        if isinstance(outcome := self._outcome(graph, inputs, marks, None), str):
             raise Read(outcome)
         return outcome
 

@@ -56,8 +56,8 @@ def _filled(value: Any, values: dict[int, Tensor]) -> Any:
 def _divert(number: int, differs: Tensor, edge: GradientEdge, gradients: tuple[Tensor | None, ...]) -> Any:
     """Sends an old result's gradient through the new graph, if it reaches an element that the old one cannot serve.
 
-    An autograd.Function that had begun before the replay is tied to the old graph for good. Like a reentrant checkpoint,
-    this works under `backward` only. Under `torch.autograd.grad`, the gradient goes on to the blocks' guard.
+    An autograd.Function that had begun before the replay is tied to the old graph for good. This works under
+    `backward` only, as a reentrant checkpoint does. Under `torch.autograd.grad`, the blocks' guard raises an error.
     """
     gradient = gradients[number]
     if gradient is None or not compat.is_whole_backward_pass() or not (gradient.ne(0) & differs).any():

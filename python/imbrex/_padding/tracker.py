@@ -225,7 +225,7 @@ class Tracker(Observer):
             self._paddings.append(
                 (verdict.padding, max(t.shape[2] for t in tensors if t.dim() == 3 and t.shape[:2] == rows))
             )
-        finishes = [partial(self._flow.write_results, tensors, verdict.marks)]
+        finishes: list[Finish] = [partial(self._flow.write_results, tensors, verdict.marks)]
         if self._tape is not None and is_checkpointed:  # This graph was traced without gradients.
             note = self._tape.record(partial(_call_again, call.block), call.args, call.kwargs, has_gradients=True)
             call.on_return.append(lambda results: self._finish([note], results))
