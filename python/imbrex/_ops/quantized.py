@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
 from imbrex._ops.arithmetic import sum_to
@@ -94,10 +95,16 @@ class _WidenedLinear(ImbrexFunction):
         return dinput, None, dout.reshape(-1, dout.shape[-1]).sum(0) if needs[2] else None
 
 
+def _has_few_rows(input: Tensor) -> bool:
+    return input.numel() <= _FEW_ROWS * input.shape[-1]
+
+
 def frozen_linear(input: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: str) -> Tensor:
     """Multiplies by the blocks, unless stock has a matrix unit for `dtype`, which is faster than our float32 one."""
-    reason = why_left_to_stock(input.device, "gemm", dtype)
-    if not reason or precision == "int8" or is_forced() or input.numel() <= _FEW_ROWS * input.shape[-1]:
+    # Decoding skips the question. A compiler asks it first, since a look at the sizes ties its graph to them.
+    is_decoding = not is_dynamo_compiling() and _has_few_rows(input)
+    reason = "" if is_decoding else why_left_to_stock(input.device, "gemm", dtype)
+    if not reason or precision == "int8" or is_forced() or _has_few_rows(input):
         return _on_blocks(input, blocks, bias, dtype, precision)  # type: ignore[no-any-return]
     record_fallback("linear", reason)
     return _WidenedLinear.apply(input.to(dtype), blocks, None if bias is None else bias.to(dtype))  # type: ignore[no-any-return]

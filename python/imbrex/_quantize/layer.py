@@ -197,8 +197,8 @@ class _QuantizedLinear(Quantized):
             is_watched = compat.mode_count() > 0 or type(input) is not Tensor
         if is_watched or (stored := self.quantized_storage()) is None or stored.is_transposed:
             return super().forward(input)
-        if compat.parameters_of(self)["weight"].requires_grad:
-            return super().forward(input)
+        if torch.is_grad_enabled() and compat.parameters_of(self)["weight"].requires_grad:
+            raise RuntimeError(UNFROZEN)
         return quantized_linear(input, stored.blocks, stored.columns, self.bias)
 
 
