@@ -40,6 +40,7 @@ def test_the_table_the_json_and_the_chart(tmp_path, capsys):
     assert torch.get_float32_matmul_precision() == "highest"
 
 
+@pytest.mark.slow
 def test_the_page_gives_each_mode_of_a_job_against_the_fastest_rival(tmp_path, monkeypatch):
     small = replace(jobs.JOBS[-1], description="A small ViT")
     monkeypatch.setattr("imbrex._cli.bench.page.JOBS", [small])

@@ -71,6 +71,7 @@ def test_a_checkpoint_draws_the_same_masks_again():
     torch.testing.assert_close(seeded_gradients(), expected)
 
 
+@pytest.mark.slow
 def test_the_back_end_reaches_checkpointed_layers():
     def compiled(model):
         torch.compiler.reset()

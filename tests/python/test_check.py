@@ -10,6 +10,7 @@ from imbrex._eager.options import options_of
 from imbrex._ops import activation
 from imbrex._tools import advice
 from imbrex._tools.comparison import Comparison
+from marks import slow
 from torch import nn
 
 
@@ -67,7 +68,7 @@ def test_a_model_with_no_loss_is_refused():
         imbrex.check(models.mlp(), torch.randn(4, 12))
 
 
-@pytest.mark.parametrize("build", [models.vit, models.bert, models.gpt2, models.t5])
+@pytest.mark.parametrize("build", [models.vit, models.bert, slow(models.gpt2), slow(models.t5)])
 @pytest.mark.parametrize("part", [lambda model: model, lambda model: model.base_model], ids=["whole", "no head"])
 def test_the_command_on_a_folder(build, part, tmp_path, capsys, no_options):
     part(build()[0]).save_pretrained(tmp_path)
@@ -161,7 +162,10 @@ def test_a_step_that_fails_gets_a_message(fail, message, tmp_path, capsys, monke
 
 
 @pytest.mark.usefixtures("wrong_kernel")
-def test_the_command_fails_if_the_results_disagree(tmp_path, capsys):
+@pytest.mark.parametrize("tries_options", [False, slow(True)])
+def test_the_command_fails_if_the_results_disagree(tries_options, tmp_path, capsys, request):
+    if not tries_options:
+        request.getfixturevalue("no_options")
     models.bert()[0].save_pretrained(tmp_path)
     assert main(["check", str(tmp_path)]) == 1
     assert "THE RESULTS DISAGREE" in capsys.readouterr().out

@@ -37,6 +37,7 @@ def test_info(capsys):
     assert facts["threads"] == str(torch.get_num_threads())
 
 
+@pytest.mark.slow
 def test_it_learns_the_digits(tmp_path):
     assert main(["train", "--epochs", "6", "--json", str(tmp_path / "out.json")]) == 0
     report = json.loads((tmp_path / "out.json").read_text())

@@ -12,6 +12,7 @@ import peft
 import pytest
 import tokenizers
 import transformers
+from marks import slow
 from test_house import PAGES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -75,10 +76,11 @@ def test_sentence_embeddings(tmp_path, monkeypatch):
 
 
 SNIPPETS = {page.name: found for page in PAGES if (found := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))}
+SLOW_PAGES = "fine-tuning.md", "tile-language.md"  # Their snippets trace blocks or compile kernels for ten seconds.
 
 
 @pytest.mark.filterwarnings("ignore:imbrex's FP8 has no effect")
-@pytest.mark.parametrize("page", SNIPPETS)
+@pytest.mark.parametrize("page", [slow(page) if page in SLOW_PAGES else page for page in SNIPPETS])
 def test_the_snippets_run(page, tmp_path, monkeypatch, request):
     """A page's snippets follow each other. They are given a `model` and a `batch`."""
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,7 @@ import models
 import pytest
 import torch
 from imbrex.functional import flex_attention
+from marks import slow_but
 from reference import assert_near, assert_same_function, both_ways, gradients, native
 from torch import inf, randn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask
@@ -68,13 +69,14 @@ SCORE_MODS = {
 }
 
 
-@pytest.mark.parametrize("name", SCORE_MODS)
+@pytest.mark.parametrize("name", slow_but(["soft cap and alibi"], SCORE_MODS))
 def test_score_mods_run_on_the_kernel(name):
     with native("flex_attention"):
         assert_flex(SCORE_MODS[name])
         assert_flex(SCORE_MODS[name], MASKS["causal"], key_heads=1)
 
 
+@pytest.mark.slow
 def test_constants_may_change_between_calls():
     slopes = SLOPES.clone()
     for cap in 2, 5:
@@ -167,6 +169,7 @@ def test_bad_arguments_are_named():
         flex_attention(q, k, v, lambda *_: 1.0, enable_gqa=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_optimize_takes_stocks_function(compiled):
     model, batch = models.llama()

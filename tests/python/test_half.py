@@ -120,7 +120,14 @@ PREPARATIONS = {
 
 
 @pytest.mark.parametrize("prepare", PREPARATIONS.values(), ids=PREPARATIONS)
-@pytest.mark.parametrize("build", [models.bert, models.gpt2, models.llama])
+@pytest.mark.parametrize(
+    "build",
+    [
+        pytest.param(models.bert, marks=pytest.mark.slow),
+        pytest.param(models.gpt2, marks=pytest.mark.slow),
+        models.llama,
+    ],
+)
 @pytest.mark.parametrize("mode", ["autocast", "weights", "lora"])
 def test_a_model_is_as_accurate_as_stocks(prepare, build, mode):
     def loss(model):

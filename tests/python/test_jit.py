@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from imbrex._jit import diagnostics, tuning
+from marks import slow
 from torch.testing import assert_close
 
 TUTORIALS = Path(__file__).parents[2] / "examples/tutorials"
@@ -89,16 +90,20 @@ GRID = """struct K : Grid<Out<float>, Tile<4, 8>, Tile<4, 6>> { Tiles tiles(auto
 @pytest.mark.parametrize(
     ("source", "line", "message"),
     [
-        (ROWS % "store(y = z)", 3, "'z'"),
+        slow(ROWS % "store(y = z)", 3, "'z'"),
         (ROWS % "store(y = softplus(x))", 3, "the tile language has no function softplus. Its mathematics: abs,"),
-        (ROWS % "store(y = exp(atan(x)))", 3, "the tile language has no function atan."),
-        (ROWS % "store(y = std::exp(x))", 3, "std::exp takes only single numbers: write exp"),
-        (ROWS % "store(y = x + columns_of(x))", 3, "mixes floats, integers and conditions"),
-        (ROWS % "store(y = x > 0.F)", 3, "only floats can be stored"),
+        slow(ROWS % "store(y = exp(atan(x)))", 3, "the tile language has no function atan."),
+        slow(ROWS % "store(y = std::exp(x))", 3, "std::exp takes only single numbers: write exp"),
+        slow(ROWS % "store(y = x + columns_of(x))", 3, "mixes floats, integers and conditions"),
+        slow(ROWS % "store(y = x > 0.F)", 3, "only floats can be stored"),
         (GRID % "dot(a, a, b)", 3, "a must have as many columns as b has rows"),
-        (GRID % "store(a = a + b)", 3, "these tiles differ in their number of columns"),
-        ("\nstruct K : Map<In<float>, Out<float>> { void operator()(auto x, auto y) const {} };", 2, "by reference"),
-        ("struct K : Map<In<float>, Out<float>> { void operator()(auto& y) const {} };", 1, "one parameter for each"),
+        slow(GRID % "store(a = a + b)", 3, "these tiles differ in their number of columns"),
+        slow(
+            "\nstruct K : Map<In<float>, Out<float>> { void operator()(auto x, auto y) const {} };", 2, "by reference"
+        ),
+        slow(
+            "struct K : Map<In<float>, Out<float>> { void operator()(auto& y) const {} };", 1, "one parameter for each"
+        ),
     ],
     ids=["name", "function", "function of C", "std", "types", "stored type", "dot", "shapes", "by value", "parameters"],
 )
@@ -157,7 +162,7 @@ def test_check_finds_a_wrong_result_and_a_wrong_gradient():
         imbrex.differentiable(SCALE, lambda dy, x: dy).check(lambda x: 2 * x, x)
 
 
-@pytest.mark.parametrize(("backend", "dynamic"), [("imbrex", False), ("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize(("backend", "dynamic"), [("imbrex", False), slow("aot_eager", True), slow("inductor", False)])
 def test_torch_compile_traces_kernels(layer_norm, backend, dynamic):
     kernel = imbrex.jit(TUTORIALS / "dropout.h")
     dropout, attention = imbrex.differentiable(kernel, kernel, lambda x, y: ()), imbrex.jit(TUTORIALS / "attention.h")

@@ -1,4 +1,5 @@
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -20,7 +21,8 @@ def source(tmp_path, monkeypatch):
     (folder / "value.h").write_text("#define VALUE 1.F\n")
     (folder / 'my $x "fill".h').write_bytes(b"\xef\xbb\xbf" + SOURCE.replace("\n", "\r\n").encode())
     compiler = tmp_path / "compiler"
-    compiler.write_text('#!/bin/sh\necho >> "$(dirname "$0")/runs"\nexec c++ "$@"\n')
+    usual = shlex.quote(os.environ.get("CXX", "c++"))  # It goes through ccache, which saves seconds for each run.
+    compiler.write_text(f'#!/bin/sh\necho >> "$(dirname "$0")/runs"\nexec {usual} "$@"\n')
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
@@ -49,6 +51,7 @@ def test_what_the_cache_is_keyed_on(source):
     assert (value(source), value(source), runs(source)) == (4, 4, 5)
 
 
+@pytest.mark.slow
 def test_a_compiler_behind_a_launcher(source, monkeypatch):
     monkeypatch.setenv("CXX", "env ./compiler '-DUNUSED=a b'")
     assert (value(source), value(source), runs(source)) == (1, 1, 1)

@@ -6,6 +6,7 @@ from pathlib import Path
 import imbrex
 import pytest
 import torch
+from marks import slow
 from torch.autograd import forward_ad
 from torch.testing import assert_close
 
@@ -43,6 +44,7 @@ def test_broadcasting_after_calls_that_needed_no_gradient(shapes):
     assert_close(*(torch.autograd.grad(y.sum(), [x, bias]) for y in (found, known)))
 
 
+@pytest.mark.slow
 def test_a_map_with_all_the_operands_that_it_may_have():
     names = [f"x{number}" for number in range(11)]
     product = imbrex.jit(f"""struct Product : Map<{"In<float>, " * 11} Out<float>> {{
@@ -52,6 +54,7 @@ def test_a_map_with_all_the_operands_that_it_may_have():
     assert_close(torch.autograd.grad(product(*inputs), inputs[10], dout)[0], expected.float())
 
 
+@pytest.mark.slow
 def test_a_body_that_cannot_take_dual_numbers():
     size = imbrex.jit("""struct Size : Map<In<float>, Out<float>> {
       void operator()(auto x, auto& y) const { y = from_bits(to_bits(x) & 0x7fffffffU); } };""")
@@ -62,6 +65,7 @@ def test_a_body_that_cannot_take_dual_numbers():
         (x + y).sum().backward()
 
 
+@pytest.mark.slow
 def test_a_source_that_changes_before_the_backward_pass(tmp_path):
     text = "struct K : Map<In<float>, Out<float>> { void operator()(auto x, auto& y) const { y = x * 2.F; } };"
     (tmp_path / "k.h").write_text(text)
@@ -126,7 +130,7 @@ def test_a_parameter_can_be_updated_in_place():
     assert parameter.grad[:, 0].tolist() == [4, 12]
 
 
-@pytest.mark.parametrize(("backend", "dynamic"), [("imbrex", False), ("aot_eager", True), ("inductor", False)])
+@pytest.mark.parametrize(("backend", "dynamic"), [("imbrex", False), slow("aot_eager", True), slow("inductor", False)])
 def test_torch_compile(backend, dynamic):
     def model(x, bias):
         y = BLEND(x.sin(), bias, scale=0.5)[0]

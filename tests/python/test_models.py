@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from marks import slow
 from reference import ATTENTION, assert_model, gradients, native
 from torch import nn, randn
 
@@ -20,7 +21,7 @@ def compiled_in_place(model):
     return model
 
 
-@pytest.fixture(params=[imbrex.optimize, compiled_in_place])
+@pytest.fixture(params=[imbrex.optimize, slow(compiled_in_place)])
 def prepare(request):
     return request.param
 
@@ -141,7 +142,7 @@ def with_lora(model):
 
 
 @pytest.mark.parametrize("adapt", [lambda model: model, with_lora], ids=["whole", "lora"])
-@pytest.mark.parametrize("fuse_loss", [False, True])
+@pytest.mark.parametrize("fuse_loss", [slow(False), True])
 def test_trainer(adapt, fuse_loss, tmp_path):
     """Its batches hold different numbers of tokens, so the loss must honour `num_items_in_batch`."""
 
@@ -159,7 +160,7 @@ def test_trainer(adapt, fuse_loss, tmp_path):
     assert profile.native["linear_cross_entropy"] == (6 if fuse_loss else 0)
 
 
-@pytest.mark.parametrize("backend", ["imbrex", "aot_eager"])
+@pytest.mark.parametrize("backend", ["imbrex", slow("aot_eager")])
 def test_an_optimised_model_can_be_compiled(backend):
     def optimised_and_compiled(model):
         torch.compiler.reset()

@@ -140,6 +140,7 @@ def test_weight_gradients_share_a_free_block_without_overlapping():
     assert second.untyped_storage().nbytes() == second.nbytes
 
 
+@pytest.mark.slow
 def test_memory_levels_off_over_random_lengths():
     model = nn.Sequential(nn.Embedding(2000, 64), nn.Linear(64, 1024), nn.GELU(), nn.Linear(1024, 128))
     optimizer, lengths, held = imbrex.optim.AdamW(imbrex.optimize(model).parameters()), random.Random(0), []

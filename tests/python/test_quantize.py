@@ -75,7 +75,7 @@ def test_a_weight_of_several_panels(rows):
 
 
 @pytest.mark.parametrize(("first", "compiled"), [("adapters", False), ("quantize", False), ("quantize", True)])
-@pytest.mark.parametrize("build", [models.llama, models.gpt2, models.t5])
+@pytest.mark.parametrize("build", [models.llama, models.gpt2, pytest.param(models.t5, marks=pytest.mark.slow)])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_has_the_gradients_of_the_rounded_model(build, first, compiled):
     model, batch = build()
@@ -90,7 +90,7 @@ def test_lora_has_the_gradients_of_the_rounded_model(build, first, compiled):
     assert not profile.native["dequantize"]
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["autocast", "bfloat16", "widened afterwards"])
 def test_16_bits(kind, compiled):
     def loss(model):

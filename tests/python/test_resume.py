@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import imbrex
 import models
 import pytest
 import safetensors.torch
@@ -16,11 +17,22 @@ import torch
 import transformers
 from imbrex._cli import main
 from imbrex._cli.train import checkpoint, checkpointer, trainer
+from marks import slow
 from test_pictures import fill, save
 
 
+@pytest.fixture(scope="module", params=["untraced", slow("traced")])
+def blocks(request):
+    """The command traces its blocks in each run, which takes most of a test's time. `make test` goes without."""
+    optimize = imbrex.optimize
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "untraced":
+            patch.setattr(imbrex, "optimize", lambda model, **options: optimize(model, **options | {"compile": False}))
+        yield
+
+
 @pytest.fixture(scope="module")
-def unbroken(tmp_path_factory):
+def unbroken(blocks, tmp_path_factory):
     """Three epochs of three steps, with dropout and an unreadable image."""
     folder = tmp_path_factory.mktemp("unbroken")
     model = models.vit()[0]
@@ -98,7 +110,7 @@ def test_a_damaged_state_is_refused(unbroken, tmp_path, capsys, damage):
     assert "its checksum does not match" in capsys.readouterr().err
 
 
-def test_a_run_in_int8_resumes_bit_for_bit(tmp_path):
+def test_a_run_in_int8_resumes_bit_for_bit(blocks, tmp_path):
     arguments = ["train", "--data", str(fill(tmp_path / "data", 90)), "--epochs", "2", "--precision", "int8"]
     assert main([*arguments, "--out", str(tmp_path / "out"), "--json", str(tmp_path / "report.json")]) == 0
     interrupt(arguments, tmp_path / "again/out", 1)
@@ -130,6 +142,7 @@ def test_death_between_any_two_renames(unbroken, tmp_path, monkeypatch, renames)
     assert_ends_alike(unbroken, tmp_path / "out", *unbroken[0])
 
 
+@pytest.mark.parametrize("blocks", [slow("traced")], indirect=True)  # The child process always traces.
 def test_kill_9(unbroken, tmp_path):
     out = tmp_path / "out"
     with subprocess.Popen([sys.executable, "-m", "imbrex", *unbroken[0], "--out", out]) as victim:

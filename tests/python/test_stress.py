@@ -9,6 +9,7 @@ import pytest
 import torch
 from imbrex import functional
 from imbrex._tools import resident
+from marks import slow_but
 from reference import ATTENTION, assert_operator
 
 
@@ -140,7 +141,7 @@ class Problems(random.Random):
         )()
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", slow_but([0], range(10)))
 def test_a_thousand_random_shapes_and_strides(seed):
     problems = Problems(seed)
     torch.manual_seed(seed)

@@ -20,11 +20,6 @@ def assert_passes_on(target, *args, **variables):
     assert " passed" in run.stdout, run.stdout  # not all skipped
 
 
-def slow_unless_own(targets):
-    """Returns the targets as parameters, of which `make test` takes only this machine's own."""
-    return [pytest.param(name, marks=() if name == imbrex.target() else pytest.mark.slow) for name in targets]
-
-
 def test_each_target_that_the_processor_has_is_available():
     needs = {"generic": set(), "avx2": {"avx2", "fma", "f16c"}, "neon": {"asimd"}}
     needs["avx512"] = {"avx512f", "avx512bw", "avx512dq", "avx512vl"}

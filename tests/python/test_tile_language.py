@@ -7,14 +7,24 @@ from pathlib import Path
 import imbrex
 import pytest
 from imbrex._jit.build import Build
-from test_targets import assert_passes_on, slow_unless_own
+from marks import slow
+from test_targets import assert_passes_on
 
 ROOT = Path(__file__).parents[2]
-TARGETS = [imbrex.target(), "checked", "sim-sm80", "sim-sunway", "sim-sm90", "sim-sm100"]
+OTHER_TARGETS = [
+    name for name in ("checked", "sim-sm80", "sim-sunway", "sim-sm90", "sim-sm100") if name != imbrex.target()
+]
+QUICK = "test_functions or test_an_epilogue"  # test_jit.py runs kernels of the other schedules.
 
 
-@pytest.mark.parametrize("target", slow_unless_own(dict.fromkeys(TARGETS)))
-def test_the_language_and_the_tutorials(target):
+@pytest.mark.parametrize("chosen", [QUICK, slow(f"not ({QUICK})")], ids=["quick", "the rest"])
+def test_the_language_and_the_tutorials(chosen):
+    assert_passes_on(imbrex.target(), ROOT / "tests/language", "-k", chosen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", OTHER_TARGETS)
+def test_the_language_and_the_tutorials_on_another_target(target):
     assert_passes_on(target, ROOT / "tests/language")
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from marks import slow
 from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -38,7 +39,7 @@ def integer_operations(a, b):
     return a + b, a * b, a // b, a % b, -a, tl.abs(a), tl.maximum(a, b), a >> (b & 7), a << (b & 7), a < b
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
+@pytest.mark.parametrize("dtype", [slow(torch.int8), slow(torch.uint8), torch.int32, slow(torch.int64)])
 def test_integers_wrap_and_divide_toward_zero(dtype):
     limits = torch.iinfo(dtype)
     a, b = torch.randint(limits.min, limits.max, (2, 300), dtype=dtype)  # and the masked lanes divide by zero
@@ -53,7 +54,7 @@ def float_operations(a, b):
     return -a, a * b + a, tl.maximum(a, b), tl.minimum(a, b, tl.PropagateNan.ALL), a != b, a <= b, ~(a > b)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [slow(torch.float16), torch.bfloat16, slow(torch.float32), slow(torch.float64)])
 def test_floats_round_after_each_operation(dtype):
     special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 1.0])
     a, b = torch.cat([torch.cartesian_prod(special, special), torch.randn(200, 2)]).T.contiguous().to(dtype)
@@ -94,7 +95,7 @@ def mathematics(x):
     return own + usual + (libdevice.erfinv(x), libdevice.erfcx(x), libdevice.cyl_bessel_i1(x), libdevice.normcdfinv(x))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float32, slow(torch.float64)])
 def test_mathematics(dtype):
     x = torch.cat([torch.randn(500) * 3, torch.rand(500) ** 4, torch.tensor([0.0, 1.0, 8.0, math.nan])]).double()
     expected = [x.exp(), x.exp2(), x.log(), x.log2(), (x * 1024).sin(), x.cos(), x.erf(), x.rsqrt(), x.ceil()]
@@ -157,9 +158,9 @@ def product(a, b, c, m, n, k, a_strides, b_strides, M: tl.constexpr, N: tl.const
         (torch.float32, torch.float32, "", (64, 128, 32)),
         (torch.float32, torch.float32, "ab", (16, 8, 4)),
         (torch.bfloat16, torch.float32, "b", (32, 32, 32)),
-        (torch.float16, torch.float16, "a", (16, 16, 16)),
-        (torch.float64, torch.float64, "b", (16, 16, 16)),
-        (torch.int8, torch.int32, "b", (16, 32, 64)),
+        slow(torch.float16, torch.float16, "a", (16, 16, 16)),
+        slow(torch.float64, torch.float64, "b", (16, 16, 16)),
+        slow(torch.int8, torch.int32, "b", (16, 32, 64)),
         (torch.int8, torch.int32, "", (16, 16, 2048)),
     ],
 )

@@ -6,14 +6,16 @@ import imbrex
 import pytest
 import triton
 from imbrex._runtime.native import native
-from test_targets import assert_passes_on, python_on, slow_unless_own
+from marks import slow
+from test_targets import assert_passes_on, python_on
 
 TESTS = Path(__file__).parents[1] / "triton"
 OWN_TESTS = {"checked": ["test_checked.py"], "sim-sunway": ["test_sunway.py"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "target", slow_unless_own(name for name in native.available_targets() if name != "wide" and "-sm" not in name)
+    "target", [name for name in native.available_targets() if name != "wide" and "-sm" not in name]
 )
 def test_on_a_target(target):
     assert_passes_on(target, *(TESTS / name for name in ["test_every_target.py", *OWN_TESTS.get(target, [])]))
@@ -27,7 +29,9 @@ assert not {"imbrex", "torch"} & set(sys.modules)"""
     assert run.returncode == 0, run.stderr
 
 
-@pytest.mark.parametrize(("target", "printed"), [("generic", "arch='generic'"), ("sim-sm80", "but not on sim-sm80")])
+@pytest.mark.parametrize(
+    ("target", "printed"), [("generic", "arch='generic'"), slow("sim-sm80", "but not on sim-sm80")]
+)
 def test_the_variable_chooses_it(target, printed):
     script = "import triton; print(triton.runtime.driver.active.get_current_target())"
     run = python_on(target, "-c", script, TRITON_DEFAULT_BACKEND="imbrex")
