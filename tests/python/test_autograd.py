@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import imbrex
-import imbrex._compile.backend  # which registers the fused operators
+import imbrex._padding.analysis  # which registers the fused operators, and those that pack rows
+import imbrex._padding.rows
 import pytest
 import torch
 import torch.nn.functional as F
@@ -176,7 +177,7 @@ SAMPLES = {
     "dequantize": lambda: (to_blocks(randn(5, 40), 4), 40, torch.bfloat16),
     "frozen_linear": lambda: (trained(3, 40), to_blocks(randn(5, 40), 4), trained(5), torch.float32),
     "frozen_linear_backward": lambda: (randn(3, 5), to_blocks(randn(5, 40), 8), 40, torch.float32),
-    "gather_rows": lambda: (trained(2, 2, 3), torch.tensor([[0, 3]]), torch.tensor([[0, -1], [-1, 1]])),
+    "gather_rows": lambda: (trained(2, 2, 3), *[torch.tensor([[0, 3]])] * 2, torch.tensor([[0, -1], [-1, 1]])),
     "nonzero_rows": lambda: (randn(2, 3, 4),),
     "depthwise_conv": lambda: (trained(2, 5, 3), trained(4, 3), trained(3), 3, 5),
     "depthwise_conv_backward": lambda: (randn(2, 5, 3), randn(2, 5, 3), 4, 3),
@@ -184,15 +185,15 @@ SAMPLES = {
     "delta_rule_backward": lambda: (randn(1, 3, 2, 4), None, *randn(4, 1, 3, 2, 4), *randn(2, 1, 3, 2), None),
     "activate": lambda: (transposed(3, 4), None, "gelu"),
     "activate_backward": lambda: (randn(3, 4), randn(3, 4), randn(3, 4), "gelu_tanh"),
-    "dropout": lambda: (trained(3, 4), 0.5, SEED),
+    "dropout": lambda: (trained(3, 4), 0.5, SEED, torch.tensor([0, 2, 2])),
     "rotary": lambda: (trained(2, 3, 4), randn(3, 4), randn(3, 4), False),
     "embedding": lambda: (TARGET.abs() % 5, trained(5, 4), 0),
     "embedding_backward": lambda: (randn(4, 3), TARGET.abs() % 5, 5, -1),
     "norm": lambda: (trained(3, 4), [4], trained(4), None, 1e-5, True),
-    "add_norm": lambda: (trained(3, 4), [4], trained(4), None, 1e-5, False, trained(3, 4), 0.5, SEED),
+    "add_norm": lambda: (trained(3, 4), [4], trained(4), None, 1e-5, False, trained(3, 4), 0.5, SEED, None),
     "norm_backward": lambda: (
         *(randn(3, 4), None, randn(3, 4), None, 1e-5, True, randn(3), randn(3)),
-        *(0.0, None, [True, False, False, True]),
+        *(0.0, None, None, [True, False, False, True]),
     ),
     "linear_cross_entropy": lambda: (trained(5, 3), trained(5), trained(4, 3), TARGET, None, -100, 0.1, *MEAN, 2.0),
     "linear_cross_entropy_backward": lambda: (

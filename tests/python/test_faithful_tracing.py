@@ -165,6 +165,15 @@ def test_dropout_is_the_same_at_every_size_traced_or_not_and_with_or_without_gra
         torch.testing.assert_close(results[1:], results[:1] * 3, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_first_call_inside_a_checkpoint_passes_the_trial(reentrant):
+    model = imbrex.optimize(stack_of(lambda block, x: F.dropout(x, 0.5)), compile=True)
+    with imbrex.profile() as profile:
+        checkpoint(model[0], randn(4, 8, requires_grad=True), use_reentrant=reentrant).sum().backward()
+    assert "not compiled" not in str(profile)
+    assert profile.native["dropout"] == 1
+
+
 def test_a_fused_dropout_keeps_its_turn_at_the_generator():
     def function(x, y):
         first, second = F.dropout(x, 0.5), F.dropout(y, 0.5)

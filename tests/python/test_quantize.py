@@ -83,8 +83,8 @@ def test_lora_has_the_gradients_of_the_rounded_model(build, first, compiled):
     weights = [weight for name, weight in model.named_parameters() if name.endswith("base_layer.weight")]
     assert all(isinstance(weight, QuantizedWeight) for weight in weights)
     expected = gradients(widened(model), lambda m: m(**batch).loss)
-    imbrex.optimize(model, compile=compiled)
-    with native("linear", *["lora"] * compiled) as profile:
+    imbrex.optimize(model, skip_padding=compiled)
+    with native("linear", *["lora", "skip_padding"] * compiled) as profile:
         got = gradients(model, lambda m: m(**batch).loss)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
     assert not profile.native["dequantize"]

@@ -104,9 +104,9 @@ def test_a_step_of_decoding_runs_without_the_mode():
     modes = []
     model = imbrex.optimize(Formula(lambda ids: modes.append(torch._C._len_torch_function_stack()))).eval()
     with torch.no_grad():
-        model(torch.zeros(8, 1, dtype=torch.long))
-        model(torch.zeros(8, 100, dtype=torch.long))
-    assert modes == [0, 1]
+        for length in 1, 1, 100:  # The first step learns that the model draws no random numbers.
+            model(torch.zeros(8, length, dtype=torch.long))
+    assert modes == [1, 0, 1]
 
 
 def test_an_interrupt_at_any_moment_leaves_no_mode_on():

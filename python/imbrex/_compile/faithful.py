@@ -8,6 +8,7 @@ the graphs whose runs would leave a mark, and those that could differ in their g
 import random
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from imbrex import _torch_compat as compat
 from imbrex._compile.graph import parts_of
 from imbrex._compile.nodes import example
 from imbrex._compile.routing import is_checkpoint
-from imbrex._eager.replay import call_unsaved
+from imbrex._eager.replay import Ambient, call_unsaved
 from imbrex._runtime import counters
 from imbrex._runtime.calls import DESCRIBING, tensors_in
 from imbrex._runtime.modes import OwnMode, below_observer
@@ -114,12 +115,15 @@ def _tolerance(inputs: Sequence[Any]) -> float:
 def why_unfaithful(traced: Callable[[], Any], untraced: Callable[[], Any], inputs: Sequence[Any]) -> str:
     """Runs a block both ways, and leaves no mark. `inputs` are those of its graph."""
     with compat.without_overrides():
-        state = _State(inputs)
+        state, ambient = _State(inputs), Ambient()
 
     def trial(call: Callable[[], Any], *modes: OwnMode) -> list[Any]:
         steps = [setting(counters.thread, "is_muted", True), *below_observer()[0], *map(pushing, modes)]
         try:
-            return [*compat.tree_leaves(native.call_between(steps, call_unsaved, (call,), {})), *state.generators()]
+            return [
+                *compat.tree_leaves(native.call_between(steps, call_unsaved, (partial(ambient.call, call),), {})),
+                *state.generators(),
+            ]
         finally:
             with compat.without_overrides():
                 state.restore()
