@@ -228,8 +228,8 @@ def test_an_activation_is_computed_again_instead_of_saved(fired):
 @pytest.mark.parametrize(
     ("build", "rules"),
     [
-        (models.bert, ["mlp", "projections", "add_norm"]),
-        (models.gpt2, ["conv1d", "tanh_gelu", "mlp", "add_norm"]),
+        pytest.param(models.bert, ["mlp", "projections", "add_norm"], marks=pytest.mark.slow),
+        pytest.param(models.gpt2, ["conv1d", "tanh_gelu", "mlp", "add_norm"], marks=pytest.mark.slow),
         (models.llama, ["rms_norm_weight", "rotary", "gate", "activated_linear", "projections", "add_norm"]),
     ],
 )

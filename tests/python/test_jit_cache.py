@@ -67,10 +67,11 @@ def test_an_error_names_the_file(source):
 
 
 @pytest.mark.slow
-def test_ranks_compile_once_after_one_is_killed_and_damage_is_mended(source):
+def test_ranks_compile_once_after_one_is_killed_and_damage_is_mended(source, monkeypatch):
     def start():
         return subprocess.Popen([sys.executable, "-c", CALL, source], stdout=subprocess.PIPE, start_new_session=True)
 
+    monkeypatch.setenv("CCACHE_DISABLE", "1")  # The compiler has to run long enough to be killed.
     with start() as victim:
         while runs(source) == 0 and victim.poll() is None:
             time.sleep(0.01)

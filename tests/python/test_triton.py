@@ -1,4 +1,4 @@
-"""The Triton language, feature by feature. test_triton_generated.py mixes them at random."""
+"""The Triton language, feature by feature. slow/test_triton_generated.py mixes them at random."""
 
 import math
 import re
