@@ -212,6 +212,32 @@ def test_what_a_hook_keeps_has_stocks_values_and_gradient(pair):
     close(program(pair[1]), program(pair[0]))
 
 
+def test_a_replay_has_the_autocast_of_the_first_run(pair):
+    def program(model):
+        def call_block(block, *args):
+            with torch.autocast("cpu"):
+                return block(*args)
+
+        return results_and_gradients(model, REAL.flip(1), first_position, call_block)
+
+    torch.testing.assert_close(program(pair[1]), program(pair[0]), rtol=1e-3, atol=1e-3)
+
+
+def test_the_promise_holds_inside_a_loss_module(_traced):
+    """sentence-transformers' losses leave the hidden states in the dict that they were given."""
+
+    class Loss(nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x, features):
+            features["hidden"] = self.model(x, REAL, lambda model, hidden, real: hidden)
+            return masked_mean(self.model, features["hidden"], REAL)
+
+    assert skips([Loss(model) for model in _traced[:2]], {})
+
+
 def test_the_promise_does_not_reach_a_models_own_head():
     """Its `forward` is called directly here, so the outermost call that imbrex sees is that of the encoder."""
     config = transformers.BertConfig(**models.SIZES, vocab_size=models.WORDS)

@@ -56,7 +56,7 @@ _of_thread = _OfThread()
 
 def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool) -> Call:
     """Returns the call of a module. If it is the outermost with traced blocks inside, their padding is now followed."""
-    if is_compiling and options.is_root and options.skip_padding:
+    if is_compiling and _is_promised(options):
         options.model.warn_once("skip_padding has no effect under torch.compile. Use optimize(model, compile=True)")
     if is_compiling:
         announce_read("a compiled module", None)
@@ -64,16 +64,28 @@ def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool
         return call
     notes = notes_on_call(module)
     is_recomputation, notes["was_entered"] = "was_entered" in notes, True
-    if _of_thread.backward_pass == compat.backward_pass_id():
-        return call
-    return partial(_call_outermost, module, options, call, is_recomputation)
+    if _of_thread.backward_pass != compat.backward_pass_id():
+        return partial(_call_outermost, module, options, call, is_recomputation)
+    if _of_thread.tracker is not None and _is_promised(options):  # A wrapper, such as a loss module, has called it.
+        return partial(_call_promised, _of_thread.tracker, call)
+    return call
+
+
+def _is_promised(options: Options) -> bool:
+    return options.is_root and options.skip_padding is True
+
+
+def _call_promised(tracker: "Tracker", call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    outputs = call(*args, **kwargs)
+    tracker.accept_promise(outputs)
+    return outputs
 
 
 def _call_outermost(
     module: nn.Module, options: Options, call: Call, is_recomputation: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     steps = [setting(_of_thread, "backward_pass", compat.backward_pass_id())]
-    is_promised = options.is_root and options.skip_padding is True
+    is_promised = _is_promised(options)
     given = frozenset(name for name, value in kwargs.items() if value is not None)
     kind = id(module), is_promised, module.training, torch.is_grad_enabled(), len(args), given
     habit = options.model.habits.setdefault(kind, _Habit(is_promised))

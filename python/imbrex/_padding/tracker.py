@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from imbrex import _torch_compat as compat
 from imbrex._compile.block_call import BlockCall, BlockGraph
@@ -76,6 +77,7 @@ class Tracker(Observer):
         self._has_gradients = torch.is_grad_enabled()
         self._skipped: list[Skipped] = []
         self._paddings: list[tuple[Padding, int]] = []  # Each has the width of its tokens.
+        self._promised = WeakIdKeyDictionary()
         self._is_following = self._is_over = self._saw_compiled_code = False
         self.reader = ""
         self.has_replayed = False
@@ -123,7 +125,7 @@ class Tracker(Observer):
     def _guarded(self, look: Callable[[], Any]) -> Any:
         """Returns what `look` does, unless that finds a read."""
         try:
-            with compat.without_overrides(), torch.autocast("cpu", enabled=False):
+            with compat.without_overrides():
                 return look()
         except Read as read:
             reader = str(read)
@@ -233,8 +235,16 @@ class Tracker(Observer):
             finishes.append(self._tape.record(graph.run, inputs, {}, torch.is_grad_enabled()))
         return verdict, finishes
 
+    def accept_promise(self, outputs: Any) -> None:
+        """Lets the hidden states and vocabulary logits among a model's results outlive the call."""
+        if self._is_following:
+            covered = self._guarded(lambda: [t for t in _returned(outputs) if self._is_covered_by_promise(t)])
+            self._promised.update(dict.fromkeys(covered or ()))
+
     def end(self, outputs: Any) -> None:
-        """Treats what outlives the call as read, unless the promise covers it."""
+        """Treats what outlives the call as read, unless a promise covers it."""
+        if self._is_promised:
+            self.accept_promise(outputs)
         if self._is_following:
             self._guarded(partial(self._check_survivors, outputs))
         self._is_following, self._tape = False, None
@@ -242,13 +252,10 @@ class Tracker(Observer):
     def _check_survivors(self, outputs: Any) -> None:
         if self._saw_compiled_code:
             raise Read("compiled code")
-        returned = set()
-        for tensor in _returned(outputs):
-            returned.add(id(tensor))
-            if self._flow.any_differs(tensor) and not (self._is_promised and self._is_covered_by_promise(tensor)):
-                raise Read("the caller")
-        if self._flow.any_differs([tensor for tensor in self._flow.shadows.kept() if id(tensor) not in returned]):
-            raise Read("whatever keeps a result, as a hook may")
+        if self._flow.any_differs([tensor for tensor in _returned(outputs) if tensor not in self._promised]):
+            raise Read("the results that the model returns")
+        if self._flow.any_differs([tensor for tensor in self._flow.shadows.kept() if tensor not in self._promised]):
+            raise Read("a result that something keeps, as a hook may")
 
     def _is_covered_by_promise(self, tensor: Tensor) -> bool:
         rows = self._flow.differs(tensor).any(-1) if tensor.dim() else None
