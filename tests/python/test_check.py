@@ -5,7 +5,7 @@ import models
 import pytest
 import torch
 import transformers as hf
-from imbrex._cli import main
+from imbrex._cli import check, main
 from imbrex._eager.options import options_of
 from imbrex._ops import activation
 from imbrex._tools import advice
@@ -76,6 +76,18 @@ def test_the_command_on_a_folder(build, part, tmp_path, capsys, no_options):
     assert "the results agree" in capsys.readouterr().out
 
 
+@pytest.mark.filterwarnings("error:.*checkpointing_enable")  # Transformers warns of the name that it will drop.
+def test_the_command_with_adapters_and_checkpoints(tmp_path, capsys, monkeypatch, no_options):
+    trained = []
+    monkeypatch.setattr(check, "Comparison", lambda model, *rest: trained.append(model) or Comparison(model, *rest))
+    models.llama()[0].save_pretrained(tmp_path)
+    assert main(["check", str(tmp_path), "--length", "20", "--lora", "4", "--checkpointing"]) == 0
+    assert "the results agree" in capsys.readouterr().out
+    assert trained[0].model.layers[0].gradient_checkpointing
+    assert all(("lora" in name) == parameter.requires_grad for name, parameter in trained[0].named_parameters())
+
+
+@pytest.mark.slow
 def test_the_command_ends_with_the_fastest_line_that_agrees(tmp_path, capsys, monkeypatch):
     def seconds(self, model):
         real(self, model)

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub.errors import EntryNotFoundError
 from imbrex._cli import main
-from imbrex._cli.train import class_folders, pictures
+from imbrex._cli.errors import UsageError
+from imbrex._cli.train import class_folders, pictures, recipe
 from PIL import Image
 
 
@@ -185,6 +187,21 @@ def test_nothing_is_unpickled(tmp_path, capsys, monkeypatch, by_index):
         monkeypatch.setattr(module, "load", lambda *args, **options: pytest.fail("it was unpickled"))
     assert main(["train", "--model", str(tmp_path)]) == 2
     assert "safetensors" in capsys.readouterr().err
+
+
+def test_an_index_on_the_hub_is_read_too(tmp_path, monkeypatch):
+    """The hub is a mock, on which only the model `a/sharded` has an index."""
+
+    def download(name, file):
+        if name != "a/sharded":
+            raise EntryNotFoundError(file)
+        (tmp_path / file).write_text(json.dumps({"weight_map": {"weight": "pytorch_model.bin"}}))
+        return str(tmp_path / file)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    recipe._require_safetensors("a/whole", {})
+    with pytest.raises(UsageError, match="not safetensors"):
+        recipe._require_safetensors("a/sharded", {})
 
 
 def test_a_wrong_model(tmp_path, capsys):

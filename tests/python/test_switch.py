@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 OFF = """
 import imbrex, pathlib, torch
 from imbrex._cli import main
@@ -21,6 +23,7 @@ imbrex.jit("struct K : Map<Out<float>> {};").compile("generic")
 """
 
 
+@pytest.mark.slow
 def test_one_variable_switches_it_all_off():
     environment = os.environ | {"IMBREX_DISABLE": "1", "IMBREX_TARGET": "abacus"}
     run = subprocess.run([sys.executable, "-c", OFF], env=environment, capture_output=True, text=True)
