@@ -99,6 +99,8 @@ class CheckpointsAFunction(nn.Module):
         return self.inner(F.dropout(F.gelu(F.linear(x, self.first.weight))))
 
     def forward(self, x):
+        if self.reentrant is None:
+            return self.block(self.first(x))
         return checkpoint(self.block, self.first(x), use_reentrant=self.reentrant)
 
 
@@ -110,7 +112,8 @@ def test_a_checkpointed_function_is_recomputed_as_it_first_ran(reentrant):
         got = gradients(model, lambda m: m(x).square().sum())
     assert (profile.native["dropout"], profile.fallback["dropout"]) == (2, 0)
     torch.manual_seed(1)
-    torch.testing.assert_close(got, gradients(model, lambda m: m.block(m.first(x)).square().sum()))
+    model.reentrant = None
+    torch.testing.assert_close(got, gradients(model, lambda m: m(x).square().sum()))
 
 
 def test_small_calls_are_left_to_stock_unless_forced(monkeypatch):

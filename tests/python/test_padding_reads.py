@@ -44,7 +44,7 @@ class Model(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def _traced():
+def traced_models():
     """All tests share these models, so that the block is traced only once."""
     torch.manual_seed(0)
     whole = imbrex.optimize(Model())  # It has our dropout masks.
@@ -53,10 +53,10 @@ def _traced():
 
 
 @pytest.fixture(params=["promised", "unasked"])
-def pair(request, _traced):
-    ours = _traced[1 if request.param == "promised" else 2]
+def pair(request, traced_models):
+    ours = traced_models[1 if request.param == "promised" else 2]
     vars(ours)["_imbrex_options"].model.habits.clear()
-    return _traced[0], ours
+    return traced_models[0], ours
 
 
 def results_and_gradients(model, *args):
@@ -223,7 +223,7 @@ def test_a_replay_has_the_autocast_of_the_first_run(pair):
     torch.testing.assert_close(program(pair[1]), program(pair[0]), rtol=1e-3, atol=1e-3)
 
 
-def test_the_promise_holds_inside_a_loss_module(_traced):
+def test_the_promise_holds_inside_a_loss_module(traced_models):
     """sentence-transformers' losses leave the hidden states in the dict that they were given."""
 
     class Loss(nn.Module):
@@ -235,7 +235,7 @@ def test_the_promise_holds_inside_a_loss_module(_traced):
             features["hidden"] = self.model(x, REAL, lambda model, hidden, real: hidden)
             return masked_mean(self.model, features["hidden"], REAL)
 
-    assert skips([Loss(model) for model in _traced[:2]], {})
+    assert skips([Loss(model) for model in traced_models[:2]], {})
 
 
 def test_the_promise_does_not_reach_a_models_own_head():
