@@ -186,8 +186,9 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
-def has_forward_pre_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
+def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
+    """Returns the dicts that its hooks are put into."""
+    return [module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks]
 
 
 def watch_checkpoints(on_start: Callable[[Any, Callable[..., None]], Callable[..., None]]) -> None:
@@ -206,6 +207,11 @@ def storage_holders(storage: UntypedStorage) -> Callable[[], int]:
     """Returns a function that counts the tensors and Python references that hold a storage, from some base."""
     handle = storage._cdata
     return lambda: _storage_use_count(handle) + sys.getrefcount(storage)
+
+
+def has_tensors(storage: UntypedStorage) -> bool:
+    """Says whether any tensor uses a storage. Its Python object is the one other user."""
+    return bool(_storage_use_count(storage._cdata) > 1)
 
 
 def _can_count_holders() -> bool:
@@ -274,7 +280,7 @@ def _can_count_references() -> bool:
 swap_tensors: Callable[[Tensor, Tensor], None] | None = _optional("torch._C:_swap_tensor_impl")
 outside_transforms = _optional("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
 is_whole_backward_pass = _optional("torch.autograd:_is_checkpoint_valid")  # It is false under `torch.autograd.grad`.
-_FOR_REPLACING = swap_tensors, outside_transforms, is_whole_backward_pass, _use_count
+_FOR_REPLACING = swap_tensors, outside_transforms, is_whole_backward_pass, _use_count, _storage_use_count
 CAN_REPLACE_TENSORS = None not in _FOR_REPLACING and not missing and _can_count_references()
 
 

@@ -56,7 +56,13 @@ def counts(block, x):
     return x * block.calls
 
 
+def averages_into_a_parameter(block, x):
+    block.layer.bias.data.mul_(0.5).add_(x.detach().mean(0))
+    return x
+
+
 BODIES = {
+    "write through .data": averages_into_a_parameter,
     "shuffle": shuffles,
     "random number": lambda block, x: x * random.random(),
     "NumPy's generator": lambda block, x: x + torch.from_numpy(np.random.rand(8)).float(),

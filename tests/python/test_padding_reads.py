@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from reference import gradients
+from reference import gradients, native
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
 from trl.trainer.utils import add_fused_lm_head
@@ -155,7 +155,42 @@ class Reversal(torch.autograd.Function):
         return -dout
 
 
+class AuxiliaryLoss(torch.autograd.Function):
+    """Its forward pass never looks at the loss, as in DeepSeek's experts."""
+
+    @staticmethod
+    def forward(ctx, x, loss):
+        return x
+
+    @staticmethod
+    def backward(ctx, dout):
+        return dout, torch.ones(())
+
+
+def edit_and_then_a_read(model, hidden, real):
+    pooled = model.out(hidden[:, 0])
+    return (pooled @ pooled.T).fill_diagonal_(-5) + hidden.mean()
+
+
+def hook_and_then_a_read(model, hidden, real):
+    first = hidden[:, 0]
+    result = model.out(first) + (first * hidden[:, -1]).mean()
+    first.register_hook(torch.neg)
+    return result
+
+
+def trained_fill(model, hidden, real):
+    zero = model.out.bias[0] - model.out.bias[0].detach()
+    return (torch.where(real[..., None], torch.ones(()), zero) * hidden).sum(1)
+
+
+COMPILED_MEAN = torch.compile(lambda x: x.mean(1), backend="eager", fullgraph=True)
 READERS = {
+    "function and then a read": lambda model, hidden, real: Reversal.apply(hidden[:, 0]) + hidden.mean(),
+    "auxiliary loss": lambda model, hidden, real: AuxiliaryLoss.apply(hidden[:, 0] * 1, hidden.square().mean()),
+    "unseen alias": lambda model, hidden, real: hidden[:, 0] + nn.Parameter(hidden.detach() * 2, False).mean(1),
+    "checkpoint": lambda model, hidden, real: checkpoint(lambda x: x.sin().mean(1), hidden, use_reentrant=True),
+    **{head.__name__: head for head in (edit_and_then_a_read, hook_and_then_a_read, trained_fill)},
     "function": lambda model, hidden, real: Reversal.apply(model.out(hidden)).mean(1),
     "span scores": lambda model, hidden, real: model.out(hidden)[..., 0],
     "token scores": lambda model, hidden, real: model.out(hidden),
@@ -167,7 +202,7 @@ READERS = {
     "numpy": lambda model, hidden, real: hidden[:, 0] * hidden.detach().numpy().std(),
     "vmap": lambda model, hidden, real: torch.vmap(lambda rows: rows.mean(0))(hidden),
     "our operator": lambda model, hidden, real: imbrex.functional.sum(hidden, 1),
-    "compiled": lambda model, hidden, real: torch.compile(lambda x: x.mean(1), backend="eager")(hidden),
+    "compiled": lambda model, hidden, real: COMPILED_MEAN(hidden),
     **{head.__name__: head for head in (through_a_view, into_a_buffer, trained_gate, loss_and_then_a_read, scripted)},
 }
 
@@ -221,6 +256,44 @@ def test_a_replay_has_the_autocast_of_the_first_run(pair):
         return results_and_gradients(model, REAL.flip(1), first_position, call_block)
 
     torch.testing.assert_close(program(pair[1]), program(pair[0]), rtol=1e-3, atol=1e-3)
+
+
+def test_an_exception_leaves_stocks_values_in_what_was_kept(pair):
+    def keep_and_stop(model, hidden, real):
+        kept.append(hidden)
+        raise StopIteration
+
+    kept = []
+    skips(pair, REAL, first_position)
+    for model in pair:
+        with pytest.raises(StopIteration):
+            results_and_gradients(model, REAL, keep_and_stop)
+    close(*kept)
+
+
+def test_the_gradient_by_returned_scores_that_a_masked_loss_came_from(pair):
+    def head(model, hidden, real):
+        return (scores := model.out(hidden)), F.cross_entropy(scores.mT, LABELS)
+
+    def program(model):
+        torch.manual_seed(1)
+        scores, loss = model(randn(3, 17, 8), REAL, head)
+        return scores, torch.autograd.grad(loss, scores)
+
+    close(program(pair[1]), program(pair[0]))
+
+
+def test_reentrant_checkpoints_of_two_lengths_before_one_backward_pass():
+    def loss(model):
+        torch.manual_seed(1)
+        call = partial(checkpoint, use_reentrant=True)
+        inputs = [(randn(3, length, 8, requires_grad=True), REAL[:, :length]) for length in (17, 17, 14)]
+        return sum(model(*each, first_position, call).sum() for each in inputs)
+
+    whole = imbrex.optimize(Model())
+    ours = imbrex.optimize(copy.deepcopy(whole), compile=True)
+    with native("skip_padding"):
+        close(gradients(ours, loss), gradients(whole, loss))
 
 
 def test_the_promise_holds_inside_a_loss_module(traced_models):

@@ -81,8 +81,9 @@ def test_packed_rows_draw_the_dropout_of_the_padded_tensor(checkpoints):
     expected = gradients(imbrex.optimize(copy.deepcopy(model)), loss)
     if checkpoints:
         model.activation_checkpointing_enable(checkpoints)
+    loss(skipping(model))  # Checkpointing adds a hook, and with hooks the first call only watches.
     with native("skip_padding"):
-        torch.testing.assert_close(gradients(skipping(model), loss), expected)
+        torch.testing.assert_close(gradients(model, loss), expected)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -243,6 +244,7 @@ def test_lora_with_every_option_and_changing_lengths():
     stock = peft.get_peft_model(models.llama()[0], config)
     ours = skipping(copy.deepcopy(stock), fuse_loss=True)
     ours.activation_checkpointing_enable()
+    ours(**models.padded_text())  # Checkpointing adds a hook, and with hooks the first call only watches.
     for length in 17, 12, 23:
         batch = models.padded_text(length)
         with imbrex.profile() as profile:

@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 
 from imbrex import _torch_compat as compat
 from imbrex._compile.graph import parts_of
-from imbrex._compile.nodes import example
+from imbrex._compile.nodes import example, function_of, storage_key, written_storages
 from imbrex._compile.routing import is_checkpoint
 from imbrex._eager.replay import Ambient, call_unsaved
 from imbrex._runtime import counters
@@ -46,11 +46,14 @@ def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
             nn.Parameter,
         ):
             return f"it computes with a {type(value).__name__}"
+    nodes = [node for part in parts_of(module) for node in part.graph.nodes]
+    written = {storage for node in nodes for storage in written_storages(node)}
     for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
         is_trained = isinstance(value, nn.Parameter) or getattr(value, "requires_grad", False)
-        if is_trained and compat.version_of(example(node)) > 0:
+        is_replaced = any(getattr(function_of(user), "__name__", "") == "set_" for user in node.users)
+        if is_replaced or (is_trained and storage_key(example(node)) in written):
             return "it changes its input or a parameter in place"
-    for node in (node for part in parts_of(module) for node in part.graph.nodes):
+    for node in nodes:
         if isinstance(node.target, compat.HigherOrderOperator) and not is_checkpoint(node):
             return f"it calls {node.target.__name__}, whose traced form may have other derivatives"
     return ""

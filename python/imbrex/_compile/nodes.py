@@ -6,13 +6,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from imbrex import _torch_compat as compat
 from imbrex._ops.eligibility import FLOATS
 from imbrex._ops.quantized import dequantize
-from imbrex._runtime.calls import IN_PLACE_OPERATORS, is_flagged_in_place
+from imbrex._runtime.calls import IN_PLACE_OPERATORS, is_flagged_in_place, written_by
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "bmm": "matmul"}
 _HOMES = operator, torch, F, compat.stock_functions
@@ -100,6 +101,24 @@ def is_barrier(node: Node) -> bool:
     return not name or name.startswith("_") or writes
 
 
+def function_of(node: Node) -> Any:
+    """Returns the function that a node calls, as `__torch_function__` would be given it."""
+    if node.op == "call_method":
+        return getattr(Tensor, str(node.target), None)
+    if node.target is getattr:
+        return getattr(getattr(Tensor, str(node.args[1]), None), "__get__", None)
+    return node.target
+
+
+def storage_key(value: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(value.untyped_storage())
+
+
+def written_storages(node: Node) -> list[StorageWeakRef]:
+    """Returns the storages that a node writes to. A write through `.data` shows here, and in no version."""
+    return list(map(storage_key, written_by(function_of(node), *map_arg((node.args, dict(node.kwargs)), example))))
+
+
 def shape(node: Any) -> tuple[Any, ...]:
     return tuple(example(node).shape) if is_tensor(node) else ()
 
@@ -122,8 +141,8 @@ def linear_arguments(node: Any) -> list[Any] | None:
 
 
 def dropout_arguments(node: Any) -> tuple[Node, Any] | None:
-    """The input and the probability in effect."""
+    """Returns the input and the probability in effect. Only this spelling has our masks in eager mode too."""
     arguments = match(node, "dropout", p=0.5, training=True, inplace=False)
-    if arguments is None or arguments[3] or not isinstance(arguments[2], bool):
+    if arguments is None or node.target is not F.dropout or arguments[3] or not isinstance(arguments[2], bool):
         return None
     return arguments[0], arguments[1] if arguments[2] else 0.0

@@ -116,6 +116,8 @@ class TimingMode(RoutingMode):
 
     @compat.never_compiled(nor_callees=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return RoutingMode.__torch_function__(self, func, types, args, kwargs)
         return timed(func, super().__torch_function__, func, types, args, kwargs)
 
 

@@ -17,14 +17,14 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from imbrex import _torch_compat as compat
 from imbrex._compile import fused
-from imbrex._compile.nodes import example, is_tensor, is_tuple, name_of
+from imbrex._compile.nodes import example, function_of, is_tensor, is_tuple, name_of, storage_key, written_storages
 from imbrex._compile.rewrite import may_draw
 from imbrex._compile.routing import is_checkpoint
 from imbrex._padding import attention_rules, shape_rules
 from imbrex._padding.flow import Flow, Rule
 from imbrex._padding.marks import Read
 from imbrex._padding.rules import RULES, by_rows
-from imbrex._runtime.calls import DESCRIBING, tensors_in, written_by
+from imbrex._runtime.calls import DESCRIBING, tensors_in
 
 _RULES: dict[Any, Rule] = {
     **RULES,
@@ -35,14 +35,6 @@ _RULES: dict[Any, Rule] = {
 }
 _TRANSPOSES: dict[Any, Any] = {torch.ops.aten.mT: Tensor.t, torch.ops.aten.numpy_T: Tensor.t}  # Dynamo's `mT` and `T`.
 _COSTLY = "linear", "matmul", "addmm", "conv1d", "conv2d"
-
-
-def _function_of(node: Node) -> Any:
-    if node.op == "call_method":
-        return getattr(Tensor, str(node.target), None)
-    if node.target is getattr:
-        return getattr(getattr(Tensor, str(node.args[1]), None), "__get__", None)
-    return _TRANSPOSES.get(node.target, node.target)
 
 
 def _sizes_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -61,12 +53,12 @@ class Program:
         self.layouts = {node: self._layout(example(node)) for node in (*self.placeholders, *self.calls)}
         self.writers: defaultdict[StorageWeakRef, list[Node]] = defaultdict(list)
         for node in self.calls:
-            for tensor in written_by(_function_of(node), *map_arg((node.args, dict(node.kwargs)), example)):
-                self.writers[StorageWeakRef(tensor.untyped_storage())].append(node)
-        # A second run would change its inputs again. A norm's running statistics change without a new version.
-        self.is_repeatable = not any(
-            compat.version_of(example(node)) for node in self.placeholders if is_tensor(node)
-        ) and not any(name_of(node) in ("batch_norm", "instance_norm") for node in self.calls)
+            for storage in written_storages(node):
+                self.writers[storage].append(node)
+        # A second run would change its inputs again. A norm's running statistics change in no visible write.
+        inputs = {storage_key(example(node)) for node in self.placeholders if is_tensor(node)}
+        has_statistics = any(name_of(node) in ("batch_norm", "instance_norm") for node in self.calls)
+        self.is_repeatable = inputs.isdisjoint(self.writers) and not has_statistics
 
     def resolve(self, value: Any) -> Any:
         return map_arg(value, lambda node: self.same_as.get(node, node))
@@ -89,8 +81,7 @@ class Program:
     def _layout(value: Any) -> Any:
         """Replaces fake tensors by their description, and symbolic sizes by their expressions."""
         if isinstance(value, Tensor):
-            storage = StorageWeakRef(value.untyped_storage())
-            return _Layout(storage, value.dtype, value.requires_grad, Program._layout(_sizes_of(value)))
+            return _Layout(storage_key(value), value.dtype, value.requires_grad, Program._layout(_sizes_of(value)))
         if isinstance(value, tuple | list):
             return tuple(map(Program._layout, value))
         return _Symbolic(value.node.expr) if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool) else value
@@ -177,7 +168,7 @@ class Analysis:
         return self._stand_ins[node]
 
     def _follow(self, node: Node) -> None:
-        func = _function_of(node)
+        func = _TRANSPOSES.get(node.target) or function_of(node)
         if func in DESCRIBING or (node.target in (operator.getitem, getattr) and is_tuple(node.args[0])):
             return
         args, kwargs = map_arg((node.args, dict(node.kwargs)), self.stand_in)

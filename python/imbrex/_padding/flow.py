@@ -62,9 +62,9 @@ class Flow:
         def mark(results: Any) -> None:
             for tensor in written or tensors_in(results):
                 if written or id(storage_of(tensor)) not in storages:
-                    self.write(tensor, marks if isinstance(marks, Tensor) else marks(tensor), is_in_place=bool(written))
+                    self.write(tensor, marks if isinstance(marks, Tensor) else marks(tensor))
                 else:
-                    self.shadows.note_view(tensor)
+                    self.shadows.note(tensor)
 
         return mark
 
@@ -73,11 +73,11 @@ class Flow:
         storages = {id(storage_of(tensor)) for tensor in operands}
         for result, of_result in zip(results, marks, strict=True):
             if isinstance(result, Tensor) and id(storage_of(result)) in storages:
-                self.shadows.note_view(result)
+                self.shadows.note(result)
             elif isinstance(result, Tensor):
                 self.write(result, of_result)
 
-    def write(self, tensor: Tensor, marks: Tensor, is_in_place: bool = False) -> None:
+    def write(self, tensor: Tensor, marks: Tensor) -> None:
         if marks.dim() > 1 and marks.shape[-1] > 1 and torch.equal(rows := marks.amax(-1), marks.amin(-1)):
             marks = rows.unsqueeze(-1)
-        self.shadows.write(tensor, marks, has_other_owners=is_in_place)
+        self.shadows.write(tensor, marks)

@@ -5,7 +5,6 @@ so that every view, and every write through a view, is followed without a rule o
 """
 
 import math
-import weakref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -38,11 +37,11 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
     return tensor.untyped_storage() if tensor.layout == torch.strided and not tensor.is_nested else None
 
 
-class _Shadow:
+class Shadow:
     """The marks of one storage. Each stands for `grain` bytes of it, which is usually one row."""
 
-    def __init__(self, storage: UntypedStorage, grain: int) -> None:
-        self.grain = grain
+    def __init__(self, storage: UntypedStorage, grain: int, kind: type) -> None:
+        self.storage, self.grain, self.is_lazy = storage, grain, kind is not Tensor
         self.marks = torch.zeros(-(-storage.nbytes() // grain), dtype=torch.uint8, device="cpu")
 
     def refine(self, step: int) -> None:
@@ -70,37 +69,40 @@ class _Shadow:
 
 
 class Shadows:
-    """Holds the marks of many storages. The pool reuses a storage, so its marks last only as long as its tensors."""
+    """Holds the marks of many storages. It keeps those storages too, or the pool would reuse one that has marks."""
 
     def __init__(self) -> None:
-        self._of_storage: weakref.WeakValueDictionary[int, _Shadow] = weakref.WeakValueDictionary()
-        self._holders = WeakIdKeyDictionary()
-        self._written: list[Tensor] = []
+        self._of_storage: dict[int, Shadow] = {}
+        self._tensors = WeakIdKeyDictionary()  # These are all the marked tensors that have been seen.
 
-    def _find(self, tensor: Tensor) -> _Shadow | None:
+    def sweep(self) -> None:
+        """Lets go of the storages that no tensor uses any more."""
+        self._of_storage = {key: each for key, each in self._of_storage.items() if compat.has_tensors(each.storage)}
+
+    def find(self, tensor: Tensor) -> Shadow | None:
         return self._of_storage.get(id(storage_of(tensor))) if tensor.numel() else None
 
     def covers(self, tensor: Tensor) -> bool:
-        return self._find(tensor) is not None
+        return self.find(tensor) is not None
 
     def kept(self) -> list[Tensor]:
         """Returns the marked tensors that a Python object refers to. Autograd holds others, but only for itself."""
-        tensors = [torch.empty(0, device="cpu"), *self._holders]
-        written = set(map(id, self._written))
-        unheld, *counts = [compat.python_references(tensor) - (id(tensor) in written) for tensor in tensors]
+        tensors = [torch.empty(0, device="cpu"), *self._tensors]
+        unheld, *counts = [compat.python_references(tensor) for tensor in tensors]
         return [tensor for tensor, count in zip(tensors[1:], counts, strict=True) if count > unheld]
 
     def read(self, tensor: Tensor) -> Tensor:
-        shadow = self._find(tensor)
+        shadow = self.find(tensor)
         return no_marks(tensor.dim()) if shadow is None else shadow.view(tensor)[0]
 
-    def note_view(self, tensor: Tensor) -> None:
-        if (shadow := self._find(tensor)) is not None:
-            self._holders[tensor] = shadow
+    def note(self, tensor: Tensor) -> None:
+        """Remembers a tensor and its base, to see later whether something has kept them."""
+        if self.covers(tensor):
+            self._tensors.update({each: None for each in (tensor, compat.base_of(tensor)) if each is not None})
 
-    def write(self, tensor: Tensor, marks: Tensor, has_other_owners: bool = False) -> None:
-        """Replaces a tensor's marks. `has_other_owners` says that its storage may live on in tensors not seen here."""
-        shadow, storage = self._find(tensor), storage_of(tensor)
+    def write(self, tensor: Tensor, marks: Tensor) -> None:
+        """Replaces a tensor's marks."""
+        shadow, storage = self.find(tensor), storage_of(tensor)
         if storage is None or not tensor.numel() or (shadow is None and not marks.any()):
             return
         marks = marks[(None,) * (tensor.dim() - marks.dim())]
@@ -108,9 +110,8 @@ class Shadows:
             stride * tensor.itemsize for size, stride in zip(marks.shape, tensor.stride(), strict=True) if size > 1
         ]
         if shadow is None:
-            shadow = self._of_storage[id(storage)] = _Shadow(storage, math.gcd(*steps) or storage.nbytes())
-            self._written += [tensor] * has_other_owners
-        self._holders[tensor] = shadow
+            shadow = self._of_storage[id(storage)] = Shadow(storage, math.gcd(*steps) or storage.nbytes(), type(tensor))
+        self.note(tensor)
         shadow.refine(math.gcd(*steps))
         view, is_whole = shadow.view(tensor)
         if repeated := [axis for axis, size in enumerate(marks.shape) if size > view.shape[axis]]:

@@ -1,5 +1,6 @@
 """Starts a tracker for the outermost call of a model, and learns from each call how to treat the next of its kind."""
 
+import sys
 import threading
 from collections.abc import Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from torch import nn
 from imbrex import _torch_compat as compat
 from imbrex._compile.block_call import BlockCall, BlockGraph
 from imbrex._eager.module_call import Call
-from imbrex._eager.options import Options, options_of
+from imbrex._eager.options import Changes, Options, options_of
 from imbrex._eager.replay import notes_on_call
 from imbrex._runtime import counters
 from imbrex._runtime.modes import announce_read, callers_modes
@@ -21,6 +22,7 @@ from imbrex._runtime.steps import pushing, setting
 if TYPE_CHECKING:
     from imbrex._padding.tracker import Tracker
 
+COMPILED_CODE = "compiled code"
 _LONGEST_WAIT = 64  # calls
 
 
@@ -31,13 +33,15 @@ class _Habit:
     too, so a kind that keeps reading them is followed less and less often.
     """
 
-    def __init__(self, is_promised: bool) -> None:
+    def __init__(self, skips_at_once: bool) -> None:
         self.unread = 0  # So many calls in a row have left the rows unread.
-        self.needed = 0 if is_promised else 1  # So many have to before they are skipped.
+        self.needed = 0 if skips_at_once else 1  # So many have to before they are skipped.
         self.rest = self._next_rest = 0  # So many are not followed at all.
 
     def learn(self, tracker: "Tracker") -> None:
-        if tracker.why_not_skipped:
+        if tracker.reader == COMPILED_CODE:  # To follow such a call again would compile that code again.
+            self.rest = sys.maxsize
+        elif tracker.why_not_skipped:
             self.unread, self.needed = 0, max(1, min(_LONGEST_WAIT, self.needed * (4 if tracker.has_replayed else 1)))
             self.rest, self._next_rest = self._next_rest, min(_LONGEST_WAIT, 2 * self._next_rest + 1)
         elif tracker.has_replayed:  # It met calls that cannot be replayed, and has yet to see where they lead.
@@ -51,7 +55,7 @@ class _OfThread(threading.local):
     backward_pass: int | None = None  # The outermost call began in this one. It is None outside such a call.
 
 
-_of_thread = _OfThread()
+of_thread = _OfThread()
 
 
 def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool) -> Call:
@@ -59,15 +63,15 @@ def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool
     if is_compiling and _is_promised(options):
         options.model.warn_once("skip_padding has no effect under torch.compile. Use optimize(model, compile=True)")
     if is_compiling:
-        announce_read("a compiled module", None)
+        announce_read(COMPILED_CODE, None)
     if is_compiling or not options.holds_traced:
         return call
     notes = notes_on_call(module)
     is_recomputation, notes["was_entered"] = "was_entered" in notes, True
-    if _of_thread.backward_pass != compat.backward_pass_id():
+    if of_thread.backward_pass != compat.backward_pass_id():
         return partial(_call_outermost, module, options, call, is_recomputation)
-    if _of_thread.tracker is not None and _is_promised(options):  # A wrapper, such as a loss module, has called it.
-        return partial(_call_promised, _of_thread.tracker, call)
+    if of_thread.tracker is not None and _is_promised(options):  # A wrapper, such as a loss module, has called it.
+        return partial(_call_promised, of_thread.tracker, call)
     return call
 
 
@@ -81,30 +85,42 @@ def _call_promised(tracker: "Tracker", call: Call, /, *args: Any, **kwargs: Any)
     return outputs
 
 
+def _count_hooks(module: nn.Module, options: Options) -> int:
+    """A hook often keeps what it is given, so a call with other hooks is of another kind."""
+    changes, dicts = options.model.hooks.get(id(module), (-1, []))
+    if changes != Changes.count:
+        dicts = [each for part in module.modules() for each in compat.hooks_of(part)]
+        options.model.hooks[id(module)] = Changes.count, dicts
+    return sum(map(len, dicts))
+
+
 def _call_outermost(
     module: nn.Module, options: Options, call: Call, is_recomputation: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
-    steps = [setting(_of_thread, "backward_pass", compat.backward_pass_id())]
+    steps = [setting(of_thread, "backward_pass", compat.backward_pass_id())]
     is_promised = _is_promised(options)
     given = frozenset(name for name, value in kwargs.items() if value is not None)
-    kind = id(module), is_promised, module.training, torch.is_grad_enabled(), len(args), given
-    habit = options.model.habits.setdefault(kind, _Habit(is_promised))
+    hooks = _count_hooks(module, options)
+    kind = id(module), is_promised, module.training, torch.is_grad_enabled(), len(args), given, hooks
+    habit = options.model.habits.setdefault(kind, _Habit(skips_at_once=is_promised and not hooks))
     is_watched = callers_modes() or compat.dispatch_mode_count() or compat.is_transforming() or compat.is_jit_tracing()
     if is_recomputation or is_watched or options.skip_padding is False or habit.rest or not compat.CAN_REPLACE_TENSORS:
         habit.rest = max(0, habit.rest - (not is_recomputation))
-        return native.call_between([*steps, setting(_of_thread, "tracker", None)], call, args, kwargs)
+        return native.call_between([*steps, setting(of_thread, "tracker", None)], call, args, kwargs)
 
     from imbrex._padding.tracker import Tracker  # It imports FX's shapes, which takes seconds.
 
     tracker = Tracker(may_skip=habit.unread >= habit.needed, is_promised=is_promised, is_learned=habit.unread > 0)
     try:
         outputs = native.call_between(
-            [*steps, setting(_of_thread, "tracker", tracker), pushing(tracker)], call, args, kwargs
+            [*steps, setting(of_thread, "tracker", tracker), pushing(tracker)], call, args, kwargs
         )
         tracker.sentinel.end()
         tracker.end(outputs)
-    except BaseException:
+    except BaseException as error:
         tracker.sentinel.end()
+        if isinstance(error, Exception):
+            tracker.abandon()
         if tracker.reader:
             habit.learn(tracker)
         raise
@@ -122,7 +138,7 @@ def run_graph(call: BlockCall, graph: BlockGraph, inputs: Sequence[Any]) -> Any:
     """Runs a block's graph. A recomputation skips the rows that its forward pass did."""
     if "skipped" in call.notes:
         return call.notes["skipped"].run(graph, inputs)
-    tracker = _of_thread.tracker if _of_thread.backward_pass == compat.backward_pass_id() else None
+    tracker = of_thread.tracker if of_thread.backward_pass == compat.backward_pass_id() else None
     if tracker is None:
         return graph.run(*inputs)
     options = options_of(call.block)

@@ -94,8 +94,8 @@ def guard_gradient(output: Tensor, differs: Tensor, is_diverted: Callable[[], bo
         # An overflow may spread to skipped rows too, and is left for a loss scaler to find in the others.
         if (is_reached & is_skipped).any() and (gradient.isfinite().all(-1) | is_skipped).all():
             raise RuntimeError(
-                "A gradient has reached a padded position that imbrex.optimize(skip_padding=True) did not compute."
-                " Mask the padding in the loss, or leave skip_padding out."
+                "A gradient has reached a padded position that imbrex did not compute. Mask the padding in the loss, or"
+                " call imbrex.optimize with skip_padding=False."
             )
 
     output.grad_fn.register_prehook(check)

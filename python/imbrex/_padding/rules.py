@@ -62,7 +62,7 @@ def _is_spread(marks: Tensor, factor: Any) -> bool:
 
 
 def _marks_of_choice(flow: Flow, value: Any) -> Tensor:
-    if isinstance(value, Tensor) and (value.dim() or (values := flow.values(value)) is None):
+    if isinstance(value, Tensor) and (value.dim() or value.requires_grad or (values := flow.values(value)) is None):
         return flow.marks(value)
     number = float(values if isinstance(value, Tensor) else value)  # type: ignore[arg-type]
     return torch.tensor(
@@ -168,7 +168,7 @@ _ELEMENTWISE: dict[str, Rule] = {
 }
 _OTHERS: dict[str, Rule] = {
     f"{CONVERSIONS} cpu long int bool": shape_rules.converted,
-    "zeros_like ones_like empty_like new_zeros new_ones new_empty": shape_rules.described,
+    "zeros_like ones_like empty_like rand_like randn_like new_zeros new_ones new_empty": shape_rules.described,
     "transpose swapaxes permute movedim t expand narrow select split chunk tensor_split detach": shape_rules.viewed,
     "view reshape flatten unflatten squeeze unsqueeze": shape_rules.reshaped,
     "view_as reshape_as": shape_rules.reshaped_as,

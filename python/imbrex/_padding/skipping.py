@@ -1,21 +1,24 @@
 """Decides, for each call of a block, which rows it can skip and which of its results they reach."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 from torch.fx import map_arg
 
+from imbrex import _torch_compat as compat
 from imbrex._compile.block_call import BlockGraph
 from imbrex._compile.graph import runner
+from imbrex._eager.replay import call_unsaved
 from imbrex._padding.analysis import Analysis, Program
 from imbrex._padding.candidates import Candidates
 from imbrex._padding.flow import Flow
 from imbrex._padding.marks import DIFFERS, Read, has
 from imbrex._padding.packed_graph import Packer
-from imbrex._padding.rows import Padding
+from imbrex._padding.rows import Padding, guard_gradient
 
 
 class _Prepared:
@@ -117,3 +120,38 @@ def _judge(graph: BlockGraph, analysis: Analysis, padding: Padding | None) -> Ve
         return "no row-wise operator to spare"
     run = runner(packed[0], graph.lowered.left)
     return Verdict(marks, padding, lambda *inputs: run(packed[1], *inputs))
+
+
+class Skipped:
+    """Says how a block's call skipped rows. A checkpoint keeps this for its recomputation."""
+
+    def __init__(self, graph: BlockGraph, verdict: Verdict) -> None:
+        self._graph, self._verdict = graph, verdict
+        self.was_read = False
+
+    def _verdict_for(self, graph: BlockGraph, inputs: Sequence[Any]) -> Verdict | None:
+        """A reentrant checkpoint's recomputation has a graph of its own, with gradients. It may skip the same rows."""
+        if graph is self._graph:
+            return self._verdict
+        with compat.without_overrides():
+            verdict = None if self.was_read else Verdicts().on(graph, inputs, Flow(lambda tensor: tensor))
+            ours, theirs = self._verdict.padding, verdict and verdict.padding
+            return verdict if ours and theirs and ours.is_skipped.equal(theirs.is_skipped) else None
+
+    def run(self, graph: BlockGraph, inputs: Sequence[Any]) -> Any:
+        if (verdict := self._verdict_for(graph, inputs)) is None or verdict.run_packed is None:
+            return graph.run(*inputs)
+        generator = torch.get_rng_state() if self.was_read else None
+        outputs = verdict.run_packed(*inputs)
+        if generator is not None:  # The packed run has saved what the forward pass did, and what follows needs more.
+            torch.set_rng_state(generator)
+            return call_unsaved(partial(graph.run, *inputs))
+        with compat.without_overrides():
+            for output, marks in zip(outputs, verdict.marks, strict=True):
+                if isinstance(output, Tensor) and output.dim() and (differs := has(marks, DIFFERS)).any():
+                    guard_gradient(output, differs, self._is_diverted)
+        return outputs
+
+    def _is_diverted(self) -> bool:
+        """Says whether a replay's graph will take the gradients that reach skipped rows."""
+        return self.was_read and bool(compat.is_whole_backward_pass())

@@ -1,7 +1,6 @@
 """Follows skipped rows through one call of a model, and gives stock's values to whatever reads them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import is_dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,71 +13,55 @@ from imbrex._compile.block_call import BlockCall, BlockGraph
 from imbrex._eager.lazy_logits import LazyLogits
 from imbrex._eager.module_call import call_as
 from imbrex._eager.quantized_weight import QuantizedWeight
-from imbrex._eager.replay import call_unsaved, is_recomputed_alike
+from imbrex._eager.replay import is_recomputed_alike
 from imbrex._eager.scope import is_in_function
+from imbrex._padding import survivors
 from imbrex._padding.flow import Flow
-from imbrex._padding.marks import DIFFERS, Read, has
-from imbrex._padding.rows import Padding, guard_gradient
+from imbrex._padding.marks import Read
+from imbrex._padding.policy import COMPILED_CODE, of_thread
+from imbrex._padding.rows import Padding
 from imbrex._padding.rules import RULES
 from imbrex._padding.sentinel import Sentinel
-from imbrex._padding.skipping import Verdict, Verdicts
+from imbrex._padding.skipping import Skipped, Verdict, Verdicts
 from imbrex._padding.tape import Tape
 from imbrex._runtime.calls import DESCRIBING, tensors_in, written_by
 from imbrex._runtime.modes import Observer, below_observer
 from imbrex._runtime.native import native
+from imbrex._runtime.open_functions import open_functions
 
 _HARMLESS = {*DESCRIBING, Tensor.stride, Tensor.is_contiguous, Tensor.element_size, compat.VERSION_GETTER}
-_FREEING = "untyped_storage", "_typed_storage"  # FSDP frees a weight through its storage.
+_LENDING = "untyped_storage", "_typed_storage", "numpy", "__array__"  # They count as writes. FSDP frees weights so.
 _KNOWN_TYPES = Tensor, nn.Parameter, LazyLogits, QuantizedWeight
-_WIDE = (
-    128  # A returned row this long, or as long as the hidden state, is taken for hidden states or vocabulary logits.
-)
 
 Finish = Callable[[Any], None]
 
 
-class Skipped:
-    """Says how a block's call skipped rows. A checkpoint keeps this for its recomputation."""
-
-    def __init__(self, verdict: Verdict) -> None:
-        self.verdict, self.was_read = verdict, False
-
-    def run(self, graph: BlockGraph, inputs: Sequence[Any]) -> Any:
-        assert self.verdict.run_packed is not None
-        generator = torch.get_rng_state() if self.was_read else None
-        outputs = self.verdict.run_packed(*inputs)
-        if generator is not None:  # The packed run has saved what the forward pass did, and what follows needs more.
-            torch.set_rng_state(generator)
-            return call_unsaved(partial(graph.run, *inputs))
-        with compat.without_overrides():
-            for output, marks in zip(outputs, self.verdict.marks, strict=True):
-                if isinstance(output, Tensor) and output.dim() and (differs := has(marks, DIFFERS)).any():
-                    guard_gradient(output, differs, self._is_diverted)
-        return outputs
-
-    def _is_diverted(self) -> bool:
-        """Says whether a replay's graph will take the gradients that reach skipped rows."""
-        return self.was_read and bool(compat.is_whole_backward_pass())
+@compat.constant_when_traced
+def _stop_for_compiled_code() -> None:
+    """Dynamo really runs this as it traces, which is before the compiled code can read anything."""
+    if of_thread.tracker is not None:
+        of_thread.tracker.hear_of(COMPILED_CODE, None)
 
 
 class Tracker(Observer):
     """Unless it `may_skip`, it only learns whether the rows would have been read.
 
-    Some calls can be followed but not replayed: writes into other tensors, and whatever an autograd.Function does. Rows
-    are skipped ahead of those only if the caller has made the promise, and an earlier call has shown that they stay
-    unread. `is_promised` and `is_learned` say so.
+    What another library's autograd.Function does, such as a chunked loss, can be followed but not replayed. Rows are
+    skipped ahead of one only if the caller has made the promise, and an earlier call has shown that they stay unread.
+    `is_promised` and `is_learned` say so.
     """
 
     def __init__(self, may_skip: bool, is_promised: bool, is_learned: bool) -> None:
         super().__init__()
         self._may_skip, self._is_promised, self._is_learned = may_skip, is_promised, is_learned
         self._flow, self._verdicts = Flow(lambda tensor: tensor), Verdicts()
-        self._tape: Tape | None = Tape()
+        self._tape: Tape | None = Tape(self._flow)
         self._has_gradients = torch.is_grad_enabled()
         self._skipped: list[Skipped] = []
         self._paddings: list[tuple[Padding, int]] = []  # Each has the width of its tokens.
+        self._last_nodes: set[Any] = set()  # The blocks' results have these in autograd's graph.
         self._promised = WeakIdKeyDictionary()
-        self._is_following = self._is_over = self._saw_compiled_code = False
+        self._is_following = self._is_over = self._has_ended = False
         self.reader = ""
         self.has_replayed = False
         self.sentinel = Sentinel(self)
@@ -94,12 +77,11 @@ class Tracker(Observer):
     @compat.never_compiled(nor_callees=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not (self._is_following or self._is_over) or func in _HARMLESS:
-            return func(*args, **kwargs)
         if torch.compiler.is_dynamo_compiling():
-            if self._skipped:
-                self._stop_outside_dynamo()
-            self._saw_compiled_code = True  # Dynamo sets this again each time that its graph runs.
+            _stop_for_compiled_code()
+            assert not self._is_following  # Dynamo guards on this, so it comes here again for the next tracker that is.
+            return func(*args, **kwargs)
+        if not (self._is_following or self._is_over) or func in _HARMLESS:
             return func(*args, **kwargs)
         steps = [self.sentinel.away] * self.sentinel.is_on_top()
         return native.call_between(steps, self._follow_call, (func, args, kwargs), {})
@@ -109,10 +91,6 @@ class Tracker(Observer):
         results = func(*args, **kwargs)
         self._finish(finishes, results)
         return results
-
-    @compat.outside_dynamo
-    def _stop_outside_dynamo(self) -> None:
-        self._stop("compiled code")
 
     def hear_of(self, reader: str, values: Any) -> None:
         def look() -> None:
@@ -138,7 +116,7 @@ class Tracker(Observer):
 
     def _stop(self, reader: str) -> None:
         """Makes everything stock's, and stops following. With no `reader`, the rows may well be unread."""
-        tape, skipped, flow = self._tape, self._skipped, self._flow
+        tape, skipped = self._tape, self._skipped
         self.reader, self._is_following, self._is_over, self._skipped = reader, False, True, []
         self._flow, self._tape = Flow(lambda tensor: tensor), None
         if skipped and tape is None:
@@ -150,11 +128,12 @@ class Tracker(Observer):
             self.has_replayed = True
             for each in skipped:
                 each.was_read = True
-            native.call_between(below_observer()[0], tape.replay, (flow.differs,), {})
+            native.call_between(below_observer()[0], tape.replay, (self._has_ended,), {})
 
-    def _lose_tape(self, cause: str) -> None:
-        if not self._is_promised:
-            raise Read(cause)
+    def _enter_function(self) -> None:
+        """Gives up the tape, since an autograd.Function is about to use marked elements."""
+        if not self._is_promised or any(map(survivors.is_checkpoint, open_functions())):
+            raise Read("an autograd.Function")
         if self._skipped and not self._is_learned:
             raise Read("")
         self._tape = None
@@ -162,35 +141,33 @@ class Tracker(Observer):
     def _before_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Finish]:
         if compat.is_functorch_active():
             raise Read("a torch.func transform")
-        name, tensors = getattr(func, "__name__", ""), tensors_in((args, kwargs))
-        rule = (
-            RULES.get(func)
-            if all(isinstance(t, _KNOWN_TYPES[2:]) or type(t) in _KNOWN_TYPES for t in tensors)
-            else None
-        )
-        written = tensors[:1] if name in _FREEING else written_by(func, args, kwargs)
+        name, tensors, flow = getattr(func, "__name__", ""), tensors_in((args, kwargs)), self._flow
+        rule = RULES.get(func) if all(type(tensor) in _KNOWN_TYPES for tensor in tensors) else None
+        written = tensors[:1] if name in _LENDING else written_by(func, args, kwargs)
         if written:
             self._verdicts.forget()
-        is_marked = any(map(self._flow.shadows.covers, tensors))
-        finishes = [self._flow.plan(rule, func, args, kwargs)] if is_marked else []
+        flow.shadows.sweep()
+        is_marked = any(map(flow.shadows.covers, tensors))
+        finishes = [flow.plan(rule, func, args, kwargs)] if is_marked else []
         if (tape := self._tape) is None:
             return finishes
-        differs = is_marked and self._flow.any_differs(tensors)
-        is_foreign_write = any(not tape.follows(tensor) for tensor in written)
-        if any(map(tape.depends_on, written)) or (differs and is_foreign_write):
-            self._lose_tape(f"`{name}`")
-        elif differs and self._has_gradients and is_in_function():
-            self._lose_tape("an autograd.Function")
-        elif rule is not None and not is_foreign_write and (differs or any(map(tape.follows, tensors))):
+        differs = is_marked and flow.any_differs(tensors)
+        is_foreign_write = any(rule is None or not tape.follows(tensor) for tensor in written)
+        spoils_tape = is_foreign_write and (differs or any(map(flow.shadows.covers, written)))
+        is_unrecorded = self._has_gradients and is_in_function()
+        if is_in_function() and (spoils_tape or (is_unrecorded and differs)):
+            self._enter_function()
+        elif spoils_tape or any(map(tape.depends_on, written)):
+            raise Read(f"`{name}`, which writes in place")
+        elif is_marked and rule is not None and not is_foreign_write and not is_unrecorded:
             self._check_followed(tensors)
-            finishes.append(tape.record(func, args, kwargs, torch.is_grad_enabled()))
-        else:
-            for tensor in filter(tape.follows, written or tensors):
-                tape.drop(tensor, with_views=bool(written))
+            if written or any(map(tape.follows, tensors)):
+                finishes.append(tape.record(func, args, kwargs, written=written, has_gradients=torch.is_grad_enabled()))
         return finishes
 
     def _check_followed(self, tensors: Sequence[Tensor]) -> None:
-        if self._tape is not None and self._flow.any_differs([t for t in tensors if not self._tape.follows(t)]):
+        marked = filter(self._flow.shadows.covers, tensors)
+        if self._tape is not None and self._flow.any_differs([t for t in marked if not self._tape.follows(t)]):
             raise Read("a view that was made out of PyTorch's sight")
 
     def run_block(self, call: BlockCall, graph: BlockGraph, inputs: Sequence[Any], is_allowed: bool) -> Any:
@@ -200,7 +177,7 @@ class Tracker(Observer):
             return graph.run(*inputs)
         verdict, finishes = before
         if verdict.padding is not None and self._may_skip and is_allowed:
-            skipped = call.notes["skipped"] = Skipped(verdict)
+            skipped = call.notes["skipped"] = Skipped(graph, verdict)
             self._skipped.append(skipped)
             outputs = skipped.run(graph, inputs)
         else:
@@ -214,67 +191,74 @@ class Tracker(Observer):
     def _before_block(
         self, call: BlockCall, graph: BlockGraph, inputs: Sequence[Any]
     ) -> tuple[Verdict, list[Finish]] | None:
-        if self._saw_compiled_code:
-            raise Read("compiled code")
+        self._flow.shadows.sweep()
         if (verdict := self._verdicts.on(graph, inputs, self._flow)) is None:
             return None
         if not is_recomputed_alike():
             raise Read("another library's hooks on saved tensors")
         tensors, is_checkpointed = tensors_in(inputs), self._has_gradients and call.is_in_function
         self._check_followed(tensors)
+        if is_checkpointed and not self._is_learned and not self._skipped:
+            self._may_skip = False  # After a replay, a reentrant checkpoint would give DDP each gradient twice.
         if verdict.padding is not None and all(verdict.padding is not each for each, _ in self._paddings):
             rows = verdict.padding.is_skipped.shape
             self._paddings.append(
                 (verdict.padding, max(t.shape[2] for t in tensors if t.dim() == 3 and t.shape[:2] == rows))
             )
-        finishes: list[Finish] = [partial(self._flow.write_results, tensors, verdict.marks)]
+        finishes: list[Finish] = [partial(self._flow.write_results, tensors, verdict.marks), self._note_nodes]
         if self._tape is not None and is_checkpointed:  # This graph was traced without gradients.
-            note = self._tape.record(partial(_call_again, call.block), call.args, call.kwargs, has_gradients=True)
+            note = self._tape.record(
+                partial(_call_again, call.block), call.args, call.kwargs, written=[], has_gradients=True
+            )
             call.on_return.append(lambda results: self._finish([note], results))
         elif self._tape is not None:
-            finishes.append(self._tape.record(graph.run, inputs, {}, torch.is_grad_enabled()))
+            finishes.append(self._tape.record(graph.run, inputs, {}, written=[], has_gradients=torch.is_grad_enabled()))
         return verdict, finishes
+
+    def _note_nodes(self, outputs: Any) -> None:
+        self._last_nodes.update(output.grad_fn for output in tensors_in(outputs) if output.grad_fn is not None)
 
     def accept_promise(self, outputs: Any) -> None:
         """Lets the hidden states and vocabulary logits among a model's results outlive the call."""
+
+        def look() -> None:
+            for tensor in survivors.returned(outputs):
+                differs, promised = self._flow.differs(tensor), tensor
+                if tensor.dim() and any(
+                    survivors.is_covered_by_promise(tensor, differs, *each) for each in self._paddings
+                ):
+                    self._promised[promised] = None
+                    while isinstance(promised, LazyLogits) and promised.parent is not None:  # They keep their parents.
+                        self._promised[promised := promised.parent] = None
+
         if self._is_following:
-            covered = self._guarded(lambda: [t for t in _returned(outputs) if self._is_covered_by_promise(t)])
-            self._promised.update(dict.fromkeys(covered or ()))
+            self._guarded(look)
 
     def end(self, outputs: Any) -> None:
         """Treats what outlives the call as read, unless a promise covers it."""
+        self._has_ended = True
         if self._is_promised:
             self.accept_promise(outputs)
         if self._is_following:
             self._guarded(partial(self._check_survivors, outputs))
         self._is_following, self._tape = False, None
 
+    def abandon(self) -> None:
+        """Ends a call that raised an exception. A hook may have kept a result, and raised that to stop the model."""
+        self._has_ended = True
+        if self._is_following and self._tape is not None:
+            self._stop("an exception")
+
     def _check_survivors(self, outputs: Any) -> None:
-        if self._saw_compiled_code:
-            raise Read("compiled code")
-        if self._flow.any_differs([tensor for tensor in _returned(outputs) if tensor not in self._promised]):
+        if self._flow.any_differs([tensor for tensor in survivors.returned(outputs) if tensor not in self._promised]):
             raise Read("the results that the model returns")
         if self._flow.any_differs([tensor for tensor in self._flow.shadows.kept() if tensor not in self._promised]):
             raise Read("a result that something keeps, as a hook may")
-
-    def _is_covered_by_promise(self, tensor: Tensor) -> bool:
-        rows = self._flow.differs(tensor).any(-1) if tensor.dim() else None
-        return rows is not None and any(
-            tensor.shape[:-1] in (padding.is_skipped.shape, (padding.is_skipped.numel(),))
-            and tensor.shape[-1] >= min(width, _WIDE)
-            and not (rows & ~padding.is_skipped.view(tensor.shape[:-1])).any()
-            for padding, width in self._paddings
-        )
+        edges = set(survivors.inputs_of_functions(survivors.returned(outputs), self._last_nodes))
+        if edges and self._tape is not None and not edges.isdisjoint(self._tape.marked_edges()):
+            raise Read("an autograd.Function")
 
 
 def _call_again(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Calls a block without its hooks, which have run already."""
     return call_as(block, lambda *args, **kwargs: block.forward(*args, **kwargs), args, kwargs)
-
-
-def _returned(value: Any) -> list[Tensor]:
-    if isinstance(value, Mapping) or is_dataclass(value):
-        value = list(value.values() if isinstance(value, Mapping) else getattr(value, "__dict__", {}).values())
-    if isinstance(value, tuple | list):
-        return [tensor for part in value for tensor in _returned(part)]
-    return [value] if isinstance(value, Tensor) else []
