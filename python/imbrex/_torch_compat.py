@@ -159,6 +159,11 @@ def function_of(node: Any) -> type:
     return node._forward_cls  # type: ignore[no-any-return]
 
 
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """Says whether a PythonNode is that of PyTorch's own reentrant checkpoint."""
+    return function_of(node).__module__ == "torch.utils.checkpoint"
+
+
 def shortest_apply(function: Any) -> Callable[..., Any]:
     """Returns a Function's `apply`, past the checks for torch.func. Its nodes now call `backward` directly too."""
     function._backward_cls.apply = function.backward

@@ -76,7 +76,7 @@ class BlockCompiler:
     """Calls the blocks of one class through their graphs, where those can be trusted."""
 
     def __init__(self, model: ModelState | None = None) -> None:
-        self.model = model or ModelState()
+        self.model = model or ModelState()  # An old pickle makes one with no model.
         self._compiled: dict[object, Callable[..., Any]] = {}  # There is one for each precision.
         self._graphs = 0
         self._graphs_by_signature: Counter[object] = Counter()
@@ -130,10 +130,8 @@ class BlockCompiler:
         return torch.compile(FunctionType(code, globals()), backend=imbrex, fullgraph=True)
 
     def _run_graph(self, call: BlockCall) -> Any:
-        precisions, set_up = (
-            (current_precision(), compat.fp32_precision_of("mkldnn", "matmul")),
-            compat.block_settings(_MOST_GRAPHS),
-        )
+        precisions = current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
+        set_up = compat.block_settings(_MOST_GRAPHS)
         assert set_up is not None
         if precisions not in self._compiled:
             self._compiled[precisions] = self._new_function()

@@ -31,5 +31,5 @@ def hook_nodes(outputs: Any, first_number: int, routes: bool, times: bool) -> No
             continue
         if times:
             time_node(node)
-        if routes and is_python and compat.function_of(node).__module__ != "torch.utils.checkpoint":
+        if routes and is_python and not compat.is_reentrant_checkpoint(node):
             route_backward_pass(node)

@@ -26,7 +26,7 @@ from imbrex._ops.loss import try_linear_cross_entropy
 from imbrex._ops.operator import ImbrexFunction, stock_gradients
 from imbrex._ops.routes import call_routed
 from imbrex._runtime import precision
-from imbrex._runtime.calls import DESCRIBING
+from imbrex._runtime.calls import DESCRIBING, only_waits
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.modes import OwnMode, below_observer, callers_modes
 from imbrex._runtime.native import native
@@ -149,7 +149,7 @@ class LazyLogits(Tensor):
         first = args[0] if args else None
         with compat.without_subclass_overrides():
             if isinstance(first, cls) and first.result is None:
-                if func in DESCRIBING or (func is Tensor.register_hook and _only_waits(args[1])):
+                if func in DESCRIBING or only_waits(func, args):
                     return func(*args, **kwargs)
                 if (result := first._without_computing(func, args[1:], kwargs)) is not None:
                     return result
@@ -246,11 +246,6 @@ def _expiring(layer: _Layer) -> Callable[..., None]:
     """Once there are gradients, anything may update the weights, also through `.data`."""
     reference = weakref.ref(layer)
     return lambda *_: None if (alive := reference()) is None else alive.expire()
-
-
-def _only_waits(hook: Any) -> bool:
-    """FSDP hooks every output of a model, to learn when the backward pass begins."""
-    return getattr(hook, "__module__", "").startswith("torch.distributed.fsdp")
 
 
 def _is_no_conversion(args: Any, device: torch.device) -> bool:

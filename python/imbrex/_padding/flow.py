@@ -13,6 +13,13 @@ Marks = Tensor | Callable[[Tensor], Tensor]  # A function gives them for each of
 Rule = Callable[..., Marks]
 
 LOWEST_VISIBLE = -1e4  # Models add this, or less, to hide a key.
+_RULE_FAILURES = (
+    Read,
+    TypeError,
+    ValueError,
+    IndexError,
+    RuntimeError,
+)  # A rule fails on arguments that it does not know.
 
 
 class Flow:
@@ -55,18 +62,25 @@ class Flow:
             if rule is None:
                 self.require_exact(args, kwargs)
             marks = no_marks(0) if rule is None else rule(self, *args, **operands)
-        except (Read, TypeError, ValueError, IndexError, RuntimeError):  # A rule fails on what it does not know.
+        except _RULE_FAILURES:
             raise Read(f"`{getattr(func, '__name__', func)}`") from None
         storages = {id(storage_of(tensor)) for tensor in tensors_in((args, kwargs))}
 
         def mark(results: Any) -> None:
             for tensor in written or tensors_in(results):
                 if written or id(storage_of(tensor)) not in storages:
-                    self.write(tensor, marks if isinstance(marks, Tensor) else marks(tensor))
+                    self._write_or_spoil(tensor, marks)
                 else:
                     self.shadows.note(tensor)
 
         return mark
+
+    def _write_or_spoil(self, tensor: Tensor, marks: Marks) -> None:
+        """It is too late for a rule to fail once its call has been made, so then all of the result is marked."""
+        try:
+            self.write(tensor, marks if isinstance(marks, Tensor) else marks(tensor))
+        except _RULE_FAILURES:
+            self.write(tensor, no_marks(0) | DIFFERS)
 
     def write_results(self, operands: list[Tensor], marks: list[Tensor], results: Any) -> None:
         """Marks the results of a whole graph. One that is a view of an operand has its marks already."""

@@ -1,7 +1,6 @@
 """Starts a tracker for the outermost call of a model, and learns from each call how to treat the next of its kind."""
 
 import sys
-import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ from imbrex._compile.block_call import BlockCall, BlockGraph
 from imbrex._eager.module_call import Call
 from imbrex._eager.options import Changes, Options, options_of
 from imbrex._eager.replay import notes_on_call
+from imbrex._padding.current import COMPILED_CODE, of_thread
 from imbrex._runtime import counters
 from imbrex._runtime.modes import announce_read, callers_modes
 from imbrex._runtime.native import native
@@ -22,7 +22,6 @@ from imbrex._runtime.steps import pushing, setting
 if TYPE_CHECKING:
     from imbrex._padding.tracker import Tracker
 
-COMPILED_CODE = "compiled code"
 _LONGEST_WAIT = 64  # calls
 
 
@@ -48,14 +47,6 @@ class _Habit:
             self.needed = 1
         elif tracker.found_padding:
             self.unread, self._next_rest = self.unread + 1, 0
-
-
-class _OfThread(threading.local):
-    tracker: "Tracker | None" = None
-    backward_pass: int | None = None  # The outermost call began in this one. It is None outside such a call.
-
-
-of_thread = _OfThread()
 
 
 def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool) -> Call:
@@ -102,7 +93,8 @@ def _call_outermost(
     given = frozenset(name for name, value in kwargs.items() if value is not None)
     hooks = _count_hooks(module, options)
     kind = id(module), is_promised, module.training, torch.is_grad_enabled(), len(args), given, hooks
-    habit = options.model.habits.setdefault(kind, _Habit(skips_at_once=is_promised and not hooks))
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()  # DDP counts gradients.
+    habit = options.model.habits.setdefault(kind, _Habit(skips_at_once=is_promised and not (hooks or is_distributed)))
     is_watched = callers_modes() or compat.dispatch_mode_count() or compat.is_transforming() or compat.is_jit_tracing()
     if is_recomputation or is_watched or options.skip_padding is False or habit.rest or not compat.CAN_REPLACE_TENSORS:
         habit.rest = max(0, habit.rest - (not is_recomputation))

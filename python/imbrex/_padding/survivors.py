@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
+from imbrex._eager.lazy_logits import LazyLogits
 from imbrex._ops.operator import ImbrexFunction
 from imbrex._padding.rows import Padding
 
@@ -24,6 +25,12 @@ def returned(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) else []
 
 
+def with_parents(tensor: Tensor) -> list[Tensor]:
+    """Returns a tensor and, if it is lazy logits, those that it was derived from, since it keeps them."""
+    parent = tensor.parent if isinstance(tensor, LazyLogits) else None
+    return [tensor] if parent is None else [tensor, *with_parents(parent)]
+
+
 def is_covered_by_promise(tensor: Tensor, differs: Tensor, padding: Padding, width: int) -> bool:
     """Says whether it has a wide row for each position, and differs from stock's only in the skipped ones."""
     is_skipped = padding.is_skipped
@@ -32,17 +39,13 @@ def is_covered_by_promise(tensor: Tensor, differs: Tensor, padding: Padding, wid
     return not (differs.any(-1) & ~is_skipped.view(tensor.shape[:-1])).any()
 
 
-def is_checkpoint(node: Any) -> bool:
-    """Says whether an autograd.Function's context is that of PyTorch's reentrant checkpoint."""
-    return compat.function_of(node).__module__ == "torch.utils.checkpoint"
-
-
 def inputs_of_functions(outputs: list[Tensor], ends: set[Any]) -> Iterator[Any]:
     """Gives the edges from other libraries' autograd.Functions, in the graph between `outputs` and the nodes `ends`.
 
     A Function's backward pass may use an input that its forward pass never looked at.
     """
-    waiting, seen = [output.grad_fn for output in outputs], {None, *ends}
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    seen = {None, *ends}
     oldest = min(map(compat.node_number, ends), default=0)
     while waiting:
         if (node := waiting.pop()) in seen or compat.node_number(node) < oldest:
@@ -50,4 +53,4 @@ def inputs_of_functions(outputs: list[Tensor], ends: set[Any]) -> Iterator[Any]:
         seen.add(node)
         waiting += [parent for parent, _ in node.next_functions]
         if isinstance(node, compat.PythonNode) and not issubclass(compat.function_of(node), ImbrexFunction):
-            yield from () if is_checkpoint(node) else node.next_functions
+            yield from () if compat.is_reentrant_checkpoint(node) else node.next_functions

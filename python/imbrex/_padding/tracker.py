@@ -16,21 +16,22 @@ from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._eager.replay import is_recomputed_alike
 from imbrex._eager.scope import is_in_function
 from imbrex._padding import survivors
+from imbrex._padding.current import COMPILED_CODE, of_thread
 from imbrex._padding.flow import Flow
 from imbrex._padding.marks import Read
-from imbrex._padding.policy import COMPILED_CODE, of_thread
 from imbrex._padding.rows import Padding
 from imbrex._padding.rules import RULES
 from imbrex._padding.sentinel import Sentinel
 from imbrex._padding.skipping import Skipped, Verdict, Verdicts
 from imbrex._padding.tape import Tape
-from imbrex._runtime.calls import DESCRIBING, tensors_in, written_by
+from imbrex._runtime.calls import DESCRIBING, only_waits, tensors_in, written_by
 from imbrex._runtime.modes import Observer, below_observer
 from imbrex._runtime.native import native
 from imbrex._runtime.open_functions import open_functions
 
 _HARMLESS = {*DESCRIBING, Tensor.stride, Tensor.is_contiguous, Tensor.element_size, compat.VERSION_GETTER}
-_LENDING = "untyped_storage", "_typed_storage", "numpy", "__array__"  # They count as writes. FSDP frees weights so.
+_FREEING = "untyped_storage", "_typed_storage"  # FSDP frees a block's weights through these.
+_LENDING = *_FREEING, "numpy", "__array__"  # They hand a tensor's memory out, and so count as writes.
 _KNOWN_TYPES = Tensor, nn.Parameter, LazyLogits, QuantizedWeight
 
 Finish = Callable[[Any], None]
@@ -44,11 +45,11 @@ def _stop_for_compiled_code() -> None:
 
 
 class Tracker(Observer):
-    """Unless it `may_skip`, it only learns whether the rows would have been read.
+    """Watches one call of a model. Unless it `may_skip`, it only learns whether the rows would have been read.
 
-    What another library's autograd.Function does, such as a chunked loss, can be followed but not replayed. Rows are
-    skipped ahead of one only if the caller has made the promise, and an earlier call has shown that they stay unread.
-    `is_promised` and `is_learned` say so.
+    No replay is possible once another library's autograd.Function has used the rows, as a chunked loss does, or once
+    FSDP has freed a block's weights. Rows are skipped ahead of that only if the caller has made the promise, and an
+    earlier call has shown that they stay unread. `is_promised` and `is_learned` say so.
     """
 
     def __init__(self, may_skip: bool, is_promised: bool, is_learned: bool) -> None:
@@ -61,7 +62,9 @@ class Tracker(Observer):
         self._paddings: list[tuple[Padding, int]] = []  # Each has the width of its tokens.
         self._last_nodes: set[Any] = set()  # The blocks' results have these in autograd's graph.
         self._promised = WeakIdKeyDictionary()
-        self._is_following = self._is_over = self._has_ended = False
+        self._is_following = False  # Some block has marked rows, and nothing has read them yet.
+        self._is_over = False  # All values are stock's again, and stay so.
+        self._has_ended = False  # The model has returned or raised.
         self.reader = ""
         self.has_replayed = False
         self.sentinel = Sentinel(self)
@@ -81,7 +84,7 @@ class Tracker(Observer):
             _stop_for_compiled_code()
             assert not self._is_following  # Dynamo guards on this, so it comes here again for the next tracker that is.
             return func(*args, **kwargs)
-        if not (self._is_following or self._is_over) or func in _HARMLESS:
+        if not (self._is_following or self._is_over) or func in _HARMLESS or only_waits(func, args):
             return func(*args, **kwargs)
         steps = [self.sentinel.away] * self.sentinel.is_on_top()
         return native.call_between(steps, self._follow_call, (func, args, kwargs), {})
@@ -121,8 +124,8 @@ class Tracker(Observer):
         self._flow, self._tape = Flow(lambda tensor: tensor), None
         if skipped and tape is None:
             raise RuntimeError(
-                f"{reader} reads padded positions that imbrex.optimize(skip_padding=True) did not compute. Earlier"
-                " calls did not read them, and it is too late now. Mask the padding, or leave skip_padding out."
+                "Padded positions that imbrex.optimize(skip_padding=True) did not compute are needed, because of"
+                f" {reader}. No earlier call needed them. Mask the padding, or leave skip_padding out."
             )
         if skipped and tape is not None:
             self.has_replayed = True
@@ -130,12 +133,11 @@ class Tracker(Observer):
                 each.was_read = True
             native.call_between(below_observer()[0], tape.replay, (self._has_ended,), {})
 
-    def _enter_function(self) -> None:
-        """Gives up the tape, since an autograd.Function is about to use marked elements."""
-        if not self._is_promised or any(map(survivors.is_checkpoint, open_functions())):
-            raise Read("an autograd.Function")
+    def _give_up_tape(self, cause: str) -> None:
+        if not self._is_promised or any(map(compat.is_reentrant_checkpoint, open_functions())):
+            raise Read(cause)
         if self._skipped and not self._is_learned:
-            raise Read("")
+            raise Read("")  # The next call only watches, to see where the rows go from here.
         self._tape = None
 
     def _before_call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> list[Finish]:
@@ -156,7 +158,9 @@ class Tracker(Observer):
         spoils_tape = is_foreign_write and (differs or any(map(flow.shadows.covers, written)))
         is_unrecorded = self._has_gradients and is_in_function()
         if is_in_function() and (spoils_tape or (is_unrecorded and differs)):
-            self._enter_function()
+            self._give_up_tape("an autograd.Function")
+        elif name in _FREEING and any(map(tape.depends_on, written)):
+            self._give_up_tape("weights that are freed, as by FSDP")
         elif spoils_tape or any(map(tape.depends_on, written)):
             raise Read(f"`{name}`, which writes in place")
         elif is_marked and rule is not None and not is_foreign_write and not is_unrecorded:
@@ -201,10 +205,8 @@ class Tracker(Observer):
         if is_checkpointed and not self._is_learned and not self._skipped:
             self._may_skip = False  # After a replay, a reentrant checkpoint would give DDP each gradient twice.
         if verdict.padding is not None and all(verdict.padding is not each for each, _ in self._paddings):
-            rows = verdict.padding.is_skipped.shape
-            self._paddings.append(
-                (verdict.padding, max(t.shape[2] for t in tensors if t.dim() == 3 and t.shape[:2] == rows))
-            )
+            widths = [t.shape[-1] for t in tensors if t.shape[:-1] == verdict.padding.is_skipped.shape]
+            self._paddings.append((verdict.padding, max(widths)))
         finishes: list[Finish] = [partial(self._flow.write_results, tensors, verdict.marks), self._note_nodes]
         if self._tape is not None and is_checkpointed:  # This graph was traced without gradients.
             note = self._tape.record(
@@ -223,13 +225,9 @@ class Tracker(Observer):
 
         def look() -> None:
             for tensor in survivors.returned(outputs):
-                differs, promised = self._flow.differs(tensor), tensor
-                if tensor.dim() and any(
-                    survivors.is_covered_by_promise(tensor, differs, *each) for each in self._paddings
-                ):
-                    self._promised[promised] = None
-                    while isinstance(promised, LazyLogits) and promised.parent is not None:  # They keep their parents.
-                        self._promised[promised := promised.parent] = None
+                differs = self._flow.differs(tensor)
+                if any(survivors.is_covered_by_promise(tensor, differs, *each) for each in self._paddings):
+                    self._promised.update(dict.fromkeys(survivors.with_parents(tensor)))
 
         if self._is_following:
             self._guarded(look)

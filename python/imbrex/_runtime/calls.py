@@ -33,6 +33,11 @@ def is_flagged_in_place(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool
     return bool(kwargs.get("inplace")) or (len(args) == _FLAGGED.get(name) and args[-1] is True)
 
 
+def only_waits(func: Any, args: Any) -> bool:
+    """Says whether a call is FSDP hooking a module's output, which it does only to learn when backward begins."""
+    return func is Tensor.register_hook and getattr(args[-1], "__module__", "").startswith("torch.distributed.fsdp")
+
+
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, slice):
         return value.start, value.stop, value.step
