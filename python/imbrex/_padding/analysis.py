@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from imbrex import _torch_compat as compat
 from imbrex._compile import fused
 from imbrex._compile.nodes import example, function_of, is_tensor, is_tuple, name_of, storage_key, written_storages
 from imbrex._compile.rewrite import may_draw
@@ -128,7 +127,7 @@ class Analysis:
         self._inputs.clear()
 
     def _bind(self, layout: Any, value: Any) -> None:
-        if isinstance(layout, _Layout):
+        if isinstance(layout, _Layout) and not isinstance(value, torch.nn.Parameter):  # A parameter's sizes are fixed.
             self._bind(layout.sizes, _sizes_of(value))
         elif isinstance(layout, tuple):
             for pair in zip(layout, value, strict=True):
@@ -138,7 +137,7 @@ class Analysis:
 
     def _concrete(self, layout: Any) -> Any:
         if isinstance(layout, tuple):
-            return tuple(map(self._concrete, layout))
+            return tuple([each if type(each) is int else self._concrete(each) for each in layout])
         if isinstance(layout, _Symbolic):
             if (expression := layout.expression) not in self._numbers:
                 number = expression.xreplace(self._symbols)
@@ -152,12 +151,14 @@ class Analysis:
             return self._numbers[expression]
         if not isinstance(layout, _Layout):
             return layout
-        size, *view = sizes = self._concrete(layout.sizes)
-        if None in compat.tree_leaves(sizes):
+        size, offset, shape, strides = self._concrete(layout.sizes)
+        if None in (size, offset, *shape, *strides):
             raise Read("a tensor whose size depends on data")
         if layout.storage not in self._storages:
             self._storages[layout.storage] = torch.UntypedStorage(size, device="meta")
-        tensor = torch.empty(0, dtype=layout.dtype, device="meta").set_(self._storages[layout.storage], *view)
+        tensor = torch.empty(0, dtype=layout.dtype, device="meta").set_(
+            self._storages[layout.storage], offset, shape, strides
+        )
         return tensor.requires_grad_(layout.requires_grad)
 
     def stand_in(self, node: Node) -> Any:

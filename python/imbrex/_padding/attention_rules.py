@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from imbrex._padding.flow import LOWEST_VISIBLE, Flow, Marks
-from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, flagged, has
+from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, any_along, flagged, has
 
 
 def _rows(flow: Flow, tensor: Tensor) -> Tensor:
-    return flow.differs(tensor).any(-1, keepdim=True)
+    differs = flow.differs(tensor)
+    return differs if differs.shape[-1] == 1 else any_along(differs, -1)
 
 
 def _mask_values(flow: Flow, mask: Tensor | None) -> Tensor:
@@ -23,11 +24,11 @@ def _mask_values(flow: Flow, mask: Tensor | None) -> Tensor:
 def _attend(flow: Flow, queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
     """Takes the marked queries as a column, and the marked keys as a row. A boolean mask is true where it shows."""
     visible = mask > LOWEST_VISIBLE if mask.is_floating_point() else mask
-    if (keys & visible.any(-2, keepdim=True)).any():
+    if (keys & any_along(visible, -2)).any():
         raise Read
     flow.has_hidden_keys = True
     if mask.is_floating_point():  # A query that sees no key attends to all those that are hidden by a finite number.
-        is_blind = ~visible.any(-1, keepdim=True) & (mask > -math.inf).any(-1, keepdim=True)
+        is_blind = ~any_along(visible, -1) & any_along(mask > -math.inf, -1)
         return queries | (is_blind & keys.any(-1, keepdim=True))
     return queries
 

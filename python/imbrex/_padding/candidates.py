@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from imbrex._ops.eligibility import FLOATS
 from imbrex._ops.layout import without_repeats
 from imbrex._padding.flow import LOWEST_VISIBLE
+from imbrex._padding.marks import any_along
 from imbrex._padding.rows import Padding
 from imbrex._runtime.native import is_forced
 from imbrex._runtime.target import is_gpu
@@ -31,12 +32,14 @@ def _ways_to_see(mask: Tensor) -> list[Tensor]:
 def _skippable(mask: Tensor) -> Iterator[Tensor]:
     """Gives [batch, length] flags, for a mask whose first axis is the batch and whose last is the keys."""
     for visible in _ways_to_see(without_repeats(mask.detach())):
-        is_real = visible.flatten(1, -2).any(1) if mask.dim() > 2 else visible
+        is_real = any_along(visible, [*range(1, mask.dim() - 1)]).flatten(1) if mask.dim() > 2 else visible
         is_real = is_real.expand(len(mask), mask.shape[-1])
+        if not is_real.any(1).all():
+            continue
         is_live = is_real.clone()
         is_live[:, :-1] |= is_real[:, 1:]  # The last of the left padding predicts the first real token.
         least = 0 if is_forced() else _LEAST_SHARE * is_live.numel()
-        if is_real.any(1).all() and (~is_live).count_nonzero() > least:
+        if (~is_live).count_nonzero() > least:
             yield ~is_live
 
 

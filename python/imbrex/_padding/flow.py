@@ -36,7 +36,7 @@ class Flow:
         return has(self.marks(value), DIFFERS)
 
     def any_differs(self, values: Any) -> bool:
-        return any(self.shadows.covers(tensor) and self.differs(tensor).any() for tensor in tensors_in(values))
+        return any(map(self.shadows.differs_anywhere, tensors_in(values)))
 
     def require_exact(self, *values: Any) -> None:
         if self.any_differs(values):

@@ -29,6 +29,11 @@ def has(marks: Tensor, bit: int) -> Tensor:
     return (marks & bit).bool()
 
 
+def any_along(flags: Tensor, axes: int | list[int]) -> Tensor:
+    """Does `flags.any(axes, keepdim=True)`, which takes stock ten times as long on a large mask."""
+    return flags.view(torch.uint8).amax(axes, keepdim=True).view(torch.bool)
+
+
 def flagged(flags: Tensor, bit: int) -> Tensor:
     return flags.to(torch.uint8) * bit
 
@@ -43,6 +48,7 @@ class Shadow:
     def __init__(self, storage: UntypedStorage, grain: int, kind: type) -> None:
         self.storage, self.grain, self.is_lazy = storage, grain, kind is not Tensor
         self.marks = torch.zeros(-(-storage.nbytes() // grain), dtype=torch.uint8, device="cpu")
+        self.answers: dict[object, bool] = {}  # They say whether a view of each layout differs, until the next write.
 
     def refine(self, step: int) -> None:
         """Makes the grain a divisor of `step`."""
@@ -80,7 +86,8 @@ class Shadows:
         self._of_storage = {key: each for key, each in self._of_storage.items() if compat.has_tensors(each.storage)}
 
     def find(self, tensor: Tensor) -> Shadow | None:
-        return self._of_storage.get(id(storage_of(tensor))) if tensor.numel() else None
+        shadow = self._of_storage.get(id(storage_of(tensor))) if self._of_storage else None
+        return shadow if shadow is not None and tensor.numel() else None
 
     def covers(self, tensor: Tensor) -> bool:
         return self.find(tensor) is not None
@@ -90,6 +97,13 @@ class Shadows:
         tensors = [torch.empty(0, device="cpu"), *self._tensors]
         unheld, *counts = [compat.python_references(tensor) for tensor in tensors]
         return [tensor for tensor, count in zip(tensors[1:], counts, strict=True) if count > unheld]
+
+    def differs_anywhere(self, tensor: Tensor) -> bool:
+        if (shadow := self.find(tensor)) is None:
+            return False
+        if (layout := (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())) not in shadow.answers:
+            shadow.answers[layout] = bool((shadow.view(tensor)[0] & DIFFERS).max())
+        return shadow.answers[layout]
 
     def read(self, tensor: Tensor) -> Tensor:
         shadow = self.find(tensor)
@@ -103,7 +117,7 @@ class Shadows:
     def write(self, tensor: Tensor, marks: Tensor) -> None:
         """Replaces a tensor's marks."""
         shadow, storage = self.find(tensor), storage_of(tensor)
-        if storage is None or not tensor.numel() or (shadow is None and not marks.any()):
+        if storage is None or not tensor.numel() or (shadow is None and not marks.max()):
             return
         marks = marks[(None,) * (tensor.dim() - marks.dim())]
         steps = [
@@ -112,6 +126,7 @@ class Shadows:
         if shadow is None:
             shadow = self._of_storage[id(storage)] = Shadow(storage, math.gcd(*steps) or storage.nbytes(), type(tensor))
         self.note(tensor)
+        shadow.answers.clear()
         shadow.refine(math.gcd(*steps))
         view, is_whole = shadow.view(tensor)
         if repeated := [axis for axis, size in enumerate(marks.shape) if size > view.shape[axis]]:

@@ -95,6 +95,12 @@ def _row_operands(node: Node) -> list[Node]:
     return operands if not is_also_whole and all(equal(v.shape[:-1], values[0].shape[:-1]) for v in values) else []
 
 
+def _differs_in_rows(marks: Tensor, result: Tensor, is_skipped: Tensor) -> bool:
+    if marks.shape[-1] == 1 and marks.numel() == is_skipped.numel() and marks.flatten().equal(is_skipped.flatten()):
+        return True  # As is usual, just those rows are marked.
+    return bool(((marks == DIFFERS).all(-1) | ~is_skipped.view(result.shape[:-1])).all())
+
+
 def _mask_of(node: Node) -> Any:
     return node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
 
@@ -161,11 +167,7 @@ class Packer:
         results = results if isinstance(results, tuple) else [results]
         if any(value.shape[:-1] not in (is_skipped.shape, (is_skipped.numel(),)) for value in (*results, *operands)):
             return False
-        marks = [analysis.flow.marks(result) for result in results]
-        return all(
-            bool(((each == DIFFERS).all(-1) | ~is_skipped.view(result.shape[:-1])).all())
-            for each, result in zip(marks, results, strict=True)
-        )
+        return all(_differs_in_rows(analysis.flow.marks(result), result, is_skipped) for result in results)
 
     def _ends_packed(self, node: Node, packed: set[Node]) -> bool:
         """Says whether a result is only laid out anew and packed. Nothing else may meet its rows of zeros."""

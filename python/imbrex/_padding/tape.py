@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -103,7 +103,7 @@ class Tape:
     ) -> Callable[[Any], None]:
         """Notes a call before it is made. Returns the function that notes its results, once they have their marks."""
         operands, flow = tensors_in((args, kwargs)), self._flow
-        followed = [tensor for tensor in operands if flow.shadows.covers(tensor) and tensor in self._slots]
+        followed = [tensor for tensor in operands if type(tensor) is not nn.Parameter and tensor in self._slots]
         # An exact operand is kept as it is, unless it is written to, or the call only takes a view of it.
         needed = [tensor for tensor in followed if flow.any_differs(tensor)] or ([] if written else followed)
         slots = {id(tensor): self._slots[tensor] for tensor in (*needed, *written)}

@@ -46,7 +46,12 @@ def _parts(value: Any) -> Iterable[Any]:
 
 def tensors_in(value: Any) -> list[Tensor]:
     """Returns the tensors among a call's arguments or results, however they are nested."""
-    return [value] if isinstance(value, Tensor) else [tensor for part in _parts(value) for tensor in tensors_in(part)]
+    if isinstance(value, Tensor):
+        return [value]
+    found: list[Tensor] = []
+    for part in _parts(value):
+        found += [part] if isinstance(part, Tensor) else tensors_in(part)
+    return found
 
 
 def map_tensors(function: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
