@@ -186,6 +186,5 @@ class BlockCompiler:
 
     def _warn(self, block: nn.Module, reason: str) -> None:
         if block.training:
-            self.model.warn_once(
-                f"{type(block).__name__} runs untraced, so it is unfused and skips no padding: {reason}"
-            )
+            message = f"{type(block).__name__} runs untraced, so compile and skip_padding have no effect on it"
+            self.model.warn_once(f"{message}: {reason}")
