@@ -17,7 +17,7 @@ from imbrex import _torch_compat as compat
 from imbrex import functional
 from imbrex._padding import attention_rules, shape_rules
 from imbrex._padding.flow import LOWEST_VISIBLE, Flow, Marks, Rule
-from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, flagged, has
+from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, flagged, has, no_marks
 from imbrex._runtime.calls import tensors_in
 
 _FEW = 1 << 20  # A mask of up to this many elements is always worth a look.
@@ -29,18 +29,16 @@ def _elementwise(flow: Flow, *args: Any, **options: Any) -> Tensor:
 
 def _may_hide(marks: Tensor, mask: Any) -> bool:
     """Says whether a mask could single out marked elements, and is small enough to look at."""
-    if not isinstance(mask, Tensor) or not any(
-        min(sizes) > 1 for sizes in zip(marks.shape[::-1], mask.shape[::-1], strict=False)
-    ):
+    if not isinstance(mask, Tensor):
         return False
-    return mask.numel() <= _FEW or marks.shape[-1] > 1 or mask.shape[-1] == 1
+    share_an_axis = any(min(sizes) > 1 for sizes in zip(marks.shape[::-1], mask.shape[::-1], strict=False))
+    return share_an_axis and (mask.numel() <= _FEW or marks.shape[-1] > 1 or mask.shape[-1] == 1)
 
 
 def _add(flow: Flow, input: Any, other: Any, **options: Any) -> Marks:
     marks = _elementwise(flow, input, other, options)
-    if (
-        options or marks.dim() < 2 or marks.shape[-1] == 1
-    ):  # Only scores are marked by column, and only they are hidden.
+    # Only scores are marked by column, and only they can be hidden.
+    if options or marks.dim() < 2 or marks.shape[-1] == 1:
         return marks
     for term in input, other:
         values = flow.values(term) if _may_hide(marks, term) else None
@@ -65,9 +63,7 @@ def _marks_of_choice(flow: Flow, value: Any) -> Tensor:
     if isinstance(value, Tensor) and (value.dim() or value.requires_grad or (values := flow.values(value)) is None):
         return flow.marks(value)
     number = float(values if isinstance(value, Tensor) else value)  # type: ignore[arg-type]
-    return torch.tensor(
-        ZERO if number == 0 else HIDDEN if number <= LOWEST_VISIBLE else 0, dtype=torch.uint8, device="cpu"
-    )
+    return no_marks(0) | (ZERO if number == 0 else HIDDEN if number <= LOWEST_VISIBLE else 0)
 
 
 def _where(flow: Flow, condition: Tensor, input: Any, other: Any) -> Marks:
