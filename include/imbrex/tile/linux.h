@@ -28,10 +28,10 @@ inline bool has_capability([[maybe_unused]] bool in_second_word, [[maybe_unused]
 // Returns the first line of a file that describes the first processor, or nothing if there is no such file.
 inline std::array<char, 512> cpu_property(const char* name) {
   std::array<char, 512> text{};
-  std::snprintf(text.data(), text.size(), "/sys/devices/system/cpu/cpu0/%s", name);
+  std::snprintf(text.data(), text.size(), "/sys/devices/system/cpu/cpu0/%s", name);  // NOLINT(cert-err33-c): it fits
   std::FILE* file = std::fopen(text.data(), "r");
   if (file == nullptr || std::fgets(text.data(), text.size(), file) == nullptr) text = {};
-  if (file != nullptr) std::fclose(file);
+  if (file != nullptr) std::fclose(file);  // NOLINT(cert-err33-c): it was only read
   return text;
 }
 

@@ -13,13 +13,8 @@ Marks = Tensor | Callable[[Tensor], Tensor]  # A function gives them for each of
 Rule = Callable[..., Marks]
 
 LOWEST_VISIBLE = -1e4  # Models add this, or less, to hide a key.
-_RULE_FAILURES = (
-    Read,
-    TypeError,
-    ValueError,
-    IndexError,
-    RuntimeError,
-)  # A rule fails on arguments that it does not know.
+# A rule fails with one of these on arguments that it does not know.
+_RULE_FAILURES = Read, TypeError, ValueError, IndexError, RuntimeError
 
 
 class Flow:
