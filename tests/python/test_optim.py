@@ -100,7 +100,8 @@ def test_a_step_is_refused_while_a_graph_is_captured(monkeypatch):
     stream = SimpleNamespace(is_capturing=lambda: True)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda: stream)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", stream.is_capturing)  # PyTorch 2.11 asks this.
+    for name in "is_available", "is_current_stream_capturing":  # PyTorch 2.11 asks these.
+        monkeypatch.setattr(torch.cuda, name, lambda: True)
     with pytest.raises(RuntimeError, match="graph capture of step"):
         optimizer.step(lambda: pytest.fail("the closure ran"))
     assert (parameter == 1).all()

@@ -8,6 +8,7 @@ with no marks is right already, and stays as it is.
 
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -168,6 +169,8 @@ def _replace(result: _Result, new: Tensor, differs: Tensor, stays: bool) -> None
             torch.empty(0, dtype=new.dtype, device="cpu").set_(shadow.storage, *result.layout).copy_(new)
     edge = result.edge if old is None or old.grad_fn is None else (old.grad_fn, old.output_nr)
     if edge is not None and new.requires_grad:
-        edge[0].register_prehook(partial(_divert, edge[1], differs, get_gradient_edge(new)))
+        divert = partial(_divert, edge[1], differs, get_gradient_edge(new))
+        with suppress(RuntimeError):  # PyTorch 2.11 frees a Function's node with its result. No gradient can come then.
+            edge[0].register_prehook(divert)
     if old is not None and not stays and old.requires_grad == new.requires_grad and compat.swap_tensors is not None:
         compat.swap_tensors(old, new)

@@ -60,7 +60,7 @@ class Tracker(Observer):
         self._has_gradients = torch.is_grad_enabled()
         self._skipped: list[Skipped] = []
         self._paddings: list[tuple[Padding, int]] = []  # Each has the width of its tokens.
-        self._last_nodes: set[Any] = set()  # The blocks' results have these in autograd's graph.
+        self._last_nodes: dict[Any, int] = {}  # The autograd nodes of the blocks' results have these numbers.
         self._promised = WeakIdKeyDictionary()
         self._is_following = False  # Some block has marked rows, and nothing has read them yet.
         self._is_over = False  # All values are stock's again, and stay so.
@@ -218,7 +218,8 @@ class Tracker(Observer):
         return verdict, finishes
 
     def _note_nodes(self, outputs: Any) -> None:
-        self._last_nodes.update(output.grad_fn for output in tensors_in(outputs) if output.grad_fn is not None)
+        nodes = [output.grad_fn for output in tensors_in(outputs) if output.grad_fn is not None]
+        self._last_nodes.update({node: compat.node_number(node) for node in nodes})
 
     def accept_promise(self, outputs: Any) -> None:
         """Lets the hidden states and vocabulary logits among a model's results outlive the call."""
