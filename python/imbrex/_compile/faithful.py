@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 
 from imbrex import _torch_compat as compat
 from imbrex._compile.graph import parts_of
-from imbrex._compile.nodes import example, function_of, storage_key, written_storages
+from imbrex._compile.nodes import example, function_of, is_number, storage_key, written_storages
 from imbrex._compile.routing import is_checkpoint
 from imbrex._eager.replay import Ambient, call_unsaved
 from imbrex._runtime import counters
@@ -41,10 +41,7 @@ def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
     except AttributeError:
         return "this release of PyTorch does not show what a trace changes"
     for value in inputs:
-        if not isinstance(value, int | float | torch.SymInt | torch.SymFloat) and type(value) not in (
-            Tensor,
-            nn.Parameter,
-        ):
+        if not is_number(value) and type(value) not in (Tensor, nn.Parameter):
             return f"it computes with a {type(value).__name__}"
     nodes = [node for part in parts_of(module) for node in part.graph.nodes]
     written = {storage for node in nodes for storage in written_storages(node)}

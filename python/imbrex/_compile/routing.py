@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from imbrex._compile.layouts import is_private
-from imbrex._compile.nodes import example, is_tensor
+from imbrex._compile.nodes import example, function_of, is_tensor
 from imbrex._eager.mode import OPENED, new_mode
 from imbrex._eager.scope import Scope, of_thread
 from imbrex._ops.attention import try_unedited_attention
@@ -66,9 +66,8 @@ def checkpointed_graphs(module: GraphModule) -> list[Any]:
 
 
 def _stock_call(node: Node) -> Any:
-    if node.op == "call_method":
-        return getattr(Tensor, str(node.target), None) if is_tensor(node.args[0]) else None
-    return node.target if node.op == "call_function" else None
+    is_stock = node.op == "call_function" or (node.op == "call_method" and is_tensor(node.args[0]))
+    return function_of(node) if is_stock else None
 
 
 def reroute(graph: Graph) -> list[tuple[str, str]]:

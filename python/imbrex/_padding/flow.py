@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imbrex._ops.layout import without_repeats
 from imbrex._padding.marks import DIFFERS, ZERO, Read, Shadows, has, no_marks, storage_of
 from imbrex._runtime.calls import tensors_in, written_by
 
@@ -43,7 +44,7 @@ class Flow:
             return None
         if type(real) is not Tensor or not real.is_cpu or storage_of(real) is None:
             return None
-        return real.detach()[tuple(slice(1) if stride == 0 else slice(None) for stride in real.stride())]
+        return without_repeats(real.detach())
 
     def zeros(self, value: Any, may_look: bool) -> Tensor:
         """Finds the elements that end what they multiply. A trained factor does not, since its gradient reads that."""

@@ -30,7 +30,7 @@ def has(marks: Tensor, bit: int) -> Tensor:
 
 
 def any_along(flags: Tensor, axes: int | list[int]) -> Tensor:
-    """Does `flags.any(axes, keepdim=True)`, which takes stock ten times as long on a large mask."""
+    """Does `flags.any(axes, keepdim=True)`, which stock is slow at on a large mask."""
     return flags.view(torch.uint8).amax(axes, keepdim=True).view(torch.bool)
 
 

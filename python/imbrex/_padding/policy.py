@@ -22,13 +22,13 @@ from imbrex._runtime.steps import pushing, setting
 if TYPE_CHECKING:
     from imbrex._padding.tracker import Tracker
 
-_LONGEST_WAIT = 64  # calls
+_LONGEST_WAIT = 64  # It is counted in calls.
 
 
 class _Habit:
     """What the calls of one kind have done with their padding.
 
-    A replay costs about half a step, so each one makes it take longer to skip again. Following the rows costs a little
+    A replay costs a forward pass, so each one makes it take longer to skip again. Following the rows costs a little
     too, so a kind that keeps reading them is followed less and less often.
     """
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
+from imbrex._ops.eligibility import FLOATS
 from imbrex._ops.matmul import as_matrix
 from imbrex._ops.operator import operator
 from imbrex._ops.run import Run
@@ -89,7 +90,7 @@ def guard_gradient(output: Tensor, differs: Tensor, is_diverted: Callable[[], bo
             return
         if is_diverted():
             return
-        is_native = gradient.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        is_native = gradient.dtype in FLOATS
         is_reached = nonzero_rows.constant(gradient) > 0 if is_native else gradient.any(-1)
         # An overflow may spread to skipped rows too, and is left for a loss scaler to find in the others.
         if (is_reached & is_skipped).any() and (gradient.isfinite().all(-1) | is_skipped).all():
