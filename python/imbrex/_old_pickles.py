@@ -19,6 +19,10 @@ class _PaddingState:
     """It stands for the state that the second form kept under `skip_padding`. Only its presence matters."""
 
 
+class _BlockCompiler:
+    """It stands for what the second form kept on each traced block. Only its presence matters."""
+
+
 def _upgrade_options(options: Options, state: dict[str, Any]) -> None:
     """Fills options from the second form, in which the modules of one model shared a set of warnings."""
     kept = {name: state[name] for name in ("precision", "is_root", "defers_logits", "fuses_loss", "is_implied")}
@@ -75,5 +79,6 @@ def _provide(module: str, name: str, value: Any) -> None:
 
 def install() -> None:
     _provide("imbrex._optimize", "_Forward", _Forward)
+    _provide("imbrex._compile.blocks", "BlockCompiler", _BlockCompiler)
     _provide("imbrex._eager.padding", "PaddingState", _PaddingState)
     Options.__setstate__ = _upgrade_options  # type: ignore[attr-defined]

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 from torch import nn
 
 from imbrex import _later_pytorch, _old_pickles
-from imbrex._compile.block_call import BlockCall
-from imbrex._compile.blocks import mark_blocks, tracing
 from imbrex._eager import module_call
 from imbrex._eager.lazy_logits import deferring
 from imbrex._eager.options import KEY, Options, mark, options_of
+from imbrex._graph.block_call import BlockCall
+from imbrex._graph.blocks import mark_blocks, tracing
 from imbrex._padding import policy
 from imbrex._runtime.native import IS_OFF, unsuited_pytorch
 from imbrex._runtime.precision import checked_precision

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw as stock_adamw
 
 from imbrex import _torch_compat as compat
+from imbrex._dispatch.eligibility import are_unwatched, unsupported_reason
 from imbrex._ops.adamw import adamw_
-from imbrex._ops.eligibility import are_unwatched, unsupported_reason
 from imbrex._ops.muon import orthogonalise
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.matrix_units import stock_has_unit, why_left_to_stock

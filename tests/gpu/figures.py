@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from imbrex._cli.bench import workloads
 from imbrex._cli.bench.timing import Effort, ratio, take_turns
-from imbrex._compile.fused import linear_activate
+from imbrex._graph.rules.replacements import linear_activate
 from imbrex._runtime.self_test import architecture
 from operators import no_fallbacks
 from torch import nn

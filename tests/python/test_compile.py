@@ -9,7 +9,7 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
-from imbrex._compile import graph as _compile
+from imbrex._graph import compile_graph
 from reference import assert_same_function, both_ways, gradients
 from torch import inf, randn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -123,7 +123,7 @@ CASES = {
 @pytest.fixture
 def fired(monkeypatch):
     """How often each rule changed a graph."""
-    counts, apply = Counter(), _compile.apply
+    counts, apply = Counter(), compile_graph.apply
 
     def counting(rule, graph):
         before = list(graph.nodes)
@@ -131,7 +131,7 @@ def fired(monkeypatch):
         counts[rule.__name__] += any(node._erased for node in before)
 
     torch.compiler.reset()
-    monkeypatch.setattr(_compile, "apply", counting)
+    monkeypatch.setattr(compile_graph, "apply", counting)
     return counts
 
 
@@ -141,7 +141,7 @@ def assert_compiles(function, shapes):
 
 
 def test_every_rule_has_a_case():
-    assert [rule.__name__ for rule in (*_compile.FIRST_RULES, *_compile.LATER_RULES)] == list(CASES)
+    assert [rule.__name__ for rule in (*compile_graph.FIRST_RULES, *compile_graph.LATER_RULES)] == list(CASES)
 
 
 @pytest.mark.parametrize("rule", CASES)

@@ -88,7 +88,7 @@ def test_a_pytorch_without_it_loses_only_this_operator():
 import torch
 del torch._grouped_mm, torch._int_mm
 import imbrex, imbrex._cli.bench
-assert None not in imbrex._ops.routes.ROUTES
+assert None not in imbrex._dispatch.routes.ROUTES
 with imbrex.profile() as profile:
     imbrex.optimize(torch.nn.Linear(8, 8))(torch.ones(8, 8))
 assert profile.native == {"linear": 1}

@@ -51,7 +51,7 @@ def test_no_kernel_or_target_includes_another_target():
 
 
 PACKAGE = ROOT / "python/imbrex"
-PYTHON_LAYERS = "_torch_compat _runtime _ops _jit _triton triton functional optim _eager _compile _padding"
+PYTHON_LAYERS = "_torch_compat _runtime _dispatch _ops _jit _triton triton functional optim _eager _graph _padding"
 PYTHON_LAYERS += " _old_pickles _later_pytorch _optimize _quantize"
 PYTHON_LAYERS += " _tools __init__ _cli __main__"
 

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from imbrex._compile import fused
+from imbrex._graph.rules import replacements
 from imbrex._ops.quantized import quantized_linear
 from imbrex._ops.quantized_format import to_blocks
 from torch import nn, randn
@@ -44,7 +44,7 @@ def test_the_fused_adapter_leaves_its_layers_bits(monkeypatch, is_forced, bits, 
         ):
             alone = quantized_linear(x, weight, inputs, bias) if bits else imbrex.functional.linear(x, weight, bias)
             for result_type in alone.dtype, torch.float32:  # PEFT keeps an adapter in float32, and rounds the sum.
-                adapted = fused.lora(x, None, down, up, 2.0, weight, bias, result_type)
+                adapted = replacements.lora(x, None, down, up, 2.0, weight, bias, result_type)
                 assert torch.equal(adapted.to(alone.dtype), alone)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
+from imbrex._dispatch.operator import ImbrexFunction
 from imbrex._eager.mode import route_backward_pass
 from imbrex._eager.stock_timing import time_node
-from imbrex._ops.operator import ImbrexFunction
 
 
 def _nodes(outputs: Any, first_number: int) -> Iterator[Any]:

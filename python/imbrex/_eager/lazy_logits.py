@@ -18,13 +18,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from imbrex import _torch_compat as compat
+from imbrex._dispatch.eligibility import autocast, mismatch, unsupported_reason
+from imbrex._dispatch.operator import ImbrexFunction, stock_gradients
+from imbrex._dispatch.routes import call_routed
 from imbrex._eager.logit_forms import REDUCING, Form, Reductions
 from imbrex._eager.options import ModelState, Options
-from imbrex._ops.eligibility import autocast, mismatch, unsupported_reason
 from imbrex._ops.linear import linear, linear_backward
 from imbrex._ops.loss import try_linear_cross_entropy
-from imbrex._ops.operator import ImbrexFunction, stock_gradients
-from imbrex._ops.routes import call_routed
 from imbrex._runtime import precision
 from imbrex._runtime.calls import DESCRIBING, only_waits
 from imbrex._runtime.counters import record_fallback

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from imbrex import _torch_compat as compat
+from imbrex._dispatch.eligibility import ORDINARY_TYPES
+from imbrex._dispatch.routes import ROUTES, Route, is_recorded
 from imbrex._eager.lazy_logits import LazyLogits
 from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
 from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._eager.scope import Reach, Scope, of_thread
 from imbrex._eager.stock_timing import timed
-from imbrex._ops.eligibility import ORDINARY_TYPES
-from imbrex._ops.routes import ROUTES, Route, is_recorded
 from imbrex._runtime import counters, precision
 from imbrex._runtime.modes import OwnMode, active_modes, callers_modes
 from imbrex._runtime.native import native

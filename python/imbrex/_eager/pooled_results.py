@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._ops.eligibility import are_unwatched
-from imbrex._ops.layout import broadcast
+from imbrex._dispatch.eligibility import are_unwatched
+from imbrex._dispatch.strides import broadcast
 from imbrex._runtime import pool
 
 _LEAST_ELEMENTS = 1 << 22  # the C library maps memory afresh for each result from about here

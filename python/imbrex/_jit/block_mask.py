@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imbrex._dispatch.strides import without_repeats
 from imbrex._jit.score_mod import TensorIndices
-from imbrex._ops.layout import without_repeats
 
 
 def _indices(count: int) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imbrex._dispatch.strides import broadcast
 from imbrex._jit import cache
 from imbrex._jit.source import Source
 from imbrex._jit.toolchain import Toolchain
-from imbrex._ops.layout import broadcast
 from imbrex._runtime import pool as _pool
 from imbrex._runtime.native import IS_OFF, WHY_OFF, native
 

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
+from imbrex._dispatch.eligibility import autocast
+from imbrex._dispatch.operator import operator
+from imbrex._dispatch.run import Run
 from imbrex._jit.block_mask import dense_mask, modified_scores
 from imbrex._jit.modifier import MODIFIER, backward_of, with_modifier
 from imbrex._jit.score_mod import NoModifierError, TracedScoreMod
 from imbrex._ops.attention import PROBLEM, attention, masked_softmax, scale_of, unsupported_attention
-from imbrex._ops.eligibility import autocast
-from imbrex._ops.operator import operator
-from imbrex._ops.run import Run
 from imbrex._runtime.counters import record_fallback
 
 NAME = "flex_attention"

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from imbrex._dispatch.operator import Operator, operator
+from imbrex._dispatch.run import Run
 from imbrex._jit import registry
 from imbrex._jit.arguments import check_arguments
 from imbrex._jit.comparison import Comparison, compare
 from imbrex._jit.kernel import Kernel
 from imbrex._ops.attention import NAME, PROBLEM, attention, attention_backward, backward_schema, pair, scale_of
 from imbrex._ops.dropout import draw_seed
-from imbrex._ops.operator import Operator, operator
-from imbrex._ops.run import Run
 
 MODIFIER = "str modifier, str keywords, Scalar[] values"
 

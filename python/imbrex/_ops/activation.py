@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._ops.eligibility import (
+from imbrex._dispatch.eligibility import (
     unsupported_option,
     unsupported_reason,
 )
-from imbrex._ops.operator import operator, stock_gradients
-from imbrex._ops.routes import Result, route
-from imbrex._ops.run import Run
+from imbrex._dispatch.operator import operator, stock_gradients
+from imbrex._dispatch.routes import Result, route
+from imbrex._dispatch.run import Run
 from imbrex._runtime.native import native
 
 

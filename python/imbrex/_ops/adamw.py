@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from imbrex._ops.operator import operator
-from imbrex._ops.run import Run
+from imbrex._dispatch.operator import operator
+from imbrex._dispatch.run import Run
 from imbrex._runtime.native import native
 
 

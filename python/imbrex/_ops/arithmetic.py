@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._ops.eligibility import (
+from imbrex._dispatch.eligibility import (
     FLOATS,
     unsupported_option,
     unsupported_reason,
     widened,
 )
-from imbrex._ops.layout import broadcast, strides_like
-from imbrex._ops.operator import operator
-from imbrex._ops.routes import Result, larger, route
-from imbrex._ops.run import Run
+from imbrex._dispatch.operator import operator
+from imbrex._dispatch.routes import Result, larger, route
+from imbrex._dispatch.run import Run
+from imbrex._dispatch.strides import broadcast, strides_like
 from imbrex._runtime.native import native
 
 

@@ -8,18 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._ops.arithmetic import contiguous
-from imbrex._ops.dropout import draw_seed
-from imbrex._ops.eligibility import (
+from imbrex._dispatch.eligibility import (
     autocast,
     mismatch,
     unsupported_option,
     unsupported_reason,
 )
-from imbrex._ops.layout import broadcast, strides_like, without_repeats
-from imbrex._ops.operator import Operator, operator, stock_gradients
-from imbrex._ops.routes import Result, is_recorded, route
-from imbrex._ops.run import Run
+from imbrex._dispatch.operator import Operator, operator, stock_gradients
+from imbrex._dispatch.routes import Result, is_recorded, route
+from imbrex._dispatch.run import Run
+from imbrex._dispatch.strides import broadcast, strides_like, without_repeats
+from imbrex._ops.arithmetic import contiguous
+from imbrex._ops.dropout import draw_seed
 from imbrex._runtime.native import native
 from imbrex._runtime.target import largest_head
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._dispatch.eligibility import as_tuple, autocast, mismatch, unsupported_reason
+from imbrex._dispatch.operator import operator, stock_gradients
+from imbrex._dispatch.routes import Result, route
+from imbrex._dispatch.run import Run
 from imbrex._ops.arithmetic import contiguous, sum_to
-from imbrex._ops.eligibility import as_tuple, autocast, mismatch, unsupported_reason
-from imbrex._ops.operator import operator, stock_gradients
-from imbrex._ops.routes import Result, route
-from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
 NAME = "depthwise_conv1d"

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._ops.eligibility import unsupported_reason
-from imbrex._ops.operator import operator
-from imbrex._ops.run import Run
+from imbrex._dispatch.eligibility import unsupported_reason
+from imbrex._dispatch.operator import operator
+from imbrex._dispatch.run import Run
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.native import native
 from imbrex._runtime.target import has_cpu_kernels

@@ -5,6 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._dispatch.operator import PRECISION, operator, stock_gradients
+from imbrex._dispatch.run import Run
 from imbrex._ops import activation
 from imbrex._ops.arithmetic import add
 from imbrex._ops.linear import (
@@ -17,8 +19,6 @@ from imbrex._ops.linear import (
     linear,
 )
 from imbrex._ops.matmul import product_flops
-from imbrex._ops.operator import PRECISION, operator, stock_gradients
-from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.target import is_gpu
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
-from imbrex._ops.eligibility import mismatch, unsupported_option, unsupported_reason
+from imbrex._dispatch.eligibility import mismatch, unsupported_option, unsupported_reason
+from imbrex._dispatch.operator import PRECISION, operator
+from imbrex._dispatch.routes import Result, larger, route
+from imbrex._dispatch.run import Run
 from imbrex._ops.linear import lies_by_columns
 from imbrex._ops.matmul import LEAST_PRODUCT, product_flops
-from imbrex._ops.operator import PRECISION, operator
-from imbrex._ops.routes import Result, larger, route
-from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision, without_fp8
 

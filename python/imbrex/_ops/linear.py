@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._dispatch.eligibility import as_tuple, autocast, mismatch, unsupported_option, unsupported_reason
+from imbrex._dispatch.operator import PRECISION, operator
+from imbrex._dispatch.routes import Result, route
+from imbrex._dispatch.run import Run
 from imbrex._ops.arithmetic import contiguous
-from imbrex._ops.eligibility import as_tuple, autocast, mismatch, unsupported_option, unsupported_reason
 from imbrex._ops.matmul import LEAST_PRODUCT, as_matrix, biased_product_work, product_flops, product_work
-from imbrex._ops.operator import PRECISION, operator
-from imbrex._ops.routes import Result, route
-from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.pool import summable
 from imbrex._runtime.self_test import linear_precision

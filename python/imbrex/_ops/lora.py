@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._dispatch.operator import PRECISION, operator, stock_gradients
+from imbrex._dispatch.run import Run
 from imbrex._ops.linear import results, shared_gradient
 from imbrex._ops.matmul import as_matrix
-from imbrex._ops.operator import PRECISION, operator, stock_gradients
 from imbrex._ops.quantized_format import stock_dequantize
-from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
 # `dropped` is the adapter's input, if that is not the layer's. `weight` may be quantised.

@@ -8,9 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
-from imbrex._ops.arithmetic import contiguous, mul
-from imbrex._ops.chunked_loss import chunked_linear_cross_entropy
-from imbrex._ops.eligibility import (
+from imbrex._dispatch.eligibility import (
     FLOATS,
     autocast,
     autocast_type,
@@ -18,11 +16,13 @@ from imbrex._ops.eligibility import (
     unsupported_option,
     unsupported_reason,
 )
+from imbrex._dispatch.operator import PRECISION, operator, stock_gradients
+from imbrex._dispatch.routes import Result, is_recorded, route
+from imbrex._dispatch.run import Run
+from imbrex._ops.arithmetic import contiguous, mul
+from imbrex._ops.chunked_loss import chunked_linear_cross_entropy
 from imbrex._ops.linear import Gradients, empty_gradients
 from imbrex._ops.matmul import as_matrix
-from imbrex._ops.operator import PRECISION, operator, stock_gradients
-from imbrex._ops.routes import Result, is_recorded, route
-from imbrex._ops.run import Run
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.matrix_units import why_loss_is_left_to_stock
 from imbrex._runtime.native import is_forced, native

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imbrex._dispatch.eligibility import autocast, mismatch, unsupported_option, unsupported_reason
+from imbrex._dispatch.operator import PRECISION, operator
+from imbrex._dispatch.routes import Result, larger, route
+from imbrex._dispatch.run import Run
+from imbrex._dispatch.strides import broadcast
 from imbrex._ops.arithmetic import add, save_factors, sum_to
-from imbrex._ops.eligibility import autocast, mismatch, unsupported_option, unsupported_reason
-from imbrex._ops.layout import broadcast
-from imbrex._ops.operator import PRECISION, operator
-from imbrex._ops.routes import Result, larger, route
-from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision, without_fp8
 

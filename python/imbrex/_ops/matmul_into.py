@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from imbrex._ops.eligibility import unsupported_reason
+from imbrex._dispatch.eligibility import unsupported_reason
+from imbrex._dispatch.operator import PRECISION, operator
+from imbrex._dispatch.routes import Result, is_recorded, route
+from imbrex._dispatch.run import Run
 from imbrex._ops.linear import lies_by_columns
 from imbrex._ops.matmul import LEAST_PRODUCT, biased_product_work, product_flops, product_work, try_matmul
-from imbrex._ops.operator import PRECISION, operator
-from imbrex._ops.routes import Result, is_recorded, route
-from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 from imbrex._runtime.self_test import precision_for_result
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from imbrex._dispatch.operator import operator
+from imbrex._dispatch.run import Run
 from imbrex._ops.matmul import matmul
-from imbrex._ops.operator import operator
-from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
 # Each step on the Gram matrix alone multiplies its rounding errors by twelve, so it is soon formed again.

@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._ops.dropout import dropout
-from imbrex._ops.eligibility import (
+from imbrex._dispatch.eligibility import (
     as_tuple,
     is_autocast_to_float,
     mismatch,
     unsupported_reason,
     widened,
 )
-from imbrex._ops.layout import is_channels_last
-from imbrex._ops.operator import operator
-from imbrex._ops.routes import Result, route
-from imbrex._ops.run import Run
+from imbrex._dispatch.operator import operator
+from imbrex._dispatch.routes import Result, route
+from imbrex._dispatch.run import Run
+from imbrex._dispatch.strides import is_channels_last
+from imbrex._ops.dropout import dropout
 from imbrex._runtime.native import native
 
 _NORM = "Tensor input, SymInt[] shape, Tensor? weight, Tensor? bias, float eps, bool centred"

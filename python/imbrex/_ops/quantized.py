@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
+from imbrex._dispatch.eligibility import FLOATS, autocast_type, unsupported_reason
+from imbrex._dispatch.operator import PRECISION, ImbrexFunction, operator
+from imbrex._dispatch.run import Run
 from imbrex._ops.arithmetic import sum_to
-from imbrex._ops.eligibility import FLOATS, autocast_type, unsupported_reason
 from imbrex._ops.linear import layer_flops, results, shared_gradient
 from imbrex._ops.matmul import product_flops
-from imbrex._ops.operator import PRECISION, ImbrexFunction, operator
 from imbrex._ops.quantized_format import stock_dequantize
-from imbrex._ops.run import Run
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.matrix_units import why_left_to_stock
 from imbrex._runtime.native import IS_OFF, is_forced, native

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._ops.operator import operator
-from imbrex._ops.run import Run
+from imbrex._dispatch.operator import operator
+from imbrex._dispatch.run import Run
 from imbrex._runtime.native import native
 
 

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from imbrex._compile import fused
-from imbrex._compile.nodes import example, function_of, is_tensor, is_tuple, name_of, storage_key, written_storages
-from imbrex._compile.rewrite import may_draw
-from imbrex._compile.routing import is_checkpoint
+from imbrex._graph.lowering import is_checkpoint
+from imbrex._graph.rules import replacements
+from imbrex._graph.rules.nodes import example, function_of, is_tensor, is_tuple, name_of, storage_key, written_storages
+from imbrex._graph.rules.rewrite import may_draw
 from imbrex._padding import attention_rules, shape_rules
 from imbrex._padding.flow import Flow, Rule
 from imbrex._padding.marks import Read
@@ -27,10 +27,10 @@ from imbrex._runtime.calls import DESCRIBING, tensors_in
 
 _RULES: dict[Any, Rule] = {
     **RULES,
-    **{function: partial(by_rows, places) for function, places in fused.ROW_ARGUMENTS.items()},
-    **dict.fromkeys((fused.rotary, fused.rotary_by_halves), partial(by_rows, [0])),
-    **dict.fromkeys((fused.in_order, fused.deinterleave), shape_rules.viewed),
-    **dict.fromkeys((fused.attention, fused.attention_with_sinks), attention_rules.fused_attention),
+    **{function: partial(by_rows, places) for function, places in replacements.ROW_ARGUMENTS.items()},
+    **dict.fromkeys((replacements.rotary, replacements.rotary_by_halves), partial(by_rows, [0])),
+    **dict.fromkeys((replacements.in_order, replacements.deinterleave), shape_rules.viewed),
+    **dict.fromkeys((replacements.attention, replacements.attention_with_sinks), attention_rules.fused_attention),
 }
 _TRANSPOSES: dict[Any, Any] = {torch.ops.aten.mT: Tensor.t, torch.ops.aten.numpy_T: Tensor.t}  # Dynamo's `mT` and `T`.
 _COSTLY = "linear", "matmul", "addmm", "conv1d", "conv2d"

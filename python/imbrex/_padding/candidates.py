@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from imbrex._ops.eligibility import FLOATS
-from imbrex._ops.layout import without_repeats
+from imbrex._dispatch.eligibility import FLOATS
+from imbrex._dispatch.strides import without_repeats
 from imbrex._padding.flow import LOWEST_VISIBLE
 from imbrex._padding.marks import any_along
 from imbrex._padding.rows import Padding

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._ops.layout import without_repeats
+from imbrex._dispatch.strides import without_repeats
 from imbrex._padding.marks import DIFFERS, ZERO, Read, Shadows, has, no_marks, storage_of
 from imbrex._runtime.calls import tensors_in, written_by
 

@@ -15,9 +15,11 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from imbrex import _torch_compat as compat
-from imbrex._compile import fused
-from imbrex._compile.graph import parts_of
-from imbrex._compile.nodes import (
+from imbrex._dispatch.eligibility import FLOATS
+from imbrex._graph.compile_graph import parts_of
+from imbrex._graph.lowering import is_checkpoint
+from imbrex._graph.rules import replacements
+from imbrex._graph.rules.nodes import (
     dropout_arguments,
     equal,
     example,
@@ -29,9 +31,7 @@ from imbrex._compile.nodes import (
     name_of,
     shape,
 )
-from imbrex._compile.routing import is_checkpoint
 from imbrex._ops.dropout import draw_seed, dropout
-from imbrex._ops.eligibility import FLOATS
 from imbrex._padding import rules
 from imbrex._padding.analysis import Analysis
 from imbrex._padding.marks import DIFFERS
@@ -59,8 +59,8 @@ def _is_edited(node: Node) -> bool:
 def _row_places(node: Node) -> list[int]:
     """Returns the places of the arguments that have a row for each of the result's, if the call is row-wise."""
     name, args = name_of(node), node.args
-    if node.target in fused.ROW_ARGUMENTS:
-        return [place for place in fused.ROW_ARGUMENTS[node.target] if args[place] is not None]
+    if node.target in replacements.ROW_ARGUMENTS:
+        return [place for place in replacements.ROW_ARGUMENTS[node.target] if args[place] is not None]
     if not args or any(len(shape(value)) > 1 for value in node.kwargs.values()):
         return []
     if name in _ELEMENTWISE:
@@ -129,7 +129,7 @@ def _dropout(packing: Packing, x: Tensor, p: float) -> Any:
 
 
 def _add_norm(packing: Packing, x: Tensor, *args: Any) -> Any:
-    return fused.add_norm(x, *args, skipped_rows=packing.padding.skipped_rows(x))  # type: ignore[misc]
+    return replacements.add_norm(x, *args, skipped_rows=packing.padding.skipped_rows(x))  # type: ignore[misc]
 
 
 def _own_mask(packing: Packing, name: str) -> Tensor:
@@ -242,4 +242,4 @@ class Packer:
             return _with_rank, (args[0], len(shape(node)))
         if dropping := dropout_arguments(node):
             return _dropout, (packing, args[0], map_arg(dropping[1], operand))
-        return (_add_norm, (packing, *args)) if node.target is fused.add_norm else None
+        return (_add_norm, (packing, *args)) if node.target is replacements.add_norm else None

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from imbrex import _torch_compat as compat
-from imbrex._compile.block_call import BlockCall, BlockGraph
 from imbrex._eager.module_call import Call
 from imbrex._eager.options import Changes, Options, options_of
 from imbrex._eager.replay import notes_on_call
+from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._padding.current import COMPILED_CODE, of_thread
 from imbrex._runtime import counters
 from imbrex._runtime.modes import announce_read, callers_modes

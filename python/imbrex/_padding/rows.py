@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
-from imbrex._ops.eligibility import FLOATS
+from imbrex._dispatch.eligibility import FLOATS
+from imbrex._dispatch.operator import operator
+from imbrex._dispatch.run import Run
 from imbrex._ops.matmul import as_matrix
-from imbrex._ops.operator import operator
-from imbrex._ops.run import Run
 from imbrex._runtime.native import native
 
 NAME = "skip_padding"

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx import map_arg
 
 from imbrex import _torch_compat as compat
-from imbrex._compile.block_call import BlockGraph
-from imbrex._compile.graph import runner
 from imbrex._eager.replay import call_unsaved
+from imbrex._graph.block_call import BlockGraph
+from imbrex._graph.compile_graph import runner
 from imbrex._padding.analysis import Analysis, Program
 from imbrex._padding.candidates import Candidates
 from imbrex._padding.flow import Flow

@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from imbrex import _torch_compat as compat
+from imbrex._dispatch.operator import ImbrexFunction
 from imbrex._eager.lazy_logits import LazyLogits
-from imbrex._ops.operator import ImbrexFunction
 from imbrex._padding.rows import Padding
 
 _WIDE = (

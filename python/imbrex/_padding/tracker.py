@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from imbrex import _torch_compat as compat
-from imbrex._compile.block_call import BlockCall, BlockGraph
 from imbrex._eager.lazy_logits import LazyLogits
 from imbrex._eager.module_call import call_as
 from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._eager.replay import is_recomputed_alike
 from imbrex._eager.scope import is_in_function
+from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._padding import survivors
 from imbrex._padding.current import COMPILED_CODE, of_thread
 from imbrex._padding.flow import Flow

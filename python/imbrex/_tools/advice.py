@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from imbrex._graph.structure import repeated_blocks
 from imbrex._runtime.native import native
-from imbrex._runtime.structure import repeated_blocks
 from imbrex._tools.check import Report, report_of
 from imbrex._tools.comparison import TOLERANCES, Comparison
 from imbrex._tools.resident import peak_growth

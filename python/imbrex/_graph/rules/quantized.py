@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from imbrex._compile import fused
-from imbrex._compile.nodes import example, has_kernels, linear_arguments, match, name_of
+from imbrex._graph.rules import replacements
+from imbrex._graph.rules.nodes import example, has_kernels, linear_arguments, match, name_of
 from imbrex._ops.quantized import dequantize
 
 
@@ -22,10 +22,10 @@ def _blocks_of(weight: Any) -> Node | None:
 
 def read_blocks(graph: Graph) -> None:
     for node in graph.nodes:
-        if node.target is fused.lora and (blocks := _blocks_of(node.args[5])):
+        if node.target is replacements.lora and (blocks := _blocks_of(node.args[5])):
             node.update_arg(5, blocks)
         elif (layer := linear_arguments(node)) and (blocks := _blocks_of(layer[1])) and has_kernels(example(layer[0])):
-            node.target, node.kwargs = fused.quantized_linear, {}
+            node.target, node.kwargs = replacements.quantized_linear, {}
             node.args = layer[0], blocks, layer[2], example(node).dtype
     for node in reversed(graph.nodes):
         if not node.users and (node.target is dequantize.op or name_of(node) == "t" or _transposed(node)):

@@ -10,8 +10,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.utils.flop_counter import register_flop_formula
 
 from imbrex import _torch_compat as compat
-from imbrex._ops.eligibility import are_unwatched
-from imbrex._ops.run import OnGpu, ShapesOnly, on_cpu
+from imbrex._dispatch.eligibility import are_unwatched
+from imbrex._dispatch.run import OnGpu, ShapesOnly, on_cpu
 from imbrex._runtime import counters
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import FP8_FORMATS, for_native, switch_of

@@ -6,14 +6,20 @@ from typing import Any
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from imbrex._compile import fused
-from imbrex._compile.nodes import is_tensor, name_of
+from imbrex._graph.rules import replacements
+from imbrex._graph.rules.nodes import is_tensor, name_of
 from imbrex._ops.linear import results
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import setting
 
 _SAVE_NO_VALUES = "add", "dropout", "view", "reshape", "to", "contiguous"
-_END_IN_A_PRODUCT = F.linear, fused.activated_linear, fused.mlp, fused.lora, fused.quantized_linear
+_END_IN_A_PRODUCT = (
+    F.linear,
+    replacements.activated_linear,
+    replacements.mlp,
+    replacements.lora,
+    replacements.quantized_linear,
+)
 
 
 def _is_only_returned(node: Node) -> bool:

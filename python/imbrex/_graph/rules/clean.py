@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from imbrex._compile.nodes import dropout_arguments, example, is_tensor, match, name_of
+from imbrex._graph.rules.nodes import dropout_arguments, example, is_tensor, match, name_of
 
 
 def share_sizes(graph: Graph) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch.fx import Node
 
-from imbrex._compile import fused
-from imbrex._compile.nodes import (
+from imbrex._graph.rules import replacements
+from imbrex._graph.rules.nodes import (
     dropout_arguments,
     either_order,
     equal,
@@ -20,8 +20,8 @@ from imbrex._compile.nodes import (
     name_of,
     shape,
 )
-from imbrex._compile.polynomial import factors, is_close, polynomial
-from imbrex._compile.rewrite import Rewrite
+from imbrex._graph.rules.polynomial import factors, is_close, polynomial
+from imbrex._graph.rules.rewrite import Rewrite
 
 _RESHAPES = "view", "reshape"
 
@@ -72,16 +72,16 @@ def rms_norm(node: Node) -> Rewrite | None:
             if not (mean and is_number(eps) and shape(x)):
                 continue
             if is_last_axis(mean[1], x) and mean[2] is True and is_close(polynomial(mean[0], x), [0, 0, 1]):
-                return Rewrite([node], fused.rms_norm, (x, None, eps))
+                return Rewrite([node], replacements.rms_norm, (x, None, eps))
     return None
 
 
 def rms_norm_weight(node: Node) -> Rewrite | None:
     """`weight * rms_norm(x)`."""
     for normed, weight in either_order(node, "mul"):
-        is_plain_norm = isinstance(normed, Node) and normed.target is fused.rms_norm and normed.args[1] is None
+        is_plain_norm = isinstance(normed, Node) and normed.target is replacements.rms_norm and normed.args[1] is None
         if is_plain_norm and equal(shape(weight), shape(normed)[-1:]):
-            return Rewrite([node], fused.rms_norm, (normed.args[0], weight, normed.args[2]))
+            return Rewrite([node], replacements.rms_norm, (normed.args[0], weight, normed.args[2]))
     return None
 
 
@@ -119,7 +119,7 @@ def attention(node: Node) -> Rewrite | None:
         return None
     for scores, bias, hidden in _maskings(softmax[0]):
         if product := _scaled_product(scores):
-            return Rewrite([node], fused.attention, (*product, mixing[1], bias, hidden, p))
+            return Rewrite([node], replacements.attention, (*product, mixing[1], bias, hidden, p))
     return None
 
 
@@ -151,7 +151,7 @@ def attention_with_sinks(node: Node) -> Rewrite | None:
     for scores, bias, hidden in _maskings(joined[0][0]):
         product, sinks = _scaled_product(scores), joined[0][1]
         if product and hidden is None and product[2] != 0 and equal(shape(sinks), (*shape(product[0])[:-1], 1)):
-            return Rewrite([node], fused.attention_with_sinks, (*product, mixing[1], bias, sinks))
+            return Rewrite([node], replacements.attention_with_sinks, (*product, mixing[1], bias, sinks))
     return None
 
 

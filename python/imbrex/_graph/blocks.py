@@ -13,17 +13,17 @@ import torch
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
-from imbrex._compile.block_call import BlockCall, BlockGraph, NotTrusted, of_thread
 from imbrex._eager.mode import suspension
 from imbrex._eager.module_call import Call, with_forward
 from imbrex._eager.options import Changes, ModelState, Options, implied_options, mark, options_of
 from imbrex._eager.replay import notes_on_call
+from imbrex._graph.block_call import BlockCall, BlockGraph, NotTrusted, of_thread
+from imbrex._graph.structure import repeated_blocks
 from imbrex._runtime import counters
 from imbrex._runtime.modes import callers_modes, has_callers_dispatch_mode
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision
 from imbrex._runtime.steps import setting
-from imbrex._runtime.structure import repeated_blocks
 
 _MOST_GRAPHS = 24  # for one kind of block: training and evaluation, fixed and changing lengths, with and without a mask
 _MOST_GRAPHS_FOR_LIKE_CALLS = 3
@@ -75,8 +75,8 @@ def _first_lines(error: Exception) -> str:
 class BlockCompiler:
     """Calls the blocks of one class through their graphs, where those can be trusted."""
 
-    def __init__(self, model: ModelState | None = None) -> None:
-        self.model = model or ModelState()  # An old pickle makes one with no model.
+    def __init__(self, model: ModelState) -> None:
+        self.model = model
         self._compiled: dict[object, Callable[..., Any]] = {}  # There is one for each precision.
         self._graphs = 0
         self._graphs_by_signature: Counter[object] = Counter()

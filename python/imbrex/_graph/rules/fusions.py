@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from imbrex._compile import fused
-from imbrex._compile.nodes import (
+from imbrex._graph.rules import replacements
+from imbrex._graph.rules.nodes import (
     dropout_arguments,
     either_order,
     equal,
@@ -20,7 +20,7 @@ from imbrex._compile.nodes import (
     name_of,
     shape,
 )
-from imbrex._compile.rewrite import Rewrite
+from imbrex._graph.rules.rewrite import Rewrite
 from imbrex._runtime.target import is_gpu
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "exp", "erf", "abs", "clamp"}
@@ -66,7 +66,7 @@ def rotary(node: Node) -> Rewrite | None:
                 )
                 if equal(shape(x), shape(node)) and _is_rotated_half(rotated, x) and all(fits):
                     is_widened = example(cos).dtype == example(sin).dtype == torch.float32  # as under autocast
-                    return Rewrite([node], fused.rotary, (x, cos, sin), mixes_types=is_widened)
+                    return Rewrite([node], replacements.rotary, (x, cos, sin), mixes_types=is_widened)
     return None
 
 
@@ -88,7 +88,7 @@ def rotary_by_halves(node: Node) -> Rewrite | None:
             continue
         fits = (equal(shape(t)[-1:], shape(a)[-1:]) and not example(t).requires_grad for t in (cos, sin))
         if _is_half(a, x, False) and _is_half(b, x, True) and all(fits):
-            return Rewrite([node], fused.rotary_by_halves, (x, cos, sin))
+            return Rewrite([node], replacements.rotary_by_halves, (x, cos, sin))
     return None
 
 
@@ -101,7 +101,7 @@ def interleaved(node: Node) -> Rewrite | None:
         if match(odd, "getitem", "input index") == [cut[0], (Ellipsis, slice(1, None, 2))]:
             is_only_read = all(name_of(user) in _ARITHMETIC for user in (*node.users, *odd.users))
             if is_only_read and equal(shape(node), shape(odd)):
-                return Rewrite([node, odd], fused.deinterleave, (cut[0],))
+                return Rewrite([node, odd], replacements.deinterleave, (cut[0],))
     return None
 
 
@@ -110,7 +110,7 @@ def gate(node: Node) -> Rewrite | None:
     for activated, gain in either_order(node, "mul"):
         activation = _activation(activated)
         if activation and gain is not activated and is_tensor(gain) and equal(shape(gain), shape(activated)):
-            return Rewrite([node], fused.gate, (activation[0], gain, activation[1]))
+            return Rewrite([node], replacements.gate, (activation[0], gain, activation[1]))
     return None
 
 
@@ -141,7 +141,7 @@ def lora(node: Node) -> Rewrite | None:
             dropped = x
         if equal(shape(base), shape(update)) and equal(shape(x), shape(dropped)) and not is_gpu(example(x).device):
             arguments = x, None if dropped is x else dropped, *adapter[1:], *layer[1:], dtype
-            return Rewrite([node], fused.lora, arguments, mixes_types=True)
+            return Rewrite([node], replacements.lora, arguments, mixes_types=True)
     return None
 
 
@@ -151,17 +151,19 @@ def mlp(node: Node) -> Rewrite | None:
     activation = second and _activation(second[0])
     if not second or not activation or not (first := linear_arguments(activation[0])):
         return None
-    return Rewrite([node], fused.mlp, (*first, activation[1], *second[1:]))
+    return Rewrite([node], replacements.mlp, (*first, activation[1], *second[1:]))
 
 
 def activated_linear(node: Node) -> Rewrite | None:
     """`linear(activation(x))` or `linear(gate(x, gain))`, so that the layer's input need not be saved."""
     if (layer := linear_arguments(node)) is None:
         return None
-    if layer[0].target is fused.gate:
-        return Rewrite([node], fused.activated_linear, (*layer[0].args, *layer[1:]))
+    if layer[0].target is replacements.gate:
+        return Rewrite([node], replacements.activated_linear, (*layer[0].args, *layer[1:]))
     activation = _activation(layer[0])
-    return activation and Rewrite([node], fused.activated_linear, (activation[0], None, activation[1], *layer[1:]))
+    return activation and Rewrite(
+        [node], replacements.activated_linear, (activation[0], None, activation[1], *layer[1:])
+    )
 
 
 def linear_activate(node: Node) -> Rewrite | None:
@@ -169,7 +171,7 @@ def linear_activate(node: Node) -> Rewrite | None:
     activation = _activation(node)
     if not activation or not (layer := linear_arguments(activation[0])):
         return None
-    return Rewrite([node], fused.linear_activate, (*layer, activation[1]))
+    return Rewrite([node], replacements.linear_activate, (*layer, activation[1]))
 
 
 def projections(node: Node) -> Rewrite | None:
@@ -181,12 +183,12 @@ def projections(node: Node) -> Rewrite | None:
     if len(found) < 2:
         return None
     parameters = [parameter for _, layer in found for parameter in layer[1:]]
-    return Rewrite([user for user, _ in found], fused.projections, (first[0], *parameters))
+    return Rewrite([user for user, _ in found], replacements.projections, (first[0], *parameters))
 
 
 def _norm_arguments(node: Node) -> tuple[Any, ...] | None:
     """The input, weight, bias and epsilon of a norm over the last axis, and whether it is centred."""
-    if node.target is fused.rms_norm:
+    if node.target is replacements.rms_norm:
         return node.args[0], node.args[1], None, node.args[2], False
     if layer := match(node, "layer_norm", "input normalized_shape", weight=None, bias=None, eps=1e-5):
         return (layer[0], *layer[2:], True) if isinstance(layer[1], tuple | list) and len(layer[1]) == 1 else None
@@ -206,4 +208,4 @@ def add_norm(node: Node) -> Rewrite | None:
     for dropped, other in terms:
         if (dropout := dropout_arguments(dropped)) and len(dropped.users) == 1 and other is not dropped:
             (x, p), residual = dropout, other
-    return Rewrite([node, norm[0]], fused.add_norm, (x, p, residual, *norm[1:]))
+    return Rewrite([node, norm[0]], replacements.add_norm, (x, p, residual, *norm[1:]))

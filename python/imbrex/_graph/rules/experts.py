@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph
 
 from imbrex import _torch_compat as compat
-from imbrex._compile import fused
-from imbrex._compile.nodes import example, has_kernels, is_tensor, shape
+from imbrex._graph.rules import replacements
+from imbrex._graph.rules.nodes import example, has_kernels, is_tensor, shape
 from imbrex._runtime.target import is_gpu
 
 
@@ -34,4 +34,4 @@ def take_grouped_products(graph: Graph) -> None:
             fits = input.is_cpu and input.dtype == weight.dtype == torch.float32 and ends.dtype == torch.int32
             fits = fits and has_kernels(input) and not is_gpu(input.device)
             if fits and _is_grouped_product(node.target):
-                node.target, node.args, node.kwargs = fused.grouped_mm, operands, {}
+                node.target, node.args, node.kwargs = replacements.grouped_mm, operands, {}

@@ -9,10 +9,10 @@ import torch
 from torch.fx import Graph, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from imbrex._compile import fused
-from imbrex._compile.layouts import IS_FUSED
-from imbrex._compile.nodes import example, has_kernels, is_barrier, is_tensor, is_tuple, lies_by_rows, name_of
-from imbrex._ops.eligibility import FLOATS, MAX_DIMENSIONS, unsupported_on_device
+from imbrex._dispatch.eligibility import FLOATS, MAX_DIMENSIONS, unsupported_on_device
+from imbrex._graph.rules import replacements
+from imbrex._graph.rules.layouts import IS_FUSED
+from imbrex._graph.rules.nodes import example, has_kernels, is_barrier, is_tensor, is_tuple, lies_by_rows, name_of
 from imbrex._runtime.matrix_units import why_left_to_stock
 from imbrex._runtime.measured import SMALLEST_ON_GPU
 from imbrex._runtime.native import is_forced
@@ -66,8 +66,8 @@ def _have_one_backward_pass(outputs: list[Node]) -> bool:
 
 def may_draw(node: Node) -> bool:
     """Says whether a node may draw random numbers. Two such nodes must keep their order, or they would swap masks."""
-    if node.target in (fused.add_norm, fused.attention):
-        return bool(node.args[1 if node.target is fused.add_norm else -1] != 0)
+    if node.target in (replacements.add_norm, replacements.attention):
+        return bool(node.args[1 if node.target is replacements.add_norm else -1] != 0)
     return any(word in name_of(node) for word in _DRAWING)
 
 
@@ -95,7 +95,7 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
         len({value.dtype for value in values} - {torch.bool}) > 1 and not rewrite.mixes_types
     ):  # autocast or promotion is at work
         return None
-    family, floats = fused.FAMILIES.get(rewrite.function, "vector"), [v for v in values if v.dtype in FLOATS]
+    family, floats = replacements.FAMILIES.get(rewrite.function, "vector"), [v for v in values if v.dtype in FLOATS]
     if not is_forced() and not _pays(family, values, [example(node) for node in replaced if is_tensor(node)]):
         return None
     if len({value.device for value in values}) > 1 or any(

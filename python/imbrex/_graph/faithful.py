@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from imbrex import _torch_compat as compat
-from imbrex._compile.graph import parts_of
-from imbrex._compile.nodes import example, function_of, is_number, storage_key, written_storages
-from imbrex._compile.routing import is_checkpoint
 from imbrex._eager.replay import Ambient, call_unsaved
+from imbrex._graph.compile_graph import parts_of
+from imbrex._graph.lowering import is_checkpoint
+from imbrex._graph.rules.nodes import example, function_of, is_number, storage_key, written_storages
 from imbrex._runtime import counters
 from imbrex._runtime.calls import DESCRIBING, tensors_in
 from imbrex._runtime.modes import OwnMode, below_observer

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from imbrex._ops.eligibility import autocast_type
+from imbrex._dispatch.eligibility import autocast_type
 from imbrex._runtime import matrix_units
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.matrix_units import stock_has_unit, why_left_to_stock

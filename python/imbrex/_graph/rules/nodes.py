@@ -11,7 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from imbrex import _torch_compat as compat
-from imbrex._ops.eligibility import FLOATS
+from imbrex._dispatch.eligibility import FLOATS
 from imbrex._ops.quantized import dequantize
 from imbrex._runtime.calls import IN_PLACE_OPERATORS, is_flagged_in_place, written_by
 
@@ -91,7 +91,7 @@ def is_barrier(node: Node) -> bool:
         return True
     if (
         node.op not in ("call_function", "call_method")
-        or getattr(node.target, "__module__", "") == "imbrex._compile.fused"
+        or getattr(node.target, "__module__", "") == "imbrex._graph.rules.replacements"
         or node.target is dequantize.op
     ):
         return False

@@ -5,8 +5,8 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from imbrex._compile import fused
-from imbrex._compile.nodes import example, is_barrier, is_tensor, name_of
+from imbrex._graph.rules import replacements
+from imbrex._graph.rules.nodes import example, is_barrier, is_tensor, name_of
 
 IS_FUSED = "imbrex_fused"  # in the metadata of a result whose operands did not all lie by rows
 
@@ -34,6 +34,6 @@ def restore_layouts(graph: Graph) -> None:
     for node in list(graph.nodes):
         if node.meta.get(IS_FUSED) and not all(map(_ignores_layout, node.users)):
             with graph.inserting_after(node):
-                laid_out = graph.call_function(fused.in_order, (node, example(node).dim_order()))
+                laid_out = graph.call_function(replacements.in_order, (node, example(node).dim_order()))
             laid_out.meta["example_value"] = example(node)
             node.replace_all_uses_with(laid_out, delete_user_cb=lambda user, laid_out=laid_out: user is not laid_out)

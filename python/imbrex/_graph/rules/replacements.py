@@ -6,16 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from imbrex._dispatch.eligibility import autocast, autocast_type
+from imbrex._dispatch.routes import ROUTES, call_routed
 from imbrex._ops import activation, fused_linear, norm
 from imbrex._ops import grouped_mm as grouping
 from imbrex._ops import rotary as turning
 from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
-from imbrex._ops.eligibility import autocast, autocast_type
 from imbrex._ops.linear import linear
 from imbrex._ops.lora import lora_linear
 from imbrex._ops.quantized import frozen_linear
-from imbrex._ops.routes import ROUTES, call_routed
 from imbrex._runtime.precision import current_precision, without_fp8
 from imbrex._runtime.self_test import linear_precision, precision_for_result, uses_fp8
 

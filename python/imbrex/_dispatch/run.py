@@ -7,7 +7,7 @@ from typing import Any, Final
 import torch
 from torch import Tensor
 
-from imbrex._ops.layout import strides_like
+from imbrex._dispatch.strides import strides_like
 from imbrex._runtime import pool
 from imbrex._runtime.device_guard import device_guard
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from imbrex._compile.blocks import mark_blocks
-from imbrex._compile.graph import fuse, lower, runner
+from imbrex._graph.blocks import mark_blocks
+from imbrex._graph.compile_graph import fuse, lower, runner
 from imbrex._runtime.native import IS_OFF
 from imbrex._torch_compat import traced_modules
 

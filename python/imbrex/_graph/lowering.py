@@ -12,13 +12,13 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from imbrex._compile.layouts import is_private
-from imbrex._compile.nodes import example, function_of, is_tensor
+from imbrex._dispatch.routes import ROUTES, Route
 from imbrex._eager.mode import OPENED, new_mode
 from imbrex._eager.scope import Scope, of_thread
+from imbrex._graph.rules.layouts import is_private
+from imbrex._graph.rules.nodes import example, function_of, is_tensor
 from imbrex._ops.attention import try_unedited_attention
 from imbrex._ops.linear import results
-from imbrex._ops.routes import ROUTES, Route
 from imbrex._runtime import precision
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import setting

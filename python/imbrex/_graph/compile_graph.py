@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from torch.fx import Graph, GraphModule
 
 from imbrex import _torch_compat as compat
-from imbrex._compile import clean, experts, fusions, idioms, layouts, quantized, recomputation, routing
-from imbrex._compile.rewrite import Rule, apply
 from imbrex._eager.mode import new_mode, suspension
+from imbrex._graph import lowering, recomputation
+from imbrex._graph.rules import clean, experts, fusions, idioms, layouts, quantized
+from imbrex._graph.rules.rewrite import Rule, apply
 from imbrex._runtime import counters
 from imbrex._runtime.native import native
 
@@ -85,10 +86,10 @@ class Lowered(NamedTuple):
 
 def lower(module: GraphModule) -> Lowered:
     """Sends a graph's other calls to our kernels. It changes only the targets of nodes."""
-    left, checkpointed = [], routing.checkpointed_graphs(module)
+    left, checkpointed = [], lowering.checkpointed_graphs(module)
     for part in parts_of(module):
         last = recomputation.last_products(part.graph) if part in checkpointed else []
-        left += routing.reroute(part.graph)
+        left += lowering.reroute(part.graph)
         for node in last:
             node.target = recomputation.without_result_when_repeated(node.target)
         part.graph.lint()

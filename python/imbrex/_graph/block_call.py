@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from imbrex._eager.scope import is_in_function
 
 if TYPE_CHECKING:
-    from imbrex._compile.graph import Lowered
+    from imbrex._graph.compile_graph import Lowered
 
 
 class BlockCall:
@@ -57,8 +57,8 @@ class BlockGraph:
     """What our back end gives Dynamo for a block. The modules that it imports late take seconds to load."""
 
     def __init__(self, module: GraphModule, inputs: Sequence[Any]) -> None:
-        from imbrex._compile.faithful import why_not_repeatable
-        from imbrex._compile.graph import fuse
+        from imbrex._graph.compile_graph import fuse
+        from imbrex._graph.faithful import why_not_repeatable
 
         self.why_refused, self._is_trusted = why_not_repeatable(module, inputs), False
         if not self.why_refused:
@@ -67,18 +67,18 @@ class BlockGraph:
 
     @cached_property
     def lowered(self) -> "Lowered":
-        from imbrex._compile.graph import copy_of, lower
+        from imbrex._graph.compile_graph import copy_of, lower
 
         return lower(copy_of(self.fused))
 
     @cached_property
     def run(self) -> Callable[..., Any]:
-        from imbrex._compile.graph import runner
+        from imbrex._graph.compile_graph import runner
 
         return runner(*self.lowered)
 
     def try_out(self, traced: Callable[[], Any], untraced: Callable[[], Any], inputs: Sequence[Any]) -> None:
-        from imbrex._compile.faithful import why_unfaithful
+        from imbrex._graph.faithful import why_unfaithful
 
         self._is_trusted, is_faithful = True, False
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from imbrex._compile.nodes import match
+from imbrex._graph.rules.nodes import match
 
 Polynomial = list[float]  # coefficients, from the constant upwards
 
