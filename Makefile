@@ -27,7 +27,7 @@ CTEST := $(BIN)/ctest -j $(JOBS) --output-on-failure --no-tests=error
 # One build serves every PyTorch, so the oldest only has to come first on the path.
 OLDEST := $(abspath $(VENV))/torch-2.11
 ON_OLDEST := PYTHONPATH=$(OLDEST) IMBREX_TEST_TORCH=2.11
-INTERNALS := $(wildcard $(patsubst %,tests/python/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd optim private_names padding_reads faithful_tracing))
+INTERNALS := $(wildcard $(patsubst %,tests/*/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd optim private_names padding_reads faithful_tracing))
 
 STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURDIR)/cmake/strict_nvcc.sh
 NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
@@ -51,15 +51,15 @@ test-all: test test-cpp-slow test-package test-python-slow
 
 install-test: $(BUILD)/installed-test
 
-# The folder is left out as well as the marker, since its imports take seconds.
+# The folders are left out as well as the marker, since their imports take seconds.
 test-python: $(BUILD)/installed-test
-	$(PYTEST) -m 'not slow' --ignore tests/python/slow
+	$(PYTEST) -m 'not slow' --ignore tests/slow --ignore tests/targets
 
 test-python-slow: $(BUILD)/installed-test
 	$(PYTEST) -m slow
 
 test-pretrained: $(BUILD)/installed-test
-	$(BIN)/python -m pytest -rP tests/pretrained
+	$(BIN)/python -m pytest -rP tests/standalone/test_pretrained.py
 
 build-cpp: $(BUILD)/installed-test
 	$(call build-cpp-tests,$(BUILD)/cpp,-DIMBREX_SIMULATORS=ON)
@@ -88,10 +88,10 @@ test-threads: $(BUILD)/installed-test
 	$$(setarch -R true && echo setarch -R) $(BUILD)/threads/tests/cpp/ops_test
 
 test-large: $(BUILD)/installed-test
-	$(BIN)/python -m pytest tests/large
+	$(BIN)/python -m pytest tests/standalone/test_large.py
 
 test-install: $(BUILD)/installed-test
-	$(BIN)/python -m pytest --durations 0 tests/install
+	$(BIN)/python -m pytest --durations 0 tests/standalone/test_install.py
 
 # Everything in Python, on the oldest PyTorch that imbrex takes.
 test-oldest: $(BUILD)/installed-test $(OLDEST)
@@ -149,6 +149,7 @@ lint: $(BUILD)/installed-test
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy --cache-dir $(CACHE)/mypy
 	$(BIN)/cmake -S . -B $(BUILD)/lint -G Ninja -DIMBREX_CUDA=OFF -DIMBREX_SIMULATORS=ON -DIMBREX_PROBES=ON \
 	  -DIMBREX_TESTS=ON -DIMBREX_BENCHMARKS=ON -DIMBREX_PYTHON=ON -DPython_EXECUTABLE=$(BIN)/python \

@@ -1,18 +1,21 @@
-"""Converts the optimised models that earlier releases pickled, which name classes that are gone.
+"""Converts the optimised and quantised models that earlier releases pickled, which name classes that are gone.
 
-`install` puts stand-ins where those pickles look. They turn what was stored into today's options.
+`install` puts stand-ins where those pickles look. They turn what was stored into today's form.
 """
 
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import nn
 
+from imbrex import _torch_compat as compat
 from imbrex._eager.module_call import call_as
 from imbrex._eager.options import Options, mark, options_of
+from imbrex._quantize.layer import Quantized
+from imbrex._quantize.weight import quantized_parameter
 
 
 class _PaddingState:
@@ -73,6 +76,20 @@ def upgrade_first_form(model: nn.Module) -> None:
             mark(module, replace(options, defers_logits=options.defers_logits or forward.defers_logits))
 
 
+_set_quantized_state = Quantized.__setstate__
+
+
+def _upgrade_quantized_layer(layer: Quantized, state: dict[str, Any]) -> None:
+    """Loads a layer. An old one kept its blocks in an attribute, and had a stub in place of its weight."""
+    _set_quantized_state(layer, state)
+    if (old := vars(layer).pop("quantized", None)) is not None:
+        parameters, layer.quantized_group = compat.parameters_of(layer), old.group
+        del parameters["weight_stub"]
+        parameters["weight"] = quantized_parameter(old.blocks, old.columns, old.dtype, old.is_transposed)
+        parameters["weight"].stored.layers.add(layer)
+        compat.move_first(layer, "weight")
+
+
 def _provide(module: str, name: str, value: Any) -> None:
     vars(sys.modules.setdefault(module, ModuleType(module)))[name] = value
 
@@ -81,4 +98,7 @@ def install() -> None:
     _provide("imbrex._optimize", "_Forward", _Forward)
     _provide("imbrex._compile.blocks", "BlockCompiler", _BlockCompiler)
     _provide("imbrex._eager.padding", "PaddingState", _PaddingState)
+    for name in "Stored", "Group":
+        _provide("imbrex._quantize.layer", name, SimpleNamespace)
+    Quantized.__setstate__ = _upgrade_quantized_layer  # type: ignore[method-assign, assignment]
     Options.__setstate__ = _upgrade_options  # type: ignore[attr-defined]

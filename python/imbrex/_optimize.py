@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from imbrex import _later_pytorch, _old_pickles
+from imbrex import _later_pytorch, _old_pickles, functional
 from imbrex._eager import module_call
-from imbrex._eager.lazy_logits import deferring
 from imbrex._eager.options import KEY, Options, mark, options_of
+from imbrex._flex_attention.redirect import redirect_stock
+from imbrex._fused_loss.lazy_logits import deferring
 from imbrex._graph.block_call import BlockCall
 from imbrex._graph.blocks import mark_blocks, tracing
 from imbrex._padding import policy
@@ -22,6 +23,7 @@ _old_pickles.install()
 if not IS_OFF:
     module_call.install()
     module_call.wrappers += [deferring, tracing, policy.tracking]
+    module_call.before_routing.append(partial(redirect_stock, functional.flex_attention))
     BlockCall.graph_runner = policy.run_graph
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._jit.flex_attention import flex_attention_on_cpu
+from imbrex._flex_attention.attention import flex_attention_on_cpu
 from imbrex._ops import convolution, delta_rule
 from imbrex._ops.activation import try_gelu, try_silu
 from imbrex._ops.arithmetic import try_add, try_mul, try_sum

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import operators
 import torch
-from imbrex._runtime.self_test import architecture
-from imbrex._runtime.self_test_cases import Case
+from imbrex._gpu_self_test.cases import Case
+from imbrex._runtime.gpu.self_test import architecture
 
 LINEAR = Case("linear", [[136, 72], [264, 72], [264]])
 HEADS = Case(operators.ATTENTION, [[2, 140, 64]] * 3, {"is_causal": True})

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from imbrex._cli.bench import workloads
 from imbrex._cli.bench.timing import Effort, ratio, take_turns
 from imbrex._graph.rules.replacements import linear_activate
-from imbrex._runtime.self_test import architecture
+from imbrex._runtime.gpu.self_test import architecture
 from operators import no_fallbacks
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel

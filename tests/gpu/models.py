@@ -8,7 +8,7 @@ from unittest import mock
 import imbrex
 import torch
 from imbrex import functional
-from imbrex._runtime import self_test
+from imbrex._runtime.gpu import self_test
 from operators import no_fallbacks
 from torch import nn
 

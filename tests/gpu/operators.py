@@ -6,10 +6,10 @@ from functools import partial
 import imbrex
 import torch
 from imbrex import functional
-from imbrex._runtime import self_test_cases as small
+from imbrex._gpu_self_test import cases as small
+from imbrex._gpu_self_test.cases import Case
+from imbrex._runtime.gpu.self_test import architecture, has_fp8
 from imbrex._runtime.precision import matmul_precision
-from imbrex._runtime.self_test import architecture, has_fp8
-from imbrex._runtime.self_test_cases import Case
 
 ATTENTION = "scaled_dot_product_attention"
 TYPES = {"fp32": torch.float32, "high": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

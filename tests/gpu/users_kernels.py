@@ -6,7 +6,7 @@ from pathlib import Path
 import imbrex
 import torch
 import torch.nn.functional as F
-from imbrex._runtime.self_test import architecture
+from imbrex._runtime.gpu.self_test import architecture
 
 TUTORIALS = Path(__file__).resolve().parents[2] / "examples/tutorials"
 

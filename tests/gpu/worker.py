@@ -15,7 +15,7 @@ import models
 import operators
 import torch
 import users_kernels
-from imbrex._runtime import self_test
+from imbrex._runtime.gpu import self_test
 
 FAMILIES = {
     "instructions": instructions.cases,

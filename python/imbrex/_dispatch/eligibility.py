@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
+from imbrex._runtime.gpu.self_test import gpu_unsupported_reason
 from imbrex._runtime.native import IS_OFF, WHY_OFF, native
-from imbrex._runtime.self_test import gpu_unsupported_reason
 from imbrex._runtime.target import is_gpu, is_unusual_host, takes_16_bit_floats
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16

@@ -10,11 +10,11 @@ from torch import Tensor
 from imbrex._dispatch.eligibility import autocast_type
 from imbrex._runtime import matrix_units
 from imbrex._runtime.counters import record_fallback
+from imbrex._runtime.gpu.self_test import uses_fp8
 from imbrex._runtime.matrix_units import stock_has_unit, why_left_to_stock
 from imbrex._runtime.measured import SMALLEST_ON_GPU
 from imbrex._runtime.native import is_forced
 from imbrex._runtime.precision import current_precision
-from imbrex._runtime.self_test import uses_fp8
 from imbrex._runtime.target import is_gpu, is_unusual_host
 from imbrex._torch_compat import is_any_autocast_enabled
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from imbrex._dispatch.strides import strides_like
 from imbrex._runtime import pool
-from imbrex._runtime.device_guard import device_guard
+from imbrex._runtime.gpu.device_guard import device_guard
 
 
 class Run:

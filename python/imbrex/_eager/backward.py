@@ -8,7 +8,7 @@ from torch import Tensor
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.operator import ImbrexFunction
 from imbrex._eager.mode import route_backward_pass
-from imbrex._eager.stock_timing import time_node
+from imbrex._profile.stock_timing import time_node
 
 
 def _nodes(outputs: Any, first_number: int) -> Iterator[Any]:

@@ -10,13 +10,11 @@ import torch.nn.functional as F
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import ORDINARY_TYPES
 from imbrex._dispatch.routes import ROUTES, Route, is_recorded
-from imbrex._eager.lazy_logits import LazyLogits
 from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
-from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._eager.scope import Reach, Scope, of_thread
-from imbrex._eager.stock_timing import timed
+from imbrex._profile.stock_timing import timed
 from imbrex._runtime import counters, precision
-from imbrex._runtime.modes import OwnMode, active_modes, callers_modes
+from imbrex._runtime.modes import OwnMode, OwnTensor, active_modes, callers_modes
 from imbrex._runtime.native import native
 from imbrex._runtime.open_functions import has_function_begun, open_functions
 from imbrex._runtime.steps import Step, popping, pushing, setting
@@ -43,10 +41,11 @@ class RoutingMode(OwnMode):
         if torch.compiler.is_dynamo_compiling():
             return _traced(func, args, kwargs)
         scope, route = of_thread.scope, ROUTES.get(func)
-        if scope is None or LazyLogits in types or QuantizedWeight in types:
+        if scope is None:
             return func(*args, **kwargs)
         if kinds := [kind for kind in types if kind not in ORDINARY_TYPES]:  # Even to ask its size could be a call.
-            if route is not None and route.applies is None:
+            is_own = any(issubclass(kind, OwnTensor) for kind in kinds)
+            if route is not None and route.applies is None and not is_own:
                 counters.record_fallback(route.name, f"no kernel for a {kinds[0].__name__}")
             return func(*args, **kwargs)
         if func in WITH_MEMORY:

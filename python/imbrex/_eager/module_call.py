@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
-from imbrex._eager import stock_flex_attention
 from imbrex._eager.backward import hook_nodes
 from imbrex._eager.mode import RoutingMode, active_mode, new_mode, suspension
 from imbrex._eager.options import ModelState, Options, mark, options_of
@@ -32,6 +31,7 @@ Call = Callable[..., Any]
 # Each option that has a part in a module's call adds a function here. It is given the module, its options, the call
 # and whether `torch.compile` is at work, and returns what to call instead.
 wrappers: list[Callable[[nn.Module, Options, Call, bool], Call]] = []
+before_routing: list[Callable[[], None]] = []  # These run whenever a call switches the routing mode on.
 
 _MOST_DECODED = 32  # tokens in a step of inference that is left to stock
 _FEW_ELEMENTS = 1 << 13
@@ -147,7 +147,8 @@ def _prepare(
     if active_mode() is None:
         mode, pushes = new_mode(is_compiling)
         steps += pushes
-        stock_flex_attention.redirect()
+        for prepare in before_routing:
+            prepare()
     for wrap in () if is_small else wrappers:
         call = wrap(module, options, call, is_compiling)
     return steps, call, mode

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from imbrex._jit.build import Build
 from imbrex._runtime import counters
-from imbrex._runtime.device_guard import device_guard
+from imbrex._runtime.gpu.device_guard import device_guard
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision, for_native, without_fp8
 from imbrex._runtime.target import clock, host_traits

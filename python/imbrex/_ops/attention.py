@@ -20,8 +20,8 @@ from imbrex._dispatch.run import Run
 from imbrex._dispatch.strides import broadcast, strides_like, without_repeats
 from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
+from imbrex._runtime.gpu.traits import largest_head
 from imbrex._runtime.native import native
-from imbrex._runtime.target import largest_head
 
 NAME = "scaled_dot_product_attention"
 PROBLEM = (

@@ -14,9 +14,9 @@ from imbrex._dispatch.routes import Result, route
 from imbrex._dispatch.run import Run
 from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.matmul import LEAST_PRODUCT, as_matrix, biased_product_work, product_flops, product_work
+from imbrex._runtime.gpu.self_test import linear_precision
 from imbrex._runtime.native import native
 from imbrex._runtime.pool import summable
-from imbrex._runtime.self_test import linear_precision
 from imbrex._torch_compat import is_legacy_batched
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]

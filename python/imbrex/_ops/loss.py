@@ -24,9 +24,9 @@ from imbrex._ops.chunked_loss import chunked_linear_cross_entropy
 from imbrex._ops.linear import Gradients, empty_gradients
 from imbrex._ops.matmul import as_matrix
 from imbrex._runtime.counters import record_fallback
+from imbrex._runtime.gpu.self_test import linear_precision
 from imbrex._runtime.matrix_units import why_loss_is_left_to_stock
 from imbrex._runtime.native import is_forced, native
-from imbrex._runtime.self_test import linear_precision
 from imbrex._runtime.target import is_gpu
 
 _PROBLEM = (

@@ -12,8 +12,8 @@ from imbrex._dispatch.routes import Result, is_recorded, route
 from imbrex._dispatch.run import Run
 from imbrex._ops.linear import lies_by_columns
 from imbrex._ops.matmul import LEAST_PRODUCT, biased_product_work, product_flops, product_work, try_matmul
+from imbrex._runtime.gpu.self_test import precision_for_result
 from imbrex._runtime.native import native
-from imbrex._runtime.self_test import precision_for_result
 
 _MOST_GATHERED, _FEWEST_LINES = 3 << 20, 1024
 

@@ -16,9 +16,9 @@ from imbrex._ops.linear import layer_flops, results, shared_gradient
 from imbrex._ops.matmul import product_flops
 from imbrex._ops.quantized_format import stock_dequantize
 from imbrex._runtime.counters import record_fallback
+from imbrex._runtime.gpu.self_test import precision_for_result
 from imbrex._runtime.matrix_units import why_left_to_stock
 from imbrex._runtime.native import IS_OFF, is_forced, native
-from imbrex._runtime.self_test import precision_for_result
 from imbrex._runtime.target import has_cpu_kernels
 
 _FEW_ROWS = 16  # Up to here, reading the weight takes longer than multiplying by it, on any unit.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.operator import ImbrexFunction
-from imbrex._eager.lazy_logits import LazyLogits
+from imbrex._fused_loss.lazy_logits import LazyLogits
 from imbrex._padding.rows import Padding
 
 _WIDE = (

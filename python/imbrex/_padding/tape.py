@@ -18,8 +18,8 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.weak import WeakIdKeyDictionary
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.lazy_logits import LazyLogits
 from imbrex._eager.replay import Ambient, call_unsaved
+from imbrex._fused_loss.lazy_logits import LazyLogits
 from imbrex._padding.flow import Flow
 from imbrex._padding.marks import DIFFERS, has, storage_of
 from imbrex._runtime.calls import map_tensors, tensors_in

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.lazy_logits import LazyLogits
 from imbrex._eager.module_call import call_as
-from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._eager.replay import is_recomputed_alike
 from imbrex._eager.scope import is_in_function
+from imbrex._fused_loss.lazy_logits import LazyLogits
 from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._padding import survivors
 from imbrex._padding.current import COMPILED_CODE, of_thread
@@ -24,6 +23,7 @@ from imbrex._padding.rules import RULES
 from imbrex._padding.sentinel import Sentinel
 from imbrex._padding.skipping import Skipped, Verdict, Verdicts
 from imbrex._padding.tape import Tape
+from imbrex._quantize.weight import QuantizedWeight
 from imbrex._runtime.calls import DESCRIBING, only_waits, tensors_in, written_by
 from imbrex._runtime.modes import Observer, below_observer
 from imbrex._runtime.native import native

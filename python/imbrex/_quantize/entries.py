@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from imbrex._eager.quantized_storage import QuantizedStorage
 from imbrex._ops.quantized_format import BLOCK_BYTES, bits_of, shape_of_blocks
+from imbrex._quantize.storage import QuantizedStorage
 
 FORMAT = 1
 BLOCKS, DESCRIPTION = "weight_blocks", "weight_format"

@@ -15,14 +15,12 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.quantized_storage import QuantizedStorage
-from imbrex._eager.quantized_weight import UNFROZEN, QuantizedWeight, quantized_parameter
 from imbrex._ops.quantized import quantized_linear, widened_weight
 from imbrex._ops.quantized_format import bits_of, to_blocks
 from imbrex._quantize.entries import BLOCKS, DESCRIPTION, PLACEHOLDER_SHAPE, check_entries, entries_of
+from imbrex._quantize.storage import QuantizedStorage
+from imbrex._quantize.weight import UNFROZEN, QuantizedWeight, quantized_parameter
 from imbrex._runtime.native import native
-
-Stored = Group = SimpleNamespace  # Older pickles name these as the classes of a layer's state.
 
 
 class Quantized(nn.Module):
@@ -99,11 +97,6 @@ class Quantized(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if (old := vars(self).pop("quantized", None)) is not None:  # Older pickles have a stub for a parameter.
-            parameters, self.quantized_group = compat.parameters_of(self), old.group
-            del parameters["weight_stub"]
-            parameters["weight"] = quantized_parameter(old.blocks, old.columns, old.dtype, old.is_transposed)
-            compat.move_first(self, "weight")
         if (stored := self.quantized_storage()) is not None:
             stored.layers.add(self)
 

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers.base import HfQuantizer
 
-from imbrex._eager.quantized_weight import QuantizedWeight, quantized_parameter
 from imbrex._quantize.config import check_target
 from imbrex._quantize.entries import BLOCKS, DESCRIPTION, PLACEHOLDER_SHAPE, check_entries
 from imbrex._quantize.layer import adopt, is_transposed, rounded_parameter
 from imbrex._quantize.selection import layers_to_quantize, why_not_quantizable
+from imbrex._quantize.weight import QuantizedWeight, quantized_parameter
 from imbrex._runtime.native import IS_OFF
 
 # A saved configuration has this entry, which stops other readers. Folders hold these very words, so they must stay.

@@ -5,9 +5,9 @@ from collections import Counter
 from torch import Tensor, nn
 
 from imbrex._dispatch.eligibility import FLOATS
-from imbrex._eager.quantized_weight import QuantizedWeight
 from imbrex._graph.structure import repeated_blocks
 from imbrex._quantize.layer import Quantized, is_finite
+from imbrex._quantize.weight import QuantizedWeight
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar
 
+import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
@@ -11,6 +12,10 @@ from imbrex import _torch_compat as compat
 from imbrex._runtime.steps import Step, popping, pushing
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+class OwnTensor(torch.Tensor):
+    """A tensor of such a class reaches imbrex's kernels by itself, so the routing mode passes its calls on."""
 
 
 class OwnMode(TorchFunctionMode):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 
-from imbrex._runtime.device_guard import device_guard
 from imbrex._runtime.native import IS_OFF, native
 from imbrex._torch_compat import constant_when_traced
 
@@ -29,31 +28,21 @@ def target() -> str:
     return "off" if IS_OFF else str(native.target())
 
 
-def _ask() -> Traits:
+def current_traits() -> Traits:
+    """Asks the target in use, which is the host's unless a device guard has selected a GPU."""
     found = native.target_traits()
     return Traits(*(getattr(found, name) for name in Traits._fields))
 
 
 @cache
 def host_traits() -> Traits:
-    return Traits() if IS_OFF else _ask()
-
-
-@cache
-def _gpu_traits(device: torch.device) -> Traits:
-    with device_guard(device):
-        return _ask()
+    return Traits() if IS_OFF else current_traits()
 
 
 @cache
 def is_unusual_host() -> bool:
     """Whether imbrex is off, or CPU tensors run on a target that has limits or needs a device guard."""
     return IS_OFF or host_traits() != Traits()
-
-
-@constant_when_traced
-def largest_head(device: torch.device) -> int:
-    return (_gpu_traits(device) if device.type == "cuda" else host_traits()).largest_head
 
 
 @constant_when_traced

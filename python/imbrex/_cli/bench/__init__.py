@@ -17,8 +17,8 @@ from imbrex._cli.bench.timing import Effort, Probe, Step, arithmetic_probe, memo
 from imbrex._cli.bench.workloads import OPERATORS, Workload
 from imbrex._cli.errors import UsageError
 from imbrex._runtime import measured
+from imbrex._runtime.gpu.self_test import architecture
 from imbrex._runtime.pool import empty_cache
-from imbrex._runtime.self_test import architecture
 from imbrex._runtime.target import host_traits, name_of, target
 
 WORKLOADS = [*OPERATORS, *JOBS]

@@ -10,8 +10,8 @@ from imbrex._cli.bench.measure import Result
 from imbrex._cli.bench.timing import Probe, Step
 from imbrex._cli.bench.workloads import Workload
 from imbrex._runtime import measured
+from imbrex._runtime.gpu.self_test import gpu_unsupported_reason
 from imbrex._runtime.precision import matmul_precision
-from imbrex._runtime.self_test import gpu_unsupported_reason
 
 _FAMILIES = {"linear": "gemm", "matmul": "gemm", "attention": "attention", "adamw": "adamw"}
 

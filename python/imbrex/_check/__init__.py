@@ -1,0 +1,1 @@
+"""Implements `imbrex.check`, which compares an optimised training step with stock PyTorch's."""

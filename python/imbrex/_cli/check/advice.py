@@ -1,0 +1,143 @@
+"""Tries the options of `optimize` that apply to a model, and says which to use."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import median
+from typing import Any
+
+from torch import nn
+
+from imbrex._check.comparison import TOLERANCES, Comparison
+from imbrex._check.memory import peak_growth
+from imbrex._check.report import Report, report_of
+from imbrex._graph.structure import repeated_blocks
+from imbrex._runtime.native import native
+
+ROUNDS = 3
+_LEAST_GAIN = 1.03  # a smaller one may be noise, and is not worth an option
+_INT8 = {"precision": "int8"}
+
+
+@dataclass
+class Trial:
+    """One option, on top of those before it that work."""
+
+    option: dict[str, Any]
+    options: dict[str, Any]
+    model: nn.Module
+    errors: tuple[float, float] = (0, 0)
+    refusal: str = ""  # why it is not advised, whatever its speed
+    times: list[float] = field(default_factory=list)
+    speedup: float = 1
+    memory_bytes: int | None = None
+
+
+def _arguments(options: dict[str, Any]) -> list[str]:
+    return [f"{name}={value!r}".replace("'", '"') for name, value in options.items()]
+
+
+def _line(trial: Trial) -> str:
+    return f"    model = imbrex.optimize({', '.join(['model', *_arguments(trial.options)])})"
+
+
+def _row(name: str, trial: Trial, stock: Trial) -> str:
+    """A step's time is scaled to stock's usual one, since only ratios hold from round to round."""
+    if not trial.times:
+        return f"{name:22}left out: {trial.refusal}"
+    memory = "unknown" if trial.memory_bytes is None else f"{trial.memory_bytes / 2**20:,.0f} MB"
+    error, seconds = f"{trial.errors[1]:.1e}" if trial.errors[1] else "", median(stock.times) / trial.speedup
+    return f"{name:22}{seconds * 1e3:9,.0f} ms{trial.speedup:8.2f}x{memory:>12}{error:>16}".rstrip()
+
+
+@dataclass(frozen=True)
+class Advice:
+    stock: Trial
+    trials: list[Trial]
+    best: Trial
+    report: Report  # of the best
+
+    def __str__(self) -> str:
+        names = [" ".join(["+", *_arguments(t.option)]) if t.option else "imbrex.optimize" for t in self.trials]
+        rows = [_row(*pair, self.stock) for pair in zip(["stock", *names], [self.stock, *self.trials], strict=True)]
+        lines = [str(self.report), "", f"{'':22}{'step':>12}{'speed':>9}{'memory':>12}{'gradient error':>16}"]
+        lines += [*rows, ""]
+        if not self.report.agrees:
+            return "\n".join([*lines, "Do not use imbrex on this model, and please report this."])
+        last = self.trials[-1]
+        if last.option == _INT8 and last.speedup > max(1, self.best.speedup) * _LEAST_GAIN:
+            lines += [f"For {last.speedup:.2f}x, if a gradient error of {last.errors[1]:.1%} will do:", _line(last), ""]
+        if self.best.speedup < _LEAST_GAIN:
+            return "\n".join([*lines, "At stock's precision, imbrex gains nothing on this model and batch."])
+        return "\n".join([*lines, f"For {self.best.speedup:.2f}x, add this line:", _line(self.best)])
+
+
+def _has_int8() -> bool:
+    native.use_precision("int8")
+    try:
+        return bool(native.run_at_peak() > 0)
+    finally:
+        native.use_precision("highest")
+
+
+def options_that_apply(comparison: Comparison, has_token_loss: bool) -> list[dict[str, Any]]:
+    has_blocks = next(repeated_blocks(comparison.stock), None) is not None
+    applies = {"compile": has_blocks, "skip_padding": has_blocks and comparison.padding, "fuse_loss": has_token_loss}
+    offers_int8 = comparison.precision in (None, "highest", "bf16") and _has_int8()
+    return [{}, *({name: True} for name, does in applies.items() if does), *[_INT8] * offers_int8]
+
+
+def steps_for(options: list[dict[str, Any]]) -> int:
+    return (len(options) + 1) * (ROUNDS + 3)
+
+
+def _try(
+    comparison: Comparison, option: dict[str, Any], before: dict[str, Any], took_step: Callable[[], object]
+) -> Trial:
+    trial = Trial(option, before | option, comparison.stock)
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            trial.model = comparison.optimized(trial.options)
+            trial.errors = comparison.errors(trial.model)
+            took_step()
+            comparison.seconds(trial.model)  # it traces the blocks
+            took_step()
+    except (RuntimeError, ValueError) as error:
+        if not option:
+            raise
+        trial.refusal = str(error).strip().partition("\n")[0]
+        return trial
+    notes = [text for warning in caught if (text := str(warning.message)).startswith("imbrex: ")]
+    if not max(trial.errors) <= max(comparison.tolerance, TOLERANCES["int8"] * (option == _INT8)) and option:
+        trial.refusal = f"its error is {max(trial.errors):.1e}"
+    elif own := [note for note in notes if any(name in note for name in option)]:
+        trial.refusal = own[0].removeprefix("imbrex: ")
+    return trial
+
+
+def advise(comparison: Comparison, options: list[dict[str, Any]], took_step: Callable[[], object]) -> Advice:
+    """The models take their steps in turn, so that the ratios hold while the machine's speed drifts."""
+    with comparison.running():
+        took_step()
+        stock, trials, so_far = Trial({}, {}, comparison.stock, comparison.stock_errors), [], comparison.options
+        for option in options:
+            trials.append(trial := _try(comparison, option, so_far, took_step))
+            so_far = so_far if trial.refusal else trial.options
+        working = [trial for trial in trials if not trial.refusal]
+        for _ in range(ROUNDS):
+            for trial in stock, *working:
+                trial.times.append(comparison.seconds(trial.model))
+                took_step()
+        for trial in stock, *working:
+            trial.speedup = median(theirs / ours for theirs, ours in zip(stock.times, trial.times, strict=True))
+            trial.memory_bytes = peak_growth(partial(comparison.seconds, trial.model))
+            took_step()
+        best = working[0]
+        for trial in working if max(best.errors) <= comparison.tolerance else []:  # else an option may hide a fault
+            best = trial if trial.option != _INT8 and trial.speedup > best.speedup * _LEAST_GAIN else best
+        seconds, memory = median(stock.times), (best.memory_bytes, stock.memory_bytes)
+        comparison.seconds(best.model)  # it fills the pool again
+        report = report_of(comparison, best.model, best.errors, (seconds / best.speedup, seconds), memory)
+        return Advice(stock, trials, best, report)

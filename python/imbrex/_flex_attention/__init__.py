@@ -1,0 +1,1 @@
+"""Runs `flex_attention` on CPUs, by compiling its `score_mod` into the attention kernel."""

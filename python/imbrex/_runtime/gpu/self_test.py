@@ -1,0 +1,136 @@
+"""Decides whether a family of kernels may run on a device. No family has run on real hardware, so each is tried."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import warnings
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from imbrex._runtime.cache_folder import cache_folder
+from imbrex._runtime.gpu.device_guard import device_guard
+from imbrex._runtime.native import native
+from imbrex._runtime.precision import FP8_FORMATS, allows_high_precision, current_precision
+from imbrex._runtime.target import is_gpu, name_of
+from imbrex._torch_compat import constant_when_traced
+
+_AMPERE = 80
+_MOST_SECONDS = 120  # the child imports PyTorch, and the driver may have PTX to compile
+
+is_skipped = False  # in a process that is itself the test
+_verdicts: dict[tuple[object, ...], str] = {}
+
+
+@cache
+def architecture(device: torch.device) -> int | str:
+    """Or why there is no code that it can run."""
+    if device.type == "cuda" and (torch.version.hip or not native.has_cuda()):
+        return "imbrex was built without CUDA" if not torch.version.hip else "no kernel for AMD GPUs"
+    try:
+        with device_guard(device):
+            return int(native.gpu_architecture())
+    except RuntimeError as error:
+        warnings.warn(f"imbrex leaves {device} to stock PyTorch: {error}", stacklevel=2)
+        return str(error)
+
+
+def _try_in_child(device: torch.device, *arguments: str) -> str:
+    """A fault would leave this process's CUDA context unusable, and a wrong wait would never end."""
+    command = sys.executable, "-m", "imbrex._gpu_self_test", str(device), *arguments
+    settings = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
+    try:
+        child = subprocess.run(
+            command, env=settings, cwd=os.sep, capture_output=True, text=True, errors="replace", timeout=_MOST_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        return f"their test did not end in {_MOST_SECONDS} s"
+    except OSError as error:
+        return f"their test could not start: {error}"
+    if child.returncode == 0:
+        return ""
+    return ": ".join([f"their test ended with status {child.returncode}", *child.stderr.splitlines()[-1:]])
+
+
+def _try(device: torch.device, *arguments: str) -> str:
+    """A pass is remembered in the cache, for this GPU and this build."""
+    build = sorted((file.name, file.stat().st_mtime_ns) for file in Path(native.__file__).parent.glob("*.so"))
+    key = repr((name_of(device), torch.__version__, build, arguments))
+    passed = cache_folder() / "self-test" / hashlib.sha256(key.encode()).hexdigest()
+    with suppress(OSError):
+        if passed.exists():
+            return ""
+    if not (fault := _try_in_child(device, *arguments)):
+        with suppress(OSError):
+            passed.parent.mkdir(parents=True, exist_ok=True)
+            passed.touch()
+    return fault
+
+
+def _verdict(device: torch.device, family: str, dtype: torch.dtype) -> str:
+    precision = "high" if family == "gemm" and allows_high_precision(device) else "highest"
+    key = architecture(device), family, dtype, precision
+    if key not in _verdicts:
+        fault = _try(device, family, str(dtype).removeprefix("torch."), precision)
+        _verdicts[key] = fault and f"its {family} kernels for {dtype} are off on {name_of(device)}, where {fault}"
+        if fault:
+            warnings.warn(f"imbrex: {_verdicts[key]}. Stock PyTorch takes these calls.", stacklevel=2)
+    return _verdicts[key]
+
+
+@constant_when_traced
+def gpu_unsupported_reason(device: torch.device, family: str, dtype: torch.dtype) -> str:
+    """`family` is "gemm", "fp8", "attention", or "vector" for `map` and `rows`, which the others also use."""
+    found = architecture(device)
+    if isinstance(found, str):
+        return found
+    if found < _AMPERE and family != "vector" and (family, dtype) != ("gemm", torch.float16):
+        return f"no {family} kernel for {dtype} before sm_80"
+    if is_skipped:
+        return ""
+    return _verdict(device, "vector", dtype) or _verdict(device, family, dtype)
+
+
+@cache
+def has_fp8(device: torch.device) -> bool:
+    if not is_gpu(device) or isinstance(architecture(device), str):
+        return False
+    with device_guard(device):
+        return bool(native.gpu_has_fp8())
+
+
+@constant_when_traced
+def _can_use_fp8(device: torch.device, dtype: torch.dtype) -> bool:
+    if not has_fp8(device):
+        warnings.warn(
+            f"imbrex's FP8 has no effect on {device}, which is no Hopper GPU with code for sm_90a", stacklevel=2
+        )
+        return False
+    return not gpu_unsupported_reason(device, "fp8", dtype)
+
+
+def linear_precision(input: torch.Tensor, has_fp8: bool = True) -> str:
+    """Returns the precision for a linear layer on this input, which autocast has already cast.
+
+    Every form of the layer asks here, fused or not, so that all give the same bits. Autocast has rounded the operands
+    to bfloat16, which is eight times coarser than "high", so that is its default on a CPU.
+    """
+    precision = current_precision()
+    if not precision and input.dtype is torch.bfloat16 and input.is_cpu and torch.is_autocast_enabled("cpu"):
+        return "high"
+    if precision not in FP8_FORMATS:
+        return precision
+    is_float = input.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return precision if has_fp8 and is_float and _can_use_fp8(input.device, input.dtype) else ""
+
+
+def precision_for_result(input: torch.Tensor, dtype: torch.dtype) -> str:
+    """With no FP8. By default, a result that is rounded to bfloat16 gets products that are only eight times finer."""
+    return linear_precision(input, has_fp8=False) or ("high" if dtype == torch.bfloat16 and input.is_cpu else "")
+
+
+def uses_fp8(input: torch.Tensor) -> bool:
+    return linear_precision(input) in FP8_FORMATS

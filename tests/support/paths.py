@@ -1,0 +1,9 @@
+"""Names the places in the repository that tests read."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+TESTS = ROOT / "tests"
+SUITES = TESTS / "targets/suites"
+TUTORIALS = ROOT / "examples/tutorials"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]

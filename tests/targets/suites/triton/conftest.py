@@ -1,0 +1,3 @@
+import imbrex
+
+imbrex.triton.enable()
