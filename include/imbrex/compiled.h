@@ -18,8 +18,7 @@ struct Attention;
 
 namespace tile::cpu {
 struct Drivers;
-using Engines = Drivers;  // its name in the first release
-}  // namespace tile::cpu
+}
 
 constexpr std::size_t max_body_bytes = 96;
 
@@ -34,7 +33,7 @@ struct CompiledKernel {
   std::vector<tile::Role> roles;  // without the tiles
   std::vector<bool> are_indices;
 
-  // Only its schedule's are there.
+  // Only the launches of its own schedule are set.
   Launch<tile::Work> map_or_rows = nullptr;
   Launch<tile::GemmWork> gemm = nullptr;
   Attend<tile::AttentionWork> attention = nullptr;
@@ -54,7 +53,7 @@ struct BoundKernel {
 IMBREX_API void run(const Context& context, const BoundKernel& bound, const std::vector<Tensor>& tensors,
                     const std::optional<Tensor>& seed = {});
 
-// Those of the CPU target in use.
-IMBREX_API const tile::cpu::Drivers& cpu_engines();
+// Returns the drivers of the CPU target in use.
+IMBREX_API const tile::cpu::Drivers& cpu_drivers();
 
 }  // namespace imbrex

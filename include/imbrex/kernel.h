@@ -29,7 +29,7 @@ constexpr bool compiles_for_device = false;
 #include "imbrex/tile/cpu/schedules.h"
 namespace imbrex {
 template <class Body>
-using SchedulesOf = tile::cpu::Schedules<cpu_engines>;
+using SchedulesOf = tile::cpu::Schedules<cpu_drivers>;
 constexpr bool compiles_for_device = false;
 }  // namespace imbrex
 #endif
@@ -101,7 +101,7 @@ CompiledKernel compile(List<Tags...> operands) {
 
 }  // namespace detail
 
-// For `run`, or as the modifier of an ops::Attention. Errors go by `name`.
+// Prepares a body for `run`, or as the modifier of an ops::Attention. Error messages call it `name`.
 template <class Body>
 BoundKernel bind(const Body& body, const char* name = "kernel") {
   static const CompiledKernel kernel = detail::compile<Body>(typename Body::Operands{});

@@ -38,7 +38,7 @@ struct Draws {
   IMBREX_KERNEL void reseed(std::uint64_t seed) { random = Random(seed); }
 };
 
-// For a grid kernel's `tiles`, which is the place to check its arguments.
+// Checks an argument. A grid kernel calls this in its `tiles`, which runs on the host.
 inline void require(bool condition, const char* message) {
   if (!condition) throw ArgumentError(message);
 }

@@ -1,6 +1,7 @@
 // The choice of target, and a ready-made workspace.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,7 +27,7 @@ struct TargetTraits {
   bool has_cpu_kernels = false;        // for quantised weights and the delta rule, which are not in the tile language
 };
 
-// Of the context's GPU, or else of the target that `target_name` names.
+// Returns the traits of the context's GPU, or else of the target that `target_name` names.
 IMBREX_API TargetTraits target_traits(const Context& context);
 
 // Whether the CUDA target is installed. It is loaded only by a context that names a GPU.
@@ -53,6 +54,7 @@ class IMBREX_API HostWorkspace final : public Workspace {
 
   void* take(std::size_t bytes) override;
   void give_back() noexcept override;
+  void* take_for_workers(int workers, std::size_t bytes_each) override;
   void release() noexcept;  // frees the blocks that are not in use
 
  private:
@@ -63,6 +65,8 @@ class IMBREX_API HostWorkspace final : public Workspace {
 
   std::vector<Block> blocks_;
   std::size_t taken_ = 0;
+  Block scratch_;                               // the workers' scratch, which does not count towards the limit
+  std::optional<std::size_t> scratch_lent_at_;  // the value of `taken_` when `scratch_` was lent, while it is in use
 };
 
 // Asks for large pages behind this range alone, where the system has them.

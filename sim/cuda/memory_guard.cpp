@@ -25,8 +25,8 @@ void MemoryGuard::admit(const tile::Work& work) {
 
 void MemoryGuard::admit(const tile::GemmWork& work) {
   admit(work.result);
-  allow_views(work.a, work.b, work.addend);
-  allow(work.depth_sums, work.sums_b ? work.result.shape.columns() : work.result.shape.rows());
+  allow_views(work.a, work.b, work.bias_or_c);
+  allow(work.bias_gradient, work.sums_b ? work.result.shape.columns() : work.result.shape.rows());
 }
 
 void MemoryGuard::admit(const tile::AttentionWork& work) {

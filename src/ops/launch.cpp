@@ -53,7 +53,7 @@ tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) 
   tile::GemmWork work;
   work.result.shape = shape_of((flips ? product.c.transposed() : product.c).sizes);
   work.result.seed = product.seed;
-  work.depth = product.a.sizes[-1];
+  work.size_k = product.a.sizes[-1];
   work.a = view_of(flips ? product.b.transposed() : product.a);
   work.b = view_of(flips ? product.a.transposed() : product.b);
   work.sums_b = flips;
@@ -71,7 +71,7 @@ Index packed_bytes(const Context& context, const Gemm& product, bool of_a) {
   if (bytes == nullptr || product.format != NumberFormat::int8 || product.c.elements() == 0) return 0;
   const bool flips = is_flipped(product);
   const tile::GemmWork work = work_of(context, product, flips);
-  return bytes(context, work.result.shape, work.depth, of_a != flips);
+  return bytes(context, work.result.shape, work.size_k, of_a != flips);
 }
 
 void pack_ahead(const Context& context, const Gemm& product) {
@@ -139,10 +139,11 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
 
   tile::GemmWork work = work_of(context, product, flips);
   if (a.sizes[-2] <= few_rows && a.data != nullptr) work.a = view_of(staging.for_schedule(a));
-  if (product.bias_or_c) work.addend = dense_rows(context, staging, *product.bias_or_c, c.sizes[-1], Role::per_column);
-  if (work.depth == 0) work.a = work.b = {};
+  if (product.bias_or_c)
+    work.bias_or_c = dense_rows(context, staging, *product.bias_or_c, c.sizes[-1], Role::per_column);
+  if (work.size_k == 0) work.a = work.b = {};
   if (product.a_row_sums) {
-    work.depth_sums =
+    work.bias_gradient =
         static_cast<float*>(dense_rows(context, staging, *product.a_row_sums, c.sizes[-2], Role::column_sum).data);
   }
   int count = 0;

@@ -6,7 +6,7 @@
 
 namespace imbrex::ops {
 
-// For the length of a call.
+// Refers to a kernel's operands, and is valid only during the call that it is passed to.
 class Operands {
  public:
   Operands(std::initializer_list<Optional> list) : Operands(list.begin(), list.size()) {}
@@ -78,7 +78,7 @@ inline Gemm forward_product(const Tensor& x, const Tensor& weight, const Tensor&
 void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{},
           Operands operands = {});
 
-// For keeping A or B of a product as int8 packs it. The bytes are zero if the product would not be in int8. Only the
+// These keep A or B of a product as int8 packs it. The bytes are zero if the product would not be in int8. Only the
 // sizes and strides of the other tensors matter.
 Index packed_bytes(const Context& context, const Gemm& product, bool of_a);
 void pack_ahead(const Context& context, const Gemm& product);

@@ -35,7 +35,7 @@ class Staging {
  public:
   explicit Staging(const Context& context) : context_(context), temporaries_(context) {}
 
-  // Of float32 on a CPU. A device is fastest on operands of one type, and gets the type that they will stand `beside`.
+  // These make float32 on a CPU. A device is fastest on operands of one type, so there they make the type `beside`.
   Tensor empty(const Dims& sizes, DType beside = float32);
   Tensor filled(const Dims& sizes, float value, DType beside = float32);
   Tensor dense_copy(const Tensor& tensor, DType beside = float32);
@@ -43,11 +43,11 @@ class Staging {
   // A dense tensor that `finish` will copy to `out`, or sum into it if `sizes` is larger.
   Tensor stand_in(const Tensor& out, const Dims& sizes);
 
-  // For what a schedule takes in float32 alone.
+  // These widen to float32 the operands that a schedule takes in no other type.
   Tensor in_float(const Tensor& input);
   Tensor out_in_float(const Tensor& out) { return out.is_half() ? stand_in(out, out.sizes) : out; }
 
-  // For what only a CPU's schedule does.
+  // These widen to float32, unless the target converts by itself.
   Tensor for_schedule(const Tensor& input);
   Tensor from_schedule(const Tensor& out);
 

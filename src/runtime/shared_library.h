@@ -28,7 +28,7 @@ Function* load_function(const std::string& path, const char* symbol, const std::
   return reinterpret_cast<Function*>(found);
 }
 
-// Of the library that holds this address, with its last separator.
+// Returns the folder of the library that holds this address, with its last separator.
 inline std::string folder_of_library(void* address) {
 #ifdef _WIN32
   HMODULE library = nullptr;

@@ -80,7 +80,7 @@ double run_at_peak(const Context& context) {
   return run == nullptr ? 0 : run(context);
 }
 
-const tile::cpu::Drivers& cpu_engines() {
+const tile::cpu::Drivers& cpu_drivers() {
   const auto drivers = loaded().target->drivers;
   if (drivers == nullptr) throw std::runtime_error("a kernel for the CPU cannot run on the target " + target_name());
   return drivers();

@@ -55,11 +55,11 @@ void multiply_blocks(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b,
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     in_product.add({reinterpret_cast<void*>(rows.first), rows.stride / word, 1}, rows.count, rows.bytes / word);
   }
-  cpu_engines().multiply(c, a, b, in_product);
+  cpu_drivers().multiply(c, a, b, in_product);
 }
 
 void transpose_block(tile::TileMemory to, tile::TileMemory from) {
-  cpu_engines().stage({from.data, 1, from.stride}, to.rows, to.columns, to.data, to.stride);
+  cpu_drivers().stage({from.data, 1, from.stride}, to.rows, to.columns, to.data, to.stride);
 }
 
 }  // namespace imbrex::triton

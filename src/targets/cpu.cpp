@@ -1,8 +1,8 @@
 // Compiled once for each instruction set.
-#include "imbrex/tile/cpu/delta_rule.h"
+#include "imbrex/tile/cpu/attention/delta_rule.h"
+#include "imbrex/tile/cpu/gemm/peak.h"
+#include "imbrex/tile/cpu/gemm/quantized.h"
 #include "imbrex/tile/cpu/own_drivers.h"
-#include "imbrex/tile/cpu/peak.h"
-#include "imbrex/tile/cpu/quantized.h"
 #include "imbrex/tile/cpu/schedules.h"
 #include "targets/target.h"
 

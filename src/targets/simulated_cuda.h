@@ -4,7 +4,7 @@
 
 namespace imbrex {
 
-// For any architecture: the simulated device says which it is.
+// One table serves every architecture: the simulated device says which it is.
 const Target& simulated_cuda_target();
 
 }  // namespace imbrex

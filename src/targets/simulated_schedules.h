@@ -30,7 +30,7 @@ struct SimulatedSchedules {
   static constexpr auto grid = &guarded<Body, tile::GridWork, Real::template grid<Body>>;
 };
 
-// For imbrex/kernel.h.
+// imbrex/kernel.h compiles a user's kernel with these.
 template <class Body>
 using SchedulesOf = SimulatedSchedules<List<Body>>;
 constexpr bool compiles_for_device = true;

@@ -36,7 +36,7 @@ struct Services {
   Index (*packed_bytes)(const Context&, const tile::Shape& result, Index size_k, bool of_a) = nullptr;
   void (*pack_ahead)(const Context&, const tile::GemmWork&) = nullptr;
 
-  // Those of TargetTraits::has_cpu_kernels.
+  // A target has these if TargetTraits::has_cpu_kernels is set.
   void (*quantize)(const Context&, const float* weights, const tile::QuantizedMatrix&) = nullptr;
   void (*dequantize)(const Context&, const tile::QuantizedMatrix&, float* weights) = nullptr;
   void (*multiply_quantized)(const Context&, const float* x, Index rows, const tile::QuantizedMatrix&,
@@ -47,7 +47,7 @@ struct Services {
   TargetTraits traits = {};
 };
 
-// Of the CUDA target and its simulators.
+// Adds the traits of the CUDA target and its simulators.
 constexpr Services with_gpu_traits(Services services, Index largest_head) {
   services.traits.has_device_memory = services.traits.converts_all_operands = true;
   services.traits.largest_head = largest_head;
@@ -67,7 +67,7 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention, L
                   Schedules::template gemm<Epilogues>..., Schedules::template attention<Attention>,
                   Schedules::template attention_backward<Attention>, no_map_list<Updates>...) {}
 
-  // For a target that is filled in parts.
+  // Makes an empty table, which `set` fills in parts.
   explicit KernelTable(Services services) : Services(services) {}
 
   template <class Body, class Work>
@@ -75,7 +75,7 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention, L
     std::get<Launch<Body, Work>>(launches_) = launch;
   }
 
-  // Only a target whose launches are dear sets those.
+  // A target may run many `map`s in one launch, or in one parallel region.
   bool has_map_lists() const { return ((std::get<Launch<Updates, tile::MapListWork>>(launches_) != nullptr) && ...); }
 
   template <class Body, class Work>

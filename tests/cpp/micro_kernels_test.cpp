@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "imbrex/runtime.h"
-#include "imbrex/tile/cpu/gemm_narrow.h"
+#include "imbrex/tile/cpu/gemm/narrow.h"
 
 #ifdef IMBREX_EMULATES_AMX
 #include "amx/emulator.h"
@@ -74,10 +74,10 @@ class RandomProduct {
     };
     std::vector<float> c(rows * columns, std::nanf(""));
     GemmWork work;
-    work.result.shape.sizes[row_axis] = rows, work.result.shape.sizes[column_axis] = columns, work.depth = size_k;
+    work.result.shape.sizes[row_axis] = rows, work.result.shape.sizes[column_axis] = columns, work.size_k = size_k;
     work.a = a_is_transposed ? view(a_, 1, rows) : view(a_, size_k, 1);
     work.b = b_is_transposed ? view(b_, 1, size_k) : view(b_, columns, 1);
-    work.addend = view(bias_, 0, 1), work.result.operands[0] = view(c, columns, 1);
+    work.bias_or_c = view(bias_, 0, 1), work.result.operands[0] = view(c, columns, 1);
 
     DirtyWorkspace workspace;
     const Context context{&workspace, {}};

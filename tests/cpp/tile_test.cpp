@@ -4,7 +4,7 @@
 #include <numeric>
 #include <vector>
 
-#include "imbrex/tile/cpu/row_walk.h"
+#include "imbrex/tile/cpu/rows/row_walk.h"
 #include "imbrex/tile/cpu/stage.h"
 #include "imbrex/tile/random.h"
 

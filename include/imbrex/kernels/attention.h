@@ -115,22 +115,6 @@ struct Attention {
   IMBREX_KERNEL static V finite_shift(V maximum) {
     return where(maximum == -infinity, V(0.F), maximum);
   }
-
-  // Their names in the first release, for targets that were written against it.
-  template <class Scores, class V, class Positions>
-  IMBREX_KERNEL static V absorb(Scores scores, V& maximum, V& sum, DropoutFactor dropout, Positions positions) {
-    return online_softmax_step(scores, maximum, sum, dropout, positions);
-  }
-
-  template <class V>
-  IMBREX_KERNEL static V normaliser(V sum) {
-    return inverse_sum(sum);
-  }
-
-  template <class Scores, class Query, class Keys>
-  IMBREX_KERNEL static void hide_future(Scores scores, Query query, Keys keys) {
-    causal_mask(scores, query, keys);
-  }
 };
 
 // Each scaled score passes through `modifier(score, head, query, key)` before it meets the masks.

@@ -55,7 +55,8 @@ struct AddNorm {
   }
 };
 
-// Of both. `dskip` is the gradient that reaches x other than through the norm, and `ddropped` is dx after dropout.
+// Differentiates both kernels above. `dskip` is the gradient that reaches x other than through the norm, and
+// `ddropped` is dx after dropout.
 template <class T, bool Centred>
 struct NormBackward {
   using Operands = List<In<T>, In<T>, In<T>, Position, PerRow<Index>, PerColumn<T>, PerRow<float>, PerRow<float>,  //

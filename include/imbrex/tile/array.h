@@ -76,7 +76,7 @@ struct Array {
     return {{array, offset + row * down + column * across, down, across, {row, column}, {rows(), columns()}}};
   }
 
-  // With addresses of the author's own making, in elements. It knows no edges, so a mask must give them.
+  // Returns a block at addresses of the author's own making, in elements. It knows no edges, so a mask must give them.
   IMBREX_KERNEL BlockOf<Tag> strided(Index first, Index row_stride, Index column_stride) const {
     return {{array, offset + first, row_stride, column_stride, {0, 0}, {unlimited, unlimited}}};
   }

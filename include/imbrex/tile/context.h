@@ -20,13 +20,17 @@ class Workspace {
   virtual ~Workspace() = default;
   virtual void* take(std::size_t bytes) = 0;  // throws std::bad_alloc
   virtual void give_back() noexcept = 0;
+
+  // Takes scratch memory for each worker of a parallel region, in one block. Its size grows with the number of threads
+  // and not with the tensors, so a workspace may keep it apart.
+  virtual void* take_for_workers(int workers, std::size_t bytes_each) { return take(workers * bytes_each); }
 };
 
 // `highest` and `high` are PyTorch's fp32 matmul precisions: `high` allows products about as accurate as TF32's.
 // `int8` allows 8 bits in the products of linear layers on a CPU, and is `high` elsewhere.
 enum class Precision : std::uint8_t { highest, high, int8 };
 
-// Of the large products below Precision::highest, in multiply-adds.
+// Counts the multiply-adds of large products below Precision::highest, by the format that they ran in.
 struct PrecisionCounts {
   Index narrow = 0;   // done in the narrowest format that was allowed and pays
   Index guarded = 0;  // done in a wider one after all, to keep the error within its bound
@@ -64,6 +68,13 @@ class Temporaries {
   template <class T>
   T* take(Index count) {
     void* memory = workspace_->take(static_cast<std::size_t>(count) * sizeof(T));
+    ++taken_;
+    return static_cast<T*>(memory);
+  }
+
+  template <class T>
+  T* take_for_workers(int workers, Index count_each) {
+    void* memory = workspace_->take_for_workers(workers, static_cast<std::size_t>(count_each) * sizeof(T));
     ++taken_;
     return static_cast<T*>(memory);
   }

@@ -19,7 +19,7 @@ IMBREX_COMPOUND_OPERATOR(*=, *)
 IMBREX_COMPOUND_OPERATOR(/=, /)
 #undef IMBREX_COMPOUND_OPERATOR
 
-// With one condition for all the lanes.
+// Chooses by one condition for all the lanes.
 template <class A, class B, class V = decltype(std::declval<A>() + std::declval<B>()), class = IfVector<V>>
 IMBREX_KERNEL V where(bool condition, A yes, B no) {
   return condition ? V(yes) : V(no);
@@ -47,7 +47,7 @@ IMBREX_KERNEL V sigmoid(V x) {
   return logistic(x).first;
 }
 
-// Of 2^n m, with m between the roots of 1/2 and 2, as n log 2 + 2 artanh((m - 1) / (m + 1)).
+// Writes x as 2^n m, with m between the roots of 1/2 and 2, and returns n log 2 + 2 artanh((m - 1) / (m + 1)).
 template <class V, class = IfVector<V>>
 IMBREX_KERNEL V log(V x) {
   constexpr std::uint32_t root_of_half = 0x3f3504f3U, one = 0x3f800000U;
@@ -81,7 +81,7 @@ IMBREX_KERNEL V pow_lanes(V base, V exponent) {
   return where(exponent == 0.F, V(1.F), exp(exponent * log(base)));
 }
 
-// For a base that is not negative.
+// The base must not be negative.
 template <class A, class B, class V = decltype(std::declval<A>() * std::declval<B>()), class = IfLanes<V>>
 IMBREX_KERNEL V pow(A base, B exponent) {
   return pow_lanes(V(base), V(exponent));

@@ -14,7 +14,7 @@ namespace imbrex::tile {
 
 constexpr float infinity = std::numeric_limits<float>::infinity();
 
-// Those with a namesake in the C library are templates, so that a call is not ambiguous where both are in scope.
+// A function with a namesake in the C library is a template, so that a call is not ambiguous where both are in scope.
 
 // Compilers are told never to fuse on their own, so a value has the same bits wherever it is computed.
 template <class = void>

@@ -8,7 +8,7 @@
 
 namespace imbrex::tile {
 
-// For a float, or a target's lanes of them.
+// Enables a template for a float, or a target's lanes of them.
 template <class V>
 using IfLanes = std::enable_if_t<std::is_class_v<V> || std::is_same_v<V, float>, decltype(to_bits(std::declval<V>()))>;
 

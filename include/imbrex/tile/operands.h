@@ -25,18 +25,18 @@ struct Operand {
   using Element = T;
 };
 
-// For `map` and `rows` bodies.
+// Both `map` and `rows` bodies take these.
 template <class T>
 using In = Operand<Role::in, T>;
 template <class T>
 using Out = Operand<Role::out, T>;                        // stores are dropped if its data is null
 using Position = Operand<Role::position, std::uint32_t>;  // no memory: the offset that its strides give
 
-// For `map` bodies only.
+// Only `map` bodies take this.
 template <class T>
 using InOut = Operand<Role::in_out, T>;
 
-// For `rows` bodies only.
+// Only `rows` bodies take these.
 template <class T>
 using PerColumn = Operand<Role::per_column, T>;  // one row that all rows share
 template <class T>
@@ -49,15 +49,12 @@ template <class T>
 using Table = Operand<Role::table, T>;          // any number of rows, to be read by index
 using Scratch = Operand<Role::scratch, float>;  // room for `keep`
 
-// For `grid` programs only, which also take In, Out and InOut: floats in the target's fast memory.
+// A tile is floats in the target's fast memory. Only `grid` programs take it, beside In, Out and InOut.
 template <int Rows, int Columns>
 struct Tile : Operand<Role::tile, float> {
   static_assert(Rows > 0 && Columns > 0, "a tile has at least one row and one column");
   static constexpr int rows = Rows, columns = Columns;
 };
-
-// Has no effect, since every kernel keeps subnormal numbers. Released kernels may derive from it.
-struct KeepsSubnormals {};
 
 IMBREX_KERNEL constexpr bool is_written(Role role) {
   return role == Role::out || role == Role::in_out || role == Role::per_row_out || role == Role::column_sum;

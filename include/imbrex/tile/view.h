@@ -92,7 +92,7 @@ struct View {
     return total;
   }
 
-  // For a view that broadcasts over the whole batch or over none of it.
+  // The view must broadcast over the whole batch or over none of it.
   IMBREX_KERNEL Index distinct_matrices(const Shape& shape) const {
     return offset(shape, shape.batch() - 1) == 0 ? 1 : shape.batch();
   }

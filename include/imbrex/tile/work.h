@@ -10,9 +10,9 @@ enum class Schedule : std::uint8_t { map, rows, gemm, attention, grid };
 
 constexpr int max_operands = 12, max_epilogue_operands = 6;
 
-// For `map`: any strides and formats. For `rows`: only In, Out and Table may have another format than float32 (and
-// PerColumn, on a device), a row's elements are adjacent, and a ColumnSum either has a row for each matrix of the
-// batch or one for all of them. A Table lies outside the shape: its only stride, the last, is the distance between
+// `map` takes any strides and formats. `rows` asks for more: a row's elements are adjacent, and only In, Out and Table
+// (and PerColumn, on a device) may have another format than float32. A ColumnSum has either a row for each matrix of
+// the batch or one for all of them. A Table lies outside the shape: its only stride, the last, is the distance between
 // its rows.
 struct Work {
   Shape shape;
@@ -26,16 +26,29 @@ struct PackedOperand {
   bool is_filled = false;  // by packing it ahead of its product
 };
 
-// C = A B + addend, followed by an epilogue: a `map` body whose first operand is the product.
-struct GemmWork {
-  Work result;      // the epilogue's shape and operands; the first is C, which on a CPU has adjacent floats
-  Index depth = 0;  // K
-  View a, b;
-  View addend;  // a bias, or C itself, in the same layout; or absent
+// Dense rows of blocks. A block is the codes of `block_size` adjacent weights, and then their scale.
+struct QuantizedMatrix {
+  static constexpr Index block_size = 32;
+  static constexpr Index block_bytes(int bits) { return block_size * bits / 8 + 2; }
 
-  // The sums along K of A's rows or of B's columns, taken while they are packed: a bias gradient.
-  // Not for batches.
-  float* depth_sums = nullptr;
+  std::uint8_t* data;
+  Index rows, blocks;  // in a row
+  int bits;
+
+  std::uint8_t* block(Index number) const { return data + number * block_bytes(bits); }
+  Index padded_columns() const { return blocks * block_size; }
+};
+
+// C = A B + bias or C, followed by an epilogue: a `map` body whose first operand is the product.
+struct GemmWork {
+  Work result;  // the epilogue's shape and operands; the first is C, which on a CPU has adjacent floats
+  Index size_k = 0;
+  View a, b;
+  View bias_or_c;  // a bias, or C itself, in the same layout; or absent
+
+  // If this is set, it gets the sums along K of A's rows, or of B's columns if `sums_b`. They are taken while the
+  // operand is packed. A batch cannot have them.
+  float* bias_gradient = nullptr;
   bool sums_b = false;
 
   // The 8-bit formats to round A and B to, if any. Not for batches. Only a target that has FP8 is asked for it, and
@@ -43,11 +56,16 @@ struct GemmWork {
   Pair<NumberFormat> formats{};
   PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // for int8
   bool is_forward = false;                                 // for int8's guard: the rows of A are tokens' activations
+
+  // If this is set, B is this matrix or its transpose, and `b` is absent. The product is then in float32, and has no
+  // batch. Only a target with TargetTraits::has_cpu_kernels is given one.
+  const QuantizedMatrix* quantized_b = nullptr;
+  bool transposes_quantized_b = false;
 };
 
 enum class MaskKind : std::uint8_t { none, additive, boolean };
 
-// On a CPU all in float32, but for a boolean mask. On a device only the statistics are sure to be.
+// On a CPU every tensor is in float32, except a boolean mask. On a device only the statistics are sure to be.
 struct AttentionWork {
   Shape scores;  // a batch of heads, each queries by keys
   Index head_size = 0, value_size = 0;
@@ -85,20 +103,7 @@ struct GridWork {
   const std::uint64_t* seed = nullptr;
 };
 
-// Dense rows of blocks. A block is the codes of `block_size` adjacent weights, and then their scale.
-struct QuantizedMatrix {
-  static constexpr Index block_size = 32;
-  static constexpr Index block_bytes(int bits) { return block_size * bits / 8 + 2; }
-
-  std::uint8_t* data;
-  Index rows, blocks;  // in a row
-  int bits;
-
-  std::uint8_t* block(Index number) const { return data + number * block_bytes(bits); }
-  Index padded_columns() const { return blocks * block_size; }
-};
-
-// All dense, as ops::DeltaRule has them. The initial state and the final one's gradient may be absent.
+// The tensors are those of ops::DeltaRule, contiguous. The initial state and the final one's gradient may be absent.
 struct DeltaRuleWork {
   Index batch = 0, length = 0, heads = 0, key_size = 0, value_size = 0;
   const float *query{}, *key{}, *value{}, *decay{}, *beta{}, *initial_state{};
@@ -107,8 +112,7 @@ struct DeltaRuleWork {
   float *dquery{}, *dkey{}, *ddelta{}, *dinitial_state{};
 };
 
-// More jobs for a target whose memory the host cannot read.
-
+// The operands of one `map`, which are all contiguous and of one size.
 struct FlatOperands {
   static constexpr int most = 6;
 
@@ -122,6 +126,8 @@ struct MapListWork {
   Index count = 0;
   Format formats[FlatOperands::most] = {};
 };
+
+// The host cannot read a device's memory, so a device does the next two jobs itself.
 
 // Every index must be under `count` and not negative, or be `allowed`.
 struct IndexWork {

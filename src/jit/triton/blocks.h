@@ -71,7 +71,7 @@ tile::TileMemory memory_of(T (&block)[Rows][Stride]) {
   return {block[0], Rows, Columns, Stride};
 }
 
-// For what a target has no micro-kernel for.
+// Multiplies the blocks that a target has no micro-kernel for.
 template <class T>
 void multiply_plainly(tile::Matrix<T> c, tile::Matrix<T> a, tile::Matrix<T> b, int rows, int columns, int size_k) {
   for (int i = 0; i < rows; ++i) {

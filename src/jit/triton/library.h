@@ -32,7 +32,7 @@ IMBREX_API void run_on_threads(const Context& context, const Launch& launch, con
 // c += a b, and prefetches all that is expected meanwhile.
 IMBREX_API void multiply_blocks(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b, Prefetcher& prefetcher);
 
-// For rows of whole cache lines.
+// The rows must be whole cache lines.
 IMBREX_API void transpose_block(tile::TileMemory to, tile::TileMemory from);
 
 }  // namespace imbrex::triton

@@ -90,7 +90,7 @@ IMBREX_WHOLE_LOOP void load(Program& program, T* to, Address from, Range live, T
   for (int j = live.begin; j < live.end; ++j) to[j] = is_live(j) ? program.gather(from.at(j)) : other;
 }
 
-// For a line that nothing overwrites while it is needed. It is copied only if it is not all there in one piece.
+// Reads a line that nothing overwrites while it is needed. It is copied only if it is not all there in one piece.
 template <int Length, class Program, class T, class Address, class IsLive = AllLive>
 IMBREX_WHOLE_LOOP const T* view(Program& program, T* copy, Address from, Range live, T other, IsLive is_live = {}) {
   if (live.end - live.begin == Length && from.stride == 1 && from.is_strided(live) && live.all(is_live))

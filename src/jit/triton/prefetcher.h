@@ -43,7 +43,7 @@ class Prefetcher {
     } while (next_ < end && next_ < end_);
   }
 
-  // For another to prefetch.
+  // Hands waiting rows over for another to prefetch.
   bool take(Rows& rows) {
     if (waiting_ == 0) return false;
     rows = expected_[__builtin_ctz(waiting_)];

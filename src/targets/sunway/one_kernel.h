@@ -1,4 +1,4 @@
-// For imbrex/kernel.h: both cores' halves of one user's kernel, compiled together as only the simulator allows.
+// Compiles both cores' halves of one user's kernel together, as only the simulator allows. imbrex/kernel.h uses it.
 #pragma once
 
 #include "imbrex/tile/sunway/attention.h"

@@ -48,7 +48,7 @@ class Schedules : public Simulator {
       for (Index column = 0; column < side; ++column) {
         float product = 0, sum = 0;
         for (Index k = 0; k < size_k; ++k) product += number(row, k) * number(k, column), sum += number(row, k);
-        right &= *c.at(row, column) == product && work.depth_sums[row] == sum;
+        right &= *c.at(row, column) == product && work.bias_gradient[row] == sum;
       }
     }
     return right;

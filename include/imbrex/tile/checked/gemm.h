@@ -30,25 +30,25 @@ template <class Finish>
 void multiply(Progress& progress, const GemmWork& work, Finish finish) {
   const Shape& shape = work.result.shape;
   const Memory all_a(progress, "a", work.a), all_b(progress, "b", work.b),
-      bias_or_c(progress, "the addend", work.addend);
+      bias_or_c(progress, "the bias or C", work.bias_or_c);
   Checked a, b;
   for_each_row(progress, shape, [&](Index entry, Index row) {
     if (row == 0) {
-      a = {all_a, shape, entry, shape.rows(), work.depth};
-      b = {all_b, shape, entry, work.depth, shape.columns()};
+      a = {all_a, shape, entry, shape.rows(), work.size_k};
+      b = {all_b, shape, entry, work.size_k, shape.columns()};
     }
     std::vector<double> sums(shape.columns());
-    for (Index k = 0; k < work.depth; ++k) b.add_row_to(sums.data(), k, a.row(row)[k]);
+    for (Index k = 0; k < work.size_k; ++k) b.add_row_to(sums.data(), k, a.row(row)[k]);
     for (Index column = 0; !bias_or_c.is_absent() && column < shape.columns(); ++column)
       sums[column] += bias_or_c.read(bias_or_c.offset(shape, entry, row, column));
     finish(entry, row, std::vector<float>(sums.begin(), sums.end()));
   });
-  if (work.depth_sums == nullptr) return;
+  if (work.bias_gradient == nullptr) return;
   std::vector<double> sums(work.sums_b ? shape.columns() : 0);
-  for (Index k = 0; work.sums_b && k < work.depth; ++k) b.add_row_to(sums.data(), k, 1);
+  for (Index k = 0; work.sums_b && k < work.size_k; ++k) b.add_row_to(sums.data(), k, 1);
   for (Index row = 0; !work.sums_b && row < shape.rows(); ++row)
     sums.push_back(std::accumulate(a.row(row), a.row(row + 1), 0.0));
-  std::copy(sums.begin(), sums.end(), work.depth_sums);
+  std::copy(sums.begin(), sums.end(), work.bias_gradient);
 }
 
 template <class Body>

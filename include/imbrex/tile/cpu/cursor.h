@@ -97,7 +97,7 @@ struct WideCursor : VectorPairCursor<Cursor<true>> {
   static Floats inside_or(Floats x, float /*outside*/) { return x; }
 };
 
-// For kernels' bodies, which take any lane type.
+// Visits two vectors at a time where it can. It suits kernels' bodies, which take any lane type.
 template <class Visit>
 void for_each_wide_cursor(Index begin, Index end, Visit visit) {
   constexpr Index step = Index{2} * width;

@@ -2,10 +2,10 @@
 // borrows it, so that only the body has to be compiled. The two sides may have vectors of different widths.
 #pragma once
 
-#include "imbrex/tile/cpu/map.h"
+#include "imbrex/tile/cpu/attention/score_function.h"
 #include "imbrex/tile/cpu/prefetcher.h"
-#include "imbrex/tile/cpu/rows.h"
-#include "imbrex/tile/cpu/score_function.h"
+#include "imbrex/tile/cpu/rows/map.h"
+#include "imbrex/tile/cpu/rows/rows.h"
 #include "imbrex/tile/tile.h"
 
 namespace imbrex::tile::cpu {
@@ -17,7 +17,7 @@ struct Drivers {
   void (*attention)(const Context&, const void* plain_body, ScoreFunction, const AttentionWork&);
   void (*attention_backward)(const Context&, const void* plain_body, ScoreFunction, const AttentionBackwardWork&);
 
-  // For `grid`.
+  // A `grid` kernel's tiles call these.
   void (*stage)(AnyMatrix from, Index rows, Index columns, float* to, Index to_stride);
   void (*unstage)(const float* from, Index from_stride, Index rows, Index columns, AnyMatrix to);
   void (*multiply)(TileMemory c, TileMemory a, TileMemory b, Prefetcher&);

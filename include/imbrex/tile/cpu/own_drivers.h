@@ -1,9 +1,9 @@
 // Compiles the drivers.
 #pragma once
 
-#include "imbrex/tile/cpu/attention_backward.h"
+#include "imbrex/tile/cpu/attention/backward.h"
 #include "imbrex/tile/cpu/drivers.h"
-#include "imbrex/tile/cpu/gemm.h"
+#include "imbrex/tile/cpu/gemm/gemm.h"
 
 namespace imbrex::tile::cpu {
 

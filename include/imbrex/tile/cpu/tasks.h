@@ -76,7 +76,7 @@ void for_each_task(const Context& context, Index tasks, int workers, const Body&
 class WorkerScratch {
  public:
   WorkerScratch(Temporaries& temporaries, int workers, Index floats)
-      : stride_(round_up(floats, line_floats)), data_(temporaries.take<float>(workers * stride_)) {}
+      : stride_(round_up(floats, line_floats)), data_(temporaries.take_for_workers<float>(workers, stride_)) {}
 
   float* operator[](int worker) const { return data_ + worker * stride_; }
 

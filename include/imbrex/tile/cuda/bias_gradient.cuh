@@ -25,19 +25,19 @@ struct BiasGradientKernel : KernelLimits<128> {
 };
 
 inline void sum_bias_gradient(const Context& context, const GemmWork& work) {
-  if (work.depth_sums == nullptr) return;
+  if (work.bias_gradient == nullptr) return;
   const Shape& shape = work.result.shape;
   Shape sums;
   const Index lanes = sums.sizes[column_axis] = work.sums_b ? shape.columns() : shape.rows();
-  const Index parts = ceil_div(work.depth, BiasGradientKernel::part_k);
+  const Index parts = ceil_div(work.size_k, BiasGradientKernel::part_k);
   Temporaries temporaries(context);
   const BiasGradientKernel kernel{{},
                                   work.sums_b ? work.b.any_matrix(shape, 0).transposed() : work.a.any_matrix(shape, 0),
                                   lanes,
-                                  work.depth,
+                                  work.size_k,
                                   temporaries.take<float>(parts * lanes)};
   launch(context, grid_for(parts * lanes, BiasGradientKernel::most_threads), kernel);
-  add_partial_sums(context, kernel.partials, 1, parts, sums, {work.depth_sums, {0, 0, 0, 0, 0, 0, 0, 1}});
+  add_partial_sums(context, kernel.partials, 1, parts, sums, {work.bias_gradient, {0, 0, 0, 0, 0, 0, 0, 1}});
 }
 
 }  // namespace imbrex::tile::cuda

@@ -21,7 +21,7 @@ class AnyEpilogue<List<Epilogues...>> {
   AnyEpilogue(const Work& result, const View& bias_or_c) : result_(result), bias_or_c_(bias_or_c) {}
 
   template <class Chosen>
-  AnyEpilogue(const Chosen& epilogue, const GemmWork& work) : result_(work.result), bias_or_c_(work.addend) {
+  AnyEpilogue(const Chosen& epilogue, const GemmWork& work) : result_(work.result), bias_or_c_(work.bias_or_c) {
     if constexpr (!std::is_empty_v<Chosen>) static_cast<Chosen&>(bodies_) = epilogue;
     int number = 0;
     ((chosen_ = std::is_same_v<Chosen, Epilogues> && Chosen::Operands::size > 0 ? number : chosen_, ++number), ...);

@@ -49,7 +49,7 @@ IMBREX_DEVICE auto load_a(Tile tile, unsigned row, unsigned k) {
   return Atom::prepare(load_quarters<true, How>(tile, row, k));
 }
 
-// For two neighbouring tiles of sums.
+// Loads B's fragments for two neighbouring tiles of sums.
 template <class Atom, Lines How, class Tile>
 IMBREX_DEVICE auto load_b(Tile tile, unsigned column, unsigned k) {
   const Words<4> both = load_quarters<false, How>(tile, column, k);

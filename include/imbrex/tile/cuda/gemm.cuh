@@ -38,13 +38,13 @@ class Gemm {
       : context_(context), temporaries_(context), shape_(work.result.shape), format_(format_of(work)) {
     if (format_ != Format::float16 && architecture(context) < ampere)
       throw std::runtime_error("before sm_80, imbrex multiplies only float16 matrices");
-    operands_ = {prepared(work.a, shape_.rows(), work.depth, a_is_along_),
-                 prepared(transposed(work.b), shape_.columns(), work.depth, b_is_along_),
-                 work.depth,
+    operands_ = {prepared(work.a, shape_.rows(), work.size_k, a_is_along_),
+                 prepared(transposed(work.b), shape_.columns(), work.size_k, b_is_along_),
+                 work.size_k,
                  0,
-                 work.depth_sums,
+                 work.bias_gradient,
                  work.sums_b};
-    if (format_ != Format::float32 && work.depth > 0) generation_ = specific_architecture(context);
+    if (format_ != Format::float32 && work.size_k > 0) generation_ = specific_architecture(context);
     if (generation_ == 0) return;
     sum_bias_gradient(context, work);
     operands_.bias_gradient = nullptr;
@@ -58,7 +58,7 @@ class Gemm {
   // Floats that meet halves are an operator's temporaries, which stock would hold in 16 bits too.
   static Format format_of(const GemmWork& work) {
     const Format a = work.a.format, b = work.b.format;
-    if (work.depth == 0) return Format::float16;
+    if (work.size_k == 0) return Format::float16;
     return a == Format::float32 ? b : b == Format::float32 || a == b ? a : Format::float32;
   }
 
@@ -172,7 +172,7 @@ template <class Epilogues, class Epilogue>
 void gemm(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
   const AnyEpilogue<Epilogues> chosen(epilogue, work);
   const bool in_fp8 = work.formats.first == NumberFormat::e4m3 || work.formats.first == NumberFormat::e5m2;
-  if (!in_fp8 || work.depth == 0) return Gemm<AnyEpilogue<Epilogues>>(context, work).run(chosen);
+  if (!in_fp8 || work.size_k == 0) return Gemm<AnyEpilogue<Epilogues>>(context, work).run(chosen);
   sum_bias_gradient(context, work);
   multiply_in_fp8(context, work, chosen);
 }

@@ -37,7 +37,7 @@ struct OperandTiles {
                                  gemm_threads<Atom>);
   }
 
-  // Of the lane with this thread's number. Threads that would meet in a bank take K in different orders.
+  // Sums the lane with this thread's number. Threads that would meet in a bank take K in different orders.
   IMBREX_DEVICE static float sum(char* data) {
     const unsigned lane = thread_number(), turn = lane / 8 % 4 * (Tile::chunk_columns / 4);
     float total = 0;

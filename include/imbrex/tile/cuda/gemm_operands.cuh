@@ -31,7 +31,7 @@ class TileOrder {
     return {number / (down_ * across_), Index{top + in_band % height} * rows_, Index{in_band / height} * columns_};
   }
 
-  // Of the tile that holds a place in the first matrix.
+  // Returns the number of the tile that holds a place in the first matrix.
   IMBREX_DEVICE unsigned number(Place place) const {
     const unsigned row = static_cast<unsigned>(place.row) / rows_, top = row / band * band;
     return top * across_ + static_cast<unsigned>(place.column) / columns_ * height_from(top) + (row - top);

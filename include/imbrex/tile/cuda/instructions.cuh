@@ -17,7 +17,7 @@ namespace imbrex::tile::cuda {
 IMBREX_DEVICE unsigned lane_number() { return thread_number() % warp_width; }
 IMBREX_DEVICE unsigned warp_number() { return thread_number() / warp_width; }
 
-// For kernels whose threads take one task after another.
+// These serve kernels whose threads take one task after another.
 IMBREX_DEVICE Index thread_in_grid() { return block_number() * block_threads() + thread_number(); }
 IMBREX_DEVICE Index grid_threads() { return grid_blocks() * block_threads(); }
 

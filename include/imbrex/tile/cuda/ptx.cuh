@@ -29,7 +29,7 @@ IMBREX_DEVICE std::uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote);
 // A device-side assertion, as stock's kernels have for a wrong index.
 IMBREX_DEVICE void trap(const char* message) { __assertfail(message, "imbrex", 0, "a kernel", sizeof(char)); }
 
-// Of global or shared memory.
+// Reads global or shared memory.
 template <class T>
 IMBREX_DEVICE T read(const T* from) {
   return *from;

@@ -89,7 +89,7 @@ IMBREX_DEVICE void scale_rows(Accumulator (&sums)[Tiles], Pair<float> factors) {
   for (unsigned i = 0; i < 4 * Tiles; ++i) sums[i / 4].at[i % 4] *= i % 4 < 2 ? factors.first : factors.second;
 }
 
-// Of a warp's 16 queries.
+// Keeps the online softmax of a warp's 16 queries.
 template <class Body>
 class OnlineSoftmax {
  public:

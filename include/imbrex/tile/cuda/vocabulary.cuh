@@ -12,7 +12,7 @@
 #define IMBREX_OUTLINED
 #endif
 
-// For a large lambda around `wgmma`, which is serialised in any function but the kernel itself.
+// Inlines a large lambda around `wgmma`, which is serialised in any function but the kernel itself.
 #define IMBREX_INLINED __attribute__((always_inline))
 
 // An array stays in registers only if every loop over it is unrolled.

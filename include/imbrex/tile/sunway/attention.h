@@ -35,7 +35,7 @@ class AttentionSchedule {
  private:
   static constexpr Index most_lanes = 4 * micro_columns;
 
-  // Of the held queries.
+  // The running totals of the queries that a core holds.
   struct alignas(32) QueryTotals {
     float maxima[most_lanes], sums[most_lanes], others[most_lanes];
   };
@@ -185,7 +185,7 @@ class AttentionSchedule {
     return {{tile.span.count}, {scores.at(0, lane), scores.row_stride}};
   }
 
-  // Of each score in its head's matrix.
+  // Returns each score's position in its head's matrix.
   Row<StripWalk, LaneCounter> positions_down(const Streamed& keys, Index lane) const {
     const Index length = work_.scores.columns();
     return {{keys.span.count}, {count_from((main_loop_.held.first + lane) * length + keys.span.first, length), 1}};

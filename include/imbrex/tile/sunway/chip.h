@@ -12,7 +12,7 @@ constexpr Index width = 8;  // floats in a vector
 constexpr int vector_registers = 32;
 constexpr Index line_floats = 32;  // a write that ends inside a line of main memory is many times slower
 
-// Of a core's 256 KiB. The rest is for its stack and the runtime.
+// The schedules may use this much of a core's 256 KiB. The rest is for its stack and the runtime.
 constexpr Index ldm_floats = (208 << 10) / sizeof(float);
 
 // The register tile: 16 sums, 4 vectors of B and an element of A. It loads one operand for every two multiply-adds.

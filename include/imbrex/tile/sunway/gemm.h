@@ -21,7 +21,7 @@ class GemmSchedule {
         share_(share_of(job)),
         mesh_row_(CRTS_rid % plan_.side),
         mesh_column_(CRTS_cid % plan_.side),
-        steps_per_block_(std::max<Index>(1, ceil_div(work_.depth, step_k()))),
+        steps_per_block_(std::max<Index>(1, ceil_div(work_.size_k, step_k()))),
         mesh_(arena_, {plan_.tile_rows * piece_k, plan_.tile_columns * piece_k}, job.double_buffers),
         streamer_(shape_, job.double_buffers) {
     for (int slot = 0; slot < 2; ++slot) {
@@ -31,7 +31,7 @@ class GemmSchedule {
     repacked_ = arena_.take(plan_.tile_columns * piece_k);
     bias_gradient_ = arena_.take(std::max(plan_.tile_rows, plan_.tile_columns));
     const Index band = GemmPlan::band_rows * plan_.tile_columns;
-    streamer_.add(arena_, 0, work_.addend, Role::in, band);
+    streamer_.add(arena_, 0, work_.bias_or_c, Role::in, band);
     for (int i = 1; i < epilogue.roles.count; ++i) {
       if (!is_c(i)) streamer_.add(arena_, i, work_.result.operands[i], epilogue.roles.of[i], band);
     }
@@ -67,7 +67,7 @@ class GemmSchedule {
   }
 
   Span k_of(Index step, Index piece) const {
-    return clipped(step % steps_per_block_ * step_k() + piece * piece_k, piece_k, work_.depth);
+    return clipped(step % steps_per_block_ * step_k() + piece * piece_k, piece_k, work_.size_k);
   }
 
   // A piece keeps the orientation that it has in main memory. `room` is its most rows and columns.
@@ -121,7 +121,7 @@ class GemmSchedule {
       multiply(product);
       sum_bias_gradient(tile, product);
     };
-    const Index rounds = std::clamp<Index>(ceil_div(work_.depth - k_of(step, 0).first, piece_k), 1, plan_.side);
+    const Index rounds = std::clamp<Index>(ceil_div(work_.size_k - k_of(step, 0).first, piece_k), 1, plan_.side);
     plan_.side == 1 ? add_piece(0, own) : mesh_.exchange(own, static_cast<int>(rounds), add_piece);
 
     if ((step + 1) % steps_per_block_ != 0) return;
@@ -149,7 +149,7 @@ class GemmSchedule {
     const Span lanes = work_.sums_b ? tile.columns : tile.rows, others = work_.sums_b ? tile.rows : tile.columns;
     const Index place = work_.sums_b ? mesh_row_ : mesh_column_, each = ceil_div(lanes.count, plan_.side);
     const bool is_first = others.first == place * (work_.sums_b ? plan_.tile_rows : plan_.tile_columns);
-    return clipped(place * each, work_.depth_sums != nullptr && is_first ? each : 0, lanes.count);
+    return clipped(place * each, work_.bias_gradient != nullptr && is_first ? each : 0, lanes.count);
   }
 
   void sum_bias_gradient(const TilePlace& tile, const Product& product) const {
@@ -166,11 +166,11 @@ class GemmSchedule {
   void finish(const TilePlace& tile, Matrix<float> c) {
     if (const Span lanes = summed_lanes(tile); lanes.count > 0) {
       Transfers transfers;
-      float* to = work_.depth_sums + (work_.sums_b ? tile.columns : tile.rows).first + lanes.first;
+      float* to = work_.bias_gradient + (work_.sums_b ? tile.columns : tile.rows).first + lanes.first;
       transfers.put({to, 0, 1}, bias_gradient_ + lanes.first, lanes.count, 1, lanes.count);
       transfers.wait();
     }
-    if (tile.columns.count == 0 || (work_.addend.data == nullptr && epilogue_.roles.count == 0)) return;
+    if (tile.columns.count == 0 || (work_.bias_or_c.data == nullptr && epilogue_.roles.count == 0)) return;
     const auto band = [&](Index number) {
       return TilePlace{tile.entry,
                        clipped(tile.rows.first + number * GemmPlan::band_rows, GemmPlan::band_rows, tile.rows.end()),

@@ -1,7 +1,7 @@
 // Intel's AMX, in int8 and in bfloat16. Tiles 0 to 3 hold 32 x 32 sums, 4 and 5 hold A, and 6 and 7 hold B.
 #pragma once
 
-#include "imbrex/tile/cpu/block_kernel.h"
+#include "imbrex/tile/cpu/gemm/block_kernel.h"
 #include "imbrex/tile/cpu/isa/amx_instructions.h"
 #include "imbrex/tile/cpu/isa/processor.h"
 #include "imbrex/tile/cpu/shuffle.h"

@@ -1,7 +1,7 @@
 // Arm's SMMLA and BFMMLA. A register holds two words of each of two lines, and the sums are a 2 x 2 matrix by rows.
 #pragma once
 
-#include "imbrex/tile/cpu/block_kernel.h"
+#include "imbrex/tile/cpu/gemm/block_kernel.h"
 #include "imbrex/tile/cpu/isa/arm_encoding.h"
 #include "imbrex/tile/cpu/shuffle.h"
 

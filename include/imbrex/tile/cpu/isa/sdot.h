@@ -1,7 +1,7 @@
 // Arm's SDOT: each lane adds the products of its four bytes with the four of one lane of another register.
 #pragma once
 
-#include "imbrex/tile/cpu/block_kernel.h"
+#include "imbrex/tile/cpu/gemm/block_kernel.h"
 #include "imbrex/tile/cpu/isa/arm_encoding.h"
 
 namespace imbrex::tile::cpu {

@@ -1,4 +1,4 @@
-// For tests: AVX-512's shapes and matrix instructions in the compiler's own vectors, so that any machine runs them.
+// Imitates AVX-512's shapes and matrix instructions in the compiler's own vectors, so that any machine can test them.
 #pragma once
 
 #include "imbrex/tile/cpu/isa/avx512_shapes.h"

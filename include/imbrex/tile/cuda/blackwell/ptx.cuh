@@ -19,7 +19,7 @@ IMBREX_DEVICE void release_tensor_memory(std::uint32_t address, unsigned columns
   asm volatile("tcgen05.dealloc.cta_group::1.sync.aligned.b32 %0, %1;" : : "r"(address), "r"(columns) : "memory");
 }
 
-// For one thread. `kind` is an instruction descriptor, and the operands are descriptors of shared memory.
+// One thread calls this. `kind` is an instruction descriptor, and the operands are descriptors of shared memory.
 IMBREX_DEVICE void tcgen05_mma(std::uint32_t sums, std::uint64_t a, std::uint64_t b, std::uint32_t kind, bool adds) {
   asm volatile(
       "{\n.reg .pred adds;\nsetp.ne.b32 adds, %4, 0;\ntcgen05.mma.cta_group::1.kind::f16 [%0], %1, %2, %3, adds;\n}"

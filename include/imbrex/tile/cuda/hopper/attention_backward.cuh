@@ -191,7 +191,7 @@ struct HopperAttentionBackwardKernel : WarpSpecialised {
     }
   }
 
-  // For the two columns that a thread has in a tile.
+  // Reads the values for the two columns that a thread has in a tile.
   IMBREX_DEVICE static Lanes<float, 2> of_own_queries(const float* by_query, unsigned tile) {
     const Words<2> words = read(reinterpret_cast<const Words<2>*>(by_query + (8 * tile + column_of_sum(0))));
     return make_lanes<2>([&](int i) { return from_bits(words.at[i]); });

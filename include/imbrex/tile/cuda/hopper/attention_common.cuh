@@ -76,7 +76,7 @@ inline std::optional<TileStore> attention_result(const View& view, const Attenti
   return TileStore::of(view, work.scores, rows, work.head_size);
 }
 
-// For a warp's 16 held rows of one head.
+// Handles the scores of a warp's 16 held rows of one head.
 template <class Variant, bool Transposed, class Body>
 class WarpScores {
  public:

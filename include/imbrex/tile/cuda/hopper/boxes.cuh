@@ -49,7 +49,7 @@ class Boxes {
     return found;
   }
 
-  // For one thread, into the first `blocks` of its cluster. The tile has as many rows as a box.
+  // One thread calls this to load into the first `blocks` of its cluster. The tile has as many rows as a box.
   IMBREX_DEVICE void load(BoxTile tile, Coordinates from, Barrier* barrier, unsigned blocks = 1) const {
     for (unsigned panel = 0; panel < tile.panels; ++panel, from.at[0] += TensorLayout::box_columns) {
       char* to = tile.at(0, panel * BoxTile::panel_columns);

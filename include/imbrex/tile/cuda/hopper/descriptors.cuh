@@ -16,7 +16,7 @@ IMBREX_KERNEL std::uint64_t descriptor_of(int generation, std::uint32_t address,
          swizzle;
 }
 
-// For 32 bytes of K. Along K these lie in one panel, and that step is not used.
+// Describes 32 bytes of K. Along K these lie in one panel, and that step is not used.
 template <int Generation>
 IMBREX_DEVICE std::uint64_t describe(BoxTile tile, bool is_along, unsigned lane, unsigned k) {
   const unsigned row = is_along ? lane : k, column = is_along ? k : lane;

@@ -57,11 +57,11 @@ struct Fp8Product {
 
 inline bool has_fp8(const Context& context) { return specific_architecture(context) == hopper; }
 
-// For one product, with some K.
+// The product must not be a batch, and K must not be zero.
 template <class Epilogue>
 void multiply_in_fp8(const Context& context, const GemmWork& work, const Epilogue& epilogue) {
   const Shape& shape = work.result.shape;
-  const Index size_k = round_up(work.depth, scale_side);
+  const Index size_k = round_up(work.size_k, scale_side);
   Temporaries temporaries(context);
   const auto quantised = [&](AnyMatrix from, Index lanes, NumberFormat format, bool shares_scale,
                              Matrix<const float>& scales) {
@@ -69,7 +69,7 @@ void multiply_in_fp8(const Context& context, const GemmWork& work, const Epilogu
     const QuantiseKernel kernel{{},
                                 from,
                                 lanes,
-                                work.depth,
+                                work.size_k,
                                 format,
                                 shares_scale,
                                 temporaries.take<std::uint32_t>(padded * size_k / 4),

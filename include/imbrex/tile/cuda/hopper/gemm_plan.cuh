@@ -39,7 +39,7 @@ class GemmPlan {
     return static_cast<double>(all_steps() * cluster_blocks_) / static_cast<double>(longest_run() * multiprocessors_);
   }
 
-  // For choosing between plans. A step's cycles are the Tensor Cores' peak, and the other constants are estimates.
+  // Ranks the plans. A step's cycles are the Tensor Cores' peak, and the other constants are estimates.
   double estimated_cycles(bool stores_by_tma) const {
     constexpr double narrow_slowdown = 1.08, multicast_gain = 0.95, launch = 4000, bytes_per_cycle = 1700;
     const bool is_narrow = columns_ == narrow_tile;
@@ -74,7 +74,7 @@ class GemmPlan {
     }
   }
 
-  // Of those that the chip's kernels can follow. Only Hopper's have narrow tiles and clusters.
+  // Chooses among the plans that the chip's kernels can follow. Only Hopper's have narrow tiles and clusters.
   static GemmPlan fastest(const Shape& shape, Index size_k, int multiprocessors, bool is_hopper, bool stores_by_tma) {
     GemmPlan best(shape, size_k, multiprocessors, wide_tile, 1, false);
     for (const unsigned columns : {wide_tile, narrow_tile}) {

@@ -23,7 +23,7 @@ class Pipeline {
 
   IMBREX_DEVICE explicit Pipeline(Barrier* first) : first_(first) {}
 
-  // For one thread, before a barrier of the block or the cluster.
+  // One thread calls this, before a barrier of the block or the cluster.
   IMBREX_DEVICE void init(unsigned releases) const {
     for (unsigned i = 0; i < barriers; ++i) init_barrier(first_ + i, i < Stages ? 1 : releases);
     fence_proxy();
@@ -36,7 +36,7 @@ class Pipeline {
   IMBREX_DEVICE void wait_until_full() const { wait_for_phase(full(), parity_); }
   IMBREX_DEVICE void wait_until_empty() const { wait_for_phase(empty(), parity_ ^ 1); }  // not in the first round
 
-  // For the producer. One lane calls load(stage, barrier), and so many bytes must then land.
+  // The producer calls this. One lane calls load(stage, barrier), and so many bytes must then land.
   template <class Load>
   IMBREX_DEVICE void fill(unsigned bytes, Load load) {
     wait_until_empty();

@@ -36,7 +36,7 @@ class GemmProducer {
     return {tile(data, are_along.first, tile_rows), tile(data + a_bytes, are_along.second, Columns)};
   }
 
-  // For one warp.
+  // One warp calls this.
   IMBREX_DEVICE void run(Stages pipeline) const {
     const unsigned blocks = plan_.cluster_blocks(), own_columns = Columns / blocks;
     const unsigned own_first = static_cast<unsigned>(block_number()) % blocks * own_columns;

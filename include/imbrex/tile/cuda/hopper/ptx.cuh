@@ -7,7 +7,7 @@ namespace imbrex::tile::cuda {
 
 IMBREX_DEVICE void sync_warp() { __syncwarp(); }
 
-// Of `threads` threads that name the same barrier. Number 0 is the block's.
+// Synchronises `threads` threads that name the same barrier. Number 0 is the block's.
 IMBREX_DEVICE void sync_some(unsigned number, unsigned threads) {
   asm volatile("bar.sync %0, %1;" : : "r"(number), "r"(threads) : "memory");
 }
@@ -17,7 +17,7 @@ IMBREX_DEVICE void arrive_among_some(unsigned number, unsigned threads) {
   asm volatile("bar.arrive %0, %1;" : : "r"(number), "r"(threads) : "memory");
 }
 
-// Of all the cluster's threads. After it, they may use each other's new barriers.
+// Synchronises all the cluster's threads. After it, they may use each other's new barriers.
 IMBREX_DEVICE void sync_cluster() {
   asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
@@ -48,7 +48,7 @@ IMBREX_DEVICE void arrive_expecting(Barrier* barrier, unsigned bytes) {
                : "memory");
 }
 
-// For a whole warp, until the phase of this parity is over. A new barrier counts as having finished an odd one.
+// A whole warp waits until the phase of this parity is over. A new barrier counts as having finished an odd one.
 IMBREX_DEVICE void wait_for_phase(Barrier* barrier, unsigned parity) {
   asm volatile(
       "{\n.reg .pred done;\nagain:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}"
@@ -123,7 +123,7 @@ IMBREX_DEVICE void store_matrices(void* row, Words<4> from) {
                : "memory");
 }
 
-// For a whole warpgroup. Raising waits until another has lowered.
+// A whole warpgroup calls these. Raising waits until another has lowered.
 template <int Count>
 IMBREX_DEVICE void lower_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(Count));

@@ -1,8 +1,8 @@
 // Chooses the narrowest format that a product is allowed and that pays, and falls back to wider ones.
 #pragma once
 
-#include "imbrex/tile/cpu/guard.h"
-#include "imbrex/tile/cpu/micro_kernels.h"
+#include "imbrex/tile/cpu/gemm/guard.h"
+#include "imbrex/tile/cpu/gemm/micro_kernels.h"
 
 namespace imbrex::tile::cpu {
 
@@ -33,17 +33,17 @@ inline Index packed_bytes(const Context& context, const Shape& shape, Index size
 // It stays unfilled if its steps cannot be given one norm, or if the guard flags any block: the source will be gone, so
 // no block can be computed in float. The guard takes the other operand's steps to be of one size.
 inline void pack_ahead(const Context& context, const GemmWork& work) {
-  const MicroKernel& kernel = *int8_kernel_for(context, work.result.shape, work.depth);
+  const MicroKernel& kernel = *int8_kernel_for(context, work.result.shape, work.size_k);
   const bool is_a = work.packed_a != nullptr;
   PackedOperand& kept = is_a ? *work.packed_a : *work.packed_b;
   const Operand source = is_a ? operands_of(work).first : operands_of(work).second;
-  const Int8Factors factors(static_cast<float*>(kept.data), work.depth);
-  if (!equalise(context, source, is_a, work.depth, factors)) return;
+  const Int8Factors factors(static_cast<float*>(kept.data), work.size_k);
+  if (!equalise(context, source, is_a, work.size_k, factors)) return;
   Temporaries temporaries(context);
-  const PackedLayout layout(kernel, is_a ? kernel.a : kernel.b, source.lines, work.depth);
+  const PackedLayout layout(kernel, is_a ? kernel.a : kernel.b, source.lines, work.size_k);
   const PackedMatrix packed =
-      packed_matrix(temporaries, layout, source, work.depth, is_a ? factors.of_a() : factors.of_b(), false,
-                    static_cast<char*>(kept.data) + factor_bytes(work.depth));
+      packed_matrix(temporaries, layout, source, work.size_k, is_a ? factors.of_a() : factors.of_b(), false,
+                    static_cast<char*>(kept.data) + factor_bytes(work.size_k));
   char* unused = packed.at(round_up(source.lines, packed.panel_lines), 0);  // so that every byte is defined
   std::fill(unused, packed.data + layout.bytes(), 0);
   pack_operands(context, {&layout.packing, &packed});
@@ -64,7 +64,7 @@ class NarrowGemm {
 
   // These return the share that was done in float. If that is all, nothing has been done.
   double in_int16(const MicroKernel& kernel) {
-    const Balance balance(context_, temporaries_, operands_, work_.depth);
+    const Balance balance(context_, temporaries_, operands_, work_.size_k);
     if (!balance.is_usable()) return 1;
     const PackedMatrix a = packed(kernel, true, balance.of_a()), b = packed(kernel, false, balance.of_b());
     pack_operands(context_, {&kernel.a, &a}, {&kernel.b, &b});
@@ -77,12 +77,12 @@ class NarrowGemm {
   // nothing can be done in float.
   double in_int8(const MicroKernel& kernel) {
     const PackedOperand* kept = work_.packed_a != nullptr ? work_.packed_a : work_.packed_b;
-    const Index size_k = work_.depth;
+    const Index size_k = work_.size_k;
     const Int8Factors factors(
         kept != nullptr ? static_cast<float*>(kept->data) : temporaries_.take<float>(Int8Factors::floats(size_k)),
         size_k);
     Operand& source_b = operands_.second;
-    if (kept == nullptr && work_.depth_sums == nullptr) source_b.centre = centre_of(temporaries_, source_b, size_k);
+    if (kept == nullptr && work_.bias_gradient == nullptr) source_b.centre = centre_of(temporaries_, source_b, size_k);
     if (kept == nullptr) balance_by_sample(context_, operands_, size_k, factors);
     Scaling of_a = factors.of_a();
     if (!source_b.has_adjacent_lines()) of_a.sum_weights = source_b.centre;
@@ -102,10 +102,11 @@ class NarrowGemm {
  private:
   PackedMatrix packed(const MicroKernel& kernel, bool of_a, Scaling scaling, const PackedOperand* kept = nullptr) {
     const Operand source = of_a ? operands_.first : operands_.second;
-    const bool sums = work_.depth_sums != nullptr ? work_.sums_b != of_a : of_a && operands_.second.centre != nullptr;
-    return packed_matrix(temporaries_, {kernel, of_a ? kernel.a : kernel.b, source.lines, work_.depth}, source,
-                         work_.depth, scaling, sums,
-                         kept != nullptr ? static_cast<char*>(kept->data) + factor_bytes(work_.depth) : nullptr);
+    const bool sums =
+        work_.bias_gradient != nullptr ? work_.sums_b != of_a : of_a && operands_.second.centre != nullptr;
+    return packed_matrix(temporaries_, {kernel, of_a ? kernel.a : kernel.b, source.lines, work_.size_k}, source,
+                         work_.size_k, scaling, sums,
+                         kept != nullptr ? static_cast<char*>(kept->data) + factor_bytes(work_.size_k) : nullptr);
   }
 
   double multiply_unless_flagged(const MicroKernel& kernel, const PackedMatrix& a, const PackedMatrix& b,
@@ -125,7 +126,7 @@ class NarrowGemm {
 
 inline void count_product(const Context& context, const GemmWork& work, double guarded_share, bool is_int8) {
   if (context.counts == nullptr) return;
-  const Index all = work.result.shape.elements() * work.depth;
+  const Index all = work.result.shape.elements() * work.size_k;
   const Index guarded = std::llround(guarded_share * static_cast<double>(all));
   context.counts->guarded += guarded;
   context.counts->narrow += all - guarded;
@@ -136,7 +137,7 @@ inline void count_product(const Context& context, const GemmWork& work, double g
 inline bool multiply_narrow(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
   const Shape& shape = work.result.shape;
   const bool may_use_int8 = work.formats.first == NumberFormat::int8;
-  const MicroKernel* int8 = may_use_int8 ? int8_kernel_for(context, shape, work.depth) : nullptr;
+  const MicroKernel* int8 = may_use_int8 ? int8_kernel_for(context, shape, work.size_k) : nullptr;
   if (int8 != nullptr) {
     const double in_float = NarrowGemm(context, epilogue, work).in_int8(*int8);
     count_product(context, work, in_float, true);
@@ -146,7 +147,7 @@ inline bool multiply_narrow(const Context& context, const Epilogue& epilogue, co
   const auto has_adjacent_elements = [](const View& view) {
     return view.row_stride() == 1 || view.column_stride() == 1;
   };
-  if (!packing_pays(shape, work.depth, 90) || !has_adjacent_elements(work.a) || !has_adjacent_elements(work.b))
+  if (!packing_pays(shape, work.size_k, 90) || !has_adjacent_elements(work.a) || !has_adjacent_elements(work.b))
     return false;
   if (work.a.format == Format::bfloat16 && work.b.format == Format::bfloat16) {
     if (const MicroKernel* kernel = micro_kernel_for<NumberFormat::bfloat16>(context)) {

@@ -3,11 +3,11 @@
 
 #include <cmath>
 
-#include "imbrex/tile/cpu/balance.h"
-#include "imbrex/tile/cpu/gemm_packed.h"
-#include "imbrex/tile/cpu/int8_kernel.h"
-#include "imbrex/tile/cpu/pair_kernel.h"
-#include "imbrex/tile/cpu/sampled_balance.h"
+#include "imbrex/tile/cpu/gemm/balance.h"
+#include "imbrex/tile/cpu/gemm/int8_kernel.h"
+#include "imbrex/tile/cpu/gemm/packed.h"
+#include "imbrex/tile/cpu/gemm/pair_kernel.h"
+#include "imbrex/tile/cpu/gemm/sampled_balance.h"
 
 #if defined(__AVX512F__) && !defined(IMBREX_WIDE_SHAPES)
 #define IMBREX_AMX
@@ -36,7 +36,7 @@ constexpr auto records_of(List<Int16...> /*units*/, List<BFloat16...> /*units*/,
       int8_record<EmulatedQuads>()};
 }
 
-// Of one format, the fastest comes first.
+// The fastest kernel of each format comes first.
 inline constexpr auto micro_kernels = records_of(isa::Int16Atoms{}, isa::BFloat16Atoms{}, isa::Int8Atoms{});
 
 // Compares a micro-kernel and its packing with plain arithmetic, on two blocks of K and more than a tile.
@@ -53,7 +53,7 @@ inline bool passes_self_test(Context context, const MicroKernel& kernel) {
   std::fill_n(ones, 2 * scale_k + line_floats, 1.F);
 
   GemmWork work;
-  work.result.shape.sizes[row_axis] = rows, work.result.shape.sizes[column_axis] = columns, work.depth = size_k;
+  work.result.shape.sizes[row_axis] = rows, work.result.shape.sizes[column_axis] = columns, work.size_k = size_k;
   const auto view = [](float* data, Index stride) {
     View dense{data};
     dense.strides[row_axis] = stride, dense.strides[column_axis] = 1;

@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "imbrex/tile/cpu/micro_kernel_record.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
 #include "imbrex/tile/cpu/stage.h"
 
 namespace imbrex::tile::cpu {

@@ -7,7 +7,7 @@
 
 #include <cfloat>
 
-#include "imbrex/tile/cpu/micro_kernel_record.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
 #include "imbrex/tile/cpu/stage.h"
 #include "imbrex/tile/reductions.h"
 
@@ -49,7 +49,7 @@ class Int8Packer {
   using Block = Int8Block<Lines>;
   using Steps = Floats[hadamard_size];
 
-  // Of some values before rounding. Their lanes are lines, or are still to be folded.
+  // Describes some values before they are rounded. Their lanes are lines, or are still to be folded.
   struct Statistics {
     Floats largest = 0.F, signal = 0.F, sum = 0.F;
   };

@@ -1,4 +1,4 @@
-// One record describes a micro-kernel on packed operands. The driver in gemm_packed.h runs any of them, so a new
+// One record describes a micro-kernel on packed operands. The driver in packed.h runs any of them, so a new
 // matrix instruction needs only its record, listed in micro_kernels.h.
 #pragma once
 

@@ -1,8 +1,8 @@
 // What follows a product, on each part of C as it is finished and still in cache.
 #pragma once
 
-#include "imbrex/tile/cpu/map.h"
 #include "imbrex/tile/cpu/prefetcher.h"
+#include "imbrex/tile/cpu/rows/map.h"
 
 namespace imbrex::tile::cpu {
 

@@ -1,7 +1,7 @@
 // The arithmetic units' ceiling: the micro-kernels' instructions, on registers alone.
 #pragma once
 
-#include "imbrex/tile/cpu/micro_kernels.h"
+#include "imbrex/tile/cpu/gemm/micro_kernels.h"
 #include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {

@@ -8,7 +8,7 @@
 // and its results down again. If they overflow, it starts again unscaled.
 #pragma once
 
-#include "imbrex/tile/cpu/attention.h"
+#include "imbrex/tile/cpu/attention/forward.h"
 
 namespace imbrex::tile::cpu {
 

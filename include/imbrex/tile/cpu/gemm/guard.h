@@ -6,7 +6,7 @@
 
 #include <cfloat>
 
-#include "imbrex/tile/cpu/balance.h"
+#include "imbrex/tile/cpu/gemm/balance.h"
 #include "imbrex/tile/functions.h"
 
 namespace imbrex::tile::cpu {

@@ -1,7 +1,7 @@
 // The sizes of attention's tiles, and a walk down one.
 #pragma once
 
-#include "imbrex/tile/cpu/micro_kernel.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel.h"
 #include "imbrex/tile/reductions.h"
 
 namespace imbrex::tile::cpu {

@@ -1,7 +1,7 @@
 // The `attention` schedule, forward: a task takes one block of queries past all the keys that it can see.
 #pragma once
 
-#include "imbrex/tile/cpu/score_tile.h"
+#include "imbrex/tile/cpu/attention/score_tile.h"
 #include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {

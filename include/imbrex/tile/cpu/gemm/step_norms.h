@@ -4,8 +4,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "imbrex/tile/cpu/micro_kernel_record.h"
-#include "imbrex/tile/cpu/row_walk.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
+#include "imbrex/tile/cpu/rows/row_walk.h"
 #include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {

@@ -4,8 +4,8 @@
 // lanes, and the products read K and V where they lie: only the queries' side is ever transposed.
 #pragma once
 
-#include "imbrex/tile/cpu/block_mask.h"
-#include "imbrex/tile/cpu/score_function.h"
+#include "imbrex/tile/cpu/attention/block_mask.h"
+#include "imbrex/tile/cpu/attention/score_function.h"
 
 namespace imbrex::tile::cpu {
 
@@ -91,7 +91,7 @@ class ScoreTile {
 
   auto strip(float* tile, Index lane) const { return make_row(StripWalk{keys_.count}, tile + lane); }
 
-  // Of each score in its head's matrix.
+  // Returns each score's position in its head's matrix.
   auto positions(Index lane) const {
     return counter(query_numbers(lane) * static_cast<std::uint32_t>(work_.scores.columns()) +
                    static_cast<std::uint32_t>(keys_.first));

@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "imbrex/tile/cpu/micro_kernel.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel.h"
 #include "imbrex/tile/cpu/stage.h"
 
 namespace imbrex::tile::cpu {

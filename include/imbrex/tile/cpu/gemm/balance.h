@@ -6,7 +6,7 @@
 
 #include <cmath>
 
-#include "imbrex/tile/cpu/step_norms.h"
+#include "imbrex/tile/cpu/gemm/step_norms.h"
 
 namespace imbrex::tile::cpu {
 

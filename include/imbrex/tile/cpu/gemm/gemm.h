@@ -7,10 +7,10 @@
 
 #include <thread>
 
-#include "imbrex/tile/cpu/gemm_narrow.h"
-#include "imbrex/tile/cpu/gemm_plan.h"
-#include "imbrex/tile/cpu/gemm_skinny.h"
-#include "imbrex/tile/cpu/pack.h"
+#include "imbrex/tile/cpu/gemm/narrow.h"
+#include "imbrex/tile/cpu/gemm/pack.h"
+#include "imbrex/tile/cpu/gemm/plan.h"
+#include "imbrex/tile/cpu/gemm/skinny.h"
 
 namespace imbrex::tile::cpu {
 
@@ -83,7 +83,7 @@ class GemmSchedule {
     const auto [row, rows] = next_range(shape_.rows(), micro_rows, plan_.row_parts);
     const Index part = next_digit(plan_.k_parts()), entry = number, k = (part + within_job) * plan_.block_k;
 
-    Block block{entry, row, rows, column,  columns,        std::min(plan_.block_k, work_.depth - k),        {},
+    Block block{entry, row, rows, column,  columns,        std::min(plan_.block_k, work_.size_k - k),       {},
                 {},    {},  {},   nullptr, within_job > 0, !plan_.splits_k && within_job + 1 == job_blocks_};
     block.a = work_.a.any_matrix(shape_, entry).from(row, k);
     block.b = work_.b.any_matrix(shape_, entry).from(k, column);
@@ -92,11 +92,11 @@ class GemmSchedule {
     if (block.continues) {
       block.bias_or_c = block.c;
     } else if (part == 0) {
-      block.bias_or_c = work_.addend.matrix<const float>(shape_, entry).from(row, column);
+      block.bias_or_c = work_.bias_or_c.matrix<const float>(shape_, entry).from(row, column);
     }
-    if (work_.depth_sums != nullptr && (work_.sums_b ? row : column) == 0) {
+    if (work_.bias_gradient != nullptr && (work_.sums_b ? row : column) == 0) {
       block.sums =
-          (plan_.splits_k ? partial_sums_ + part * sum_count() : work_.depth_sums) + (work_.sums_b ? column : row);
+          (plan_.splits_k ? partial_sums_ + part * sum_count() : work_.bias_gradient) + (work_.sums_b ? column : row);
     }
     return block;
   }
@@ -188,7 +188,7 @@ class GemmSchedule {
       add(c.at(row, 0), partial(0).at(row, 0), shape_.elements(), shape_.columns());
       epilogue_(0, {row, 1}, {0, shape_.columns()});
     });
-    if (work_.depth_sums != nullptr) add(work_.depth_sums, partial_sums_, sum_count(), sum_count());
+    if (work_.bias_gradient != nullptr) add(work_.bias_gradient, partial_sums_, sum_count(), sum_count());
   }
 
   const Context& context_;

@@ -32,7 +32,7 @@ void hide(T*& pointer) {
   asm("" : "+r"(pointer));
 }
 
-// Those of a product's strides that are known when compiling, and so cost no instructions. The others are zero.
+// Holds the strides of a product that are known when compiling, and so cost no instructions. The others are zero.
 // A core that is shared with another thread has little room for instructions beside the multiply-adds.
 template <Index ARow, Index AStep, Index BStep>
 struct Known {

@@ -1,7 +1,7 @@
 // The `rows` schedule: a task is a chunk of rows, and each row stays in cache between its passes.
 #pragma once
 
-#include "imbrex/tile/cpu/row_walk.h"
+#include "imbrex/tile/cpu/rows/row_walk.h"
 #include "imbrex/tile/cpu/stage.h"
 #include "imbrex/tile/cpu/tasks.h"
 #include "imbrex/tile/work.h"

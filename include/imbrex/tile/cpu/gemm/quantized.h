@@ -76,7 +76,7 @@ void decode_block(const std::uint8_t* bytes, BlockOfFloats& values) {
   unrolled<block_vectors>([&](auto i) { values[i] = Codes::level(values[i], scale); });
 }
 
-// For weights that were divided by the largest: the scale with the least squared error, among a few.
+// Tries a few scales, and returns the one with the least squared error. The weights have been divided by the largest.
 template <class Codes>
 float best_scale(const BlockOfFloats& weights) {
   float best = 0, best_fit = -1;

@@ -3,8 +3,8 @@
 // A unit is such an instruction: its `name`, `is_supported()`, `pays()` and `accumulate(sum, a, b)`.
 #pragma once
 
-#include "imbrex/tile/cpu/micro_kernel.h"
-#include "imbrex/tile/cpu/pack_pairs.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel.h"
+#include "imbrex/tile/cpu/gemm/pack_pairs.h"
 
 namespace imbrex::tile::cpu {
 

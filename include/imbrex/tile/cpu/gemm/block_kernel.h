@@ -7,8 +7,8 @@
 // takes at a time, `arrange_a` and `arrange_b` for that many, and `multiply(block, prefetcher)`.
 #pragma once
 
-#include "imbrex/tile/cpu/pack_int8.h"
-#include "imbrex/tile/cpu/pack_pairs.h"
+#include "imbrex/tile/cpu/gemm/pack_int8.h"
+#include "imbrex/tile/cpu/gemm/pack_pairs.h"
 
 namespace imbrex::tile::cpu {
 

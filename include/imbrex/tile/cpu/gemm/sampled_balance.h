@@ -4,9 +4,9 @@
 // scale of its own, so it counts as if its norm were one: otherwise one huge token would set the factors for all.
 #pragma once
 
-#include "imbrex/tile/cpu/centring.h"
-#include "imbrex/tile/cpu/pack_int8.h"
-#include "imbrex/tile/cpu/step_norms.h"
+#include "imbrex/tile/cpu/gemm/centring.h"
+#include "imbrex/tile/cpu/gemm/pack_int8.h"
+#include "imbrex/tile/cpu/gemm/step_norms.h"
 #include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {
@@ -151,7 +151,7 @@ inline void balance_by_sample(const Context& context, Pair<Operand> operands, In
   });
 }
 
-// For an operand that is packed before the other is known. It gives all the steps one norm, so that small ones keep
+// Balances an operand that is packed before the other is known. All the steps get one norm, so that small ones keep
 // their digits whatever the other operand turns out to be. That needs every step's norm, and not a sample. Returns
 // false if the operand is not finite, is near the ends of float's range, or has no axis of adjacent elements.
 inline bool equalise(const Context& context, Operand operand, bool is_a, Index size_k, const Int8Factors& factors) {

@@ -4,11 +4,11 @@
 // fits L2. An element is the sum, in order, of one exact or rounded total for each block of K.
 #pragma once
 
-#include "imbrex/tile/cpu/centring.h"
-#include "imbrex/tile/cpu/epilogue.h"
-#include "imbrex/tile/cpu/gemm_plan.h"
-#include "imbrex/tile/cpu/micro_kernel_record.h"
-#include "imbrex/tile/cpu/pack.h"
+#include "imbrex/tile/cpu/gemm/centring.h"
+#include "imbrex/tile/cpu/gemm/epilogue.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
+#include "imbrex/tile/cpu/gemm/pack.h"
+#include "imbrex/tile/cpu/gemm/plan.h"
 
 namespace imbrex::tile::cpu {
 
@@ -105,7 +105,7 @@ class PackedGemm {
     const Index run = ceil_div(blocks, ceil_div(blocks, most_blocks));
     const Index row_panels = ceil_div(rows, a_.panel_lines), column_panels = ceil_div(columns, b_.panel_lines);
     const Index widest = std::max<Index>(1, packed_block_bytes() / (run * b_.block_bytes));
-    const int workers = workers_for(context_, context_.threads.count, rows * columns * work_.depth / 32);
+    const int workers = workers_for(context_, context_.threads.count, rows * columns * work_.size_k / 32);
     const Index wanted = workers == 1 ? 1 : Index{4} * workers;
     const Index across =
         std::max(ceil_div(column_panels, widest), std::min(column_panels, ceil_div(wanted, row_panels)));
@@ -126,7 +126,7 @@ class PackedGemm {
         multiply_part(some_rows, some_columns, {block, std::min(run, blocks - block)}, scratch[worker]);
       if (kernel_.leave != nullptr) kernel_.leave();
     });
-    if (work_.depth_sums != nullptr) add_sums(work_.sums_b ? b_ : a_);
+    if (work_.bias_gradient != nullptr) add_sums(work_.sums_b ? b_ : a_);
   }
 
  private:
@@ -144,7 +144,7 @@ class PackedGemm {
   PanelProduct product_at(Index row, Index column, Index tiles, Span blocks) const {
     const Shape& shape = work_.result.shape;
     const Matrix<float> c = work_.result.operands[0].matrix<float>(shape, 0).from(row, column);
-    const Index size_k = std::min(blocks.count * a_.block_k, work_.depth - blocks.first * a_.block_k);
+    const Index size_k = std::min(blocks.count * a_.block_k, work_.size_k - blocks.first * a_.block_k);
     return {a_.at(row, blocks.first),
             b_.at(column, blocks.first),
             b_.panel_bytes(),
@@ -152,7 +152,7 @@ class PackedGemm {
             size_k,
             a_.block_k,
             c,
-            blocks.first > 0 ? c : work_.addend.matrix<const float>(shape, 0).from(row, column)};
+            blocks.first > 0 ? c : work_.bias_or_c.matrix<const float>(shape, 0).from(row, column)};
   }
 
   void multiply_part(Span rows, Span columns, Span blocks, float* scratch) const {
@@ -211,7 +211,7 @@ class PackedGemm {
     for_each_cursor(0, side.source.lines, [&](auto at) {
       Floats total = at.load(side.sums);
       for (Index block = 1; block < side.blocks; ++block) total = total + at.load(side.sums + block * side.stride);
-      at.store(work_.depth_sums, total);
+      at.store(work_.bias_gradient, total);
     });
   }
 

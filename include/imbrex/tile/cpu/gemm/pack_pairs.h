@@ -3,7 +3,7 @@
 
 #include <numeric>
 
-#include "imbrex/tile/cpu/micro_kernel_record.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
 #include "imbrex/tile/cpu/stage.h"
 
 namespace imbrex::tile::cpu {

@@ -4,8 +4,8 @@
 // `takes_unsigned_a`.
 #pragma once
 
-#include "imbrex/tile/cpu/micro_kernel.h"
-#include "imbrex/tile/cpu/pack_int8.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel.h"
+#include "imbrex/tile/cpu/gemm/pack_int8.h"
 
 namespace imbrex::tile::cpu {
 
@@ -13,7 +13,7 @@ namespace imbrex::tile::cpu {
 constexpr Index int8_panel_rows = std::max(width, isa::int8_rows),
                 int8_panel_columns = Index{isa::int8_vectors} * width;
 
-// For one block of K: c = a b + bias or C, where `a` and `b` are at their blocks' words.
+// Computes c = a b + bias or C for one block of K, where `a` and `b` are at their blocks' words.
 template <class Atom>
 IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Matrix<float> c,
                                 Matrix<const float> bias_or_c, Prefetcher& prefetcher) {

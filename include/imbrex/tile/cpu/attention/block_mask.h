@@ -2,8 +2,8 @@
 // and read the mask only where it changes a score. Heads that share a mask share its summary.
 #pragma once
 
+#include "imbrex/tile/cpu/attention/strip_walk.h"
 #include "imbrex/tile/cpu/stage.h"
-#include "imbrex/tile/cpu/strip_walk.h"
 #include "imbrex/tile/cpu/tasks.h"
 #include "imbrex/tile/work.h"
 
@@ -53,7 +53,7 @@ struct VisibleKeys {
     return part.count > 0 ? part : Span{keys.first, 0};
   }
 
-  // For queries of which some have no ordinary score.
+  // Counts the keys under a mask of the lowest float as visible too. A query with no ordinary score needs them.
   VisibleKeys with_lowest_float() const { return {blocks, groups, stride, &MaskBlock::finite}; }
 };
 

@@ -6,14 +6,14 @@
 
 #include <limits>
 
+#include "imbrex/tile/cpu/gemm/micro_kernel.h"
 #include "imbrex/tile/cpu/isa/processor.h"
-#include "imbrex/tile/cpu/micro_kernel.h"
 #include "imbrex/tile/cpu/tasks.h"
 #include "imbrex/tile/work.h"
 
 namespace imbrex::tile::cpu {
 
-// Of packed B: just over half of L2, whose rest holds the passing rows of A and C.
+// A packed block of B takes just over half of L2. The rest holds the passing rows of A and C.
 inline Index packed_block_bytes() {
   const Index l2 = isa::processor().l2_bytes;
   return (l2 >= (256 << 10) && l2 <= (2 << 20) ? l2 : isa::usual_l2_bytes) / 16 * 9;  // a larger one is shared
@@ -40,7 +40,7 @@ inline double estimated_time(const GemmWork& work, const GemmPlan& plan) {
   const Shape& shape = work.result.shape;
   const auto rows = static_cast<double>(plan.most_rows(shape));
   const auto columns = static_cast<double>(std::min(plan.most_columns(shape), round_up(shape.columns(), width)));
-  const auto size_k = static_cast<double>(plan.splits_k ? plan.block_k : work.depth);
+  const auto size_k = static_cast<double>(plan.splits_k ? plan.block_k : work.size_k);
   const double read_a = work.a.column_stride() == 1 ? stream : pack;
   const double largest_job = job + size_k * (rows * columns * multiply_add + columns * pack + rows * read_a) +
                              (plan.splits_k ? rows * columns * partial : 0);
@@ -53,7 +53,7 @@ inline double estimated_time(const GemmWork& work, const GemmPlan& plan) {
 
 inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
   const Shape& shape = work.result.shape;
-  const Index size_k = std::max<Index>(work.depth, 1);
+  const Index size_k = std::max<Index>(work.size_k, 1);
   const Index row_panels = ceil_div(shape.rows(), micro_rows), column_panels = ceil_div(shape.columns(), panel_columns);
   GemmPlan plan;
   plan.block_k = round_up(ceil_div(size_k, ceil_div(size_k, isa::gemm_k)), line_floats);

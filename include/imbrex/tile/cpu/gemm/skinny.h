@@ -2,8 +2,8 @@
 // that packing it would cost more than the arithmetic, so B is read once, where it lies.
 #pragma once
 
-#include "imbrex/tile/cpu/epilogue.h"
-#include "imbrex/tile/cpu/micro_kernel.h"
+#include "imbrex/tile/cpu/gemm/epilogue.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel.h"
 #include "imbrex/tile/reductions.h"
 
 namespace imbrex::tile::cpu {
@@ -67,19 +67,19 @@ inline void multiply_by_bands(const Product& product, Index rows, Index columns)
 // It changes the order of the sums, so it depends on shapes and strides alone.
 inline bool is_skinny(const GemmWork& work) {
   const Shape& shape = work.result.shape;
-  if (work.depth_sums != nullptr || work.depth == 0) return false;
+  if (work.bias_gradient != nullptr || work.size_k == 0) return false;
   // Only the columns are shared out, so a long K needs the general schedule, which can split that.
   if (work.a.format != Format::float32) return false;
   if (work.b.column_stride() == 1)
     return work.b.format == Format::float32 && shape.rows() <= 16 &&
-           work.depth <= std::min<Index>(8192, 16 * shape.columns());
-  return shape.rows() <= 8 && work.b.row_stride() == 1 && work.a.column_stride() == 1 && work.depth >= 2 * line_floats;
+           work.size_k <= std::min<Index>(8192, 16 * shape.columns());
+  return shape.rows() <= 8 && work.b.row_stride() == 1 && work.a.column_stride() == 1 && work.size_k >= 2 * line_floats;
 }
 
 inline void skinny_gemm(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
   const Shape& shape = work.result.shape;
   const bool by_bands = work.b.column_stride() == 1;
-  const int workers = workers_for(context, context.threads.count, shape.batch() * shape.columns() * work.depth / 2);
+  const int workers = workers_for(context, context.threads.count, shape.batch() * shape.columns() * work.size_k / 2);
   const Index widest = round_up(ceil_div(shape.columns(), ceil_div(workers, shape.batch())), line_floats);
   const Index columns = std::min<Index>(widest, by_bands ? 1024 : 64), parts = ceil_div(shape.columns(), columns);
   for_each_task(context, shape.batch() * parts, workers, [&](Index task, int /*worker*/) {
@@ -88,8 +88,8 @@ inline void skinny_gemm(const Context& context, const Epilogue& epilogue, const 
     const AnyMatrix b = work.b.any_matrix(shape, entry).from(0, first);
     const Product product{work.a.matrix<const float>(shape, entry),
                           by_bands ? b.as<const float>() : Matrix<const float>{},
-                          work.result.operands[0].matrix<float>(shape, entry).from(0, first), work.depth,
-                          work.addend.matrix<const float>(shape, entry).from(0, first)};
+                          work.result.operands[0].matrix<float>(shape, entry).from(0, first), work.size_k,
+                          work.bias_or_c.matrix<const float>(shape, entry).from(0, first)};
     by_bands ? multiply_by_bands(product, shape.rows(), count)
              : with_elements(b, [&](auto matrix) { multiply_by_dots(product, matrix, shape.rows(), count); });
     epilogue(entry, {0, shape.rows()}, {first, count});
