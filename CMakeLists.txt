@@ -121,7 +121,8 @@ endif()
 if(IMBREX_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS python/binding/module.cpp)
+  file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cpp)
+  nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_native PRIVATE imbrex ${CMAKE_DL_LIBS})
   execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0], end='')"
     OUTPUT_VARIABLE tvm_ffi_folder) # DLPack's authors publish its header in that package

@@ -17,7 +17,7 @@ namespace imbrex::ops {
 
 using Optional = std::optional<Tensor>;
 
-// The inputs broadcast to `out`.
+// The inputs broadcast to `out`. In the host's memory, `copy` also takes two tensors of any one type, such as int64.
 void copy(const Context& context, const Tensor& input, const Tensor& out);
 void add(const Context& context, const Tensor& input, const Tensor& other, float alpha, const Tensor& out);
 void mul(const Context& context, const Tensor& input, const Tensor& other, const Tensor& out);
@@ -136,8 +136,9 @@ struct LoraGradients {
 };
 
 // `frozen_linear` with an adapter. The backward pass reads `input` only if the adapter has none of its own.
+// Without `out`, only `hidden` is computed, and it has the same bits.
 void lora_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
-                 const Lora& lora, const Tensor& out);
+                 const Lora& lora, const Optional& out);
 void lora_linear_backward(const Context& context, const Tensor& dout, const Tensor& input, const Tensor& weight,
                           const Lora& lora, const LoraGradients& gradients);
 

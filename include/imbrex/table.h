@@ -21,6 +21,7 @@ struct Parameter {
   std::string_view name;
   bool is_written = false;  // The operator writes to the tensor, or to the tensors of the list.
   bool is_optional = false;
+  bool is_on_host = false;  // The tensors are in the host's memory even when the call is for a GPU.
 };
 
 class Arguments;

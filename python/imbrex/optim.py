@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw as stock_adamw
 
 from imbrex import _torch_compat as compat
-from imbrex._dispatch.eligibility import are_unwatched, unsupported_reason
+from imbrex._dispatch.eligibility import can_bypass_dispatcher, unsupported_reason
 from imbrex._ops.adamw import adamw_
 from imbrex._ops.muon import orthogonalise
 from imbrex._runtime.counters import record_fallback
@@ -102,7 +102,7 @@ class AdamW(torch.optim.AdamW):
     def _reasons(self, group: dict[str, Any], *columns: list[Tensor]) -> list[str]:
         """Why stock has to update each parameter, or "". The last column has the step counts."""
         reason, tensors = self._unsupported_reason(group), tuple(chain(*columns))
-        if reason or (are_unwatched(tensors) and {tensor.dtype for tensor in tensors} == {torch.float32}):
+        if reason or (can_bypass_dispatcher(tensors) and {tensor.dtype for tensor in tensors} == {torch.float32}):
             return [reason] * len(columns[0])
         rows = zip(*columns, strict=True)
         return [

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include "ops/check.h"
 #include "ops/launch.h"
 
@@ -16,10 +18,42 @@ void binary(const Context& context, const Check& check, const Kernel<tile::Work>
   map(context, kernel, {input, other, out});
 }
 
+// Copies the elements as they are, one contiguous run at a time. Both tensors have the same sizes.
+void copy_bytes(const Tensor& input, const Tensor& out) {
+  if (is_contiguous(input) && is_contiguous(out)) {
+    std::memcpy(out.data, input.data, static_cast<std::size_t>(out.elements()) * (out.dtype.bits / 8));
+    return;
+  }
+  if (out.rank() > 1) {
+    for (Index i = 0; i < out.sizes[0]; ++i) copy_bytes(input.selected(0, i), out.selected(0, i));
+    return;
+  }
+  const Index bytes = out.dtype.bits / 8;
+  for (Index i = 0; i < out.sizes[0]; ++i) {
+    std::memcpy(static_cast<char*>(out.data) + i * out.strides[0] * bytes,
+                static_cast<const char*>(input.data) + i * input.strides[0] * bytes, static_cast<std::size_t>(bytes));
+  }
+}
+
+Tensor expanded(Tensor tensor, const Dims& sizes) {
+  while (tensor.rank() < sizes.rank()) tensor = tensor.unsqueezed(0);
+  for (int axis = 0; axis < sizes.rank(); ++axis) {
+    if (tensor.sizes[axis] == 1) tensor.strides[axis] = 0;
+  }
+  tensor.sizes = sizes;
+  return tensor;
+}
+
 }  // namespace
 
 void copy(const Context& context, const Tensor& input, const Tensor& out) {
   const Check check("copy");
+  const bool has_kernel = out.dtype == float32 || out.is_half();
+  if (!has_kernel && out.dtype.bits % 8 == 0 && !target_of(context).traits.has_device_memory) {
+    check.broadcasts("input", input, out.sizes, out.dtype);
+    if (out.elements() > 0) copy_bytes(expanded(input, out.sizes), out);
+    return;
+  }
   check.broadcasts("input", input, out.sizes);
   check.type("out", out);
   map(context, kernels::Copy<float>{}, {input, out});

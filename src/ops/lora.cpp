@@ -22,18 +22,20 @@ Tensor for_products(Staging& staging, const Tensor& matrix, const Tensor& weight
 
 // In both passes a thin product writes the result first, and the large one adds to it while it has time to spare.
 void lora_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
-                 const Lora& lora, const Tensor& out) {
+                 const Lora& lora, const Optional& out) {
   const Check check("linear");
   check.shape("out", out, input.sizes.without_last(1) + Dims{check_frozen_layer(context, check, input, weight, bias)});
   check_adapter(check, input, weight, lora);
 
   Staging staging(context);
   const Tensor x = for_products(staging, staging.as_matrix(input), weight);
-  const Tensor y = staging.from_schedule(staging.as_output_matrix(out));
   const Tensor hidden = staging.as_output_matrix(lora.hidden);
   gemm(context, {lora.dropped ? staging.as_matrix(*lora.dropped) : x, lora.down.transposed(), hidden});
-  gemm(context, {hidden, lora.up.transposed(), y, bias});
-  frozen_product(context, x, weight, y, y);
+  if (out) {
+    const Tensor y = staging.from_schedule(staging.as_output_matrix(*out));
+    gemm(context, {hidden, lora.up.transposed(), y, bias});
+    frozen_product(context, x, weight, y, y);
+  }
   staging.finish();
 }
 

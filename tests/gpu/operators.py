@@ -8,7 +8,8 @@ import torch
 from imbrex import functional
 from imbrex._gpu_self_test import cases as small
 from imbrex._gpu_self_test.cases import Case
-from imbrex._runtime.gpu.self_test import architecture, has_fp8
+from imbrex._runtime.gpu.self_test import architecture
+from imbrex._runtime.linear_precision import has_fp8
 from imbrex._runtime.precision import matmul_precision
 
 ATTENTION = "scaled_dot_product_attention"

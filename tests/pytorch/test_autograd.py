@@ -152,9 +152,8 @@ SAMPLES = {
     "matmul_into": lambda: (randn(3, 5), randn(3, 4), randn(4, 5)),
     "linear": lambda: (trained(2, 3, 4), transposed(4, 5), trained(5)),
     "patch_linear": lambda: (trained(3, 4), trained(5, 4), None),
-    "linear_backward": lambda: (randn(3, 5), randn(3, 4), randn(5, 4), True, False, randn(3, 4)),
+    "linear_backward": lambda: (randn(3, 5), randn(3, 4), randn(5, 4), True, False, randn(3, 4), 4),
     "round_input": lambda: (randn(3, 4), randn(5, 4), rounded_input().numel(), "int8"),
-    "rounded_linear_backward": lambda: (randn(3, 5), rounded_input(), randn(5, 4), True, False, None, 4, "int8"),
     "linear_activate": lambda: (trained(3, 4), trained(5, 4), None, "silu"),
     "activated_linear": lambda: (randn(3, 4), trained(3, 4), trained(3, 4), "silu", trained(5, 4), trained(5)),
     "activated_linear_backward": lambda: (randn(3, 5), randn(3, 4), None, "gelu", randn(5, 4), [True, False]),
@@ -243,6 +242,11 @@ SAMPLES = {
 @pytest.mark.parametrize("name", SAMPLES)
 def test_opcheck(name):
     assert set(torch.library.opcheck(getattr(torch.ops.imbrex, name).default, SAMPLES[name]()).values()) == {"SUCCESS"}
+
+
+def test_opcheck_with_a_rounded_input():
+    arguments = randn(3, 5), rounded_input(), randn(5, 4), True, False, None, 4, "int8"
+    assert set(torch.library.opcheck(torch.ops.imbrex.linear_backward.default, arguments).values()) == {"SUCCESS"}
 
 
 def test_opcheck_covers_every_operator():

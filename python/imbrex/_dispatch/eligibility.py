@@ -22,7 +22,7 @@ _PLAIN_OR_ABSENT = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _WATCHERS = compat.dispatch_mode_count, compat.is_profiler_on, compat.is_functorch_active, compat.has_dual_level
 
 # The usual case, in one call: the tensors in a tuple are ordinary ones on an ordinary CPU, and nothing is watching.
-are_unwatched = partial(native.are_plain_unless, (is_unusual_host, *_WATCHERS, compat.is_jit_tracing))
+can_bypass_dispatcher = partial(native.are_plain_unless, (is_unusual_host, *_WATCHERS, compat.is_jit_tracing))
 
 
 def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
@@ -32,7 +32,7 @@ def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
     `family` is that of the call's kernels on a GPU.
     """
     is_tracing, tensors = is_dynamo_compiling(), (input, *others)
-    is_usual = not is_tracing and are_unwatched(tensors) and _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
+    is_usual = not is_tracing and can_bypass_dispatcher(tensors) and _PLAIN_OR_ABSENT.issuperset(map(type, tensors))
     if is_usual and input is not None and input.dtype in FLOATS:
         return ""
     if reason := _unsupported_tensor(input, others):

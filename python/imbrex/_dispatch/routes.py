@@ -10,7 +10,7 @@ from torch import Tensor
 from imbrex._dispatch.eligibility import autocast_type
 from imbrex._runtime import matrix_units
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.gpu.self_test import uses_fp8
+from imbrex._runtime.linear_precision import uses_fp8
 from imbrex._runtime.matrix_units import stock_has_unit, why_left_to_stock
 from imbrex._runtime.measured import SMALLEST_ON_GPU
 from imbrex._runtime.native import is_forced

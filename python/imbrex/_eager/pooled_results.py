@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._dispatch.eligibility import are_unwatched
+from imbrex._dispatch.eligibility import can_bypass_dispatcher
 from imbrex._dispatch.strides import broadcast
 from imbrex._runtime import pool
 
@@ -48,7 +48,11 @@ _ARGUMENTS = {Tensor.masked_fill: 3, torch.where: 3, torch.sub: 2, Tensor.sub: 2
 def _call_with_pooled_flags(func: Any, args: Any) -> Any:
     """A comparison of two contiguous tensors, which may be a row and a column, or the negation of one of flags."""
     is_comparison = func in _COMPARISONS
-    if len(args) != 1 + is_comparison or not all(isinstance(arg, Tensor) for arg in args) or not are_unwatched(args):
+    if (
+        len(args) != 1 + is_comparison
+        or not all(isinstance(arg, Tensor) for arg in args)
+        or not can_bypass_dispatcher(args)
+    ):
         return func(*args)
     shape = broadcast(args[0].shape, args[-1].shape)
     gives_flags = is_comparison or args[0].dtype == torch.bool
@@ -74,10 +78,14 @@ def call_with_pooled_result(func: Any, args: Any, kwargs: dict[str, Any]) -> Any
     types = {t.dtype for t in tensors} - {torch.bool} | {type(arg) for arg in args if not isinstance(arg, Tensor)}
     is_float = types - {float} == {torch.bfloat16 if func is Tensor.float else torch.float32}
     fits = all(broadcast(largest.shape, t.shape) == largest.shape and t.stride()[-1:] <= (1,) for t in tensors)
-    lies_by_rows = all(
+    is_row_major = all(
         list(t.stride()) == sorted(t.stride(), reverse=True) for t in tensors if t.shape == largest.shape
     )
     is_masking_others = func is Tensor.masked_fill and args[0].dtype != torch.float32
-    if not (is_float and fits and lies_by_rows and are_unwatched(args)) or is_masking_others or torch.is_grad_enabled():
+    if (
+        not (is_float and fits and is_row_major and can_bypass_dispatcher(args))
+        or is_masking_others
+        or torch.is_grad_enabled()
+    ):
         return func(*args)
     return WITH_MEMORY[func](pool.empty(largest.shape, None, torch.float32), *args)

@@ -10,22 +10,22 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import autocast
-from imbrex._dispatch.operator import operator
+from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.run import Run
 from imbrex._flex_attention.block_mask import dense_mask, modified_scores
 from imbrex._flex_attention.score_mod import NoModifierError, TracedScoreMod
-from imbrex._jit.modifier import MODIFIER, backward_of, with_modifier
-from imbrex._ops.attention import PROBLEM, attention, masked_softmax, scale_of, unsupported_attention
+from imbrex._jit.modifier import MODIFIER, backward_of, problem_and_modifier
+from imbrex._ops.attention import PROBLEM, attend, masked_softmax, save, scale_of, unsupported_attention
 from imbrex._runtime.counters import record_fallback
 
 NAME = "flex_attention"
 ScoreMod = Callable[..., Tensor]
 
 
-@operator(f"flex_attention({PROBLEM}, {MODIFIER}) -> (Tensor, Tensor, Tensor)", NAME)
-def _forward(run: Run, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, each query's log-sum-exp, and the softmax's statistics."""
-    out, statistics = attention.function(run, *with_modifier(args))
+@operator(f"flex_attention({PROBLEM}, {MODIFIER}) -> (Tensor, Tensor, Tensor)", NAME, can_be_planned=False)
+def _forward(run: Run, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the result, each query's log-sum-exp, and the softmax's statistics."""
+    out, statistics = attend(run, *problem_and_modifier(run, arguments))
     maximum, total = statistics.unbind(-2)
     return out, maximum + total.log(), statistics
 
@@ -33,22 +33,18 @@ def _forward(run: Run, *args: Any) -> tuple[Tensor, Tensor, Tensor]:
 _backward = backward_of("flex_attention", NAME)
 
 
-def _save(ctx: Any, outputs: tuple[Tensor, Tensor, Tensor], *args: Any) -> None:
-    ctx.options = args[5:]
-    ctx.save_for_backward(outputs[0], outputs[2], *args[:5])
-
-
-@_forward.gradient(_save, outputs=2)
-def _(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    out, statistics, query, key, value, *others = ctx.saved_tensors
+@_forward.gradient(save, outputs=2)
+def _(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
+    out, statistics, query, key, value, mask, seed = ctx.saved_tensors
     dout, size = torch.zeros_like(out) if dout is None else dout, value.shape[-1]
     if dlse is not None:
         # A score's gradient is its weight times (dout . value - dout . out + dlse). One more column adds that term.
         dout = torch.cat([dout, dlse[..., None].to(dout.dtype)], -1)
         out, value = F.pad(out, (0, 1)), F.pad(value, (0, 1), value=1)
-    arguments = dout, out, statistics, ctx.needs_input_grad[3], query, key, value, *others, *ctx.options
-    dquery, dkey, dvalue, dmask = _backward(*arguments)
-    return dquery, dkey, dvalue[..., :size], dmask
+    dquery, dkey, dvalue, dmask = _backward(
+        dout, out, statistics, ctx.needs.mask, query, key, value, mask, seed, **ctx.options
+    )
+    return {"query": dquery, "key": dkey, "value": dvalue[..., :size], "mask": dmask}
 
 
 def _written_out(

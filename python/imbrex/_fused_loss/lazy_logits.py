@@ -23,12 +23,13 @@ from imbrex._dispatch.operator import ImbrexFunction, stock_gradients
 from imbrex._dispatch.routes import call_routed
 from imbrex._eager.options import ModelState, Options
 from imbrex._fused_loss.logit_forms import REDUCING, Form, Reductions
-from imbrex._ops.linear import linear, linear_backward
+from imbrex._ops.linear import linear
+from imbrex._ops.linear_gradients import linear_backward
 from imbrex._ops.loss import try_linear_cross_entropy
 from imbrex._runtime import precision
 from imbrex._runtime.calls import DESCRIBING, only_waits
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.gpu.self_test import linear_precision
+from imbrex._runtime.linear_precision import linear_precision
 from imbrex._runtime.modes import OwnMode, OwnTensor, below_observer, callers_modes
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import pushing, setting
@@ -283,17 +284,21 @@ class _Link(ImbrexFunction):
     def backward(ctx: Any, dout: Tensor | None) -> Any:
         if dout is None:
             return (None,) * 5
-        (input, weight, bias), needs = ctx.saved_tensors, ctx.needs_input_grad[2:]
+        (input, weight, bias), (*_, needs_input, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
         dout = dout.to(input.dtype)
         if ctx.form != Form():
             (dout,) = stock_gradients(ctx.form.of, [linear(input, weight, bias, "")], dout)
-        return (
-            None,
-            None,
-            *linear_backward(
-                dout, input if needs[1] else None, weight if needs[0] else None, needs[2], False, None, ""
-            ),
+        gradients = linear_backward(
+            dout,
+            input=input if needs_weight else None,
+            weight=weight if needs_input else None,
+            wants_bias=needs_bias,
+            column_major=False,
+            accumulated=None,
+            features=input.shape[-1],
+            precision="",
         )
+        return None, None, *gradients
 
 
 def _defer(

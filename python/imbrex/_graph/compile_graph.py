@@ -10,7 +10,7 @@ from torch.fx import Graph, GraphModule
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.mode import new_mode, suspension
-from imbrex._graph import lowering, recomputation
+from imbrex._graph import lowering
 from imbrex._graph.rules import clean, experts, fusions, idioms, layouts, quantized
 from imbrex._graph.rules.rewrite import Rule, apply
 from imbrex._runtime import counters
@@ -86,12 +86,9 @@ class Lowered(NamedTuple):
 
 def lower(module: GraphModule) -> Lowered:
     """Sends a graph's other calls to our kernels. It changes only the targets of nodes."""
-    left, checkpointed = [], lowering.checkpointed_graphs(module)
+    left = []
     for part in parts_of(module):
-        last = recomputation.last_products(part.graph) if part in checkpointed else []
         left += lowering.reroute(part.graph)
-        for node in last:
-            node.target = recomputation.without_result_when_repeated(node.target)
         part.graph.lint()
         part.recompile()
     return Lowered(module, left)

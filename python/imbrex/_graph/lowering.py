@@ -1,6 +1,5 @@
 """Gives the calls that no rule took the same treatment as `optimize` does, decided once."""
 
-import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,6 @@ from imbrex._eager.scope import Scope, of_thread
 from imbrex._graph.rules.layouts import is_private
 from imbrex._graph.rules.nodes import example, function_of, is_tensor
 from imbrex._ops.attention import try_unedited_attention
-from imbrex._ops.linear import results
 from imbrex._runtime import precision
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import setting
@@ -48,10 +46,9 @@ def _opened(stock: Callable[..., Any]) -> Callable[..., Any]:
 def checkpointed(block: GraphModule, *args: Any, **ignored: Any) -> Any:
     """Dynamo's own node leaves it to a compiler to draw the same dropout masks again."""
     contexts, name = block.meta.get("_checkpoint_context_fn", noop_context_fn), precision.current_precision()
-    runs = itertools.count()
 
     def run(*args: Any) -> Any:
-        steps = [setting(precision.of_thread, "of_module", name), setting(results, "is_repeating", next(runs) > 0)]
+        steps = [setting(precision.of_thread, "of_module", name)]
         return native.call_between(steps, block.forward, args, {})
 
     return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
@@ -59,10 +56,6 @@ def checkpointed(block: GraphModule, *args: Any, **ignored: Any) -> Any:
 
 def is_checkpoint(node: Node) -> bool:
     return getattr(node.target, "__name__", "") == "tag_activation_checkpoint"
-
-
-def checkpointed_graphs(module: GraphModule) -> list[Any]:
-    return [getattr(module, node.args[0].target) for node in module.graph.nodes if is_checkpoint(node)]
 
 
 def _stock_call(node: Node) -> Any:

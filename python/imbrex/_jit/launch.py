@@ -6,20 +6,18 @@ from torch import Tensor
 from imbrex._jit.build import Build
 from imbrex._runtime import counters
 from imbrex._runtime.gpu.device_guard import device_guard
-from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision, for_native, without_fp8
 from imbrex._runtime.target import clock, host_traits
 
 
 def launch(build: Build, tensors: list[Tensor], values: list[float], seed: Tensor | None, device: torch.device) -> None:
     """`tensors` are the inputs and then the outputs."""
-    if build.multiplies:
-        native.use_precision(for_native(without_fp8(current_precision()), device))
+    precision = for_native(without_fp8(current_precision()), device) if build.multiplies else "highest"
     if device.type == "cpu" and not host_traits().has_device_memory:
-        build.module.run(build.in_order(tensors), values, seed)
+        build.module.run(build.in_order(tensors), values, seed, None, precision)
     else:
-        with device_guard(device):
-            build.module.run(build.in_order(tensors), values, seed)
+        with device_guard(device) as gpu:
+            build.module.run(build.in_order(tensors), values, seed, gpu, precision)
 
 
 def launch_profiled(

@@ -1,6 +1,6 @@
 """Attention with a user's score modifier, whose derivative the compiler works out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -11,33 +11,34 @@ from imbrex._jit import registry
 from imbrex._jit.arguments import check_arguments
 from imbrex._jit.comparison import Comparison, compare
 from imbrex._jit.kernel import Kernel
-from imbrex._ops.attention import NAME, PROBLEM, attention, attention_backward, backward_schema, pair, scale_of
+from imbrex._ops.attention import NAME, PROBLEM, Problem, attend, attend_backward, backward_schema, pair, scale_of
 from imbrex._ops.dropout import draw_seed
 
 MODIFIER = "str modifier, str keywords, Scalar[] values"
 
 
-def with_modifier(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The modifier itself, in place of the last three arguments. An empty key stands for none."""
-    *others, key, keywords, values = args
+def problem_and_modifier(run: Run, arguments: Sequence[Any]) -> tuple[Problem, Any]:
+    """Reads the arguments that PROBLEM and MODIFIER declare. An empty key stands for no modifier."""
+    *others, key, keywords, values = arguments
+    problem = Problem(*others)
     if not key:
-        return tuple(others)
+        return problem, None
     kernel = registry.registered(key)
-    build = kernel._admit(kernel._builds_for(args[0].device, tuple(keywords.split()))[0], (), strict=True)
-    return *others, lambda: build.module.bind(values)
+    build = kernel._admit(kernel._builds_for(problem.query.device, tuple(keywords.split()))[0], (), strict=True)
+    return problem, build.module.bind(values) if run.has_data else None
 
 
-@operator(f"modified_attention({PROBLEM}, {MODIFIER}) -> (Tensor, Tensor)", NAME)
-def _attention(run: Run, *args: Any) -> Any:
-    return attention.function(run, *with_modifier(args))
+@operator(f"modified_attention({PROBLEM}, {MODIFIER}) -> (Tensor, Tensor)", NAME, can_be_planned=False)
+def _attention(run: Run, *arguments: Any) -> tuple[Tensor, Tensor]:
+    return attend(run, *problem_and_modifier(run, arguments))
 
 
 def backward_of(name: str, counts_as: str) -> Operator:
     """Registers the backward operator of one that takes a modifier."""
 
-    @operator(backward_schema(name, f"{PROBLEM}, {MODIFIER}"), counts_as)
-    def backward(run: Run, *args: Any) -> Any:
-        return attention_backward.function(run, *with_modifier(args))
+    @operator(backward_schema(name, f"{PROBLEM}, {MODIFIER}"), counts_as, can_be_planned=False)
+    def backward(run: Run, dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *arguments: Any) -> Any:
+        return attend_backward(run, dout, out, statistics, mask_wanted, *problem_and_modifier(run, arguments))
 
     return backward
 
@@ -70,7 +71,7 @@ class ScoreModifier(Kernel):
         return _attention(query, key, value, attn_mask, seed, *options, *self.as_arguments(members))[0]
 
     def as_arguments(self, members: dict[str, float]) -> tuple[str, str, list[float]]:
-        """For an operator whose schema ends with MODIFIER."""
+        """Returns the arguments that MODIFIER declares."""
         return self._key, " ".join(members), list(members.values())
 
     def check(self, formula: Callable[..., Any], /, *inputs: Tensor, **keywords: Any) -> Comparison:

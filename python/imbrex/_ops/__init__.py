@@ -1,4 +1,4 @@
-"""One file for each operator: the stock calls that it takes, when that pays, its shapes and its gradient."""
+"""Holds a file for each operator: the stock calls that it takes, when that pays, its shapes and its gradient."""
 
 from imbrex._ops import (
     activation,
@@ -13,6 +13,7 @@ from imbrex._ops import (
     matmul,
     matmul_into,
     norm,
+    patch_embedding,
     softmax,
 )
 
@@ -29,5 +30,6 @@ __all__ = [
     "matmul",
     "matmul_into",
     "norm",
+    "patch_embedding",
     "softmax",
 ]

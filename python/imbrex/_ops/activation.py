@@ -1,4 +1,4 @@
-"""Activations, by the names of `native.Activation`. With a `gain`, the result is multiplied by it: a gate."""
+"""Takes over the activations. A gate multiplies one's result by a `gain`."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,10 +11,9 @@ from imbrex._dispatch.eligibility import (
     unsupported_option,
     unsupported_reason,
 )
-from imbrex._dispatch.operator import operator, stock_gradients
+from imbrex._dispatch.operator import Gradients, operator, stock_gradients
 from imbrex._dispatch.routes import Result, route
 from imbrex._dispatch.run import Run
-from imbrex._runtime.native import native
 
 
 class Activation(NamedTuple):
@@ -33,19 +32,15 @@ def names(gain: Tensor | None, function: str) -> list[str]:
     return [ACTIVATIONS[function].counts_as, *["mul"] * (gain is not None)]
 
 
-def for_native(input: Tensor, gain: Tensor | None, function: str) -> Any:
-    return native.Activated(native.Activation[function], input, gain)
-
-
 def stock_activate(input: Tensor, gain: Tensor | None, function: str) -> Tensor:
     value = ACTIVATIONS[function].stock(input)
     return value if gain is None else value * gain
 
 
-@operator("activate(Tensor input, Tensor? gain, str function) -> Tensor", lambda *args: names(*args[-2:]))
+@operator("activate(Tensor input, Tensor? gain, str function) -> Tensor", names)
 def activate(run: Run, input: Tensor, gain: Tensor | None, function: str) -> Tensor:
     out = run.empty_like(input)
-    run(lambda: native.activate(for_native(input, gain, function), out))
+    run("activate", function=function, input=input, gain=gain, out=out)
     return out
 
 
@@ -55,25 +50,27 @@ def _stock_backward(dout: Tensor, input: Tensor, gain: Tensor | None, function: 
 
 @operator(
     "activate_backward(Tensor dout, Tensor input, Tensor? gain, str function) -> (Tensor, Tensor?)",
-    lambda *args: names(*args[-2:]),
+    names,
     stock=_stock_backward,
 )
 def activate_backward(
     run: Run, dout: Tensor, input: Tensor, gain: Tensor | None, function: str
 ) -> tuple[Tensor, Tensor | None]:
-    gradients = run.empty_like(input), None if gain is None else run.empty_like(gain)
-    run(lambda: native.activate_backward(for_native(input, gain, function), dout, *gradients))
-    return gradients
+    dinput, dgain = run.empty_like(input), None if gain is None else run.empty_like(gain)
+    run("activate_backward", function=function, input=input, gain=gain, dout=dout, dinput=dinput, dgain=dgain)
+    return dinput, dgain
 
 
-def _save(ctx: Any, out: Tensor, input: Tensor, gain: Tensor | None, function: str) -> None:
+def _save(ctx: Any, input: Tensor, gain: Tensor | None, function: str) -> None:
     ctx.function = function
     ctx.save_for_backward(input, gain)
 
 
 @activate.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    return *activate_backward(dout, *ctx.saved_tensors, ctx.function), None
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    input, gain = ctx.saved_tensors
+    dinput, dgain = activate_backward(dout, input, gain, ctx.function)
+    return {"input": dinput, "gain": dgain}
 
 
 @route("gelu", [F.gelu], 1 << 16)

@@ -1,4 +1,4 @@
-"""Broadcasting add and mul, sums, and the transposing copy."""
+"""Takes over add and mul with broadcasting, sums, and the transposing copy."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,23 +12,22 @@ from imbrex._dispatch.eligibility import (
     unsupported_reason,
     widened,
 )
-from imbrex._dispatch.operator import operator
+from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.routes import Result, larger, route
 from imbrex._dispatch.run import Run
 from imbrex._dispatch.strides import broadcast, strides_like
-from imbrex._runtime.native import native
 
 
 @operator("contiguous(Tensor input) -> Tensor", "copy", is_call=False)
 def contiguous(run: Run, input: Tensor) -> Tensor:
     out = run.empty(input.shape)
-    run(native.copy, input, out)
+    run("copy", input=input, out=out)
     return out
 
 
-@contiguous.gradient(save=lambda *_: None)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor]:
-    return (dout,)
+@contiguous.gradient(save=lambda: None)
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    return {"input": dout}
 
 
 def _stock_sum(input: Tensor, axes: list[int], keepdim: bool) -> Tensor:
@@ -40,23 +39,23 @@ def sum_over(run: Run, input: Tensor, axes: list[int], keepdim: bool) -> Tensor:
     """`axes` count from the front."""
     kept_shape = [1 if axis in axes else size for axis, size in enumerate(input.shape)]
     out = run.empty(kept_shape if keepdim else [size for axis, size in enumerate(input.shape) if axis not in axes])
-    run(native.sum, input, out.view(kept_shape))
+    run("sum", input=input, out=out.view(kept_shape))
     return out
 
 
-def _save_sum(ctx: Any, out: Tensor, input: Tensor, axes: list[int], keepdim: bool) -> None:
+def _save_sum(ctx: Any, input: Tensor, axes: list[int], keepdim: bool) -> None:
     ctx.shape, ctx.dropped_axes = input.shape, [] if keepdim else sorted(axes)
 
 
 @sum_over.gradient(_save_sum)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
+def _(ctx: Any, dout: Tensor) -> Gradients:
     for axis in ctx.dropped_axes:
         dout = dout.unsqueeze(axis)
-    return dout.expand(ctx.shape), None, None
+    return {"input": dout.expand(ctx.shape)}
 
 
 def sum_to(gradient: Tensor, shape: Sequence[int]) -> Tensor:
-    """The gradient of an operand that was broadcast from `shape`."""
+    """Returns the gradient of an operand that was broadcast from `shape`."""
     if gradient.shape == shape:
         return gradient
     extra = gradient.dim() - len(shape)
@@ -83,41 +82,43 @@ def _empty_result(run: Run, input: Tensor, other: Tensor) -> Tensor:
 @operator("mul(Tensor input, Tensor other) -> Tensor", "mul", stock=torch.mul)
 def mul(run: Run, input: Tensor, other: Tensor) -> Tensor:
     out = _empty_result(run, input, other)
-    run(native.mul, input, other, out)
+    run("mul", input=input, other=other, out=out)
     return out
 
 
-def save_factors(ctx: Any, out: Tensor, input: Tensor, other: Tensor) -> None:
+def save_factors(ctx: Any, input: Tensor, other: Tensor) -> None:
     """Each factor of a product is needed only for the other's gradient."""
-    ctx.shapes = input.shape, other.shape
-    ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, other if ctx.needs_input_grad[0] else None)
+    ctx.input_shape, ctx.other_shape = input.shape, other.shape
+    ctx.save_for_backward(input if ctx.needs.other else None, other if ctx.needs.input else None)
 
 
 @mul.gradient(save_factors)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _(ctx: Any, dout: Tensor) -> Gradients:
     input, other = ctx.saved_tensors
-    return (
-        None if other is None else sum_to(mul(dout, other), ctx.shapes[0]),
-        None if input is None else sum_to(mul(dout, input), ctx.shapes[1]),
-    )
+    return {
+        "input": None if other is None else sum_to(mul(dout, other), ctx.input_shape),
+        "other": None if input is None else sum_to(mul(dout, input), ctx.other_shape),
+    }
 
 
 @operator("add(Tensor input, Tensor other, float alpha) -> Tensor", "add")
 def add(run: Run, input: Tensor, other: Tensor, alpha: float) -> Tensor:
     out = _empty_result(run, input, other)
-    run(native.add, input, other, alpha, out)
+    run("add", input=input, other=other, alpha=alpha, out=out)
     return out
 
 
-def _save_add(ctx: Any, out: Tensor, input: Tensor, other: Tensor, alpha: float) -> None:
-    ctx.shapes, ctx.alpha = (input.shape, other.shape), alpha
+def _save_add(ctx: Any, input: Tensor, other: Tensor, alpha: float) -> None:
+    ctx.input_shape, ctx.other_shape, ctx.alpha = input.shape, other.shape, alpha
 
 
 @add.gradient(_save_add)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-    dinput = sum_to(dout, ctx.shapes[0]) if ctx.needs_input_grad[0] else None
-    dother = sum_to(dout, ctx.shapes[1]) if ctx.needs_input_grad[1] else None
-    return dinput, dother if dother is None or ctx.alpha == 1 else mul(dother, scalar(ctx.alpha, dother.device)), None
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    dinput = sum_to(dout, ctx.input_shape) if ctx.needs.input else None
+    dother = sum_to(dout, ctx.other_shape) if ctx.needs.other else None
+    if dother is not None and ctx.alpha != 1:
+        dother = mul(dother, scalar(ctx.alpha, dother.device))
+    return {"input": dinput, "other": dother}
 
 
 def _other_operand(input: Tensor, other: Any, options: dict[str, Any]) -> Tensor | str:

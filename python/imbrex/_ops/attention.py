@@ -1,7 +1,6 @@
-"""Attention that never stores the scores."""
+"""Takes over attention, and never stores the scores."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +13,13 @@ from imbrex._dispatch.eligibility import (
     unsupported_option,
     unsupported_reason,
 )
-from imbrex._dispatch.operator import Operator, operator, stock_gradients
+from imbrex._dispatch.operator import Gradients, Operator, operator, stock_gradients
 from imbrex._dispatch.routes import Result, is_recorded, route
 from imbrex._dispatch.run import Run
 from imbrex._dispatch.strides import broadcast, strides_like, without_repeats
 from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
 from imbrex._runtime.gpu.traits import largest_head
-from imbrex._runtime.native import native
 
 NAME = "scaled_dot_product_attention"
 PROBLEM = (
@@ -43,7 +41,9 @@ def scale_of(query: Tensor, scale: float | None) -> float:
     return 1 / math.sqrt(query.shape[-1]) if query.dim() > 0 and query.shape[-1] > 0 else 1.0
 
 
-class _Problem(NamedTuple):
+class Problem(NamedTuple):
+    """Holds the arguments that PROBLEM declares."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -53,7 +53,6 @@ class _Problem(NamedTuple):
     causal: bool
     grouped: bool
     dropout: float
-    modifier: Callable[[], Any] = native.BoundKernel  # which makes none
 
     def heads(self) -> tuple[int, ...]:
         heads = tuple(self.query.shape[:-2])
@@ -67,50 +66,58 @@ class _Problem(NamedTuple):
         pairs = seen * (seen + 1) // 2 + (queries - seen) * keys if self.causal else queries * keys
         return 2 * math.prod(self.heads()) * pairs * (self.query.shape[-1] + self.value.shape[-1])
 
-    def for_native(self) -> Any:
-        dropout = native.Dropout(self.dropout, self.seed, None)
-        return native.Attention(*self[:4], *self[5:8], dropout, self.modifier())
+    def is_recorded(self) -> bool:
+        return is_recorded((self.query, self.key, self.value, self.mask), {})
+
+    def for_native(self) -> dict[str, Any]:
+        arguments = self._asdict()
+        arguments["p"] = arguments.pop("dropout")
+        return arguments
 
 
-@operator(f"attention({PROBLEM}) -> (Tensor, Tensor)", NAME, flops=lambda _, *args: _Problem(*args).flops())
-def attention(run: Run, *args: Any) -> tuple[Tensor, Tensor]:
-    """The result lies as the query does, which makes joining the heads free. Also returns the softmax's statistics."""
-    problem = _Problem(*args)
+def _flops(**arguments: Any) -> int:
+    return Problem(*map(arguments.__getitem__, Problem._fields)).flops()
+
+
+def attend(run: Run, problem: Problem, modifier: Any = None) -> tuple[Tensor, Tensor]:
+    """Returns the result and the softmax's statistics. `modifier` is a user's kernel for the scores.
+
+    The result has the query's layout, which makes joining the heads free.
+    """
     heads, queries = problem.heads(), problem.query.shape[-2:-1]
     shape = (*heads, *queries, *problem.value.shape[-1:])
     strides = strides_like(shape, problem.query, dense_rows=True) if len(shape) == problem.query.dim() else None
-    outputs = run.empty(shape, strides), run.empty((*heads, 2, *queries), dtype=torch.float32)
-    run(lambda: native.attention(problem.for_native(), *outputs))
-    return outputs
+    out, statistics = run.empty(shape, strides), run.empty((*heads, 2, *queries), dtype=torch.float32)
+    run("attention", **problem.for_native(), modifier=modifier, out=out, statistics=statistics)
+    return out, statistics
 
 
-def _dropout_factors(problem: _Problem) -> Tensor:
+@operator(f"attention({PROBLEM}) -> (Tensor, Tensor)", NAME, flops=_flops)
+def attention(run: Run, *problem: Any) -> tuple[Tensor, Tensor]:
+    return attend(run, Problem(*problem))
+
+
+def _dropout_factors(problem: Problem) -> Tensor:
     """Equal scores and an identity for the values bring the kernel's own mask into the open."""
     queries, keys = problem.query.shape[-2], problem.key.shape[-2]
     query = torch.zeros(*problem.heads(), queries, 1, dtype=torch.float32, device=problem.query.device)
     key, value = query.new_zeros(keys, 1), torch.eye(keys, dtype=torch.float32, device=query.device)
-    options = None, problem.seed, 1.0, False, False, problem.dropout
-    return (
-        torch.cat(
-            [
-                attention.constant(query, key, part, *options)[0]
-                for part in value.split(largest_head(query.device) or 256, 1)
-            ],
-            -1,
-        )
-        * keys
-    )
+    parts = [
+        Problem(query, key, part, None, problem.seed, scale=1.0, causal=False, grouped=False, dropout=problem.dropout)
+        for part in value.split(largest_head(query.device) or 256, 1)
+    ]
+    return torch.cat([attention.constant(*part)[0] for part in parts], -1) * keys
 
 
 def masked_softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights and their log-sum-exp, in plain PyTorch. A fully masked row gets zeros, and not NaN."""
+    """Returns the weights and their log-sum-exp, in plain PyTorch. A fully masked row gets zeros, and not NaN."""
     is_masked = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(is_masked, 0)
     return scores.softmax(-1).masked_fill(is_masked, 0), scores.logsumexp(-1).masked_fill(is_masked[..., 0], -math.inf)
 
 
 def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *args: Any) -> Any:
-    problem = _Problem(*args)
+    problem = Problem(*args)
 
     def forward(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
         if problem.grouped:
@@ -123,43 +130,63 @@ def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: 
         weights, _ = masked_softmax(scores)
         return (weights * _dropout_factors(problem) if problem.dropout else weights).to(value.dtype) @ value
 
-    return stock_gradients(forward, [*problem[:3], problem.mask if mask_wanted else None], dout)
+    return stock_gradients(
+        forward, [problem.query, problem.key, problem.value, problem.mask if mask_wanted else None], dout
+    )
 
 
-@operator(
-    backward_schema("attention", PROBLEM),
-    NAME,
-    flops=lambda _, *args: 2 * _Problem(*args[4:]).flops(),
-    stock=_stock_backward,
-)
-def attention_backward(
-    run: Run, dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *args: Any
+def attend_backward(
+    run: Run, dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, problem: Problem, modifier: Any = None
 ) -> tuple[Tensor | None, ...]:
-    problem = _Problem(*args)
-    dmask = (
-        run.empty(problem.mask.shape, dtype=problem.mask.dtype) if mask_wanted and problem.mask is not None else None
-    )
-    gradients = (*(run.empty_like(tensor, dense_rows=True) for tensor in problem[:3]), dmask)
+    """Returns the gradients of the query, the key, the value and the mask."""
+    mask = problem.mask
+    dmask = run.empty(mask.shape, dtype=mask.dtype) if mask_wanted and mask is not None else None
+    dquery, dkey, dvalue = (run.empty_like(x, dense_rows=True) for x in (problem.query, problem.key, problem.value))
     run(
-        lambda: native.attention_backward(
-            problem.for_native(), out, statistics, dout, native.AttentionGradients(*gradients)
-        )
+        "attention_backward",
+        **problem.for_native(),
+        modifier=modifier,
+        out=out,
+        statistics=statistics,
+        dout=dout,
+        dquery=dquery,
+        dkey=dkey,
+        dvalue=dvalue,
+        dmask=dmask,
     )
-    return gradients
+    return dquery, dkey, dvalue, dmask
+
+
+@operator(backward_schema("attention", PROBLEM), NAME, flops=lambda **given: 2 * _flops(**given), stock=_stock_backward)
+def attention_backward(
+    run: Run, dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *problem: Any
+) -> tuple[Tensor | None, ...]:
+    return attend_backward(run, dout, out, statistics, mask_wanted, Problem(*problem))
+
+
+def save(
+    ctx: Any,
+    outputs: tuple[Tensor, ...],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    **options: Any,
+) -> None:
+    """Saves for any operator that takes PROBLEM, and whose first and last outputs are the result and the statistics."""
+    (out, *_, statistics), ctx.options = outputs, options
+    ctx.save_for_backward(out, statistics, query, key, value, mask, seed)
 
 
 def pair(forward: Operator, backward: Operator) -> None:
     """Makes one the other's gradient. They may have more arguments after the problem's."""
 
-    def save(ctx: Any, outputs: tuple[Tensor, Tensor], *args: Any) -> None:
-        ctx.options = args[5:]
-        ctx.save_for_backward(*outputs, *args[:5])
-
     @forward.gradient(save)
-    def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    def _(ctx: Any, dout: Tensor) -> Gradients:
         out, statistics, *tensors = ctx.saved_tensors
-        gradients = backward(dout, out, statistics, ctx.needs_input_grad[3], *tensors, *ctx.options)
-        return *gradients, *[None] * (1 + len(ctx.options))
+        dquery, dkey, dvalue, dmask = backward(dout, out, statistics, ctx.needs.mask, *tensors, **ctx.options)
+        return {"query": dquery, "key": dkey, "value": dvalue, "mask": dmask}
 
 
 pair(attention, attention_backward)
@@ -177,7 +204,7 @@ def _draws(query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: f
 def _is_stocks_fused(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, grouped: bool
 ) -> bool:
-    """Whether stock would run its fused kernel, which saves what ours does. Otherwise it is made of plain operators."""
+    """Says whether stock would run its fused kernel, which saves what ours does, and not plain operators."""
     if not query.is_cpu:
         return True
     if dropout > 0 or not query.dim() == key.dim() == value.dim() == 4 or query.shape[-1] != value.shape[-1]:
@@ -187,19 +214,19 @@ def _is_stocks_fused(
 
 
 def _snapshot(mask: Tensor) -> Tensor:
-    """A copy that broadcasts as the mask does."""
+    """Returns a copy that broadcasts as the mask does."""
     if mask.requires_grad:
         return mask.clone()
     return without_repeats(mask).clone().expand(mask.shape)
 
 
 def try_unedited_attention(*args: Any, **options: Any) -> Result:
-    """For a caller who edits nothing but the mask afterwards, and does not mind how the result lies."""
+    """Serves a caller who edits nothing but the mask afterwards, and does not mind the result's layout."""
     problem = _problem_of(*args, **options)
     if isinstance(problem, str):
         return problem
-    mask = _snapshot(problem.mask) if problem.mask is not None and is_recorded(problem[:4], {}) else problem.mask
-    return attention(*problem[:3], mask, *problem[4:-1])[0]
+    mask = _snapshot(problem.mask) if problem.mask is not None and problem.is_recorded() else problem.mask
+    return attention(*problem._replace(mask=mask))[0]
 
 
 @route(NAME, [F.scaled_dot_product_attention], 1 << 19, _work, "attention", draws=_draws)
@@ -208,14 +235,14 @@ def try_attention(*args: Any, **options: Any) -> Result:
     problem = _problem_of(*args, **options)
     if isinstance(problem, str):
         return problem
-    query, key, value, mask = problem[:4]
+    query, key, value, mask, *_ = problem
     is_fused = _is_stocks_fused(query, key, value, mask, problem.dropout, problem.grouped)
-    is_saved = is_recorded(problem[:4], {})
+    is_saved = problem.is_recorded()
     if is_saved and mask is not None and (mask.dtype == torch.bool or not is_fused):
         mask = _snapshot(mask)
     if is_saved and not is_fused:
         query, key, value = contiguous(query), contiguous(key), value if value.is_contiguous() else contiguous(value)
-    out = attention(query, key, value, mask, *problem[4:-1])[0]
+    out, _ = attention(*problem._replace(query=query, key=key, value=value, mask=mask))
     return out if is_fused or (not is_saved and out.is_contiguous()) else contiguous(out)
 
 
@@ -238,7 +265,7 @@ def _problem_of(
     scale: float | None = None,
     enable_gqa: bool = False,
     **options: Any,
-) -> _Problem | str:
+) -> Problem | str:
     query, key, value, attn_mask = autocast(query, key, value, attn_mask)
     if reason := unsupported_attention(query, key, value, attn_mask) or unsupported_option(options):
         return reason
@@ -249,6 +276,6 @@ def _problem_of(
     if enable_gqa and key.shape[-3:-2] != value.shape[-3:-2]:
         return "no kernel for keys and values with different numbers of heads"
     seed = draw_seed(query.device) if dropout_p > 0 else None
-    return _Problem(
+    return Problem(
         query, key, value, attn_mask, seed, scale_of(query, scale), bool(is_causal), bool(enable_gqa), float(dropout_p)
     )

@@ -1,4 +1,4 @@
-"""A short convolution of each channel along a sequence, as linear attention and state-space models have."""
+"""Takes over a short convolution of each channel along a sequence, as linear attention and state-space models have."""
 
 from typing import Any
 
@@ -6,11 +6,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex._dispatch.eligibility import as_tuple, autocast, mismatch, unsupported_reason
-from imbrex._dispatch.operator import operator, stock_gradients
+from imbrex._dispatch.operator import Gradients, operator, stock_gradients
 from imbrex._dispatch.routes import Result, route
 from imbrex._dispatch.run import Run
 from imbrex._ops.arithmetic import contiguous, sum_to
-from imbrex._runtime.native import native
 
 NAME = "depthwise_conv1d"
 _MOST_TAPS = 8
@@ -29,7 +28,7 @@ def _stock(input: Tensor, weight: Tensor, bias: Tensor | None, padding: int, len
 def depthwise_conv(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None, padding: int, length: int) -> Tensor:
     """`input` is [batch, length, channels], and `weight` is [taps, channels]. `padding` is at the front."""
     out = run.empty((input.shape[0], length, input.shape[2]))
-    run(native.depthwise_conv, input, weight, bias, padding, out)
+    run("depthwise_conv", input=input, weight=weight, bias=bias, padding=padding, out=out)
     return out
 
 
@@ -43,28 +42,30 @@ def _stock_backward(dout: Tensor, input: Tensor, taps: int, padding: int) -> Ten
 )
 def depthwise_conv_backward(run: Run, dout: Tensor, input: Tensor, taps: int, padding: int) -> Tensor:
     dweight = run.empty((taps, input.shape[2]))
-    run(native.depthwise_conv_backward, dout, input, padding, dweight)
+    run("depthwise_conv_backward", dout=dout, input=input, padding=padding, dweight=dweight)
     return dweight
 
 
-def _save(ctx: Any, out: Tensor, input: Tensor, weight: Tensor, bias: Any, padding: int, length: int) -> None:
+def _save(ctx: Any, input: Tensor, weight: Tensor, padding: int) -> None:
     ctx.padding, ctx.length = padding, input.shape[1]
-    ctx.save_for_backward(input if ctx.needs_input_grad[1] else None, weight)
+    ctx.save_for_backward(input if ctx.needs.weight else None, weight)
 
 
 @depthwise_conv.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    (input, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    (input, weight), needs = ctx.saved_tensors, ctx.needs
     taps = weight.shape[0]
-    return (
-        depthwise_conv(dout, weight.flip(0), None, taps - 1 - ctx.padding, ctx.length) if needs[0] else None,
-        depthwise_conv_backward(dout, input, taps, ctx.padding) if needs[1] else None,
-        sum_to(dout, dout.shape[-1:]) if needs[2] else None,
-    )
+    return {
+        "input": depthwise_conv(dout, weight.flip(0), None, taps - 1 - ctx.padding, ctx.length)
+        if needs.input
+        else None,
+        "weight": depthwise_conv_backward(dout, input, taps, ctx.padding) if needs.weight else None,
+        "bias": sum_to(dout, dout.shape[-1:]) if needs.bias else None,
+    }
 
 
 def try_short_conv(input: Tensor, weight: Tensor, bias: Tensor | None, padding: int, length: int) -> Result:
-    """With the channels second, as stock has them, though they lie last. `weight` is [channels, taps]."""
+    """Takes the channels second, as stock does, though they are innermost in memory. `weight` is [channels, taps]."""
     input, weight, bias = autocast(input, weight, bias)
     reason = unsupported_reason(input, weight, bias) or mismatch(input, weight, bias)
     return reason or depthwise_conv(input.mT, weight.T, bias, padding, length).mT

@@ -1,4 +1,4 @@
-"""The gated delta rule, a linear attention whose state forgets and overwrites (Yang et al., 2024)."""
+"""Computes the gated delta rule, a linear attention whose state forgets and overwrites (Yang et al., 2024)."""
 
 from typing import Any
 
@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 
 from imbrex._dispatch.eligibility import unsupported_reason
-from imbrex._dispatch.operator import operator
+from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.run import Run
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.native import native
 from imbrex._runtime.target import has_cpu_kernels
 
 NAME = "gated_delta_rule"
-_SEGMENT = 512  # tokens. The gates' gradient is a running sum, whose rounding errors this keeps from growing
+_SEGMENT = 512  # The gates' gradient is a running sum, whose rounding errors grow over at most this many tokens.
 _PROBLEM = "Tensor query, Tensor key, Tensor value, Tensor g, Tensor beta, Tensor? state"
 
 
-def _flops(_: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> int:
+def _flops(key: Tensor, value: Tensor) -> int:
     return 7 * key.numel() * value.shape[-1]
 
 
@@ -25,47 +24,92 @@ def _empty_state(run: Run, key: Tensor, value: Tensor) -> Tensor:
     return run.empty((key.shape[0], *key.shape[2:], value.shape[3]), dtype=torch.float32)
 
 
-@operator(f"delta_rule({_PROBLEM}) -> (Tensor, Tensor, Tensor)", NAME, flops=_flops)
-def delta_rule(run: Run, *problem: Any) -> tuple[Tensor, ...]:
-    """The result, the final state, and by how much the state missed each value."""
-    query, key, value, g, beta, state = problem
-    outputs = run.empty(value.shape), _empty_state(run, key, value), run.empty(value.shape)
-    decay = g.exp()
-    run(lambda: native.delta_rule(native.DeltaRule(query, key, decay, beta, state, outputs[2]), value, *outputs[:2]))
-    return outputs
+@operator(f"delta_rule({_PROBLEM}) -> (Tensor, Tensor, Tensor)", NAME, flops=_flops, can_be_planned=False)
+def delta_rule(
+    run: Run, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, state: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the result, the final state, and by how much the state missed each value."""
+    out, final, residual = run.empty(value.shape), _empty_state(run, key, value), run.empty(value.shape)
+    run(
+        "delta_rule",
+        query=query,
+        key=key,
+        decay=g.exp(),
+        beta=beta,
+        initial_state=state,
+        value=value,
+        residual=residual,
+        out=out,
+        final_state=final,
+    )
+    return out, final, residual
 
 
 @operator(
     f"delta_rule_backward(Tensor dout, Tensor? dfinal, Tensor residual, {_PROBLEM})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     NAME,
-    flops=lambda _, *args: 2 * _flops(_, *args[3:]),
+    flops=lambda key, value: 2 * _flops(key, value),
+    can_be_planned=False,
 )
-def delta_rule_backward(run: Run, dout: Tensor, dfinal: Tensor | None, residual: Tensor, *problem: Any) -> Any:
-    """The gradients of the query, the key, `beta * residual` and the initial state."""
-    query, key, value, g, beta, state = problem
-    gradients = run.empty(query.shape), run.empty(key.shape), run.empty(value.shape), _empty_state(run, key, value)
+def delta_rule_backward(
+    run: Run,
+    dout: Tensor,
+    dfinal: Tensor | None,
+    residual: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """Returns the gradients of the query, the key, `beta * residual` and the initial state."""
+    dquery, dkey, ddelta = run.empty(query.shape), run.empty(key.shape), run.empty(value.shape)
+    dstate = _empty_state(run, key, value)
+    run(
+        "delta_rule_backward",
+        query=query,
+        key=key,
+        decay=g.exp(),
+        beta=beta,
+        initial_state=state,
+        residual=residual,
+        dout=dout,
+        dfinal_state=dfinal,
+        dquery=dquery,
+        dkey=dkey,
+        ddelta=ddelta,
+        dinitial_state=dstate,
+    )
+    return dquery, dkey, ddelta, dstate
 
-    def launch() -> None:
-        decay = g.exp()  # which has to outlive the call
-        rule = native.DeltaRule(query, key, decay, beta, state, residual)
-        native.delta_rule_backward(rule, dout, dfinal, native.DeltaRuleGradients(*gradients))
 
-    run(launch)
-    return gradients
+def _save(
+    ctx: Any,
+    outputs: tuple[Tensor, ...],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+) -> None:
+    _, final, residual = outputs
+    ctx.save_for_backward(final, residual, query, key, value, g, beta, state)
 
 
-@delta_rule.gradient(lambda ctx, outputs, *problem: ctx.save_for_backward(*outputs[1:], *problem), outputs=2)
-def _(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> tuple[Tensor | None, ...]:
-    final, residual, *problem = ctx.saved_tensors
-    query, _, value, _, beta, state = problem
+@delta_rule.gradient(_save, outputs=2)
+def _(ctx: Any, dout: Tensor | None, dfinal: Tensor | None) -> Gradients:
+    final, residual, query, key, value, g, beta, state = ctx.saved_tensors
     dout = torch.zeros_like(value) if dout is None else dout
-    dquery, dkey, ddelta, dstate = delta_rule_backward(dout, dfinal, residual, *problem)
+    dquery, dkey, ddelta, dstate = delta_rule_backward(dout, dfinal, residual, query, key, value, g, beta, state)
     dvalue = ddelta * beta.unsqueeze(-1)
     # To raise g at one token is to scale all later results, and to undo that for the later values.
     dg = ((query * dquery).sum(-1) - (value * dvalue).sum(-1)).flip(1).cumsum(1).flip(1)
     dg = dg if dfinal is None else dg + (final * dfinal).sum((-2, -1)).unsqueeze(1)
-    return dquery, dkey, dvalue, dg, (ddelta * residual).sum(-1), None if state is None else dstate
+    dbeta, dstate = (ddelta * residual).sum(-1), None if state is None else dstate
+    return {"query": dquery, "key": dkey, "value": dvalue, "g": dg, "beta": dbeta, "state": dstate}
 
 
 def _stock(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, state: Tensor | None) -> Any:
@@ -93,14 +137,24 @@ def _check(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, s
             raise ValueError(f"{NAME}: {name} must have shape {list(shape)}, but has {list(tensor.shape)}")
 
 
-def gated_delta_rule(*problem: Any, scale: float | None, normalises: bool) -> tuple[Tensor, Tensor]:
-    _check(*problem)
-    dtype, reason = problem[0].dtype, unsupported_reason(*problem)
-    if not reason and (not has_cpu_kernels(problem[0].device) or problem[1].numel() * problem[2].numel() == 0):
+def gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    state: Tensor | None,
+    *,
+    scale: float | None,
+    normalises: bool,
+) -> tuple[Tensor, Tensor]:
+    _check(query, key, value, g, beta, state)
+    dtype, reason = query.dtype, unsupported_reason(query, key, value, g, beta, state)
+    if not reason and (not has_cpu_kernels(query.device) or key.numel() * value.numel() == 0):
         reason = "no kernel on this target, or for an empty tensor"
     wide = torch.promote_types(dtype, torch.float32)
-    query, key, value, g, beta = (t.to(wide) for t in problem[:5])
-    state: Any = None if problem[5] is None else problem[5].to(wide)
+    query, key, value, g, beta = (t.to(wide) for t in (query, key, value, g, beta))
+    state = None if state is None else state.to(wide)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if normalises:
         query, key = (
@@ -112,12 +166,12 @@ def gated_delta_rule(*problem: Any, scale: float | None, normalises: bool) -> tu
         query, key = query.repeat_interleave(group, 2), key.repeat_interleave(group, 2)
     if reason:
         record_fallback(NAME, reason)
-        out, state = _stock(query, key, value, g, beta, state)
-        return out.to(dtype), state
-    tensors, outs = (query, key, value, g, beta), []
+        out, final = _stock(query, key, value, g, beta, state)
+        return out.to(dtype), final
+    tensors, outs, final = (query, key, value, g, beta), [], state
     for segment in (
         [tensors] if key.shape[1] <= _SEGMENT else zip(*(t.split(_SEGMENT, 1) for t in tensors), strict=True)
     ):
-        out, state, _ = delta_rule(*segment, state)
+        out, final, _ = delta_rule(*segment, final)
         outs.append(out)
-    return (torch.cat(outs, 1) if len(outs) > 1 else outs[0]).to(dtype), state
+    return (torch.cat(outs, 1) if len(outs) > 1 else outs[0]).to(dtype), final

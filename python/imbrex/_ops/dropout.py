@@ -1,4 +1,4 @@
-"""Dropout that stores no mask: the backward pass draws it again from the seed.
+"""Takes over dropout, and stores no mask: the backward pass draws it again from the seed.
 
 An element's fate depends only on the seed and on its place in the tensor. Rows that were packed together keep their
 places if `skipped_rows` says, for each, how many rows before it were left out.
@@ -11,14 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from imbrex._dispatch.eligibility import unsupported_reason
-from imbrex._dispatch.operator import operator
+from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.routes import Result, route
 from imbrex._dispatch.run import Run
-from imbrex._runtime.native import native
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """From the device's generator, so that `manual_seed`, checkpointing and CUDA graphs govern it."""
+    """Draws from the device's generator, so that `manual_seed`, checkpointing and CUDA graphs govern it."""
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device)
 
 
@@ -31,18 +30,19 @@ def _stock(input: Tensor, p: float, seed: Tensor, skipped_rows: Tensor | None) -
 @operator("dropout(Tensor input, float p, Tensor seed, Tensor? skipped_rows) -> Tensor", "dropout", stock=_stock)
 def dropout(run: Run, input: Tensor, p: float, seed: Tensor, skipped_rows: Tensor | None) -> Tensor:
     out = run.empty_like(input)
-    run(lambda: native.dropout(input, native.Dropout(p, seed, skipped_rows), out))
+    run("dropout", input=input, p=p, seed=seed, skipped_rows=skipped_rows, out=out)
     return out
 
 
-def _save(ctx: Any, out: Tensor, input: Tensor, p: float, seed: Tensor, skipped_rows: Tensor | None) -> None:
+def _save(ctx: Any, p: float, seed: Tensor, skipped_rows: Tensor | None) -> None:
     ctx.p = p
     ctx.save_for_backward(seed, skipped_rows)
 
 
 @dropout.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor]:
-    return (dropout(dout, ctx.p, *ctx.saved_tensors),)
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    seed, skipped_rows = ctx.saved_tensors
+    return {"input": dropout(dout, ctx.p, seed, skipped_rows)}
 
 
 def _is_dropping(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> bool:

@@ -1,4 +1,4 @@
-"""Embedding, with a dense gradient."""
+"""Takes over embedding, with a dense gradient."""
 
 from typing import Any
 
@@ -10,10 +10,9 @@ from imbrex._dispatch.eligibility import (
     unsupported_option,
     unsupported_reason,
 )
-from imbrex._dispatch.operator import operator
+from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.routes import Result, larger, route
 from imbrex._dispatch.run import Run
-from imbrex._runtime.native import native
 from imbrex._runtime.target import is_gpu
 
 
@@ -21,7 +20,7 @@ from imbrex._runtime.target import is_gpu
 def embedding(run: Run, input: Tensor, weight: Tensor, padding_index: int) -> Tensor:
     """`padding_index` is -1 if there is none."""
     out = run.empty((*input.shape, *weight.shape[-1:]), dtype=weight.dtype)
-    run(native.embedding, input, weight, out)
+    run("embedding", indices=input, weight=weight, out=out)
     return out
 
 
@@ -37,18 +36,19 @@ def _stock_backward(dout: Tensor, input: Tensor, words: int, padding_index: int)
 )
 def embedding_backward(run: Run, dout: Tensor, input: Tensor, words: int, padding_index: int) -> Tensor:
     dweight = run.empty((words, dout.shape[-1]), is_gradient=True)
-    run(native.embedding_backward, dout, input, padding_index, dweight)
+    run("embedding_backward", dout=dout, indices=input, padding_index=padding_index, dweight=dweight)
     return dweight
 
 
-def _save(ctx: Any, out: Tensor, input: Tensor, weight: Tensor, padding_index: int) -> None:
-    ctx.options = weight.shape[0], padding_index
+def _save(ctx: Any, input: Tensor, weight: Tensor, padding_index: int) -> None:
+    ctx.words, ctx.padding_index = weight.shape[0], padding_index
     ctx.save_for_backward(input)
 
 
 @embedding.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[None, Tensor, None]:
-    return None, embedding_backward(dout, *ctx.saved_tensors, *ctx.options), None
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    (input,) = ctx.saved_tensors
+    return {"weight": embedding_backward(dout, input, ctx.words, ctx.padding_index)}
 
 
 def _work(input: Tensor, weight: Tensor, *_: Any, **__: Any) -> int:
@@ -83,7 +83,7 @@ def _takes_rows(table: Tensor, index: Any) -> bool:
     "embedding", [Tensor.__getitem__], 1 << 17, lambda table, index: index.numel() * table.shape[1], applies=_takes_rows
 )
 def try_taking_rows(table: Tensor, index: Tensor) -> Result:
-    """As experts gather their tokens. Stock's gradient of it adds one element at a time."""
+    """Takes the call with which experts gather their tokens. Stock's gradient of it adds one element at a time."""
     if reason := unsupported_reason(table, index):
         return reason
     if is_gpu(table.device) or index.numel() == 0 or index.min() < 0 or not table.is_contiguous():

@@ -1,4 +1,4 @@
-"""A linear layer for each group of rows, as the experts of a mixture have."""
+"""Applies a linear layer to each group of rows, as the experts of a mixture have."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -9,16 +9,15 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import mismatch, unsupported_option, unsupported_reason
-from imbrex._dispatch.operator import PRECISION, operator
+from imbrex._dispatch.operator import PRECISION, Gradients, operator
 from imbrex._dispatch.routes import Result, larger, route
 from imbrex._dispatch.run import Run
-from imbrex._ops.linear import lies_by_columns
+from imbrex._ops.linear_gradients import is_column_major
 from imbrex._ops.matmul import LEAST_PRODUCT, product_flops
-from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision, without_fp8
 
 NAME = "grouped_mm"
-_PRODUCT = "Tensor input, Tensor weight, Tensor offsets"  # weight is [groups, inputs, outputs]
+_PRODUCT = "Tensor input, Tensor weight, Tensor offsets"  # The weight is [groups, inputs, outputs].
 
 
 def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
@@ -28,62 +27,66 @@ def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
     return enumerate(slice(first, end) for first, end in pairwise(ends))
 
 
-@operator(f"grouped_mm({_PRODUCT}, {PRECISION}) -> Tensor", NAME, flops=product_flops)
+@operator(f"grouped_mm({_PRODUCT}, {PRECISION}) -> Tensor", NAME, flops=product_flops, can_be_planned=False)
 def grouped_mm(run: Run, input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """Rows past the last group give zeros, where stock leaves them unwritten."""
     out = run.empty((input.shape[0], weight.shape[2]))
-
-    def launch() -> None:
+    if run.has_data:
         weights = weight.mT.unbind()
         for group, rows in _groups(offsets):
-            native.linear(input[rows], weights[group], None, out[rows])
+            run("linear", input=input[rows], weight=weights[group], out=out[rows])
         out[int(offsets[-1]) :].zero_()
-
-    run(launch)
     return out
 
 
 def _stock_backward(dout: Tensor, input: Tensor, weight: Tensor, offsets: Tensor, wanted: list[bool]) -> Any:
+    wants_input, wants_weight = wanted
     groups, rest = list(_groups(offsets)), torch.zeros_like(input[int(offsets[-1]) :])
     return (
-        torch.cat([*(dout[rows] @ weight[group].T for group, rows in groups), rest]) if wanted[0] else None,
-        torch.stack([input[rows].T @ dout[rows] for _, rows in groups]) if wanted[1] else None,
+        torch.cat([*(dout[rows] @ weight[group].T for group, rows in groups), rest]) if wants_input else None,
+        torch.stack([input[rows].T @ dout[rows] for _, rows in groups]) if wants_weight else None,
     )
 
 
 @operator(
     f"grouped_mm_backward(Tensor dout, {_PRODUCT}, bool[2] wanted, {PRECISION}) -> (Tensor?, Tensor?)",
     NAME,
-    flops=lambda _, dout, input, *args: sum(args[2]) * product_flops(dout, input),
+    flops=lambda dout, input, wanted: sum(wanted) * product_flops(dout, input),
     stock=_stock_backward,
+    can_be_planned=False,
 )
 def grouped_mm_backward(
     run: Run, dout: Tensor, input: Tensor, weight: Tensor, offsets: Tensor, wanted: list[bool]
 ) -> tuple[Tensor | None, Tensor | None]:
-    _, inputs, outputs = weight.shape
-    strides = (inputs * outputs, 1, inputs) if lies_by_columns(weight) else None  # or autograd copies it
-    dinput = run.empty(input.shape) if wanted[0] else None
-    dweight = run.empty(weight.shape, strides, is_gradient=True) if wanted[1] else None
-
-    def launch() -> None:
+    (_, inputs, outputs), (wants_input, wants_weight) = weight.shape, wanted
+    strides = (inputs * outputs, 1, inputs) if is_column_major(weight) else None  # Autograd copies any other layout.
+    dinput = run.empty(input.shape) if wants_input else None
+    dweight = run.empty(weight.shape, strides, is_gradient=True) if wants_weight else None
+    if run.has_data:
         weights = weight.mT.unbind()
         for group, rows in _groups(offsets):
-            gradients = None if dinput is None else dinput[rows], None if dweight is None else dweight[group].T, None
-            native.linear_backward(dout[rows], input[rows], weights[group], native.LinearGradients(*gradients), None)
+            run(
+                "linear_backward",
+                dout=dout[rows],
+                input=input[rows],
+                weight=weights[group],
+                dinput=None if dinput is None else dinput[rows],
+                dweight=None if dweight is None else dweight[group].T,
+            )
         if dinput is not None:
             dinput[int(offsets[-1]) :].zero_()
-
-    run(launch)
     return dinput, dweight
 
 
-@grouped_mm.gradient(lambda ctx, out, *args: ctx.save_for_backward(*args))
-def _(ctx: Any, dout: Tensor) -> Any:
-    return grouped_mm_backward(dout, *ctx.saved_tensors, list(ctx.needs_input_grad[:2]), ctx.precision)
+@grouped_mm.gradient(lambda ctx, input, weight, offsets: ctx.save_for_backward(input, weight, offsets))
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    (input, weight, offsets), wanted = ctx.saved_tensors, [ctx.needs.input, ctx.needs.weight]
+    dinput, dweight = grouped_mm_backward(dout, input, weight, offsets, wanted, ctx.precision)
+    return {"input": dinput, "weight": dweight}
 
 
 def _work(input: Tensor, mat2: Tensor, *_: Any, **__: Any) -> int:
-    """For one group, since each costs a call."""
+    """Counts the work of one group, since each costs a call."""
     return input.numel() * mat2.shape[-1] // larger(mat2.shape[0], 1)  # type: ignore[no-any-return]
 
 

@@ -1,7 +1,7 @@
-"""Cross-entropy against class indices, alone or fused with the output layer."""
+"""Takes over cross-entropy against class indices, alone or fused with the output layer."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,59 +16,101 @@ from imbrex._dispatch.eligibility import (
     unsupported_option,
     unsupported_reason,
 )
-from imbrex._dispatch.operator import PRECISION, operator, stock_gradients
+from imbrex._dispatch.operator import PRECISION, Gradients, operator, stock_gradients
 from imbrex._dispatch.routes import Result, is_recorded, route
 from imbrex._dispatch.run import Run
 from imbrex._ops.arithmetic import contiguous, mul
 from imbrex._ops.chunked_loss import chunked_linear_cross_entropy
-from imbrex._ops.linear import Gradients, empty_gradients
+from imbrex._ops.linear_gradients import LayerGradients, empty_gradients
 from imbrex._ops.matmul import as_matrix
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.gpu.self_test import linear_precision
+from imbrex._runtime.linear_precision import linear_precision
 from imbrex._runtime.matrix_units import why_loss_is_left_to_stock
 from imbrex._runtime.native import is_forced, native
 from imbrex._runtime.target import is_gpu
 
 _PROBLEM = (
     "Tensor input, Tensor target, Tensor? weight, int ignore_index, float label_smoothing, str reduction,"
-    " ScalarType dtype"  # of the loss
+    " ScalarType dtype"
 )
+_FUSED_PROBLEM = f"Tensor layer_weight, Tensor? layer_bias, {_PROBLEM}, float soft_cap"
 
 
-def _for_native(problem: tuple[Any, ...]) -> Any:
-    return native.CrossEntropy(*problem[:5], native.Reduction[problem[5]])
+class _Problem(NamedTuple):
+    """Holds the arguments that _PROBLEM declares."""
+
+    input: Tensor
+    target: Tensor
+    weight: Tensor | None  # It has a number for each class.
+    ignore_index: int
+    label_smoothing: float
+    reduction: str
+    dtype: torch.dtype  # The loss gets this type.
+
+    def for_native(self) -> dict[str, Any]:
+        return {
+            "input": self.input,
+            "target": self.target,
+            "class_weight": self.weight,
+            "ignore_index": self.ignore_index,
+            "label_smoothing": self.label_smoothing,
+            "reduction": self.reduction,
+        }
+
+    def empty_outputs(self, run: Run) -> tuple[Tensor, Tensor]:
+        """Allocates the loss, and each row's statistics."""
+        loss = run.empty(self.target.shape if self.reduction == "none" else (), dtype=self.dtype)
+        return loss, run.empty((*self.target.shape, 3), dtype=torch.float32)
+
+    def stock(self, logits: Tensor) -> Tensor:
+        """Computes the loss of other logits, with stock's call."""
+        return F.cross_entropy(
+            logits.to(self.dtype),
+            self.target,
+            self.weight,
+            ignore_index=self.ignore_index,
+            reduction=self.reduction,
+            label_smoothing=self.label_smoothing,
+        )
 
 
-def _empty_outputs(run: Run, problem: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
-    """The loss, and each row's statistics."""
-    target, (reduction, dtype) = problem[1], problem[5:7]
-    loss = run.empty(target.shape if reduction == "none" else (), dtype=dtype)
-    return loss, run.empty((*target.shape, 3), dtype=torch.float32)
+class _FusedProblem(NamedTuple):
+    """Holds the arguments that _FUSED_PROBLEM declares. The loss's `input` is the layer's."""
+
+    layer_weight: Tensor
+    layer_bias: Tensor | None
+    loss: _Problem
+    soft_cap: float  # Zero stands for none.
+
+    @staticmethod
+    def of(arguments: Sequence[Any]) -> "_FusedProblem":
+        layer_weight, layer_bias, *loss, soft_cap = arguments
+        return _FusedProblem(layer_weight, layer_bias, _Problem(*loss), soft_cap)
+
+    def for_native(self) -> dict[str, Any]:
+        return self.loss.for_native() | {
+            "weight": self.layer_weight,
+            "bias": self.layer_bias,
+            "soft_cap": self.soft_cap,
+        }
+
+    def empty_gradients(self, run: Run, wanted: Sequence[bool]) -> LayerGradients:
+        input, classes = self.loss.input, self.layer_weight.shape[0]
+        return empty_gradients(run, input.shape, classes, wanted, column_major=False, dtype=input.dtype)
 
 
 @operator(f"cross_entropy({_PROBLEM}) -> (Tensor, Tensor)", "cross_entropy")
-def cross_entropy(run: Run, *problem: Any) -> tuple[Tensor, Tensor]:
-    outputs = _empty_outputs(run, problem)
-    run(lambda: native.cross_entropy(_for_native(problem), *outputs))
-    return outputs
+def cross_entropy(run: Run, *arguments: Any) -> tuple[Tensor, Tensor]:
+    problem = _Problem(*arguments)
+    loss, statistics = problem.empty_outputs(run)
+    run("cross_entropy", **problem.for_native(), loss=loss, statistics=statistics)
+    return loss, statistics
 
 
-def stock_cross_entropy(
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    label_smoothing: float,
-    reduction: str,
-    dtype: torch.dtype,
-) -> Tensor:
-    return F.cross_entropy(
-        input.to(dtype), target, weight, ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
-    )
-
-
-def _stock_backward(dloss: Tensor, statistics: Tensor, input: Tensor, *rest: Any) -> Tensor | None:
-    return stock_gradients(lambda logits: stock_cross_entropy(logits, *rest), [input], dloss)[0]
+def _stock_backward(dloss: Tensor, statistics: Tensor, *arguments: Any) -> Tensor | None:
+    problem = _Problem(*arguments)
+    (dinput,) = stock_gradients(problem.stock, [problem.input], dloss)
+    return dinput
 
 
 @operator(
@@ -76,122 +118,146 @@ def _stock_backward(dloss: Tensor, statistics: Tensor, input: Tensor, *rest: Any
     "cross_entropy",
     stock=_stock_backward,
 )
-def cross_entropy_backward(run: Run, dloss: Tensor, statistics: Tensor, *problem: Any) -> Tensor:
-    dinput = run.empty_like(problem[0])
-    run(lambda: native.cross_entropy_backward(_for_native(problem), statistics, dloss, dinput))
+def cross_entropy_backward(run: Run, dloss: Tensor, statistics: Tensor, *arguments: Any) -> Tensor:
+    problem = _Problem(*arguments)
+    dinput = run.empty_like(problem.input)
+    run("cross_entropy_backward", **problem.for_native(), statistics=statistics, dloss=dloss, dinput=dinput)
     return dinput
 
 
-def _save(ctx: Any, outputs: tuple[Tensor, Tensor], *problem: Any) -> None:
-    ctx.options = problem[3:]
-    ctx.save_for_backward(outputs[1], *problem[:3])
+def _save(
+    ctx: Any, outputs: tuple[Tensor, Tensor], input: Tensor, target: Tensor, weight: Tensor | None, **options: Any
+) -> None:
+    (_, statistics), ctx.options = outputs, options
+    ctx.save_for_backward(statistics, input, target, weight)
 
 
 @cross_entropy.gradient(_save)
-def _(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-    return (cross_entropy_backward(dloss, *ctx.saved_tensors, *ctx.options),)
+def _(ctx: Any, dloss: Tensor) -> Gradients:
+    return {"input": cross_entropy_backward(dloss, *ctx.saved_tensors, **ctx.options)}
 
 
-_LINEAR_PROBLEM = f"Tensor layer_weight, Tensor? layer_bias, {_PROBLEM}, float soft_cap"  # which is 0 for none
+def _matmul_flops(layer_weight: Tensor, input: Tensor) -> int:
+    return 2 * input.numel() * layer_weight.shape[0]
 
 
-def _launch_linear(kernel: Any, problem: tuple[Any, ...], *rest: Any) -> None:
-    kernel(native.LinearCrossEntropy(_for_native(problem[2:]), *problem[:2], problem[-1]), *rest)
-
-
-def _linear_flops(_: Any, weight: Tensor, bias: Tensor | None, input: Tensor, *rest: Any) -> int:
-    return 2 * input.numel() * len(weight)
+def _gradient_flops(layer_weight: Tensor, input: Tensor, wanted: list[bool]) -> int:
+    wants_input, wants_weight, _ = wanted
+    return (wants_input + wants_weight) * _matmul_flops(layer_weight, input)
 
 
 @operator(
-    f"linear_cross_entropy({_LINEAR_PROBLEM}, {PRECISION}) -> (Tensor, Tensor)",
+    f"linear_cross_entropy({_FUSED_PROBLEM}, {PRECISION}) -> (Tensor, Tensor)",
     "linear_cross_entropy",
-    flops=_linear_flops,
+    flops=_matmul_flops,
 )
-def linear_cross_entropy(run: Run, *problem: Any) -> tuple[Tensor, Tensor]:
-    outputs = _empty_outputs(run, problem[2:])
-    run(_launch_linear, native.linear_cross_entropy, problem, *outputs)
-    return outputs
+def linear_cross_entropy(run: Run, *arguments: Any) -> tuple[Tensor, Tensor]:
+    problem = _FusedProblem.of(arguments)
+    loss, statistics = problem.loss.empty_outputs(run)
+    run("linear_cross_entropy", **problem.for_native(), loss=loss, statistics=statistics)
+    return loss, statistics
 
 
-def _stock_linear_backward(dloss: Tensor, statistics: Tensor, wanted: list[bool], *problem: Any) -> Any:
-    layer_weight, layer_bias, input, target, *options, cap = problem
+def _stock_linear_backward(dloss: Tensor, statistics: Tensor, wanted: list[bool], *arguments: Any) -> Any:
+    layer_weight, layer_bias, loss, cap = _FusedProblem.of(arguments)
+    by_rows = loss._replace(target=loss.target.flatten())
 
     def forward(*layer: Any) -> Tensor:
         logits = as_matrix(F.linear(*layer))
-        return stock_cross_entropy(cap * (logits / cap).tanh() if cap else logits, target.flatten(), *options).view(
-            dloss.shape
-        )
+        return by_rows.stock(cap * (logits / cap).tanh() if cap else logits).view(dloss.shape)
 
-    gradients = stock_gradients(forward, [input, layer_weight, layer_bias], dloss)
+    gradients = stock_gradients(forward, [loss.input, layer_weight, layer_bias], dloss)
     return tuple(gradient if want else None for gradient, want in zip(gradients, wanted, strict=True))
 
 
 @operator(
-    f"linear_cross_entropy_backward(Tensor dloss, Tensor statistics, bool[3] wanted, {_LINEAR_PROBLEM}, {PRECISION})"
+    f"linear_cross_entropy_backward(Tensor dloss, Tensor statistics, bool[3] wanted, {_FUSED_PROBLEM}, {PRECISION})"
     " -> (Tensor?, Tensor?, Tensor?)",
     "linear_cross_entropy",
-    flops=lambda _, *args: sum(args[2][:2]) * _linear_flops(_, *args[3:]),
+    flops=_gradient_flops,
     stock=_stock_linear_backward,
 )
 def linear_cross_entropy_backward(
-    run: Run, dloss: Tensor, statistics: Tensor, wanted: list[bool], *problem: Any
-) -> Gradients:
-    """The gradients of the input, the layer's weight and its bias."""
-    gradients = empty_gradients(run, problem[2].shape, problem[0].shape[0], wanted, False, problem[2].dtype)
-    kernel = native.linear_cross_entropy_backward
-    run(lambda: _launch_linear(kernel, problem, statistics, dloss, native.LinearGradients(*gradients)))
-    return gradients
+    run: Run, dloss: Tensor, statistics: Tensor, wanted: list[bool], *arguments: Any
+) -> LayerGradients:
+    """Returns the `wanted` gradients: of the input, of the layer's weight and of its bias."""
+    problem = _FusedProblem.of(arguments)
+    dinput, dweight, dbias = problem.empty_gradients(run, wanted)
+    run(
+        "linear_cross_entropy_backward",
+        **problem.for_native(),
+        statistics=statistics,
+        dloss=dloss,
+        dinput=dinput,
+        dweight=dweight,
+        dbias=dbias,
+    )
+    return dinput, dweight, dbias
 
 
-def _save_linear(ctx: Any, outputs: tuple[Tensor, Tensor], *problem: Any) -> None:
-    ctx.options = problem[5:]
-    ctx.save_for_backward(outputs[1], *problem[:5])
+def _save_linear(
+    ctx: Any,
+    outputs: tuple[Tensor, ...],
+    layer_weight: Tensor,
+    layer_bias: Tensor | None,
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    **options: Any,
+) -> None:
+    """Also saves the gradients, if they are among the outputs."""
+    options.pop("wanted", None)
+    (_, statistics, *gradients), ctx.options = outputs, options
+    ctx.save_for_backward(statistics, layer_weight, layer_bias, input, target, weight, *gradients)
 
 
 @linear_cross_entropy.gradient(_save_linear)
-def _(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-    (statistics, *tensors), needs = ctx.saved_tensors, ctx.needs_input_grad
-    wanted = [needs[2], needs[0], needs[1]]
+def _linear_backward(ctx: Any, dloss: Tensor) -> Gradients:
+    statistics, layer_weight, layer_bias, input, target, weight, *_ = ctx.saved_tensors
+    wanted = [ctx.needs.input, ctx.needs.layer_weight, ctx.needs.layer_bias]
+    tensors = layer_weight, layer_bias, input, target, weight
     dinput, dweight, dbias = linear_cross_entropy_backward(
-        dloss, statistics, wanted, *tensors, *ctx.options, ctx.precision
+        dloss, statistics, wanted, *tensors, **ctx.options, precision=ctx.precision
     )
-    return dweight, dbias, dinput
+    return {"input": dinput, "layer_weight": dweight, "layer_bias": dbias}
 
 
 @operator(
-    f"linear_cross_entropy_with_gradients({_LINEAR_PROBLEM}, bool[3] wanted, {PRECISION})"
+    f"linear_cross_entropy_with_gradients({_FUSED_PROBLEM}, bool[3] wanted, {PRECISION})"
     " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
     "linear_cross_entropy",
-    flops=lambda _, *args: (1 + sum(args[-1][:2])) * _linear_flops(_, *args),
+    flops=lambda layer_weight, input, wanted: (
+        _matmul_flops(layer_weight, input) + _gradient_flops(layer_weight, input, wanted)
+    ),
 )
-def linear_cross_entropy_with_gradients(run: Run, *args: Any) -> tuple[Tensor | None, ...]:
+def linear_cross_entropy_with_gradients(run: Run, *arguments: Any) -> tuple[Tensor | None, ...]:
     """A mean or a sum has the same gradients whatever follows, up to a factor, so its logits are computed once."""
-    problem, wanted = args[:-1], args[-1]
-    outputs = _empty_outputs(run, problem[2:])
-    gradients = empty_gradients(run, problem[2].shape, problem[0].shape[0], wanted, False)
-    kernel = native.linear_cross_entropy_with_gradients
-    run(lambda: _launch_linear(kernel, problem, *outputs, native.LinearGradients(*gradients)))
-    return *outputs, *gradients
+    *others, wanted = arguments
+    problem = _FusedProblem.of(others)
+    (loss, statistics), (dinput, dweight, dbias) = problem.loss.empty_outputs(run), problem.empty_gradients(run, wanted)
+    run(
+        "linear_cross_entropy_with_gradients",
+        **problem.for_native(),
+        loss=loss,
+        statistics=statistics,
+        dinput=dinput,
+        dweight=dweight,
+        dbias=dbias,
+    )
+    return loss, statistics, dinput, dweight, dbias
 
 
-def _save_gradients(ctx: Any, outputs: tuple[Tensor, ...], *args: Any) -> None:
-    ctx.options, ctx.wanted = args[5:-1], args[-1]
-    ctx.save_for_backward(*outputs[1:], *args[:5])
-
-
-@linear_cross_entropy_with_gradients.gradient(_save_gradients)
-def _(ctx: Any, dloss: Tensor) -> tuple[Tensor | None, ...]:
-    statistics, dinput, dweight, dbias, *tensors = ctx.saved_tensors
-    if torch.is_grad_enabled() or not native.are_plain((dloss,)):  # a second derivative, or a batch of gradients
-        arguments = dloss, statistics, ctx.wanted, *tensors, *ctx.options, ctx.precision
-        dinput, dweight, dbias = linear_cross_entropy_backward(*arguments)
-        return dweight, dbias, dinput
-    gradients = dweight, dbias, dinput
+@linear_cross_entropy_with_gradients.gradient(_save_linear)
+def _(ctx: Any, dloss: Tensor) -> Gradients:
+    if torch.is_grad_enabled() or not native.are_plain((dloss,)):  # It is a second derivative, or a batch of gradients.
+        return _linear_backward(ctx, dloss)
+    *_, dinput, dweight, dbias = ctx.saved_tensors
+    named = {"layer_weight": dweight, "layer_bias": dbias, "input": dinput}
+    gradients = {name: gradient for name, gradient in named.items() if gradient is not None}
     if compat.keeps_graph():
-        return tuple(None if gradient is None else mul(gradient, dloss) for gradient in gradients)
+        return {name: mul(gradient, dloss) for name, gradient in gradients.items()}
     factor = dloss.item()
-    return tuple(gradient if gradient is None or factor == 1 else gradient.mul_(factor) for gradient in gradients)
+    return {name: gradient if factor == 1 else gradient.mul_(factor) for name, gradient in gradients.items()}
 
 
 def _loss_problem(
@@ -205,7 +271,7 @@ def _loss_problem(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-) -> tuple[Any, ...] | str:
+) -> _Problem | str:
     if reason := unsupported_reason(input, target, weight) or unsupported_option(
         {"size_average": size_average, "reduce": reduce}
     ):
@@ -220,7 +286,8 @@ def _loss_problem(
     dtype = torch.float32 if in_float32 or autocast_type(input) is not None else input.dtype
     if weight is not None and weight.dtype in FLOATS and weight.dtype != dtype:
         return "no kernel for operands of different types"
-    return input, target, weight, ignore_index, float(label_smoothing), reduction, dtype
+    ignore_index = int(ignore_index) if isinstance(ignore_index, Tensor) else ignore_index
+    return _Problem(input, target, weight, ignore_index, float(label_smoothing), reduction, dtype)
 
 
 @route("cross_entropy", [F.cross_entropy], 1 << 17)
@@ -228,8 +295,9 @@ def try_cross_entropy(*args: Any, **options: Any) -> Result:
     problem = _loss_problem("cross_entropy", False, *args, **options)
     if isinstance(problem, str):
         return problem
-    # Stock saves the log-probabilities, and so lets the caller edit the logits afterwards.
-    return cross_entropy(contiguous(problem[0]) if is_recorded(problem[:1], {}) else problem[0], *problem[1:])[0]
+    if is_recorded([problem.input], {}):  # Stock saves the log-probabilities, and so lets the caller edit the logits.
+        problem = problem._replace(input=contiguous(problem.input))
+    return cross_entropy(*problem)[0]
 
 
 def _why_in_chunks(input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> str:
@@ -250,14 +318,13 @@ def try_linear_cross_entropy(
     problem = reason or _loss_problem("linear_cross_entropy", in_float32, input, *args, **options)
     if isinstance(problem, str):
         return problem
-    if reason := _why_in_chunks(input, weight, bias, target=problem[1]):
+    if reason := _why_in_chunks(input, weight, bias, problem.target):
         record_fallback("linear_cross_entropy", reason)
-        arguments: tuple[Any, ...] = weight, bias, *problem, soft_cap
-        return chunked_linear_cross_entropy(*arguments)
+        return chunked_linear_cross_entropy(weight, bias, *problem, soft_cap)
     precision = linear_precision(input, has_fp8=False)
     # In 16 bits, a gradient could underflow before it met its factor.
     is_plain = input.dtype == torch.float32 and not is_gpu(input.device) and not torch.compiler.is_compiling()
-    if is_plain and problem[5] != "none" and is_recorded(layer, {}):
+    if is_plain and problem.reduction != "none" and is_recorded(layer, {}):
         wanted = [tensor is not None and tensor.requires_grad for tensor in layer]
         return linear_cross_entropy_with_gradients(weight, bias, *problem, float(soft_cap), wanted, precision)[0]
     return linear_cross_entropy(weight, bias, *problem, float(soft_cap), precision)[0]

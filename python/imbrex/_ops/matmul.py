@@ -1,4 +1,4 @@
-"""Matrix products, with batches that broadcast."""
+"""Takes over matmuls, with batches that broadcast."""
 
 import math
 from typing import Any
@@ -7,19 +7,18 @@ import torch
 from torch import Tensor
 
 from imbrex._dispatch.eligibility import autocast, mismatch, unsupported_option, unsupported_reason
-from imbrex._dispatch.operator import PRECISION, operator
+from imbrex._dispatch.operator import PRECISION, Gradients, operator
 from imbrex._dispatch.routes import Result, larger, route
 from imbrex._dispatch.run import Run
 from imbrex._dispatch.strides import broadcast
 from imbrex._ops.arithmetic import add, save_factors, sum_to
-from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision, without_fp8
 
-LEAST_PRODUCT = 1 << 21  # multiply-adds
+LEAST_PRODUCT = 1 << 21  # It counts multiply-adds.
 
 
-def product_flops(out: Tensor, input: Tensor, *_: Any) -> int:
-    return 2 * out.numel() * input.shape[-1]
+def product_flops(outputs: Tensor, input: Tensor) -> int:
+    return 2 * outputs.numel() * input.shape[-1]
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -32,21 +31,21 @@ def as_matrix(tensor: Tensor) -> Tensor:
 def matmul(run: Run, input: Tensor, other: Tensor) -> Tensor:
     """Both have two or more dimensions."""
     out = run.empty((*broadcast(input.shape[:-2], other.shape[:-2]), *input.shape[-2:-1], *other.shape[-1:]))
-    run(native.matmul, input, other, out)
+    run("matmul", input=input, other=other, out=out)
     return out
 
 
 @matmul.gradient(save_factors)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _(ctx: Any, dout: Tensor) -> Gradients:
     input, other = ctx.saved_tensors
-    return (
-        None if other is None else sum_to(matmul(dout, other.mT, ctx.precision), ctx.shapes[0]),
-        None if input is None else sum_to(matmul(input.mT, dout, ctx.precision), ctx.shapes[1]),
-    )
+    return {
+        "input": None if other is None else sum_to(matmul(dout, other.mT, ctx.precision), ctx.input_shape),
+        "other": None if input is None else sum_to(matmul(input.mT, dout, ctx.precision), ctx.other_shape),
+    }
 
 
 def product_work(*args: Any, **options: Any) -> int:
-    """Multiply-adds, where a few rows count for more: they still have to read all of the other factor."""
+    """Counts multiply-adds, where a few rows count for more: they still have to read all of the other factor."""
     input, other = args[:2] if len(args) > 1 else [*args, *(v for v in options.values() if isinstance(v, Tensor))][:2]
     shape = other.shape
     terms = input.shape[-1] * (math.prod(shape[:-2]) if len(shape) > 2 else 1)
@@ -74,7 +73,7 @@ def try_matmul(input: Tensor, other: Tensor, **options: Any) -> Result:
     precision = without_fp8(current_precision())
     if input.dim() == 1:
         return matmul(input.unsqueeze(0), other, precision).squeeze(-2)
-    if input.dim() > 2 and other.dim() == 2:  # one product, and no gradient of `other` for each of the batch
+    if input.dim() > 2 and other.dim() == 2:  # One matmul needs no gradient of `other` for each of the batch.
         return matmul(as_matrix(input), other, precision).view(*input.shape[:-1], other.shape[-1])
     return matmul(input, other, precision)
 

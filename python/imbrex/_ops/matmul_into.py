@@ -1,4 +1,4 @@
-"""Products of two matrices into given memory, as hand-written passes such as a chunked loss make them."""
+"""Takes over matmuls into given memory, as hand-written passes such as a chunked loss make them."""
 
 from typing import Any
 
@@ -10,41 +10,40 @@ from imbrex._dispatch.eligibility import unsupported_reason
 from imbrex._dispatch.operator import PRECISION, operator
 from imbrex._dispatch.routes import Result, is_recorded, route
 from imbrex._dispatch.run import Run
-from imbrex._ops.linear import lies_by_columns
+from imbrex._ops.linear_gradients import is_column_major
 from imbrex._ops.matmul import LEAST_PRODUCT, biased_product_work, product_flops, product_work, try_matmul
-from imbrex._runtime.gpu.self_test import precision_for_result
-from imbrex._runtime.native import native
+from imbrex._runtime.linear_precision import precision_for_result
 
 _MOST_GATHERED, _FEWEST_LINES = 3 << 20, 1024
+
+
+def _as_layer_gradient(run: Run, out: Tensor, input: Tensor, other: Tensor) -> None:
+    """Multiplies as a layer's backward pass does, which skips the rows of zeros that tokens with no loss leave."""
+    if is_column_major(input):
+        run("linear_backward", dout=input.T, input=other, dweight=out)
+    else:
+        run("linear_backward", dout=input, weight=other, dinput=out)
 
 
 @operator(
     f"matmul_into(Tensor(a!) out, Tensor input, Tensor other, {PRECISION}) -> ()",
     "matmul",
-    flops=lambda _, out, input, other: product_flops(out, input),
+    flops=lambda out, input: product_flops(out, input),
+    can_be_planned=False,
 )
 def matmul_into(run: Run, out: Tensor, input: Tensor, other: Tensor) -> None:
-    """As a linear layer's gradients, which skip the rows of zeros that tokens with no loss leave."""
-
-    def launch(out: Tensor, input: Tensor, other: Tensor) -> None:
-        if lies_by_columns(input):
-            native.linear_backward(input.T, other, None, native.LinearGradients(None, out, None), None)
-        else:
-            native.linear_backward(input, None, other, native.LinearGradients(out, None, None), None)
-
-    def in_parts() -> None:
-        """The rows that are kept are gathered, and so should fit the workspace that is reused."""
-        step = max(_FEWEST_LINES, _MOST_GATHERED // max(1, len(out)))
-        if input.shape[1] <= max(step, out.shape[1]) or out.dtype != torch.float32:
-            for part in zip(out.split(step, 1), other.split(step, 1), strict=True):
-                launch(part[0], input, part[1])
-            return
-        term = torch.empty_like(out.zero_())
-        for factors in zip(input.split(step, 1), other.split(step), strict=True):
-            launch(term, *factors)
-            out.add_(term)
-
-    run(in_parts)
+    """Multiplies in parts, since the rows that are kept are gathered, and should fit the workspace that is reused."""
+    if not run.has_data:
+        return
+    step = max(_FEWEST_LINES, _MOST_GATHERED // max(1, len(out)))
+    if input.shape[1] <= max(step, out.shape[1]) or out.dtype != torch.float32:
+        for out_part, other_part in zip(out.split(step, 1), other.split(step, 1), strict=True):
+            _as_layer_gradient(run, out_part, input, other_part)
+        return
+    term = torch.empty_like(out.zero_())
+    for input_part, other_part in zip(input.split(step, 1), other.split(step), strict=True):
+        _as_layer_gradient(run, term, input_part, other_part)
+        out.add_(term)
 
 
 def _product_into(out: Tensor, input: Tensor, other: Tensor) -> Result:
@@ -54,9 +53,9 @@ def _product_into(out: Tensor, input: Tensor, other: Tensor) -> Result:
         return "the sizes do not fit"
     if not input.dtype == other.dtype == out.dtype or is_recorded((input, other, out), {}) or is_dynamo_compiling():
         return "no kernel in place for different types, under autograd, or in a graph"
-    storages = [t.untyped_storage().data_ptr() for t in (out, input, other)]
-    if storages[0] in storages[1:] or out.stride(1) != 1 or out.stride(0) < out.shape[1]:
-        return "no kernel for a result that overlaps, or does not lie by rows"
+    storage, *others = (tensor.untyped_storage().data_ptr() for tensor in (out, input, other))
+    if storage in others or out.stride(1) != 1 or out.stride(0) < out.shape[1]:
+        return "no kernel for a result that overlaps, or is not row-major"
     precision = precision_for_result(input, out.dtype)
     matmul_into(out, input, other, "high" if precision == "int8" else precision)
     torch.autograd.graph.increment_version(out)
@@ -74,7 +73,7 @@ def try_mm(input: Tensor, mat2: Tensor, *more: Any, **options: Any) -> Result:
 
 @route("matmul", [Tensor.addmm_], 16 * LEAST_PRODUCT, biased_product_work, "gemm")
 def try_addmm_(input: Tensor, mat1: Tensor, mat2: Tensor, *more: Any, beta: Any = 1, alpha: Any = 1) -> Result:
-    """As a hand-written backward pass gathers a gradient."""
+    """Takes the call with which a hand-written backward pass accumulates a gradient."""
     if more or beta != 1 or input.dtype != torch.float32 or is_recorded((input,), {}):
         return "no kernel for beta, under autograd, or for a sum that is not float32"
     term = unsupported_reason(input) or _product_into(input.new_empty(input.shape), mat1, mat2)

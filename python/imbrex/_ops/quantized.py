@@ -1,4 +1,4 @@
-"""A linear layer whose frozen weight is stored in narrow blocks."""
+"""Computes a linear layer whose frozen weight is stored in narrow blocks."""
 
 from typing import Any
 
@@ -9,16 +9,17 @@ from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import FLOATS, autocast_type, unsupported_reason
-from imbrex._dispatch.operator import PRECISION, ImbrexFunction, operator
+from imbrex._dispatch.operator import PRECISION, Gradients, ImbrexFunction, operator
 from imbrex._dispatch.run import Run
 from imbrex._ops.arithmetic import sum_to
-from imbrex._ops.linear import layer_flops, results, shared_gradient
+from imbrex._ops.linear import empty_result
+from imbrex._ops.linear_gradients import input_gradient, save_layers, saved_layers
 from imbrex._ops.matmul import product_flops
 from imbrex._ops.quantized_format import stock_dequantize
 from imbrex._runtime.counters import record_fallback
-from imbrex._runtime.gpu.self_test import precision_for_result
+from imbrex._runtime.linear_precision import precision_for_result
 from imbrex._runtime.matrix_units import why_left_to_stock
-from imbrex._runtime.native import IS_OFF, is_forced, native
+from imbrex._runtime.native import IS_OFF, is_forced
 from imbrex._runtime.target import has_cpu_kernels
 
 _FEW_ROWS = 16  # Up to here, reading the weight takes longer than multiplying by it, on any unit.
@@ -27,7 +28,7 @@ _FEW_ROWS = 16  # Up to here, reading the weight takes longer than multiplying b
 @operator("dequantize(Tensor blocks, SymInt columns, ScalarType dtype) -> Tensor", "dequantize")
 def dequantize(run: Run, blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
     weight = run.empty((blocks.shape[0], columns), dtype=dtype)
-    run(native.dequantize, blocks, weight)
+    run("dequantize", blocks=blocks, weight=weight)
     return weight
 
 
@@ -40,12 +41,11 @@ def widened_weight(blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
 @operator(
     f"frozen_linear(Tensor input, Tensor blocks, Tensor? bias, ScalarType dtype, {PRECISION}) -> Tensor",
     "linear",
-    flops=layer_flops,
+    flops=product_flops,
 )
 def _on_blocks(run: Run, input: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-    out = run.empty((*input.shape[:-1], blocks.shape[0]), dtype=dtype)
-    if not results.are_unread:
-        run(native.frozen_linear, input, blocks, bias, out)
+    out = empty_result(run, input, blocks, dtype)
+    run("frozen_linear", input=input, weight=blocks, bias=bias, out=out)
     return out
 
 
@@ -56,25 +56,20 @@ def _stock_backward(dout: Tensor, blocks: Tensor, columns: int, dtype: torch.dty
 @operator(
     f"frozen_linear_backward(Tensor dout, Tensor blocks, SymInt columns, ScalarType dtype, {PRECISION}) -> Tensor",
     "linear",
-    flops=product_flops,
+    flops=lambda outputs, dout: product_flops(outputs, dout),
     stock=_stock_backward,
 )
 def frozen_linear_backward(run: Run, dout: Tensor, blocks: Tensor, columns: int, dtype: torch.dtype) -> Tensor:
     dinput = run.empty((*dout.shape[:-1], columns), dtype=dtype)
-    run(native.frozen_linear_backward, dout, blocks, dinput)
+    run("frozen_linear_backward", dout=dout, weight=blocks, dinput=dinput)
     return dinput
 
 
-def _save(ctx: Any, out: Tensor, input: Tensor, blocks: Tensor, *_: Any) -> None:
-    ctx.options, ctx.is_leaf = (input.shape[-1], input.dtype), input.is_leaf
-    ctx.save_for_backward(blocks)
-
-
-@_on_blocks.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    needs = ctx.needs_input_grad
-    dinput = frozen_linear_backward(dout, *ctx.saved_tensors, *ctx.options, ctx.precision) if needs[0] else None
-    return shared_gradient(ctx, dinput), None, sum_to(dout, dout.shape[-1:]) if needs[2] else None
+@_on_blocks.gradient(lambda ctx, input, blocks: save_layers(ctx, input, [blocks], reads_weights=ctx.needs.input))
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    (blocks,), needs = saved_layers(ctx).weights, ctx.needs
+    dinput = frozen_linear_backward(dout, blocks, ctx.features, ctx.input_type, ctx.precision) if needs.input else None
+    return {"input": input_gradient(ctx, dinput), "bias": sum_to(dout, dout.shape[-1:]) if needs.bias else None}
 
 
 class _WidenedLinear(ImbrexFunction):
@@ -90,9 +85,9 @@ class _WidenedLinear(ImbrexFunction):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        needs, (blocks,) = ctx.needs_input_grad, ctx.saved_tensors
-        dinput = dout @ widened_weight(blocks, ctx.columns, dout.dtype) if needs[0] else None
-        return dinput, None, dout.reshape(-1, dout.shape[-1]).sum(0) if needs[2] else None
+        (needs_input, _, needs_bias), (blocks,) = ctx.needs_input_grad, ctx.saved_tensors
+        dinput = dout @ widened_weight(blocks, ctx.columns, dout.dtype) if needs_input else None
+        return dinput, None, dout.reshape(-1, dout.shape[-1]).sum(0) if needs_bias else None
 
 
 def _has_few_rows(input: Tensor) -> bool:

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._runtime.native import native
+from imbrex._dispatch.run import on_cpu
 
 BLOCK_SIZE = 32
 BLOCK_BYTES = {4: 18, 8: 34}
@@ -23,7 +23,7 @@ def shape_of_blocks(outputs: int, inputs: int, bits: int) -> tuple[int, int, int
 def to_blocks(weight: Tensor, bits: int) -> Tensor:
     """Rounds a weight, which must be finite and on the CPU."""
     blocks = torch.empty(shape_of_blocks(len(weight), weight.shape[1], bits), dtype=torch.uint8, device="cpu")
-    native.quantize(weight.detach(), blocks)
+    on_cpu(weight.dtype)("quantize", weight=weight.detach(), blocks=blocks)
     return blocks
 
 

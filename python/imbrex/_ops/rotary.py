@@ -1,13 +1,12 @@
-"""The rotary position embedding."""
+"""Applies the rotary position embedding."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from imbrex._dispatch.operator import operator
+from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.run import Run
-from imbrex._runtime.native import native
 
 
 def _stock(input: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
@@ -17,13 +16,13 @@ def _stock(input: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
 
 @operator("rotary(Tensor input, Tensor cos, Tensor sin, bool transposed) -> Tensor", "rotary", stock=_stock)
 def rotary(run: Run, input: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
-    """`input * cos + rotate_half(input) * sin`, or the transpose of that map. The tables are constants."""
+    """Computes `input * cos + rotate_half(input) * sin`, or the transpose of that map. The tables are constants."""
     out = run.empty_like(input)
-    run(native.rotary, input, cos, sin, transposed, out)
+    run("rotary", input=input, cos=cos, sin=sin, transposed=transposed, out=out)
     return out
 
 
-def _save(ctx: Any, out: Tensor, input: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> None:
+def _save(ctx: Any, cos: Tensor, sin: Tensor, transposed: bool) -> None:
     if cos.requires_grad or sin.requires_grad:
         raise RuntimeError("rotary: cos and sin must not require a gradient")
     ctx.transposed = transposed
@@ -31,5 +30,6 @@ def _save(ctx: Any, out: Tensor, input: Tensor, cos: Tensor, sin: Tensor, transp
 
 
 @rotary.gradient(_save)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None, None]:
-    return rotary(dout, *ctx.saved_tensors, not ctx.transposed), None, None, None
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    cos, sin = ctx.saved_tensors
+    return {"input": rotary(dout, cos, sin, not ctx.transposed)}

@@ -1,4 +1,4 @@
-"""Softmax."""
+"""Takes over softmax."""
 
 from typing import Any
 
@@ -11,16 +11,15 @@ from imbrex._dispatch.eligibility import (
     unsupported_option,
     unsupported_reason,
 )
-from imbrex._dispatch.operator import operator
+from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.routes import Result, route
 from imbrex._dispatch.run import Run
-from imbrex._runtime.native import native
 
 
 @operator("softmax(Tensor input, int dim, ScalarType dtype) -> Tensor", "softmax")
 def softmax(run: Run, input: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     out = run.empty(input.shape, dtype=dtype)
-    run(native.softmax, input, dim, out)
+    run("softmax", input=input, axis=dim, out=out)
     return out
 
 
@@ -31,18 +30,19 @@ def _stock_softmax_backward(dout: Tensor, out: Tensor, dim: int) -> Tensor:
 @operator("softmax_backward(Tensor dout, Tensor out, int dim) -> Tensor", "softmax", stock=_stock_softmax_backward)
 def softmax_backward(run: Run, dout: Tensor, out: Tensor, dim: int) -> Tensor:
     dinput = run.empty(out.shape)
-    run(native.softmax_backward, dout, out, dim, dinput)
+    run("softmax_backward", dout=dout, out=out, axis=dim, dinput=dinput)
     return dinput
 
 
-def _save_softmax(ctx: Any, out: Tensor, input: Tensor, dim: int, dtype: torch.dtype) -> None:
+def _save_softmax(ctx: Any, outputs: Tensor, dim: int) -> None:
     ctx.dim = dim
-    ctx.save_for_backward(out)
+    ctx.save_for_backward(outputs)
 
 
 @softmax.gradient(_save_softmax)
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor, None, None]:
-    return softmax_backward(dout, *ctx.saved_tensors, ctx.dim), None, None
+def _(ctx: Any, dout: Tensor) -> Gradients:
+    (out,) = ctx.saved_tensors
+    return {"input": softmax_backward(dout, out, ctx.dim)}
 
 
 @route("softmax", [F.softmax, torch.softmax, Tensor.softmax], 1 << 17)

@@ -25,9 +25,9 @@ from imbrex._graph.rules.nodes import (
     example,
     has_kernels,
     is_last_axis,
+    is_row_major,
     is_tensor,
     is_tuple,
-    lies_by_rows,
     name_of,
     shape,
 )
@@ -84,7 +84,7 @@ def _row_operands(node: Node) -> list[Node]:
     values = [*_results(node), *map(example, operands)]
     if not operands or not all(isinstance(v, Tensor) and has_kernels(v) and v.dtype in FLOATS for v in values):
         return []
-    keeps_layout = name_of(node) in ("chunk", "split") or all(map(lies_by_rows, _results(node)))
+    keeps_layout = name_of(node) in ("chunk", "split") or all(map(is_row_major, _results(node)))
     if not keeps_layout or _is_edited(node) or (is_tuple(node) and not all(map(_is_part, node.users))):
         return []
     if name_of(node) in _RESHAPES:

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import FLOATS
-from imbrex._dispatch.operator import operator
+from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.run import Run
 from imbrex._ops.matmul import as_matrix
-from imbrex._runtime.native import native
 
 NAME = "skip_padding"
 
@@ -31,14 +30,14 @@ def gather_rows(run: Run, input: Tensor, sources: Tensor, indices: Tensor, inver
     has the place in it of each of the input's rows, or -1.
     """
     out = run.empty((*sources.shape, *input.shape[-1:]))
-    run(native.gather_rows, input, sources, out)
+    run("gather_rows", input=input, indices=sources, out=out)
     return out
 
 
-@gather_rows.gradient(lambda ctx, out, input, sources, *indices: ctx.save_for_backward(*indices))
-def _(ctx: Any, dout: Tensor) -> tuple[Tensor]:
+@gather_rows.gradient(lambda ctx, indices, inverse: ctx.save_for_backward(indices, inverse))
+def _(ctx: Any, dout: Tensor) -> Gradients:
     indices, inverse = ctx.saved_tensors
-    return (gather_rows(dout, inverse, inverse, indices),)
+    return {"input": gather_rows(dout, inverse, inverse, indices)}
 
 
 class Padding:
@@ -74,7 +73,7 @@ class Padding:
 @operator("nonzero_rows(Tensor input) -> Tensor", NAME, is_call=False)
 def nonzero_rows(run: Run, input: Tensor) -> Tensor:
     flags = run.empty(input.shape[:-1], dtype=torch.float32)
-    run(native.find_nonzero_rows, input, flags)
+    run("find_nonzero_rows", input=input, flags=flags)
     return flags
 
 

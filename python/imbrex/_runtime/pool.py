@@ -232,8 +232,8 @@ def maker(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
     return partial(torch.empty_strided, tuple(shape), strides, dtype=dtype, device=_CPU)
 
 
-def summable(gradient: Tensor) -> Tensor:
-    """Autograd sums gradients in place only in a storage with one holder, which the pool's are not."""
+def for_accumulation(gradient: Tensor) -> Tensor:
+    """Returns an alias that autograd can accumulate into. That needs a storage which the pool does not hold."""
     if type(gradient) is not Tensor or gradient.requires_grad or not native.are_plain((gradient,)):
         return gradient
     return dlpack.from_dlpack(compat.to_dlpack(gradient)) if gradient.nbytes >= SMALLEST_BYTES else gradient

@@ -2,7 +2,7 @@
 
 import time
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,15 +28,15 @@ def target() -> str:
     return "off" if IS_OFF else str(native.target())
 
 
-def current_traits() -> Traits:
-    """Asks the target in use, which is the host's unless a device guard has selected a GPU."""
-    found = native.target_traits()
+def traits_of(device: Any) -> Traits:
+    """Asks the target of a `native.Device`, or the host's if that is None."""
+    found = native.target_traits(device)
     return Traits(*(getattr(found, name) for name in Traits._fields))
 
 
 @cache
 def host_traits() -> Traits:
-    return Traits() if IS_OFF else current_traits()
+    return Traits() if IS_OFF else traits_of(None)
 
 
 @cache

@@ -81,7 +81,7 @@ class Launcher:
             enter(details)
         start = clock(CPU) if counters.active else None
         try:
-            module.run(x, y, z, words)
+            module.run(x, y, z, words, device=None)
         except native.TilesTooLarge as error:  # as an autotuner expects it
             raise OutOfResources(self._metadata.scratch_bytes, int(str(error).split()[-1]), "LDM") from None
         except TypeError:

@@ -7,6 +7,7 @@ from statistics import median
 
 import torch
 
+from imbrex._dispatch.run import on_cpu
 from imbrex._runtime.native import native
 
 Step = Callable[[], object]
@@ -60,8 +61,7 @@ class Probe:
 
 def arithmetic_probe(precision: str) -> Probe:
     def step() -> float:
-        native.use_precision(precision)
-        return float(native.run_at_peak())
+        return float(native.run_at_peak(precision))
 
     return Probe(step, step())
 
@@ -69,4 +69,4 @@ def arithmetic_probe(precision: str) -> Probe:
 def memory_probe() -> Probe:
     """`c = a + b` with streaming stores, on arrays far larger than a cache."""
     a, b, c = torch.ones(3, 1 << 25)  # not from the pool, where it and the workload would displace each other
-    return Probe(lambda: native.add(a, b, 1.0, c), 3 * a.nbytes)
+    return Probe(lambda: on_cpu(c.dtype)("add", input=a, other=b, alpha=1.0, out=c), 3 * a.nbytes)

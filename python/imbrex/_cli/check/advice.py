@@ -74,11 +74,7 @@ class Advice:
 
 
 def _has_int8() -> bool:
-    native.use_precision("int8")
-    try:
-        return bool(native.run_at_peak() > 0)
-    finally:
-        native.use_precision("highest")
+    return bool(native.run_at_peak("int8") > 0)
 
 
 def options_that_apply(comparison: Comparison, has_token_loss: bool) -> list[dict[str, Any]]:

@@ -59,7 +59,7 @@ def is_tuple(node: Any) -> bool:
     return isinstance(example(node), tuple | list) and not isinstance(example(node), torch.Size)
 
 
-def lies_by_rows(value: Tensor) -> bool:
+def is_row_major(value: Tensor) -> bool:
     """Whether it is contiguous for every length that this graph serves."""
     stride = 1
     for size, step in zip(reversed(value.shape), reversed(value.stride()), strict=True):

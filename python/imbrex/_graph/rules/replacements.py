@@ -16,7 +16,7 @@ from imbrex._ops.dropout import draw_seed
 from imbrex._ops.linear import linear
 from imbrex._ops.lora import lora_linear
 from imbrex._ops.quantized import frozen_linear
-from imbrex._runtime.gpu.self_test import linear_precision, precision_for_result, uses_fp8
+from imbrex._runtime.linear_precision import linear_precision, precision_for_result, uses_fp8
 from imbrex._runtime.precision import current_precision, without_fp8
 
 

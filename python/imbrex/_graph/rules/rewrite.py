@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from imbrex._dispatch.eligibility import FLOATS, MAX_DIMENSIONS, unsupported_on_device
 from imbrex._graph.rules import replacements
 from imbrex._graph.rules.layouts import IS_FUSED
-from imbrex._graph.rules.nodes import example, has_kernels, is_barrier, is_tensor, is_tuple, lies_by_rows, name_of
+from imbrex._graph.rules.nodes import example, has_kernels, is_barrier, is_row_major, is_tensor, is_tuple, name_of
 from imbrex._runtime.matrix_units import why_left_to_stock
 from imbrex._runtime.measured import SMALLEST_ON_GPU
 from imbrex._runtime.native import is_forced
@@ -126,7 +126,7 @@ def apply(rule: Rule, graph: Graph) -> None:
         anchor, replaced = place
         involved = {*replaced, *(used for old in replaced for used in old.all_input_nodes)}
         activations = [example(n) for n in involved if is_tensor(n) and example(n).dim() >= example(node).dim()]
-        has_other_layouts = not all(lies_by_rows(value) for value in activations)
+        has_other_layouts = not all(is_row_major(value) for value in activations)
         with graph.inserting_before(anchor.next):
             call = graph.call_function(rewrite.function, rewrite.args, rewrite.kwargs)
             call.meta["example_value"] = tuple(map(example, rewrite.outputs))

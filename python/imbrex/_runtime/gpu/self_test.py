@@ -14,8 +14,8 @@ import torch
 from imbrex._runtime.cache_folder import cache_folder
 from imbrex._runtime.gpu.device_guard import device_guard
 from imbrex._runtime.native import native
-from imbrex._runtime.precision import FP8_FORMATS, allows_high_precision, current_precision
-from imbrex._runtime.target import is_gpu, name_of
+from imbrex._runtime.precision import allows_high_precision
+from imbrex._runtime.target import name_of
 from imbrex._torch_compat import constant_when_traced
 
 _AMPERE = 80
@@ -31,8 +31,8 @@ def architecture(device: torch.device) -> int | str:
     if device.type == "cuda" and (torch.version.hip or not native.has_cuda()):
         return "imbrex was built without CUDA" if not torch.version.hip else "no kernel for AMD GPUs"
     try:
-        with device_guard(device):
-            return int(native.gpu_architecture())
+        with device_guard(device) as gpu:
+            return int(native.gpu_architecture(gpu))
     except RuntimeError as error:
         warnings.warn(f"imbrex leaves {device} to stock PyTorch: {error}", stacklevel=2)
         return str(error)
@@ -92,45 +92,3 @@ def gpu_unsupported_reason(device: torch.device, family: str, dtype: torch.dtype
     if is_skipped:
         return ""
     return _verdict(device, "vector", dtype) or _verdict(device, family, dtype)
-
-
-@cache
-def has_fp8(device: torch.device) -> bool:
-    if not is_gpu(device) or isinstance(architecture(device), str):
-        return False
-    with device_guard(device):
-        return bool(native.gpu_has_fp8())
-
-
-@constant_when_traced
-def _can_use_fp8(device: torch.device, dtype: torch.dtype) -> bool:
-    if not has_fp8(device):
-        warnings.warn(
-            f"imbrex's FP8 has no effect on {device}, which is no Hopper GPU with code for sm_90a", stacklevel=2
-        )
-        return False
-    return not gpu_unsupported_reason(device, "fp8", dtype)
-
-
-def linear_precision(input: torch.Tensor, has_fp8: bool = True) -> str:
-    """Returns the precision for a linear layer on this input, which autocast has already cast.
-
-    Every form of the layer asks here, fused or not, so that all give the same bits. Autocast has rounded the operands
-    to bfloat16, which is eight times coarser than "high", so that is its default on a CPU.
-    """
-    precision = current_precision()
-    if not precision and input.dtype is torch.bfloat16 and input.is_cpu and torch.is_autocast_enabled("cpu"):
-        return "high"
-    if precision not in FP8_FORMATS:
-        return precision
-    is_float = input.dtype in (torch.float32, torch.bfloat16, torch.float16)
-    return precision if has_fp8 and is_float and _can_use_fp8(input.device, input.dtype) else ""
-
-
-def precision_for_result(input: torch.Tensor, dtype: torch.dtype) -> str:
-    """With no FP8. By default, a result that is rounded to bfloat16 gets products that are only eight times finer."""
-    return linear_precision(input, has_fp8=False) or ("high" if dtype == torch.bfloat16 and input.is_cpu else "")
-
-
-def uses_fp8(input: torch.Tensor) -> bool:
-    return linear_precision(input) in FP8_FORMATS

@@ -5,14 +5,14 @@ from functools import cache
 import torch
 
 from imbrex._runtime.gpu.device_guard import device_guard
-from imbrex._runtime.target import Traits, current_traits, host_traits
+from imbrex._runtime.target import Traits, host_traits, traits_of
 from imbrex._torch_compat import constant_when_traced
 
 
 @cache
 def _gpu_traits(device: torch.device) -> Traits:
-    with device_guard(device):
-        return current_traits()
+    with device_guard(device) as gpu:
+        return traits_of(gpu)
 
 
 @constant_when_traced

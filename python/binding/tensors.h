@@ -1,0 +1,33 @@
+// Describes PyTorch's tensors through DLPack's C exchange interface, with no capsule to make and no call into Python.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string_view>
+
+#include "context.h"
+#include "imbrex/tensor.h"
+
+namespace imbrex::binding {
+
+// Takes the classes torch.Tensor and torch.nn.Parameter. Until then, nothing counts as a tensor.
+void use_tensor_types(nanobind::handle tensor, nanobind::handle parameter);
+
+bool is_tensor(nanobind::handle object);
+
+// Returns a view that is good while the object lives unchanged. Returns nothing if the object is no tensor, is not on
+// this device, has too many dimensions, or has lost its storage.
+std::optional<Tensor> describe(nanobind::handle object, const Device* device) noexcept;
+
+// Does the same, but throws an ArgumentError that names the caller and the argument in place of returning nothing.
+Tensor tensor_of(nanobind::handle object, const Device* device, std::string_view caller, std::string_view argument);
+
+// Says whether each tensor among `values` is an ordinary one in host memory, which a kernel can read as it is. One axis
+// is left for an operator to split.
+bool are_plain(const nanobind::tuple& values);
+
+// Does the same, unless one of the `objections` returns true. From Python, so many calls would outlast a small kernel.
+bool are_plain_unless(const nanobind::tuple& objections, const nanobind::tuple& values);
+
+}  // namespace imbrex::binding
