@@ -1,4 +1,4 @@
-"""Operators with the signatures of `torch.nn.functional` and `torch`.
+"""Provides operators with the signatures of `torch.nn.functional` and `torch`.
 
 A call runs the imbrex kernel at any size. What has no kernel, such as float64, goes to stock PyTorch, and
 `imbrex.profile` counts it as a fallback.
@@ -60,13 +60,13 @@ def _call(
 
 @observed
 def add(input: Tensor, other: Tensor | float, *, alpha: float = 1, out: Tensor | None = None) -> Tensor:
-    """`input + alpha * other`, with broadcasting."""
+    """Returns `input + alpha * other`, with broadcasting."""
     return _call("add", try_add, torch.add, input, other, alpha=alpha, out=out)
 
 
 @observed
 def mul(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> Tensor:
-    """`input * other`, with broadcasting."""
+    """Returns `input * other`, with broadcasting."""
     return _call("mul", try_mul, torch.mul, input, other, out=out)
 
 
@@ -74,19 +74,19 @@ def mul(input: Tensor, other: Tensor | float, *, out: Tensor | None = None) -> T
 def sum(
     input: Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """The sum over `dim`, or over everything."""
+    """Sums over `dim`, or over everything."""
     return _call("sum", try_sum, torch.sum, input, dim, keepdim, dtype=dtype)
 
 
 @observed
 def matmul(input: Tensor, other: Tensor, *, out: Tensor | None = None) -> Tensor:
-    """The matrix product, for any strides, with batches that broadcast."""
+    """Multiplies matrices of any strides, with batches that broadcast."""
     return _call("matmul", try_matmul, torch.matmul, input, other, out=out)
 
 
 @observed
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`input @ weight.T + bias`."""
+    """Returns `input @ weight.T + bias`."""
     return _call("linear", try_linear, F.linear, input, weight, bias)
 
 
@@ -112,19 +112,19 @@ def rms_norm(
 
 @observed
 def softmax(input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None) -> Tensor:
-    """`exp(input)`, scaled to sum to 1 along `dim`."""
+    """Returns `exp(input)`, scaled to sum to 1 along `dim`."""
     return _call("softmax", try_softmax, F.softmax, input, dim, _stacklevel=_stacklevel, dtype=dtype)
 
 
 @observed
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
-    """The Gaussian error linear unit, exact or with `approximate="tanh"`."""
+    """Applies the Gaussian error linear unit, exactly or with `approximate="tanh"`."""
     return _call("gelu", try_gelu, F.gelu, input, approximate=approximate)
 
 
 @observed
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    """`input * sigmoid(input)`."""
+    """Returns `input * sigmoid(input)`."""
     return _call("silu", try_silu, F.silu, input, inplace)
 
 
@@ -138,7 +138,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    """The rows of `weight` that `input` names."""
+    """Returns the rows of `weight` that `input` names."""
     return _call(
         "embedding",
         try_embedding,
@@ -171,7 +171,7 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Attention, without ever storing the scores. A query whose keys are all masked gives zeros."""
+    """Computes attention without ever storing the scores. A query whose keys are all masked gives zeros."""
     arguments = query, key, value, attn_mask, dropout_p, is_causal
     return _call(
         "scaled_dot_product_attention",
@@ -197,8 +197,11 @@ def flex_attention(
     *,
     return_aux: Any = None,
 ) -> Any:
-    """Attention whose scores pass through `score_mod(score, batch, head, query, key)`, with a backward pass on CPUs."""
-    from torch.nn.attention import flex_attention as stock  # it may import Dynamo, which takes seconds
+    """Computes attention with scores that pass through `score_mod(score, batch, head, query, key)`.
+
+    Unlike stock's, it has a backward pass on CPUs.
+    """
+    from torch.nn.attention import flex_attention as stock  # This may import Dynamo, which takes seconds.
 
     arguments = query, key, value, score_mod, block_mask, scale, enable_gqa
     if not query.is_cpu:
@@ -227,7 +230,10 @@ def gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **ignored: Any,
 ) -> tuple[Tensor, Tensor | None]:
-    """For each token: `S *= exp(g)`, then `S += outer(key, beta * (value - key @ S))`. It gives `scale * query @ S`.
+    """Runs the gated delta rule, and returns the outputs and, if it is asked for, the final state.
+
+    At each token the state S changes by `S *= exp(g)` and then `S += outer(key, beta * (value - key @ S))`, and the
+    output is `scale * query @ S`.
 
     The first three are [batch, length, heads, size], `g` and `beta` are [batch, length, value heads], and a state is
     [batch, value heads, key size, value size]. The names are those that models call it with.
@@ -269,7 +275,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The cross-entropy between logits and class indices."""
+    """Returns the cross-entropy between logits and class indices."""
     arguments = input, target, weight, size_average, ignore_index, reduce, reduction, label_smoothing
     return _call("cross_entropy", try_cross_entropy, F.cross_entropy, *arguments)
 
@@ -284,14 +290,14 @@ def linear_cross_entropy(
     class_weight: Tensor | None = None,
     **options: Any,
 ) -> Tensor:
-    """`cross_entropy(linear(x, weight, bias), target, class_weight, **options)`, never holding all the logits.
+    """Returns `cross_entropy(linear(x, weight, bias), target, class_weight, **options)` without holding the logits.
 
     `x` is [..., features] and `target` is [...]. Rows whose target is ignored cost nothing.
     """
 
     def stock(layer: tuple[Any, ...], target: Tensor, *args: Any, **options: Any) -> Tensor:
         logits = F.linear(*layer)
-        if logits.dim() > 2:  # stock wants the classes second
+        if logits.dim() > 2:  # Stock wants the classes second.
             logits, target = logits.movedim(-1, 1), target.movedim(-1, 1) if target.is_floating_point() else target
         return F.cross_entropy(logits, target, *args, **options)
 

@@ -1,4 +1,4 @@
-"""Optimisers."""
+"""Provides optimisers that stand in for stock's, and share their `state_dict`."""
 
 import inspect
 from collections.abc import Callable
@@ -48,7 +48,7 @@ def _why_stock_is_faster(parameter: Tensor) -> str:
 
 
 class AdamW(torch.optim.AdamW):
-    """`torch.optim.AdamW` in one pass over memory. Either loads the other's `state_dict`.
+    """Does the step of `torch.optim.AdamW` in one pass over memory. Either loads the other's `state_dict`.
 
     A 16-bit parameter has one more tensor of state, which keeps the updates that are too small to move it.
     """
@@ -65,7 +65,7 @@ class AdamW(torch.optim.AdamW):
         return loss
 
     def _step_group(self, group: dict[str, Any]) -> None:
-        # Parameters, gradients, two or three moments and step counts. Stock makes them, so they are stock's.
+        # The columns hold parameters, gradients, two or three moments and step counts. Stock's own code fills them.
         columns: list[list[Tensor]] = [[] for _ in range(6)]
         has_complex = compat.adamw_operands(self, group, *columns)
         reasons = self._reasons(group, *columns[:3], columns[5])
@@ -85,7 +85,7 @@ class AdamW(torch.optim.AdamW):
                 *numbers,
                 group["maximize"],
             )
-            torch.autograd.graph.increment_version(tensors[0])  # so that autograd notices a stale graph
+            torch.autograd.graph.increment_version(tensors[0])  # This lets autograd notice a stale graph.
         if any(reasons):
             record_fallback("adamw", next(filter(None, reasons)))
             options = {name: group[name] for name in _STOCK_OPTIONS}
@@ -100,7 +100,7 @@ class AdamW(torch.optim.AdamW):
         return state["compensation"]
 
     def _reasons(self, group: dict[str, Any], *columns: list[Tensor]) -> list[str]:
-        """Why stock has to update each parameter, or "". The last column has the step counts."""
+        """Returns why stock has to update each parameter, or "". The last column has the step counts."""
         reason, tensors = self._unsupported_reason(group), tuple(chain(*columns))
         if reason or (can_bypass_dispatcher(tensors) and {tensor.dtype for tensor in tensors} == {torch.float32}):
             return [reason] * len(columns[0])
@@ -117,7 +117,7 @@ class AdamW(torch.optim.AdamW):
 
 
 class Muon(torch.optim.Muon):
-    """`torch.optim.Muon`, in float32 where stock would emulate bfloat16. Either loads the other's `state_dict`."""
+    """Runs `torch.optim.Muon` in float32 where stock would emulate bfloat16. Either loads the other's `state_dict`."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if None in (compat.muon_operands, compat.stock_muon, compat.muon_rate):

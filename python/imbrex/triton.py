@@ -21,5 +21,5 @@ def enable() -> None:
     driver, triton = _driver(), importlib.import_module("triton")
     plugin = (importlib.import_module(f"imbrex_triton.{name}") for name in ("compiler", "driver"))
     backend = triton.backends.Backend(next(plugin).Compiler, next(plugin).Driver)
-    triton.backends.backends.setdefault("imbrex", backend)  # which TRITON_BACKENDS_IN_TREE would leave out
+    triton.backends.backends.setdefault("imbrex", backend)  # TRITON_BACKENDS_IN_TREE would leave it out.
     triton.runtime.driver.set_active(driver)

@@ -1,4 +1,4 @@
-"""Training steps of one model on one batch: on stock PyTorch, and with any options of `optimize`."""
+"""Runs training steps of one model on one batch, on stock PyTorch and with any options of `optimize`."""
 
 import copy
 import time
@@ -13,8 +13,8 @@ from imbrex._eager.options import options_of
 from imbrex._optimize import optimize, restore
 from imbrex._runtime.precision import matmul_precision
 
-# For the worst parameter's gradient, against stock's in float32. Two correct float32 runs of a deep model differ by up
-# to about 1e-4.
+# These bound the error of the worst parameter's gradient against stock's in float32. Two correct float32 runs of a deep
+# model differ by up to about 1e-4.
 TOLERANCES = {"highest": 1e-3, "high": 2e-2, "bf16": 5e-2, "int8": 0.25}
 
 Loss = Callable[[Any], Tensor]
@@ -30,12 +30,15 @@ def own_loss(output: Any) -> Tensor:
 
 
 def with_same_parameters(model: nn.Module) -> Any:
-    """A copy of the modules alone, which costs no memory."""
+    """Copies the modules and shares their tensors, which costs no memory."""
     return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
 def _relative_error(ours: list[Tensor | None], stock: list[Tensor | None]) -> float:
-    """Of the worst tensor. A small one may be all rounding, so it is measured against a hundredth of the whole."""
+    """Returns the relative error of the worst tensor.
+
+    A small tensor may be all rounding, so its error is measured against at least a hundredth of the norm of them all.
+    """
     norms = []
     for pair in zip(ours, stock, strict=True):
         got, expected = (torch.zeros(()) if t is None else t.detach().to_dense().cpu().double() for t in pair)
@@ -45,7 +48,7 @@ def _relative_error(ours: list[Tensor | None], stock: list[Tensor | None]) -> fl
 
 
 class Comparison:
-    """It works on a copy of the model. Take its steps inside `running`."""
+    """Compares optimised copies of a model with a stock copy. Take its steps inside `running`."""
 
     def __init__(self, model: nn.Module, batch: Any, loss: Loss, precision: str | None) -> None:
         if precision is None and (options := options_of(model)) is not None and options.precision in TOLERANCES:
@@ -58,7 +61,7 @@ class Comparison:
             raise ValueError("check: the model must be on the CPU, where its time and memory are measured")
         self.stock, self.precision = restore(copy.deepcopy(model)), precision
         self.tolerance = TOLERANCES[precision or "highest"]
-        self.stock_errors = 0.0, 0.0  # under autocast
+        self.stock_errors = 0.0, 0.0  # Stock has errors of its own under autocast.
         self._batch, self._loss = batch, loss
         self._expected: list[Tensor | None] = []
 
@@ -69,7 +72,7 @@ class Comparison:
             self._expected = self._without_dropout(self.stock, autocasts=False)
             if self._expected[0] is not None and not self._expected[0].isfinite():
                 raise ValueError(f"check: stock's own loss on this batch is {self._expected[0].item()}")
-            if self.precision == "bf16":  # some models lose far more to it than others, in stock too
+            if self.precision == "bf16":  # Some models lose far more to bfloat16 than others, in stock too.
                 self.stock_errors = self.errors(self.stock)
                 self.tolerance = max(self.tolerance, *(2 * error for error in self.stock_errors))
             yield
@@ -81,19 +84,19 @@ class Comparison:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those that every optimised copy has."""
+        """Returns the options that every optimised copy gets."""
         return {} if self.precision in (None, "bf16") else {"precision": self.precision}
 
     def optimized(self, options: dict[str, Any]) -> nn.Module:
         return optimize(with_same_parameters(self.stock), **options)  # type: ignore[no-any-return]
 
     def errors(self, model: nn.Module) -> tuple[float, float]:
-        """Of the loss, and of the gradients."""
+        """Returns the relative errors of the loss and of the gradients."""
         got = self._without_dropout(model)
         return _relative_error(got[:1], self._expected[:1]), _relative_error(got[1:], self._expected[1:])
 
     def seconds(self, model: nn.Module) -> float:
-        """Of one step in training mode, which leaves no gradients behind."""
+        """Times one step in training mode, and leaves no gradients behind."""
         model.train().zero_grad()
         start = time.perf_counter()
         self._step(model, autocasts=True)
@@ -101,10 +104,10 @@ class Comparison:
         return time.perf_counter() - start
 
     def _without_dropout(self, model: nn.Module, autocasts: bool = True) -> list[Tensor | None]:
-        """The loss and the gradients. imbrex draws other masks than stock, so only these can be compared."""
+        """Returns the loss and the gradients with dropout off, since imbrex draws other masks than stock."""
         for module in model.eval().modules():
             if (options := options_of(module)) is not None and options.defers_logits:
-                module.training = True  # or the loss would not be fused
+                module.training = True  # The loss is fused only in training mode.
         model.zero_grad()
         torch.manual_seed(0)
         return [self._step(model, autocasts), *(parameter.grad for parameter in model.parameters())]

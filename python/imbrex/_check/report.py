@@ -23,8 +23,8 @@ class Report:
     stock_seconds: float
     memory_bytes: int | None
     stock_memory_bytes: int | None
-    padding: float | None  # the share of positions that `attention_mask` hides
-    remainder: float  # the share of imbrex's step that is spent outside its kernels
+    padding: float | None  # It is the share of positions that `attention_mask` hides.
+    remainder: float  # It is the share of imbrex's step that is spent outside its kernels.
     profile: Profile
     tolerance: float = TOLERANCES["highest"]
 
@@ -34,7 +34,7 @@ class Report:
 
     @property
     def amdahl_bound(self) -> float:
-        """The speed-up over stock if imbrex's kernels took no time at all."""
+        """Returns the speed-up over stock if imbrex's kernels took no time at all."""
         return self.stock_seconds / (self.seconds * self.remainder)
 
     def __str__(self) -> str:
@@ -61,7 +61,7 @@ def report_of(
     seconds: tuple[float, float],
     memory: tuple[int | None, int | None],
 ) -> Report:
-    """Times and memory are ours and then stock's. It takes one more step, for the profile."""
+    """Takes one more step for the profile, and builds the report. `seconds` and `memory` are ours, then stock's."""
     with profile() as record:
         whole = comparison.seconds(model)
     remainder = 1 - record.seconds / whole

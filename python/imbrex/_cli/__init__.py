@@ -1,4 +1,4 @@
-"""The `imbrex` command."""
+"""Parses the arguments of the `imbrex` command, and runs the subcommand."""
 
 import argparse
 import sys

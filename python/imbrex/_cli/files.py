@@ -1,4 +1,4 @@
-"""The files that commands write their results to."""
+"""Checks and writes the files that commands put their results in."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from imbrex._cli.errors import UsageError
 
 
 def check_writable(path: Path) -> None:
-    """Before the work, whose results would otherwise be lost."""
+    """Raises unless the file can be written. Call it before the work, whose results would otherwise be lost."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder, but a file is wanted")
     if not path.parent.is_dir():

@@ -1,4 +1,4 @@
-"""`imbrex info`."""
+"""Implements `imbrex info`, which prints the target, the threads and the versions."""
 
 import argparse
 import platform

@@ -24,7 +24,10 @@ def _nodes(outputs: Any, first_number: int) -> Iterator[Any]:
 
 
 def hook_nodes(outputs: Any, first_number: int, routes: bool, times: bool) -> None:
-    """`routes` the products in other people's autograd.Functions, and `times` all nodes but ours."""
+    """Hooks the nodes that were made from `first_number` on.
+
+    `routes` sends the matmuls in other people's autograd.Functions to imbrex, and `times` times all nodes but ours.
+    """
     for node in _nodes(outputs, first_number):
         is_python = isinstance(node, compat.PythonNode)
         if is_python and issubclass(compat.function_of(node), ImbrexFunction):

@@ -1,4 +1,4 @@
-"""The mode under which stock PyTorch's calls go to imbrex kernels."""
+"""Defines the mode under which stock PyTorch's calls go to imbrex kernels."""
 
 from collections.abc import Callable
 from itertools import takewhile
@@ -62,7 +62,10 @@ class RoutingMode(OwnMode):
 
 
 def _can_open(operator: Any) -> bool:
-    """Another library's operator in its autograd.Function may be Python that multiplies, as after widening a weight."""
+    """Says whether to keep the mode on inside another library's operator, which its autograd.Function has called.
+
+    The operator may be written in Python, and multiply matrices that imbrex can take, as after widening a weight.
+    """
     if torch.compiler.is_dynamo_compiling() or compat.redispatch is None or compat.is_forward_ad_enabled():
         return False
     return compat.is_foreign_operator(operator) and not torch.is_grad_enabled()
@@ -98,12 +101,16 @@ def _take_draws_in_backward(scope: Scope) -> bool:
 
 @compat.constant_when_traced
 def _is_exporting() -> bool:
-    """Traced by PyTorch 2.11, stock's function would be true under `torch.compile` too."""
+    """Says whether a model is being exported. Traced by PyTorch 2.11, stock's function is true in any compilation."""
     return torch.compiler.is_exporting()
 
 
 def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Our back end fuses stock's calls, so it has to see them. Another fuses all but the products."""
+    """Handles a call while Dynamo traces.
+
+    imbrex's back end fuses stock's calls, so it has to see them. Another back end fuses the element-wise calls itself,
+    and gets our operators for the rest.
+    """
     route = ROUTES.get(func)
     if route is None or route.family == "vector" or compat.is_tracing_for_imbrex() or _is_exporting():
         return func(*args, **kwargs)
@@ -153,7 +160,7 @@ def current_scope() -> Scope | None:
 
 
 def new_mode(is_compiling: bool = False) -> tuple[RoutingMode, list[Step]]:
-    """The steps put it under the caller's modes, which so see each call before imbrex takes it."""
+    """Returns a mode, and the steps that put it under the caller's modes, so that those see each call first."""
     mode, others = TimingMode() if counters.active and not is_compiling else RoutingMode(), callers_modes()
     return mode, [*map(popping, reversed(others)), pushing(mode), *map(pushing, others)]
 

@@ -14,7 +14,7 @@ from imbrex._dispatch.eligibility import can_bypass_dispatcher
 from imbrex._dispatch.strides import broadcast
 from imbrex._runtime import pool
 
-_LEAST_ELEMENTS = 1 << 22  # the C library maps memory afresh for each result from about here
+_LEAST_ELEMENTS = 1 << 22  # From about this size, the C library maps fresh memory for each result.
 
 
 def _writing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -46,7 +46,7 @@ _ARGUMENTS = {Tensor.masked_fill: 3, torch.where: 3, torch.sub: 2, Tensor.sub: 2
 
 
 def _call_with_pooled_flags(func: Any, args: Any) -> Any:
-    """A comparison of two contiguous tensors, which may be a row and a column, or the negation of one of flags."""
+    """Runs a comparison of two contiguous tensors, which may be a row and a column, or the negation of a mask."""
     is_comparison = func in _COMPARISONS
     if (
         len(args) != 1 + is_comparison
@@ -62,7 +62,7 @@ def _call_with_pooled_flags(func: Any, args: Any) -> Any:
 
 
 def call_with_pooled_result(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Only where it is plain that the result is contiguous, float32 or flags, and unrecorded."""
+    """Runs a call into pooled memory, if its result is plainly contiguous, float32 or bool, and needs no gradient."""
     if func in _OF_FLAGS and not kwargs and not torch.is_grad_enabled():
         return _call_with_pooled_flags(func, args)
     tensors = [arg for arg in args if isinstance(arg, Tensor)]

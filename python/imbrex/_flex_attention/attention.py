@@ -1,4 +1,4 @@
-"""PyTorch's `flex_attention` on the attention kernel, with a backward pass."""
+"""Runs PyTorch's `flex_attention` on the attention kernel, with a backward pass."""
 
 import math
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def _(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
 def _written_out(
     query: Tensor, key: Tensor, value: Tensor, score_mod: ScoreMod | None, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Holds all the scores. Stock's own function cannot stand in, since it has no backward pass on a CPU."""
+    """Computes attention with all the scores in memory. Stock's function has no backward pass on a CPU."""
     wide = torch.promote_types(query.dtype, torch.float32)
     key, value = (t.repeat_interleave(query.shape[1] // max(1, t.shape[1]), 1) for t in (key, value))
     with torch.autocast("cpu", enabled=False):
@@ -66,7 +66,7 @@ def _written_out(
 
 
 def _mask_and_modifier(score_mod: ScoreMod | None, mask: Tensor | None, shape: tuple[int, ...]) -> tuple[Any, ...]:
-    """A `score_mod` that has no modifier may still be a bias, such as a trained one."""
+    """Returns the kernel's mask and modifier. A `score_mod` that has no modifier may still be a bias."""
     if score_mod is None or (traced := TracedScoreMod(score_mod)).is_identity():
         return mask, "", "", []
     try:
@@ -101,7 +101,7 @@ def flex_attention_on_cpu(
     scale: float | None,
     enable_gqa: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and each query's log-sum-exp and largest score."""
+    """Returns the result, and each query's log-sum-exp and largest score."""
     query, key, value = autocast(query, key, value)
     _check(query, key, value, enable_gqa)
     shape = (*query.shape[:3], key.shape[2])

@@ -1,4 +1,4 @@
-"""The arguments of `flex_attention` as the masks that the attention kernel takes."""
+"""Turns the arguments of `flex_attention` into the masks that the attention kernel takes."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,14 +15,17 @@ def _indices(count: int) -> Tensor:
 
 
 def _vectorised(function: Callable[..., Tensor], axes: Sequence[str]) -> Callable[..., Tensor]:
-    """Each of `axes`, from the outermost, has an "x" for every argument that varies along it."""
+    """Maps a function over `axes`, from the outermost. Each has an "x" for every argument that varies along it."""
     for axis in reversed(axes):
         function = torch.vmap(function, tuple(0 if mark == "x" else None for mark in axis))
     return function
 
 
 def modified_scores(score_mod: Callable[..., Tensor], scores: Tensor | None, shape: Sequence[int]) -> Tensor:
-    """Without `scores`, they are zero, and the result has size one along the axes that `score_mod` ignores."""
+    """Applies `score_mod` to all the scores.
+
+    If `scores` is None they are zero, and the result has size one along the axes that `score_mod` ignores.
+    """
     mark = "." if scores is None else "x"
     vectorised = _vectorised(score_mod, [mark + axis for axis in ("x...", ".x..", "..x.", "...x")])
     with TensorIndices():
@@ -31,14 +34,14 @@ def modified_scores(score_mod: Callable[..., Tensor], scores: Tensor | None, sha
 
 
 def _listed_blocks(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
-    """A flag for each block, from the first `counts` of each row's `indices`."""
+    """Returns a flag for each block, which is set for the first `counts` of each row's `indices`."""
     is_listed = torch.arange(indices.shape[-1]) < counts[..., None]
     flags = torch.zeros(*indices.shape[:-1], columns + 1, dtype=torch.bool)
     return flags.scatter_(-1, indices.long().where(is_listed, columns), True)[..., :columns]
 
 
 def dense_mask(block_mask: Any, shape: Sequence[int]) -> Tensor:
-    """A flag for each score. Its `mask_mod` is asked only about the blocks that are partly visible."""
+    """Expands a block mask to a flag for each score. `mask_mod` is asked only about partly visible blocks."""
     batch, heads, queries, keys = shape
     if tuple(block_mask.shape[-2:]) != (queries, keys):
         raise ValueError(

@@ -20,7 +20,7 @@ _MODULE = "torch.nn.attention.flex_attention"
 def _body(  # type: ignore[no-untyped-def]
     query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, *, return_aux
 ):
-    """It runs with stock's globals and defaults."""
+    """Replaces the body of stock's function, and so runs with stock's globals and defaults."""
     chosen = _imbrex_choose(query, key, value)  # type: ignore[name-defined]  # noqa: F821
     return chosen(
         query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse, kernel_options, return_aux=return_aux
@@ -29,7 +29,10 @@ def _body(  # type: ignore[no-untyped-def]
 
 @compat.constant_when_traced
 def _is_covered() -> bool:
-    """A traced graph is guarded by the stack of modes, which changes with this."""
+    """Says whether an optimised module is running.
+
+    A trace may take this as a constant, since its graph is guarded by the stack of modes, which changes with it.
+    """
     return of_thread.scope is not None and of_thread.scope.covers_call()
 
 
@@ -50,7 +53,7 @@ def redirect_stock(replacement: Callable[..., Any]) -> None:
     ours = compat.outside_dynamo(replacement)
 
     def choose(*tensors: Any) -> Any:
-        # Compiled for inference, stock's is a fused kernel, and a graph may have to stay whole.
+        # When it is compiled for inference, stock's is a fused kernel, and the graph may have to stay whole.
         is_stocks = torch.compiler.is_dynamo_compiling() and not any(t.requires_grad for t in tensors)
         return ours if not is_stocks and tensors[0].is_cpu and _is_covered() else stock
 

@@ -22,8 +22,8 @@ from imbrex._jit.source import Source
 _INPUTS = "score", "batch", "head", "query", "key"
 _TRAINED = "a tensor that requires a gradient"
 _MOST_MEMBERS = 24
-_MOST_TABLES = 8  # for one formula, since each is compiled
-_LARGEST_EXACT = 1 << 22  # a modifier's integers are floats, with room here for a few sums
+_MOST_TABLES = 8  # One formula gets at most so many sets of tables, since each is compiled.
+_LARGEST_EXACT = 1 << 22  # A modifier's integers are floats, and this leaves room for a few sums.
 
 _CASTS = "_to_copy", "to", "clone", "alias"
 _OF_INTEGERS = {
@@ -50,7 +50,7 @@ class NoModifierError(Exception):
 
 @dataclass(eq=False)
 class _Node:
-    value: Any  # for the first score
+    value: Any  # It is the node's value at the first score.
     reads: frozenset[str] = frozenset()
     operator: Any = None
     args: tuple[Any, ...] = ()
@@ -68,7 +68,7 @@ class _Node:
 
 
 class TensorIndices(TorchFunctionMode):
-    """PyTorch would read an index that has no dimensions as a number, which neither a trace nor vmap can follow."""
+    """Keeps an index with no dimensions a tensor. PyTorch would read it as a number, which no trace or vmap follows."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__getitem__:
@@ -205,7 +205,7 @@ class TracedScoreMod:
         return self._result.operator is None and "score" in self._result.reads
 
     def only_adds_bias(self) -> bool:
-        """Whether its result is the score plus its result for a score of zero."""
+        """Says whether its result is the score plus its result for a score of zero."""
 
         def is_free(node: Any) -> bool:
             return not isinstance(node, _Node) or "score" not in node.reads
@@ -226,7 +226,7 @@ class TracedScoreMod:
         return is_shifted(self._result)
 
     def modifier(self, heads: int) -> tuple[ScoreModifier, dict[str, float]]:
-        """Also returns its members."""
+        """Returns the score modifier, and the values of its members."""
         writer = _Writer(heads)
         result = writer.number(self._result)
         body, tables = "\n".join([*writer.lines, f"return {result};"]), tuple(writer.tables)

@@ -1,4 +1,4 @@
-"""Logits that are not computed unless something other than their cross-entropy wants them.
+"""Defers a model's logits, which are computed only if something other than their cross-entropy wants them.
 
 An output layer returns a tensor that only remembers the layer's arguments. Reshaping it or cutting its rows
 is done to the layer's input instead, and a scale, a soft cap or a log-softmax is only noted. Its cross-entropy, and
@@ -45,7 +45,7 @@ def _for_each_token(name: str) -> str:
 
 
 class _Layer:
-    """One call of the output layer, shared by all that was derived from its result."""
+    """Remembers one call of the output layer. All the lazy logits that derive from its result share it."""
 
     def __init__(self, model: ModelState, input: Tensor, weight: Tensor, bias: Tensor | None) -> None:
         self.model, self.arguments = model, (input, weight, bias)
@@ -75,7 +75,7 @@ class _Layer:
         self.is_stale = True
 
     def compute(self, use: Any) -> None:
-        """All at once, so that they are views or copies of each other just as they would have been."""
+        """Computes all the derived logits at once, so that they are views or copies of each other as in stock."""
         self.check()
         name = getattr(use, "__name__", str(use))
         self.model.warn_once(f"fuse_loss saves no memory here: all the logits are computed, since `{name}` uses them")
@@ -86,7 +86,7 @@ class _Layer:
         ):
             logits = linear(*self.arguments, _for_each_token(self.precision))
             real: dict[int, Tensor] = {}
-            for reference in self.derived:  # parents come first, and their children keep them alive
+            for reference in self.derived:  # Parents come first, and their children keep them alive.
                 if (lazy := reference()) is not None:
                     parent = logits if lazy.parent is None else real[id(lazy.parent)]
                     lazy.result = real[id(lazy)] = lazy.derive(parent)
@@ -109,7 +109,7 @@ def _expire_updated(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _watch(layer: _Layer) -> None:
-    """Fused optimisers change a weight without a new version."""
+    """Makes the layer expire at an optimiser's step, since fused optimisers change a weight without a new version."""
     if not _step_hook:
         _step_hook.append(register_optimizer_step_post_hook(_expire_updated))
     _layers.add(layer)
@@ -135,14 +135,14 @@ _RESHAPING = {
 
 class LazyLogits(OwnTensor):
     layer: _Layer
-    input: Tensor  # of the layer, with these logits' leading axes
+    input: Tensor  # It is the layer's input, reshaped to these logits' leading axes.
     form: Form
     reductions: Reductions
     parent: "LazyLogits | None"
-    derive: Callable[[Tensor], Tensor]  # makes these logits out of the parent's
-    outline: Tensor  # on the meta device
-    result: Tensor | None  # once they are computed
-    link: Any  # their node, unless an autograd.Function has since changed them in place
+    derive: Callable[[Tensor], Tensor]  # It makes these logits out of the parent's.
+    outline: Tensor  # This meta tensor has their shape, strides and type.
+    result: Tensor | None  # It holds their values once they are computed.
+    link: Any  # It is their autograd node, unless an autograd.Function has since changed them in place.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -244,7 +244,7 @@ class LazyLogits(OwnTensor):
 
 
 def _expiring(layer: _Layer) -> Callable[..., None]:
-    """Once there are gradients, anything may update the weights, also through `.data`."""
+    """Returns a hook that expires the layer. Once there are gradients, anything may update the weights unseen."""
     reference = weakref.ref(layer)
     return lambda *_: None if (alive := reference()) is None else alive.expire()
 
@@ -256,7 +256,7 @@ def _is_no_conversion(args: Any, device: torch.device) -> bool:
 
 
 class _Unlink(ImbrexFunction):
-    """The values of lazy logits, with the history that the logits have."""
+    """Gives the values of lazy logits the autograd history that the logits have."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, values: Tensor) -> Tensor:
@@ -309,7 +309,7 @@ def _defer(
     derive: Callable[[Tensor], Tensor],
     form: Form | None = None,
 ) -> Tensor:
-    """By default they have the parent's form."""
+    """Makes lazy logits. They have the parent's form unless `form` is given."""
     form = form or (Form() if parent is None else parent.form)
     logits: LazyLogits = _Link.apply(outline, form, input, *layer.arguments[1:])
     logits.form, logits.reductions = form, Reductions(form, (input, *layer.arguments[1:]))
@@ -322,7 +322,7 @@ def _defer(
 
 
 class _Deferring(OwnMode):
-    """Under this, `linear` returns lazy logits."""
+    """Makes `linear` return lazy logits."""
 
     def __init__(self, model: ModelState) -> None:
         super().__init__()

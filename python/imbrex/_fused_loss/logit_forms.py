@@ -1,4 +1,4 @@
-"""What trainers compute from logits, in terms of the output layer's arguments and its fused cross-entropy."""
+"""Expresses what trainers compute from logits by the output layer's arguments and its fused cross-entropy."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,11 +22,11 @@ REDUCING = _GATHER | _LOGSUMEXP | _SUM | _MEAN
 
 
 class Form(NamedTuple):
-    """With z the layer's result, the logits are `scale * z`, or with a cap, `cap * tanh(scale * z)`."""
+    """Says how logits follow from the layer's result z: they are `scale * z`, or `cap * tanh(scale * z)`."""
 
     scale: float = 1
     cap: float | None = None
-    of_log_softmax: float | None = None  # the tensor is this multiple of their log-softmax
+    of_log_softmax: float | None = None  # If it is set, the tensor is this multiple of the logits' log-softmax.
 
     def of(self, z: Tensor) -> Tensor:
         logits = z * self.scale if self.cap is None else (z * self.scale).tanh() * self.cap
@@ -37,7 +37,7 @@ class Form(NamedTuple):
         return self._replace(**{last: getattr(self, last) * factor})
 
     def after(self, func: Any, args: Any, options: dict[str, Any], rank: int) -> "Form | None":
-        """Of `func(tensor, *args, **options)`, if that has one."""
+        """Returns the form of `func(tensor, *args, **options)`, or None if no form describes that."""
         if func in _LOG_SOFTMAX and self.of_log_softmax is None:
             dim, types = args[0] if args else options.get("dim"), (*args[1:], options.get("dtype"))
             is_plain = dim in (-1, rank - 1) and all(each in (None, torch.float32) for each in types)
@@ -53,21 +53,21 @@ class Form(NamedTuple):
         return None
 
     def for_kernel(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[tuple[Any, ...], float]:
-        """The layer's arguments, and the soft cap of the fused loss."""
+        """Returns the layer's arguments with the scale folded in, and the soft cap for the fused loss."""
         if (factor := self.scale * (self.cap or 1)) != 1:
             input, bias = input * factor, None if bias is None else bias * factor
         return (input, weight, bias), abs(self.cap or 0)
 
 
 class Reductions:
-    """Over the classes of one tensor of logits. `fused_loss(target, **options)` gives None if it has no kernel."""
+    """Reduces one tensor of logits over its classes. `fused_loss(target, **options)` is None if it has no kernel."""
 
     def __init__(self, form: Form, layer: tuple[Any, ...]) -> None:
         self.form, self.layer = form, layer
-        self._known: tuple[Tensor, Tensor] | None = None  # a class for each row, and its loss
+        self._known: tuple[Tensor, Tensor] | None = None  # It holds a class for each row, and that class's loss.
 
     def reduce(self, fused_loss: Callable[..., Tensor | None], func: Any, args: Any, options: dict[str, Any]) -> Any:
-        """`func(tensor, *args, **options)` in float32, or None."""
+        """Returns `func(tensor, *args, **options)` in float32, or None if that needs the logits themselves."""
         names = ("dim", "index") if func in _GATHER else ("dim", "keepdim")
         given = dict(zip(names, args, strict=False)) | options
         rows, factor = self.layer[0].shape[:-1], self.form.of_log_softmax
@@ -90,7 +90,7 @@ class Reductions:
                 factor = (factor or 1) * (len(self.layer[1]) if func in _SUM else 1)
         if result is None:
             return None
-        result = result * (factor or 1)  # which also makes it the caller's to edit
+        result = result * (factor or 1)  # The product is also a new tensor, which the caller may edit.
         return result.unsqueeze(-1) if func in _GATHER or given.get("keepdim") else result
 
     def _logit(self, index: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ class Reductions:
         return self.layer[0].new_zeros(self.layer[0].shape[:-1], dtype=torch.int64)  # type: ignore[no-any-return]
 
     def _log_sum(self, fused_loss: Callable[..., Tensor | None]) -> Tensor | None:
-        """Any class's logit plus its loss."""
+        """Returns each row's log-sum-exp, which is any class's logit plus that class's loss."""
         if self._known is None:
             self._log_probability(fused_loss, self._first_class())
         return None if self._known is None else self._logit(self._known[0]) + self._known[1]
@@ -120,7 +120,7 @@ class Reductions:
             return None if loss is None else -loss
         if (log_sum := self._log_sum(fused_loss)) is None:
             return None
-        input, weight, bias = self.layer  # the mean logit needs no product
+        input, weight, bias = self.layer  # The mean logit needs only the mean of the weight's rows.
         mean = (input.float() * weight.mean(0, dtype=torch.float32)).sum(-1) + (
             0 if bias is None else bias.float().mean()
         )

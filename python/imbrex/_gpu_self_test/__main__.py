@@ -1,4 +1,4 @@
-"""The process that tries one family of kernels. If it fails, its last line says why."""
+"""Tries one family of kernels. If one fails, the process's last line says why."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Small problems for each family of kernels, and their errors against stock PyTorch in float64 on the CPU."""
+"""Gives small problems for each family of kernels, and measures their errors against float64 PyTorch on the CPU."""
 
 from typing import Any, NamedTuple
 
@@ -14,13 +14,13 @@ _ATTENTION = "scaled_dot_product_attention"
 
 class Case(NamedTuple):
     operator: str
-    arguments: list[Any]  # a list stands for a random tensor of that shape
+    arguments: list[Any]  # A list stands for a random tensor of that shape.
     options: dict[str, Any] = {}  # noqa: RUF012
-    fp8: str = ""  # the format of its gradients
+    fp8: str = ""  # It names the FP8 format of the gradients.
 
 
 def cases(family: str) -> list[Case]:
-    """Ragged and whole sizes, and enough of them to go round each pipeline."""
+    """Returns cases with ragged and whole tiles, which are large enough to go round each pipeline."""
     classes = torch.arange(20, device="cpu") * 7 % 50
     return {
         "vector": [
@@ -45,7 +45,7 @@ def cases(family: str) -> list[Case]:
 
 
 def tolerance(device: torch.device, dtype: torch.dtype, fp8: str = "") -> float:
-    """Several roundings of the type. A wrong index or layout gives errors near 1."""
+    """Allows several roundings of the type. A wrong index or layout gives errors near 1."""
     if fp8:
         return 0.05 if fp8 == "e4m3" else 0.07
     if dtype == torch.float32:
@@ -54,7 +54,7 @@ def tolerance(device: torch.device, dtype: torch.dtype, fp8: str = "") -> float:
 
 
 def error(case: Case, device: torch.device, dtype: torch.dtype) -> float:
-    """The largest relative error of the result and the gradients, or NaN."""
+    """Returns the largest relative error of the result and the gradients, or NaN."""
     generator = torch.Generator().manual_seed(0)
 
     def random(shape: Any) -> Tensor:

@@ -16,7 +16,7 @@ def jit(
     include_dirs: Iterable[str | os.PathLike[str]] = (),
     flags: Iterable[str] = (),
 ) -> Kernel:
-    """A kernel in the tile language, as a function of tensors. It is compiled at its first call on each target.
+    """Returns a kernel in the tile language as a function of tensors. It is compiled at its first call on each target.
 
     source: C++ text, or the path of a file.
     name: that of the kernel's struct, if the source has several.

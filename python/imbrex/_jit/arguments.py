@@ -1,4 +1,4 @@
-"""What a call's arguments ask for, and what is wrong with them."""
+"""Finds the target that a call's arguments ask for, and says what is wrong with them."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -22,7 +22,7 @@ def target_of(device: torch.device, kernel: str) -> str:
 
 
 def check_arguments(kernel: str, inputs: Sequence[Any], out: Any, seed: Any, members: Mapping[str, Any]) -> None:
-    """Only after a call has failed, so that the others need not wait for it."""
+    """Raises a TypeError that names a wrong argument. It runs only after a call has failed, so good calls stay fast."""
 
     def refuse(reason: str) -> TypeError:
         error = TypeError(f"{kernel}: {reason}")

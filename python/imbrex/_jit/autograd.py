@@ -10,9 +10,9 @@ from imbrex._jit import no_gradient
 from imbrex._jit.build import Build, Schedule
 from imbrex._jit.registry import members_of, registered
 
-_SCALARS = float, torch.SymInt, torch.SymFloat  # that an operator takes as they are
+_SCALARS = float, torch.SymInt, torch.SymFloat  # An operator takes these types as they are.
 
-# An operator, so that the backward kernel is compiled when a graph first runs it, and not when that is traced.
+# The backward pass is an operator, so that its kernel is compiled when a graph first runs, and not when it is traced.
 _library = torch.library.Library("imbrex", "FRAGMENT")
 _library.define(
     "user_kernel_backward(str key, Tensor[] inputs, Tensor[] douts, int[] wanted, Tensor? seed, str keywords,"
@@ -73,7 +73,7 @@ def record(
     seed: Tensor | None,
     members: Mapping[str, Any],
 ) -> list[Tensor]:
-    """For a call that has run. Returns its outputs."""
+    """Adds a call that has already run to autograd's graph, and returns its outputs."""
     reason = _why_no_gradient(build, out, members)
     if reason is None:
         values = [value if isinstance(value, _SCALARS) else float(value) for value in members.values()]

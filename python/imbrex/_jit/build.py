@@ -1,4 +1,4 @@
-"""One compiled form of a kernel, and the outputs that a call of it needs."""
+"""Holds one compiled form of a kernel, and makes the outputs that a call of it needs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +21,7 @@ class Build:
     def __init__(
         self, source: Source, target: str, sizes: Sequence[int], keywords: Sequence[str], wanted: Sequence[int] = ()
     ) -> None:
-        """With the numbers of `wanted` operands, it is the backward pass of a Map."""
+        """Compiles the kernel. If `wanted` numbers some operands of a Map, it compiles their gradients instead."""
         if IS_OFF:
             raise RuntimeError(f"{source.name} cannot run, since {WHY_OFF}. Stock PyTorch has no such kernel")
         self.name = source.name
@@ -34,7 +34,8 @@ class Build:
         self.unknown = [keyword for number, keyword in enumerate(keywords) if not module.known >> number & 1]
 
         operands = list(zip(module.roles, module.are_indices, strict=True))
-        operands = operands[:1] * (self.schedule == Schedule.gemm) + operands  # two factors for the product
+        # A matmul's first operand stands for its two factors.
+        operands = operands[:1] * (self.schedule == Schedule.gemm) + operands
         operands = [operand for operand in operands if operand[0] not in (Role.position, Role.scratch)]
         is_output = [role in (Role.out, Role.per_row_out, Role.column_sum) for role, _ in operands]
         self.inputs = [role for (role, _), output in zip(operands, is_output, strict=True) if not output]
@@ -48,11 +49,11 @@ class Build:
         self._is_elementwise = bool(self._shaping) and not self.multiplies
 
     def in_order(self, tensors: list[Tensor]) -> list[Tensor]:
-        """From the inputs and then the outputs, to the order of the operands."""
+        """Puts a list of the inputs and then the outputs into the order of the kernel's operands."""
         return tensors if self._order is None else [tensors[place] for place in self._order]
 
     def make_outputs(self, inputs: Sequence[Tensor], out: Any, device: torch.device, pooled: bool) -> list[Tensor]:
-        """`out` is None, or has a tensor or a shape for each output."""
+        """Returns the call's outputs. `out` is None, or has a tensor or a shape for each."""
         dtype = inputs[0].dtype if inputs else torch.float32
         if not dtype.is_floating_point:
             dtype = next((tensor.dtype for tensor in inputs if tensor.is_floating_point()), torch.float32)
@@ -79,7 +80,7 @@ class Build:
 
 
 def _part(role: Any, is_index: bool) -> tuple[slice, torch.dtype | None]:
-    """Which of the call's sizes an output has, and its type if that is not the inputs'."""
+    """Returns the slice of the call's shape that an output has, and its type if that is not the inputs'."""
     if role == Role.out:
         return slice(None), None
     return slice(-1) if role == Role.per_row_out else slice(-1, None), torch.int64 if is_index else torch.float32
@@ -90,6 +91,6 @@ def empty(shape: Shape, dtype: torch.dtype, device: torch.device, pooled: bool) 
 
 
 def as_list(out: Any) -> list[Any]:
-    """A lone tensor or shape, as the list of one."""
+    """Returns `out` as a list, also when it is a lone tensor or shape."""
     is_list = isinstance(out, list | tuple) and len(out) > 0 and isinstance(out[0], Tensor | list | tuple)
     return list(out) if is_list else [out]

@@ -24,7 +24,7 @@ from imbrex._runtime.cache_folder import cache_folder
 
 class Compiled(NamedTuple):
     library: Path
-    sources: dict[str, str]  # the digest of each file that it was made from
+    sources: dict[str, str]  # It has the digest of each file that the library was made from.
 
 
 def digest(value: object) -> str:
@@ -74,7 +74,10 @@ def _find(manifest: Path) -> Compiled | None:
 
 
 def compiled(source: Source, module: str, toolchain: Toolchain) -> Compiled:
-    """A library's name changes with its contents, or a process would get the one that it had already loaded."""
+    """Returns a kernel's library from the cache, or compiles it.
+
+    A library's name changes with its contents. Otherwise a process would get the one that it had already loaded.
+    """
     key = digest([source.path or source.text, source.include_dirs, source.flags, module, toolchain.identity()])
     with locked(key) as folder:
         manifest = folder / f"{key}.json"

@@ -43,7 +43,10 @@ def _results(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Ten
 def compare(
     kernel: Callable[..., Any], formula: Callable[..., Any], inputs: Sequence[Tensor], gradients: bool
 ) -> Comparison:
-    """The formula may leave out the last outputs. If no input requires a gradient, all the floats' are compared."""
+    """Raises an AssertionError unless the kernel agrees with the formula.
+
+    The formula may leave out the last outputs. If no input requires a gradient, those of all the floats are compared.
+    """
     chosen = [t.requires_grad for t in inputs] if any(t.requires_grad for t in inputs) else [True] * len(inputs)
     wanted = [i for i, tensor in enumerate(inputs) if gradients and chosen[i] and tensor.is_floating_point()]
     ours = [tensor.detach().clone().requires_grad_(i in wanted) for i, tensor in enumerate(inputs)]

@@ -10,14 +10,15 @@ from imbrex._jit.source import Source
 _MOST_ERRORS = 3
 _LONGEST_MESSAGE = 240
 
-# As GCC and Clang write a place, or as nvcc does.
+# This matches a place as GCC and Clang write it, or as nvcc does.
 _PLACE = re.compile(r"^(?:\./)?(?P<file>[^\s].*?)(?::(?P<line>\d+)(?::\d+)?|\((?P<nvcc_line>\d+)\)):\s+(?P<rest>.*)")
 _NVCC_CONTEXT = re.compile(r"at line (?P<line>\d+) of (?:\./)?(?P<file>.*)")
 _ERROR = re.compile(
     r"(?:fatal |catastrophic )?error: (?:static assertion failed(?: with|:| due to requirement '.*':?)? )?(.*)"
 )
 
-# What the compilers say of a name that does not exist, and of a C function that is given an element or a row.
+# These match what the compilers say of a name that does not exist, and of a C function that is given an element or a
+# row.
 _UNDECLARED = re.compile(
     r"not declared|undeclared identifier|is undefined|no arguments to|not a member of|no member named"
 )
@@ -38,7 +39,7 @@ class CompileError(RuntimeError):
 
 
 def _errors(output: str) -> Iterator[tuple[Place | None, str]]:
-    """Each with the author's line that is nearest to it. GCC names that before the error, and the others after."""
+    """Yields each error with the nearest line of the author's. GCC names that before the error, and others after it."""
     place: Place | None = None
     message = None
     for line in output.splitlines():
@@ -71,13 +72,13 @@ def explain(source: Source, output: str, folder: Path, links: dict[str, Path]) -
         cause = _unknown_function(message, "".join(text))
         message = cause or message
         lines += [f"{shown(file)}:{number}: error: {message[:_LONGEST_MESSAGE]}", *(f"    {t.strip()}" for t in text)]
-        if cause:  # and what follows this is its consequence too
+        if cause:  # The errors that follow this one are its consequences too.
             break
     return CompileError("\n".join(lines if errors else [*lines, output[-2000:]]), output)
 
 
 def _unknown_function(message: str, line: str) -> str | None:
-    """The cause, if the author's line calls a function that the language lacks."""
+    """Returns a plain message if the author's line calls a function that the language lacks, or else None."""
     for scope, name in _CALL.findall(line):
         plain = name if name in _OF_C else name.removesuffix("f")
         is_of_c = _UNFIT.search(message) and (plain in _OF_C or scope) and (scope or name not in FUNCTIONS)

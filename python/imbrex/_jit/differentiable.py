@@ -29,7 +29,8 @@ class Differentiable:
     @observed
     def __call__(self, /, *inputs: Tensor, seed: Tensor | None = None, **members: float) -> Any:
         if not (inputs and isinstance(inputs[0], Tensor)):
-            return self._forward._outputs(inputs, None, seed, members)  # which says what is wrong
+            # This call raises an error that says what is wrong.
+            return self._forward._outputs(inputs, None, seed, members)
         keywords = " ".join(members)
         if seed is None and tracing.draws_and_updates(self._forward._key, inputs[0].device, keywords)[0]:
             seed = draw_seed(inputs[0].device)
@@ -64,7 +65,7 @@ class _Paired(torch.autograd.Function):
         outputs = pair._forward._outputs(inputs, None, seed, members, strict=False)
         saved = inputs if pair._saved is None else pair._saved(*inputs, *outputs)
         ctx.pair, ctx.members, ctx.are_floats = pair, members, [tensor.is_floating_point() for tensor in inputs]
-        anchor = torch.empty(0)  # leads a second derivative back to this call, whatever else is saved
+        anchor = torch.empty(0)  # It leads a second derivative back to this call, whatever else is saved.
         ctx.save_for_backward(anchor, seed, *([saved] if isinstance(saved, Tensor) else saved))
         return anchor, *outputs[: pair._outputs]
 
@@ -90,7 +91,7 @@ class _Paired(torch.autograd.Function):
 def differentiable(
     forward: Kernel, backward: Callable[..., Any], saved: Saved | None = None, *, outputs: int = 1
 ) -> Differentiable:
-    """An operator that autograd and `torch.compile` understand.
+    """Pairs two kernels into an operator that autograd and `torch.compile` understand.
 
     backward: a kernel or a function. It takes the results' gradients and then the saved tensors, and gives the
         gradients of the floating-point inputs, in order.

@@ -1,4 +1,4 @@
-"""A user's kernel as a function of tensors."""
+"""Makes a user's kernel callable as a function of tensors."""
 
 import operator
 import os
@@ -54,7 +54,10 @@ class Kernel:
 
     @observed
     def __call__(self, /, *inputs: Tensor, out: Any = None, seed: Tensor | None = None, **members: float) -> Any:
-        """out: a tensor to write or a shape to allocate, for each output. seed: one int64, if the kernel draws."""
+        """Runs the kernel.
+
+        `out` has a tensor to write or a shape to allocate, for each output. `seed` is one int64, if the kernel draws.
+        """
         is_usual = out is None and seed is None and not _is_compiling() and not counters.active
         is_usual = is_usual and not is_recorded(inputs, members)
         if shortcut := is_usual and self._shortcuts.get(kind := _kind(inputs, members)):
@@ -63,7 +66,8 @@ class Kernel:
             try:
                 run([*inputs, *outputs], [*members.values()], None)
             except TypeError:
-                outputs = self._outputs(inputs, None, None, members)  # which says what is wrong
+                # This call raises an error that says what is wrong.
+                outputs = self._outputs(inputs, None, None, members)
         else:
             outputs = self._outputs(inputs, None if out is None else as_list(out), seed, members)
             if is_usual and kind:
@@ -79,7 +83,7 @@ class Kernel:
         return compare(lambda *tensors: self(*tensors, **keywords), formula, inputs, gradients=False)
 
     def _remember(self, kind: tuple[object, ...], outputs: list[Tensor], members: dict[str, float]) -> None:
-        """The next such call needs nothing worked out."""
+        """Stores a shortcut, so that the next call with the same shapes has nothing to work out."""
         build, *others = self._builds[(_CPU, *members)]
         if build.is_simple and not (others or host_traits().has_device_memory):
             if len(self._shortcuts) >= _MOST_SHORTCUTS:
@@ -89,7 +93,7 @@ class Kernel:
     def _outputs(
         self, inputs: Sequence[Tensor], out: Any, seed: Tensor | None, members: dict[str, float], strict: bool = True
     ) -> list[Tensor]:
-        """Unless it is `strict`, it passes over keywords that are not its members."""
+        """Runs or traces the call. Unless `strict` is set, it ignores keywords that are not its members."""
         if _is_compiling() or (inputs and type(inputs[0]) not in _PLAIN and isinstance(inputs[0], Tensor)):
             return tracing.call_kernel(self, inputs, out, seed, members, strict)
         return self._run_recorded(inputs, out, seed, members, strict)
@@ -97,7 +101,7 @@ class Kernel:
     def _run_recorded(
         self, inputs: Sequence[Tensor], out: Any, seed: Tensor | None, members: dict[str, float], strict: bool
     ) -> list[Tensor]:
-        """Also enters the call in autograd's graph, if it belongs there."""
+        """Runs the kernel, and adds the call to autograd's graph if it belongs there."""
         outputs, build, seed = self._run(inputs, out, seed, members, strict)
         if is_recorded([*inputs, *out] if out else inputs, members):
             return autograd.record(self._key, build, inputs, outputs, out or (), seed, members)
@@ -160,7 +164,7 @@ class Kernel:
 
 
 def _kind(inputs: Sequence[Tensor], members: dict[str, float]) -> tuple[object, ...] | None:
-    """All that decides the outputs of a call on ordinary CPU tensors."""
+    """Returns everything that decides the outputs of a call on ordinary CPU tensors, or None for another call."""
     try:
         first = inputs[0]
         if type(first) in _PLAIN and first.is_cpu and (dtype := first.dtype).is_floating_point:

@@ -1,4 +1,4 @@
-"""The backward pass of a Map, which jit/gradient.h derives from its body. It is compiled at its first use."""
+"""Runs a Map's backward pass, which jit/gradient.h derives from its body. It is compiled at its first use."""
 
 from collections.abc import Sequence
 
@@ -31,9 +31,9 @@ class MapBackward:
         seed: Tensor | None,
         members: dict[str, float],
     ) -> list[Tensor]:
-        """The gradients of the inputs whose numbers are `wanted`, contiguous and of those inputs' shapes and types."""
+        """Returns the gradients of the inputs numbered `wanted`, contiguous and of those inputs' shapes and types."""
         shape, device, gradients = douts[0].shape, douts[0].device, list[Tensor]()
-        room = _MOST_OPERANDS - len(forward.module.roles)  # for so many gradients in one launch
+        room = _MOST_OPERANDS - len(forward.module.roles)  # One launch has room for so many gradients.
         for start in range(0, len(wanted), room or 1):
             numbers = wanted[start : start + (room or 1)]
             build = self._build(forward, numbers, device, tuple(members))
@@ -41,7 +41,7 @@ class MapBackward:
                 if are_zero(douts):
                     return [inputs[number].new_zeros(inputs[number].shape) for number in wanted]
                 raise CompileError(str(build), build.output)
-            # What is still to be summed stays in float32.
+            # A gradient that still has to be summed stays in float32.
             types = [inputs[n].dtype if inputs[n].shape == shape else torch.float32 for n in numbers]
             results = [empty(shape, dtype if room else torch.float32, device, device.type == "cpu") for dtype in types]
             given = forward.in_order([*inputs, *douts])
@@ -70,5 +70,5 @@ def _of_same_source(backward: Build, forward: Build) -> Build:
     for path, digest in forward.sources.items():
         if backward.sources.get(path, digest) != digest:
             raise RuntimeError(f"{forward.name} has no gradient, since {path} has changed: call imbrex.jit again")
-    backward.name += " backward"  # for a profile
+    backward.name += " backward"  # A profile shows this name.
     return backward

@@ -1,4 +1,4 @@
-"""Attention with a user's score modifier, whose derivative the compiler works out."""
+"""Runs attention with a user's score modifier, whose derivative the compiler works out."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

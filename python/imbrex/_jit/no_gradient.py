@@ -8,13 +8,14 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 
-# An operator, so that a compiled graph raises when its backward pass runs, and not when that is traced.
+# The error comes from an operator, so that a compiled graph raises when its backward pass runs, and not when it is
+# traced.
 _library = torch.library.Library("imbrex", "FRAGMENT")
 _library.define("no_gradient(str reason, Tensor[] douts) -> Tensor")
 
 
 def are_zero(douts: Iterable[Tensor]) -> bool:
-    """A compiled graph's backward pass hands zeros to the results that the loss does not depend on."""
+    """Says whether all are zero. A compiled backward pass hands zeros to the results that the loss does not use."""
     return not any(dout.any() for dout in douts)
 
 
@@ -33,19 +34,19 @@ torch.library.register_fake("imbrex::no_gradient", _zero, lib=_library)
 
 
 def is_recorded(tensors: Iterable[Any], members: Mapping[str, Any]) -> bool:
-    """Whether autograd follows a call with these arguments, which have not been checked yet."""
+    """Says whether autograd follows a call with these arguments, which have not been checked yet."""
     if torch.is_grad_enabled():
         for argument in (*tensors, *members.values()) if members else tensors:
             if getattr(argument, "requires_grad", False):
                 return True
-    # In forward mode PyTorch then raises, if there is a tangent.
+    # Forward mode is recorded too, so that PyTorch raises if there is a tangent.
     return compat.has_dual_level()
 
 
 class _NoGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, reason: str, results: list[Tensor], written: int, *sources: Tensor) -> Any:
-        """The first `written` of the sources were changed in place."""
+        """Ties the results to their sources, of which the first `written` were changed in place."""
         ctx.reason, ctx.kinds = reason, [(source.shape, source.dtype, source.device) for source in sources]
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(*sources[:written])
@@ -55,7 +56,7 @@ class _NoGradient(torch.autograd.Function):
     def backward(ctx: Any, *douts: Tensor | None) -> Any:
         given = [dout.detach() for dout in douts if dout is not None]
         zero = torch.ops.imbrex.no_gradient(ctx.reason, given) if given else None
-        # Zeros and not None, or a compiler would drop the operator as unused.
+        # The gradients are zeros and not None, or a compiler would drop the operator as unused.
         gradients = [
             zero.to(device, dtype).expand(shape) if wanted and zero is not None else None
             for (shape, dtype, device), wanted in zip(ctx.kinds, ctx.needs_input_grad[3:], strict=True)
@@ -78,7 +79,10 @@ def refuse(
 
 
 def once_differentiable(name: str, gradients: Sequence[Any], sources: Iterable[Tensor]) -> Sequence[Any]:
-    """For the results of a backward pass. PyTorch's decorator raises only if a `dout` requires a gradient."""
+    """Makes the results of a backward pass raise if they are differentiated again.
+
+    PyTorch's own decorator raises only if a `dout` requires a gradient.
+    """
     if not torch.is_grad_enabled():
         return gradients
     given = [gradient.detach() for gradient in gradients if gradient is not None]

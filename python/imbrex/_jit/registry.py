@@ -11,7 +11,7 @@ _numbers = itertools.count()
 
 
 def register(callee: Any, contents: object) -> str:
-    """Graphs are also cached on disk, so the key follows the contents."""
+    """Returns a new key for a kernel. It includes a digest of the contents, since graphs are also cached on disk."""
     key = f"{digest(contents)}-{next(_numbers)}"
     _registered[key] = callee
     return key

@@ -1,4 +1,4 @@
-"""A user's source, and the few lines that make a module of it."""
+"""Reads a user's source, and writes the few lines that make a module of it."""
 
 import os
 import re
@@ -49,7 +49,7 @@ class Source:
         return Source(text, path, name, bases.get(name.split("::")[-1]) == "Scores", folders, tuple(flags))
 
     def module(self, sizes: Sequence[int], keywords: Sequence[str], wanted: Sequence[int] = ()) -> str:
-        """The kernel, or the backward pass of a Map for the operands whose numbers are `wanted`.
+        """Returns C++ that binds the kernel, or the backward pass of a Map for the operands numbered `wanted`.
 
         The user's file is reached through the link `near`, so that no compiler's command holds its path.
         """

@@ -21,15 +21,18 @@ _SEARCH_PATHS = "CPATH", "CPLUS_INCLUDE_PATH", "NVCC_PREPEND_FLAGS", "NVCC_APPEN
 
 
 def _words(command: str) -> list[str]:
-    """As a shell splits "ccache g++", unless the whole is a program's path."""
+    """Splits a command such as "ccache g++" as a shell does, unless the whole of it is a program's path."""
     try:
         return [command] if shutil.which(command) else shlex.split(command)
-    except ValueError:  # a quote is left open
+    except ValueError:  # A quote was left open.
         return [command]
 
 
 def _command(variable: str, names: list[str], wanted: str) -> tuple[str, ...]:
-    """The compiler, with any launcher and flags that `variable` gives. It will be run from another folder."""
+    """Returns the compiler, with any launcher and flags from `variable`.
+
+    Paths are absolute, since it runs elsewhere.
+    """
     asked = os.environ.get(variable, "").strip()
     words = _words(asked) if asked else []
     found = next(filter(None, map(shutil.which, words[:1] or names)), None)
@@ -42,7 +45,7 @@ def _command(variable: str, names: list[str], wanted: str) -> tuple[str, ...]:
 
 
 def _programs(command: tuple[str, ...]) -> list[Path]:
-    """Each that it names, and the file that each is a link to."""
+    """Returns each program that a command names, and the file that each is a link to."""
     found = [Path(path) for path in map(shutil.which, command) if path]
     return [*found, *(path.resolve() for path in found)]
 
@@ -58,7 +61,7 @@ class Toolchain:
 
     @staticmethod
     def of(target: str) -> "Toolchain":
-        """`target` is one for CPU tensors, or a GPU's architecture such as "sm_80"."""
+        """Finds the toolchain for a target of CPU tensors, or for a GPU's architecture such as "sm_80"."""
         if re.fullmatch(r"sm_\d+a?", target):
             toolkit = Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
             nvcc = _command("CUDACXX", ["nvcc", str(toolkit / "bin/nvcc")], "nvcc")
@@ -77,7 +80,7 @@ class Toolchain:
         return _is_gcc(self.compiler)
 
     def identity(self) -> list[object]:
-        """Whatever could change the code, but for the source."""
+        """Returns everything besides the source that could change the compiled code."""
         programs = [(path, path.stat().st_size, path.stat().st_mtime_ns) for path in _programs(self.compiler)]
         environment = [os.environ.get(name) for name in _SEARCH_PATHS]
         return [self.compiler, programs, self.flags, environment, str(LIBRARY)]

@@ -1,4 +1,4 @@
-"""The operators that stand for users' kernels in a traced graph."""
+"""Defines the operators that stand for users' kernels in a traced graph."""
 
 import itertools
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ def _outside_the_graph(kernel: Any, *args: Any) -> Any:
 def call_kernel(
     kernel: Any, inputs: Sequence[Tensor], out: Any, seed: Tensor | None, members: dict[str, float], strict: bool
 ) -> list[Tensor]:
-    """A call that writes to its arguments breaks the graph."""
+    """Puts a call into the graph that is being traced. One that writes to its arguments breaks the graph instead."""
     keywords, shapes = " ".join(members), out or []
     if inputs and not any(isinstance(given, Tensor) for given in shapes):
         draws, updates = draws_and_updates(kernel._key, inputs[0].device, keywords)

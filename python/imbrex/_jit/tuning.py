@@ -19,7 +19,10 @@ _ROUNDS = 5
 
 
 def shape_class(tensors: Sequence[Tensor], device: torch.device) -> tuple[object, ...]:
-    """Sizes up to the same power of two are alike. The thread count is left out, so that it never changes a result."""
+    """Returns the class of shapes that share one choice of tile sizes.
+
+    Sizes up to the same power of two are alike. The thread count is left out, so that it never changes a result.
+    """
     kinds = [(t.dtype, t.is_contiguous(), *[(size - 1).bit_length() for size in t.shape]) for t in tensors]
     return allows_high_precision(device), *kinds
 
@@ -59,7 +62,10 @@ def _fastest(builds: Sequence[Build], run: Callable[[Build], None], device: torc
 
 
 def choose(builds: Sequence[Build], kind: object, run: Callable[[Build], None], device: torch.device) -> Build:
-    """Under a lock, so that all the ranks on a machine make one choice and get the same bits."""
+    """Returns the fastest build.
+
+    It holds a lock, so that all the ranks on a machine choose alike and get equal bits.
+    """
     key = cache.digest([[build.library.name for build in builds], kind, name_of(device), _processor()])
     with cache.locked(key) as folder:
         record = folder / f"{key}.choice"

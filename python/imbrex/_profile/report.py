@@ -9,7 +9,7 @@ from imbrex._runtime.counters import Counters, Effort, counting
 from imbrex._runtime.target import host_traits
 
 _MOST_STOCK_ROWS = 8
-_LEAST_SHARE = 0.005  # of the wall time, for a stock operator to be shown
+_LEAST_SHARE = 0.005  # A stock operator is shown only if it takes this share of the wall time.
 
 
 def _rate(effort: Effort) -> str:
@@ -34,12 +34,12 @@ class Profile(Counters):
 
     @property
     def seconds(self) -> float:
-        """The time spent in imbrex kernels, forward and backward."""
+        """Returns the time spent in imbrex kernels, forward and backward."""
         return sum(effort.seconds for effort in self._efforts.values())
 
     @property
     def stock_seconds(self) -> float:
-        """The time spent in the stock operators of optimised models, forward and backward, and in stock optimisers."""
+        """Returns the time spent in the stock operators of optimised models, both ways, and in stock optimisers."""
         return sum(effort.seconds for effort in self._stock_efforts.values())
 
     @property
@@ -48,13 +48,13 @@ class Profile(Counters):
 
     @property
     def guarded_share(self) -> float | None:
-        """Of the large products at "high" or "int8", the share that needed a wider format. None without any."""
+        """Returns the share of the large matmuls that the guard sent to a wider format, or None if none ran."""
         total = sum(self._efforts.values(), Effort())
         return total.guarded / (total.narrow + total.guarded) if total.narrow + total.guarded else None
 
     @property
     def int8_share(self) -> float:
-        """Of those products' multiply-adds, the share that was in int8."""
+        """Returns the share of the large matmuls' multiply-adds that ran in int8."""
         total = sum(self._efforts.values(), Effort())
         return total.int8 / max(1, total.narrow + total.guarded)
 
@@ -89,7 +89,7 @@ class Profile(Counters):
         return lines
 
     def _fallbacks(self) -> list[str]:
-        """A line for each reason. Calls that were too small to gain come last."""
+        """Returns a line for each reason. Calls that were too small to gain come last."""
         calls: dict[str, list[str]] = {}
         for (name, reason), count in self._reasons.most_common():
             calls.setdefault(reason, []).append(f"{name} x {count}")

@@ -29,7 +29,8 @@ def timed(stock: Any, function: Callable[..., Any], *args: Any) -> Any:
     watch = Stopwatch()
     result = function(*args)
     name = getattr(stock, "__name__", "__get__")
-    if not watch.has_inner_calls() and name not in ("__get__", "is_neg"):  # the rest of a routed call is Python
+    # A call with timed calls inside it was routed, and the rest of its time is Python's.
+    if not watch.has_inner_calls() and name not in ("__get__", "is_neg"):
         counters.record_stock(name.strip("_"), watch.own_seconds())
     return result
 
@@ -46,7 +47,7 @@ def timing_optimizers() -> Iterator[None]:
     watch = Stopwatch()
 
     def stop(optimizer: Any, *_: Any) -> None:
-        if not watch.has_inner_calls():  # ours, or one that another profile has timed
+        if not watch.has_inner_calls():  # Otherwise the optimiser is ours, or another profile has timed it.
             counters.record_stock(f"{type(optimizer).__name__}.step", watch.own_seconds())
 
     with register_optimizer_step_pre_hook(watch.start), register_optimizer_step_post_hook(stop):

@@ -1,4 +1,4 @@
-"""The options of quantisation, in the form that Transformers takes them. This file does not import Transformers."""
+"""Holds the options of quantisation in the form that Transformers takes. This file does not import Transformers."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""A quantised layer. It gets a subclass of its own class, so libraries still know it, and its `forward` still runs.
+"""Makes a layer quantised by giving it a subclass of its own class, so libraries know it and its `forward` runs.
 
 The parameter holds the values. The subclass adds the entries of the `state_dict` and a form that Dynamo can trace. It
 does nothing while another tensor stands in for the parameter, as under `torch.func.functional_call`.
@@ -29,7 +29,7 @@ class Quantized(nn.Module):
     quantized_group: SimpleNamespace
 
     def quantized_storage(self) -> QuantizedStorage | None:
-        """Returns None if the weight is at full width."""
+        """Returns the weight's blocks, or None if the weight is at full width."""
         weight = compat.parameters_of(self).get("weight")
         if type(weight) is not QuantizedWeight or weight.successor is not None or weight.stored.values is not None:
             return None

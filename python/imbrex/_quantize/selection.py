@@ -11,7 +11,7 @@ from imbrex._quantize.weight import QuantizedWeight
 
 
 def _is_linear(module: nn.Module) -> bool:
-    """Also accepts a layer with its weight as [inputs, outputs], as GPT-2 has it."""
+    """Says whether a module is a linear layer, which may have its weight as [inputs, outputs], as GPT-2's do."""
     own = dict(module.named_parameters(recurse=False))
     if isinstance(module, nn.Linear):
         return "weight" in own
@@ -21,7 +21,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _adapters(model: nn.Module) -> set[nn.Module]:
-    """A wrapper shows the weight of the layer that it wraps as its own. The other layers in it are adapters."""
+    """Finds the adapters: the layers in a wrapper other than the one whose weight the wrapper shows as its own."""
     found: set[nn.Module] = set()
     for wrapper in model.modules():
         if next(wrapper.children(), None) is not None and (weight := getattr(wrapper, "weight", None)) is not None:
@@ -30,7 +30,7 @@ def _adapters(model: nn.Module) -> set[nn.Module]:
 
 
 def layers_to_quantize(model: nn.Module) -> dict[str, nn.Module]:
-    """Takes those in the blocks. Outside them stand embeddings and heads, which PEFT may still want to train."""
+    """Returns the linear layers in the blocks. Embeddings and heads lie outside, and PEFT may still train them."""
     inside = {part for block in list(repeated_blocks(model)) or [model] for part in block.modules()}
     head = getattr(model, "get_output_embeddings", lambda: None)()
     inside -= _adapters(model) | set(head.modules() if head is not None else ())

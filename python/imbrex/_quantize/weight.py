@@ -1,4 +1,4 @@
-"""The parameter of a quantised layer: a tensor of the old shape and type, whose values are stored as blocks.
+"""Defines a quantised layer's parameter: a tensor of the old shape and type, whose values are stored as blocks.
 
 Products with it read the blocks, and any other reading gets a widened copy. Its views are of this class too, and share
 its storage, so no write is lost. In `weight.chunk(2)[0].zero_()`, `chunk` only works out sizes and strides. The schema
@@ -260,7 +260,8 @@ UNFROZEN = (
 def _written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[QuantizedWeight]:
     """Returns the quantised weights that an operator changes.
 
-    All its operands count for a collective, whose schema does not say, and for an operator such as `set_`, which makes
+    Every operand counts as written for a collective, whose schema does not say, and for an operator such as `set_`,
+    which makes
     them share memory.
     """
     takes_all = operator.namespace == "c10d" or torch.Tag.inplace_view in operator.tags

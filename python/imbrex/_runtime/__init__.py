@@ -1,1 +1,1 @@
-"""The native library, its targets and settings, and the memory that results come from."""
+"""Loads the native library, and keeps its settings and the memory that results come from."""

@@ -4,5 +4,5 @@ from platformdirs import user_cache_path
 
 
 def cache_folder() -> Path:
-    """Everything in it can be deleted at any time."""
+    """Returns the folder of imbrex's caches. Anything in it can be deleted at any time."""
     return user_cache_path("imbrex")

@@ -20,7 +20,7 @@ DESCRIBING = {
 _UPDATES = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift"
 IN_PLACE_OPERATORS = {"setitem", "delitem", *(f"i{name}" for name in _UPDATES)}
 
-# These functions have an argument `inplace`, which comes last of so many.
+# These functions take `inplace` as their last argument. The number says how many arguments they have.
 _FLAGGED = dict.fromkeys(("relu", "relu6", "selu", "silu", "mish", "hardswish", "hardsigmoid"), 2)
 _FLAGGED |= dict.fromkeys(("leaky_relu", "elu", "celu"), 3)
 _FLAGGED |= dict.fromkeys(

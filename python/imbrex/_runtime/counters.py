@@ -18,9 +18,9 @@ class Effort:
     seconds: float = 0
     flops: int = 0
     bytes: int = 0
-    narrow: int = 0  # multiply-adds in int16 or int8
-    guarded: int = 0  # those that the guard sent to a wider format
-    int8: int = 0  # those of `narrow` that were in int8
+    narrow: int = 0  # It counts the multiply-adds in int16 or int8.
+    guarded: int = 0  # It counts the multiply-adds that the guard sent to a wider format.
+    int8: int = 0  # It counts the part of `narrow` that ran in int8.
 
     def __add__(self, other: "Effort") -> "Effort":
         return Effort(*(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True)))
@@ -37,7 +37,7 @@ class Counters:
 
 
 class _Thread(threading.local):
-    timed_seconds = 0.0  # of all that has been recorded, so that a call can leave out those inside it
+    timed_seconds = 0.0  # It sums all recorded time, so that a call can subtract the timed calls inside it.
     is_muted = False  # It is set during a trial run, which is no part of the user's work.
 
 
@@ -51,7 +51,7 @@ def _replace_lock() -> None:
     _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_replace_lock)  # another thread may have held it
+os.register_at_fork(after_in_child=_replace_lock)  # Another thread may have held the lock.
 
 
 @contextmanager
@@ -74,7 +74,11 @@ def _suffix() -> str:
 
 
 def record_kernel(names: Sequence[str], effort: Effort, is_call: bool = True, detail: str = "") -> None:
-    """Unless it `is_call`, it is only a further step of one. Each `detail` has its own row in the table."""
+    """Records a kernel's work.
+
+    `is_call` is false for a further step of a call that was counted already. Each `detail` gets its own row in the
+    table.
+    """
     backward = _suffix()
     label = " + ".join(dict.fromkeys(names)) + (detail and f": {detail}") + backward
     thread.timed_seconds += effort.seconds

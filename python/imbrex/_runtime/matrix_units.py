@@ -1,4 +1,4 @@
-"""Where stock PyTorch is faster than imbrex, or has to be taken to be: on matrix units, and on any GPU."""
+"""Says where stock PyTorch is faster than imbrex, or is assumed to be: on matrix units, and on any GPU."""
 
 import os
 import platform

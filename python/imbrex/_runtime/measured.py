@@ -1,4 +1,4 @@
-"""What `imbrex bench` has measured against stock, for `optimize` to go by."""
+"""Stores the speed-ups that `imbrex bench` has measured against stock, which decide what `optimize` takes over."""
 
 import json
 import tempfile
@@ -15,7 +15,8 @@ from imbrex._runtime.target import is_gpu, name_of
 
 _FORMAT = 1
 
-# The work of the smallest workload that is measured on a GPU. A smaller call has a larger share of host time.
+# These are the sizes of the smallest workloads that are measured on a GPU. A smaller call has a larger share of host
+# time.
 SMALLEST_ON_GPU = {"vector": 8192 * 1024, "gemm": 8192 * 768 * 768, "attention": 8 * 12 * 1024 * 1024 * 64}
 
 
@@ -24,7 +25,7 @@ def path() -> Path:
 
 
 def _read() -> dict[str, Any]:
-    """It is only a cache, so what cannot be read has not been measured."""
+    """Returns the stored speed-ups. The file is only a cache, so one that cannot be read counts as empty."""
     try:
         stored = json.loads(path().read_text())
         return dict(stored["speedups"]) if stored["format"] == _FORMAT else {}
@@ -33,7 +34,7 @@ def _read() -> dict[str, Any]:
 
 
 def _key(device: torch.device, family: str, kind: str) -> str:
-    """A cache may be shared between machines, so a CPU's key has its model beside the target."""
+    """Names one measurement. Machines may share a cache, so a CPU's key has its model as well as the target."""
     name = name_of(device) if is_gpu(device) else f"{name_of(device)} on {torch.cpu.get_capabilities().get('cpu_name')}"
     return f"{name}, imbrex {metadata.version('imbrex')}, PyTorch {torch.__version__}, {family}, {kind}"
 
@@ -53,7 +54,7 @@ def is_faster(device: torch.device, family: str, dtype: torch.dtype) -> bool:
 
 
 def record(device: torch.device, speedups: dict[tuple[str, str], float]) -> None:
-    """`speedups` are by family and by the benchmark's name of a type."""
+    """Adds measurements to the file. A key of `speedups` is a family and the benchmark's name for a type."""
     all_speedups = _read() | {_key(device, *which): speedup for which, speedup in speedups.items()}
     path().parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=path().parent, delete=False) as file:

@@ -19,19 +19,19 @@ class OwnTensor(torch.Tensor):
 
 
 class OwnMode(TorchFunctionMode):
-    """The base of imbrex's modes."""
+    """All of imbrex's function modes derive from this class."""
 
 
 class Observer(OwnMode):
-    """A mode that has to see every use of some tensors. PyTorch shows it stock's calls, and imbrex shows it its own."""
+    """An observer has to see every use of some tensors. PyTorch shows it stock's calls, and imbrex shows it its own."""
 
     def hear_of(self, reader: str, values: Any) -> None:
-        """Is told that `reader` will use the tensors in these nested values, or any tensor if they are None."""
+        """Learns that `reader` will use the tensors in these nested values, or any tensor if they are None."""
         raise NotImplementedError
 
 
 class OwnDispatchMode(compat.DispatchMode):  # type: ignore[misc]
-    """The base of imbrex's dispatch modes, which only look."""
+    """All of imbrex's dispatch modes derive from this class. They watch calls and change none."""
 
 
 def has_callers_dispatch_mode() -> bool:

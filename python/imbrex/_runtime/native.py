@@ -20,7 +20,7 @@ def is_forced() -> bool:
 
 
 def _connect() -> str:
-    """Returns the reason, if it fails."""
+    """Gives the library PyTorch's tensor types and thread pool. Returns the reason if that fails, or else ""."""
     if compat.missing:
         return f"it lacks {', '.join(compat.missing)}"
     library = ctypes.CDLL(compat.extension_path)  # A look-up here also searches the libraries that it loaded.

@@ -22,7 +22,7 @@ def has_function_begun() -> bool:
 
 
 def open_functions(since: CodeType | None = None) -> list[Any]:
-    """Returns their contexts from the innermost, back to the latest call of `since`.
+    """Returns the contexts of the running Functions, from the innermost back to the latest call of `since`.
 
     A Function with a `setup_context` has no context in its forward pass, and is not found.
     """

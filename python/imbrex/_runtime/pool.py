@@ -25,10 +25,10 @@ from torch.utils import dlpack
 from imbrex import _torch_compat as compat
 from imbrex._runtime.native import native
 
-SMALLEST_BYTES = 256 << 10  # the C library reuses smaller blocks well
-SPARE_BYTES = 64 << 20  # the pool may exceed the most that was ever in use at once by this, or by an eighth
+SMALLEST_BYTES = 256 << 10  # The C library reuses smaller blocks well.
+SPARE_BYTES = 64 << 20  # The pool may exceed the most that was ever in use at once by this, or by an eighth.
 _ALIGNMENT = 64
-_RECENT = 4  # blocks of a size that are tried first: a temporary dies young, and is still in cache
+_RECENT = 4  # So many of a size's latest blocks are tried first, since a temporary dies young and is still in cache.
 _QUESTIONS_PER_REQUEST = 32
 _MOST_PARENTS = 8
 _CPU = torch.device("cpu")
@@ -42,14 +42,14 @@ class _Block:
         self.size, self.address, self.for_gradients = size, self.storage.data_ptr(), for_gradients
         self.holders = compat.storage_holders(self.storage)
         self.base = self.holders()
-        self.room = 0  # for more sub-allocations
+        self.room = 0  # So many bytes are left for more sub-allocations.
         native.advise_huge_pages(self.address, size)
 
     def is_free(self) -> bool:
         return self.holders() == self.base
 
     def is_intact(self) -> bool:
-        """Its last user has not resized it, moved it to shared memory or fixed its size for NumPy."""
+        """Says whether its last user left it alone: did not resize it, share it, or fix its size for NumPy."""
         storage = self.storage
         return storage.nbytes() == self.size and storage.data_ptr() == self.address and storage.resizable()
 
@@ -60,13 +60,13 @@ class _Block:
 
 
 class _Size:
-    """The blocks of one size."""
+    """Keeps the blocks of one size."""
 
     __slots__ = ("_next_to_ask", "free", "has_gradients", "in_use")
 
     def __init__(self) -> None:
         self.free: list[_Block] = []
-        self.in_use: list[_Block] = []  # They were when they were last asked. The latest one comes last.
+        self.in_use: list[_Block] = []  # They were in use when they were last asked. The latest one comes last.
         self.has_gradients = False
         self._next_to_ask = 0
 
@@ -99,7 +99,7 @@ class Pool:
         with self._lock:
             self._sizes: dict[int, _Size] = {}  # They are in the order of last use.
             self._sorted_sizes: list[int] = []
-            self._parents: list[_Block] = []  # These are the latest of those with room for sub-allocations.
+            self._parents: list[_Block] = []  # These are the latest blocks with room for sub-allocations.
             self._held = self._most_in_use = self._added_since_trim = 0  # These count bytes.
             self._questions_left = 0
 
@@ -151,7 +151,10 @@ class Pool:
         return self._reuse_first(self._places_of_sizes(above=size, up_to=1.6 * size))
 
     def _reuse_larger(self, size: int) -> _Block | None:
-        """The largest wastes the least at its end, but one that is far too large might be held for one gradient."""
+        """Finds a larger block to cut gradients from.
+
+        The largest wastes the least at its end, but one that is far too large might be held for a single gradient.
+        """
         return self._reuse_first(reversed(self._places_of_sizes(above=size, up_to=128 * size)))
 
     def _places_of_sizes(self, above: int, up_to: float) -> range:
@@ -205,27 +208,27 @@ class Pool:
 
 
 pool = Pool()
-os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))  # another thread may have held the lock
+os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))  # Another thread may have held the lock.
 
 
 def empty(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool = False) -> Tensor:
-    """An uninitialised CPU tensor. `strides` must leave no gaps."""
+    """Returns an uninitialised CPU tensor. `strides` must leave no gaps."""
     size = dtype.itemsize * math.prod(shape)
     if size >= SMALLEST_BYTES and compat.CAN_COUNT_HOLDERS:
         take = pool.take_for_gradient if is_gradient else pool.take
         try:
             storage = take(size)
-        except RuntimeError:  # out of memory, perhaps only for what is kept for reuse
+        except RuntimeError:  # Memory ran out, perhaps only because of what the pool keeps for reuse.
             empty_cache()
             storage = take(size)
         return torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides or ())
     if strides is None:
-        return torch.empty(size=shape, dtype=dtype, device=_CPU)  # by position, a tuple takes twice as long
+        return torch.empty(size=shape, dtype=dtype, device=_CPU)  # Passing the size by position takes twice as long.
     return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
 
 
 def maker(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], Tensor]:
-    """For many contiguous tensors of one kind."""
+    """Returns a function that makes contiguous tensors of one shape and type, with little work for each call."""
     if dtype.itemsize * math.prod(shape) >= SMALLEST_BYTES:
         return partial(empty, shape, None, dtype)
     strides = torch.empty(size=shape, device="meta").stride()

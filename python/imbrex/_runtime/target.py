@@ -1,4 +1,4 @@
-"""What the target of each device can do, as it says itself."""
+"""Asks the target of each device what it can do."""
 
 import time
 from functools import cache
@@ -13,15 +13,15 @@ CPU = torch.device("cpu")
 
 
 class Traits(NamedTuple):
-    has_device_memory: bool = False  # a GPU, or a simulated one, which takes CPU tensors
+    has_device_memory: bool = False  # It is a GPU, or a simulated one, which takes CPU tensors.
     takes_16_bit_floats: bool = True
     is_modelled: bool = False
-    largest_head: int = 0  # or any
-    has_cpu_kernels: bool = True  # for quantised weights and the delta rule
+    largest_head: int = 0  # Zero means that an attention head may have any size.
+    has_cpu_kernels: bool = True  # It has the kernels for quantised weights and the delta rule.
 
 
 def target() -> str:
-    """The name of the target that runs CPU tensors: the fastest, or the one that IMBREX_TARGET names.
+    """Returns the name of the target that runs CPU tensors: the fastest, or the one that IMBREX_TARGET names.
 
     It is "off" under IMBREX_DISABLE.
     """
@@ -41,7 +41,7 @@ def host_traits() -> Traits:
 
 @cache
 def is_unusual_host() -> bool:
-    """Whether imbrex is off, or CPU tensors run on a target that has limits or needs a device guard."""
+    """Says whether imbrex is off, or CPU tensors run on a target that has limits or needs a device guard."""
     return IS_OFF or host_traits() != Traits()
 
 
@@ -65,7 +65,7 @@ def name_of(device: torch.device) -> str:
 
 
 def clock(device: torch.device) -> float:
-    """For a profile, which is the one thing that waits for a GPU."""
+    """Returns the time in seconds, for a profile. It waits for a GPU to finish, which nothing else in imbrex does."""
     if host_traits().is_modelled:
         return float(native.modelled_seconds())
     if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():

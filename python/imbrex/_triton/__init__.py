@@ -1,1 +1,1 @@
-"""A Triton back end. `backend.py` lists its stages in order."""
+"""Compiles Triton kernels to C++ and runs them on CPUs. `backend.py` lists the stages in order."""

@@ -1,7 +1,7 @@
-"""The compiler, as Triton sees it.
+"""Implements Triton's interface for a compiler.
 
-Triton's passes simplify the IR, `reader` reads it, `rewrite` prepares its pointers, `fusion` plans its loops, `emit`
-writes C++ with the help of `pointers`, and the JIT builds that.
+Triton's passes simplify the IR, `reader` reads it, `rewrite` prepares its pointers, `fusion` plans its loops,
+`emit_kernel` writes C++ with the help of `pointers`, and the JIT builds that.
 """
 
 from dataclasses import dataclass, fields
@@ -23,7 +23,7 @@ from imbrex._triton.reader import read
 from imbrex._triton.rewrite import rewrite
 from imbrex._triton.targets import target_named
 
-# Those of NVIDIA's and AMD's back ends that Triton itself does not read.
+# Kernels may pass these options of NVIDIA's and AMD's back ends, which Triton itself does not read.
 _GPU_OPTIONS = (
     *(
         "maxnreg",
@@ -97,7 +97,10 @@ def _translate(module: Any, metadata: dict[str, Any]) -> str:
 
 
 def _build(source: str, metadata: dict[str, Any]) -> bytes:
-    """Triton keeps the source as the binary. The library stays in the JIT's cache, which knows when it is stale."""
+    """Builds the library, and returns the source for Triton to keep as the binary.
+
+    The library stays in the JIT's cache, which knows when it is stale.
+    """
     library_of(source, metadata["name"], metadata["arch"])
     return source.encode()
 

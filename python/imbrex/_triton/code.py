@@ -19,10 +19,10 @@ _RESERVED = set(
     errno stdin stdout stderr math_errhandling program std tl
     i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 f32 f64 f8e4m3fn f8e5m2 f8e4m3fnuz f8e5m2fnuz""".split()  # noqa: SIM905
 )
-_ARITHMETIC = {"*": 2, "/": 2, "%": 2, "+": 1, "-": 1}  # by precedence
+_ARITHMETIC = {"*": 2, "/": 2, "%": 2, "+": 1, "-": 1}  # The numbers are precedences.
 _INFIX = {*_ARITHMETIC, "&", "|", "^", "<<", ">>", "<", "<=", ">", ">=", "==", "!="}
 _WIDTH = 116
-_LONGEST_PART = 80  # characters, from which a part of an expression gets a line of its own
+_LONGEST_PART = 80  # A part of an expression with more characters than this gets a line of its own.
 
 
 def string_literal(text: str) -> str:
@@ -41,7 +41,7 @@ def _needs_brackets(child: Expr, parent: str, is_left: bool) -> bool:
 class Code:
     def __init__(self) -> None:
         self.scratch = Scratch()
-        self._lines: list[tuple[int, str | Buffer]] = []  # a buffer's offset is known only at the end
+        self._lines: list[tuple[int, str | Buffer]] = []  # A buffer's line is written last, when its offset is known.
         self._scopes: list[set[str]] = [set()]
         self._labels = itertools.count(1)
 
@@ -52,14 +52,17 @@ class Code:
         self._lines.append((0 if str(text).startswith("#") else len(self._scopes) - 1, text))
 
     def comment(self, text: str) -> None:
-        """No line break in `text` may end the comment, and no backslash at its end may continue it."""
+        """Writes a comment.
+
+        It removes line breaks, which would end it, and a last backslash, which would continue it.
+        """
         if self._lines and not str(self._lines[-1][1]).endswith("{"):
             self.line("")
         self.line("// " + re.sub(r"[^ -~]", "?", text).rstrip("\\ "))
 
     @contextmanager
     def scope(self, opening: str = "", closing: str = "}", names: Sequence[str] = ()) -> Iterator[None]:
-        """`names` are those that `opening` declares."""
+        """Opens a C++ scope. `names` are the variables that `opening` declares."""
         if opening == "else":
             opening = f"{self._lines.pop()[1]} else"
         self.line(f"{opening} {{".lstrip())
@@ -69,7 +72,7 @@ class Code:
         self.line(closing)
 
     def free_names(self, hints: Sequence[str]) -> list[str]:
-        """Names that hide none in scope. Only short ones keep their capitals, since others might be macros."""
+        """Returns names that hide none in scope. Only short ones keep their capitals, since others might be macros."""
         names: list[str] = []
         for hint in hints:
             stem = re.sub(r"[\W_]+", "_", hint, flags=re.ASCII).lstrip("_0123456789").rstrip("_") or "t"
@@ -84,7 +87,7 @@ class Code:
         return name
 
     def call(self, function: str, arguments: Sequence[str]) -> None:
-        """A statement, on as many lines as it needs."""
+        """Writes a call as a statement, on as many lines as it needs."""
         line = f"{function}({arguments[0]}"
         for argument in arguments[1:]:
             if 2 * len(self._scopes) + len(line) + len(argument) > _WIDTH:
@@ -98,7 +101,7 @@ class Code:
         return f"join_{next(self._labels)}"
 
     def part(self, buffer: Buffer, index: Sequence[Expr]) -> str:
-        """The row or the matrix that the first of its indices choose."""
+        """Returns the text for the row or the matrix of a buffer that its leading indices choose."""
         self.scratch.use(buffer)
         return buffer.name + "".join(f"[{text}]" for text in self.texts(*index))
 
@@ -113,7 +116,7 @@ class Code:
         return Expr(name, type)
 
     def texts(self, *roots: Expr) -> list[str]:
-        """First declares the parts that are shared, long, or variables in the Python."""
+        """Returns each expression's text. It first declares the parts that are shared, long, or Python variables."""
         parts = list(nodes(roots))
         uses = Counter([*roots, *(arg for part in parts for arg in part.args)])
         texts: dict[Expr, str] = {}

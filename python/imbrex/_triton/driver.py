@@ -1,4 +1,4 @@
-"""The device, as Triton sees it."""
+"""Implements Triton's interface for a device."""
 
 import sys
 import time
@@ -17,7 +17,7 @@ from imbrex._triton.build import library_of
 from imbrex._triton.launcher import Launcher
 from imbrex._triton.targets import target_named
 
-_CACHE_BYTES = 32 << 20  # that do_bench overwrites before each run
+_CACHE_BYTES = 32 << 20  # `do_bench` overwrites so many bytes before each run.
 
 
 class _Event:
@@ -33,12 +33,12 @@ class _Event:
 
 class _Utilities:
     def get_device_properties(self, device: object) -> dict[str, int]:
-        """A thread stands for a multiprocessor, and has no limit on registers or on shared memory."""
+        """Describes the CPU. A thread stands for a multiprocessor, with no limit on registers or shared memory."""
         limits = {"max_shared_mem": 1 << 30, "max_num_regs": 1 << 16, "warpSize": 32}
         return limits | {"multiprocessor_count": torch.get_num_threads()}
 
     def load_binary(self, name: str, source: bytes, shared: int, device: object) -> tuple[Any, ...]:
-        """The module, its function, its registers and spills, and the most threads that it takes."""
+        """Returns the module, its function, its registers and spills, and the most threads that it takes."""
         module = native.TritonModule(str(library_of(source.decode(), name, target())), name)
         return module, module, 1, 0, sys.maxsize
 
@@ -67,11 +67,11 @@ class Driver(DriverBase):  # type: ignore[misc]
         return True
 
     def get_current_target(self) -> Any:
-        """Libraries take its name for that of a PyTorch device."""
+        """Names the target "cpu", since libraries take that name for a PyTorch device."""
         return GPUTarget("cpu", target(), 32)
 
     def get_current_device(self) -> str:
-        """Triton keeps compiled kernels by this, so it must not be a GPU's number."""
+        """Returns "cpu". Triton keeps compiled kernels by this key, so it must not be a GPU's number."""
         return "cpu"
 
     def get_current_stream(self, device: object) -> int:
@@ -84,7 +84,10 @@ class Driver(DriverBase):  # type: ignore[misc]
         raise NotImplementedError("imbrex does not compile Triton kernels ahead of time")
 
     def get_benchmarker(self) -> Any:
-        """A modelled time is the same on every run, and one on `checked` means nothing."""
+        """Returns the autotuner's timer.
+
+        One run is enough where times are modelled, or mean nothing as on `checked`.
+        """
         own = target_named(target())
         return _time_once if own.is_modelled or own.checks_accesses else triton.testing.do_bench
 

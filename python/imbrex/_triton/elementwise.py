@@ -1,4 +1,4 @@
-"""Each element-wise operation as a C++ expression. The IR's integers have no sign, and are held as signed ones."""
+"""Lowers each element-wise operation to C++. The IR's integers have no sign, and are held as signed ones."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from imbrex._triton import libdevice
 from imbrex._triton.expression import Expr, bitcast, call, compare, convert, infix, integer, real, where, zero
 from imbrex._triton.ir import Operation, bytes_of, is_float, unsupported
 
-Lowering = Callable[..., Expr]  # of the operation and its operands
+Lowering = Callable[..., Expr]  # It takes the operation and its operands.
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
@@ -24,7 +24,7 @@ def _unsigned(x: Expr) -> Expr:
 
 
 def _wide(x: Expr) -> Expr:
-    """Narrow floats are computed as float, and rounded after each operation."""
+    """Widens a narrow float. Such floats are computed as float, and rounded after each operation."""
     return convert(x, "f32") if is_float(x.type) and x.type != "f64" else x
 
 
@@ -37,7 +37,7 @@ def _computed(function: str, read: Callable[[Expr], Expr]) -> Lowering:
 
 
 def _guarded(function: str, symbol: str, read: Callable[[Expr], Expr]) -> Lowering:
-    """`function` is defined for every divisor or shift. A constant one may need no more than the operator."""
+    """Lowers a division or a shift to `function`, which takes any operand, or to `symbol` for a safe constant."""
 
     def lower(operation: Operation, a: Expr, b: Expr) -> Expr:
         is_safe = b.integer is not None and b.integer > 0 and (symbol in "/%" or b.integer < 8 * bytes_of(a.type))
@@ -71,7 +71,10 @@ def _compare_integers(operation: Operation, a: Expr, b: Expr) -> Expr:
 
 
 def _compare_floats(operation: Operation, a: Expr, b: Expr) -> Expr:
-    """With a NaN, a predicate that begins with "o" is false, and one with "u" true. Of C++'s, only != is true."""
+    """Lowers a comparison of floats.
+
+    A NaN makes a predicate false if it begins with "o", and true if it begins with "u". In C++ it makes only != true.
+    """
     predicate, a, b = operation.keywords[0], _wide(a), _wide(b)
     if predicate in ("true", "false"):
         return integer(predicate == "true", "bool")
@@ -174,13 +177,13 @@ LOWERINGS: dict[str, Lowering] = {name: _computed(function, _wide) for name, fun
 for _name in "arith.bitcast", "tt.bitcast", "tt.ptr_to_int", "tt.int_to_ptr":
     LOWERINGS[_name] = lambda operation, x: bitcast(x, operation.result.type)
 
-# Vector instructions, roughly, by the start of the function's name. Any other takes one.
+# These are rough counts of vector instructions, by the start of a function's name. Any other function takes one.
 _COSTS = {"tl::exp": 12, "tl::log": 20, "tl::sin": 24, "tl::cos": 24, "tl::erf": 36, "tl::tanh": 28, "tl::sqrt": 8}
 _COSTS |= {"tl::rsqrt": 16, "tl::divide": 16, "tl::modulo": 16, "tl::mulhi": 4, "tl::fmod": 100, "std::": 100}
 
 
 def cost(expr: Expr) -> int:
-    """Of its last operation alone."""
+    """Estimates the vector instructions of an expression's outermost operation."""
     if not isinstance(expr.op, str) or not expr.args:
         return 0
     if expr.op == "/" and is_float(expr.type):

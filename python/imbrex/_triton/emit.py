@@ -10,12 +10,12 @@ from imbrex._triton.expression import Expr, convert
 from imbrex._triton.ir import Operation, Region, bytes_of, is_float, is_pointer, walk
 from imbrex._triton.targets import Target
 
-_USUAL_ITERATIONS = 16  # of a loop, to guess a program's work
+_USUAL_ITERATIONS = 16  # A loop is taken to run so many times, to guess a program's work.
 
 
 class Module(NamedTuple):
     source: str
-    parameters: list[tuple[str, str]]  # the name and the type of each
+    parameters: list[tuple[str, str]]  # Each has a name and a type.
     scratch_bytes: int
 
 

@@ -22,7 +22,7 @@ from imbrex._triton.ir import Operation, Value, unsupported
 from imbrex._triton.scratch import Buffer
 from imbrex._triton.views import VIEWS
 
-_DEEPEST_SCALAR = 6  # operations, from which a scalar gets a name
+_DEEPEST_SCALAR = 6  # A scalar that is more operations deep than this gets a name.
 
 
 def _elementwise(emitter: Emitter, operation: Operation) -> None:
@@ -62,7 +62,7 @@ def _assign_all(emitter: Emitter, places: list[Expr], text: str) -> None:
 
 
 def _operands(emitter: Emitter, operation: Operation, index: Index) -> list[str]:
-    """The elements that it combines, after writing the blocks that share its loop."""
+    """Writes the blocks that share the operation's loop, and returns the elements that it combines."""
     others = emitter.also_written(operation, index)
     texts = emitter.texts(*(value for _, value in others), *(emitter.element(x, index) for x in operation.operands))
     for (place, _), text in zip(others, texts, strict=False):
@@ -71,7 +71,7 @@ def _operands(emitter: Emitter, operation: Operation, index: Index) -> list[str]
 
 
 def _accumulate(emitter: Emitter, operation: Operation, combine: str, axis: int) -> None:
-    """A scan, or a reduction along an outer axis. Each slice is combined with what the one before it left."""
+    """Writes a scan, or a reduction along an outer axis. Each slice is combined with the result of the one before."""
     shape, results = operation.operands[0].shape, operation.results
     is_scan, is_reversed = operation.name == "tt.scan", operation.attribute("reverse") == "true"
 
@@ -127,7 +127,7 @@ def _histogram(emitter: Emitter, operation: Operation) -> None:
 
 
 def _factor(emitter: Emitter, value: Value) -> Stored:
-    """In memory, row by row. What lies the other way round is computed that way, and transposed in registers."""
+    """Puts a matmul's operand in memory, row-major. A column-major one is computed as it lies, and then transposed."""
     straight = tuple(range(len(value.shape)))
     turned = (*straight[:-2], straight[-1], straight[-2])
     index = any_index(value.shape)

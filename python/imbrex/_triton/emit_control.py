@@ -9,7 +9,7 @@ from imbrex._triton.scratch import Buffer
 
 
 def _assign_blocks(emitter: Emitter, pairs: list[tuple[Value, Value]]) -> None:
-    """As if all at once: a value that reads what is overwritten before it goes through a copy."""
+    """Assigns blocks as if all at once. A value that reads an overwritten block goes through a copy."""
     overwritten: set[Buffer] = set()
     assignments = []
     for target, value in pairs:
@@ -95,7 +95,7 @@ def _if(emitter: Emitter, branch: Operation) -> None:
 
 
 class _Branches:
-    """A function with early returns, whose blocks form a graph with no cycle.
+    """Writes a function with early returns, whose basic blocks form a graph with no cycle.
 
     A block that one branch reaches stands inside it. One that several reach has a label, after its dominator.
     """
@@ -155,7 +155,7 @@ class _Branches:
 
 
 def write_procedure(emitter: Emitter, region: Region, results: Sequence[Value]) -> None:
-    """The body of a function that returns nothing, and assigns its results."""
+    """Writes the body of a function that returns nothing, and assigns its results instead."""
 
     def give_back(values: Sequence[Value]) -> None:
         _assign(emitter, results, values)
@@ -171,13 +171,13 @@ def as_tuple(values: Sequence[Value], texts: Sequence[str]) -> str:
 
 
 def write_lambda(emitter: Emitter, region: Region, hint: str) -> str:
-    """A function of scalars, such as a reduction's. Returns its name."""
+    """Writes a function of scalars, such as a reduction's, and returns its name."""
     code, arguments = emitter.code, region[0].arguments
     name, names = code.name(hint), code.free_names(["ab"[2 * i // len(arguments)] for i in range(len(arguments))])
     for argument, own in zip(arguments, names, strict=True):
         emitter.bind(argument, Expr(own, argument.type))
     for value in (value for operation in walk(region) for value in operation.results):
-        value.name, value.is_variable = "", False  # most have the name of the caller's variable
+        value.name, value.is_variable = "", False  # Most of them have the name of the caller's variable.
     ends = [block.operations[-1] for block in region if not block.operations[-1].successors]
     types = ", ".join(value.type for value in ends[0].operands)
 
@@ -193,7 +193,7 @@ def write_lambda(emitter: Emitter, region: Region, hint: str) -> str:
 
 
 def _call(emitter: Emitter, call: Operation) -> None:
-    """Triton has inlined all that it can. The rest becomes a lambda, from which a return leaves."""
+    """Writes a call that Triton could not inline as a lambda, so that a `return` leaves only the callee."""
     function = emitter.functions[call.text]
     emitter.quote(call)
     for result in call.results:

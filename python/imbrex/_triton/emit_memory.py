@@ -11,7 +11,7 @@ from imbrex._triton.emitter import Emitter, Handler
 from imbrex._triton.expression import ONE, ZERO, Expr, Index, any_index, replaced, variable, zero
 from imbrex._triton.ir import Operation, Value, bytes_of, unsupported
 
-_SHORTEST_PREFETCH = 64  # bytes in a line
+_SHORTEST_PREFETCH = 64  # A line of fewer bytes is not prefetched.
 _ATOMICS = {"fadd": "add", "exch": "exchange"}
 
 
@@ -31,7 +31,7 @@ def _begin(emitter: Emitter, operation: Operation) -> None:
 
 
 def _adjacent_axes(emitter: Emitter, pointer: Value) -> list[int]:
-    """Those on which the elements are adjacent, then those on which they may be, as `columns % n` often makes them."""
+    """Returns the axes on which elements are adjacent, then those on which they may be, as with `columns % n`."""
     index = any_index(pointer.shape)
     axes = [axis for axis in reversed(range(len(index))) if index[axis] is not ZERO]
     strides = {axis: pointers.stride(emitter.element(pointer, index), index[axis]) for axis in axes}
@@ -59,9 +59,9 @@ def _prefetch_next(emitter: Emitter, pointer: Value, axis: int) -> None:
 
 
 class _Line(NamedTuple):
-    outer: Index  # with zero on the line's own axis
-    access: list[str]  # the address and the live range
-    flags: list[str]  # the rest of the mask, if there is any
+    outer: Index  # It is zero on the line's own axis.
+    access: list[str]  # It has the address and the live range.
+    flags: list[str]  # It has the rest of the mask, if there is any.
     function_of: Callable[[Value], str]
 
 
@@ -96,7 +96,7 @@ def _lines(emitter: Emitter, pointer: Value, mask: Value | None, axis: int) -> I
 
 
 def _for_each_live(emitter: Emitter, operation: Operation, count: int, access: str) -> None:
-    """One element after another. `access` is a call with a gap for the first `count` operands.
+    """Writes an access to one element after another. `access` is a call with a gap for the first `count` operands.
 
     The mask may follow those, and then what a masked element gives, which is otherwise zero.
     """

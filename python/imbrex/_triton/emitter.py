@@ -1,4 +1,4 @@
-"""The state of one kernel's translation: what stands for each value, and the loops over a block's elements."""
+"""Keeps the state of one kernel's translation: what stands for each value, and the loops over a block's elements."""
 
 import itertools
 import math
@@ -16,13 +16,13 @@ from imbrex._triton.targets import Target
 from imbrex._triton.views import VIEWS
 
 Handler = Callable[["Emitter", Operation], None]
-INDEPENDENT = "IMBREX_INDEPENDENT"  # stands before a loop whose iterations may share a vector
+INDEPENDENT = "IMBREX_INDEPENDENT"  # It stands before a loop whose iterations may share a vector.
 _NAMES = {"tt.elementwise_inline_asm": "inline assembly (tl.inline_asm_elementwise)"}
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A block in memory. Axis i of the buffer is axis order[i] of the block."""
+    """Says where a block is in memory. Axis i of the buffer is axis order[i] of the block."""
 
     buffer: Buffer
     order: tuple[int, ...]
@@ -31,7 +31,7 @@ class Stored:
         return Expr(self.buffer, self.buffer.type, tuple(index[axis] for axis in self.order))
 
 
-Binding = Expr | Stored | Value  # a scalar, a block in memory, or the argument of a call
+Binding = Expr | Stored | Value  # A value is a scalar, a block in memory, or the argument of a call.
 
 
 class Emitter:
@@ -45,20 +45,20 @@ class Emitter:
         self._elements: dict[tuple[Value, Index], Expr] = {}
         self._place: Place | None = None
         self._being_written: dict[Value, Stored] = {}
-        self.mapped_functions: dict[Operation, str] = {}  # of each tl.map_elementwise
-        self.origins: dict[Value, set[int]] = {}  # the numbers of the arguments that each pointer may come from
-        self.prefetches = itertools.count()  # numbers the loads and stores that prefetch
+        self.mapped_functions: dict[Operation, str] = {}  # Each tl.map_elementwise has a lambda of this name.
+        self.origins: dict[Value, set[int]] = {}  # Each pointer may come from the arguments with these numbers.
+        self.prefetches = itertools.count()  # It numbers the loads and stores that prefetch.
 
-        self.iterations = 1  # of the loops over elements that are open
-        self.elements = 0  # that all the loops visit, which says whether a program is worth a thread
-        self._arithmetic = self._accesses = 0  # since the last charge to a cycle model
+        self.iterations = 1  # The open loops over elements run so many times.
+        self.elements = 0  # All the loops visit so many, which says whether a program is worth a thread.
+        self._arithmetic = self._accesses = 0  # They count from the last charge to a cycle model.
 
     def bind(self, value: Value, binding: Binding) -> None:
         self._bindings[value] = binding
         self._elements.clear()
 
     def unbind(self, value: Value) -> None:
-        """A function is written anew for each call of it."""
+        """Forgets a value, since a function is written anew for each call of it."""
         if self._bindings.pop(value, None) is not None:
             self._elements.clear()
 
@@ -66,7 +66,7 @@ class Emitter:
         return self._bindings[value]
 
     def element(self, value: Value, index: Index = ()) -> Expr:
-        """The expression for one element, back to the blocks that are in memory."""
+        """Returns the expression for one element, in terms of the blocks that are in memory."""
         if (value, index) not in self._elements:
             match self._bindings.get(value):
                 case Expr() as scalar:
@@ -104,21 +104,21 @@ class Emitter:
         return self.code.text(self.element(value))
 
     def allocate(self, value: Value, order: Sequence[int] | None = None) -> Stored:
-        """Memory for a block. It is not bound yet, since filling it may need the block's expression."""
+        """Returns memory for a block. It is not bound yet, since filling it may need the block's expression."""
         if carried := self.fusion.overwrites.get(value):
             return self.stored(carried)
         order = tuple(range(len(value.shape)) if order is None else order)
         return Stored(self.code.buffer(value.name, value.type, tuple(value.shape[axis] for axis in order)), order)
 
     def declare(self, value: Value, initial: str | None = None) -> None:
-        """A variable, or a block, that is assigned later."""
+        """Declares a variable, or a block, that is assigned later."""
         if value.shape:
             return self.bind(value, self.allocate(value))
         self.bind(value, Expr(name := self.code.name(value.name), value.type))
         self.code.line(f"{value.type} {name} = {initial or '{}'};")
 
     def place(self, value: Value, index: Index) -> Expr:
-        """Where an element of what has been declared is assigned."""
+        """Returns the place to which an element of a declared value is assigned."""
         return self.stored(value)[index] if value.shape else self.element(value)
 
     def stored(self, value: Value) -> Stored:
@@ -127,16 +127,17 @@ class Emitter:
         return binding
 
     def is_in(self, value: Value, stored: Stored) -> bool:
-        """Whether each of its elements is read from that very place."""
+        """Says whether each of the value's elements is read from the same index of `stored`."""
         element = self.element(value, index := any_index(value.shape))
-        if element.op == "!=" and element.args[0].type == "bool" and element.args[1] is ZERO:  # a flag's byte
+        # A flag is stored as a byte.
+        if element.op == "!=" and element.args[0].type == "bool" and element.args[1] is ZERO:
             element = element.args[0]
         has_its_shape = stored.buffer.shape == tuple(value.shape[axis] for axis in stored.order)
         return has_its_shape and element.op is stored.buffer and element.args == stored[index].args
 
     @contextmanager
     def loops(self, shape: Shape, starts: Mapping[int, int] = {}, is_parallel: bool = True) -> Iterator[Index]:
-        """Over every index of `shape`, each axis from its start."""
+        """Opens loops over every index of `shape`, each axis from its start."""
         axes = [axis for axis, size in enumerate(shape) if size > 1]
         names = dict(zip(axes, self.code.free_names("ij" if len(axes) == 2 else "i" * len(axes)), strict=True))
         with ExitStack() as stack:
@@ -159,13 +160,13 @@ class Emitter:
         self.iterations = outer
 
     def assign(self, pairs: Sequence[tuple[Expr, Expr]]) -> None:
-        """Each pair is a place and its value."""
+        """Writes an assignment for each pair of a place and its value."""
         texts = self.texts(*(value for _, value in pairs))
         for (place, _), text in zip(pairs, texts, strict=True):
             self.code.line(f"{self.texts(place)[0]} = {text};")
 
     def fill(self, stored: Stored, value: Value, writer: Operation | None = None) -> None:
-        """In the order of the buffer."""
+        """Writes the loops that store a value, in the order of the buffer's memory."""
         with self.loops(stored.buffer.shape) as own:
             index = tuple(own[stored.order.index(axis)] for axis in range(len(own)))
             others = self.also_written(writer, index) if writer else []
@@ -173,7 +174,7 @@ class Emitter:
 
     @contextmanager
     def writing(self, writer: Operation) -> Iterator[None]:
-        """Around the loop of an operation that also writes other blocks, which are in memory once it ends."""
+        """Encloses the loop of an operation that also writes other blocks, which are in memory once it ends."""
         values = self.fusion.also_written[writer]
         self._being_written = {value: self.allocate(value) for value in values}
         yield
@@ -185,7 +186,7 @@ class Emitter:
         return [(self._being_written[value][index], self.element(value, index)) for value in values]
 
     def function_of(self, along: Expr, count: int, hint: str, body: Callable[[], str]) -> str:
-        """A lambda of one loop variable. `body` writes its statements, and gives what it returns."""
+        """Writes a lambda of one loop variable. `body` writes its statements, and gives what it returns."""
         name = self.code.name(hint)
         opening = f"const auto {name} = [&](int {along.op})"
         with self.code.scope(opening, "};", [str(along.op)]), self.repeating(count):
@@ -205,7 +206,7 @@ class Emitter:
         self._handlers[operation.name](self, operation)
 
     def statements(self, block: Block) -> Operation:
-        """All but the terminator, which it returns."""
+        """Writes a basic block's operations except its terminator, which it returns."""
         for operation in block.operations[:-1]:
             self.operation(operation)
         return block.operations[-1]

@@ -1,4 +1,4 @@
-"""Scalar C++ expressions. One of them stands for every element of a block, as a function of loop variables."""
+"""Builds scalar C++ expressions. One of them stands for every element of a block, as a function of loop variables."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -11,12 +11,13 @@ from imbrex._triton.scratch import Buffer
 
 @dataclass(eq=False)
 class Expr:
-    op: str | Buffer  # an operator, a function, a buffer that `args` index, or a name or literal that has no `args`
+    # It is an operator, a function, a buffer that `args` index, or a name or literal that has no `args`.
+    op: str | Buffer
     type: str
     args: tuple["Expr", ...] = ()
-    name: str = ""  # of the Python variable that it stands for
-    integer: int | None = None  # if it is a constant one
-    variables: frozenset[str] = field(default_factory=frozenset)  # of the loops that it depends on
+    name: str = ""  # It names the Python variable that the expression stands for.
+    integer: int | None = None  # It is the value of an integer constant.
+    variables: frozenset[str] = field(default_factory=frozenset)  # It depends on these loop variables.
     depth: int = 0
 
     def __post_init__(self) -> None:
@@ -46,12 +47,12 @@ ZERO, ONE = integer(0), integer(1)
 
 
 def any_index(shape: Shape) -> Index:
-    """For analysis, and never written out."""
+    """Returns a symbolic index, which serves analysis and is never written out."""
     return tuple(variable(str(axis)) if size > 1 else ZERO for axis, size in enumerate(shape))
 
 
 def replaced(items: tuple[T, ...], axis: int, *new: T) -> tuple[T, ...]:
-    """An index or a shape with one axis changed, or dropped."""
+    """Returns an index or a shape with one axis changed, or dropped."""
     return (*items[:axis], *new, *items[axis + 1 :])
 
 
@@ -104,13 +105,13 @@ def infix(op: str, a: Expr, b: Expr) -> Expr:
         return a
     if (x == 0 and op == "+") or (x == 1 and op == "*") or (y == 0 and op == "*"):
         return b
-    if a.type in ("i8", "i16", "u8", "u16"):  # which C++ computes as int
+    if a.type in ("i8", "i16", "u8", "u16"):  # C++ computes these types as int.
         return call(a.type, a.type, Expr(op, "i32", (a, b)))
     return Expr(op, a.type, (a, b))
 
 
 def nodes(roots: Iterable[Expr]) -> Iterator[Expr]:
-    """Each once, and after its arguments."""
+    """Yields each part of the expressions once, and after its arguments."""
     seen: set[Expr] = set()
 
     def visit(expr: Expr) -> Iterator[Expr]:

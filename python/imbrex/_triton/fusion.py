@@ -14,29 +14,29 @@ from imbrex._triton.expression import Expr, nodes
 from imbrex._triton.ir import Block, Operation, Region, Value, is_float, is_pointer, walk
 from imbrex._triton.views import VIEWS
 
-_WORTH_KEEPING = 4  # vector instructions, against a store and a load
-_LONGEST_CHAIN = 96  # operations, which bounds the recursion over one expression
+_WORTH_KEEPING = 4  # A result that costs so many vector instructions is worth a store and a load.
+_LONGEST_CHAIN = 96  # It bounds the operations in one expression, and so the recursion over it.
 _WRITING = "tt.store", "tt.atomic", "tt.call"
 _REPEATING = "tt.broadcast", "tt.join", "tt.cat", "tt.gather", "tt.call"
 
 
 class Access(IntEnum):
-    IN_PLACE = 0  # each element once, at the loop's own index
+    IN_PLACE = 0  # Each element is read once, at the loop's own index.
     REARRANGED = 1
     REPEATED = 2
 
 
 class Read(NamedTuple):
     loop: Operation
-    operand: int  # of an operation that has a loop for each
+    operand: int  # It tells the loops apart where an operation has one for each operand.
     access: Access
 
 
 @dataclass
 class Fusion:
-    writers: dict[Value, Operation] = field(default_factory=dict)  # of the element-wise results that are kept
-    overwrites: dict[Value, Value] = field(default_factory=dict)  # a result, and the loop variable that it replaces
-    undisturbed: set[Value] = field(default_factory=set)  # loads whose last reader comes before any write to memory
+    writers: dict[Value, Operation] = field(default_factory=dict)  # These write the element-wise results that are kept.
+    overwrites: dict[Value, Value] = field(default_factory=dict)  # Each result replaces this loop variable.
+    undisturbed: set[Value] = field(default_factory=set)  # These loads are last read before any write to memory.
     reads: defaultdict[Value, set[Read]] = field(default_factory=lambda: defaultdict(set))
     also_written: defaultdict[Operation, list[Value]] = field(default_factory=lambda: defaultdict(list))
 
@@ -48,7 +48,7 @@ def is_elementwise(operation: Operation) -> bool:
 class _Position(NamedTuple):
     number: int
     block: Block
-    loops: int  # around it
+    loops: int  # So many loops enclose it.
 
 
 def _positions(region: Region, found: dict[Operation, _Position], loops: int = 0) -> dict[Operation, _Position]:
@@ -61,7 +61,7 @@ def _positions(region: Region, found: dict[Operation, _Position], loops: int = 0
 
 
 def _access(operation: Operation) -> Access:
-    """To its operands. A reduction with no axis begins with a reshape, even of a single line."""
+    """Says how an operation reads its operands. A reduction with no axis begins with a reshape, even of one line."""
     if operation.name == "tt.reshape" and operation.result.shape == operation.operands[0].shape:
         return Access.IN_PLACE
     if operation.name in _REPEATING:
@@ -70,7 +70,7 @@ def _access(operation: Operation) -> Access:
 
 
 def _own_cost(operation: Operation) -> int:
-    """Simple arithmetic on integers counts as free, since pointer analysis has to see it."""
+    """Returns an operation's cost. Simple integer arithmetic counts as free, since pointer analysis has to see it."""
     if operation.name not in LOWERINGS:
         return _WORTH_KEEPING * (operation.name in ("tt.map_elementwise", "tt.join", "tt.cat", "tt.gather"))
     lowered = LOWERINGS[operation.name](operation, *(Expr("", operand.type) for operand in operation.operands))
@@ -78,7 +78,7 @@ def _own_cost(operation: Operation) -> int:
 
 
 def _costs(operations: list[Operation]) -> tuple[dict[Value, int], set[Value]]:
-    """What computing each block from memory costs, and the blocks that end a chain of the greatest length."""
+    """Returns what computing each block from memory costs, and the blocks that end a chain of the greatest length."""
     costs: defaultdict[Value, int] = defaultdict(int)
     lengths: defaultdict[Value, int] = defaultdict(int)
     too_long = set()
@@ -94,7 +94,7 @@ def _costs(operations: list[Operation]) -> tuple[dict[Value, int], set[Value]]:
 
 
 def _find_overwrites(loop: Operation, fusion: Fusion, positions: dict[Operation, _Position]) -> None:
-    """A loop variable's next value goes straight to its memory, if nothing reads the present one afterwards."""
+    """Finds loop variables whose next value can go straight to their memory, as nothing reads the old one later."""
     body = loop.regions[0][0]
     for carried, value in zip(body.arguments[1:], body.operations[-1].operands, strict=True):
         writer = value.definition
@@ -117,7 +117,7 @@ def _is_undisturbed(load: Operation, fusion: Fusion, block: Block) -> bool:
 
 
 def fuse(function: Region, fusion: Fusion) -> None:
-    """Adds its decisions for one function."""
+    """Adds the decisions for one function to `fusion`."""
     positions = _positions(function, {})
     costs, too_long = _costs(list(positions))
 

@@ -1,4 +1,4 @@
-"""Triton's IR as plain Python objects."""
+"""Holds Triton's IR as plain Python objects."""
 
 import linecache
 import math
@@ -13,7 +13,7 @@ Shape = tuple[int, ...]
 
 
 class Place(NamedTuple):
-    """A line of the author's Python."""
+    """Names a line of the author's Python."""
 
     file: str
     line: int
@@ -28,11 +28,11 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class Value:
-    type: str  # of one element, as C++ names it: "bool", "i32", "bf16", "f32*"
-    shape: Shape = ()  # or none, for a scalar
-    name: str = ""  # of the Python variable that its statement assigns
-    definition: "Operation | None" = field(default=None, repr=False)  # or none, for a block's argument
-    is_variable: bool = False  # whether it is that variable, and not just a part of the statement
+    type: str  # It is one element's type, as C++ names it: "bool", "i32", "bf16", "f32*".
+    shape: Shape = ()  # A scalar's is empty.
+    name: str = ""  # It names the Python variable that its statement assigns.
+    definition: "Operation | None" = field(default=None, repr=False)  # A basic block's argument has none.
+    is_variable: bool = False  # It is that variable, and not just a part of the statement.
 
     @property
     def size(self) -> int:
@@ -54,7 +54,7 @@ class Operation:
     operands: list[Value]
     results: list[Value]
     place: Place | None = None
-    text: str = ""  # as MLIR prints it after the name, which is the only way to most attributes
+    text: str = ""  # MLIR prints this after the name, and most attributes can be read only from it.
     regions: list[Region] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -67,7 +67,7 @@ class Operation:
 
     @property
     def keywords(self) -> list[str]:
-        """The bare words that come first, such as a comparison's predicate."""
+        """Returns the bare words that come first, such as a comparison's predicate."""
         return re.findall(r"\w+", re.split(r'[%:{"]', self.text)[0])
 
     @property
@@ -77,7 +77,7 @@ class Operation:
 
     @property
     def successors(self) -> list[int]:
-        """The numbers of the blocks that a branch goes to."""
+        """Returns the numbers of the basic blocks that a branch goes to."""
         return [int(number) for number in re.findall(r"\^bb(\d+)", self.text)] if self.name.startswith("cf.") else []
 
     def attribute(self, name: str) -> str:
@@ -90,7 +90,7 @@ class Operation:
 
 
 def walk(region: Region) -> Iterator[Operation]:
-    """In the order of the text: each operation before those inside it."""
+    """Yields operations in the order of the text: each before those inside it."""
     for block in region:
         for operation in block.operations:
             yield operation

@@ -38,8 +38,9 @@ def _address(name: str, pointer: Any) -> int:
 
 
 def _extent(pointer: Any) -> int:
-    """The bytes from a tensor's first element to the end of its last, or -1 for an address that is no tensor's."""
-    tensor = pointer if isinstance(pointer, Tensor) else getattr(pointer, "base", None)  # as triton.reinterpret has it
+    """Counts the bytes from a tensor's first element to the end of its last. A bare address gives -1."""
+    # `triton.reinterpret` keeps its tensor as `base`.
+    tensor = pointer if isinstance(pointer, Tensor) else getattr(pointer, "base", None)
     if not isinstance(tensor, Tensor):
         return -1
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

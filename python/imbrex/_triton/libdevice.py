@@ -1,4 +1,4 @@
-"""libdevice. Kernels get Triton's own module for CUDA, and each of its symbols becomes a call of C++."""
+"""Provides libdevice. Kernels get Triton's own module for CUDA, and each of its symbols becomes a call of C++."""
 
 import re
 from functools import cache
@@ -9,7 +9,7 @@ from triton.language.extra import cuda
 from imbrex._triton.expression import Expr, bitcast, call, convert
 from imbrex._triton.ir import Operation, bytes_of, is_float, unsupported
 
-# In math.h, which are vectorised, and in libdevice.h.
+# These functions are in math.h, where they are vectorised, or in libdevice.h.
 _OURS = set(
     """abs ceil cos erf exp exp2 expm1 floor fma fmod log log1p log2 rsqrt sin sqrt tanh
     add brev byte_perm clz cospi cyl_bessel_i0 cyl_bessel_i1 div double2hiint double2loint erfcinv erfcx erfinv exp10
@@ -36,7 +36,7 @@ def module() -> ModuleType:
 
 
 def _function(stem: str) -> str | None:
-    """A symbol has letters before or after its function's name, which give its types."""
+    """Finds a symbol's C++ function. The symbol has letters before or after that name, which give its types."""
     for pattern in "(.*)", "(.*)(?:f|d|ll)", "(?:f|d|u|ll)(.*)", "f(.*)f":
         if found := re.fullmatch(pattern, stem):
             name = _SYNONYMS.get(found[1], found[1])

@@ -15,7 +15,7 @@ def _long(x: Expr | int) -> Expr:
 
 
 def stride(root: Expr, along: Expr) -> Expr | None:
-    """By how much it grows with each step of the loop variable `along`, if that is always the same."""
+    """Returns how much `root` grows with each step of the loop variable `along`, or None if that varies."""
 
     @cache
     def of(expr: Expr) -> Expr | None:
@@ -39,7 +39,7 @@ def stride(root: Expr, along: Expr) -> Expr | None:
 
 
 def at_start(root: Expr, along: Expr) -> Expr:
-    """Its value where `along` is zero, for an expression that has a `stride`."""
+    """Returns the value where `along` is zero, for an expression that has a `stride`."""
     found = {along: ZERO}
     for expr in nodes([root]):
         if expr is along:
@@ -54,7 +54,7 @@ def at_start(root: Expr, along: Expr) -> Expr:
 
 
 def base_and_offset(pointer: Expr, along: Expr) -> tuple[Expr, Expr]:
-    """For a pointer with no `stride`: the part that is the same along the line, and the part that is not."""
+    """Splits a pointer with no `stride` into the part that is the same along the line, and the part that is not."""
     offsets = []
     start = pointer
     while start.op == "+" and along.op in start.variables:
@@ -72,8 +72,8 @@ def base_and_offset(pointer: Expr, along: Expr) -> tuple[Expr, Expr]:
 
 
 class Mask(NamedTuple):
-    limits: list[tuple[str, Expr]]  # methods of tl::Range, with their arguments
-    flags: Expr | None  # what is left to test for each element
+    limits: list[tuple[str, Expr]]  # Each is a method of tl::Range, with its argument.
+    flags: Expr | None  # This much is left to test for each element.
 
 
 def _limit(condition: Expr, along: Expr) -> tuple[str, Expr] | None:
@@ -108,7 +108,7 @@ def split_mask(mask: Expr, along: Expr) -> Mask:
 
 
 def _flows(operation: Operation, around: Region, functions: dict[str, Region]) -> list[tuple[list[Value], list[Value]]]:
-    """Lists of values, each with those that they are passed to, one for one."""
+    """Returns pairs of lists: values that an operation passes on, and the values that receive them, one for one."""
     operands, results = operation.operands, operation.results
     blocks = [region[0] for region in operation.regions if region]
     ends = [block.operations[-1].operands for block in blocks]
@@ -131,7 +131,7 @@ def _flows(operation: Operation, around: Region, functions: dict[str, Region]) -
 
 
 def origins(functions: dict[str, Region], kernel: str) -> dict[Value, set[int]]:
-    """The numbers of the kernel's arguments that each pointer may come from. UNKNOWN stands for any other source."""
+    """Returns the numbers of the kernel's arguments that each pointer may come from. UNKNOWN is any other source."""
     flows = [
         (source, target)
         for function in functions.values()

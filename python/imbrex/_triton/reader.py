@@ -12,7 +12,7 @@ from imbrex._triton.ir import Block, Operation, Place, Region, Value, unsupporte
 
 _TYPES = {name: name for name in ("i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64")} | {"i1": "bool"}
 _TYPES |= {name: name.lower() for name in ("f8E4M3FN", "f8E5M2", "f8E4M3FNUZ", "f8E5M2FNUZ")}
-_FRAME = re.compile(r'(?:"([^"]*)"\()?("[^"]*"):(\d+):\d+')  # a variable's name, if any, a file and a line
+_FRAME = re.compile(r'(?:"([^"]*)"\()?("[^"]*"):(\d+):\d+')  # It finds a variable's name, if any, a file and a line.
 _TRITON = str(Path(triton.__file__).parent / "language")
 
 
@@ -25,7 +25,7 @@ def _element_type(text: str) -> str:
 
 
 def _origin(location: str) -> tuple[str, Place | None]:
-    """The variable and the line of the innermost frame outside Triton's own library."""
+    """Returns the variable and the line of the innermost frame outside Triton's own library."""
     for name, quoted, line in _FRAME.findall(location):
         (file,) = Operation("", [], [], text=quoted).strings
         if not file.startswith(_TRITON):
@@ -34,7 +34,7 @@ def _origin(location: str) -> tuple[str, Place | None]:
 
 
 def _statements(text: str) -> Iterator[tuple[str, Place | None]]:
-    """Each operation's text after its name, and its place, which follows its regions if it has any."""
+    """Returns each operation's text after its name, and its place, which follows its regions if it has any."""
     aliases: dict[str, str] = {}
     definitions = dict(re.findall(r"^(#loc\d*) = loc\((.*)\)$", text, re.MULTILINE))
 
@@ -67,7 +67,7 @@ def _add_text(region: Region, parent: str, statements: Iterator[tuple[str, Place
 
 
 def read(module: Any) -> dict[str, Region]:
-    """The body of each function, by its name."""
+    """Returns the body of each function, by its name."""
     values: dict[int, Value] = {}
     blocks: dict[int, Block] = {}
     regions: defaultdict[int, Region] = defaultdict(list)

@@ -2,7 +2,7 @@
 
 from imbrex._triton.ir import Block, Operation, Place, Region, Value, is_float, is_pointer, walk
 
-_LONGEST_EXACT_SUM = 1024  # of products of int8, in a float's 24 bits
+_LONGEST_EXACT_SUM = 1024  # A float's 24 bits hold a sum of so many products of int8 exactly.
 _RESULTS = {"tt.load": "loaded", "tt.reduce": "reduced", "tt.scan": "scanned", "tt.dot": "product"}
 
 
@@ -27,7 +27,7 @@ class _Builder:
 
 
 def _as_scalar(value: Value, builder: _Builder) -> Value | None:
-    """The one number that fills a block, if that is plain to see."""
+    """Returns the one number that fills a block, if that is plain to see."""
     match value.definition:
         case Operation(name="tt.splat", operands=[scalar]):
             return scalar
@@ -37,7 +37,7 @@ def _as_scalar(value: Value, builder: _Builder) -> Value | None:
 
 
 def _advanced(offset: Value, carried: Value, yielded: Value, builder: _Builder) -> Value | None:
-    """`offset` plus all that an iteration adds to `carried`, if it adds the same to every element."""
+    """Returns `offset` plus all that an iteration adds to `carried`, if it adds the same to every element."""
     while yielded is not carried:
         step = yielded.definition
         if step is None or step.name not in ("tt.addptr", "arith.addi"):
@@ -50,7 +50,7 @@ def _advanced(offset: Value, carried: Value, yielded: Value, builder: _Builder) 
 
 
 def _carry_offsets(loop: Operation) -> list[Operation]:
-    """A loop that advances a block of pointers or indices carries one offset from their start instead."""
+    """Makes a loop that advances a block of pointers or indices carry one offset from their start instead."""
     body = loop.regions[0][0]
     end = body.operations[-1]
     before, first, after = _Builder(loop.place), _Builder(loop.place), _Builder(loop.place)
@@ -72,7 +72,7 @@ def _carry_offsets(loop: Operation) -> list[Operation]:
 
 
 def _widen_dot(dot: Operation) -> list[Operation]:
-    """The micro-kernels multiply floats, which hold every narrower type exactly."""
+    """Converts a dot's operands to floats, which the micro-kernels multiply and which hold narrower types exactly."""
     (a, b, addend), result, builder = dot.operands, dot.result, _Builder(dot.place)
     is_exact = is_float(result.type) or a.shape[-1] <= _LONGEST_EXACT_SUM
     type = "f32" if is_exact and result.type != "f64" else result.type
@@ -89,7 +89,7 @@ def _widen_dot(dot: Operation) -> list[Operation]:
 
 
 def _split_other(load: Operation) -> list[Operation]:
-    """A load takes one number for all that its mask leaves out. Any other `other` is selected afterwards."""
+    """Gives a load one number for all that its mask leaves out. Any other `other` is selected afterwards."""
     result, builder = load.result, _Builder(load.place)
     if len(load.operands) < 3 or not result.shape:
         return [load]
@@ -115,7 +115,7 @@ def _rewrite(block: Block) -> None:
 
 
 def _name_values(function: Region) -> None:
-    """Every part of a statement has the name that it assigns. The variable is the part that outlives the statement."""
+    """Tells variables from their parts. All have the statement's name, and the variable is the one that outlives it."""
     for user in walk(function):
         for operand in user.operands:
             if operand.name and operand.definition and (user.place != operand.definition.place or not user.results):

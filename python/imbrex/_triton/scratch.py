@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from imbrex._triton.ir import Shape, bytes_of
 
-_LINE = 64  # bytes
+_LINE = 64  # A cache line has so many bytes.
 
 
 @dataclass(eq=False)
@@ -18,11 +18,11 @@ class Buffer:
     first_use: int = 0
     last_use: int = 0
     offset: int = 0
-    pointer: str = ""  # through which it is read, if its elements may lie elsewhere
+    pointer: str = ""  # It is read through this pointer if its elements may lie elsewhere.
 
     @property
     def padded_shape(self) -> Shape:
-        """Long rows take an odd number of cache lines, which spreads a column over all the cache's sets."""
+        """Pads long rows to an odd number of cache lines, which spreads a column over all the cache's sets."""
         *outer, columns = self.shape
         is_padded = math.prod(outer) > 1 and columns * bytes_of(self.type) >= 4 * _LINE
         return (*outer, columns + is_padded * _LINE // bytes_of(self.type))
@@ -32,7 +32,7 @@ class Buffer:
         return -(-math.prod(self.padded_shape) * bytes_of(self.type) // _LINE) * _LINE
 
     def __str__(self) -> str:
-        """Its declaration. Flags are bytes, because GCC does not vectorise an array of bool."""
+        """Returns its declaration. Flags are bytes, because GCC does not vectorise an array of bool."""
         array = ("u8" if self.type == "bool" else self.type) + "".join(f"[{size}]" for size in self.padded_shape)
         return f"auto& {self.name} = program.block<{array}>({self.offset});"
 
@@ -52,7 +52,7 @@ class Scratch:
 
     @contextmanager
     def loop(self) -> Iterator[None]:
-        """What an iteration uses from outside has to last for the next."""
+        """Encloses a loop. A buffer from outside that one iteration uses has to last for the next."""
         self._clock += 1
         start = self._clock
         yield

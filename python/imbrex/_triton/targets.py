@@ -1,16 +1,16 @@
-"""What the compiler has to know about each target."""
+"""Lists what the compiler has to know about each target."""
 
 from typing import NamedTuple
 
 
 class Target(NamedTuple):
     name: str = "a CPU"
-    header: str = "targets/triton_cpu.h"  # with its Program
-    has_caches: bool = True  # so that it prefetches, and may read a line where it lies
+    header: str = "targets/triton_cpu.h"  # It defines the target's Program.
+    has_caches: bool = True  # Such a target prefetches, and may read a line where it lies.
     checks_accesses: bool = False
     is_modelled: bool = False
     has_atomics: bool = True
-    smallest_element: int = 1  # bytes that it can load or store
+    smallest_element: int = 1  # It cannot load or store fewer bytes.
 
 
 _OTHERS = {

@@ -1,4 +1,4 @@
-"""Operations that only rearrange a block. Each becomes arithmetic on the index at which its operand is read."""
+"""Lowers the operations that only rearrange a block, each to arithmetic on the index at which its operand is read."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ def _broadcast(operation: Operation, _: Value, index: Index, element: Element) -
 
 
 def _reshape(operation: Operation, result: Value, index: Index, element: Element) -> Expr:
-    """Sizes are powers of two, so each new index gives some of the bits of each old one."""
+    """Reads a reshaped block. Sizes are powers of two, so each new index gives some of the bits of each old one."""
     (source,) = operation.operands
     old_index = []
     for axis, size in enumerate(source.shape):
@@ -53,7 +53,7 @@ def _concatenate(operation: Operation, _: Value, index: Index, element: Element)
 
 
 def _gather(operation: Operation, _: Value, index: Index, element: Element) -> Expr:
-    """An index out of range has no defined result, and wraps so that it stays inside the block."""
+    """Reads a gathered block. An index out of range has no defined result, and wraps to stay inside the block."""
     (source, indices), axis = operation.operands, int(operation.attribute("axis"))
     chosen = infix("&", convert(element(indices, index), "i32"), integer(source.shape[axis] - 1))
     return element(source, replaced(index, axis, chosen))

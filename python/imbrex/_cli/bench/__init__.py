@@ -1,4 +1,4 @@
-"""`imbrex bench`."""
+"""Implements `imbrex bench`, which times operators and models beside stock PyTorch."""
 
 import argparse
 import importlib
@@ -67,7 +67,7 @@ def _row(result: Result) -> str:
 
 
 def _ceilings(probes: dict[str, Probe], effort: Effort) -> dict[str, float]:
-    """The best that was seen, since a busy machine only ever lowers them."""
+    """Returns the best rate that each probe reached, since a busy machine only ever lowers it."""
     times = take_turns({name: probe.step for name, probe in probes.items()}, effort)
     return {name: probe.amount / min(times[name]) / 1e9 for name, probe in probes.items()}
 
@@ -82,7 +82,7 @@ def _on_threads(count: int, step: Step) -> None:
 
 
 def _scaling(effort: Effort) -> dict[str, dict[int, float]]:
-    """The speed-up over one thread, on the same work."""
+    """Measures the speed-up over one thread, on the same work."""
     most = torch.get_num_threads()
     counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
     speedups = {}
@@ -117,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
             importlib.import_module(package)
 
     if device:
-        os.environ["IMBREX_FORCE"] = "1"  # or AdamW would be left to stock until it has been measured
+        os.environ["IMBREX_FORCE"] = "1"  # Otherwise AdamW would be left to stock until it has been measured.
         workloads, probes = [gpu.placed(workload, device) for workload in workloads], gpu.probes(device)
     else:
         units = {"fp32": "highest", "int16": "high", "int8": "int8"}

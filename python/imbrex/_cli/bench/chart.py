@@ -69,7 +69,7 @@ def draw(path: Path, title: str, ceilings: dict[str, float], results: list[Resul
 
 
 def draw_jobs(path: Path, title: str, modes: list[str], speedups: dict[str, list[float]]) -> None:
-    """Each job has a bar for each mode."""
+    """Draws the training jobs, with a bar for each mode."""
     figure = Figure(figsize=(9, 1.3 + 0.62 * len(speedups)), layout="constrained")
     axes: Any = figure.subplots()
     height = 0.8 / len(modes)

@@ -1,4 +1,4 @@
-"""What `optimize` learns from the benchmark, on a CPU where stock has a matrix unit."""
+"""Records for `optimize` where imbrex beat stock's matrix unit on a CPU."""
 
 from imbrex._cli.bench.measure import Result
 from imbrex._cli.bench.workloads import DTYPES, OPERATORS
@@ -27,7 +27,7 @@ def has_verdicts(results: list[Result]) -> bool:
 
 
 def record(results: list[Result]) -> list[str]:
-    """A type counts as faster only if it won on every workload of a family. Returns a line for each."""
+    """Stores each type's worst speed-up in each family, and returns a line about each."""
     least = _least_speedups(results)
     measured.record(CPU, least)
     return [

@@ -1,4 +1,4 @@
-"""The benchmark's workloads and ceilings on a GPU, and what `optimize` learns from them."""
+"""Defines the benchmark's workloads and ceilings on a GPU, and records for `optimize` where imbrex won."""
 
 from dataclasses import replace
 from functools import partial
@@ -37,7 +37,7 @@ def _built_on(device: torch.device, workload: Workload, implementation: str, dty
 
 
 def placed(workload: Workload, device: torch.device) -> Workload:
-    """Without the types for which the device has no kernel, since stock would be timed in its place."""
+    """Moves a workload to the device. It drops the types that have no kernel, since stock would be timed instead."""
     family = _family(workload.name)
 
     def has_kernel(kind: str) -> bool:
@@ -50,7 +50,7 @@ def placed(workload: Workload, device: torch.device) -> Workload:
 
 
 def probes(device: torch.device, side: int = 8192) -> dict[str, Probe]:
-    """cuBLAS on one large product, and a copy."""
+    """Returns the probes of a GPU's ceilings: one large matmul in cuBLAS, and a copy."""
     square = torch.randn(side, side, device=device)
     half, copy = square.half(), torch.empty_like(square)
     found = {
@@ -63,7 +63,7 @@ def probes(device: torch.device, side: int = 8192) -> dict[str, Probe]:
 
 
 def record(device: torch.device, results: list[Result]) -> None:
-    """A family counts as faster only if it won on every one of its workloads. Those times include the host's."""
+    """Stores each family's worst speed-up, if all of its workloads ran. The times include the host's."""
     missing = {workload.name for workload in WORKLOADS} - {result.workload for result in results}
     incomplete = set(map(_family, missing))
     speedups: dict[tuple[str, str], float] = {}

@@ -1,4 +1,4 @@
-"""Whole training steps that are timed: the shapes of real models with random weights, on batches like real ones."""
+"""Defines the training steps that are timed: real models' shapes with random weights, on batches like real ones."""
 
 import tempfile
 from collections.abc import Callable
@@ -50,7 +50,7 @@ def _gpt2() -> tuple[Any, Batch]:
 
 
 def _llama(weights: str = "") -> tuple[Any, Batch]:
-    """`weights` names the library that stores them in 4 bits, if any."""
+    """Makes a Llama with LoRA. `weights` names the library that stores its weights in 4 bits, if any."""
     import peft
     import transformers
 
@@ -78,7 +78,7 @@ def _llama(weights: str = "") -> tuple[Any, Batch]:
 
 @lru_cache(maxsize=1)
 def _shared(make: Make) -> tuple[Any, Batch, dict[bool, torch.optim.Optimizer]]:
-    """All who run a job train the same parameters, or there would be six copies of them and of their moments."""
+    """Makes a job's model and optimisers once. All implementations share them, or there would be six copies."""
     model, batch = make()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     return model, batch, {False: torch.optim.AdamW(trained, 1e-5, fused=True), True: imbrex.optim.AdamW(trained, 1e-5)}
@@ -94,7 +94,7 @@ def _training_step(make: Make, make_rival: Make, implementation: str, _: torch.d
     elif is_ours:
         imbrex.optimize(model)
     elif implementation in BACKENDS:
-        for block in repeated_blocks(model):  # the whole model would take many minutes
+        for block in repeated_blocks(model):  # Compiling the whole model would take many minutes.
             block.compile(backend=BACKENDS[implementation])
     forward = under_autocast(model.__call__) if implementation.endswith("autocast") else model
 
@@ -113,7 +113,7 @@ def _job(name: str, description: str, flops: float, make: Make, make_rival: Make
 
 
 def _block_flops(width: int, length: int) -> int:
-    """For one token, forward and backward."""
+    """Counts a block's FLOPs for one token, forward and backward."""
     return 3 * (24 * width**2 + 4 * length * width)
 
 

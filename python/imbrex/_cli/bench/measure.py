@@ -23,17 +23,18 @@ class Result:
     type: str
     flops: float
     bytes: float
-    seconds: dict[str, float]  # by implementation
-    share: float  # the better imbrex's, of the fp32 ceiling or else of memory's
-    speedup: float  # the better imbrex's, over the fastest rival in the same type; for int8, in fp32 or autocast
-    over_fp32: float  # the same, over the fastest rival in fp32
-    rival: str = ""  # the one that `speedup` is over
+    seconds: dict[str, float]  # It has a time for each implementation.
+    share: float  # The faster form of imbrex reaches this share of the fp32 ceiling, or else of memory's.
+    speedup: float  # It is over the fastest rival in the same type. The rivals of int8 run in fp32 or under autocast.
+    over_fp32: float  # It is the speed-up over the fastest rival in fp32.
+    rival: str = ""  # `speedup` is measured against this rival.
     rival_seconds: float = 0
-    speedups: dict[str, float] = field(default_factory=dict)  # of each of imbrex's implementations, over that rival
+    # Each form of imbrex has its own speed-up over that rival.
+    speedups: dict[str, float] = field(default_factory=dict)
 
 
 def _beside_int8() -> list[str]:
-    """Without these instructions, stock leaves oneDNN for loops that take minutes."""
+    """Returns the rivals of int8 that this CPU has instructions for. Without them, stock's loops take minutes."""
     features = torch.cpu.get_capabilities()
     has_bf16 = any(features.get(name) for name in ("avx512_bw", "avx_ne_convert", "bf16"))
     has_int8 = bool(features.get("avx512_vnni")) and compat.int8_product is not None
@@ -41,17 +42,17 @@ def _beside_int8() -> list[str]:
 
 
 def _implementations(workload: Workload, kind: str, compiles: bool) -> list[str]:
-    if workload.on_gpu:  # Triton's tuning takes a while, so it gets one type
+    if workload.on_gpu:  # Triton's tuning takes a while, so it gets one type.
         return ["stock", *["triton"] * (compiles and kind == "bf16"), "imbrex"]
     if not workload.is_model:
-        compiles &= kind == "fp32" and not workload.flops  # Inductor's products and attention are stock's own
+        compiles &= kind == "fp32" and not workload.flops  # Inductor's matmuls and attention are stock's own.
         rivals = {"int8": _beside_int8(), "high": []}.get(kind, workload.rivals[: 1 + compiles])
         return [*rivals, "imbrex"]
     if kind == "int8":
         return [ALL_OPTIONS]
     first = workload.rivals[0]
     others = [*workload.rivals[1:], *["zentorch"] * (first == "stock" and find_spec("zentorch") is not None)]
-    autocasts = has_cpu_instructions(torch.bfloat16)  # without them it is slower than fp32
+    autocasts = has_cpu_instructions(torch.bfloat16)  # Without them, autocast is slower than fp32.
     return [first, *[f"{first}-autocast"] * autocasts, *others * compiles, "imbrex", ALL_OPTIONS]
 
 
@@ -67,7 +68,7 @@ def _warmed_up(workload: Workload, kind: str, implementation: str) -> Step | Non
         torch.manual_seed(0)
         work = workload.build(implementation, DTYPES[kind])
         step()
-    except Exception as error:  # a rival's compiler fails in its own ways
+    except Exception as error:  # A rival's compiler may raise anything.
         if implementation not in BACKENDS:
             raise
         print(
@@ -78,7 +79,7 @@ def _warmed_up(workload: Workload, kind: str, implementation: str) -> Step | Non
 
 
 def measure(workload: Workload, ceiling: Probe, effort: Effort, compiles: bool) -> list[Result]:
-    """One result for each of its types, which all take turns together."""
+    """Returns one result for each of the workload's types, which all take turns together."""
     if compiles:
         torch.compiler.reset()
     entries = [(kind, name) for kind in workload.types for name in _implementations(workload, kind, compiles)]
@@ -89,7 +90,8 @@ def measure(workload: Workload, ceiling: Probe, effort: Effort, compiles: bool) 
         return {name: times[key] for other, name in entries if other == kind and (key := f"{kind} {name}") in times}
 
     def fastest(kind: str, ours: bool) -> tuple[str, list[float]]:
-        steps = {name: seconds for name, seconds in of_type(kind).items() if name != ONEDNN_INT8}  # it is no layer
+        # That rival is only three matmuls, and not a layer.
+        steps = {name: seconds for name, seconds in of_type(kind).items() if name != ONEDNN_INT8}
         found = [(name, seconds) for name, seconds in steps.items() if name.startswith("imbrex") == ours]
         if not found or (kind == "int8" and not ours):
             found.append(fastest("fp32", ours))

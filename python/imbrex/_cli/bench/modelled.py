@@ -1,4 +1,4 @@
-"""`imbrex bench` on the simulated Sunway chip. Every figure comes from its cycle model."""
+"""Runs `imbrex bench` on the simulated Sunway chip. Every figure comes from its cycle model."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -16,13 +16,13 @@ from imbrex._cli.errors import UsageError
 from imbrex._runtime.native import native
 
 GROUPS = 6
-# Of one group.
+# These are one core group's FLOP/s, and its bytes read and written in a second.
 PEAK, READ_RATE, WRITE_RATE = 2304e9, 47.8e9, 36e9
 
 
 @dataclass(frozen=True)
 class Operator:
-    """A forward pass. `read` and `written` count floats, each once."""
+    """Describes one forward pass. `read` and `written` count floats, each once."""
 
     name: str
     function: Callable[..., object]
@@ -103,7 +103,7 @@ def operators(side: int) -> list[Operator]:
 
 
 class _Block(nn.Module):
-    """Of ViT-tiny. It calls `functional`, since which calls pay on this host says nothing of the chip."""
+    """Runs a block of ViT-tiny. It calls `functional`, since which calls pay on this host says nothing of the chip."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -122,7 +122,7 @@ class _Block(nn.Module):
 
 
 def vit_step(images: int) -> dict[str, float]:
-    """Seconds by kernel, for one block. A whole ViT-tiny has twelve."""
+    """Returns each kernel's seconds in a step of one block. A whole ViT-tiny has twelve."""
     block, x = _Block(), torch.randn(images, 197, 192, requires_grad=True)
     with imbrex.profile() as profile:
         block(x).backward(torch.randn_like(x))

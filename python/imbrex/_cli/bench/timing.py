@@ -16,8 +16,8 @@ Step = Callable[[], object]
 @dataclass(frozen=True)
 class Effort:
     rounds: int
-    turn_seconds: float  # a short step is repeated for this long
-    most_seconds: float  # after which no further round starts
+    turn_seconds: float  # A short step is repeated for this long.
+    most_seconds: float  # No further round starts after this time.
 
 
 def _clock() -> float:
@@ -34,7 +34,7 @@ def _seconds(step: Step, repeats: int = 1) -> float:
 
 
 def take_turns(steps: Mapping[str, Step], effort: Effort) -> dict[str, list[float]]:
-    """Each step's seconds in each round. The steps have been run before."""
+    """Returns each step's seconds in each round. The caller has warmed the steps up."""
     times: dict[str, list[float]] = {name: [] for name in steps}
     deadline = time.perf_counter() + effort.most_seconds
     for number in range(effort.rounds):
@@ -53,7 +53,7 @@ def ratio(theirs: list[float], ours: list[float]) -> float:
 
 @dataclass(frozen=True)
 class Probe:
-    """A step that runs at a ceiling, and the operations or bytes that it gets through."""
+    """Pairs a step that runs at a ceiling with the operations or bytes that it gets through."""
 
     step: Step
     amount: float

@@ -1,4 +1,4 @@
-"""The operators that are timed, forward and backward."""
+"""Defines the operators that are timed, forward and backward."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -25,14 +25,14 @@ _TRITON_PRODUCTS: dict[str, Any] = {"max_autotune_gemm": True, "max_autotune_gem
 @dataclass(frozen=True)
 class Workload:
     name: str
-    build: Callable[[str, torch.dtype], Step]  # for an implementation
-    flops: float  # the textbook count, or 0 where memory sets the pace
-    elements: float  # each read or written once, or 0 for a model
+    build: Callable[[str, torch.dtype], Step]  # It makes the step of one implementation.
+    flops: float  # It is the textbook count, or 0 where memory sets the pace.
+    elements: float  # It counts each element that is read or written once, and is 0 for a model.
     types: tuple[str, ...]
     quick: bool = False
     on_gpu: bool = False
     rivals: tuple[str, ...] = ("stock", "stock-compile")
-    description: str = ""  # of a model's job
+    description: str = ""  # Only a model's job has one.
 
     @property
     def is_model(self) -> bool:
@@ -62,7 +62,7 @@ def _operator_step(
 def _linear_step(m: int, n: int, k: int, implementation: str, dtype: torch.dtype) -> Step:
     if implementation != ONEDNN_INT8:
         return _operator_step("linear", lambda new: [new(m, k), new(n, k), new(n)], {}, implementation, dtype)
-    # The layer's three products alone, on operands that are int8 already and lie as oneDNN likes them.
+    # This rival runs the layer's three matmuls alone, on operands that are int8 already and laid out as oneDNN likes.
     new = partial(torch.randint, -127, 128, dtype=torch.int8)
     pairs = [(new((rows, inner)), new((inner, columns))) for rows, columns, inner in ((m, n, k), (m, k, n), (n, k, m))]
     assert int8_product is not None  # Without it, this rival is not entered.
@@ -123,7 +123,7 @@ def _adamw_step(shapes: list[tuple[int, ...]], implementation: str, dtype: torch
 
 
 def adamw(layers: int, width: int) -> Workload:
-    """On the parameters of so many Transformer layers, against stock's fused step."""
+    """Returns a workload that updates the parameters of so many Transformer layers, against stock's fused step."""
     layer: list[tuple[int, ...]] = [(width, width)] * 4 + [(4 * width, width)] * 2 + [(width,)] * 10
     elements = 7 * layers * sum(map(math.prod, layer))
     return Workload(f"adamw {layers}x{width}", partial(_adamw_step, layer * layers), 0, elements, ("fp32",))

@@ -1,4 +1,4 @@
-"""`imbrex check`."""
+"""Implements `imbrex check`, which tries the options on a Transformers model."""
 
 import argparse
 from functools import partial
@@ -26,7 +26,7 @@ def _load(name: str) -> Any:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
         return kind.from_pretrained(name, dtype=torch.float32)
-    except Exception as error:  # the hub, the configuration and each format of weights have their own kinds
+    except Exception as error:  # The hub, the configuration and each format of weights raise their own kinds.
         raise UsageError(f"{name} cannot be loaded: {cause_of(error)}") from error
 
 
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     model = _load(args.model)
     try:
         advice = _advice(model, args)
-    except Exception as error:  # a model refuses a batch in any way that it likes
+    except Exception as error:  # A model may refuse a batch with any exception.
         if isinstance(error, UsageError | ModuleNotFoundError) or is_out_of_memory(error):
             raise
         raise UsageError(

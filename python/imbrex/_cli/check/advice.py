@@ -16,19 +16,19 @@ from imbrex._graph.structure import repeated_blocks
 from imbrex._runtime.native import native
 
 ROUNDS = 3
-_LEAST_GAIN = 1.03  # a smaller one may be noise, and is not worth an option
+_LEAST_GAIN = 1.03  # A smaller gain may be noise, and is not worth an option.
 _INT8 = {"precision": "int8"}
 
 
 @dataclass
 class Trial:
-    """One option, on top of those before it that work."""
+    """Records the trial of one option, on top of the earlier ones that work."""
 
     option: dict[str, Any]
     options: dict[str, Any]
     model: nn.Module
     errors: tuple[float, float] = (0, 0)
-    refusal: str = ""  # why it is not advised, whatever its speed
+    refusal: str = ""  # It says why the option is not advised, whatever its speed.
     times: list[float] = field(default_factory=list)
     speedup: float = 1
     memory_bytes: int | None = None
@@ -43,7 +43,7 @@ def _line(trial: Trial) -> str:
 
 
 def _row(name: str, trial: Trial, stock: Trial) -> str:
-    """A step's time is scaled to stock's usual one, since only ratios hold from round to round."""
+    """Formats a trial. Its time is scaled to stock's median, since only ratios hold from round to round."""
     if not trial.times:
         return f"{name:22}left out: {trial.refusal}"
     memory = "unknown" if trial.memory_bytes is None else f"{trial.memory_bytes / 2**20:,.0f} MB"
@@ -56,7 +56,7 @@ class Advice:
     stock: Trial
     trials: list[Trial]
     best: Trial
-    report: Report  # of the best
+    report: Report  # It describes the best trial.
 
     def __str__(self) -> str:
         names = [" ".join(["+", *_arguments(t.option)]) if t.option else "imbrex.optimize" for t in self.trials]
@@ -98,7 +98,7 @@ def _try(
             trial.model = comparison.optimized(trial.options)
             trial.errors = comparison.errors(trial.model)
             took_step()
-            comparison.seconds(trial.model)  # it traces the blocks
+            comparison.seconds(trial.model)  # This step traces the blocks.
             took_step()
     except (RuntimeError, ValueError) as error:
         if not option:
@@ -114,13 +114,13 @@ def _try(
 
 
 def advise(comparison: Comparison, options: list[dict[str, Any]], took_step: Callable[[], object]) -> Advice:
-    """The models take their steps in turn, so that the ratios hold while the machine's speed drifts."""
+    """Tries each option. The models take their steps in turn, so that ratios hold while the machine's speed drifts."""
     with comparison.running():
         took_step()
-        stock, trials, so_far = Trial({}, {}, comparison.stock, comparison.stock_errors), [], comparison.options
+        stock, trials, accepted = Trial({}, {}, comparison.stock, comparison.stock_errors), [], comparison.options
         for option in options:
-            trials.append(trial := _try(comparison, option, so_far, took_step))
-            so_far = so_far if trial.refusal else trial.options
+            trials.append(trial := _try(comparison, option, accepted, took_step))
+            accepted = accepted if trial.refusal else trial.options
         working = [trial for trial in trials if not trial.refusal]
         for _ in range(ROUNDS):
             for trial in stock, *working:
@@ -131,9 +131,10 @@ def advise(comparison: Comparison, options: list[dict[str, Any]], took_step: Cal
             trial.memory_bytes = peak_growth(partial(comparison.seconds, trial.model))
             took_step()
         best = working[0]
-        for trial in working if max(best.errors) <= comparison.tolerance else []:  # else an option may hide a fault
+        # If plain imbrex is wrong, no option is advised, since it might only hide the fault.
+        for trial in working if max(best.errors) <= comparison.tolerance else []:
             best = trial if trial.option != _INT8 and trial.speedup > best.speedup * _LEAST_GAIN else best
         seconds, memory = median(stock.times), (best.memory_bytes, stock.memory_bytes)
-        comparison.seconds(best.model)  # it fills the pool again
+        comparison.seconds(best.model)  # This step fills the pool again.
         report = report_of(comparison, best.model, best.errors, (seconds / best.speedup, seconds), memory)
         return Advice(stock, trials, best, report)

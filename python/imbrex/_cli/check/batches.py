@@ -1,4 +1,4 @@
-"""The batch and the loss that `imbrex check` makes up for a Transformers model."""
+"""Makes up a batch and a loss for a Transformers model."""
 
 import inspect
 from pathlib import Path
@@ -15,12 +15,12 @@ OWN_BATCH = "Call imbrex.check(model, batch) from Python"
 
 
 def _within_limit(config: Any, length: int) -> int:
-    positions = getattr(config, "max_position_embeddings", None) or -1  # which is XLNet's word for no limit
-    return min(length, positions - 2) if positions > 2 else length  # RoBERTa's start at 2
+    positions = getattr(config, "max_position_embeddings", None) or -1  # XLNet also writes -1 for no limit.
+    return min(length, positions - 2) if positions > 2 else length  # RoBERTa's positions start at 2.
 
 
 def _texts(config: Any, count: int, length: int) -> dict[str, Tensor]:
-    """Random tokens, with lengths from the full one down to a quarter of it."""
+    """Returns random tokens, with lengths from the full one down to a quarter of it."""
     length = _within_limit(config, length)
     mask = torch.arange(length) < torch.linspace(length, length / 4, count)[:, None]
     ids = torch.randint(config.vocab_size, (count, length)).masked_fill(~mask, max(0, config.pad_token_id))
@@ -39,7 +39,8 @@ def _takes(model: Any, argument: str) -> bool:
 
 def _inputs(model: Any, count: int, length: int) -> dict[str, Tensor]:
     config, name = model.config, model.main_input_name
-    if _takes(model, "return_loss") and hasattr(config, "vision_config"):  # it matches texts with images, as CLIP does
+    # Such a model matches texts with images, as CLIP does.
+    if _takes(model, "return_loss") and hasattr(config, "vision_config"):
         return _texts(config.get_text_config(), count, length) | _images(config.vision_config, count)
     if type(model).__name__.endswith("ForMultipleChoice"):
         texts = _texts(config, count * _CHOICES, length)
@@ -85,7 +86,7 @@ def batch_for(model: Any, name: str, count: int, length: int, texts: Path | None
 
 
 def loss_of(output: Any, mask: Tensor | None) -> Tensor:
-    """For a model with no loss of its own, the distance of its first output from random values, at real tokens."""
+    """Returns the model's own loss, or else the distance of its first output from random values at real tokens."""
     loss: Tensor | None = output.get("loss")
     if loss is not None:
         return loss

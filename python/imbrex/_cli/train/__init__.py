@@ -1,4 +1,4 @@
-"""`imbrex train`."""
+"""Implements `imbrex train`, which trains a Vision Transformer."""
 
 import argparse
 import math
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json and is_first_rank:
             files.check_writable(args.json)
 
-        from imbrex._cli.train.benchmark import train  # Transformers takes seconds to load, so the checks come first
+        from imbrex._cli.train.benchmark import train  # Transformers takes seconds to load, so the checks come first.
 
         stack.enter_context(_ranks())
         report = train(dataset, settings, out, record, args.compare)

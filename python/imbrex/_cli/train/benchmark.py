@@ -60,7 +60,7 @@ def _catch_up(stock: Trainer, step: int) -> None:
 
 
 def _take_steps(ours: Trainer, stock: Trainer | None, checkpointer: Checkpointer | None) -> None:
-    """The two take turns, so that whatever else the machine does slows both alike."""
+    """Trains to the end. imbrex and stock take turns, so that whatever else the machine does slows both alike."""
     options: dict[str, Any] = {"unit": "step", "disable": rank_and_ranks()[0] > 0, "mininterval": 0.5}
     name = "imbrex and stock" if stock else "imbrex"
     with tqdm(total=ours.steps, initial=ours.progress.step, desc=name, **options) as bar:
@@ -77,7 +77,7 @@ def _take_and_save_steps(ours: Trainer, stock: Trainer | None, out: Path) -> Non
     checkpointer = Checkpointer(out, ours.data.fingerprint())
     with _without_transformers_bars():
         if ours.progress.step == ours.steps:
-            checkpointer.save(ours)  # it may have been killed between its state and its model
+            checkpointer.save(ours)  # The run may have been killed between saving its state and its model.
         try:
             with checkpointer.deferring_interrupts():
                 _take_steps(ours, stock, checkpointer)
@@ -91,7 +91,7 @@ def _train(ours: Trainer, stock: Trainer | None, out: Path | None) -> float | No
     """Returns the speed-up, over the steps that the two took in turn if there were any."""
     if stock:
         stock.start()
-        _catch_up(stock, ours.progress.step)  # with a resumed run
+        _catch_up(stock, ours.progress.step)  # A resumed run starts ahead of stock.
     ours.start()
     is_finished = ours.progress.step == ours.steps
     before = (0, 0) if is_finished or not stock else (stock.progress.seconds, ours.progress.seconds)
@@ -107,7 +107,7 @@ def train(data: Dataset, settings: Settings, out: Path | None, record: Record | 
     _say(f"{data.name}: {count:,} training images, {classes} classes, epochs: {settings.epochs}\n{machine()}")
     ours = _resumed(data, settings, out, record) if out and record else new_trainer(True)
     stock = new_trainer(False) if compares else None
-    with matmul_precision("highest"):  # for stock. An optimised model has a precision of its own
+    with matmul_precision("highest"):  # This setting is for stock. An optimised model has a precision of its own.
         speedup = _train(ours, stock, out)
         results = {trainer.name: trainer.result() for trainer in (ours, stock) if trainer}
     share_unreadable(data)

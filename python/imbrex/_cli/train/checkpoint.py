@@ -1,4 +1,4 @@
-"""The folder of `--out`.
+"""Reads and writes the folder of `--out`.
 
 The state file holds all that a run needs to go on, the weights too, so replacing that one file commits a checkpoint.
 The model's files, which Transformers loads, follow it. No file is replaced until all the new ones are on the disk.
@@ -31,7 +31,7 @@ _LOCK = ".imbrex-lock"
 
 @dataclass
 class Settings:
-    """What the command line chose."""
+    """Holds what the command line chose."""
 
     data: str | None
     model: str
@@ -44,8 +44,8 @@ class Settings:
 class Progress:
     step: int = 0
     seconds: float = 0
-    images: int = 0  # in all
-    epoch_loss: float = 0  # summed over the images of the epoch so far
+    images: int = 0  # It counts the images of all epochs.
+    epoch_loss: float = 0  # It is summed over the images of the epoch so far.
     epoch_images: int = 0
 
 
@@ -53,8 +53,8 @@ class Progress:
 class Record:
     settings: Settings
     progress: Progress
-    fingerprint: str  # of the data
-    machine: str  # what else the bits depend on
+    fingerprint: str  # It identifies the data.
+    machine: str  # It names the target, threads and ranks, on which the bits also depend.
     config: dict[str, Any]
     recipe: dict[str, Any]
     unreadable: list[int]
@@ -62,7 +62,7 @@ class Record:
 
 @contextmanager
 def claimed(folder: Path, resumes: bool) -> Iterator[None]:
-    """For one run at a time. It never replaces the work of another."""
+    """Locks the folder for one run, and raises where that run would replace another's work."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -80,7 +80,7 @@ def claimed(folder: Path, resumes: bool) -> Iterator[None]:
         except filelock.Timeout:
             raise UsageError(f"another run is writing to {folder}") from None
         except (OSError, NotImplementedError):
-            pass  # some network file systems have no locks
+            pass  # Some network file systems have no locks.
         if (folder / STATE).exists() and not resumes:
             raise UsageError(f"{folder} holds a run already: add --resume to go on with it, or choose another folder")
         yield
@@ -106,7 +106,7 @@ def read_record(folder: Path) -> Record | None:
 
 
 def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
-    """The CRC-32 of the record, and then of each tensor's name and bytes in the order of the names."""
+    """Returns the CRC-32 of the record, and then of each tensor's name and bytes in the order of the names."""
     crc = zlib.crc32(record.encode())
     for name in sorted(tensors):
         crc = zlib.crc32(name.encode(), crc)
@@ -115,7 +115,7 @@ def _checksum(record: str, tensors: dict[str, Tensor]) -> str:
 
 
 def _has_zeroed_tail(tensors: dict[str, Tensor]) -> bool:
-    """For a file with no checksum. It ends with the steps and then the weights, and AdamW leaves neither at zero."""
+    """Detects damage in a file with no checksum. It ends with the steps and the weights, which AdamW leaves nonzero."""
 
     def ends_in_zero(kind: str, name: str) -> bool:
         return f"{kind}/{name}" not in tensors or not tensors[f"{kind}/{name}"].flatten()[-1:].any()
@@ -128,7 +128,7 @@ def _has_zeroed_tail(tensors: dict[str, Tensor]) -> bool:
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """For a folder whose record has been read."""
+    """Returns the checked tensors of a folder whose record has already been read."""
     with safetensors.safe_open(folder / STATE, "pt") as file:
         metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if "crc32" in metadata and metadata["crc32"] != _checksum(metadata["record"], tensors):
@@ -158,7 +158,7 @@ def save(folder: Path, record: Record, tensors: dict[str, Tensor], write_model: 
         for name in STATE, *_MODEL_FILES:
             shutil.copymode(
                 unfinished / "config.json", unfinished / name
-            )  # safetensors are written for the owner alone
+            )  # safetensors writes its files for the owner alone.
             _flush(unfinished / name)
         for name in STATE, *_MODEL_FILES:
             (unfinished / name).replace(folder / name)

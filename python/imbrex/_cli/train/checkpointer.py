@@ -19,7 +19,7 @@ from imbrex._cli.train.trainer import Trainer, rank_and_ranks, sum_over_ranks
 from imbrex._runtime.target import target
 
 _SECONDS_WITHIN_AN_EPOCH = 30
-_WORK_PER_SAVE = 20  # so that saving takes a twentieth of the time at most
+_WORK_PER_SAVE = 20  # Saving then takes at most a twentieth of the time.
 
 
 def machine() -> str:
@@ -42,10 +42,10 @@ class Checkpointer:
 
     @contextmanager
     def deferring_interrupts(self) -> Iterator[None]:
-        """A second one is not deferred."""
+        """Lets the step finish after Ctrl-C or SIGTERM. A second signal is not deferred."""
 
         def handle(number: int, frame: object) -> None:
-            if self._is_asked_to_stop and not distributed.is_initialized():  # torchrun passes on the terminal's too
+            if self._is_asked_to_stop and not distributed.is_initialized():  # Under torchrun, one Ctrl-C arrives twice.
                 raise KeyboardInterrupt
             self._is_asked_to_stop = True
 

@@ -14,7 +14,7 @@ _TEST_NAMES = "val", "valid", "validation", "test"
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    """In an order that is the same everywhere, and without what systems and tools leave behind."""
+    """Lists a folder in an order that is the same everywhere, without what systems and tools leave behind."""
     try:
         with os.scandir(folder) as listing:
             entries = [e for e in listing if not e.name.startswith(".") and e.name not in ("__MACOSX", "@eaDir")]
@@ -24,7 +24,7 @@ def _entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def _spelling(name: str) -> str:
-    """macOS writes an accent apart from its letter, and an old archive may have a name that is not UTF-8."""
+    """Normalises a name. macOS writes an accent apart from its letter, and an old archive's names may not be UTF-8."""
     return unicodedata.normalize("NFC", os.fsencode(name).decode("utf-8", "backslashreplace"))
 
 
@@ -33,7 +33,10 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _is_picture(entry: os.DirEntry[str]) -> bool:
-    """A broken link counts, so that it is reported. A pipe does not, since reading it would hang."""
+    """Says whether to read an entry.
+
+    A broken link counts, so that it is reported. A pipe does not, as it would hang.
+    """
     is_named_so = entry.name.rpartition(".")[2].lower() in SUFFIXES and "." in entry.name
     return is_named_so and (os.path.isfile(entry) or not os.path.exists(entry))  # noqa: PTH110, PTH113
 
@@ -64,13 +67,13 @@ def _classes(folder: Path) -> Classes:
 
 
 def _held_out(classes: Classes) -> tuple[Classes, Classes]:
-    """Every fifth of each class, from its second."""
+    """Holds out every fifth picture of each class for the test, starting with the second."""
     train = {name: [path for i, path in enumerate(paths) if i % 5 != 1] for name, paths in classes.items()}
     return train, {name: paths[1::5] for name, paths in classes.items()}
 
 
 def find(folder: Path) -> tuple[Classes, Classes]:
-    """The training pictures and the test pictures."""
+    """Returns the training pictures and the test pictures."""
     subfolders = _subfolders(folder)
     named = {subfolder.name.lower(): subfolder for subfolder in subfolders}
     training, testing = (
@@ -78,9 +81,9 @@ def find(folder: Path) -> tuple[Classes, Classes]:
         next(filter(None, map(named.get, _TEST_NAMES)), None),
     )
     if training and not testing and _has_pictures(training) and len(subfolders) > 1:
-        training = None  # it is a class, beside "bus"
+        training = None  # Here "train" is a class, as "bus" may be.
     if not training and len(subfolders) == 1 and not subfolders[0].is_symlink() and not _has_pictures(subfolders[0]):
-        return find(subfolders[0])  # as an archive unpacks
+        return find(subfolders[0])  # An archive often unpacks into one folder.
     root = training or folder
     classes = _classes(root)
     if not classes:

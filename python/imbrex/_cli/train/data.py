@@ -1,4 +1,4 @@
-"""The images that `imbrex train` learns from."""
+"""Loads the images that `imbrex train` learns from."""
 
 import hashlib
 import sys
@@ -17,12 +17,13 @@ from imbrex._cli.train import class_folders, idx, pictures
 
 
 class Split(NamedTuple):
-    images: Tensor | list[Path]  # [count, channels, height, width] of any type, or files that are read as needed
+    # They are [count, channels, height, width] of any type, or files that are read as needed.
+    images: Tensor | list[Path]
     labels: Tensor
 
 
 class DataLost(UsageError):
-    """Files have gone or changed since the run began."""
+    """Reports that files have gone or changed since the run began."""
 
 
 def _size(path: Path) -> int | None:
@@ -38,14 +39,15 @@ class Dataset:
     train: Split
     test: Split
     class_names: list[str]
-    unreadable: set[int] = field(default_factory=set)  # of the training images and then the test's
+    # The numbers count the training images first, and then the test's.
+    unreadable: set[int] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         files = (path for images, _ in (self.train, self.test) if isinstance(images, list) for path in images)
-        self._sizes = {path: _size(path) for path in files}  # as the run found them
+        self._sizes = {path: _size(path) for path in files}  # These are the sizes that the files had at the start.
 
     def batch(self, split: Split, numbers: Tensor, side: int) -> tuple[Tensor, Tensor]:
-        """Images and labels, without those that cannot be read. Files come as squares of `side`."""
+        """Returns images and labels, without those that cannot be read. Files come as squares of `side`."""
         if isinstance(split.images, Tensor):
             return split.images[numbers], split.labels[numbers]
         paths, first = split.images, 0 if split is self.train else len(self.train.labels)
@@ -66,7 +68,7 @@ class Dataset:
         return stacked, split.labels[list(images)]
 
     def _check_for_loss(self, causes: dict[Path, pictures.Unreadable], batch: int) -> None:
-        """A bad file here and there is passed over, but not the loss of a folder or of most of a batch."""
+        """Raises if a folder or most of a batch is lost. A bad file here and there is passed over."""
         lost = [
             path
             for path, cause in causes.items()
@@ -76,7 +78,7 @@ class Dataset:
             raise DataLost(f"the images in {self.name} can no longer be read. {lost[0]}: {causes[lost[0]]}")
 
     def fingerprint(self) -> str:
-        """It stays the same if the folder moves."""
+        """Returns a digest of the data, which stays the same if the folder moves."""
         digest = hashlib.sha256(repr(self.class_names).encode())
         for images, labels in self.train, self.test:
             digest.update(labels.numpy().tobytes())
@@ -89,7 +91,8 @@ class Dataset:
 
 
 def _from_arrays(name: str, train: Split, test: Split) -> Dataset:
-    classes, numbers = torch.cat([train.labels, test.labels]).unique(return_inverse=True)  # they need not start at 0
+    # The labels need not start at 0.
+    classes, numbers = torch.cat([train.labels, test.labels]).unique(return_inverse=True)
     if len(train.labels.unique()) < 2:
         raise UsageError(f"{name} has only one class of training images")
     train_labels, test_labels = numbers.split([len(train.labels), len(test.labels)])
@@ -98,7 +101,7 @@ def _from_arrays(name: str, train: Split, test: Split) -> Dataset:
 
 
 def digits() -> Dataset:
-    """The 1,797 handwritten digits that ship with scikit-learn. Every fifth is kept for the test."""
+    """Returns the 1,797 handwritten digits that ship with scikit-learn. Every fifth is kept for the test."""
     from sklearn.datasets import load_digits
 
     bunch = load_digits()

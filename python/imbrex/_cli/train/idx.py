@@ -14,7 +14,7 @@ from torch import Tensor
 
 from imbrex._cli.errors import UsageError
 
-MAX_BYTES = 4 << 30  # a file is held in memory
+MAX_BYTES = 4 << 30  # A whole file is held in memory.
 
 _ELEMENT_TYPES = {0x08: ">u1", 0x09: ">i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _LEVELS = "*", "*/*", "*/*/*"
@@ -31,7 +31,7 @@ def is_in(folder: Path) -> bool:
 
 
 def find(folder: Path, split: str, kind: str) -> Path:
-    """The file of "images" or "labels" for "train" or "test", in `folder` or up to two levels below it."""
+    """Finds the file of "images" or "labels" for "train" or "test", in `folder` or up to two levels below it."""
     pattern = _pattern(_SPLIT_NAMES[split], kind)
     for level in _LEVELS:
         found = sorted(path for path in folder.glob(level) if pattern.fullmatch(path.name) and path.is_file())
@@ -49,7 +49,7 @@ def find(folder: Path, split: str, kind: str) -> Path:
 def read(path: Path) -> Tensor:
     try:
         with path.open("rb") as file:
-            is_gzipped = file.peek(2).startswith(b"\x1f\x8b")  # browsers unpack files and keep their names
+            is_gzipped = file.peek(2).startswith(b"\x1f\x8b")  # Browsers unpack files and keep their names.
             return _parse(gzip.GzipFile(fileobj=file) if is_gzipped else file, path)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"{path} cannot be read: {error}") from error
@@ -57,7 +57,7 @@ def read(path: Path) -> Tensor:
 
 def _read_exactly(file: BufferedIOBase, count: int, path: Path) -> bytearray:
     data = bytearray()
-    while len(data) < count:  # in pieces, so that a false size allocates nothing
+    while len(data) < count:  # It reads in pieces, so that a false size allocates nothing.
         piece = file.read(min(count - len(data), 1 << 24))
         if not piece:
             raise UsageError(f"{path} is truncated: {count - len(data):,} more bytes were expected")
@@ -75,6 +75,6 @@ def _parse(file: BufferedIOBase, path: Path) -> Tensor:
     if not 0 < size <= MAX_BYTES:
         raise UsageError(f"{path} claims a shape of {list(shape)}: it must hold from 1 byte to {MAX_BYTES >> 30} GiB")
     values = np.frombuffer(_read_exactly(file, size, path), element)
-    if file.read(1):  # this also makes gzip check its checksum
+    if file.read(1):  # This read also makes gzip check its checksum.
         raise UsageError(f"{path} holds more data than its shape of {list(shape)} accounts for")
     return torch.from_numpy(values.astype(element.newbyteorder("="), copy=False)).reshape(shape)

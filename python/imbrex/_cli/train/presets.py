@@ -1,4 +1,4 @@
-"""The models that `--model` knows by name."""
+"""Lists the models that `--model` knows by name."""
 
 from typing import NamedTuple
 

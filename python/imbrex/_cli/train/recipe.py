@@ -1,4 +1,4 @@
-"""A model for some data, how its images are prepared, and how it is trained."""
+"""Chooses a model for some data, and how its images are prepared and it is trained."""
 
 import json
 import math
@@ -18,21 +18,21 @@ from imbrex._cli.errors import UsageError, cause_of
 from imbrex._cli.train.data import Dataset
 from imbrex._cli.train.presets import DEFAULT, PRESETS
 
-_GRID = 4  # the default model's patches along an image's longer side
+_GRID = 4  # The default model has so many patches along an image's longer side.
 _SIDE_OF_FILES = 64
 
 
 @dataclass
 class Recipe:
-    """Plain values, which a checkpoint keeps."""
+    """Says how to prepare images and train. It holds plain values, which a checkpoint keeps."""
 
     side: int
     channels: int
-    pads: bool  # to `side`, and otherwise it stretches
+    pads: bool  # An image is padded to `side` if this is set, and otherwise stretched.
     rescale: float
     mean: list[float]
     deviation: list[float]
-    batch: int  # over all ranks together
+    batch: int  # It counts the images of all ranks together.
     peak_rate: float
 
     def pixels(self, images: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def _labels(data: Dataset) -> dict[str, Any]:
 
 
 def _rescale(data: Dataset) -> float:
-    """So that white is 1."""
+    """Returns the factor that makes white 1."""
     images = data.train.images
     return 1 / (max(images.max().item(), -images.min().item(), 1e-30) if isinstance(images, Tensor) else 255)
 
@@ -106,7 +106,7 @@ def _shards(name: str) -> list[str]:
 
 
 def _require_safetensors(name: str, settings: dict[str, Any]) -> None:
-    """A configuration or an index can name other files, which Transformers would unpickle."""
+    """Raises unless all the weights are safetensors. A configuration or an index can name files that are pickles."""
     if (Path(name) / "adapter_config.json").exists():
         raise UsageError(f"{name} holds an adapter: merge it into its model first")
     files = [settings.get("transformers_weights") or "model.safetensors"]
@@ -141,7 +141,7 @@ def _from_pretrained(name: str, data: Dataset) -> tuple[Any, Recipe]:
         mean, deviation = _normalisation(name, config.num_channels)
     except UsageError:
         raise
-    except Exception as error:  # the hub, the configuration and the weights have their own kinds
+    except Exception as error:  # The hub, the configuration and the weights raise their own kinds.
         raise UsageError(f"{name} cannot be loaded: {cause_of(error)}") from error
     sides = {config.image_size} if isinstance(config.image_size, int) else set(config.image_size)
     if len(sides) > 1:

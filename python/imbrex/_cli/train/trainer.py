@@ -1,4 +1,4 @@
-"""One run of training a Vision Transformer. Each step follows from the seed, its number and the state before it."""
+"""Trains a Vision Transformer. Each step follows from the seed, its number and the state before it."""
 
 import math
 import time
@@ -22,11 +22,11 @@ _MOMENTS = "step", "exp_avg", "exp_avg_sq"
 
 @dataclass
 class Result:
-    test_accuracy: float | None  # if any image was left for the test
+    test_accuracy: float | None  # It is None if no image was left for the test.
     images_per_second: float
-    seconds: float  # of the steps
+    seconds: float  # It counts only the steps.
     loss: float
-    warm_up_seconds: float  # before them
+    warm_up_seconds: float  # The warm-up comes before the steps.
 
 
 def rank_and_ranks() -> tuple[int, int]:
@@ -42,7 +42,7 @@ def sum_over_ranks(*values: float) -> list[float]:
 
 @contextmanager
 def _reading_together() -> Iterator[None]:
-    """If one rank loses its images, all of them stop at the same point."""
+    """Makes all the ranks stop at the same point if one of them loses its images."""
     lost = None
     try:
         yield
@@ -112,17 +112,17 @@ class Trainer:
         return loss / max(images, 1)
 
     def result(self) -> Result:
-        """It takes the test."""
+        """Measures the accuracy on the test images, and returns it with the run's other figures."""
         progress = self.progress
         loss, speed = progress.epoch_loss / max(progress.epoch_images, 1), progress.images / progress.seconds
         return Result(self._test_accuracy(), speed, progress.seconds, loss, self._warm_up_seconds)
 
     def _schedule(self) -> torch.optim.lr_scheduler.LRScheduler:
-        # It divides by zero if a phase has no length, as in a run of a few steps.
+        # OneCycleLR divides by zero if a phase has no length, as in a run of a few steps.
         steps = max(self.steps, 4)
         schedule = torch.optim.lr_scheduler.OneCycleLR(self._optimizer, self.recipe.peak_rate, total_steps=steps)
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the optimiser has not stepped yet
+            warnings.simplefilter("ignore")  # It would warn that the optimiser has not stepped yet.
             for _ in range(self.progress.step):
                 schedule.step()
         return schedule
@@ -145,17 +145,18 @@ class Trainer:
         with _reading_together():
             images, labels = self.data.batch(self.data.train, batch[self._rank :: self._ranks], self.recipe.side)
         count = len(labels)
-        if count == 0:  # a rank with no images must still take part
+        if count == 0:  # A rank with no images must still take part.
             images, labels = self._blank(1), torch.zeros(1, dtype=torch.int64)
         draw = self.progress.step * self._ranks + self._rank
-        torch.default_generator.manual_seed((self.settings.seed + 0x9E3779B1 * (draw + 1)) % 2**32)  # for dropout
+        # This seeds dropout.
+        torch.default_generator.manual_seed((self.settings.seed + 0x9E3779B1 * (draw + 1)) % 2**32)
         cross_entropy = imbrex.functional.cross_entropy if self.name == "imbrex" else F.cross_entropy
         loss = cross_entropy(self._logits(self._replica, images), labels)
         self._optimizer.zero_grad()
-        (loss * (count * self._ranks / len(batch))).backward()  # DDP averages
+        (loss * (count * self._ranks / len(batch))).backward()  # DDP divides the sum by the number of ranks.
         total_loss, total_count = sum_over_ranks(loss.item() * count, count)
         if total_count == 0:
-            self._optimizer.zero_grad()  # or momentum and decay would still move the weights
+            self._optimizer.zero_grad()  # Otherwise momentum and decay would still move the weights.
         self._optimizer.step()
         return total_loss, int(total_count)
 
