@@ -5,7 +5,7 @@ import json
 import pytest
 import transformers
 from imbrex._cli.check.text_files import read_samples
-from imbrex._cli.check.texts import load_tokenizer, tokenised
+from imbrex._cli.check.tokenizing import load_tokenizer, tokenised
 from imbrex._cli.errors import UsageError
 
 USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 import transformers
 from imbrex._cli import main
-from imbrex._cli.train import checkpoint, checkpointer, trainer
+from imbrex._cli.train import checkpointer, run_folder, trainer
 from marks import slow
 from picture_folders import fill, save
 
@@ -71,7 +71,7 @@ def interrupt(arguments, out, step):
     with pytest.MonkeyPatch.context() as patch:
         before_step(patch, step, lambda: signal.raise_signal(signal.SIGINT))
         assert main([*arguments, "--out", str(out), "--resume"]) == 130
-    assert checkpoint.read_record(out).progress.step == step
+    assert run_folder.read_record(out).progress.step == step
 
 
 def test_ctrl_c_saves_the_step_and_resume_needs_only_the_folder(unbroken, tmp_path):
@@ -96,7 +96,7 @@ def test_a_run_whose_images_go_away_stops_and_goes_on_later(unbroken, tmp_path, 
         before_step(patch, 5, lambda: lose(data))
         assert main([*unbroken[0], "--data", str(data), "--out", str(out)]) == 2
     assert "can no longer be read" in capsys.readouterr().err
-    assert checkpoint.read_record(out).progress.step == 4
+    assert run_folder.read_record(out).progress.step == 4
     assert_ends_alike(unbroken, out, *unbroken[0])
 
 
@@ -104,7 +104,7 @@ def test_a_run_whose_images_go_away_stops_and_goes_on_later(unbroken, tmp_path, 
     "damage", [lambda data: data[:-4] + bytes(4), lambda data: data.replace(b'step\\": 9', b'step\\": 8')]
 )
 def test_a_damaged_state_is_refused(unbroken, tmp_path, capsys, damage):
-    state = shutil.copytree(unbroken[1] / "out", tmp_path / "out") / checkpoint.STATE
+    state = shutil.copytree(unbroken[1] / "out", tmp_path / "out") / run_folder.STATE
     state.write_bytes(damage(state.read_bytes()))
     assert main(["train", "--resume", str(state.parent)]) == 2
     assert "its checksum does not match" in capsys.readouterr().err
@@ -146,7 +146,7 @@ def test_death_between_any_two_renames(unbroken, tmp_path, monkeypatch, renames)
 def test_kill_9(unbroken, tmp_path):
     out = tmp_path / "out"
     with subprocess.Popen([sys.executable, "-m", "imbrex", *unbroken[0], "--out", out]) as victim:
-        while not (out / checkpoint.STATE).exists() and victim.poll() is None:
+        while not (out / run_folder.STATE).exists() and victim.poll() is None:
             time.sleep(0.005)
         victim.kill()
     assert_ends_alike(unbroken, out, *unbroken[0])
@@ -156,7 +156,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, capsys
     out, limits = tmp_path / "out", resource.getrlimit(resource.RLIMIT_FSIZE)
     interrupt(unbroken[0], out, 2)
     before = {path: path.read_bytes() for path in out.iterdir()}
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[out / checkpoint.STATE]) // 2, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[out / run_folder.STATE]) // 2, limits[1]))
     try:
         assert main(["train", "--resume", str(out)]) == 2
     finally:
@@ -178,12 +178,12 @@ def test_what_would_lose_work_or_change_the_run_is_refused(unbroken, tmp_path, c
     assert "add --out" in refusal("--resume")
     assert "holds no saved run" in refusal("--resume", tmp_path / "typo")
     assert "started with --epochs 3" in refusal("--resume", out, "--epochs", 4)
-    with checkpoint.claimed(out, resumes=True):
+    with run_folder.claimed(out, resumes=True):
         assert "another run" in refusal("--resume", out)
     assert main(["train", "--resume", str(out), "--data", str(data)]) == 0  # it has only moved
     save(data / "chats é/new.png")
     assert "not those that the run was started with" in refusal("--resume", out)
-    safetensors.torch.save_file({}, out / checkpoint.STATE, {"imbrex_format": "2"})
+    safetensors.torch.save_file({}, out / run_folder.STATE, {"imbrex_format": "2"})
     assert "from a later imbrex" in refusal("--resume", out)
-    (out / checkpoint.STATE).write_bytes(b"junk")
+    (out / run_folder.STATE).write_bytes(b"junk")
     assert "is damaged" in refusal("--resume", out)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from imbrex._cli import main
-from imbrex._cli.train.checkpoint import STATE
+from imbrex._cli.train.run_folder import STATE
 
 STORED = Path(__file__).parent / "released/de3cfa0"
 WITH_QUANTIZATION = Path(__file__).parent / "released/65ecbbe"

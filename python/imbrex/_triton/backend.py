@@ -1,7 +1,7 @@
 """Implements Triton's interface for a compiler.
 
-Triton's passes simplify the IR, `reader` reads it, `rewrite` prepares its pointers, `fusion` plans its loops,
-`emit_kernel` writes C++ with the help of `pointers`, and the JIT builds that.
+Triton's passes simplify the IR, `reader` reads it, `rewrite` prepares its pointers, `loop_fusion` plans its
+loops, `emit_kernel` writes C++ with the help of `pointers`, and the JIT builds that.
 """
 
 from dataclasses import dataclass, fields
@@ -18,7 +18,7 @@ from imbrex._jit.diagnostics import CompileError
 from imbrex._runtime.target import target
 from imbrex._triton import libdevice
 from imbrex._triton.build import library_of
-from imbrex._triton.emit import emit
+from imbrex._triton.emit_kernel import emit
 from imbrex._triton.reader import read
 from imbrex._triton.rewrite import rewrite
 from imbrex._triton.targets import target_named

@@ -4,7 +4,6 @@ import math
 
 from imbrex._triton.elementwise import LOWERINGS
 from imbrex._triton.emit_control import as_tuple, write_lambda
-from imbrex._triton.emitter import Emitter, Handler, Stored
 from imbrex._triton.expression import (
     ONE,
     ZERO,
@@ -20,6 +19,7 @@ from imbrex._triton.expression import (
 )
 from imbrex._triton.ir import Operation, Value, unsupported
 from imbrex._triton.scratch import Buffer
+from imbrex._triton.translation import Emitter, Handler, Stored
 from imbrex._triton.views import VIEWS
 
 _DEEPEST_SCALAR = 6  # A scalar that is more operations deep than this gets a name.

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from imbrex._triton.emitter import Emitter, Handler
 from imbrex._triton.expression import Expr, any_index, nodes
 from imbrex._triton.ir import Block, Operation, Region, Value, walk
 from imbrex._triton.scratch import Buffer
+from imbrex._triton.translation import Emitter, Handler
 
 
 def _assign_blocks(emitter: Emitter, pairs: list[tuple[Value, Value]]) -> None:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from imbrex._triton import pointers
 from imbrex._triton.code import string_literal
-from imbrex._triton.emitter import Emitter, Handler
 from imbrex._triton.expression import ONE, ZERO, Expr, Index, any_index, replaced, variable, zero
 from imbrex._triton.ir import Operation, Value, bytes_of, unsupported
+from imbrex._triton.translation import Emitter, Handler
 
 _SHORTEST_PREFETCH = 64  # A line of fewer bytes is not prefetched.
 _ATOMICS = {"fadd": "add", "exch": "exchange"}

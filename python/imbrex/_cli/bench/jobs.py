@@ -10,9 +10,9 @@ from torch import Tensor
 
 import imbrex
 from imbrex._check.comparison import with_same_parameters
+from imbrex._cli.activation_checkpointing import enable_checkpointing
 from imbrex._cli.bench.timing import Step
 from imbrex._cli.bench.workloads import BACKENDS, Workload, under_autocast
-from imbrex._cli.checkpointing import enable_checkpointing
 from imbrex._graph.structure import repeated_blocks
 
 Batch = dict[str, Tensor]

@@ -11,9 +11,9 @@ from torch import Tensor
 from tqdm import tqdm
 
 from imbrex._check.comparison import Comparison
+from imbrex._cli.activation_checkpointing import enable_checkpointing
 from imbrex._cli.check.advice import Advice, advise, options_that_apply, steps_for
 from imbrex._cli.check.batches import OWN_BATCH, batch_for, loss_of
-from imbrex._cli.checkpointing import enable_checkpointing
 from imbrex._cli.errors import UsageError, cause_of, is_out_of_memory
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._cli.check.texts import load_tokenizer, tokenised
+from imbrex._cli.check.tokenizing import load_tokenizer, tokenised
 from imbrex._cli.errors import UsageError
 
 _CHOICES = 2

@@ -12,9 +12,9 @@ from torch import distributed
 
 from imbrex._cli import files
 from imbrex._cli.errors import UsageError
-from imbrex._cli.train import checkpoint, data
-from imbrex._cli.train.checkpoint import Record, Settings
+from imbrex._cli.train import data, run_folder
 from imbrex._cli.train.presets import DEFAULT, PRESETS
+from imbrex._cli.train.run_folder import Record, Settings
 
 _DEFAULT_IMAGES = 40_000
 
@@ -62,18 +62,20 @@ def _settings(args: argparse.Namespace, dataset: data.Dataset, record: Record | 
 def run(args: argparse.Namespace) -> int:
     is_first_rank, out = os.environ.get("RANK", "0") == "0", _folder_to_keep(args)
     with ExitStack() as stack:
-        record = checkpoint.read_record(out) if out and args.resume else None
+        record = run_folder.read_record(out) if out and args.resume else None
         if out and not args.out and record is None:
             raise UsageError(f"{out} holds no saved run. If it was stopped before its first save, repeat its command")
         folder = args.data or (record and record.settings.data)
         dataset = data.from_folder(Path(folder)) if folder else data.digits()
         settings = _settings(args, dataset, record)
         if out and is_first_rank:
-            stack.enter_context(checkpoint.claimed(out, bool(args.resume)))
+            stack.enter_context(run_folder.claimed(out, bool(args.resume)))
         if args.json and is_first_rank:
             files.check_writable(args.json)
 
-        from imbrex._cli.train.benchmark import train  # Transformers takes seconds to load, so the checks come first.
+        from imbrex._cli.train.training_loop import (
+            train,  # Transformers takes seconds to load, so the checks come first.
+        )
 
         stack.enter_context(_ranks())
         report = train(dataset, settings, out, record, args.compare)

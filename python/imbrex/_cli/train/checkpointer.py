@@ -13,7 +13,7 @@ import torch
 from torch import distributed
 
 from imbrex._cli.errors import Interrupted
-from imbrex._cli.train import checkpoint
+from imbrex._cli.train import run_folder
 from imbrex._cli.train.data import Dataset
 from imbrex._cli.train.trainer import Trainer, rank_and_ranks, sum_over_ranks
 from imbrex._runtime.target import target
@@ -76,7 +76,7 @@ class Checkpointer:
         if rank_and_ranks()[0] == 0:
             model = json.loads(trainer.model.config.to_json_string(use_diff=False)), asdict(trainer.recipe)
             facts = trainer.settings, trainer.progress, self._fingerprint, machine(), *model
-            record = checkpoint.Record(*facts, sorted(trainer.data.unreadable))
-            checkpoint.save(self._folder, record, trainer.tensors(), write_model)
+            record = run_folder.Record(*facts, sorted(trainer.data.unreadable))
+            run_folder.save(self._folder, record, trainer.tensors(), write_model)
         self._saved_at = time.monotonic()
         self._seconds_to_save = self._saved_at - start

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, distributed, nn
 
 import imbrex
-from imbrex._cli.train.checkpoint import Progress, Settings
 from imbrex._cli.train.data import DataLost, Dataset
 from imbrex._cli.train.recipe import Recipe
+from imbrex._cli.train.run_folder import Progress, Settings
 
 _MOMENTS = "step", "exp_avg", "exp_avg_sq"
 

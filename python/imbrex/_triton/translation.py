@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from imbrex._triton.code import Code
 from imbrex._triton.elementwise import LOWERINGS, cost
 from imbrex._triton.expression import ZERO, Expr, Index, any_index, call, compare, nodes, variable
-from imbrex._triton.fusion import Fusion, fuse
 from imbrex._triton.ir import Block, Operation, Place, Region, Shape, Value, unsupported
+from imbrex._triton.loop_fusion import Fusion, fuse
 from imbrex._triton.scratch import Buffer
 from imbrex._triton.targets import Target
 from imbrex._triton.views import VIEWS

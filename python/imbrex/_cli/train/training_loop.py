@@ -12,11 +12,11 @@ from tqdm import tqdm
 from transformers.utils import logging
 
 from imbrex._cli.errors import UsageError
-from imbrex._cli.train import checkpoint
-from imbrex._cli.train.checkpoint import Record, Settings
+from imbrex._cli.train import run_folder
 from imbrex._cli.train.checkpointer import Checkpointer, machine, share_unreadable
 from imbrex._cli.train.data import DataLost, Dataset
 from imbrex._cli.train.recipe import Recipe, model_of, new_model
+from imbrex._cli.train.run_folder import Record, Settings
 from imbrex._cli.train.trainer import Trainer, rank_and_ranks
 from imbrex._runtime.precision import matmul_precision
 from imbrex._runtime.target import target
@@ -44,9 +44,9 @@ def _without_transformers_bars() -> Iterator[None]:
 def _resumed(data: Dataset, settings: Settings, out: Path, record: Record) -> Trainer:
     try:
         trainer = Trainer(model_of(record.config), Recipe(**record.recipe), data, settings, with_imbrex=True)
-        trainer.restore(record.progress, checkpoint.read_tensors(out))
+        trainer.restore(record.progress, run_folder.read_tensors(out))
     except (KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise UsageError(f"{out / checkpoint.STATE} does not fit its model: {error}") from error
+        raise UsageError(f"{out / run_folder.STATE} does not fit its model: {error}") from error
     data.unreadable = set(record.unreadable)
     _say(f"going on from step {record.progress.step:,} of {trainer.steps:,}")
     if record.machine != machine():

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from imbrex._triton import emit_compute, emit_control, emit_memory, pointers
 from imbrex._triton.code import string_literal
-from imbrex._triton.emitter import Emitter, Handler
 from imbrex._triton.expression import Expr, convert
 from imbrex._triton.ir import Operation, Region, bytes_of, is_float, is_pointer, walk
 from imbrex._triton.targets import Target
+from imbrex._triton.translation import Emitter, Handler
 
 _USUAL_ITERATIONS = 16  # A loop is taken to run so many times, to guess a program's work.
 
