@@ -190,9 +190,10 @@ $(OLDEST): | $(VENV)/pyvenv.cfg
 # would find nanobind in a new folder each time, and miss ccache.
 $(BUILD)/installed-%: $(PACKAGE_FILES) $(VENV)/pyvenv.cfg
 	mkdir -p $(BUILD)
-	sed -n '/^requires = \[/,/^build-backend/p' pyproject.toml | grep -v ^build-backend | grep -o '"[^"]*"' | tr -d '"' \
+	$(BIN)/python -m pip install --quiet build cmake ninja
+	$(BIN)/python -c 'import build; print(*build.ProjectBuilder(".").build_system_requires, sep="\n")' \
 	  >$(BUILD)/requirements.txt
-	$(BIN)/python -m pip install --quiet --requirement $(BUILD)/requirements.txt cmake ninja
+	$(BIN)/python -m pip install --quiet --requirement $(BUILD)/requirements.txt
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]' \
 	  --config-settings=build-dir=$(BUILD)/package --config-settings=cmake.define.IMBREX_CUDA=OFF \
 	  --config-settings=cmake.define.IMBREX_SIMULATORS=$(if $(filter test,$*),ON,OFF)

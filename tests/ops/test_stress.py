@@ -56,12 +56,12 @@ def test_forked_workers_of_a_data_loader():
 
 
 OUT_OF_MEMORY = """
-import os, resource, torch
+import psutil, resource, torch
 from imbrex import functional
 
 x = torch.randn(2048, 2048)
 expected = functional.softmax(x, 0).clone()
-used = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+used = psutil.Process().memory_info().vms
 resource.setrlimit(resource.RLIMIT_AS, (used + (100 << 20), resource.RLIM_INFINITY))
 huge = x.new_ones(1).expand(1 << 15, 1 << 15)
 targets = torch.zeros(1 << 15, dtype=torch.int64)
@@ -74,7 +74,7 @@ for call in lambda: functional.gelu(huge), lambda: functional.cross_entropy(huge
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 def test_a_failed_allocation_is_an_exception_and_the_next_call_works():
     run = subprocess.run([sys.executable, "-c", OUT_OF_MEMORY], capture_output=True, text=True)
     assert (run.returncode, run.stdout.split()) == (0, ["refused"] * 2), run.stderr
@@ -98,12 +98,14 @@ def test_attention_at_16384_tokens_takes_linear_memory():
         attend = lambda: functional.scaled_dot_product_attention(*inputs, is_causal=True).sum().backward()  # noqa: E731
         peak = memory.peak_growth(attend)
         assert inputs[2].grad.sum().item() == pytest.approx(tokens * 32, rel=1e-4)  # each query's weights sum to 1
-        return peak or 0
+        return peak
 
     assert growth(16384) < 16384 * 32 * 4 * 8 + (16 << 20)  # the scores would take 1 GiB
 
 
 class Problems(random.Random):
+    """Draws calls independently. Hypothesis would spend a third of them on shapes and strides that it has tried."""
+
     def size(self):
         return self.choice([self.randint(1, 9), self.randint(1, 40), self.choice([1, 16, 17, 48, 64, 65, 97, 130])])
 

@@ -85,8 +85,6 @@ def test_a_large_vocabulary_needs_little_memory():
     model, ids = FUSED(models.llama(vocab_size=150_000)[0]), torch.randint(150_000, (1, 1024))
     with native("linear_cross_entropy"):
         growth = peak_growth(lambda: model(ids, labels=ids).loss.backward())
-    if growth is None:
-        pytest.skip("this system does not show resident memory")
     assert growth < 400e6  # the logits alone are 614 MB
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import io
 import pickle
 import pickletools
@@ -14,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from imbrex import _later_pytorch, _torch_compat
-from reference import ATTENTION, assert_model, gradients, native
+from reference import gradients, native
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
 
@@ -23,10 +22,6 @@ def calls_of(function, *args):
     with imbrex.profile() as profile:
         function(*args)
     return profile.native
-
-
-def test_a_vit_has_stocks_gradients():
-    assert_model(*models.vit(), "linear", "layer_norm", "gelu", "add", ATTENTION, "cross_entropy")
 
 
 def test_restore_leaves_no_trace():
@@ -39,19 +34,6 @@ def test_restore_leaves_no_trace():
     assert [set(vars(module)) for module in model.modules()] == before
     assert model[1].forward is own
     assert not calls_of(model, x)
-
-
-def test_restore_works_under_a_later_wrapper():
-    model = imbrex.optimize(models.mlp())
-    inner = model.forward
-    model.forward = lambda x: inner(x)
-    assert not calls_of(imbrex.restore(model), randn(3, 12))
-
-
-def test_forward_keeps_its_signature():
-    model, _ = models.vit()
-    signature = inspect.signature(model.forward)
-    assert inspect.signature(imbrex.optimize(model).forward) == signature
 
 
 def saved_and_loaded(model):

@@ -29,7 +29,7 @@ def prepare(request):
 @pytest.mark.parametrize(
     ("build", "operators"),
     [
-        (models.vit, ["layer_norm", "gelu", ATTENTION]),
+        (models.vit, ["layer_norm", "gelu", "add", ATTENTION]),
         (models.bert, ["embedding", "layer_norm", "gelu", ATTENTION]),
         (models.gpt2, ["embedding", "layer_norm", ATTENTION]),
         (models.llama, ["embedding", "silu", ATTENTION]),

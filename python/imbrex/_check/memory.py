@@ -1,34 +1,34 @@
-"""Measures the process's resident memory, where the system shows it."""
+"""Measures the process's resident memory."""
 
 import ctypes
 import gc
-import os
+import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
 from imbrex._runtime.pool import empty_cache
 
-_STATISTICS = Path("/proc/self/statm")
 
-
-def resident_bytes() -> int:
-    return int(_STATISTICS.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
-def peak_growth(work: Callable[[], object]) -> int | None:
-    """The most memory that `work` adds, sampled every millisecond. None where that cannot be read."""
+def _release_free_memory() -> None:
+    """Gives back what earlier work has freed, since reusing that would hide the growth."""
     gc.collect()
     empty_cache()
-    if not _STATISTICS.exists():
-        work()
-        return None
-    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)  # or earlier work's free memory would hide the growth
-    samples, done = [resident_bytes()], threading.Event()
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)  # Only glibc has it.
+
+
+def peak_growth(work: Callable[[], object]) -> int:
+    """Returns the most bytes that `work` adds to the resident memory, which is sampled every millisecond."""
+    import psutil  # The GPU check imports imbrex on machines that may lack it.
+
+    process = psutil.Process()
+    _release_free_memory()
+    samples: list[int] = [process.memory_info().rss]
+    done = threading.Event()
 
     def sample() -> None:
         while not done.wait(0.001):
-            samples.append(resident_bytes())
+            samples.append(process.memory_info().rss)
 
     sampler = threading.Thread(target=sample)
     sampler.start()
@@ -37,4 +37,5 @@ def peak_growth(work: Callable[[], object]) -> int | None:
     finally:
         done.set()
         sampler.join()
-    return max(*samples, resident_bytes()) - samples[0]
+    samples.append(process.memory_info().rss)
+    return max(samples) - samples[0]

@@ -13,16 +13,18 @@ from imbrex._profile.report import Profile, profile
 
 @dataclass(frozen=True)
 class Report:
-    """Errors are relative to stock's results, and the gradients' is that of the worst parameter.
+    """Holds the outcome of `check`.
 
-    Memory is a step's peak beyond the weights, or None if unknown."""
+    Errors are relative to stock's results, and the gradients' is that of the worst parameter. Memory is a step's peak
+    beyond the weights.
+    """
 
     loss_error: float
     gradient_error: float
     seconds: float
     stock_seconds: float
-    memory_bytes: int | None
-    stock_memory_bytes: int | None
+    memory_bytes: int
+    stock_memory_bytes: int
     padding: float | None  # It is the share of positions that `attention_mask` hides.
     remainder: float  # It is the share of imbrex's step that is spent outside its kernels.
     profile: Profile
@@ -38,8 +40,8 @@ class Report:
         return self.stock_seconds / (self.seconds * self.remainder)
 
     def __str__(self) -> str:
-        def megabytes(count: int | None) -> str:
-            return "unknown" if count is None else f"{count / 2**20:,.0f} MB"
+        def megabytes(count: int) -> str:
+            return f"{count / 2**20:,.0f} MB"
 
         verdict = "the results agree, within" if self.agrees else "THE RESULTS DISAGREE, by more than"
         speedup = self.stock_seconds / self.seconds
@@ -59,7 +61,7 @@ def report_of(
     model: nn.Module,
     errors: tuple[float, float],
     seconds: tuple[float, float],
-    memory: tuple[int | None, int | None],
+    memory: tuple[int, int],
 ) -> Report:
     """Takes one more step for the profile, and builds the report. `seconds` and `memory` are ours, then stock's."""
     with profile() as record:

@@ -19,7 +19,7 @@ from filelock import FileLock
 
 from imbrex._jit.source import Source
 from imbrex._jit.toolchain import Toolchain
-from imbrex._runtime.cache_folder import cache_folder
+from imbrex._runtime.cache_folder import cache_folder, write_atomically
 
 
 class Compiled(NamedTuple):
@@ -52,13 +52,6 @@ def locked(key: str) -> Iterator[Path]:
         yield folder
 
 
-def publish(path: Path, data: bytes) -> None:
-    """For the holder of the lock."""
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(data)
-    partial.replace(path)
-
-
 def _is_current(digests: dict[str, str]) -> bool:
     return all(digest(Path(path).read_bytes()) == known for path, known in digests.items())
 
@@ -88,11 +81,10 @@ def compiled(source: Source, module: str, toolchain: Toolchain) -> Compiled:
             built, sources = toolchain.build(source, module, Path(scratch))
             code = built.read_bytes()
         library = folder / f"{key}-{digest(code)}.so"
-        publish(library, code)
+        write_atomically(library, code)
         digests = {str(path): digest(path.read_bytes()) for path in sources if path.exists()}
         # The compiler may have read an earlier state of a file that was saved while it ran.
         if all(path.exists() and not start < path.stat().st_mtime_ns <= time.time_ns() for path in sources):
-            publish(
-                manifest, json.dumps({"library": library.name, "digest": digest(code), "sources": digests}).encode()
-            )
+            entries = {"library": library.name, "digest": digest(code), "sources": digests}
+            write_atomically(manifest, json.dumps(entries).encode())
         return Compiled(library, digests)

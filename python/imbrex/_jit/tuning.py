@@ -11,6 +11,7 @@ from torch import Tensor
 
 from imbrex._jit import cache
 from imbrex._jit.build import Build
+from imbrex._runtime.cache_folder import write_atomically
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import allows_high_precision
 from imbrex._runtime.target import name_of
@@ -75,5 +76,5 @@ def choose(builds: Sequence[Build], kind: object, run: Callable[[Build], None], 
             if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(f"call {builds[0].name} once before a CUDA graph captures it, to tune it") from None
         number = _fastest(builds, run, device)
-        cache.publish(record, str(number).encode())
+        write_atomically(record, str(number).encode())
         return builds[number]

@@ -1,7 +1,6 @@
 """Stores the speed-ups that `imbrex bench` has measured against stock, which decide what `optimize` takes over."""
 
 import json
-import tempfile
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import torch
 
-from imbrex._runtime.cache_folder import cache_folder
+from imbrex._runtime.cache_folder import cache_folder, write_atomically
 from imbrex._runtime.precision import allows_high_precision, current_precision
 from imbrex._runtime.target import is_gpu, name_of
 
@@ -57,7 +56,5 @@ def record(device: torch.device, speedups: dict[tuple[str, str], float]) -> None
     """Adds measurements to the file. A key of `speedups` is a family and the benchmark's name for a type."""
     all_speedups = _read() | {_key(device, *which): speedup for which, speedup in speedups.items()}
     path().parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=path().parent, delete=False) as file:
-        json.dump({"format": _FORMAT, "speedups": all_speedups}, file, indent=2)
-    Path(file.name).replace(path())
+    write_atomically(path(), json.dumps({"format": _FORMAT, "speedups": all_speedups}, indent=2).encode())
     _is_faster.cache_clear()

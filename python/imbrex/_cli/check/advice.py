@@ -31,7 +31,7 @@ class Trial:
     refusal: str = ""  # It says why the option is not advised, whatever its speed.
     times: list[float] = field(default_factory=list)
     speedup: float = 1
-    memory_bytes: int | None = None
+    memory_bytes: int = 0
 
 
 def _arguments(options: dict[str, Any]) -> list[str]:
@@ -46,7 +46,7 @@ def _row(name: str, trial: Trial, stock: Trial) -> str:
     """Formats a trial. Its time is scaled to stock's median, since only ratios hold from round to round."""
     if not trial.times:
         return f"{name:22}left out: {trial.refusal}"
-    memory = "unknown" if trial.memory_bytes is None else f"{trial.memory_bytes / 2**20:,.0f} MB"
+    memory = f"{trial.memory_bytes / 2**20:,.0f} MB"
     error, seconds = f"{trial.errors[1]:.1e}" if trial.errors[1] else "", median(stock.times) / trial.speedup
     return f"{name:22}{seconds * 1e3:9,.0f} ms{trial.speedup:8.2f}x{memory:>12}{error:>16}".rstrip()
 

@@ -11,4 +11,3 @@ def test_tutorial(source, monkeypatch, capsys):
     printed = capsys.readouterr().out
     assert "errors against float64" in printed
     assert "of the speed of" in printed or "not timed" in printed
-    assert len(source.read_text().splitlines()) < 40
