@@ -10,7 +10,7 @@ from imbrex_triton.driver import Driver
 class Compiler(BaseBackend):  # type: ignore[misc]
     @staticmethod
     def supports_target(target: Any) -> bool:
-        """Only once imbrex has been chosen, since another back end for CPUs may be installed."""
+        """Claims a CPU only once imbrex has been chosen, since another back end for CPUs may be installed."""
         return target.backend == "cpu" and (Driver.is_active() or "imbrex._triton.driver" in sys.modules)
 
     def __new__(cls, target: Any) -> Any:

@@ -8,7 +8,7 @@ from triton.backends.driver import DriverBase
 class Driver(DriverBase):  # type: ignore[misc]
     @classmethod
     def is_active(cls) -> bool:
-        """Only on request, since Triton refuses to start with two active drivers."""
+        """Is true only on request, since Triton refuses to start with two active drivers."""
         return os.environ.get("TRITON_DEFAULT_BACKEND") == "imbrex"
 
     def __new__(cls) -> Any:

@@ -11,7 +11,7 @@ from imbrex._runtime.target import clock, host_traits
 
 
 def launch(build: Build, tensors: list[Tensor], values: list[float], seed: Tensor | None, device: torch.device) -> None:
-    """`tensors` are the inputs and then the outputs."""
+    """Runs the kernel on `tensors`, which are the inputs and then the outputs."""
     precision = for_native(without_fp8(current_precision()), device) if build.multiplies else "highest"
     if device.type == "cpu" and not host_traits().has_device_memory:
         build.module.run(build.in_order(tensors), values, seed, None, precision)

@@ -83,7 +83,7 @@ class Launcher:
         start = clock(CPU) if counters.active else None
         try:
             module.run(x, y, z, words, device=None)
-        except native.TilesTooLarge as error:  # as an autotuner expects it
+        except native.TilesTooLarge as error:  # An autotuner expects Triton's own exception.
             raise OutOfResources(self._metadata.scratch_bytes, int(str(error).split()[-1]), "LDM") from None
         except TypeError:
             raise TypeError(f"{self._metadata.name}: a grid's sizes must be 32-bit integers, not {x, y, z}") from None

@@ -67,6 +67,6 @@ def arithmetic_probe(precision: str) -> Probe:
 
 
 def memory_probe() -> Probe:
-    """`c = a + b` with streaming stores, on arrays far larger than a cache."""
-    a, b, c = torch.ones(3, 1 << 25)  # not from the pool, where it and the workload would displace each other
+    """Returns a probe that computes `c = a + b` with streaming stores, on arrays far larger than a cache."""
+    a, b, c = torch.ones(3, 1 << 25)  # In the pool, these and the workload would displace each other.
     return Probe(lambda: on_cpu(c.dtype)("add", input=a, other=b, alpha=1.0, out=c), 3 * a.nbytes)

@@ -156,9 +156,8 @@ def save(folder: Path, record: Record, tensors: dict[str, Tensor], write_model: 
         safetensors.torch.save_file(tensors, unfinished / STATE, metadata)
         write_model(unfinished)
         for name in STATE, *_MODEL_FILES:
-            shutil.copymode(
-                unfinished / "config.json", unfinished / name
-            )  # safetensors writes its files for the owner alone.
+            # safetensors writes its files for the owner alone.
+            shutil.copymode(unfinished / "config.json", unfinished / name)
             _flush(unfinished / name)
         for name in STATE, *_MODEL_FILES:
             (unfinished / name).replace(folder / name)

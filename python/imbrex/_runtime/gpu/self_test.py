@@ -19,15 +19,15 @@ from imbrex._runtime.target import name_of
 from imbrex._torch_compat import constant_when_traced
 
 _AMPERE = 80
-_MOST_SECONDS = 120  # the child imports PyTorch, and the driver may have PTX to compile
+_MOST_SECONDS = 120  # The child imports PyTorch, and the driver may have PTX to compile.
 
-is_skipped = False  # in a process that is itself the test
+is_skipped = False  # It is set in a process that is itself the test.
 _verdicts: dict[tuple[object, ...], str] = {}
 
 
 @cache
 def architecture(device: torch.device) -> int | str:
-    """Or why there is no code that it can run."""
+    """Returns the GPU's architecture, such as 80, or the reason why imbrex has no code that it can run."""
     if device.type == "cuda" and (torch.version.hip or not native.has_cuda()):
         return "imbrex was built without CUDA" if not torch.version.hip else "no kernel for AMD GPUs"
     try:
@@ -39,7 +39,10 @@ def architecture(device: torch.device) -> int | str:
 
 
 def _try_in_child(device: torch.device, *arguments: str) -> str:
-    """A fault would leave this process's CUDA context unusable, and a wrong wait would never end."""
+    """Runs the test in a child process, and returns what went wrong, or "".
+
+    In this process, a fault would leave the CUDA context unusable, and a wrong wait would never end.
+    """
     command = sys.executable, "-m", "imbrex._gpu_self_test", str(device), *arguments
     settings = os.environ | {"PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)}
     try:
@@ -56,7 +59,7 @@ def _try_in_child(device: torch.device, *arguments: str) -> str:
 
 
 def _try(device: torch.device, *arguments: str) -> str:
-    """A pass is remembered in the cache, for this GPU and this build."""
+    """Runs the test, unless the cache remembers a pass for this GPU and this build."""
     build = sorted((file.name, file.stat().st_mtime_ns) for file in Path(native.__file__).parent.glob("*.so"))
     key = repr((name_of(device), torch.__version__, build, arguments))
     passed = cache_folder() / "self-test" / hashlib.sha256(key.encode()).hexdigest()
@@ -83,7 +86,10 @@ def _verdict(device: torch.device, family: str, dtype: torch.dtype) -> str:
 
 @constant_when_traced
 def gpu_unsupported_reason(device: torch.device, family: str, dtype: torch.dtype) -> str:
-    """`family` is "gemm", "fp8", "attention", or "vector" for `map` and `rows`, which the others also use."""
+    """Returns why a family of kernels may not run on this GPU, or "".
+
+    `family` is "gemm", "fp8", "attention", or "vector" for `map` and `rows`, which the others also use.
+    """
     found = architecture(device)
     if isinstance(found, str):
         return found
