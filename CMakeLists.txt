@@ -51,7 +51,7 @@ target_compile_options(imbrex_headers INTERFACE
 # A row's expression is a large struct. Unless GCC takes it apart, it is copied through memory for each row.
 set(kernel_options $<$<CXX_COMPILER_ID:GNU>:--param=sra-max-scalarization-size-Ospeed=4096>)
 
-file(GLOB operator_sources CONFIGURE_DEPENDS src/ops/*.cpp src/runtime/*.cpp)
+file(GLOB operator_sources CONFIGURE_DEPENDS src/ops/*.cpp src/plan/*.cpp src/runtime/*.cpp)
 file(GLOB sunway_sources src/targets/sunway/*_core*.cpp)
 if(IMBREX_SUNWAY)
   include(cmake/sunway_library.cmake)

@@ -1,194 +1,256 @@
 // Trains a small Vision Transformer with no Python, on any target. It learns which way the stripes of a noisy image
-// run.
+// run. A whole training step is one plan: the forward pass, the backward pass and AdamW. Pass --print to see it.
 #include <algorithm>
 #include <cmath>
 #include <deque>
-#include <functional>
 #include <iostream>
 #include <random>
 
-#include "imbrex/ops.h"
+#include "imbrex/plan.h"
 #include "imbrex/runtime.h"
 
 namespace {
 
 using imbrex::Dims;
+using imbrex::float32;
 using imbrex::Index;
 using imbrex::Tensor;
-namespace ops = imbrex::ops;
+using imbrex::plan::NamedArguments;
+using imbrex::plan::Size;
+using imbrex::plan::Sizes;
+using imbrex::plan::View;
 
-constexpr Index batch = 16, patch_side = 4, patches_across = 4, classes = 4, size = 32, head_size = 16, layers = 2;
+constexpr Index patch_side = 4, patches_across = 4, classes = 4, width = 32, head_size = 16, layers = 2;
 constexpr Index patches = patches_across * patches_across, patch_pixels = patch_side * patch_side;
 
+float noise() {
+  static std::mt19937 generator{1};  // NOLINT(cert-msc32-c, cert-msc51-cpp): every run must be the same.
+  static std::normal_distribution<float> normal;
+  return normal(generator);
+}
+
+NamedArguments operator+(NamedArguments first, const NamedArguments& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 struct Variable {
-  Tensor value, gradient;
+  View value, gradient;
 };
 
-// Records a network once. Each layer adds its step to the forward pass, and the opposite one to the backward pass.
-class Network {
+// Builds the plan of a training step, and owns the tensors that last from one step to the next. Each layer adds its
+// forward step to the plan at once, and keeps its backward step for `minimize`.
+class Trainer {
  public:
-  Variable variable(const Dims& sizes) { return {zeros(sizes), zeros(sizes)}; }
+  Variable images() const { return images_; }
 
-  Variable parameter(const Dims& sizes, float mean, float deviation) {
-    const Variable made = variable(sizes);
-    std::generate_n(static_cast<float*>(made.value.data), sizes.product(), [&] { return mean + deviation * noise(); });
-    parameters_.push_back({made, {zeros(sizes), zeros(sizes)}});
-    return made;
-  }
-
-  Variable linear(const Variable& x, Index outputs) {
-    const Index inputs = x.value.sizes[-1];
+  Variable linear(const Variable& x, Index inputs, Index outputs) {
     const Variable weight = parameter({outputs, inputs}, 0, 1 / std::sqrt(static_cast<float>(inputs)));
-    const Variable bias = parameter({outputs}, 0, 0), y = variable(x.value.sizes.without_last(1) + Dims{outputs});
-    record([=] { ops::linear(context_, x.value, weight.value, bias.value, y.value); },
-           [=] {
-             ops::linear_backward(context_, y.gradient, x.value, weight.value,
-                                  {x.gradient, weight.gradient, bias.gradient});
-           });
+    const Variable bias = parameter({outputs}, 0, 0);
+    Sizes sizes = x.value.sizes;
+    sizes.back() = outputs;
+    Variable y = variable(sizes);
+    const NamedArguments layer{{"input", x.value}, {"weight", weight.value}};
+    plan_.step("linear", layer + NamedArguments{{"bias", bias.value}, {"out", y.value}});
+    backward("linear_backward", layer,
+             {{"dout", y.gradient}, {"dinput", x.gradient}, {"dweight", weight.gradient}, {"dbias", bias.gradient}});
     return y;
   }
 
   Variable layer_norm(const Variable& x) {
-    const Variable gain = parameter({size}, 1, 0), bias = parameter({size}, 0, 0), y = variable(x.value.sizes);
-    const Dims rows = x.value.sizes.without_last(1);
-    const ops::Norm norm{x.value, {size}, gain.value, bias.value, 1e-5F, true, zeros(rows), zeros(rows)};
-    record([=] { ops::norm(context_, norm, y.value); },
-           [=] {
-             ops::norm_backward(context_, norm, {}, y.gradient, {}, {x.gradient, {}, gain.gradient, bias.gradient});
-           });
+    const Variable gain = parameter({width}, 1, 0), bias = parameter({width}, 0, 0);
+    Variable y = variable(x.value.sizes);
+    const Sizes rows(x.value.sizes.begin(), x.value.sizes.end() - 1);
+    const NamedArguments norm{{"input", x.value},       {"shape", Sizes{width}}, {"weight", gain.value},
+                              {"epsilon", 1e-5},        {"centred", true},       {"mean", temporary(rows)},
+                              {"rstd", temporary(rows)}};
+    plan_.step("norm", norm + NamedArguments{{"bias", bias.value}, {"out", y.value}});
+    backward("norm_backward", norm,
+             {{"p", 0.0},
+              {"dout", y.gradient},
+              {"dinput", x.gradient},
+              {"dweight", gain.gradient},
+              {"dbias", bias.gradient}});
     return y;
   }
 
   Variable gelu(const Variable& x) {
-    const Variable y = variable(x.value.sizes);
-    const ops::Activated activated{ops::Activation::gelu, x.value};
-    record([=] { ops::activate(context_, activated, y.value); },
-           [=] { ops::activate_backward(context_, activated, y.gradient, x.gradient, {}); });
+    Variable y = variable(x.value.sizes);
+    const NamedArguments activated{{"function", "gelu"}, {"input", x.value}};
+    plan_.step("activate", activated + NamedArguments{{"out", y.value}});
+    backward("activate_backward", activated, {{"dout", y.gradient}, {"dinput", x.gradient}});
     return y;
   }
 
   // `x` holds the queries, keys and values side by side.
   Variable attention(const Variable& x) {
-    const auto heads = [](const Tensor& all, Index part) {
-      return all.narrowed(2, part * size, size).split(2, head_size).moved(2, 1);
+    const auto heads = [](const View& all, Index part) {
+      return all.narrowed(2, part * width, width).split(2, head_size).moved(2, 1);
     };
-    const Variable y = variable({batch, patches, size});
-    const ops::Attention problem{
-        heads(x.value, 0), heads(x.value, 1), heads(x.value, 2), {}, 1 / std::sqrt(float{head_size})};
-    const Tensor statistics = zeros({batch, size / head_size, 2, patches});
-    const ops::AttentionGradients gradients{heads(x.gradient, 0), heads(x.gradient, 1), heads(x.gradient, 2), {}};
-    record([=] { ops::attention(context_, problem, heads(y.value, 0), statistics); },
-           [=] {
-             ops::attention_backward(context_, problem, heads(y.value, 0), statistics, heads(y.gradient, 0), gradients);
-           });
+    Variable y = variable({batch_, patches, width});
+    const NamedArguments problem{{"query", heads(x.value, 0)},
+                                 {"key", heads(x.value, 1)},
+                                 {"value", heads(x.value, 2)},
+                                 {"scale", 1 / std::sqrt(double{head_size})},
+                                 {"causal", false},
+                                 {"grouped", false},
+                                 {"p", 0.0},
+                                 {"out", heads(y.value, 0)},
+                                 {"statistics", temporary({batch_, width / head_size, 2, patches})}};
+    plan_.step("attention", problem);
+    backward("attention_backward", problem,
+             {{"dout", heads(y.gradient, 0)},
+              {"dquery", heads(x.gradient, 0)},
+              {"dkey", heads(x.gradient, 1)},
+              {"dvalue", heads(x.gradient, 2)}});
     return y;
   }
 
-  // x + branch(x). The branch may also be a parameter that broadcasts.
+  // The result has the gradient of `x`, so the two share a view.
+  Variable add_positions(const Variable& x) {
+    const Variable positions = parameter({patches, width}, 0, 0.02F);
+    Variable y{temporary(x.value.sizes), x.gradient};
+    plan_.step("add", {{"input", x.value}, {"other", positions.value}, {"alpha", 1.0}, {"out", y.value}});
+    backward("sum", {{"input", y.gradient}, {"out", positions.gradient}});
+    return y;
+  }
+
+  // Returns x + branch(x).
   template <class Branch>
   Variable residual(const Variable& x, Branch branch) {
-    const Variable y = variable(x.value.sizes), fork{x.value, zeros(x.value.sizes)};
-    record([] {}, [=] { ops::add(context_, y.gradient, fork.gradient, 1, x.gradient); });
+    Variable y = variable(x.value.sizes);
+    const Variable fork{x.value, temporary(x.value.sizes)};
+    backward("add", {{"input", y.gradient}, {"other", fork.gradient}, {"alpha", 1.0}, {"out", x.gradient}});
     const Variable other = branch(fork);
-    record([=] { ops::add(context_, x.value, other.value, 1, y.value); },
-           [=] { ops::sum(context_, y.gradient, other.gradient); });
+    plan_.step("add", {{"input", x.value}, {"other", other.value}, {"alpha", 1.0}, {"out", y.value}});
+    backward("copy", {{"input", y.gradient}, {"out", other.gradient}});
     return y;
   }
 
   Variable sum_of_patches(const Variable& x) {
-    const Variable y = variable({batch, size});
-    record([=] { ops::sum(context_, x.value, y.value.unsqueezed(1)); },
-           [=] { ops::copy(context_, y.gradient.unsqueezed(1), x.gradient); });
+    Variable y = variable({batch_, width});
+    plan_.step("sum", {{"input", x.value}, {"out", y.value.unsqueezed(1)}});
+    backward("copy", {{"input", y.gradient.unsqueezed(1)}, {"out", x.gradient}});
     return y;
   }
 
-  Tensor cross_entropy(const Variable& logits, const Tensor& labels) {
-    const Variable loss = variable({});
-    *static_cast<float*>(loss.gradient.data) = 1;
-    const ops::CrossEntropy problem{logits.value, labels, {}};
-    const Tensor statistics = zeros({batch, 3});
-    record([=] { ops::cross_entropy(context_, problem, loss.value, statistics); },
-           [=] { ops::cross_entropy_backward(context_, problem, statistics, loss.gradient, logits.gradient); });
-    return loss.value;
+  // Ends the plan with the cross-entropy, which is its one output, the backward pass and the update.
+  void minimize(const Variable& logits) {
+    const NamedArguments problem{{"input", logits.value}, {"target", labels_},
+                                 {"ignore_index", -100},  {"label_smoothing", 0.0},
+                                 {"reduction", "mean"},   {"statistics", temporary({batch_, 3})}};
+    plan_.step("cross_entropy", problem + NamedArguments{{"loss", plan_.output(float32, {})}});
+    backward("cross_entropy_backward", problem, {{"dloss", state({}, {1})}, {"dinput", logits.gradient}});
+    for (const auto& step : backward_steps_) plan_.step(step.first, step.second);
+    const std::vector<View> none;
+    plan_.step("adamw", {{"parameters", parameters_},
+                         {"gradients", gradients_},
+                         {"exp_avgs", exp_avgs_},
+                         {"exp_avg_sqs", exp_avg_sqs_},
+                         {"max_exp_avg_sqs", none},
+                         {"steps", step_counts_},
+                         {"compensations", none},
+                         {"rate", 5e-3},
+                         {"beta1", 0.9},
+                         {"beta2", 0.999},
+                         {"epsilon", 1e-8},
+                         {"weight_decay", 1e-2},
+                         {"maximize", false}});
   }
 
-  void train(int step) {
-    for (const auto& forward : forward_) forward();
-    for (const auto& backward : backward_) backward();
-    for (Parameter& parameter : parameters_) {
-      parameter.state.step = step;
-      ops::adamw(context_, {5e-3}, parameter.variable.value, parameter.variable.gradient, parameter.state);
-    }
+  // Takes one step on a batch of any size, and returns its loss.
+  float train(const imbrex::Context& context, const Tensor& images, const Tensor& labels) {
+    imbrex::plan::Inputs inputs{images, labels};
+    inputs.insert(inputs.end(), states_.begin(), states_.end());
+    imbrex::plan::WorkspaceHost host(context);
+    return *static_cast<float*>(plan_.run(context, inputs, host)[0].data);
   }
 
-  float noise() { return normal_(generator_); }
+  const imbrex::plan::Plan& plan() const { return plan_; }
 
  private:
-  struct Parameter {
-    Variable variable;
-    ops::AdamWState state;
-  };
+  View temporary(const Sizes& sizes) { return plan_.temporary(float32, sizes); }
+  Variable variable(const Sizes& sizes) { return {temporary(sizes), temporary(sizes)}; }
 
-  Tensor zeros(const Dims& sizes) { return Tensor::dense(memory_.emplace_back(sizes.product()).data(), sizes); }
-
-  void record(std::function<void()> forward, std::function<void()> backward) {
-    forward_.push_back(std::move(forward));
-    backward_.push_front(std::move(backward));
+  // Adds an input that `train` supplies by itself. It starts with these values, or with zeros.
+  View state(const Dims& sizes, std::vector<float> values = {}) {
+    values.resize(sizes.product());
+    states_.push_back(Tensor::dense(memory_.emplace_back(std::move(values)).data(), sizes));
+    return plan_.input_tensor(float32, Sizes(sizes.begin(), sizes.end()));
   }
 
-  imbrex::HostWorkspace workspace_;
-  imbrex::Context context_{&workspace_, {}};
+  Variable parameter(const Dims& sizes, float mean, float deviation) {
+    std::vector<float> values(sizes.product());
+    std::generate(values.begin(), values.end(), [&] { return mean + deviation * noise(); });
+    parameters_.push_back(state(sizes, std::move(values)));
+    gradients_.push_back(temporary(parameters_.back().sizes));
+    exp_avgs_.push_back(state(sizes));
+    exp_avg_sqs_.push_back(state(sizes));
+    step_counts_.push_back(state({}));
+    return {parameters_.back(), gradients_.back()};
+  }
+
+  void backward(const char* name, const NamedArguments& arguments, const NamedArguments& more = {}) {
+    backward_steps_.emplace_front(name, arguments + more);
+  }
+
+  imbrex::plan::Plan plan_;
+  Size batch_ = plan_.variable("batch");
+  Variable images_{plan_.input_tensor(float32, {batch_, patches, patch_pixels}),
+                   temporary({batch_, patches, patch_pixels})};
+  View labels_ = plan_.input_tensor(imbrex::int64, {batch_});
+  std::deque<std::pair<const char*, NamedArguments>> backward_steps_;
+  std::vector<View> parameters_, gradients_, exp_avgs_, exp_avg_sqs_, step_counts_;
   std::deque<std::vector<float>> memory_;
-  std::vector<Parameter> parameters_;
-  std::deque<std::function<void()>> forward_, backward_;
-  std::mt19937 generator_{1};  // NOLINT(cert-msc32-c, cert-msc51-cpp)
-  std::normal_distribution<float> normal_;
+  std::vector<Tensor> states_;
 };
 
-Variable vision_transformer(Network& net, const Variable& images) {
-  Variable x = net.residual(net.linear(images, size),
-                            [&](const Variable& /*patches*/) { return net.parameter({patches, size}, 0, 0.02F); });
+Variable vision_transformer(Trainer& net, const Variable& images) {
+  Variable x = net.add_positions(net.linear(images, patch_pixels, width));
   for (Index layer = 0; layer < layers; ++layer) {
     x = net.residual(x, [&](const Variable& in) {
-      return net.linear(net.attention(net.linear(net.layer_norm(in), 3 * size)), size);
+      return net.linear(net.attention(net.linear(net.layer_norm(in), width, 3 * width)), width, width);
     });
-    x = net.residual(
-        x, [&](const Variable& in) { return net.linear(net.gelu(net.linear(net.layer_norm(in), 2 * size)), size); });
+    x = net.residual(x, [&](const Variable& in) {
+      return net.linear(net.gelu(net.linear(net.layer_norm(in), width, 2 * width)), 2 * width, width);
+    });
   }
-  return net.linear(net.layer_norm(net.sum_of_patches(x)), classes);
+  return net.linear(net.layer_norm(net.sum_of_patches(x)), width, classes);
 }
 
-// Patch by patch.
-void draw_stripes(Network& net, Index label, float* pixels) {
+// Fills one image, patch by patch.
+void draw_stripes(Index label, float* pixels) {
   constexpr float slopes[classes][2] = {{1, 0}, {0, 1}, {1, 1}, {1, -1}}, quarter_turn = 1.5708F;
-  const float phase = 0.5F * net.noise();
+  const float phase = 0.5F * noise();
   for (Index i = 0; i < patches * patch_pixels; ++i) {
     const Index patch = i / patch_pixels, x = patch % patches_across * patch_side + i % patch_side;
     const Index y = patch / patches_across * patch_side + i % patch_pixels / patch_side;
     const float along = slopes[label][0] * static_cast<float>(x) + slopes[label][1] * static_cast<float>(y);
-    pixels[i] = std::sin(quarter_turn * along + phase) + 2 * net.noise();
+    pixels[i] = std::sin(quarter_turn * along + phase) + 2 * noise();
   }
 }
 
 }  // namespace
 
-int main() try {
-  constexpr int steps = 20;
-  Network net;
+int main(int argc, char** argv) try {
+  constexpr Index steps = 20, batch = 16;
+  Trainer trainer;
+  trainer.minimize(vision_transformer(trainer, trainer.images()));
+  if (argc > 1 && std::string(argv[1]) == "--print") std::cout << trainer.plan().text();
+
+  imbrex::HostWorkspace workspace;
+  const imbrex::Context context{&workspace, {}};
+  std::vector<float> pixels(batch * patches * patch_pixels), losses;
   std::vector<Index> labels(batch);
-  const Variable images = net.variable({batch, patches, patch_pixels});
-  const Tensor loss =
-      net.cross_entropy(vision_transformer(net, images), Tensor::dense(labels.data(), {batch}, imbrex::int64));
+  const Tensor images = Tensor::dense(pixels.data(), {batch, patches, patch_pixels});
 
   std::cout << "target " << imbrex::target_name() << '\n';
-  std::vector<float> losses;
-  for (int step = 1; step <= steps; ++step) {
+  for (Index step = 1; step <= steps; ++step) {
     for (Index i = 0; i < batch; ++i) {
       labels[i] = i % classes;
-      draw_stripes(net, labels[i], static_cast<float*>(images.value.selected(0, i).data));
+      draw_stripes(labels[i], static_cast<float*>(images.selected(0, i).data));
     }
-    net.train(step);
-    losses.push_back(*static_cast<float*>(loss.data));
+    losses.push_back(trainer.train(context, images, Tensor::dense(labels.data(), {batch}, imbrex::int64)));
     if (step == 1 || step % 5 == 0) std::cout << "step " << step << ": loss " << losses.back() << '\n';
   }
   return losses.back() < losses.front() / 4 ? 0 : 1;

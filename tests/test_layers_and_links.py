@@ -17,6 +17,7 @@ LAYERS = [
     r"include/imbrex/.*",
     r"src/(targets|runtime|jit)/.*",
     r"src/ops/.*",
+    r"src/plan/.*",
     r"python/binding/.*",
 ]
 

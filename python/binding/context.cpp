@@ -23,6 +23,8 @@ Threads torch_threads() {
   return {static_cast<int>(threads), run};
 }
 
+}  // namespace
+
 void set_precision(Context& context, std::string_view name) {
   if (name == "high") {
     context.precision = Precision::high;
@@ -35,8 +37,6 @@ void set_precision(Context& context, std::string_view name) {
     throw ArgumentError("precision must be highest, high, int8, e4m3 or e5m2, but is " + std::string(name));
   }
 }
-
-}  // namespace
 
 CallContext::CallContext(const Device* device, std::string_view precision) {
   context_.threads = thread_model.threads > 0 ? modelled_threads() : torch_threads();

@@ -35,6 +35,9 @@ class CallContext {
   Context context_;
 };
 
+// Takes one of CallContext's names of a precision. The context must have the default one.
+void set_precision(Context& context, std::string_view name);
+
 // Takes the addresses of two functions of PyTorch's stable C interface, so that nothing links against PyTorch.
 void use_torch_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads);
 

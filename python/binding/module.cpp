@@ -6,4 +6,5 @@ NB_MODULE(_native, module) {           // NOLINT(performance-unnecessary-value-p
   imbrex::binding::define_runtime(module);
   imbrex::binding::define_jit(module);
   imbrex::binding::define_operators(module);
+  imbrex::binding::define_plan(module);
 }

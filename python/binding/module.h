@@ -8,5 +8,6 @@ namespace imbrex::binding {
 void define_runtime(nanobind::module_& module);
 void define_jit(nanobind::module_& module);
 void define_operators(nanobind::module_& module);
+void define_plan(nanobind::module_& module);
 
 }  // namespace imbrex::binding

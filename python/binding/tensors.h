@@ -16,12 +16,22 @@ void use_tensor_types(nanobind::handle tensor, nanobind::handle parameter);
 
 bool is_tensor(nanobind::handle object);
 
+// Says whether the object is a torch.Tensor or a torch.nn.Parameter, and not of a subclass.
+bool has_plain_type(nanobind::handle object);
+
+// Says whether `view`, which describes the tensor, holds its numbers. It does not if PyTorch negates or conjugates
+// them as it reads them, or if the storage has been freed.
+bool is_readable(nanobind::handle tensor, const Tensor& view);
+
 // Returns a view that is good while the object lives unchanged. Returns nothing if the object is no tensor, is not on
 // this device, has too many dimensions, or has lost its storage.
-std::optional<Tensor> describe(nanobind::handle object, const Device* device) noexcept;
+std::optional<Tensor> describe(nanobind::handle object, const Device* device);
 
 // Does the same, but throws an ArgumentError that names the caller and the argument in place of returning nothing.
 Tensor tensor_of(nanobind::handle object, const Device* device, std::string_view caller, std::string_view argument);
+
+// Returns a torch.Tensor over the view's memory, which keeps `owner` alive for as long as it needs that memory.
+nanobind::object lend(const Tensor& tensor, nanobind::handle owner, const Device* device);
 
 // Says whether each tensor among `values` is an ordinary one in host memory, which a kernel can read as it is. One axis
 // is left for an operator to split.
