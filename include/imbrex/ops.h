@@ -262,7 +262,8 @@ struct AdamWUpdate {
   AdamWState state;
 };
 
-// The same for many, in few launches on a GPU. If one is refused, none is updated.
+// Updates many parameters, in one parallel region on a CPU and in few launches on a GPU. Updates that share memory
+// run in the list's order. If one is refused, none is updated.
 void adamw_all(const Context& context, const AdamWOptions& options, const std::vector<AdamWUpdate>& updates);
 
 }  // namespace imbrex::ops

@@ -1,16 +1,17 @@
 """Provides optimisers that stand in for stock's, and share their `state_dict`."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain, compress
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw as stock_adamw
 
 from imbrex import _torch_compat as compat
-from imbrex._dispatch.eligibility import can_bypass_dispatcher, unsupported_reason
+from imbrex._dispatch.eligibility import FLOATS, can_bypass_dispatcher, unsupported_reason
 from imbrex._ops.adamw import adamw_
 from imbrex._ops.muon import orthogonalise
 from imbrex._runtime.counters import record_fallback
@@ -47,6 +48,40 @@ def _why_stock_is_faster(parameter: Tensor) -> str:
     return why_left_to_stock(parameter.device, "adamw", torch.float32)
 
 
+def _why_left_to_stock(parameter: Tensor, gradient: Tensor, exp_avg: Tensor, step: Tensor) -> str:
+    """Returns why stock has to update this parameter, or ""."""
+    return (
+        _why_stock_is_faster(parameter)
+        or unsupported_reason(parameter, gradient, exp_avg)
+        or _step_unsupported_reason(step)
+    )
+
+
+class _Columns(NamedTuple):
+    """Holds AdamW's tensors, with a row for each parameter. Only AMSGrad fills `max_exp_avg_sqs`."""
+
+    parameters: list[Tensor]
+    gradients: list[Tensor]
+    exp_avgs: list[Tensor]
+    exp_avg_sqs: list[Tensor]
+    max_exp_avg_sqs: list[Tensor]
+    steps: list[Tensor]
+
+    def where(self, taken: Sequence[object]) -> "_Columns":
+        return _Columns(*(list(compress(column, taken)) for column in self))
+
+
+def _are_ordinary(columns: _Columns) -> bool:
+    """Checks the usual case for all the parameters at once, since a check for each would outlast a small update."""
+    dtype = attrgetter("dtype")
+    return (
+        not torch.compiler.is_dynamo_compiling()
+        and can_bypass_dispatcher(tuple(chain(*columns)))
+        and set(map(dtype, columns.parameters)).issubset(FLOATS)
+        and set(map(dtype, columns.steps)) == {torch.float32}
+    )
+
+
 class AdamW(torch.optim.AdamW):
     """Does the step of `torch.optim.AdamW` in one pass over memory. Either loads the other's `state_dict`.
 
@@ -65,50 +100,42 @@ class AdamW(torch.optim.AdamW):
         return loss
 
     def _step_group(self, group: dict[str, Any]) -> None:
-        # The columns hold parameters, gradients, two or three moments and step counts. Stock's own code fills them.
-        columns: list[list[Tensor]] = [[] for _ in range(6)]
+        # Stock makes the state and these lists, so that either optimiser can load the other's state.
+        columns = _Columns([], [], [], [], [], [])
         has_complex = compat.adamw_operands(self, group, *columns)
-        reasons = self._reasons(group, *columns[:3], columns[5])
-        takers = [None if why else parameter.device for parameter, why in zip(columns[0], reasons, strict=True)]
+        if not columns.parameters:
+            return
+        group_reason = self._unsupported_reason(group)
+        if not group_reason and _are_ordinary(columns):
+            self._update(adamw_.bypassing_dispatcher, group, columns)
+            return
 
-        def rows(taker: torch.device | None) -> list[Any]:
-            taken = [its == taker for its in takers]
-            return [list(compress(column, taken)) for column in columns]
-
-        beta1, beta2 = group["betas"]
-        for device in set(takers) - {None}:
-            tensors = rows(device)
-            numbers = map(float, (group["lr"], beta1, beta2, group["eps"], group["weight_decay"]))
-            adamw_(
-                *tensors,
-                [self._compensation(p) for p in tensors[0] if p.dtype != torch.float32],
-                *numbers,
-                group["maximize"],
-            )
-            torch.autograd.graph.increment_version(tensors[0])  # This lets autograd notice a stale graph.
+        rows = zip(columns.parameters, columns.gradients, columns.exp_avgs, columns.steps, strict=True)
+        reasons = [group_reason or _why_left_to_stock(*row) for row in rows]
+        devices = [
+            None if why else parameter.device for parameter, why in zip(columns.parameters, reasons, strict=True)
+        ]
+        for device in set(devices) - {None}:
+            self._update(adamw_, group, columns.where([its == device for its in devices]))
         if any(reasons):
             record_fallback("adamw", next(filter(None, reasons)))
+            beta1, beta2 = group["betas"]
             options = {name: group[name] for name in _STOCK_OPTIONS}
             options |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
             options |= {"has_complex": has_complex, "beta1": beta1, "beta2": beta2}
-            stock_adamw(*rows(None), **options)
+            stock_adamw(*columns.where(reasons), **options)
+
+    def _update(self, operator: Callable[..., None], group: dict[str, Any], columns: _Columns) -> None:
+        compensations = [self._compensation(p) for p in columns.parameters if p.dtype != torch.float32]
+        numbers = map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"]))
+        operator(*columns, compensations, *numbers, group["maximize"])
+        torch.autograd.graph.increment_version(columns.parameters)  # Autograd then notices a stale graph.
 
     def _compensation(self, parameter: Tensor) -> Tensor:
         state: dict[str, Tensor] = self.state[parameter]
         if "compensation" not in state:
             state["compensation"] = torch.zeros_like(parameter)
         return state["compensation"]
-
-    def _reasons(self, group: dict[str, Any], *columns: list[Tensor]) -> list[str]:
-        """Returns why stock has to update each parameter, or "". The last column has the step counts."""
-        reason, tensors = self._unsupported_reason(group), tuple(chain(*columns))
-        if reason or (can_bypass_dispatcher(tensors) and {tensor.dtype for tensor in tensors} == {torch.float32}):
-            return [reason] * len(columns[0])
-        rows = zip(*columns, strict=True)
-        return [
-            _why_stock_is_faster(row[0]) or unsupported_reason(*row) or _step_unsupported_reason(step)
-            for *row, step in rows
-        ]
 
     def _unsupported_reason(self, group: dict[str, Any]) -> str:
         if group["differentiable"] or group["capturable"]:

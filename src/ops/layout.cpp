@@ -13,15 +13,24 @@ tile::Shape shape_of(const Dims& sizes) {
   return shape;
 }
 
+tile::Format format_of(const Tensor& tensor) {
+  if (!tensor.is_half()) return tile::Format::float32;
+  return tensor.dtype == bfloat16 ? tile::Format::bfloat16 : tile::Format::float16;
+}
+
+Index bytes_spanned(const Tensor& tensor) {
+  if (tensor.elements() == 0) return 0;
+  Index last = 0;
+  for (int axis = 0; axis < tensor.rank(); ++axis) last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
+  return (last + 1) * (tensor.dtype.bits / 8);
+}
+
 tile::View view_of(const Tensor& tensor) {
   tile::View view{tensor.data, {}};
-  if (tensor.is_half()) view.format = tensor.dtype == bfloat16 ? tile::Format::bfloat16 : tile::Format::float16;
-  Index last = 0;
-  for (int axis = -tensor.rank(); axis < 0; ++axis) {
+  view.format = format_of(tensor);
+  view.bytes = bytes_spanned(tensor);
+  for (int axis = -tensor.rank(); axis < 0; ++axis)
     view.strides[max_rank + axis] = tensor.sizes[axis] == 1 ? 0 : tensor.strides[axis];
-    last += (tensor.sizes[axis] - 1) * tensor.strides[axis];
-  }
-  view.bytes = tensor.elements() == 0 ? 0 : (last + 1) * (tensor.dtype.bits / 8);
   return view;
 }
 

@@ -14,6 +14,9 @@ tile::Shape shape_of(const Dims& sizes);
 tile::View view_of(const Tensor& tensor);
 tile::View view_of(const Optional& tensor);
 
+tile::Format format_of(const Tensor& tensor);
+Index bytes_spanned(const Tensor& tensor);  // from its first element to its last, with any gaps
+
 // Sorts the axes before `end_axis` as operand `leader` has them in memory, and merges those that
 // every operand steps through as one.
 void simplify(tile::Work& work, int operands, int leader, int end_axis);

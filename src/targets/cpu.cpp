@@ -3,11 +3,23 @@
 #include "imbrex/tile/cpu/gemm/peak.h"
 #include "imbrex/tile/cpu/gemm/quantized.h"
 #include "imbrex/tile/cpu/own_drivers.h"
+#include "imbrex/tile/cpu/rows/map_list.h"
 #include "imbrex/tile/cpu/schedules.h"
 #include "targets/target.h"
 
+namespace {
+
+namespace cpu = imbrex::tile::cpu;
+
+template <class... Updates>
+imbrex::Target with_map_lists(imbrex::Target target, imbrex::List<Updates...> /*updates*/) {
+  (target.set(&cpu::map_list<Updates>), ...);
+  return target;
+}
+
+}  // namespace
+
 const imbrex::Target* imbrex_target() {
-  namespace cpu = imbrex::tile::cpu;
   constexpr auto drivers = &cpu::own_drivers<imbrex::kernels::Attention<float>>;
   constexpr imbrex::Services services = [] {
     imbrex::Services all{cpu::run_at_peak, drivers};
@@ -21,6 +33,7 @@ const imbrex::Target* imbrex_target() {
     all.traits.has_cpu_kernels = true;
     return all;
   }();
-  static constexpr imbrex::Target target{cpu::Schedules<drivers>{}, services};
+  static const imbrex::Target target =
+      with_map_lists({cpu::Schedules<drivers>{}, services}, imbrex::kernels::Updates<float>{});
   return &target;
 }

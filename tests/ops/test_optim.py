@@ -52,6 +52,31 @@ def test_it_steps_as_stock_does_and_shares_its_state(options):
     assert state["param_groups"] == expected_state["param_groups"]
 
 
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_one_step_for_many_parameters_has_the_bits_of_a_step_for_each(dtype):
+    """The first parameter is listed twice, and the last is a view of it."""
+
+    def trained(are_apart):
+        torch.manual_seed(0)
+        torch.set_num_threads(3)
+        parameters = [nn.Parameter(randn(size).to(dtype)) for size in (50_001, 1, 17, 8192, *range(900, 940))]
+        parameters += [parameters[0], nn.Parameter(parameters[0].detach()[100:30_000])]
+        optimizer = imbrex.optim.AdamW(parameters, lr=0.1)
+        optimizer.param_groups = [
+            optimizer.param_groups[0] | {"params": group}
+            for group in ([[parameter] for parameter in parameters] if are_apart else [parameters])
+        ]
+        for _ in range(3):
+            for parameter in parameters:
+                parameter.grad = torch.randn_like(parameter)
+            optimizer.step()
+        assert optimizer.state[parameters[0]]["step"] == 6
+        return parameters, [optimizer.state[parameter] for parameter in parameters]
+
+    torch.testing.assert_close(trained(are_apart=False), trained(are_apart=True), rtol=0, atol=0)
+
+
 def test_other_types_go_to_stock():
     dtypes = torch.float32, torch.float64, torch.complex64, torch.float32
     with imbrex.profile() as profile:

@@ -175,6 +175,10 @@ class Operator:
         with compat.below_autograd():
             return self.op(*args)
 
+    def bypassing_dispatcher(self, *args: Any) -> Any:
+        """Calls an operator that takes lists. The caller has asked `can_bypass_dispatcher` about all their tensors."""
+        return self._run(*args)
+
     def _launch(self, args: tuple[Any, ...]) -> Any:
         """Does what `_run` does, in less time, for tensors that are known to be on an ordinary CPU."""
         if counters.active:

@@ -84,13 +84,14 @@ testing::AssertionResult matches(const Tensor& tensor, Expected expected, double
 
 class OpsTest : public testing::Test {
  protected:
-  static inline Index most_workers = 0;
+  static inline Index most_workers = 0, regions = 0;
 
   void TearDown() override { EXPECT_TRUE(workspace_.is_empty()); }
 
   Context on_threads(int count) {
     const auto run = [](Index workers, Threads::Task task, void* state) {
       most_workers = std::max(most_workers, workers);
+      ++regions;
       std::vector<std::thread> threads;
       threads.reserve(workers);
       for (Index worker = 0; worker < workers; ++worker) threads.emplace_back(task, worker, worker + 1, state);
