@@ -1,4 +1,5 @@
-// A quantised weight is widened a panel of rows at a time, which stays in cache for its product in any precision.
+// Multiplies by a quantised weight. In float32, the product's workers widen it as they pack it. A narrower format has
+// to inspect its operands first, so there the weight is widened a panel of rows at a time, which stays in cache.
 #include "ops/frozen_weight.h"
 
 #include <algorithm>
@@ -69,6 +70,16 @@ void product_of_few_rows(const Context& context, const Tensor& x, const Tensor& 
   bias_or_c ? add(context, product, *bias_or_c, 1, y) : copy(context, product, y);
 }
 
+// Computes c = a b + bias or C, where b is the weight or its transpose.
+void product_in_float(const Context& context, const Tensor& a, const Tensor& blocks, bool transposes,
+                      const Optional& bias_or_c, const Tensor& c) {
+  const QuantizedMatrix matrix = matrix_of(blocks);
+  Gemm product{a, Tensor::dense(nullptr, {a.sizes[1], c.sizes[1]}), c, bias_or_c};
+  product.quantized_b = &matrix;
+  product.transposes_quantized_b = transposes;
+  gemm(context, product);
+}
+
 void check_weight(const Context& context, const Check& check, const Tensor& weight, const Tensor& blocks) {
   check.least_rank("weight", weight, 2);
   check_blocks(context, check, blocks, weight.sizes[-1]);
@@ -90,6 +101,8 @@ void frozen_product(const Context& context, const Tensor& x, const Tensor& weigh
                     const Tensor& y) {
   if (!(weight.dtype == uint8)) return gemm(context, forward_product(x, weight, y, bias_or_c, linear_format(context)));
   if (x.sizes[0] <= most_decoded_rows) return product_of_few_rows(context, x, weight, bias_or_c, y);
+  if (context.precision == Precision::highest)
+    return product_in_float(context, x, weight, /*transposes=*/true, bias_or_c, y);
   each_widened_panel(context, weight, x.sizes[1], [&](Index first, const Tensor& panel) {
     const auto part = [&](const Tensor& tensor) { return tensor.narrowed(tensor.rank() - 1, first, panel.sizes[0]); };
     gemm(context, forward_product(x, panel, part(y), bias_or_c ? part(*bias_or_c) : bias_or_c, linear_format(context)));
@@ -100,6 +113,8 @@ void frozen_product_backward(const Context& context, const Tensor& dy, const Ten
                              const Tensor& dx) {
   const NumberFormat format = linear_format(context);
   if (!(weight.dtype == uint8)) return gemm(context, {dy, weight, dx, bias_or_c, {}, nullptr, format});
+  if (context.precision == Precision::highest)
+    return product_in_float(context, dy, weight, /*transposes=*/false, bias_or_c, dx);
   Staging staging(context);
   const Tensor total = staging.out_in_float(dx);
   each_widened_panel(context, weight, dx.sizes[1], [&](Index first, const Tensor& panel) {

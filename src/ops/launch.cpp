@@ -46,6 +46,7 @@ Pair<NumberFormat> operand_formats(const Context& context, NumberFormat of_a, bo
 
 // C^T = B^T A^T, so an output that lies by columns needs no copy.
 bool is_flipped(const Gemm& product) {
+  if (product.quantized_b != nullptr) return false;
   return !product.bias_or_c && !has_dense_rows(product.c) && has_dense_rows(product.c.transposed());
 }
 
@@ -55,7 +56,9 @@ tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) 
   work.result.seed = product.seed;
   work.size_k = product.a.sizes[-1];
   work.a = view_of(flips ? product.b.transposed() : product.a);
-  work.b = view_of(flips ? product.a.transposed() : product.b);
+  if (product.quantized_b == nullptr) work.b = view_of(flips ? product.a.transposed() : product.b);
+  work.quantized_b = product.quantized_b;
+  work.transposes_quantized_b = product.transposes_quantized_b;
   work.sums_b = flips;
   work.is_forward = product.is_forward && !flips;
   work.formats = operand_formats(context, product.format, flips);

@@ -66,6 +66,10 @@ struct Gemm {
   NumberFormat format = NumberFormat::float32;  // to round A to. Beside either kind of FP8, B goes to e4m3
   tile::PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // packed ahead for int8, in place of the tensor's data
   bool is_forward = false;                                       // of a linear layer
+
+  // If this is set, it holds B's elements, or their transpose, and `b` gives only the sizes.
+  const tile::QuantizedMatrix* quantized_b = nullptr;
+  bool transposes_quantized_b = false;
 };
 
 // y = x weight^T + bias or C.

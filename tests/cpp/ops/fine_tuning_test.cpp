@@ -57,6 +57,26 @@ TEST_F(CpuKernels, QuantisedProductsAreThoseOfTheRoundedWeight) {
   }
 }
 
+// Blocks of K and jobs' columns start in the middle of the weight's blocks.
+TEST_F(CpuKernels, AQuantisedProductHasTheBitsOfADenseOneAndFillsManyCores) {
+  const Index rows = 50, inputs = 1085, outputs = 1090;
+  for (const Index bytes : {18, 34}) {
+    std::vector<std::uint8_t> memory(outputs * ceil_div(inputs, 32) * bytes);
+    const Tensor blocks = Tensor::dense(memory.data(), {outputs, ceil_div(inputs, 32), bytes}, uint8);
+    const Tensor x = random({rows, inputs}), bias = random({outputs}), rounded = random({outputs, inputs});
+    ops::quantize(context(), rounded, blocks);
+    ops::dequantize(context(), blocks, rounded);
+    const auto both_passes = [&](const Context& context, const Tensor& weight) {
+      const Tensor y = unwritten({rows, outputs}), dx = unwritten(x.sizes);
+      ops::frozen_linear(context, x, weight, bias, y);
+      ops::frozen_linear_backward(context, y, weight, dx);
+      return values({y, dx});
+    };
+    EXPECT_TRUE(both_passes(context(), blocks) == both_passes(context(), rounded));
+    expect_same_bits_on_64_threads([&](const Context& context) { return both_passes(context, blocks); });
+  }
+}
+
 // From a state of zeros, the first token gives beta (q . k) v.
 TEST_F(CpuKernels, TheDeltaRulesFirstToken) {
   const Dims tokens{2, 1, 3}, keys = tokens + Dims{21}, each_value = tokens + Dims{37}, states{2, 3, 21, 37};

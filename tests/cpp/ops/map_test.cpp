@@ -26,6 +26,17 @@ TEST_F(Map, ATransposingCopyFillsManyCores) {
   });
 }
 
+TEST_F(Map, TakesOneWorkerOrOneForEachTask) {
+  if (!target_traits(context()).has_cpu_kernels) GTEST_SKIP();
+  const auto workers_for = [&](Index elements) {
+    most_workers = 1;
+    ops::copy(on_threads(16), random({elements}), unwritten({elements}));
+    return most_workers;
+  };
+  EXPECT_EQ(workers_for(40 << 10), 1);
+  EXPECT_EQ(workers_for(64 << 10), 8);
+}
+
 TEST_F(Map, DropoutDrawsOneMaskInEveryLayout) {
   const Tensor input = random({5, 33, 47}), seed = indices({}, 1000), expected = unwritten(input.sizes);
   ops::dropout(context(), input, {0.3, seed}, expected);

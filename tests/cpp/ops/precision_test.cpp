@@ -71,6 +71,24 @@ TEST_F(Precision, HighFillsManyCores) {
   });
 }
 
+// K is long enough for a large team to sample the operands in pieces, and to pack them in smaller groups.
+TEST_F(Precision, Int8FillsManyCores) {
+  const Index rows = 200, columns = 210, size_k = 2100;
+  for (const bool by_columns : {false, true}) {
+    const auto operand = [&](Index lines) {
+      return by_columns ? random({size_k, lines}).transposed() : random({lines, size_k});
+    };
+    const Tensor x = operand(rows), weight = operand(columns), expected = unwritten({rows, columns});
+    ops::linear(context(), x, weight, {}, expected);
+    expect_same_bits_on_64_threads([&](const Context& context) {
+      const Tensor y = unwritten({rows, columns});
+      ops::linear(in_int8(context), x, weight, {}, y);
+      EXPECT_TRUE(near(y, expected, 0.015));
+      return values({y});
+    });
+  }
+}
+
 TEST_F(Precision, Int8ProjectionsHaveTheBitsOfLayersAlone) {
   const Tensor x = random({60, 80});
   std::vector<ops::Projection> layers;

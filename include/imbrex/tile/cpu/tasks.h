@@ -7,18 +7,29 @@
 
 #include "imbrex/tile/context.h"
 #include "imbrex/tile/cpu/lanes.h"
+#include "imbrex/tile/view.h"
 
 namespace imbrex::tile::cpu {
 
 // Waking a thread costs about as much as this many elements of a simple kernel.
 constexpr Index elements_per_worker = 16 << 10;
 
+// Returns one worker, or as many as there are tasks and threads. OpenMP wakes the whole team for any region and waits
+// for all of it, so a number in between would save nothing. That wait grows with the team.
 inline int workers_for(const Context& context, Index tasks, Index elements) {
-  return static_cast<int>(std::clamp<Index>(std::min(tasks, elements / elements_per_worker), 1, context.threads.count));
+  const Index threads = context.threads.count;
+  if (elements < (2 + threads / 16) * elements_per_worker) return 1;
+  return static_cast<int>(std::clamp<Index>(tasks, 1, threads));
 }
 
 // Part `part` of `parts` nearly equal parts of `count` starts here.
 inline Index share(Index count, Index parts, Index part) { return count / parts * part + count % parts * part / parts; }
+
+// Says how neighbouring tasks depend on each other.
+struct TaskOrder {
+  Index run_length = 1;       // within each run of this many, tasks are handed out in order
+  Index fewest_to_steal = 1;  // an idle worker helps another only if that one has this many tasks left
+};
 
 namespace detail {
 
@@ -30,6 +41,7 @@ struct alignas(64) Queue {
 struct Crew {
   Queue* queues;
   int workers, queues_per_worker;
+  Index fewest_to_steal;
   void (*run)(const void* body, Index task, int worker);
   const void* body;
 };
@@ -40,6 +52,7 @@ inline void drain(Index first_worker, Index end_worker, void* state) {
   for (auto worker = static_cast<int>(first_worker); worker < end_worker; ++worker) {
     for (int step = 0; step < crew.queues_per_worker; ++step) {
       Queue& queue = crew.queues[(worker + step) % crew.workers];
+      if (step > 0 && queue.end - queue.next.load(std::memory_order_relaxed) < crew.fewest_to_steal) continue;
       while (queue.next.load(std::memory_order_relaxed) < queue.end) {
         const Index task = queue.next.fetch_add(1, std::memory_order_relaxed);
         if (task < queue.end) crew.run(crew.body, task, worker);
@@ -52,11 +65,10 @@ inline void drain(Index first_worker, Index end_worker, void* state) {
 }  // namespace detail
 
 // Calls body(task, worker) for every task. No result may depend on which worker got a task.
-// Within each run of `run_length`, tasks are handed out in order.
 template <class Body>
-void for_each_task(const Context& context, Index tasks, int workers, const Body& body, Index run_length = 1) {
+void for_each_task(const Context& context, Index tasks, int workers, const Body& body, TaskOrder order = {}) {
   Temporaries temporaries(context);
-  const auto start = [&](int worker) { return share(tasks / run_length, workers, worker) * run_length; };
+  const auto start = [&](int worker) { return share(tasks / order.run_length, workers, worker) * order.run_length; };
   auto* queues = temporaries.take<detail::Queue>(workers);
   for (int worker = 0; worker < workers; ++worker) {
     new (queues + worker) detail::Queue{{start(worker)}, start(worker + 1)};
@@ -64,12 +76,22 @@ void for_each_task(const Context& context, Index tasks, int workers, const Body&
   const auto run = [](const void* erased, Index task, int worker) {
     (*static_cast<const Body*>(erased))(task, worker);
   };
-  detail::Crew crew{queues, workers, context.threads.are_modelled ? 1 : workers, run, &body};
+  detail::Crew crew{queues, workers, context.threads.are_modelled ? 1 : workers, order.fewest_to_steal, run, &body};
   if (workers == 1) {
     detail::drain(0, 1, &crew);
   } else {
     context.threads.run(workers, detail::drain, &crew);
   }
+}
+
+// Cuts [0, count) into spans of `length`, and calls body(span) for each. One index costs as much as `cost` elements of
+// a simple kernel.
+template <class Body>
+void for_each_span(const Context& context, Index count, Index length, Index cost, const Body& body) {
+  const Index tasks = ceil_div(count, length);
+  const auto span_of = [&](Index task) { return Span{task * length, std::min(length, count - task * length)}; };
+  for_each_task(context, tasks, workers_for(context, tasks, count * cost),
+                [&](Index task, int /*worker*/) { body(span_of(task)); });
 }
 
 // Floats of workspace for each worker, on cache lines of their own.

@@ -7,6 +7,7 @@
 
 #include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
 #include "imbrex/tile/cpu/stage.h"
+#include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {
 
@@ -19,8 +20,9 @@ inline void subtract_centre(Matrix<float> x, Index rows, Index columns, const fl
   }
 }
 
-// The mean of some of B's rows in memory, if it has far more rows than they are long. It ends with a block of zeros.
-inline const float* centre_of(Temporaries& temporaries, Operand b, Index size_k) {
+// Returns the mean of some of B's rows in memory, if it has far more rows than they are long, or else null. The mean
+// ends with a block of zeros.
+inline const float* centre_of(const Context& context, Temporaries& temporaries, Operand b, Index size_k) {
   constexpr Index least_ratio = 8, samples = 256;
   const bool by_steps = b.has_adjacent_lines();
   const AnyMatrix x = by_steps ? b.matrix : b.matrix.transposed();
@@ -29,11 +31,14 @@ inline const float* centre_of(Temporaries& temporaries, Operand b, Index size_k)
   const Index padded = round_up(length, scale_k) + scale_k;
   auto* centre = temporaries.take<float>(padded);
   std::fill_n(centre, padded, 0.F);
-  with_elements(x, [&](auto matrix) {
-    for (Index sample = 0; sample < samples; ++sample) {
-      const auto* row = matrix.at(sample * (rows / samples), 0);
-      for_each_cursor(0, length, [&](auto at) { at.store(centre, fma(at.load(row), 1.F / samples, at.load(centre))); });
-    }
+  for_each_span(context, length, 8 * line_floats, samples, [&](Span part) {
+    with_elements(x, [&](auto matrix) {
+      for (Index sample = 0; sample < samples; ++sample) {
+        const auto* row = matrix.at(sample * (rows / samples), 0);
+        for_each_cursor(part.first, part.end(),
+                        [&](auto at) { at.store(centre, fma(at.load(row), 1.F / samples, at.load(centre))); });
+      }
+    });
   });
   for_each_cursor(0, length, [&](auto at) {  // an infinity must stay where it is
     at.store(centre, where(abs(at.load(centre)) < infinity, at.load(centre), 0.F));

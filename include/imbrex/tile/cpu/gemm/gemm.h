@@ -9,6 +9,7 @@
 
 #include "imbrex/tile/cpu/gemm/narrow.h"
 #include "imbrex/tile/cpu/gemm/pack.h"
+#include "imbrex/tile/cpu/gemm/pack_quantized.h"
 #include "imbrex/tile/cpu/gemm/plan.h"
 #include "imbrex/tile/cpu/gemm/skinny.h"
 
@@ -25,7 +26,7 @@ class GemmSchedule {
         jobs_(shape_.batch() * plan_.jobs_per_matrix()),
         step_rows_(rows_in_a_step(work)),
         row_steps_(ceil_div(plan_.most_rows(shape_), step_rows_)),
-        job_blocks_(plan_.splits_k ? 1 : plan_.k_blocks) {}
+        job_blocks_(plan_.job_blocks) {}
 
   void run() {
     Temporaries temporaries(context_);
@@ -40,24 +41,29 @@ class GemmSchedule {
       blocks_done_ = temporaries.take<std::atomic<Index>>(jobs_ * row_steps_);
       for (Index i = 0; i < jobs_ * row_steps_; ++i) new (blocks_done_ + i) std::atomic<Index>(0);
     }
-    if (plan_.splits_k) {
-      partials_ = temporaries.take<float>(plan_.k_blocks * shape_.elements());
-      partial_sums_ = temporaries.take<float>(plan_.k_blocks * sum_count());
+    if (plan_.splits_k()) {
+      partials_ = temporaries.take<float>(plan_.k_parts() * shape_.elements());
+      partial_sums_ = temporaries.take<float>(plan_.k_parts() * sum_count());
     }
     const Index steps = job_blocks_ * row_steps_;
+    // A thief must pack the block of B again, which takes about as long as a step.
+    TaskOrder order;
+    order.run_length = job_blocks_ > 1 ? steps : 1;
+    order.fewest_to_steal = 3;
     for_each_task(
         context_, jobs_ * steps, plan_.workers, [&](Index step, int worker) { run_step(step, workers[worker]); },
-        job_blocks_ > 1 ? steps : 1);
-    if (plan_.splits_k) add_partials();
+        order);
+    if (plan_.splits_k()) add_partials();
   }
 
  private:
-  // Whole cache lines of a transposed A. Otherwise few, since rows with a long stride crowd into few sets of L2.
+  // A step takes whole cache lines of a transposed A. Otherwise it takes few rows, since rows with a long stride crowd
+  // into few sets of L2.
   static Index rows_in_a_step(const GemmWork& work) { return Index{work.a.column_stride() == 1 ? 3 : 8} * micro_rows; }
 
   // One job's operands for one block of K.
   struct Block {
-    Index entry, first_row, rows, first_column, columns, size_k;
+    Index entry, first_row, rows, first_column, columns, first_k, size_k;
     AnyMatrix a, b;
     Matrix<const float> bias_or_c;
     Matrix<float> c;
@@ -67,10 +73,11 @@ class GemmSchedule {
 
   struct alignas(64) Worker {
     float *packed_b, *packed_a, *converted_a;
-    Index number = -1;  // of the block whose B is packed
+    Index number = -1;  // says which block of B is packed
     Block block{}, next{};
   };
 
+  // Returns a block with no rows past the last job, and past the end of K in a short last run.
   Block block(Index number) const {
     if (number == jobs_ * job_blocks_) return {};
     const auto next_digit = [&](Index base) { return std::exchange(number, number / base) % base; };
@@ -81,14 +88,18 @@ class GemmSchedule {
     const Index within_job = next_digit(job_blocks_);
     const auto [column, columns] = next_range(shape_.columns(), panel_columns, plan_.column_parts);
     const auto [row, rows] = next_range(shape_.rows(), micro_rows, plan_.row_parts);
-    const Index part = next_digit(plan_.k_parts()), entry = number, k = (part + within_job) * plan_.block_k;
+    const Index part = next_digit(plan_.k_parts()), entry = number,
+                k = (part * job_blocks_ + within_job) * plan_.block_k;
+    if (k >= plan_.k_blocks * plan_.block_k) return {};
 
-    Block block{entry, row, rows, column,  columns,        std::min(plan_.block_k, work_.size_k - k),       {},
-                {},    {},  {},   nullptr, within_job > 0, !plan_.splits_k && within_job + 1 == job_blocks_};
+    Block block{entry, row, rows, column, columns, k,     std::min(plan_.block_k, work_.size_k - k),
+                {},    {},  {},   {},     nullptr, false, false};
+    block.continues = within_job > 0;
+    block.finishes = !plan_.splits_k() && within_job + 1 == job_blocks_;
     block.a = work_.a.any_matrix(shape_, entry).from(row, k);
     block.b = work_.b.any_matrix(shape_, entry).from(k, column);
     block.c =
-        (plan_.splits_k ? partial(part) : work_.result.operands[0].matrix<float>(shape_, entry)).from(row, column);
+        (plan_.splits_k() ? partial(part) : work_.result.operands[0].matrix<float>(shape_, entry)).from(row, column);
     if (block.continues) {
       block.bias_or_c = block.c;
     } else if (part == 0) {
@@ -96,7 +107,7 @@ class GemmSchedule {
     }
     if (work_.bias_gradient != nullptr && (work_.sums_b ? row : column) == 0) {
       block.sums =
-          (plan_.splits_k ? partial_sums_ + part * sum_count() : work_.bias_gradient) + (work_.sums_b ? column : row);
+          (plan_.splits_k() ? partial_sums_ + part * sum_count() : work_.bias_gradient) + (work_.sums_b ? column : row);
     }
     return block;
   }
@@ -104,13 +115,21 @@ class GemmSchedule {
   Matrix<float> partial(Index part) const { return {partials_ + part * shape_.elements(), shape_.columns(), 1}; }
   Index sum_count() const { return work_.sums_b ? shape_.columns() : shape_.rows(); }
 
+  void pack_b(const Block& block, float* memory) const {  // NOLINT(readability-non-const-parameter)
+    const PanelsOfB packed{memory, block.size_k};
+    if (work_.quantized_b == nullptr) return pack(block.b, block.columns, packed);
+    const Span columns{block.first_column, block.columns};
+    work_.transposes_quantized_b ? pack_quantized_rows(*work_.quantized_b, columns, block.first_k, packed)
+                                 : pack_quantized_columns(*work_.quantized_b, block.first_k, columns, packed);
+  }
+
   void run_step(Index step, Worker& worker) const {
     const Index number = step / row_steps_, row_step = step % row_steps_;
     if (worker.number != number) {
       worker.block = block(number);
       worker.next = block(number + 1);
       worker.number = number;
-      pack(worker.block.b, worker.block.columns, PanelsOfB{worker.packed_b, worker.block.size_k});
+      pack_b(worker.block, worker.packed_b);
     }
     if (job_blocks_ == 1) return multiply_rows(worker, row_step * step_rows_);
     // Steps are handed out in order, so whoever has these rows of the block before is already at work.
@@ -120,13 +139,13 @@ class GemmSchedule {
     done.fetch_add(1, std::memory_order_release);
   }
 
-  // The next step's A and C, and over the last few steps of a block, the next block of B.
+  // Fetches the next step's A and C, and over the last few steps of a block, the next block of B.
   Prefetcher prefetcher_from(const Worker& worker, Index first_row) const {
     constexpr Index rows_that_fetch_b = 192;
     Prefetcher prefetcher;
     const Index slices = ceil_div(std::min(worker.block.rows, rows_that_fetch_b), step_rows_);
     const Index slice = slices - ceil_div(worker.block.rows - first_row, step_rows_);
-    if (slice >= 0 && worker.next.rows > 0) {
+    if (slice >= 0 && worker.next.rows > 0 && work_.quantized_b == nullptr) {
       const Index k = share(worker.next.size_k, slices, slice), end = share(worker.next.size_k, slices, slice + 1);
       prefetcher.add(worker.next.b.from(k, 0), end - k, worker.next.columns);
     }
@@ -173,17 +192,17 @@ class GemmSchedule {
     }
   }
 
-  // In the order in which one job would have added them.
+  // Adds the parts of K in order, as one job would have added its blocks.
   void add_partials() const {
     const auto add = [&](float* total, const float* terms, Index stride, Index count) {
       for_each_cursor(0, count, [&](auto at) {
         Floats sum = at.load(terms);
-        for (Index part = 1; part < plan_.k_blocks; ++part) sum = sum + at.load(terms + part * stride);
+        for (Index part = 1; part < plan_.k_parts(); ++part) sum = sum + at.load(terms + part * stride);
         at.store(total, sum);
       });
     };
     const Matrix<float> c = work_.result.operands[0].matrix<float>(shape_, 0);
-    const int workers = workers_for(context_, shape_.rows(), plan_.k_blocks * shape_.elements());
+    const int workers = workers_for(context_, shape_.rows(), plan_.k_parts() * shape_.elements());
     for_each_task(context_, shape_.rows(), workers, [&](Index row, int /*worker*/) {
       add(c.at(row, 0), partial(0).at(row, 0), shape_.elements(), shape_.columns());
       epilogue_(0, {row, 1}, {0, shape_.columns()});
@@ -204,6 +223,7 @@ class GemmSchedule {
 // The epilogue may be null, and may write the product's memory.
 inline void gemm(const Context& context, const TileFunction* function, const GemmWork& work) {
   const Epilogue epilogue(function, work.result);
+  if (work.quantized_b != nullptr) return GemmSchedule(context, epilogue, work).run();
   if (multiply_narrow(context, epilogue, work)) return;
   is_skinny(work) ? skinny_gemm(context, epilogue, work) : GemmSchedule(context, epilogue, work).run();
 }

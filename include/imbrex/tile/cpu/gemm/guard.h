@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cfloat>
+#include <cstring>
 
 #include "imbrex/tile/cpu/gemm/balance.h"
 #include "imbrex/tile/functions.h"
@@ -14,8 +15,8 @@ namespace imbrex::tile::cpu {
 // `excess(place, block)` is how far a vector of lines' squared error in a block is over its allowance, or NaN. Where a
 // line's total is over, the blocks that are to blame are flagged.
 template <class Excess>
-void flag_blocks(const PackedMatrix& packed, Excess excess) {
-  for (Index line = 0; line < packed.source.lines; line += width) {
+void flag_lines(const PackedMatrix& packed, Span lines, Excess excess) {
+  for (Index line = lines.first; line < lines.end(); line += width) {
     const auto over = [&](Index block) {
       const Floats value = excess(block * packed.stride + line, block);
       return where(value == value, value, infinity);  // NOLINT(misc-redundant-expression)
@@ -32,18 +33,26 @@ void flag_blocks(const PackedMatrix& packed, Excess excess) {
   }
 }
 
+// A task takes whole panels, since the lines of a panel share their flags.
+template <class Excess>
+void flag_blocks(const Context& context, const PackedMatrix& packed, Excess excess) {
+  for_each_span(context, packed.source.lines, packed.panel_lines * width, 3 * packed.blocks,
+                [&](Span lines) { flag_lines(packed, lines, excess); });
+}
+
 // Keeps each row's and column's error within twice that of TF32, which is relative to each value.
 inline void guard_int16(const Context& context, const PackedMatrix& own, const PackedMatrix& other) {
   constexpr float tf32_error = 2.94e-4F, most_error = 2 * tf32_error * Balance::top;
   Temporaries temporaries(context);
   auto* totals = temporaries.take<Pair<float>>(own.blocks);
-  for (Index block = 0; block < own.blocks; ++block) {
+  for_each_span(context, own.blocks, 1, 2 * other.stride, [&](Span one) {
+    const Index block = one.first;
     const auto total = [&](const float* values) {
       return row_sum(make_row(RowWalk{other.stride}, values + block * other.stride));
     };
     totals[block] = {total(other.squares) / 12, total(other.steps) / 12};
-  }
-  flag_blocks(own, [&](Index place, Index block) {
+  });
+  flag_blocks(context, own, [&](Index place, Index block) {
     const Floats error =
         load(own.steps + place) * totals[block].first + load(own.squares + place) * totals[block].second;
     return error - load(own.signal + place) * (most_error * most_error);
@@ -58,7 +67,7 @@ inline void guard_int8(const Context& context, const PackedMatrix& own) {
   auto* totals = temporaries.take<float>(own.blocks);
   for (Index block = 0; block < own.blocks; ++block)
     totals[block] = 2 * row_sum(make_row(RowWalk{own.block_k}, own.scaling.weights + block * own.block_k)) / 12;
-  flag_blocks(own, [&](Index place, Index block) {
+  flag_blocks(context, own, [&](Index place, Index block) {
     return load(own.steps + place) * totals[block] - load(own.signal + place) * (most_error * most_error);
   });
 }
@@ -70,11 +79,13 @@ inline void flag_outlying_tokens(const Context& context, const PackedMatrix& tok
   const Index count = tokens.source.lines;
   Temporaries temporaries(context);
   auto* sizes = temporaries.take<float>(count);
-  for_each_cursor(0, count, [&](auto at) {
-    Floats signal = 0.F;
-    for (Index block = 0; block < tokens.blocks; ++block)
-      signal = signal + at.load(tokens.signal + block * tokens.stride);
-    at.store(sizes, log(signal));
+  for_each_span(context, count, 16 * line_floats, tokens.blocks + 4, [&](Span some) {
+    for_each_cursor(some.first, some.end(), [&](auto at) {
+      Floats signal = 0.F;
+      for (Index block = 0; block < tokens.blocks; ++block)
+        signal = signal + at.load(tokens.signal + block * tokens.stride);
+      at.store(sizes, log(signal));
+    });
   });
   const auto size = make_row(RowWalk{count}, sizes);
   const auto total = [&](auto value) { return row_sum(where(abs(size) < infinity, value, 0.F)); };  // not of zeros
@@ -85,8 +96,12 @@ inline void flag_outlying_tokens(const Context& context, const PackedMatrix& tok
   }
 }
 
-// The share of a product's tiles and blocks that either operand has flagged.
+// Returns the share of a product's tiles and blocks that either operand has flagged.
 inline double share_in_float(const PackedMatrix& a, const PackedMatrix& b) {
+  const auto has_flags = [](const PackedMatrix& side) {
+    return std::memchr(side.in_float, 1, ceil_div(side.source.lines, side.panel_lines) * side.blocks) != nullptr;
+  };
+  if (!has_flags(a) && !has_flags(b)) return 0;  // the usual case is found without counting
   double total = 0;
   for (Index block = 0; block < a.blocks; ++block) {
     const auto unflagged = [&](const PackedMatrix& side) {

@@ -57,7 +57,7 @@ struct PackTask {
 
 struct Packing {
   Index panel_lines;  // MR or NR
-  Index group_lines;  // of a task: whole panels and whole vectors. Its scratch holds a block of them in float
+  Index group_lines;  // the most in a task: whole panels and whole vectors. Scratch holds a block of them in float
   Index (*block_bytes)(Index block_k);
   void (*pack)(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch);
 };

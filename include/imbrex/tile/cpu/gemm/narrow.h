@@ -13,7 +13,7 @@ inline bool packing_pays(const Shape& shape, Index size_k, Index products_per_el
   return shape.batch() == 1 && size_k >= 64 && rows * columns >= products_per_element * (rows + columns);
 }
 
-// The micro-kernel, if a product of these sizes that may be in int8 would be.
+// Returns the int8 micro-kernel if a product of these sizes would use it, given the permission. Otherwise null.
 inline const MicroKernel* int8_kernel_for(const Context& context, const Shape& shape, Index size_k) {
   const bool is_forced = context.forces_int8 && shape.batch() == 1 && size_k > 0;
   return is_forced || packing_pays(shape, size_k, 40) ? int8_micro_kernel(context) : nullptr;
@@ -82,7 +82,8 @@ class NarrowGemm {
         kept != nullptr ? static_cast<float*>(kept->data) : temporaries_.take<float>(Int8Factors::floats(size_k)),
         size_k);
     Operand& source_b = operands_.second;
-    if (kept == nullptr && work_.bias_gradient == nullptr) source_b.centre = centre_of(temporaries_, source_b, size_k);
+    if (kept == nullptr && work_.bias_gradient == nullptr)
+      source_b.centre = centre_of(context_, temporaries_, source_b, size_k);
     if (kept == nullptr) balance_by_sample(context_, operands_, size_k, factors);
     Scaling of_a = factors.of_a();
     if (!source_b.has_adjacent_lines()) of_a.sum_weights = source_b.centre;

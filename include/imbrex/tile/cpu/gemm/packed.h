@@ -4,6 +4,8 @@
 // fits L2. An element is the sum, in order, of one exact or rounded total for each block of K.
 #pragma once
 
+#include <numeric>
+
 #include "imbrex/tile/cpu/gemm/centring.h"
 #include "imbrex/tile/cpu/gemm/epilogue.h"
 #include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
@@ -58,16 +60,23 @@ inline PackedMatrix packed_matrix(Temporaries& temporaries, const PackedLayout& 
 struct PackJob {
   const Packing* packing;  // or null, for no job
   const PackedMatrix* packed;
+  Index pieces = 1;  // into which each of the packing's groups of lines is cut, if it can be
 
-  Index groups() const { return packed->stride / packing->group_lines; }
+  // A task takes whole panels and whole vectors.
+  Index task_lines() const {
+    const Index unit = std::lcm(packing->panel_lines, Index{width});
+    return std::min(packing->group_lines, round_up(ceil_div(packing->group_lines, pieces), unit));
+  }
+
+  Index groups() const { return ceil_div(packed->source.lines, task_lines()); }
   Index tasks() const { return packing == nullptr ? 0 : groups() * packed->blocks; }
 
-  // In the order of the operand's memory. Past the last, a task has no lines.
+  // Tasks follow the order of the operand's memory. Past the last, a task has no lines.
   PackTask task(Index number) const {
     if (number >= tasks()) return {};
     const bool lines_first = packed->source.has_adjacent_lines();
-    const Index line = (lines_first ? number % groups() : number / packed->blocks) * packing->group_lines;
-    return {{line, std::min(packing->group_lines, packed->source.lines - line)},
+    const Index line = (lines_first ? number % groups() : number / packed->blocks) * task_lines();
+    return {{line, std::min(task_lines(), packed->source.lines - line)},
             lines_first ? number / groups() : number % packed->blocks};
   }
 };
@@ -81,12 +90,15 @@ inline void pack_operands(const Context& context, PackJob first, PackJob second 
     std::fill_n(job.packed->in_float, job.packed->stride / job.packed->panel_lines * job.packed->blocks, 0);
   }
   Temporaries temporaries(context);
-  const Index tasks = first.tasks() + second.tasks();
+  // Long groups read memory best, so they are cut only if a team would have fewer than two tasks for each worker.
+  const Index team = workers_for(context, context.threads.count, elements), whole = first.tasks() + second.tasks();
+  if (team > 1) first.pieces = second.pieces = std::min<Index>(ceil_div(2 * team, whole), 6);
+  const Index first_tasks = first.tasks(), tasks = first_tasks + second.tasks();
   const int workers = workers_for(context, tasks, elements);
   const WorkerScratch scratch(temporaries, workers, scale_k * (most_lines + 2 * line_floats));
   for_each_task(context, tasks, workers, [&](Index number, int worker) {
-    const PackJob& job = number < first.tasks() ? first : second;
-    const Index own = number < first.tasks() ? number : number - first.tasks();
+    const PackJob& job = number < first_tasks ? first : second;
+    const Index own = number < first_tasks ? number : number - first_tasks;
     job.packing->pack(*job.packed, job.task(own), job.task(own + 1), scratch[worker]);
   });
 }
@@ -179,7 +191,7 @@ class PackedGemm {
     }
   }
 
-  // One that is not whole, or may have a flagged block.
+  // Multiplies a tile that is not whole, or may have a flagged block.
   void multiply_edge_tile(Span rows, Span columns, Span blocks, float* scratch, Prefetcher& prefetcher) const {
     const Index stride = edge_stride();
     const Matrix<float> tile{scratch, stride, 1};
@@ -208,10 +220,12 @@ class PackedGemm {
   }
 
   void add_sums(const PackedMatrix& side) const {
-    for_each_cursor(0, side.source.lines, [&](auto at) {
-      Floats total = at.load(side.sums);
-      for (Index block = 1; block < side.blocks; ++block) total = total + at.load(side.sums + block * side.stride);
-      at.store(work_.bias_gradient, total);
+    for_each_span(context_, side.source.lines, 16 * line_floats, side.blocks, [&](Span lines) {
+      for_each_cursor(lines.first, lines.end(), [&](auto at) {
+        Floats total = at.load(side.sums);
+        for (Index block = 1; block < side.blocks; ++block) total = total + at.load(side.sums + block * side.stride);
+        at.store(work_.bias_gradient, total);
+      });
     });
   }
 

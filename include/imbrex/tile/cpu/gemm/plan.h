@@ -1,7 +1,8 @@
 // How a product is cut into jobs.
 //
-// Only `block_k` affects the result: an element is the sum, in order, of one chain of multiply-adds
-// for each block of K. It follows from K alone, so the rest may follow the thread count.
+// An element is the sum, in order, of one chain of multiply-adds for each block of K. A very long K is summed in runs
+// of blocks, and then the runs are added. Blocks and runs follow from the shape alone, and nothing else affects the
+// result, so the rest may follow the thread count.
 #pragma once
 
 #include <limits>
@@ -22,10 +23,11 @@ inline Index packed_block_bytes() {
 struct GemmPlan {
   Index block_k = 1, k_blocks = 1;
   Index row_parts = 1, column_parts = 1;
-  bool splits_k = false;  // each block of K is a job, with a C of its own: for small outputs
+  Index job_blocks = 1;  // how many blocks of K a job takes. If that is not all, each job has a C of its own
   int workers = 1;
 
-  Index k_parts() const { return splits_k ? k_blocks : 1; }
+  bool splits_k() const { return job_blocks < k_blocks; }
+  Index k_parts() const { return ceil_div(k_blocks, job_blocks); }
   Index jobs_per_matrix() const { return row_parts * column_parts * k_parts(); }
   Index most_rows(const Shape& shape) const { return round_up(ceil_div(shape.rows(), row_parts), micro_rows); }
   Index most_columns(const Shape& shape) const {
@@ -33,22 +35,34 @@ struct GemmPlan {
   }
 };
 
-// In cycles of one worker, roughly. The constants only have to rank the plans.
+// Estimates the cycles that the busiest worker takes. The constants only have to rank the plans.
 inline double estimated_time(const GemmWork& work, const GemmPlan& plan) {
   constexpr double multiply_add = 1.0 / 16, pack = 0.6, stream = 0.1, partial = 1.5, launch = 4000, job = 300,
                    shared_row = 500;
   const Shape& shape = work.result.shape;
   const auto rows = static_cast<double>(plan.most_rows(shape));
   const auto columns = static_cast<double>(std::min(plan.most_columns(shape), round_up(shape.columns(), width)));
-  const auto size_k = static_cast<double>(plan.splits_k ? plan.block_k : work.size_k);
+  const auto size_k = static_cast<double>(plan.splits_k() ? plan.job_blocks * plan.block_k : work.size_k);
   const double read_a = work.a.column_stride() == 1 ? stream : pack;
   const double largest_job = job + size_k * (rows * columns * multiply_add + columns * pack + rows * read_a) +
-                             (plan.splits_k ? rows * columns * partial : 0);
+                             (plan.splits_k() ? rows * columns * partial : 0);
   const auto rounds = static_cast<double>(ceil_div(shape.batch() * plan.jobs_per_matrix(), plan.workers));
   // Prefetchers run past the end of a job's part of a row, and take lines of C from the core beside it.
   const bool shares_rows = shape.batch() * plan.row_parts * plan.k_parts() < plan.workers;
-  return largest_job * rounds + (plan.splits_k ? launch : 0) +
+  return largest_job * rounds + (plan.splits_k() ? launch : 0) +
          (shares_rows ? rows * shared_row * size_k / static_cast<double>(plan.block_k) : 0);
+}
+
+constexpr Index most_partials = 4 << 20;  // floats in the jobs' own copies of C
+
+// Returns the blocks in a run. Runs serve an output that is too large to have a copy for each block and too small to
+// occupy many threads, such as the input gradient of a vocabulary's layer. One thread must sum in the same runs, so
+// they are long enough for their copies of C to cost under a hundredth of the time.
+inline Index blocks_in_a_run(const Shape& shape, Index k_blocks) {
+  constexpr Index fewest_blocks = 16;
+  const Index most_copies = most_partials / shape.elements();
+  if (shape.batch() > 1 || k_blocks <= most_copies) return k_blocks;
+  return ceil_div(k_blocks, std::max<Index>(1, std::min(most_copies, k_blocks / fewest_blocks)));
 }
 
 inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
@@ -58,6 +72,7 @@ inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
   GemmPlan plan;
   plan.block_k = round_up(ceil_div(size_k, ceil_div(size_k, isa::gemm_k)), line_floats);
   plan.k_blocks = ceil_div(size_k, plan.block_k);
+  const Index run_blocks = plan.job_blocks = blocks_in_a_run(shape, plan.k_blocks);
   const Index widest = packed_block_bytes() / (plan.block_k * panel_columns * Index{sizeof(float)});
   const Index fewest_column_parts = plan.column_parts = ceil_div(column_panels, widest);
   const Index multiply_adds =
@@ -65,7 +80,7 @@ inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
   plan.workers = workers_for(context, context.threads.count, multiply_adds / 16);
   if (plan.workers == 1) return plan;
 
-  constexpr Index most_partials = 4 << 20;  // floats
+  // Single blocks are added in the order in which one job would add them, so this split is free to follow the threads.
   const bool may_split = plan.k_blocks > 1 && shape.batch() == 1 && shape.elements() * plan.k_blocks <= most_partials;
   const Index enough = ceil_div(Index{4} * plan.workers, shape.batch());
   const Index most_column_parts = std::min(column_panels, fewest_column_parts + enough);
@@ -73,7 +88,7 @@ inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
   GemmPlan best = plan;
   double best_time = std::numeric_limits<double>::max();
   for (int split = 0; split <= static_cast<int>(may_split); ++split) {
-    plan.splits_k = split != 0;
+    plan.job_blocks = split != 0 ? 1 : run_blocks;
     for (plan.column_parts = fewest_column_parts; plan.column_parts <= most_column_parts;
          plan.column_parts = next(plan.column_parts)) {
       for (plan.row_parts = 1; plan.row_parts <= row_panels; plan.row_parts = next(plan.row_parts)) {

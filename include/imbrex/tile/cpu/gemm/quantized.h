@@ -121,10 +121,10 @@ IMBREX_FLATTEN void encode_block(const float* weights, std::uint8_t* bytes) {
   bytes[Codes::code_bytes + 1] = scale >> 8;
 }
 
-// Calls visit(codes, first row, end row) on all threads.
+// Calls visit(codes, first row, end row) on all threads. The bands are narrower if there would be too few of them.
 template <class Visit>
 void for_each_band(const Context& context, const QuantizedMatrix& matrix, Visit visit) {
-  constexpr Index band = 16;
+  const Index band = std::clamp<Index>(matrix.rows / (Index{2} * context.threads.count), 1, 16);
   const Index tasks = ceil_div(matrix.rows, band);
   const int workers = workers_for(context, tasks, matrix.rows * matrix.padded_columns() / 2);
   for_each_task(context, tasks, workers, [&](Index task, int /*worker*/) {

@@ -4,7 +4,7 @@
 // scale of its own, so it counts as if its norm were one: otherwise one huge token would set the factors for all.
 #pragma once
 
-#include "imbrex/tile/cpu/gemm/centring.h"
+#include "imbrex/tile/cpu/gemm/line_sample.h"
 #include "imbrex/tile/cpu/gemm/pack_int8.h"
 #include "imbrex/tile/cpu/gemm/step_norms.h"
 #include "imbrex/tile/cpu/tasks.h"
@@ -30,20 +30,23 @@ class Int8Factors {
 
   // `balance(at)` describes the steps at a cursor.
   template <class Balance>
-  void fill(Balance balance) const {
-    std::fill_n(memory_, floats(size_k_), 0.F);
-    for_each_cursor(0, size_k_, [&](auto at) {
-      const auto [factor, a_squares, b_squares] = balance(at);
-      const Floats sign = signs(Bits::lane_numbers() + static_cast<std::uint32_t>(at.column)) * (1 / hadamard_gain);
-      at.store(memory_, sign * factor);
-      at.store(memory_ + stride_, sign / factor);
-      at.store(memory_ + 2 * stride_, b_squares / (factor * factor));
-      at.store(memory_ + 3 * stride_, a_squares * (factor * factor));
+  void fill(const Context& context, Balance balance) const {
+    constexpr Index cost = 12;  // a step takes several roots and divisions
+    for (Index array = 0; array < 4; ++array) std::fill_n(memory_ + array * stride_ + size_k_, stride_ - size_k_, 0.F);
+    for_each_span(context, size_k_, 16 * line_floats, cost, [&](Span steps) {
+      for_each_cursor(steps.first, steps.end(), [&](auto at) {
+        const auto [factor, a_squares, b_squares] = balance(at);
+        const Floats sign = signs(Bits::lane_numbers() + static_cast<std::uint32_t>(at.column)) * (1 / hadamard_gain);
+        at.store(memory_, sign * factor);
+        at.store(memory_ + stride_, sign / factor);
+        at.store(memory_ + 2 * stride_, b_squares / (factor * factor));
+        at.store(memory_ + 3 * stride_, a_squares * (factor * factor));
+      });
     });
   }
 
  private:
-  // Fixed and irregular, so that the transform does not gather a smooth line into one output.
+  // The signs are fixed and irregular, so that the transform does not gather a smooth line into one output.
   static Floats signs(Bits k) {
     Bits mixed = (k + 1U) * 0x9e3779b1U;
     mixed = (mixed ^ (mixed >> 15)) * 0x85ebca6bU;
@@ -54,77 +57,6 @@ class Int8Factors {
   Index size_k_, stride_;
 };
 
-class LineSample {
- public:
-  static constexpr Index run_lines = 16;
-
-  explicit LineSample(Operand operand)
-      : operand_(operand),
-        runs_(std::min(ceil_div(operand.lines, run_lines), std::clamp<Index>(operand.lines / 256, 4, 8))) {}
-
-  Index runs() const { return runs_; }
-
-  // Gives each step's sum of squares over one run of lines. `scratch` has room for those.
-  IMBREX_FLATTEN void measure(Index run, Index size_k, float* squares, float* scratch) const {
-    const Index end = share(operand_.lines, runs_, run + 1);
-    Index first = share(operand_.lines, runs_, run);
-    const Index count = std::min(end - first, run_lines);
-    Operand some = operand_;
-    if (some.has_adjacent_lines()) {
-      first = first / run_lines * run_lines;
-      some.matrix = some.matrix.from(0, first);
-      if (some.centre != nullptr) some.centre += first;
-    } else {  // lines that share no cache line may as well be spread out. An odd spacing avoids a batch's period
-      some.matrix = some.matrix.from(0, first);
-      some.matrix.column_stride *= (std::max<Index>(1, (end - first) / run_lines) - 1) | 1;
-    }
-    const Matrix<const float> x = floats_of(some, count, size_k, scratch);
-    std::fill_n(squares, size_k, 0.F);
-    for (Index line = 0; line < count; ++line) {
-      const float* values = x.at(line, 0);
-      VectorPair<Floats> total = 0.F;
-      for_each_wide_cursor(0, size_k, [&](auto at) { add_square(at.load(values), total); });
-      const float norm = fold_lanes(SumFold{}, total.low + total.high);
-      if (norm <= 1e-36F || !std::isfinite(norm)) continue;
-      for_each_cursor(0, size_k, [&](auto at) {
-        at.store(squares, fma(at.load(values) * (1 / norm), at.load(values), at.load(squares)));
-      });
-    }
-  }
-
- private:
-  static Matrix<const float> floats_of(Operand operand, Index count, Index size_k, float* scratch) {
-    const AnyMatrix lines = operand.matrix.transposed();
-    if (lines.is_float() && lines.column_stride == 1 && operand.centre == nullptr) return lines.as<const float>();
-    const Index stride = round_up(size_k, line_floats) | line_floats;  // odd in cache lines
-    stage(lines, count, size_k, scratch, stride);
-    if (operand.centre != nullptr)
-      subtract_centre({scratch, stride, 1}, count, size_k, operand.centre, !operand.has_adjacent_lines());
-    return {scratch, stride, 1};
-  }
-
-  static void add_square(VectorPair<Floats> x, VectorPair<Floats>& total) { total = fma(x, x, total); }
-  static void add_square(Floats x, VectorPair<Floats>& total) { total.low = fma(x, x, total.low); }
-
-  Operand operand_;
-  Index runs_;
-};
-
-// Adds the runs' squares into the first's, relative to the usual step. If all are zero, they become equal.
-inline void join_runs(float* squares, Index runs, Index stride, Index size_k) {
-  constexpr float floor = 1e-6F;
-  Floats roots = 0.F;
-  for_each_cursor(0, size_k, [&](auto at) {
-    Floats total = at.load(squares);
-    for (Index run = 1; run < runs; ++run) total = total + at.load(squares + run * stride);
-    at.store(squares, total);
-    roots = roots + sqrt(sqrt(total));
-  });
-  const float root = fold_lanes(SumFold{}, roots) / static_cast<float>(size_k), usual = root * root * root * root;
-  const float scale = usual > 1e-30F ? 1 / usual : 0;
-  for_each_cursor(0, size_k, [&](auto at) { at.store(squares, fma(at.load(squares), scale, floor)); });
-}
-
 // A step that the sample found empty need not be so in the other lines, so balancing takes none to be far below the
 // usual. The guard has to see what was found: a huge value that meets zeros adds error, and no signal.
 inline Floats norm_to_balance(Floats squares) { return sqrt(squares + 0.1F); }
@@ -132,21 +64,10 @@ inline Floats norm_to_balance(Floats squares) { return sqrt(squares + 0.1F); }
 // Equal norms make the error least.
 inline void balance_by_sample(const Context& context, Pair<Operand> operands, Index size_k,
                               const Int8Factors& factors) {
-  const LineSample of_a(operands.first), of_b(operands.second);
-  const Index runs = of_a.runs() + of_b.runs(), stride = round_up(size_k, line_floats) + line_floats;
-  const int workers = workers_for(context, runs, runs * LineSample::run_lines * size_k);
   Temporaries temporaries(context);
-  auto* a = temporaries.take<float>(runs * stride);
-  float* b = a + of_a.runs() * stride;
-  const WorkerScratch scratch(temporaries, workers, LineSample::run_lines * stride);
-  for_each_task(context, runs, workers, [&](Index run, int worker) {
-    const bool is_of_a = run < of_a.runs();
-    (is_of_a ? of_a : of_b).measure(is_of_a ? run : run - of_a.runs(), size_k, a + run * stride, scratch[worker]);
-  });
-  join_runs(a, of_a.runs(), stride, size_k);
-  join_runs(b, of_b.runs(), stride, size_k);
-  factors.fill([&](auto at) {
-    const Floats a_squares = at.load(a), b_squares = at.load(b);
+  const SampledSquares sample(context, temporaries, operands, size_k);
+  factors.fill(context, [&](auto at) {
+    const Floats a_squares = sample.of_a(at), b_squares = sample.of_b(at);
     return Int8Factors::Steps{sqrt(norm_to_balance(b_squares) / norm_to_balance(a_squares)), a_squares, b_squares};
   });
 }
@@ -163,7 +84,7 @@ inline bool equalise(const Context& context, Operand operand, bool is_a, Index s
   const auto is_in_range = [](double norm) { return norm == 0 || (norm > 1e-12 && norm < 1e12); };
   if (!std::all_of(exact, exact + size_k, is_in_range)) return false;
   std::copy_n(exact, size_k, norms);
-  factors.fill([&](auto at) {
+  factors.fill(context, [&](auto at) {
     const Floats norm = max(at.load(norms), 1e-15F);  // a step of zeros silences the other operand's
     return Int8Factors::Steps{is_a ? 1.F / norm : norm, 1.F, 1.F};
   });

@@ -53,9 +53,9 @@ IMBREX_FLATTEN void measure_steps(Matrix<T> x, Index size_k, Index lines, StepSi
   for (; line < lines; ++line) observe_lines(line, std::integral_constant<Index, 1>{});
 }
 
-// The second array follows the first. An operand needs an axis of adjacent elements, and may have no lines.
+// An operand needs an axis of adjacent elements, and may have no lines.
 inline void measure_step_norms(const Context& context, Pair<Operand> operands, Index size_k, Pair<double*> norms) {
-  // Small enough to share out, and fixed by the shape alone, since they fix the order of the sums.
+  // The pieces are small enough to share out. The shape alone fixes them, since they fix the order of the sums.
   constexpr Index most_pieces = 64;
   const auto reads_whole_steps = [](Operand operand) { return operand.lines == 0 || operand.has_adjacent_lines(); };
   const Index piece_k = reads_whole_steps(operands.first) && reads_whole_steps(operands.second) ? 64 : 1024;
@@ -81,16 +81,20 @@ inline void measure_step_norms(const Context& context, Pair<Operand> operands, I
     });
   });
 
-  std::fill_n(norms.first, 2 * size_k, 0);
-  for (Index part = 0; part < parts; ++part) {
-    const StepSizes sizes = sizes_of(part, 0);
-    double* totals = part < a_parts ? norms.first : norms.second;
-    for (Index k = 0; k < size_k; ++k) {
-      const double least = static_cast<double>(sizes.largest[k]) * sizes.largest[k];
-      totals[k] += sizes.squares[k] > FLT_MAX || sizes.squares[k] < least ? least : sizes.squares[k];
+  for_each_span(context, size_k, 16 * line_floats, 4 * parts + 12, [&](Span steps) {
+    for (double* totals : {norms.first, norms.second}) std::fill_n(totals + steps.first, steps.count, 0);
+    for (Index part = 0; part < parts; ++part) {
+      const StepSizes sizes = sizes_of(part, 0);
+      double* totals = part < a_parts ? norms.first : norms.second;
+      for (Index k = steps.first; k < steps.end(); ++k) {
+        const double least = static_cast<double>(sizes.largest[k]) * sizes.largest[k];
+        totals[k] += sizes.squares[k] > FLT_MAX || sizes.squares[k] < least ? least : sizes.squares[k];
+      }
     }
-  }
-  for (Index k = 0; k < 2 * size_k; ++k) norms.first[k] = std::sqrt(norms.first[k]);
+    for (double* totals : {norms.first, norms.second}) {
+      for (Index k = steps.first; k < steps.end(); ++k) totals[k] = std::sqrt(totals[k]);
+    }
+  });
 }
 
 }  // namespace imbrex::tile::cpu

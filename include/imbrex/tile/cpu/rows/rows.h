@@ -112,15 +112,13 @@ class RowsSchedule {
       if (roles_[i] == Role::column_sum) partials_[i] = temporaries.take<float>(tasks * padded_columns_);
     }
     for_each_task(context, tasks, workers, [&](Index task, int worker) { run_task(task, scratch[worker]); });
-    for (int i = 0; i < operands_; ++i) {
-      if (roles_[i] == Role::column_sum && work_.operands[i].data != nullptr) finish_column_sum(context, i);
-    }
+    finish_column_sums(context);
   }
 
  private:
   Index count(Role role) const { return std::count(roles_, roles_ + operands_, role); }
 
-  // The next row, so that memory stays busy during the passes that only use the cache.
+  // Prefetching reaches into the next row, so that memory stays busy during the passes that only use the cache.
   Index read_ahead(const View& view) const {
     constexpr Index longest_row = 2048, distance = 512;  // a few operands' next rows must fit L1
     const Index columns = std::max<Index>(work_.shape.columns(), 1);
@@ -175,21 +173,36 @@ class RowsSchedule {
     }
   }
 
-  void finish_column_sum(const Context& context, int operand) const {
-    constexpr Index block = 16 * line_floats;
+  // Adds up the chunks' partial sums, for all the operands in one parallel region. A task takes a block of columns.
+  void finish_column_sums(const Context& context) const {
+    const Shape& shape = work_.shape;
+    int wanted[max_operands] = {}, count = 0;
+    Index matrices = 1;
+    for (int i = 0; i < operands_; ++i) {
+      if (roles_[i] != Role::column_sum || work_.operands[i].data == nullptr) continue;
+      wanted[count++] = i;
+      matrices = std::max(matrices, work_.operands[i].distinct_matrices(shape));
+    }
+    if (count == 0) return;
+    const Index lines = padded_columns_ / line_floats, rows_of_sums = count * matrices;
+    const int workers = workers_for(context, rows_of_sums * lines, count * shape.batch() * chunks_ * shape.columns());
+    const Index blocks = std::max(ceil_div(lines, 16), std::min(lines, ceil_div(workers, rows_of_sums)));
+    for_each_task(context, rows_of_sums * blocks, workers, [&](Index task, int /*worker*/) {
+      const Index block = task % blocks, first = share(lines, blocks, block) * line_floats;
+      const Index end = std::min(share(lines, blocks, block + 1) * line_floats, shape.columns());
+      add_partials(wanted[task / blocks / matrices], task / blocks % matrices, {first, end - first});
+    });
+  }
+
+  void add_partials(int operand, Index entry, Span columns) const {
     const Shape& shape = work_.shape;
     const View& view = work_.operands[operand];
-    const Index sums = view.distinct_matrices(shape);
-    const Index terms = shape.batch() * chunks_ / sums, blocks = ceil_div(shape.columns(), block);
-    const int workers = workers_for(context, sums * blocks, sums * terms * shape.columns());
-    for_each_task(context, sums * blocks, workers, [&](Index task, int /*worker*/) {
-      const Index entry = task / blocks, first = task % blocks * block;
-      const float* partials = partials_[operand] + entry * terms * padded_columns_;
-      float* total = view.matrix<float>(shape, entry).data;
-      for_each_cursor(first, std::min(first + block, shape.columns()), [&](auto cursor) {
-        cursor.store(total, sum_partials(cursor, partials, padded_columns_, terms));
-      });
-    });
+    const Index sums = view.distinct_matrices(shape), terms = shape.batch() * chunks_ / sums;
+    if (entry >= sums) return;  // another operand has a sum for each matrix, and this has one for all
+    const float* partials = partials_[operand] + entry * terms * padded_columns_;
+    float* total = view.matrix<float>(shape, entry).data;
+    for_each_cursor(columns.first, columns.end(),
+                    [&](auto cursor) { cursor.store(total, sum_partials(cursor, partials, padded_columns_, terms)); });
   }
 
   const Work& work_;
@@ -198,7 +211,7 @@ class RowsSchedule {
   const Role* roles_;
   float* partials_[max_operands] = {};
   Index padded_columns_ = 0, chunk_rows_ = 0, chunks_ = 0;
-  Index converted_ = 0;  // operands
+  Index converted_ = 0;  // how many operands are not in float32
 };
 
 inline void rows(const Context& context, const ChunkFunction& function, const Work& work) {
