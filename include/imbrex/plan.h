@@ -194,7 +194,7 @@ class Plan {
 
   // Adds a call of an operator of table.h. The precision replaces that of the run's context.
   void step(std::string_view name, const NamedArguments& arguments, Precision precision = Precision::highest,
-            Fp8 fp8 = Fp8::none);
+            NumberFormat fp8 = NumberFormat::float32);
 
   // Adds a step and an output, which keep the input of linear layers for their weights' gradients. The output is what
   // `ops::round_input` makes if that serves all the weights, and otherwise a contiguous copy of the input.

@@ -97,7 +97,7 @@ void linear(const Context& context, const Tensor& input, const Tensor& weight, c
             const Tensor& out) {
   Staging staging(context);
   Gemm product = linear_product(context, staging, input, weight, bias, out);
-  if (context.fp8 != NumberFormat::none) product.format = NumberFormat::e4m3;
+  if (context.fp8 != NumberFormat::float32) product.format = NumberFormat::e4m3;
   gemm(context, product);
   staging.finish();
 }
@@ -147,7 +147,7 @@ void linear_backward(const Context& context, const Tensor& dout, const Optional&
                      const LinearGradients& gradients, const Optional& dinput_so_far) {
   if (input && input->dtype == uint8)
     return backward_from_rounded(context, dout, *input, weight, gradients, dinput_so_far);
-  const NumberFormat format = context.fp8 != NumberFormat::none ? context.fp8 : linear_format(context);
+  const NumberFormat format = context.fp8 != NumberFormat::float32 ? context.fp8 : linear_format(context);
   const Check check("linear backward");
   check_backward(check, dout, input, weight, gradients);
   if (gradients.input) check.shape("dinput_so_far", dinput_so_far, gradients.input->sizes);

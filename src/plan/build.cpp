@@ -103,7 +103,7 @@ View Plan::output(DType dtype, const Sizes& sizes, const Sizes& strides, bool is
   return view;
 }
 
-void Plan::step(std::string_view name, const NamedArguments& arguments, Precision precision, Fp8 fp8) {
+void Plan::step(std::string_view name, const NamedArguments& arguments, Precision precision, NumberFormat fp8) {
   const ops::Operator& callee = ops::operator_named(name);
   Step step{Step::Kind::call, std::string(name), {}, &callee, precision, fp8};
   step.arguments.resize(callee.parameters.size());
@@ -124,7 +124,7 @@ View Plan::keep_input(const View& input, const std::vector<View>& weights, Preci
   if (weights.empty()) fail("keep_input needs a weight");
   Definition& definition = editable();
   const std::size_t output = definition.outputs.size();
-  Step step{Step::Kind::keep_input, "keep_input", {}, nullptr, precision, Fp8::none, output};
+  Step step{Step::Kind::keep_input, "keep_input", {}, nullptr, precision, NumberFormat::float32, output};
   step.arguments.emplace_back(input);
   step.arguments.insert(step.arguments.end(), weights.begin(), weights.end());
   add_step(definition, std::move(step));

@@ -41,7 +41,7 @@ struct Step {
 
   const ops::Operator* callee = nullptr;
   Precision precision = Precision::highest;
-  Fp8 fp8 = Fp8::none;
+  NumberFormat fp8 = NumberFormat::float32;
   std::size_t number = 0;  // This is the output of `keep_input`, or a foreign step's number among the foreign ones.
 };
 

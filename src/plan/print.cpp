@@ -60,7 +60,7 @@ std::string text_of(const Temporary& temporary, std::size_t number) {
 }
 
 std::string precision_of(const Step& step) {
-  if (step.fp8 != Fp8::none) return step.fp8 == Fp8::e4m3 ? " at e4m3" : " at e5m2";
+  if (step.fp8 != NumberFormat::float32) return step.fp8 == NumberFormat::e4m3 ? " at e4m3" : " at e5m2";
   return step.precision == Precision::int8 ? " at int8" : step.precision == Precision::high ? " at high" : "";
 }
 

@@ -38,8 +38,7 @@ struct PrecisionCounts {
 };
 
 // What a matrix unit multiplies. e4m3 and e5m2 are the 8-bit floats, by their bits of exponent and of mantissa.
-enum class NumberFormat : std::uint8_t { float32 = 0, none = 0, e4m3 = 1, e5m2 = 2, bfloat16 = 3, int16 = 4, int8 = 5 };
-using Fp8 = NumberFormat;
+enum class NumberFormat : std::uint8_t { float32 = 0, e4m3 = 1, e5m2 = 2, bfloat16 = 3, int16 = 4, int8 = 5 };
 
 struct Context {
   Workspace* workspace = nullptr;
@@ -47,8 +46,9 @@ struct Context {
   void* stream = nullptr;  // for a GPU
   Precision precision = Precision::highest;
   PrecisionCounts* counts = nullptr;  // is added to, if there is one
-  int gpu = -1;         // the CUDA device that holds the tensors and the workspace, if any; a call makes it current
-  Fp8 fp8 = Fp8::none;  // for `linear` and `linear_backward` on Hopper: the format of gradients. The rest is in e4m3
+  int gpu = -1;  // the CUDA device that holds the tensors and the workspace, if any; a call makes it current
+  // An 8-bit float makes `linear` and `linear_backward` on Hopper round gradients to it, and the rest to e4m3.
+  NumberFormat fp8 = NumberFormat::float32;
   bool forces_int8 = false;  // Precision::int8 rounds to 8 bits even where that is no faster
   bool is_deterministic =
       true;  // otherwise Hopper's attention adds up the queries' gradient in any order, and is faster
