@@ -8,8 +8,10 @@ import ctypes
 import pkgutil
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache
+from itertools import compress
+from operator import attrgetter, sub
 from typing import Any, TypeVar
 
 import torch
@@ -214,9 +216,9 @@ def storage_holders(storage: UntypedStorage) -> Callable[[], int]:
     return lambda: _storage_use_count(handle) + sys.getrefcount(storage)
 
 
-def has_tensors(storage: UntypedStorage) -> bool:
-    """Says whether any tensor uses a storage. Its Python object is the one other user."""
-    return bool(_storage_use_count(storage._cdata) > 1)
+def unused_storages(storages: Collection[Any]) -> list[UntypedStorage]:
+    """Returns those that no tensor uses, so that their Python object is their one user."""
+    return [*compress(storages, map((1).__eq__, map(_storage_use_count, map(attrgetter("_cdata"), storages))))]
 
 
 def _can_count_holders() -> bool:
@@ -263,22 +265,24 @@ def ordinary_slice(storage: UntypedStorage, start: int, size: int) -> UntypedSto
     return part
 
 
-def python_references(tensor: Tensor) -> int:
-    """Counts the references to a tensor that Python holds, from some base.
+def held_by_python(tensors: list[Tensor]) -> list[Tensor]:
+    """Returns the tensors that a Python object other than this list refers to. None may be in the list twice.
 
     While C++ holds a tensor too, as autograd does with what it saves, PyTorch keeps one reference of its own.
     """
     with without_overrides():
-        return sys.getrefcount(tensor) - int(_use_count(tensor) > 1)
+        tensors.append(torch.empty(0, device="cpu"))
+        *counts, unheld = map(sub, map(sys.getrefcount, tensors), map((1).__lt__, map(_use_count, tensors)))
+        tensors.pop()
+    return [*compress(tensors, map(unheld.__lt__, counts))]
 
 
 def _can_count_references() -> bool:
-    tensor = torch.empty(1, device="cpu")
-    base = python_references(tensor)
-    holders = [tensor[:]]
-    with_view = python_references(tensor)
-    holders.append(tensor)
-    return base == with_view == python_references(tensor) - 1
+    tensors = [torch.empty(1, device="cpu")]
+    holders = [tensors[0][:]]
+    is_held_by_view = bool(held_by_python(tensors))
+    holders.append(tensors[0])
+    return not is_held_by_view and bool(held_by_python(tensors))
 
 
 # It exchanges what two Python objects stand for. Whatever C++ holds stays as it was.

@@ -1,9 +1,14 @@
 """Whatever reads a skipped row after the blocks gets stock's value, in the first call or in any later one."""
 
 import copy
+import queue
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import imbrex
+import markupsafe
 import models
 import pytest
 import torch
@@ -347,3 +352,123 @@ def test_a_chunked_loss_in_an_autograd_function_is_skipped_once_it_has_been_seen
     with pytest.raises(RuntimeError, match="skip_padding"):
         ours(**batch, fused_lm_head=True)
     close(*(model(**batch, fused_lm_head=True).loss for model in (ours, stock)))
+
+
+def in_a_pool(model, hidden, real):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(hidden.mean, 1).result()
+
+
+def in_a_waiting_thread(model, hidden, real):
+    JOBS.put(hidden)
+    return ANSWERS.get()
+
+
+def through_a_capsule(model, hidden, real):
+    return hidden[:, 0] * torch.from_dlpack(torch.utils.dlpack.to_dlpack(hidden.detach())).clone().mean()
+
+
+def through_an_extension(model, hidden, real):
+    """MarkupSafe's C function stands for one that reads a tensor's memory, since no arguments can be seen."""
+    markupsafe.escape("<")
+    return hidden[:, 0]
+
+
+JOBS, ANSWERS = queue.Queue(), queue.Queue()
+
+
+@pytest.mark.parametrize("reader", [in_a_pool, in_a_waiting_thread, through_a_capsule, through_an_extension])
+def test_a_read_that_no_mode_is_shown(pair, reader):
+    def serve():
+        while (hidden := JOBS.get()) is not None:
+            ANSWERS.put(hidden.mean(1))
+
+    (worker := threading.Thread(target=serve)).start()
+    try:
+        if vars(pair[1])["_imbrex_options"].skip_padding is None:
+            skips(pair, REAL, first_position)
+            assert skips(pair, REAL, first_position)  # The reader comes as a surprise.
+        assert [skips(pair, REAL, reader) for _ in range(3)] == [False] * 3
+    finally:
+        JOBS.put(None)
+        worker.join()
+    assert sys.getprofile() is None
+
+
+def test_a_profiler_is_left_alone_and_what_it_hides_proves_nothing(pair):
+    def profiler(frame, event, argument):
+        functions.add(frame.f_code)
+
+    functions = set()
+    sys.setprofile(profiler)
+    try:
+        skipped = [skips(pair, REAL, first_position) for _ in range(2)]
+        assert sys.getprofile() is profiler
+    finally:
+        sys.setprofile(None)
+    assert first_position.__code__ in functions
+    assert skipped == [vars(pair[1])["_imbrex_options"].skip_padding is True] * 2
+
+
+@pytest.mark.parametrize(("added", "is_trusted"), [(-1e4, False), (-1e9, True)])
+def test_a_mask_that_scores_can_show_through_takes_the_promise(pair, added, is_trusted):
+    mask = torch.zeros(3, 17).masked_fill(~REAL, added)
+    skips(pair, mask, first_position)
+    assert skips(pair, mask, first_position) == (is_trusted or vars(pair[1])["_imbrex_options"].skip_padding is True)
+
+
+def test_a_late_read_under_ddp_with_reentrant_checkpoints(traced_models, tmp_path):
+    """A replay would give DDP some gradients twice, so nothing is skipped without the promise."""
+    call = partial(checkpoint, use_reentrant=True)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        pair = [nn.parallel.DistributedDataParallel(copy.deepcopy(model)) for model in traced_models[::2]]
+        assert [skips(pair, real, first_position, call) for real in (REAL, REAL, REAL.flip(1))] == [False] * 3
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_padding_is_found_again_after_calls_that_had_none(pair):
+    def head(model, hidden, real):
+        modes.append(torch.overrides._get_current_function_mode_stack())
+        return first_position(model, hidden, real)
+
+    modes = []
+    assert not any(skips(pair, torch.ones_like(REAL), head) for _ in range(4))
+    assert len(modes[-1]) == len(modes[-2]) == len(modes[1]) - 1  # The tracker is no longer on the stack.
+    assert [skips(pair, REAL, head) for _ in range(3)][-1]
+
+
+class CachingBlock(Block):
+    def forward(self, x, real):
+        return super().forward(x, real), self.layer(x).view(3, 17, 2, 4).transpose(1, 2)
+
+
+class CachingModel(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([CachingBlock(), CachingBlock()])
+
+    def forward(self, x):
+        cache = transformers.DynamicCache()
+        for index, block in enumerate(self.blocks):
+            x, keys = block(x, REAL)
+            cache.update(keys, keys, index)
+        return x[:, 0], cache
+
+
+@pytest.mark.parametrize("options", [{"compile": True}, {"skip_padding": True}])
+def test_a_returned_kv_cache_is_a_read_and_soon_ends_the_following(options):
+    def program(model):
+        torch.manual_seed(1)
+        first, cache = model(randn(3, 17, 8))
+        keys = [layer.keys for layer in cache.layers]
+        return first, keys, torch.autograd.grad(first.sum() + keys[1].sin().sum(), list(model.parameters()))
+
+    whole = imbrex.optimize(CachingModel())
+    ours, was_followed = imbrex.optimize(copy.deepcopy(whole), **options), []
+    for _ in range(6):
+        with imbrex.profile() as profile:
+            close(program(ours), program(whole))
+        was_followed.append("padding was computed" in str(profile))
+    assert was_followed == [True, True, False, False, False, False]

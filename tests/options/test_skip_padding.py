@@ -219,6 +219,65 @@ def test_a_gradient_that_breaks_the_promise_is_an_error():
         skipping(stack(plain))(randn(3, 17, 8), REAL).sum().backward()
 
 
+class Injection(torch.autograd.Function):
+    """It never looks at its input, and gives all of it a gradient."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return torch.zeros(())
+
+    @staticmethod
+    def backward(ctx, dout):
+        return torch.ones(3, 17, 8)
+
+
+def test_a_gradient_that_enters_between_the_blocks_is_an_error():
+    def run(blocks, x, flags):
+        for block in blocks:
+            x = block(x, flags)
+            losses.append(None if losses else Injection.apply(x))
+        return x
+
+    losses = []
+    skipping(models.Formula(run, nn.ModuleList(Block(plain) for _ in range(3))))(randn(3, 17, 8), REAL)
+    with pytest.raises(RuntimeError, match="skip_padding"):
+        losses[0].backward()
+
+
+def by_heads(block, x, real):
+    heads = block.up(x).view(*x.shape[:2], 3, 4).transpose(1, 2)
+    return x + block.down(
+        F.scaled_dot_product_attention(heads, heads, heads, real[:, None, None]).transpose(1, 2).flatten(2)
+    )
+
+
+def scrambles_heads(block, x, real):
+    """It forgets to transpose, so its rows have the right shape and hold other tokens."""
+    heads = block.up(x).view(*x.shape[:2], 3, 4).transpose(1, 2)
+    return x + block.down(
+        F.scaled_dot_product_attention(heads, heads, heads, real[:, None, None]).reshape(*x.shape[:2], 12)
+    )
+
+
+def swaps_axes(block, x, real):
+    y = by_heads(block, x, real)
+    return block.norm(y.transpose(0, 1).reshape(y.shape))
+
+
+@pytest.mark.parametrize("body", [by_heads, scrambles_heads, swaps_axes])
+@pytest.mark.filterwarnings("ignore:imbrex. skip_padding=True has no effect")
+def test_what_is_proved_for_a_graph_holds_for_other_sizes_and_masks(body):
+    stock = stack(body)
+    ours = skipping(copy.deepcopy(stock))
+    for lengths in [3, 3, 1], [5, 2, 1, 4, 3], [9, 2], [4, 1, 3, 2], [2, 7, 7]:
+        real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        x = randn(*real.shape, 8)
+        vars(ours)["_imbrex_options"].model.habits.clear()
+        with imbrex.profile() as profile:
+            torch.testing.assert_close(ours(x, real)[real], stock(x, real)[real], rtol=1e-4, atol=1e-4)
+        assert (profile.native["skip_padding"] > 0 and "padding was computed" not in str(profile)) == (body is by_heads)
+
+
 def test_an_overflow_is_left_to_the_loss_scaler():
     model = skipping(stack(plain))
     assert gradients(model, lambda m: (m(randn(3, 17, 8), REAL) * REAL[..., None]).sum() * torch.inf).isnan().any()

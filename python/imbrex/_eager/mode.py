@@ -14,7 +14,7 @@ from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
 from imbrex._eager.scope import Reach, Scope, of_thread
 from imbrex._profile.stock_timing import timed
 from imbrex._runtime import counters, precision
-from imbrex._runtime.modes import OwnMode, OwnTensor, active_modes, callers_modes
+from imbrex._runtime.modes import OwnMode, OwnTensor, active_modes, callers_modes, unwatched
 from imbrex._runtime.native import native
 from imbrex._runtime.open_functions import has_function_begun, open_functions
 from imbrex._runtime.steps import Step, popping, pushing, setting
@@ -168,4 +168,4 @@ def new_mode(is_compiling: bool = False) -> tuple[RoutingMode, list[Step]]:
 def suspension() -> list[Step]:
     """Gives all calls to stock. Under somebody else's mode ours has to stay, and lets them pass."""
     own = takewhile(lambda mode: isinstance(mode, OwnMode), reversed(active_modes()))
-    return [setting(of_thread, "scope", None), *map(popping, own)]
+    return [setting(of_thread, "scope", None), *map(popping, own), *unwatched()]

@@ -4,6 +4,7 @@ The rules are given stand-ins on the meta device, with the shapes, strides and s
 will have. Only when a rule asks for a mask's values are those computed, from the block's real inputs.
 """
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ from imbrex._padding.marks import Read
 from imbrex._padding.rules import RULES, by_rows
 from imbrex._runtime.calls import DESCRIBING, tensors_in
 
-_RULES: dict[Any, Rule] = {
+GRAPH_RULES: dict[Any, Rule] = {
     **RULES,
     **{function: partial(by_rows, places) for function, places in replacements.ROW_ARGUMENTS.items()},
     **dict.fromkeys((replacements.rotary, replacements.rotary_by_halves), partial(by_rows, [0])),
@@ -34,6 +35,16 @@ _RULES: dict[Any, Rule] = {
 }
 _TRANSPOSES: dict[Any, Any] = {torch.ops.aten.mT: Tensor.t, torch.ops.aten.numpy_T: Tensor.t}  # Dynamo's `mT` and `T`.
 _COSTLY = "linear", "matmul", "addmm", "conv1d", "conv2d"
+
+
+def called_by(node: Node) -> Any:
+    """Returns the function that has the rule for a node."""
+    return _TRANSPOSES.get(node.target) or function_of(node)
+
+
+def takes_part(node: Node) -> bool:
+    """Says whether a node only picks one of another's results."""
+    return node.target in (operator.getitem, getattr) and is_tuple(node.args[0])
 
 
 def _sizes_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -100,7 +111,7 @@ class _Layout:
 class Analysis:
     """Follows marks through one call of a graph."""
 
-    def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
+    def __init__(self, program: Program, inputs: Sequence[Any], hiding: float) -> None:
         self._program, self._inputs = program, dict(zip(program.placeholders, inputs, strict=True))
         self._symbols: dict[Any, Any] = {}
         self._numbers: dict[Any, Any] = {}
@@ -109,7 +120,8 @@ class Analysis:
         self._nodes: dict[int, Node] = {}  # They go by the identity of their stand-ins.
         self._position = 0
         self.consulted: set[int] = set()  # The result holds as long as these inputs are the same tensors.
-        self.flow = Flow(self._value_of)
+        self.flow = Flow(hiding, self._value_of)
+        self.proven_rows: set[Node] | None = None  # A proof has shown that these have one marked row for each token.
         for node, value in self._inputs.items():
             self._bind(program.layouts[node], value)
 
@@ -119,8 +131,12 @@ class Analysis:
         for place, of_input in marks.items():
             tensor = self.stand_in(program.placeholders[place])
             self.flow.write(tensor, of_input | self.flow.marks(tensor))
-        for self._position, node in enumerate(program.calls):
-            self._follow(node)
+        for node in program.calls:
+            self.follow_call(node)
+
+    def start_again(self) -> None:
+        """Drops all marks."""
+        self.flow = Flow(self.flow.hiding, self._value_of)
 
     def close(self) -> None:
         """Lets go of the real inputs, or they would look as if something had kept them."""
@@ -135,20 +151,23 @@ class Analysis:
         elif isinstance(layout, _Symbolic):
             self._symbols[layout.expression] = value
 
+    def _number(self, expression: Any) -> Any:
+        """Evaluates a symbolic size, or gives None if it depends on data. SymPy is slow, so it gets no product."""
+        if expression not in self._numbers:
+            if expression.is_Integer:
+                number: Any = int(expression)
+            elif expression.is_Mul and all(each.is_Integer or each in self._symbols for each in expression.args):
+                number = math.prod(map(self._number, expression.args))
+            elif getattr(number := expression.xreplace(self._symbols), "free_symbols", None):
+                number = None
+            self._numbers[expression] = None if number is None else (int if expression.is_integer else float)(number)
+        return self._numbers[expression]
+
     def _concrete(self, layout: Any) -> Any:
         if isinstance(layout, tuple):
             return tuple([each if type(each) is int else self._concrete(each) for each in layout])
         if isinstance(layout, _Symbolic):
-            if (expression := layout.expression) not in self._numbers:
-                number = expression.xreplace(self._symbols)
-                self._numbers[expression] = (
-                    None
-                    if getattr(number, "free_symbols", None)
-                    else int(number)
-                    if expression.is_integer
-                    else float(number)
-                )
-            return self._numbers[expression]
+            return self._number(layout.expression)
         if not isinstance(layout, _Layout):
             return layout
         size, offset, shape, strides = self._concrete(layout.sizes)
@@ -168,14 +187,14 @@ class Analysis:
             self._nodes[id(value)] = node
         return self._stand_ins[node]
 
-    def _follow(self, node: Node) -> None:
-        func = _TRANSPOSES.get(node.target) or function_of(node)
-        if func in DESCRIBING or (node.target in (operator.getitem, getattr) and is_tuple(node.args[0])):
+    def follow_call(self, node: Node) -> None:
+        func, self._position = called_by(node), self._program.order[node]
+        if func in DESCRIBING or takes_part(node):
             return
         args, kwargs = map_arg((node.args, dict(node.kwargs)), self.stand_in)
-        if any(map(self.flow.shadows.covers, tensors_in((args, kwargs)))):
+        if any(map(self.flow.shadows.find, tensors_in((args, kwargs)))):
             args = args[:1] if node.target is getattr else args
-            self.flow.plan(_RULES.get(func), func, args, dict(kwargs))(self.stand_in(node))
+            self.flow.plan(GRAPH_RULES.get(func), func, args, dict(kwargs))(self.stand_in(node))
 
     def _sources(self, node: Node) -> set[Node] | None:
         """Returns the nodes that have given a tensor its values so far, unless one is costly or random."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._padding.flow import LOWEST_VISIBLE, Flow, Marks
+from imbrex._padding.flow import Flow, Marks
 from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, any_along, flagged, has
 
 
@@ -23,7 +23,7 @@ def _mask_values(flow: Flow, mask: Tensor | None) -> Tensor:
 
 def _attend(flow: Flow, queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
     """Takes the marked queries as a column, and the marked keys as a row. A boolean mask is true where it shows."""
-    visible = mask > LOWEST_VISIBLE if mask.is_floating_point() else mask
+    visible = mask > flow.hiding if mask.is_floating_point() else mask
     if (keys & any_along(visible, -2)).any():
         raise Read
     flow.has_hidden_keys = True
@@ -65,7 +65,7 @@ def multi_head_attention(flow: Flow, query: Tensor, key: Tensor, value: Tensor, 
     queries, keys = _rows(flow, query).transpose(0, 1), (_rows(flow, key) | _rows(flow, value)).permute(1, 2, 0)
     if keys.any():
         mask = _mask_values(flow, options.get("key_padding_mask")).unsqueeze(1)
-        is_finite = mask.is_floating_point() and bool(((mask <= LOWEST_VISIBLE) & (mask > -math.inf)).any())
+        is_finite = mask.is_floating_point() and bool(((mask <= flow.hiding) & (mask > -math.inf)).any())
         if is_finite and options.get("attn_mask") is not None:  # Together they could hide every key from a query.
             raise Read
         queries = _attend(flow, queries, keys, mask if mask.is_floating_point() else ~mask)

@@ -13,16 +13,23 @@ from imbrex._runtime.calls import tensors_in, written_by
 Marks = Tensor | Callable[[Tensor], Tensor]  # A function gives them for each of a call's results.
 Rule = Callable[..., Marks]
 
-LOWEST_VISIBLE = -1e4  # Models add this, or less, to hide a key.
+# A mask hides a key by adding this, or less. Scores would have to lie as far apart to show through, and at that size
+# float32 rounds them in steps of 8, which leaves a softmax nothing to go by.
+HIDING = -1e8
+HIDING_IF_PROMISED = -1e4  # Older models add this. Large scores do show through it, so it takes the caller's word.
+
 # A rule fails with one of these on arguments that it does not know.
 _RULE_FAILURES = Read, TypeError, ValueError, IndexError, RuntimeError
 
 
 class Flow:
-    """`value_of` gives the values of a tensor with no marks, or None if they cannot be had."""
+    """`value_of` gives the values of a tensor with no marks, or None if they cannot be had.
 
-    def __init__(self, value_of: Callable[[Tensor], Tensor | None]) -> None:
-        self.shadows, self._value_of = Shadows(), value_of
+    A mask's value of `hiding` or less is taken to hide a key.
+    """
+
+    def __init__(self, hiding: float, value_of: Callable[[Tensor], Tensor | None] = lambda tensor: tensor) -> None:
+        self.shadows, self.hiding, self._value_of = Shadows(), hiding, value_of
         self.has_hidden_keys = False  # An attention has hidden marked keys from all its queries.
 
     def marks(self, value: Any) -> Tensor:
@@ -60,11 +67,11 @@ class Flow:
             marks = no_marks(0) if rule is None else rule(self, *args, **operands)
         except _RULE_FAILURES:
             raise Read(f"`{getattr(func, '__name__', func)}`") from None
-        storages = {id(storage_of(tensor)) for tensor in tensors_in((args, kwargs))}
+        storages = set(map(storage_of, tensors_in((args, kwargs))))
 
         def mark(results: Any) -> None:
             for tensor in written or tensors_in(results):
-                if written or id(storage_of(tensor)) not in storages:
+                if written or storage_of(tensor) not in storages:
                     self._write_or_spoil(tensor, marks)
                 else:
                     self.shadows.note(tensor)
@@ -77,15 +84,6 @@ class Flow:
             self.write(tensor, marks if isinstance(marks, Tensor) else marks(tensor))
         except _RULE_FAILURES:
             self.write(tensor, no_marks(0) | DIFFERS)
-
-    def write_results(self, operands: list[Tensor], marks: list[Tensor], results: Any) -> None:
-        """Marks the results of a whole graph. One that is a view of an operand has its marks already."""
-        storages = {id(storage_of(tensor)) for tensor in operands}
-        for result, of_result in zip(results, marks, strict=True):
-            if isinstance(result, Tensor) and id(storage_of(result)) in storages:
-                self.shadows.note(result)
-            elif isinstance(result, Tensor):
-                self.write(result, of_result)
 
     def write(self, tensor: Tensor, marks: Tensor) -> None:
         if marks.dim() > 1 and marks.shape[-1] > 1 and torch.equal(rows := marks.amax(-1), marks.amin(-1)):

@@ -1,14 +1,16 @@
 """Marks say what is known of each element of a tensor while rows are skipped.
 
 They are bits in a uint8 tensor that broadcasts to the tensor's shape. They are kept for storages and not for tensors,
-so that every view, and every write through a view, is followed without a rule of its own.
+so that every view, and every write through a view, is followed without a rule of its own. A tensor of marks is never
+changed once it has been handed out, so it can be shared, and recognised by its identity.
 """
 
 import math
+import weakref
+from functools import cache
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils.weak import WeakIdKeyDictionary
 
 from imbrex import _torch_compat as compat
 
@@ -16,11 +18,14 @@ DIFFERS = 1  # The element may not be stock's.
 HIDDEN = 2  # It is so low that a softmax gives it no weight.
 ZERO = 4  # It is zero, whatever the skipped rows hold.
 
+Layout = tuple[int, int, torch.Size, tuple[int, ...]]  # It holds a tensor's item size, offset, shape and strides.
+
 
 class Read(Exception):
     """Says that a marked element may be read. The message names the reader."""
 
 
+@cache
 def no_marks(rank: int) -> Tensor:
     return torch.zeros([1] * rank, dtype=torch.uint8, device="cpu")
 
@@ -42,25 +47,64 @@ def storage_of(tensor: Tensor) -> UntypedStorage | None:
     return tensor.untyped_storage() if tensor.layout == torch.strided and not tensor.is_nested else None
 
 
+def layout_of(tensor: Tensor) -> Layout:
+    return tensor.itemsize, tensor.storage_offset(), tensor.shape, tensor.stride()  # type: ignore[return-value]
+
+
 class Shadow:
-    """The marks of one storage. Each stands for `grain` bytes of it, which is usually one row."""
+    """The marks of one storage.
 
-    def __init__(self, storage: UntypedStorage, grain: int, kind: type) -> None:
-        self.storage, self.grain, self.is_lazy = storage, grain, kind is not Tensor
-        self.marks = torch.zeros(-(-storage.nbytes() // grain), dtype=torch.uint8, device="cpu")
-        self.answers: dict[object, bool] = {}  # They say whether a view of each layout differs, until the next write.
+    Most storages are written once and read as that same tensor, so its marks are kept just as they came. Only another
+    view or a second write spreads them over the storage, where each stands for a grain of bytes, usually one row.
+    """
 
-    def refine(self, step: int) -> None:
+    def __init__(self, tensor: Tensor, storage: UntypedStorage, marks: Tensor) -> None:
+        self.storage: UntypedStorage | None = storage  # It is None once no tensor uses it.
+        self.is_lazy, self._size = type(tensor) is not Tensor, storage.nbytes()
+        self.first, self.first_layout = weakref.ref(tensor), layout_of(tensor)
+        self.seen = [self.first] if (base := compat.base_of(tensor)) is None else [self.first, weakref.ref(base)]
+        self.answers: dict[Layout, bool] = {}  # They say whether a view of each layout differs, until the next write.
+        self._first_marks, self._is_rewritten = marks, False
+        self._grains, self._grain = marks, 0  # The grain is zero until the marks are spread.
+
+    def read(self, tensor: Tensor) -> Tensor:
+        return self._first_marks if self.first() is tensor and not self._is_rewritten else self.at(layout_of(tensor))
+
+    def at(self, layout: Layout) -> Tensor:
+        if layout == self.first_layout and not self._is_rewritten:
+            return self._first_marks
+        self._spread()
+        return self._view(layout)[0]
+
+    def write(self, layout: Layout, marks: Tensor) -> None:
+        self._spread()
+        self._grains, self._is_rewritten, self.answers = self._grains.clone(), True, {}
+        self._put(layout, marks)
+
+    def _spread(self) -> None:
+        if not self._grain:
+            self._grain = _step(self.first_layout, self._first_marks) or self._size
+            self._grains = torch.zeros(-(-self._size // self._grain), dtype=torch.uint8, device="cpu")
+            self._put(self.first_layout, self._first_marks)
+
+    def _put(self, layout: Layout, marks: Tensor) -> None:
+        self._refine(_step(layout, marks))
+        view, is_whole = self._view(layout)
+        if repeated := [axis for axis, size in enumerate(marks.shape) if size > view.shape[axis]]:
+            marks, is_whole = (marks & DIFFERS).amax(repeated, keepdim=True), False
+        view.copy_(marks if is_whole else (view | marks) & DIFFERS)
+
+    def _refine(self, step: int) -> None:
         """Makes the grain a divisor of `step`."""
-        if (grain := math.gcd(self.grain, step)) != self.grain:
-            self.marks, self.grain = self.marks.repeat_interleave(self.grain // grain), grain
+        if (grain := math.gcd(self._grain, step)) != self._grain:
+            self._grains, self._grain = self._grains.repeat_interleave(self._grain // grain), grain
 
-    def view(self, tensor: Tensor) -> tuple[Tensor, bool]:
+    def _view(self, layout: Layout) -> tuple[Tensor, bool]:
         """Returns a view of a tensor's marks, and whether the tensor covers all of each grain that it touches."""
-        grain, itemsize = self.grain, tensor.itemsize
-        start, span, covered = tensor.storage_offset() * itemsize, itemsize, itemsize
+        grain, (itemsize, offset, shape, tensor_strides) = self._grain, layout
+        start, span, covered = offset * itemsize, itemsize, itemsize
         sizes, strides = [], []
-        for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        for size, stride in zip(shape, tensor_strides, strict=True):
             grains, rest = divmod(stride * itemsize, grain)
             if rest:  # This axis has to stay within a grain.
                 span, covered = span + (size - 1) * stride * itemsize, covered * size
@@ -69,66 +113,64 @@ class Shadow:
         if start % grain + span > grain:
             if grain % itemsize:
                 raise Read("a view of a wider type")
-            self.refine(itemsize)
-            return self.view(tensor)
-        return self.marks.as_strided(sizes, strides, start // grain), covered == grain
+            self._refine(itemsize)
+            return self._view(layout)
+        return self._grains.as_strided(sizes, strides, start // grain), covered == grain
+
+
+def _step(layout: Layout, marks: Tensor) -> int:
+    """Returns the largest number of bytes that divides each distance between marks, or zero if there is only one."""
+    return math.gcd(*[stride * layout[0] for size, stride in zip(marks.shape, layout[3], strict=True) if size > 1])
 
 
 class Shadows:
     """Holds the marks of many storages. It keeps those storages too, or the pool would reuse one that has marks."""
 
     def __init__(self) -> None:
-        self._of_storage: dict[int, Shadow] = {}
-        self._tensors = WeakIdKeyDictionary()  # These are all the marked tensors that have been seen.
+        self.of_storage: dict[UntypedStorage | None, Shadow] = {}
 
     def sweep(self) -> None:
         """Lets go of the storages that no tensor uses any more."""
-        self._of_storage = {key: each for key, each in self._of_storage.items() if compat.has_tensors(each.storage)}
+        for storage in compat.unused_storages(self.of_storage):
+            self.of_storage.pop(storage).storage = None
 
     def find(self, tensor: Tensor) -> Shadow | None:
-        shadow = self._of_storage.get(id(storage_of(tensor))) if self._of_storage else None
+        shadow = self.of_storage.get(storage_of(tensor)) if self.of_storage else None
         return shadow if shadow is not None and tensor.numel() else None
-
-    def covers(self, tensor: Tensor) -> bool:
-        return self.find(tensor) is not None
 
     def kept(self) -> list[Tensor]:
         """Returns the marked tensors that a Python object refers to. Autograd holds others, but only for itself."""
-        tensors = [torch.empty(0, device="cpu"), *self._tensors]
-        unheld, *counts = [compat.python_references(tensor) for tensor in tensors]
-        return [tensor for tensor, count in zip(tensors[1:], counts, strict=True) if count > unheld]
+        seen = [each() for shadow in self.of_storage.values() for each in shadow.seen]
+        seen = [each for each in dict(zip(map(id, seen), seen, strict=True)).values() if each is not None]
+        return compat.held_by_python(seen)  # type: ignore[arg-type]
 
     def differs_anywhere(self, tensor: Tensor) -> bool:
         if (shadow := self.find(tensor)) is None:
             return False
-        if (layout := (tensor.dtype, tensor.storage_offset(), tensor.shape, tensor.stride())) not in shadow.answers:
-            shadow.answers[layout] = bool((shadow.view(tensor)[0] & DIFFERS).max())
+        if (layout := layout_of(tensor)) not in shadow.answers:
+            shadow.answers[layout] = bool((shadow.at(layout) & DIFFERS).max())
         return shadow.answers[layout]
 
     def read(self, tensor: Tensor) -> Tensor:
         shadow = self.find(tensor)
-        return no_marks(tensor.dim()) if shadow is None else shadow.view(tensor)[0]
+        return no_marks(tensor.dim()) if shadow is None else shadow.read(tensor)
 
     def note(self, tensor: Tensor) -> None:
         """Remembers a tensor and its base, to see later whether something has kept them."""
-        if self.covers(tensor):
-            self._tensors.update({each: None for each in (tensor, compat.base_of(tensor)) if each is not None})
+        if (shadow := self.find(tensor)) is not None:
+            shadow.seen += [weakref.ref(each) for each in (tensor, compat.base_of(tensor)) if each is not None]
 
     def write(self, tensor: Tensor, marks: Tensor) -> None:
-        """Replaces a tensor's marks."""
+        """Replaces a tensor's marks. Raises ValueError if they do not broadcast to its shape."""
         shadow, storage = self.find(tensor), storage_of(tensor)
         if storage is None or not tensor.numel() or (shadow is None and not marks.max()):
             return
-        marks = marks[(None,) * (tensor.dim() - marks.dim())]
-        steps = [
-            stride * tensor.itemsize for size, stride in zip(marks.shape, tensor.stride(), strict=True) if size > 1
-        ]
+        if missing := tensor.dim() - marks.dim():
+            marks = marks[(None,) * missing]
+        if [size for size, full in zip(marks.shape, tensor.shape, strict=True) if size not in (1, full)]:
+            raise ValueError("The marks do not fit their tensor")
         if shadow is None:
-            shadow = self._of_storage[id(storage)] = Shadow(storage, math.gcd(*steps) or storage.nbytes(), type(tensor))
-        self.note(tensor)
-        shadow.answers.clear()
-        shadow.refine(math.gcd(*steps))
-        view, is_whole = shadow.view(tensor)
-        if repeated := [axis for axis, size in enumerate(marks.shape) if size > view.shape[axis]]:
-            marks, is_whole = (marks & DIFFERS).amax(repeated, keepdim=True), False
-        view.copy_(marks if is_whole else (view | marks) & DIFFERS)
+            self.of_storage[storage] = Shadow(tensor, storage, marks)
+        else:
+            self.note(tensor)
+            shadow.write(layout_of(tensor), marks)

@@ -162,6 +162,8 @@ class Packer:
         return (self._built[key], Packing(padding, masks)) if packed else None
 
     def _is_skipped_anyway(self, node: Node, analysis: Analysis, is_skipped: Tensor) -> bool:
+        if analysis.proven_rows is not None:
+            return node in analysis.proven_rows
         results = analysis.stand_in(node)
         operands = [] if _is_part(node) else list(map(analysis.stand_in, self._operands[node]))
         results = results if isinstance(results, tuple) else [results]

@@ -10,8 +10,9 @@ from torch import nn
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.module_call import Call
-from imbrex._eager.options import Changes, Options, options_of
+from imbrex._eager.options import KEY, Changes, Options
 from imbrex._eager.replay import notes_on_call
+from imbrex._eager.scope import is_in_function
 from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._padding.current import COMPILED_CODE, of_thread
 from imbrex._runtime import counters
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from imbrex._padding.tracker import Tracker
 
 _LONGEST_WAIT = 64  # It is counted in calls.
+_UNPADDED_CALLS = 3  # After so many calls in a row with no padding, the next one only looks whether it has some.
 
 
 class _Habit:
@@ -36,16 +38,18 @@ class _Habit:
         self.unread = 0  # So many calls in a row have left the rows unread.
         self.needed = 0 if skips_at_once else 1  # So many have to before they are skipped.
         self.rest = self._next_rest = 0  # So many are not followed at all.
+        self.unpadded = 0  # So many in a row have had no padding.
 
     def learn(self, tracker: "Tracker") -> None:
+        self.unpadded = 0 if tracker.found_padding else self.unpadded + 1
         if tracker.reader == COMPILED_CODE:  # To follow such a call again would compile that code again.
             self.rest = sys.maxsize
         elif tracker.why_not_skipped:
             self.unread, self.needed = 0, max(1, min(_LONGEST_WAIT, self.needed * (4 if tracker.has_replayed else 1)))
-            self.rest, self._next_rest = self._next_rest, min(_LONGEST_WAIT, 2 * self._next_rest + 1)
+            self.rest, self._next_rest = self._next_rest, min(_LONGEST_WAIT, 8 * self._next_rest + 8)
         elif tracker.has_replayed:  # It met calls that cannot be replayed, and has yet to see where they lead.
             self.needed = 1
-        elif tracker.found_padding:
+        elif tracker.has_watched_padding:
             self.unread, self._next_rest = self.unread + 1, 0
 
 
@@ -96,17 +100,25 @@ def _call_outermost(
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()  # DDP counts gradients.
     habit = options.model.habits.setdefault(kind, _Habit(skips_at_once=is_promised and not (hooks or is_distributed)))
     is_watched = callers_modes() or compat.dispatch_mode_count() or compat.is_transforming() or compat.is_jit_tracing()
-    if is_recomputation or is_watched or options.skip_padding is False or habit.rest or not compat.CAN_REPLACE_TENSORS:
+    # A replay can send a parameter its gradient in two parts, and DDP raises an error at the second.
+    needs_promise = is_distributed and not is_promised and (torch.is_grad_enabled() or is_in_function())
+    is_off = options.skip_padding is False or needs_promise or not compat.CAN_REPLACE_TENSORS
+    if is_recomputation or is_watched or is_off or habit.rest:
         habit.rest = max(0, habit.rest - (not is_recomputation))
         return native.call_between([*steps, setting(of_thread, "tracker", None)], call, args, kwargs)
 
     from imbrex._padding.tracker import Tracker  # It imports FX's shapes, which takes seconds.
 
-    tracker = Tracker(may_skip=habit.unread >= habit.needed, is_promised=is_promised, is_learned=habit.unread > 0)
+    only_looks = habit.unpadded >= _UNPADDED_CALLS
+    tracker = Tracker(
+        may_skip=habit.unread >= habit.needed,
+        is_promised=is_promised,
+        is_learned=habit.unread > 0,
+        only_looks=only_looks,
+    )
+    steps += [setting(of_thread, "tracker", tracker), *([] if only_looks else [pushing(tracker)])]
     try:
-        outputs = native.call_between(
-            [*steps, setting(of_thread, "tracker", tracker), pushing(tracker)], call, args, kwargs
-        )
+        outputs = native.call_between(steps, call, args, kwargs)
         tracker.sentinel.end()
         tracker.end(outputs)
     except BaseException as error:
@@ -129,9 +141,9 @@ def _call_outermost(
 def run_graph(call: BlockCall, graph: BlockGraph, inputs: Sequence[Any]) -> Any:
     """Runs a block's graph. A recomputation skips the rows that its forward pass did."""
     if "skipped" in call.notes:
-        return call.notes["skipped"].run(graph, inputs)
+        return call.notes["skipped"].recompute(graph, inputs)
     tracker = of_thread.tracker if of_thread.backward_pass == compat.backward_pass_id() else None
     if tracker is None:
         return graph.run(*inputs)
-    options = options_of(call.block)
+    options = call.block.__dict__.get(KEY)
     return tracker.run_block(call, graph, inputs, is_allowed=options is None or options.skip_padding is not False)

@@ -1,13 +1,10 @@
 """Packs the rows that are computed next to each other, and unpacks them again."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from imbrex import _torch_compat as compat
-from imbrex._dispatch.eligibility import FLOATS
 from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.run import Run
 from imbrex._ops.matmul import as_matrix
@@ -75,27 +72,3 @@ def nonzero_rows(run: Run, input: Tensor) -> Tensor:
     flags = run.empty(input.shape[:-1], dtype=torch.float32)
     run("find_nonzero_rows", input=input, flags=flags)
     return flags
-
-
-def guard_gradient(output: Tensor, differs: Tensor, is_diverted: Callable[[], bool]) -> None:
-    """Makes it an error for a gradient to reach a skipped row, as it does if the caller breaks the promise."""
-    if output.grad_fn is None:
-        return
-    number, is_skipped = output.output_nr, differs.any(-1)
-
-    def check(gradients: tuple[Tensor | None, ...]) -> None:
-        gradient = gradients[number]
-        if gradient is None or compat.is_functorch_wrapped(gradient) or compat.is_legacy_batched(gradient):
-            return
-        if is_diverted():
-            return
-        is_native = gradient.dtype in FLOATS
-        is_reached = nonzero_rows.constant(gradient) > 0 if is_native else gradient.any(-1)
-        # An overflow may spread to skipped rows too, and is left for a loss scaler to find in the others.
-        if (is_reached & is_skipped).any() and (gradient.isfinite().all(-1) | is_skipped).all():
-            raise RuntimeError(
-                "A gradient has reached a padded position that imbrex did not compute. Mask the padding in the loss, or"
-                " call imbrex.optimize with skip_padding=False."
-            )
-
-    output.grad_fn.register_prehook(check)

@@ -16,15 +16,15 @@ from torch import Tensor
 from imbrex import _torch_compat as compat
 from imbrex import functional
 from imbrex._padding import attention_rules, shape_rules
-from imbrex._padding.flow import LOWEST_VISIBLE, Flow, Marks, Rule
-from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, flagged, has, no_marks
+from imbrex._padding.flow import Flow, Marks, Rule
+from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, flagged, no_marks
 from imbrex._runtime.calls import tensors_in
 
 _FEW = 1 << 20  # A mask of up to this many elements is always worth a look.
 
 
 def _elementwise(flow: Flow, *args: Any, **options: Any) -> Tensor:
-    return reduce(operator.or_, [flow.marks(tensor) for tensor in tensors_in((args, options))]) & DIFFERS
+    return reduce(operator.or_, map(flow.shadows.read, tensors_in((args, options)))) & DIFFERS
 
 
 def _may_hide(marks: Tensor, mask: Any) -> bool:
@@ -42,11 +42,11 @@ def _add(flow: Flow, input: Any, other: Any, **options: Any) -> Marks:
         return marks
     for term in input, other:
         values = flow.values(term) if _may_hide(marks, term) else None
-        marks = marks | (flow.marks(term) & HIDDEN if values is None else flagged(values <= LOWEST_VISIBLE, HIDDEN))
+        marks = marks | (flow.marks(term) & HIDDEN if values is None else flagged(values <= flow.hiding, HIDDEN))
     return marks
 
 
-def _mul(flow: Flow, input: Any, other: Any) -> Marks:
+def mul(flow: Flow, input: Any, other: Any) -> Marks:
     marks = _elementwise(flow, input, other)
     first, second = (
         flow.zeros(factor, may_look=_may_hide(marks, factor) or _is_spread(marks, factor)) for factor in (input, other)
@@ -63,7 +63,7 @@ def _marks_of_choice(flow: Flow, value: Any) -> Tensor:
     if isinstance(value, Tensor) and (value.dim() or value.requires_grad or (values := flow.values(value)) is None):
         return flow.marks(value)
     number = float(values if isinstance(value, Tensor) else value)  # type: ignore[arg-type]
-    return no_marks(0) | (ZERO if number == 0 else HIDDEN if number <= LOWEST_VISIBLE else 0)
+    return no_marks(0) | (ZERO if number == 0 else HIDDEN if number <= flow.hiding else 0)
 
 
 def _where(flow: Flow, condition: Tensor, input: Any, other: Any) -> Marks:
@@ -103,17 +103,18 @@ def _extreme(flow: Flow, input: Tensor, *args: Any, **options: Any) -> Marks:
     return _elementwise(flow, input, args, options) if is_of_two else _along(flow, input, *args, **options)
 
 
-def _norm(flow: Flow, input: Tensor, normalized_shape: Sequence[int], *args: Any, **options: Any) -> Marks:
+def norm(flow: Flow, input: Tensor, normalized_shape: Sequence[int], *args: Any, **options: Any) -> Marks:
     return _along(flow, input, list(range(-len(normalized_shape), 0)), args, options)
 
 
 def by_rows(places: Sequence[int], flow: Flow, *args: Any, **options: Any) -> Marks:
     """The call computes each row from the same row of the arguments at `places`."""
     flow.require_exact([arg for place, arg in enumerate(args) if place not in places], options)
-    return flagged(has(_elementwise(flow, [args[place] for place in places]), DIFFERS).any(-1, keepdim=True), DIFFERS)
+    marks = _elementwise(flow, *[args[place] for place in places])
+    return marks if marks.shape[-1] == 1 else marks.amax(-1, keepdim=True)
 
 
-def _linear(flow: Flow, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Marks:
+def linear(flow: Flow, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Marks:
     if weight.dim() != 2:
         raise Read
     return by_rows([0], flow, input, weight, bias)
@@ -146,6 +147,8 @@ def _linear_loss(flow: Flow, x: Tensor, weight: Tensor, target: Tensor, **option
     return _labelled(flow, flow.differs(x).any(-1), target, options.get("ignore_index", -100))
 
 
+ELEMENT_BY_ELEMENT = _elementwise, _add, mul, _dropout  # These rules leave each mark where it is, or end it.
+
 ACTIVATIONS = "gelu silu relu relu6 leaky_relu elu mish softplus tanh sigmoid logsigmoid hardtanh hardswish"
 ARITHMETIC = "sub div truediv neg pow square sqrt rsqrt reciprocal exp expm1 log log1p erf abs sin cos clamp clip"
 ARITHMETIC += " clamp_min clamp_max maximum minimum addcmul lerp nan_to_num"
@@ -157,7 +160,7 @@ REDUCTIONS = "sum mean var std amax amin"
 _ELEMENTWISE: dict[str, Rule] = {
     f"{ACTIVATIONS} {ARITHMETIC} {_LOGIC} rsub": _elementwise,
     "add": _add,
-    "mul multiply": _mul,
+    "mul multiply": mul,
     "masked_fill": _masked_fill,
     "dropout": _dropout,
     "copy": _copy,
@@ -179,8 +182,8 @@ _OTHERS: dict[str, Rule] = {
     f"{REDUCTIONS} logsumexp log_softmax cumsum argmax argmin any all var_mean glu": _along,
     "norm normalize topk": partial(_along, place=1),
     "max min": _extreme,
-    "layer_norm rms_norm": _norm,
-    "linear": _linear,
+    "layer_norm rms_norm": norm,
+    "linear": linear,
     "cross_entropy nll_loss": _loss,
     "softmax": attention_rules.softmax,
     "matmul mm bmm": attention_rules.matmul,

@@ -1,10 +1,18 @@
-"""Notices the operators that are called from outside Python, which a `TorchFunctionMode` is not shown.
+"""Notices the uses of a tensor that a `TorchFunctionMode` is not shown.
 
-TorchScript and C++ extensions call those. A dispatch mode sees them all, but makes each one slower. So this one is
-switched on only once rows are marked, and steps aside for every call that the observer has seen.
+TorchScript and C++ extensions call operators from outside Python. A dispatch mode sees them all, but makes each one
+slower. So this one is switched on only once rows are marked, and steps aside for every call that the observer has seen.
+
+Another thread has modes of its own, and an extension or a DLPack capsule can read memory with no operator at all. But
+each takes a call from this thread first, which a profile function is told of just before it is made. That function
+is not shown the arguments, so such a call counts as a read of everything.
 """
 
-from functools import partial
+import queue
+import sys
+import threading
+from functools import cache, partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,13 +22,30 @@ from imbrex._runtime.modes import Observer, OwnDispatchMode, active_observer
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import Step, setting
 
+_OTHER_THREAD = "a call that may hand them to another thread"
+_QUEUE_PUT = queue.Queue.put.__code__  # Its item can be taken before it touches a lock of the kind below.
+_WAKING_TYPES = {type(threading.Lock()), queue.SimpleQueue}  # Events, conditions, futures and pools are built on these.
+_WAKING_FUNCTIONS = "start_new_thread", "start_joinable_thread", "sleep", "fork"
+_SEEN_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "optree", "imbrex"}  # They go through the modes.
+
+
+@cache
+def _reader_named(module: str, name: str) -> str:
+    """Returns the reader that a function written in C may be, or "" if it can only use a tensor through the modes."""
+    package = module.partition(".")[0]
+    if package not in _SEEN_PACKAGES or (package == "torch" and "to_dlpack" in name):
+        return f"`{module}.{name}`, which may read their memory"
+    return _OTHER_THREAD if name in _WAKING_FUNCTIONS else ""
+
 
 class Sentinel(OwnDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: Observer) -> None:
+    def __init__(self, observer: Observer, watches_calls: bool) -> None:
         super().__init__()
         self.observer: Observer | None = observer
+        self._watches_calls = watches_calls
+        self.was_blind = False  # It was to watch the calls, but a profiler had taken the place for that.
         self.away: Step = partial(compat.pop_dispatch_mode, None), partial(compat.push_dispatch_mode, self)
 
     @classmethod
@@ -32,11 +57,39 @@ class Sentinel(OwnDispatchMode):
 
     def begin(self) -> None:
         compat.push_dispatch_mode(self)
+        if self._watches_calls and sys.getprofile() is None:
+            sys.setprofile(self._on_event)
 
     def end(self) -> None:
+        self.observer = None
+        self.was_blind = self._watches_calls and not self._has_profile_function()
+        self.stop_watching_calls()
         if self.is_on_top():
             compat.pop_dispatch_mode(None)
-        self.observer = None
+
+    def _has_profile_function(self) -> bool:
+        return getattr(sys.getprofile(), "__self__", None) is self
+
+    def stop_watching_calls(self) -> None:
+        if self._has_profile_function():
+            sys.setprofile(None)
+
+    @compat.never_compiled(nor_callees=True)
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "c_call":
+            if (module := function.__module__) is not None:
+                reader = _reader_named(module, function.__name__)
+            elif type(function.__self__) in _WAKING_TYPES and function.__name__ != "__exit__":
+                reader = _OTHER_THREAD
+            else:
+                return
+        elif event == "call" and frame.f_code is _QUEUE_PUT:
+            reader = _OTHER_THREAD
+        else:
+            return
+        # The observer is off its stack while it handles a call, and in a traced block.
+        if reader and (observer := self.observer) is not None and active_observer() is observer:
+            observer.hear_of(reader, None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # The observer is off its stack while it handles a call, so then this operator is part of one that it saw.

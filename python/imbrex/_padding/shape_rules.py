@@ -122,3 +122,6 @@ def repeated(flow: Flow, input: Tensor, repeats: Any, dim: int, **_: Any) -> Mar
     flow.require_exact(repeats)
     marks = flow.marks(input)
     return marks if marks.shape[dim] == 1 else marks.repeat_interleave(int(repeats), dim)
+
+
+VIEWING = viewed, reshaped, indexed  # Unless it is given a second tensor, a call with such a rule acts like a view.

@@ -39,14 +39,14 @@ def is_covered_by_promise(tensor: Tensor, differs: Tensor, padding: Padding, wid
     return not (differs.any(-1) & ~is_skipped.view(tensor.shape[:-1])).any()
 
 
-def inputs_of_functions(outputs: list[Tensor], ends: dict[Any, int]) -> Iterator[Any]:
+def inputs_of_functions(outputs: list[Tensor], ends: list[Any], oldest: int) -> Iterator[Any]:
     """Gives the edges from other libraries' autograd.Functions, in the graph between `outputs` and the nodes `ends`.
 
-    Each of those has its number. A Function's backward pass may use an input that its forward pass never saw.
+    No node that matters has a number below `oldest`. A Function's backward pass may use an input that its forward pass
+    never saw.
     """
     waiting: list[Any] = [output.grad_fn for output in outputs]
     seen = {None, *ends}
-    oldest = min(ends.values(), default=0)
     while waiting:
         if (node := waiting.pop()) in seen or compat.node_number(node) < oldest:
             continue

@@ -1,7 +1,8 @@
 """Tells imbrex's `TorchFunctionMode`s from the caller's, and shows an observing one the calls that bypass PyTorch."""
 
+import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -38,6 +39,13 @@ def has_callers_dispatch_mode() -> bool:
     return any(
         not isinstance(compat.dispatch_mode_at(at), OwnDispatchMode) for at in range(compat.dispatch_mode_count())
     )
+
+
+def unwatched() -> list[Step]:
+    """Returns the step that takes our profile function away, if one is installed. It would slow tracing down."""
+    function = sys.getprofile()
+    is_ours = isinstance(getattr(function, "__self__", None), OwnDispatchMode) if function else False
+    return [(partial(sys.setprofile, None), partial(sys.setprofile, function))] if is_ours else []
 
 
 def active_modes() -> list[Any]:
