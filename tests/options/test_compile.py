@@ -125,9 +125,9 @@ def fired(monkeypatch):
     """How often each rule changed a graph."""
     counts, apply = Counter(), compile_graph.apply
 
-    def counting(rule, graph):
+    def counting(rule, graph, **options):
         before = list(graph.nodes)
-        apply(rule, graph)
+        apply(rule, graph, **options)
         counts[rule.__name__] += any(node._erased for node in before)
 
     torch.compiler.reset()

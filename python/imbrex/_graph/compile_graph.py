@@ -53,17 +53,17 @@ def _is_transformed(graph: Graph) -> bool:
     return any("functorch" in name or "dual" in name for name in names)
 
 
-def fuse(module: GraphModule) -> None:
+def fuse(module: GraphModule, at_any_size: bool = False) -> None:
     graphs = [part.graph for part in parts_of(module)]
     for graph in () if any(map(_is_transformed, graphs)) else graphs:
         clean.share_sizes(graph)
         clean.drop_identities(graph)
         experts.take_grouped_products(graph)
         for rule in FIRST_RULES:
-            apply(rule, graph)
+            apply(rule, graph, at_any_size=at_any_size)
         quantized.read_blocks(graph)
         for rule in LATER_RULES:
-            apply(rule, graph)
+            apply(rule, graph, at_any_size=at_any_size)
         layouts.restore_layouts(graph)
 
 

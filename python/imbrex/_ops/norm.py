@@ -73,7 +73,8 @@ def add_norm(
     skipped_rows: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Returns the norm of `total = dropout(input) + residual`, then `total`, then the statistics."""
-    out, total = run.empty(input.shape), run.empty(input.shape)
+    dtype = torch.promote_types(input.dtype, residual.dtype)
+    out, total = run.empty(input.shape, dtype=dtype), run.empty(input.shape, dtype=dtype)
     mean, rstd = _empty_statistics(run, input, shape)
     run(
         "add_norm",

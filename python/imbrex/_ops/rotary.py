@@ -7,6 +7,7 @@ from torch import Tensor
 
 from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.run import Run
+from imbrex._dispatch.strides import strides_like
 
 
 def _stock(input: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
@@ -17,7 +18,7 @@ def _stock(input: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
 @operator("rotary(Tensor input, Tensor cos, Tensor sin, bool transposed) -> Tensor", "rotary", stock=_stock)
 def rotary(run: Run, input: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
     """Computes `input * cos + rotate_half(input) * sin`, or the transpose of that map. The tables are constants."""
-    out = run.empty_like(input)
+    out = run.empty(input.shape, strides_like(input.shape, input), torch.promote_types(input.dtype, cos.dtype))
     run("rotary", input=input, cos=cos, sin=sin, transposed=transposed, out=out)
     return out
 

@@ -1,4 +1,4 @@
-"""Rules that join neighbouring operators into one."""
+"""Holds the rules that join neighbouring operators into one."""
 
 from itertools import product
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from imbrex._dispatch.eligibility import FLOATS
 from imbrex._graph.rules import replacements
 from imbrex._graph.rules.nodes import (
     dropout_arguments,
@@ -27,7 +28,7 @@ _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqr
 
 
 def _activation(node: Any) -> tuple[Node, str] | None:
-    """The input, and the function's name."""
+    """Returns the input, and the function's name."""
     if gelu := match(node, "gelu", approximate="none"):
         return gelu[0], "gelu" if gelu[1] == "none" else "gelu_tanh"
     silu = match(node, "silu", inplace=False)
@@ -35,7 +36,7 @@ def _activation(node: Any) -> tuple[Node, str] | None:
 
 
 def _is_half(node: Any, x: Node, second: bool) -> bool:
-    """Whether `node` is one half of `x`'s last axis, by slicing or by `chunk`."""
+    """Says whether `node` is one half of `x`'s last axis, by slicing or by `chunk`."""
     item = match(node, "getitem", "input index")
     if item is None or not equal((*shape(node)[:-1], 2 * shape(node)[-1]), shape(x)):
         return False
@@ -55,8 +56,13 @@ def _is_rotated_half(node: Any, x: Node) -> bool:
     return negated is not None and _is_half(negated[0], x, True) and _is_half(joined[0][1], x, False)
 
 
+def _are_float32(*tables: Node) -> bool:
+    """Under autocast, a rotary embedding's tables stay in float32 and widen its input."""
+    return all(example(table).dtype == torch.float32 for table in tables)
+
+
 def rotary(node: Node) -> Rewrite | None:
-    """`x * cos + cat((-second_half(x), first_half(x)), -1) * sin`, with tables that are not learned."""
+    """Matches `x * cos + cat((-second_half(x), first_half(x)), -1) * sin`, with tables that are not learned."""
     for straight, turned in either_order(node, "add"):
         for x, cos in either_order(straight, "mul"):
             for rotated, sin in either_order(turned, "mul"):
@@ -65,19 +71,18 @@ def rotary(node: Node) -> Rewrite | None:
                     for t in (cos, sin)
                 )
                 if equal(shape(x), shape(node)) and _is_rotated_half(rotated, x) and all(fits):
-                    is_widened = example(cos).dtype == example(sin).dtype == torch.float32  # as under autocast
-                    return Rewrite([node], replacements.rotary, (x, cos, sin), mixes_types=is_widened)
+                    return Rewrite([node], replacements.rotary, (x, cos, sin), mixes_types=_are_float32(cos, sin))
     return None
 
 
 def _turned_half(node: Any, name: str) -> list[tuple[Any, Any, Any, Any]]:
-    """The ways to read it as `a * cos`, plus or minus `b * sin`."""
+    """Returns the ways to read it as `a * cos`, plus or minus `b * sin`."""
     terms = match(node, name, "input other")
     return [(*first, *second) for first, second in product(*(either_order(term, "mul") for term in terms or [0, 0]))]
 
 
 def rotary_by_halves(node: Node) -> Rewrite | None:
-    """`cat((a * cos - b * sin, b * cos + a * sin), -1)`, where a and b are the halves of x."""
+    """Matches `cat((a * cos - b * sin, b * cos + a * sin), -1)`, where a and b are the halves of x."""
     joined = match(node, "cat", "tensors", dim=0)
     if joined is None or len(joined[0]) != 2 or not shape(node) or not is_last_axis(joined[1], node):
         return None
@@ -88,12 +93,12 @@ def rotary_by_halves(node: Node) -> Rewrite | None:
             continue
         fits = (equal(shape(t)[-1:], shape(a)[-1:]) and not example(t).requires_grad for t in (cos, sin))
         if _is_half(a, x, False) and _is_half(b, x, True) and all(fits):
-            return Rewrite([node], replacements.rotary_by_halves, (x, cos, sin))
+            return Rewrite([node], replacements.rotary_by_halves, (x, cos, sin), mixes_types=_are_float32(cos, sin))
     return None
 
 
 def interleaved(node: Node) -> Rewrite | None:
-    """`x[..., ::2]` and `x[..., 1::2]`, whose gradients would each be spread over zeros."""
+    """Matches `x[..., ::2]` and `x[..., 1::2]`, whose gradients would each be spread over zeros."""
     cut = match(node, "getitem", "input index")
     if cut is None or cut[1] != (Ellipsis, slice(None, None, 2)):
         return None
@@ -106,7 +111,7 @@ def interleaved(node: Node) -> Rewrite | None:
 
 
 def gate(node: Node) -> Rewrite | None:
-    """`activation(x) * gain`: SwiGLU and GeGLU."""
+    """Matches `activation(x) * gain`: SwiGLU and GeGLU."""
     for activated, gain in either_order(node, "mul"):
         activation = _activation(activated)
         if activation and gain is not activated and is_tensor(gain) and equal(shape(gain), shape(activated)):
@@ -115,97 +120,115 @@ def gate(node: Node) -> Rewrite | None:
 
 
 def _adapter(node: Any) -> tuple[Node, Node, Node, Any] | None:
-    """The input, weights and scale of `linear(linear(x, down), up) * scale`."""
+    """Returns the input, weights and scale of `linear(linear(x, down), up) * scale`."""
     for update, scale in [(node, 1), *either_order(node, "mul")]:
-        second = linear_arguments(update) if is_number(scale) else None
-        first = second and linear_arguments(second[0])
-        if first and second and first[2] is None and second[2] is None:
-            return first[0], first[1], second[1], scale
+        up = linear_arguments(update) if is_number(scale) else None
+        down = up and linear_arguments(up.input)
+        if down and up and down.bias is None and up.bias is None:
+            return down.input, down.weight, up.weight, scale
     return None
 
 
 def _is_widened(node: Node, x: Node) -> bool:
-    """Whether it is a copy of `x` in float32, for one reader."""
+    """Says whether it is a copy of `x` in float32, for one reader."""
     converted = match(node, "to", device=None, dtype=None) or match(node, "float")
     return bool(converted and converted[0] is x and example(node).dtype == torch.float32 and len(node.users) == 1)
 
 
 def lora(node: Node) -> Rewrite | None:
-    """A frozen linear layer plus a low-rank adapter, on a CPU. The adapter may see the input after dropout."""
+    """Matches a frozen linear layer plus a low-rank adapter, on a CPU. The adapter may see the input after dropout."""
     for base, update in either_order(node, "add"):
         layer, adapter = linear_arguments(base), _adapter(update)
-        if not layer or not adapter or any(t is not None and example(t).requires_grad for t in layer[1:]):
+        if (
+            not layer
+            or not adapter
+            or any(t is not None and example(t).requires_grad for t in (layer.weight, layer.bias))
+        ):
             continue
-        x, dropped, dtype = layer[0], adapter[0], example(node).dtype
+        x, (dropped, down, up, scale), dtype = layer.input, adapter, example(node).dtype
         if dropped is not x and _is_widened(dropped, x):
             dropped = x
         if equal(shape(base), shape(update)) and equal(shape(x), shape(dropped)) and not is_gpu(example(x).device):
-            arguments = x, None if dropped is x else dropped, *adapter[1:], *layer[1:], dtype
+            arguments = x, None if dropped is x else dropped, down, up, scale, layer.weight, layer.bias, dtype
             return Rewrite([node], replacements.lora, arguments, mixes_types=True)
     return None
 
 
 def mlp(node: Node) -> Rewrite | None:
-    """`linear(activation(linear(x)))`."""
-    second = linear_arguments(node)
-    activation = second and _activation(second[0])
-    if not second or not activation or not (first := linear_arguments(activation[0])):
+    """Matches `linear(activation(linear(x)))`."""
+    if (second := linear_arguments(node)) is None or (activation := _activation(second.input)) is None:
         return None
-    return Rewrite([node], replacements.mlp, (*first, activation[1], *second[1:]))
+    hidden, function = activation
+    if (first := linear_arguments(hidden)) is None:
+        return None
+    return Rewrite([node], replacements.mlp, (*first, function, second.weight, second.bias), autocasts=True)
 
 
 def activated_linear(node: Node) -> Rewrite | None:
-    """`linear(activation(x))` or `linear(gate(x, gain))`, so that the layer's input need not be saved."""
+    """Matches `linear(activation(x))` or `linear(gate(x, gain))`, so that the layer's input need not be saved."""
     if (layer := linear_arguments(node)) is None:
         return None
-    if layer[0].target is replacements.gate:
-        return Rewrite([node], replacements.activated_linear, (*layer[0].args, *layer[1:]))
-    activation = _activation(layer[0])
-    return activation and Rewrite(
-        [node], replacements.activated_linear, (activation[0], None, activation[1], *layer[1:])
-    )
+    if layer.input.target is replacements.gate:
+        x, gain, function = layer.input.args
+    elif activation := _activation(layer.input):
+        (x, function), gain = activation, None
+    else:
+        return None
+    return Rewrite([node], replacements.activated_linear, (x, gain, function, layer.weight, layer.bias), autocasts=True)
 
 
 def linear_activate(node: Node) -> Rewrite | None:
-    """`activation(linear(x))`."""
-    activation = _activation(node)
-    if not activation or not (layer := linear_arguments(activation[0])):
+    """Matches `activation(linear(x))`."""
+    if (activation := _activation(node)) is None:
         return None
-    return Rewrite([node], replacements.linear_activate, (*layer, activation[1]))
+    hidden, function = activation
+    layer = linear_arguments(hidden)
+    return layer and Rewrite([node], replacements.linear_activate, (*layer, function), autocasts=True)
 
 
 def projections(node: Node) -> Rewrite | None:
-    """Two or three linear layers on one input."""
+    """Matches two or three linear layers on one input."""
     if (first := linear_arguments(node)) is None:
         return None
-    layers = {user: linear_arguments(user) for user in sorted(first[0].users) if user >= node}
-    found = [(user, layer) for user, layer in layers.items() if layer and layer[0] is first[0]][:3]
+    layers = {user: linear_arguments(user) for user in sorted(first.input.users) if user >= node}
+    found = [(user, layer) for user, layer in layers.items() if layer and layer.input is first.input][:3]
     if len(found) < 2:
         return None
-    parameters = [parameter for _, layer in found for parameter in layer[1:]]
-    return Rewrite([user for user, _ in found], replacements.projections, (first[0], *parameters))
+    parameters = [parameter for _, layer in found for parameter in (layer.weight, layer.bias)]
+    return Rewrite([user for user, _ in found], replacements.projections, (first.input, *parameters), autocasts=True)
+
+
+def _is_one_axis(normalized_shape: Any) -> bool:
+    return isinstance(normalized_shape, tuple | list) and len(normalized_shape) == 1
 
 
 def _norm_arguments(node: Node) -> tuple[Any, ...] | None:
-    """The input, weight, bias and epsilon of a norm over the last axis, and whether it is centred."""
+    """Returns the input, weight, bias and epsilon of a norm over the last axis, and whether it is centred."""
     if node.target is replacements.rms_norm:
-        return node.args[0], node.args[1], None, node.args[2], False
+        x, weight, eps = node.args
+        return x, weight, None, eps, False
     if layer := match(node, "layer_norm", "input normalized_shape", weight=None, bias=None, eps=1e-5):
-        return (layer[0], *layer[2:], True) if isinstance(layer[1], tuple | list) and len(layer[1]) == 1 else None
-    rms = match(node, "rms_norm", "input normalized_shape", weight=None, eps=None)
-    return (
-        (rms[0], rms[2], None, rms[3], False) if rms and isinstance(rms[1], tuple | list) and len(rms[1]) == 1 else None
-    )
+        x, normalized_shape, weight, bias, eps = layer
+        return (x, weight, bias, eps, True) if _is_one_axis(normalized_shape) else None
+    if rms := match(node, "rms_norm", "input normalized_shape", weight=None, eps=None):
+        x, normalized_shape, weight, eps = rms
+        return (x, weight, None, eps, False) if _is_one_axis(normalized_shape) else None
+    return None
 
 
 def add_norm(node: Node) -> Rewrite | None:
-    """`norm(dropout(x) + residual)`, with or without the dropout. The sum may have other uses."""
-    norm = _norm_arguments(node)
-    terms = either_order(norm[0], "add") if norm else []
-    if norm is None or not terms or not all(is_tensor(term) and equal(shape(term), shape(node)) for term in terms[0]):
+    """Matches `norm(dropout(x) + residual)`, with or without the dropout. The sum may have other uses."""
+    if (norm := _norm_arguments(node)) is None:
+        return None
+    total, *options = norm
+    if not (terms := either_order(total, "add")):
         return None
     (x, residual), p = terms[0], 0.0
+    if not all(is_tensor(t) and example(t).dtype in FLOATS and equal(shape(t), shape(node)) for t in (x, residual)):
+        return None
     for dropped, other in terms:
         if (dropout := dropout_arguments(dropped)) and len(dropped.users) == 1 and other is not dropped:
             (x, p), residual = dropout, other
-    return Rewrite([node, norm[0]], replacements.add_norm, (x, p, residual, *norm[1:]))
+    # Under autocast, a 16-bit branch joins a float32 residual. The fused call gives both its results the sum's type.
+    keeps_type = example(node).dtype == example(total).dtype
+    return Rewrite([node, total], replacements.add_norm, (x, p, residual, *options), mixes_types=keeps_type)

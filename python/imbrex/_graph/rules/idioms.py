@@ -1,4 +1,4 @@
-"""Rules that recognise an operator written out by hand, and write the stock call for it."""
+"""Holds the rules that recognise an operator written out by hand, and write the stock call for it."""
 
 import math
 import operator
@@ -27,7 +27,7 @@ _RESHAPES = "view", "reshape"
 
 
 def conv1d(node: Node) -> Rewrite | None:
-    """GPT-2's linear layer: `addmm(bias, x.view(-1, k), weight).view(..., n)`."""
+    """Matches GPT-2's linear layer: `addmm(bias, x.view(-1, k), weight).view(..., n)`."""
     product = match(node.args[0], "addmm", "input mat1 mat2") if name_of(node) in _RESHAPES else None
     if product is None or name_of(product[1]) not in _RESHAPES:
         return None
@@ -37,11 +37,13 @@ def conv1d(node: Node) -> Rewrite | None:
     with node.graph.inserting_before(node):
         transposed = node.graph.call_method("t", (weight,))
     transposed.meta["example_value"] = example(weight).t()
-    return Rewrite([node], F.linear, (x, transposed, bias), kept=(weight,))
+    # Autocast treats `linear` as it treats `addmm`. A `view` may change the type too, and then has to stay.
+    keeps_types = all(example(view).dtype == example(view.args[0]).dtype for view in (node, product[1]))
+    return Rewrite([node], F.linear, (x, transposed, bias), kept=(weight,), mixes_types=keeps_types)
 
 
 def tanh_gelu(node: Node) -> Rewrite | None:
-    """`0.5 * x * (1 + tanh(c * (x + 0.044715 * x**3)))`, with the products and the cubic in any arrangement."""
+    """Matches `0.5 * x * (1 + tanh(c * (x + 0.044715 * x**3)))`, with the products and the cubic in any arrangement."""
     constant, tensors = factors(node)
     if constant != 0.5 or len(tensors) != 2:
         return None
@@ -54,7 +56,7 @@ def tanh_gelu(node: Node) -> Rewrite | None:
 
 
 def silu(node: Node) -> Rewrite | None:
-    """`x * sigmoid(x)`."""
+    """Matches `x * sigmoid(x)`."""
     for x, gate in either_order(node, "mul"):
         if match(gate, "sigmoid") == [x]:
             return Rewrite([node], F.silu, (x,))
@@ -62,7 +64,7 @@ def silu(node: Node) -> Rewrite | None:
 
 
 def rms_norm(node: Node) -> Rewrite | None:
-    """`x * rsqrt(mean(x**2, -1, keepdim=True) + eps)`, or the same with a division."""
+    """Matches `x * rsqrt(mean(x**2, -1, keepdim=True) + eps)`, or the same with a division."""
     candidates = [(x, match(scale, "rsqrt")) for x, scale in either_order(node, "mul")]
     if quotient := match(node, "div", "input other"):
         candidates.append((quotient[0], match(quotient[1], "sqrt")))
@@ -77,7 +79,7 @@ def rms_norm(node: Node) -> Rewrite | None:
 
 
 def rms_norm_weight(node: Node) -> Rewrite | None:
-    """`weight * rms_norm(x)`."""
+    """Matches `weight * rms_norm(x)`."""
     for normed, weight in either_order(node, "mul"):
         is_plain_norm = isinstance(normed, Node) and normed.target is replacements.rms_norm and normed.args[1] is None
         if is_plain_norm and equal(shape(weight), shape(normed)[-1:]):
@@ -86,7 +88,7 @@ def rms_norm_weight(node: Node) -> Rewrite | None:
 
 
 def _scaled_product(node: Any) -> tuple[Node, Node, Any, Any] | None:
-    """Of `query @ key_t * factor / divisor`."""
+    """Returns the four operands of `query @ key_t * factor / divisor`."""
     if product := match(node, "matmul", "input other"):
         return (product[0], product[1], 1.0, 1.0) if min(len(shape(operand)) for operand in product) > 1 else None
     for scores, factor in either_order(node, "mul"):
@@ -99,7 +101,7 @@ def _scaled_product(node: Any) -> tuple[Node, Node, Any, Any] | None:
 
 
 def _maskings(node: Node) -> list[tuple[Any, Any, Any]]:
-    """The ways to read `node` as scores, a bias that is added and flags that hide."""
+    """Returns the ways to read `node` as scores, a bias that is added and flags that hide."""
     readings: list[tuple[Any, Any, Any]] = [(node, None, None)]
     sums = [*either_order(node, "add"), *either_order(node, "iadd")[:1]]
     readings += [(scores, bias, None) for scores, bias in sums if is_tensor(bias) and example(bias).is_floating_point()]
@@ -109,7 +111,7 @@ def _maskings(node: Node) -> list[tuple[Any, Any, Any]]:
 
 
 def attention(node: Node) -> Rewrite | None:
-    """`dropout(softmax(query @ key_t * scale + mask, -1)) @ value`, where nothing else wants the weights."""
+    """Matches `dropout(softmax(query @ key_t * scale + mask, -1)) @ value`, where nothing else wants the weights."""
     mixing = match(node, "matmul", "input other")
     if mixing is None or len(shape(mixing[1])) < 2:
         return None
@@ -124,7 +126,7 @@ def attention(node: Node) -> Rewrite | None:
 
 
 def _less_its_maximum(node: Any) -> Any:
-    """The x of `x - x.max(-1, keepdim=True).values`, which a softmax does not notice. Otherwise `node`."""
+    """Returns the x of `x - x.max(-1, keepdim=True).values`, which a softmax does not notice. Otherwise `node`."""
     if (difference := match(node, "sub", "input other")) and isinstance(top := difference[1], Node):
         is_values = top.target in (getattr, operator.getitem) and top.args[1] in ("values", 0)
         largest = match(top.args[0], "max", "input dim", keepdim=False) if is_values else None
@@ -134,7 +136,7 @@ def _less_its_maximum(node: Any) -> Any:
 
 
 def attention_with_sinks(node: Node) -> Rewrite | None:
-    """`softmax(cat((query @ key_t * scale + mask, sinks), -1), -1)[..., :-1] @ value`."""
+    """Matches `softmax(cat((query @ key_t * scale + mask, sinks), -1), -1)[..., :-1] @ value`."""
     mixing = match(node, "matmul", "input other")
     cut = mixing and match(mixing[0], "getitem", "input index")
     if not mixing or not cut or cut[1] != (Ellipsis, slice(None, -1)) or len(shape(mixing[1])) < 2:
@@ -156,7 +158,7 @@ def attention_with_sinks(node: Node) -> Rewrite | None:
 
 
 def _unrepeated(node: Any) -> Node | None:
-    """Of `heads[:, :, None].expand(b, h, n, t, d).reshape(b, h * n, t, d)`."""
+    """Returns `heads` from `heads[:, :, None].expand(b, h, n, t, d).reshape(b, h * n, t, d)`."""
     expanded = node.args[0] if name_of(node) == "reshape" else None
     widened = expanded.args[0] if expanded is not None and name_of(expanded) == "expand" else None
     if widened is None or expanded is None or len(shape(widened.args[0] if widened.args else None)) != 4:
@@ -177,7 +179,7 @@ _WHOLE = {repr(slice(None)), repr(Ellipsis)}
 
 
 def repeated_heads(node: Node) -> Rewrite | None:
-    """Attention on keys and values that were copied for each query head of their group."""
+    """Matches attention on keys and values that were copied for each query head of their group."""
     options = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
     arguments = match(node, "scaled_dot_product_attention", "query key value", **options)
     if arguments is None or not equal(shape(arguments[0])[-3:-2], shape(arguments[1])[-3:-2]):
@@ -186,4 +188,4 @@ def repeated_heads(node: Node) -> Rewrite | None:
     if key is None or value is None or not equal(shape(key)[:2], shape(value)[:2]):
         return None
     options = dict(zip(options, arguments[3:], strict=True)) | {"enable_gqa": True}
-    return Rewrite([node], F.scaled_dot_product_attention, (arguments[0], key, value), options)
+    return Rewrite([node], F.scaled_dot_product_attention, (arguments[0], key, value), options, mixes_types=True)

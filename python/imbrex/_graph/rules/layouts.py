@@ -1,4 +1,4 @@
-"""Keeps fused results lying in memory as stock's would, wherever that could show."""
+"""Keeps fused results in the layout that stock's would have, wherever that could show."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from imbrex._graph.rules import replacements
 from imbrex._graph.rules.nodes import example, is_barrier, is_tensor, name_of
 
-IS_FUSED = "imbrex_fused"  # in the metadata of a result whose operands did not all lie by rows
+IS_FUSED = "imbrex_fused"  # It marks the metadata of a result whose operands were not all row-major.
 
 
 def _ignores_layout(user: Node) -> bool:
@@ -19,7 +19,7 @@ def _ignores_layout(user: Node) -> bool:
 
 
 def is_private(node: Node) -> bool:
-    """Whether nothing can edit an attention's query, key, value or result, or tell how its result lies."""
+    """Says whether nothing can edit an attention's query, key, value or result, or tell its result's layout."""
     nodes = list(node.graph.nodes)
 
     def storages(some: list[Any]) -> set[StorageWeakRef]:

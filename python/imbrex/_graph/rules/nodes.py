@@ -1,7 +1,7 @@
 """Reads Dynamo's nodes, however the model spelled a call."""
 
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,7 +30,7 @@ def name_of(node: Any) -> str:
 
 
 def match(node: Any, name: str, required: str = "input", **optional: Any) -> list[Any] | None:
-    """The arguments of `node` in order, if it is a call of `name` that passes none but these."""
+    """Returns the arguments of `node` in order, if it is a call of `name` that passes none but these."""
     if name_of(node) != name:
         return None
     parameters = [*required.split(), *optional]
@@ -42,7 +42,7 @@ def match(node: Any, name: str, required: str = "input", **optional: Any) -> lis
 
 
 def either_order(node: Any, name: str) -> list[tuple[Any, Any]]:
-    """The operands of a commutative call, both ways round. Empty if `node` is something else."""
+    """Returns the operands of a commutative call, both ways round, or nothing if `node` is something else."""
     operands = match(node, name, "input other")
     return [] if operands is None else [(operands[0], operands[1]), (operands[1], operands[0])]
 
@@ -60,7 +60,7 @@ def is_tuple(node: Any) -> bool:
 
 
 def is_row_major(value: Tensor) -> bool:
-    """Whether it is contiguous for every length that this graph serves."""
+    """Says whether it is contiguous for every length that this graph serves."""
     stride = 1
     for size, step in zip(reversed(value.shape), reversed(value.stride()), strict=True):
         if not (statically_known_true(size == 1) or statically_known_true(step == stride)):
@@ -84,7 +84,7 @@ def has_kernels(value: Tensor) -> bool:
 
 
 def is_barrier(node: Node) -> bool:
-    """Whether it might change a tensor or a global mode, so that nothing may move across it."""
+    """Says whether it might change a tensor or a global mode, so that nothing may move across it."""
     if isinstance(example(node), int | float | torch.SymInt | torch.SymFloat | torch.Size):
         return False
     if node.op == "call_module":
@@ -124,7 +124,7 @@ def shape(node: Any) -> tuple[Any, ...]:
 
 
 def equal(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
-    """For every length that this graph serves. Comparing with == would tie the graph to one of them."""
+    """Compares sizes for every length that this graph serves. With ==, the graph would be tied to one of them."""
     return len(a) == len(b) and all(statically_known_true(x == y) for x, y in zip(a, b, strict=True))
 
 
@@ -132,12 +132,19 @@ def is_last_axis(dim: Any, node: Node) -> bool:
     return any(dim in (axis, (axis,), [axis]) for axis in (-1, len(shape(node)) - 1))
 
 
-def linear_arguments(node: Any) -> list[Any] | None:
-    """Of a linear layer of the ordinary kind."""
-    arguments = match(node, "linear", "input weight", bias=None)
-    if arguments is None or len(shape(arguments[1])) != 2:
+class Linear(NamedTuple):
+    input: Node
+    weight: Node
+    bias: Node | None
+
+
+def linear_arguments(node: Any) -> Linear | None:
+    """Returns the arguments of a linear layer whose weight is a matrix, and whose bias does not broadcast."""
+    if (arguments := match(node, "linear", "input weight", bias=None)) is None:
         return None
-    return arguments if arguments[2] is None or equal(shape(arguments[2]), shape(arguments[1])[:1]) else None
+    layer = Linear(*arguments)
+    fits = len(shape(layer.weight)) == 2 and (layer.bias is None or equal(shape(layer.bias), shape(layer.weight)[:1]))
+    return layer if fits else None
 
 
 def dropout_arguments(node: Any) -> tuple[Node, Any] | None:

@@ -24,9 +24,13 @@ def read_blocks(graph: Graph) -> None:
     for node in graph.nodes:
         if node.target is replacements.lora and (blocks := _blocks_of(node.args[5])):
             node.update_arg(5, blocks)
-        elif (layer := linear_arguments(node)) and (blocks := _blocks_of(layer[1])) and has_kernels(example(layer[0])):
+        elif (
+            (layer := linear_arguments(node))
+            and (blocks := _blocks_of(layer.weight))
+            and has_kernels(example(layer.input))
+        ):
             node.target, node.kwargs = replacements.quantized_linear, {}
-            node.args = layer[0], blocks, layer[2], example(node).dtype
+            node.args = layer.input, blocks, layer.bias, example(node).dtype
     for node in reversed(graph.nodes):
         if not node.users and (node.target is dequantize.op or name_of(node) == "t" or _transposed(node)):
             graph.erase_node(node)

@@ -1,4 +1,4 @@
-"""What the rules put into a graph."""
+"""Holds the calls that the rules put into a graph."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from imbrex._runtime.precision import current_precision, without_fp8
 
 
 def in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
-    """With its axes in this order in memory, from the outermost."""
+    """Returns `x` with its axes in this order in memory, from the outermost."""
     permuted = x.permute(order) if not x.is_contiguous() or list(order) != sorted(order) else x
     return (
         x if permuted.is_contiguous() else permuted.contiguous().permute(sorted(range(x.dim()), key=order.__getitem__))
@@ -72,7 +72,7 @@ def rotary_by_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Any:
-    return turning.rotary(x if x.dtype == cos.dtype else x.float(), cos, sin, False)
+    return turning.rotary(x, cos, sin, False)
 
 
 def deinterleave(x: Tensor) -> Any:
@@ -84,7 +84,8 @@ def gate(x: Tensor, gain: Tensor, function: str) -> Any:
 
 
 def linear_activate(x: Tensor, weight: Tensor, bias: Tensor | None, function: str) -> Any:
-    if uses_fp8(x):  # which has no fused forms
+    x, weight, bias = autocast(x, weight, bias)
+    if uses_fp8(x):  # FP8 has no fused forms.
         return activation.activate(call_routed(F.linear, x, weight, bias), None, function)
     return fused_linear.linear_activate(x, weight, bias, function, linear_precision(x))[1]
 
@@ -92,6 +93,7 @@ def linear_activate(x: Tensor, weight: Tensor, bias: Tensor | None, function: st
 def _next_layer(
     value: Tensor, x: Tensor, gain: Tensor | None, function: str, weight: Tensor, bias: Tensor | None
 ) -> Any:
+    _, weight, bias = autocast(value, weight, bias)
     if x.requires_grad or (gain is not None and gain.requires_grad):
         return fused_linear.activated_linear(value.detach(), x, gain, function, weight, bias, linear_precision(x))
     return linear(value, weight, bias, linear_precision(x))
@@ -106,18 +108,20 @@ def activated_linear(x: Tensor, gain: Tensor | None, function: str, weight: Tens
 def mlp(x: Tensor, weight1: Tensor, bias1: Tensor | None, function: str, weight2: Tensor, bias2: Tensor | None) -> Any:
     if uses_fp8(x):
         return call_routed(F.linear, linear_activate(x, weight1, bias1, function), weight2, bias2)
+    x, weight1, bias1 = autocast(x, weight1, bias1)
     hidden, value = fused_linear.linear_activate(x, weight1, bias1, function, linear_precision(x))
     return _next_layer(value, hidden, None, function, weight2, bias2)
 
 
-def projections(x: Tensor, *parameters: Tensor | None) -> Any:
+def projections(x: Tensor, *weights_and_biases: Tensor | None) -> Any:
+    x, *parameters = autocast(x, *weights_and_biases)
     layers = list(zip(parameters[::2], parameters[1::2], strict=True))
     if uses_fp8(x):
         return [call_routed(F.linear, x, *layer) for layer in layers]
     trained = [any(t is not None and t.requires_grad for t in layer) for layer in layers]
     if x.requires_grad or len(set(trained)) == 1:
         return fused_linear.projections(x, *parameters, *[None] * (6 - len(parameters)), linear_precision(x))
-    return [linear(x, *layer, linear_precision(x)) for layer in layers]  # some results need no gradient
+    return [linear(x, *layer, linear_precision(x)) for layer in layers]  # Some results need no gradient.
 
 
 def lora(
@@ -159,13 +163,13 @@ def add_norm(
     return norm.add_norm(x, x.shape[-1:], weight, bias, eps, centred, residual, *dropping)
 
 
-# The family of kernels of those that are not "vector".
+# This gives the family of kernels of each call that is not a "vector" one.
 FAMILIES: dict[Any, str] = {
     **dict.fromkeys((linear_activate, activated_linear, mlp, projections, lora), "gemm"),
     **dict.fromkeys((attention, attention_with_sinks), "attention"),
 }
 
-# Of those that compute each token's row from that row alone: the places of the arguments that have such rows.
+# These calls compute each token's row from that row alone. Each has the places of its arguments that have such rows.
 ROW_ARGUMENTS: dict[Any, list[int]] = {
     **{function: [0] for function in (rms_norm, linear_activate, mlp, projections, quantized_linear)},
     **{function: [0, 1] for function in (gate, activated_linear, lora)},

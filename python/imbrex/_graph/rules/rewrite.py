@@ -19,7 +19,7 @@ from imbrex._runtime.native import is_forced
 from imbrex._runtime.target import is_gpu
 
 _DRAWING = "dropout", "rand", "bernoulli", "normal", "multinomial", "poisson", "gumbel", "rrelu", "attention"
-_SMALL = 1 << 12  # elements, below which stock's calls are faster than a fused one
+_SMALL = 1 << 12  # On fewer elements, stock's calls are faster than a fused one that Python makes.
 
 
 @dataclass
@@ -30,8 +30,9 @@ class Rewrite:
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
-    kept: tuple[Node, ...] = ()  # what the arguments were made from, if the old nodes use that too
-    mixes_types: bool = False  # the function takes any mixture, and gives the outputs their types
+    kept: tuple[Node, ...] = ()  # The arguments were made from these, which the old nodes use too.
+    mixes_types: bool = False  # The function takes this mixture of types, and gives the outputs theirs.
+    autocasts: bool = False  # The function casts its arguments as autocast does, and computes in the outputs' type.
 
 
 Rule = Callable[[Node], Rewrite | None]
@@ -49,7 +50,7 @@ def _replaced(rewrite: Rewrite, inputs: set[Node]) -> set[Node]:
 
 
 def _graph_outputs_of(node: Node) -> set[Node]:
-    """Those from which a gradient can flow to `node`."""
+    """Returns the graph's outputs from which a gradient can flow to `node`."""
     seen, waiting = {node}, [node]
     while waiting:
         for user in waiting.pop().users:
@@ -71,16 +72,25 @@ def may_draw(node: Node) -> bool:
     return any(word in name_of(node) for word in _DRAWING)
 
 
-def _pays(family: str, values: list[Any], results: list[Any]) -> bool:
-    """On a GPU, a result must be as large as the tensors that were measured."""
-    if any(why_left_to_stock(value.device, family, value.dtype) for value in values if value.dtype in FLOATS):
+def _suits(rewrite: Rewrite, values: list[Any], computed: list[Any]) -> bool:
+    """Says whether the call can take all the `values`. Its kernels see only the types of the `computed` ones."""
+    if not all(has_kernels(value) and value.dim() <= MAX_DIMENSIONS for value in values):
         return False
-    judged, least = (results, SMALLEST_ON_GPU["vector"]) if any(is_gpu(v.device) for v in values) else (values, _SMALL)
-    return not all(statically_known_true(value.numel() < least) for value in judged)
+    is_mixed = len({value.dtype for value in computed} - {torch.bool}) > 1  # Autocast or promotion is at work.
+    return (rewrite.mixes_types or not is_mixed) and len({value.device for value in values}) == 1
 
 
-def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
-    """The node after which the call can stand, and the nodes that it replaces."""
+def _pays(family: str, values: list[Any], results: list[Any], computed: list[Any], at_any_size: bool) -> bool:
+    """Says whether the call is faster than stock's. On a GPU, a result must be as large as those that were measured."""
+    if any(why_left_to_stock(value.device, family, value.dtype) for value in computed if value.dtype in FLOATS):
+        return False
+    if any(is_gpu(value.device) for value in values):
+        return not all(statically_known_true(result.numel() < SMALLEST_ON_GPU["vector"]) for result in results)
+    return at_any_size or not all(statically_known_true(value.numel() < _SMALL) for value in values)
+
+
+def _place(rewrite: Rewrite, at_any_size: bool) -> tuple[Node, set[Node]] | None:
+    """Returns the node after which the call can stand, and the nodes that it replaces."""
     inputs = set(rewrite.kept)
     map_arg((rewrite.args, rewrite.kwargs), inputs.add)
     if inputs.intersection(rewrite.outputs) or (
@@ -88,19 +98,14 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
     ):
         return None
     replaced = _replaced(rewrite, inputs)
-    values = [example(node) for node in replaced | inputs if is_tensor(node)]
-    if not all(has_kernels(value) and value.dim() <= MAX_DIMENSIONS for value in values):
+    results = [example(node) for node in replaced if is_tensor(node)]
+    values = results + [example(node) for node in inputs if is_tensor(node)]
+    family, computed = replacements.FAMILIES.get(rewrite.function, "vector"), results if rewrite.autocasts else values
+    if not _suits(rewrite, values, computed):
         return None
-    if (
-        len({value.dtype for value in values} - {torch.bool}) > 1 and not rewrite.mixes_types
-    ):  # autocast or promotion is at work
+    if not (is_forced() or _pays(family, values, results, computed, at_any_size)):
         return None
-    family, floats = replacements.FAMILIES.get(rewrite.function, "vector"), [v for v in values if v.dtype in FLOATS]
-    if not is_forced() and not _pays(family, values, [example(node) for node in replaced if is_tensor(node)]):
-        return None
-    if len({value.device for value in values}) > 1 or any(
-        unsupported_on_device(value, family=family) for value in floats
-    ):
+    if any(unsupported_on_device(value, family=family) for value in computed if value.dtype in FLOATS):
         return None
 
     anchor = max([min(rewrite.outputs), *inputs])
@@ -116,12 +121,13 @@ def _place(rewrite: Rewrite) -> tuple[Node, set[Node]] | None:
     return anchor, replaced
 
 
-def apply(rule: Rule, graph: Graph) -> None:
+def apply(rule: Rule, graph: Graph, *, at_any_size: bool = False) -> None:
+    """`at_any_size` also fuses small calls on a CPU, for a caller who makes calls cheap, as a plan does."""
     erased: set[Node] = set()
     for node in list(graph.nodes):
         if node in erased or not is_tensor(node) or (rewrite := rule(node)) is None:
             continue
-        if (place := _place(rewrite)) is None:
+        if (place := _place(rewrite, at_any_size)) is None:
             continue
         anchor, replaced = place
         involved = {*replaced, *(used for old in replaced for used in old.all_input_nodes)}

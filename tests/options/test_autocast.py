@@ -1,0 +1,152 @@
+"""Under autocast, a fully trained block keeps its fusions, and each result keeps the type that stock gives it."""
+
+import copy
+from collections import Counter
+from functools import partial
+
+import imbrex
+import models
+import pytest
+import torch
+import torch.nn.functional as F
+from imbrex._graph import compile_graph
+from imbrex._graph.rules import replacements
+from reference import as_double, assert_near, both_ways, named_gradients
+from torch import bfloat16, float32, randn
+
+X, ROW, WEIGHT = (2, 5, 8), (8,), (8, 8)
+COS, SIN = randn(2, 5, 8)
+
+autocast = partial(torch.autocast, "cpu", bfloat16)
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """Counts the calls that the rules write, by name."""
+    counts, fuse = Counter(), compile_graph.apply
+
+    def counting(rule, graph, **options):
+        def calls():
+            targets = (node.target for node in graph.nodes)
+            return Counter(t.__name__ for t in targets if getattr(t, "__module__", "") == replacements.__name__)
+
+        before = calls()
+        fuse(rule, graph, **options)
+        counts.update(calls() - before)
+
+    monkeypatch.setattr(compile_graph, "apply", counting)
+    torch.compiler.reset()
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (models.llama, {"rms_norm", "projections", "rotary", "add_norm", "gate", "activated_linear"}),
+        (models.bert, {"projections", "add_norm", "mlp"}),
+        (models.gpt2, {"add_norm", "mlp"}),
+        (models.vit, {"projections", "add_norm", "mlp"}),
+    ],
+)
+def test_a_trained_block_keeps_its_fusions_and_stocks_accuracy(fused, build, expected):
+    def loss(model):
+        with autocast():
+            return model(**batch).loss
+
+    model, batch = build()
+    doubles = {name: as_double(value) for name, value in batch.items()}
+    exact = named_gradients(copy.deepcopy(model).double(), lambda model: model(**doubles).loss)
+    stock = named_gradients(copy.deepcopy(model), loss)
+    with imbrex.profile() as profile:
+        ours = named_gradients(imbrex.optimize(model, compile=True), loss)
+    assert expected <= fused.keys()
+    assert "not compiled" not in str(profile)
+    for name, gradient in ours.items():
+        assert_near(gradient, stock[name], exact[name], name=name)
+
+
+def rotary(x):
+    return x * COS + torch.cat((-x[..., 4:], x[..., :4]), dim=-1) * SIN
+
+
+def add_norm(x, residual, weight):
+    total = x + residual
+    return F.layer_norm(total, ROW, weight) * total
+
+
+def with_autocast_off(x, first, second):
+    hidden = F.gelu(F.linear(x, first))
+    with autocast(enabled=False):
+        return F.linear(hidden.float(), second)
+
+
+# Each has a function, the shape and type of each argument, and the fused calls that it must come to.
+CASES = {
+    "linear_activate": (
+        lambda x, w, b: F.silu(F.linear(x, w, b)),
+        [X, WEIGHT, ROW],
+        [float32] * 3,
+        {"linear_activate"},
+    ),
+    "mlp": (lambda x, v, w: F.linear(F.gelu(F.linear(x, v)), w), [X, WEIGHT, WEIGHT], [float32] * 3, {"mlp"}),
+    "projections": (
+        lambda x, v, w: F.linear(x, v) * F.linear(x, w),
+        [X, WEIGHT, WEIGHT],
+        [float32] * 3,
+        {"projections"},
+    ),
+    "a narrow activation": (
+        lambda x, w: F.linear(F.gelu(x), w),
+        [X, WEIGHT],
+        [bfloat16, float32],
+        {"activated_linear"},
+    ),
+    "a wide activation": (lambda x, w: F.linear(F.gelu(x), w), [X, WEIGHT], [float32] * 2, set()),
+    "a wide gain": (lambda x, gain: F.silu(x) * gain, [X, X], [bfloat16, float32], set()),
+    "rotary": (rotary, [X], [bfloat16], {"rotary"}),
+    "a narrow branch": (add_norm, [X, X, ROW], [bfloat16, float32, float32], {"add_norm"}),
+    "a narrow residual": (add_norm, [X, X, ROW], [float32, bfloat16, float32], {"add_norm"}),
+    "a narrow sum": (add_norm, [X, X, ROW], [bfloat16, bfloat16, float32], {"add_norm"}),
+    "autocast ends in between": (with_autocast_off, [X, WEIGHT, WEIGHT], [float32] * 3, {"linear_activate"}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_fused_call_has_stocks_types(fused, name):
+    function, shapes, types, expected = CASES[name]
+    args = [randn(shape).to(dtype) for shape, dtype in zip(shapes, types, strict=True)]
+    ours = both_ways(autocast()(torch.compile(function, backend="imbrex", fullgraph=True)), args)
+    stock = both_ways(autocast()(function), args)
+    assert fused.keys() == expected
+    if name == "autocast ends in between":  # Its `float()` rules out float64.
+        exact = both_ways(function, args)
+    else:
+        exact = both_ways(function, [arg.double() for arg in args])
+    for results in zip(ours, stock, exact, strict=True):
+        assert_near(*results)
+
+
+@pytest.mark.parametrize("precision", ["high", "int8"])
+def test_fused_layers_have_the_bits_of_single_ones(precision):
+    x, first, second, bias = randn(70, 96), randn(96, 96), randn(96, 96), randn(96)
+    linear, gelu = imbrex.functional.linear, imbrex.functional.gelu
+    with autocast(), imbrex.precision(precision):
+        query, key, _ = replacements.projections(x, first, bias, second, None)
+        assert torch.equal(query, linear(x, first, bias))
+        assert torch.equal(key, linear(x, second))
+        assert torch.equal(replacements.linear_activate(x, first, bias, "gelu"), gelu(query))
+        assert torch.equal(replacements.mlp(x, first, bias, "gelu", second, None), linear(gelu(query), second))
+
+
+@pytest.mark.usefixtures("default_routing")
+@pytest.mark.parametrize("at_any_size", [False, True])
+def test_small_calls_are_fused_only_for_a_caller_who_asks(fused, at_any_size):
+    def backend(module, examples):
+        compile_graph.fuse(module, at_any_size=at_any_size)
+        module.recompile()
+        return module
+
+    x, gain = randn(2, *X)
+    got = torch.compile(lambda x, gain: F.silu(x) * gain, backend=backend)(x, gain)
+    assert fused == Counter(gate=at_any_size)
+    torch.testing.assert_close(got, F.silu(x) * gain)
