@@ -99,15 +99,16 @@ bool round_input(const Context& context, const Tensor& input, const Tensor& weig
 void linear_activate(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
                      Activation activation, const Tensor& out, const Tensor& activated);
 
-// Those that are given are computed.
+// Only the gradients that are given are computed.
 struct LinearGradients {
   Optional input, weight, bias;
 };
 
 // The input's gradient needs `weight`, and the weight's needs `input`. Rows of `dout` that are all zero are
 // skipped, so an infinity in that row of `input` does not turn the weight's gradient into NaN, unless it is rounded.
+// The input's gradient is added to `accumulated`, if that is given.
 void linear_backward(const Context& context, const Tensor& dout, const Optional& input, const Optional& weight,
-                     const LinearGradients& gradients, const Optional& dinput_so_far = {});
+                     const LinearGradients& gradients, const Optional& accumulated = {});
 
 // Through a linear layer and the activation before it, whose value is computed again in the epilogue.
 void activated_linear_backward(const Context& context, const Tensor& dout, const Activated& activated,

@@ -64,7 +64,7 @@ void check_rounded(const Check& check, const Context& context, const Gemm& produ
 }
 
 void backward_from_rounded(const Context& context, const Tensor& dout, const Tensor& rounded, const Optional& weight,
-                           const LinearGradients& gradients, const Optional& dinput_so_far) {
+                           const LinearGradients& gradients, const Optional& accumulated) {
   const Check check("linear backward");
   if (!gradients.weight) check.fail("a rounded input is only for dweight");
   check.least_rank("dout", dout, 1);
@@ -76,7 +76,7 @@ void backward_from_rounded(const Context& context, const Tensor& dout, const Ten
   check_rounded(check, context, product, rounded);
   if (!(product.c.strides == gradients.weight->strides)) check.fail("dweight must be dense");
 
-  if (gradients.input) linear_backward(context, dout, {}, weight, {gradients.input, {}, {}}, dinput_so_far);
+  if (gradients.input) linear_backward(context, dout, {}, weight, {gradients.input, {}, {}}, accumulated);
   Staging staging(context);
   tile::PackedOperand packed{rounded.data, true};
   product.a = staging.as_matrix(dout).transposed();
@@ -144,25 +144,25 @@ void linear_activate(const Context& context, const Tensor& input, const Tensor& 
 }
 
 void linear_backward(const Context& context, const Tensor& dout, const Optional& input, const Optional& weight,
-                     const LinearGradients& gradients, const Optional& dinput_so_far) {
+                     const LinearGradients& gradients, const Optional& accumulated) {
   if (input && input->dtype == uint8)
-    return backward_from_rounded(context, dout, *input, weight, gradients, dinput_so_far);
+    return backward_from_rounded(context, dout, *input, weight, gradients, accumulated);
   const NumberFormat format = context.fp8 != NumberFormat::float32 ? context.fp8 : linear_format(context);
   const Check check("linear backward");
   check_backward(check, dout, input, weight, gradients);
-  if (gradients.input) check.shape("dinput_so_far", dinput_so_far, gradients.input->sizes);
+  if (gradients.input) check.shape("accumulated", accumulated, gradients.input->sizes);
 
   Staging staging(context);
   const Tensor all_dy = staging.as_matrix(dout);
   const Optional all_x = gradients.weight ? staging.as_matrix(input) : Optional();
-  const Optional dx = staging.as_output_matrix(gradients.input), so_far = staging.as_matrix(dinput_so_far);
+  const Optional dx = staging.as_output_matrix(gradients.input), addend = staging.as_matrix(accumulated);
   {
     LiveRows live(context, all_dy, all_x);
     const Tensor dy = live.input(all_dy);
-    if (dx) gemm(context, {dy, *weight, live.output(*dx), live.skips() ? Optional() : so_far, {}, nullptr, format});
+    if (dx) gemm(context, {dy, *weight, live.output(*dx), live.skips() ? Optional() : addend, {}, nullptr, format});
     parameter_gradients(context, dy, all_x ? live.input(*all_x) : Optional(), gradients, format);
     live.finish();
-    if (dx && so_far && live.skips()) add(context, *dx, *so_far, 1, *dx);
+    if (dx && addend && live.skips()) add(context, *dx, *addend, 1, *dx);
   }
   staging.finish();
 }

@@ -14,19 +14,19 @@ from imbrex._runtime.native import IS_OFF, WHY_OFF, native
 from imbrex._runtime.target import is_gpu, is_unusual_host, takes_16_bit_floats
 
 FLOATS = torch.float32, torch.bfloat16, torch.float16
-MAX_DIMENSIONS = 7  # the library's 8, less one for splitting an axis
+MAX_DIMENSIONS = 7  # The library takes 8, and needs one for splitting an axis.
 
 # The last two stand for the others while a graph is traced.
 ORDINARY_TYPES = (Tensor, torch.nn.Parameter, compat.FakeTensor, compat.FunctionalTensor)
 _PLAIN_OR_ABSENT = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _WATCHERS = compat.dispatch_mode_count, compat.is_profiler_on, compat.is_functorch_active, compat.has_dual_level
 
-# The usual case, in one call: the tensors in a tuple are ordinary ones on an ordinary CPU, and nothing is watching.
+# It says in one call whether the tensors in a tuple are ordinary ones on an ordinary CPU, and nothing is watching.
 can_bypass_dispatcher = partial(native.are_plain_unless, (is_unusual_host, *_WATCHERS, compat.is_jit_tracing))
 
 
 def unsupported_reason(input: Any, *others: Any, family: str = "vector") -> str:
-    """Why stock PyTorch has to take a call with these tensors, or "" if nothing is in the way.
+    """Returns why stock PyTorch has to take a call with these tensors, or "" if nothing is in the way.
 
     `others` may be None. Their types are left for the kernel to check, which names a wrong one.
     `family` is that of the call's kernels on a GPU.
@@ -96,7 +96,7 @@ def mismatch(input: Tensor, *others: Tensor | None) -> str:
 
 
 def autocast_type(value: Any) -> torch.dtype | None:
-    """What `torch.autocast` has products computed in on this tensor's device, if it is on."""
+    """Returns the type in which `torch.autocast` has matmuls computed on this tensor's device, if it is on."""
     if not compat.is_any_autocast_enabled() or not isinstance(value, Tensor) or not (value.is_cpu or value.is_cuda):
         return None
     kind = "cuda" if value.is_cuda else "cpu"
@@ -104,7 +104,7 @@ def autocast_type(value: Any) -> torch.dtype | None:
 
 
 def autocast(*values: Any) -> Sequence[Any]:
-    """As `torch.autocast` would pass them to a product."""
+    """Casts the values as `torch.autocast` does for a matmul."""
     if not compat.is_any_autocast_enabled() or (dtype := autocast_type(values[0])) is None:
         return values
     return [v.to(dtype) if isinstance(v, Tensor) and v.dtype in FLOATS else v for v in values]

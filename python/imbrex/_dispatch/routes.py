@@ -1,4 +1,4 @@
-"""Which of stock PyTorch's calls are taken over, and when that pays. Each operator's file adds its own."""
+"""Says which of stock PyTorch's calls are taken over, and when that pays. Each operator's file adds its own."""
 
 from collections.abc import Callable
 from operator import lt
@@ -18,7 +18,7 @@ from imbrex._runtime.precision import current_precision
 from imbrex._runtime.target import is_gpu, is_unusual_host
 from imbrex._torch_compat import is_any_autocast_enabled
 
-Result = Any  # a tensor, or a string that says why stock has to take the call
+Result = Any  # It is a tensor, or a string that says why stock has to take the call.
 _Try = TypeVar("_Try", bound=Callable[..., Result])
 
 TOO_SMALL = "stock is faster at this size"
@@ -29,7 +29,7 @@ def elements(input: Tensor, *_: Any, **__: Any) -> int:
 
 
 def larger(a: Any, b: Any) -> Any:
-    """Of two sizes, which may be symbolic."""
+    """Returns the larger of two sizes, which may be symbolic."""
     return max(a, b) if type(a) is type(b) is int else torch.sym_max(a, b)
 
 
@@ -42,12 +42,12 @@ def _is_usual_float32(first: Tensor, family: str) -> bool:
 
 class Route(NamedTuple):
     name: str
-    try_kernel: Callable[..., Result]  # with stock's signature, as the next ones have
-    least_work: int  # below this, a call costs more in Python than the kernel saves
+    try_kernel: Callable[..., Result]  # It has stock's signature, as the other functions here have.
+    least_work: int  # Below this, a call costs more in Python than the kernel saves.
     work: Callable[..., int]
-    family: str  # of kernels: "vector", "gemm" or "attention"
-    applies: Callable[..., bool] | None  # the other calls are not ours to count
-    draws: Callable[..., bool] | None  # random numbers
+    family: str  # The kernels belong to "vector", "gemm" or "attention".
+    applies: Callable[..., bool] | None  # A call that it rejects goes to stock uncounted.
+    draws: Callable[..., bool] | None  # It says whether a call draws random numbers.
 
     def is_drawing(self, args: Any, options: dict[str, Any]) -> bool:
         """Says whether a call draws random numbers."""
@@ -75,7 +75,7 @@ class Route(NamedTuple):
             if is_gpu(device):
                 least_work = SMALLEST_ON_GPU[self.family]
             elif self.family == "gemm" and self._is_16_bit_without_unit(first):
-                least_work >>= 6  # without a unit for them, stock is that much slower
+                least_work >>= 6  # Stock is that much slower without a unit for 16-bit floats.
         if is_drawing or not is_below(work, least_work):
             return ""
         return "" if self._needs_our_bits(first, is_traced=is_below is not lt) else TOO_SMALL
@@ -103,7 +103,7 @@ class Route(NamedTuple):
         return (autocast_type(first) if self.family != "vector" else None) or first.dtype
 
     def run(self, stock: Callable[..., Any], args: Any, options: dict[str, Any], refusal: str = "") -> Any:
-        """On the kernel at any size, unless there is none or a `refusal`."""
+        """Runs the kernel at any size, unless there is none or a `refusal`."""
         result = refusal or self.try_kernel(*args, **options)
         if not isinstance(result, str):
             return result
@@ -116,7 +116,7 @@ class Route(NamedTuple):
         return self.run(stock, args, options, self.why_stock_is_faster(args, options))
 
     def take_traced(self, stock: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
-        """Under Dynamo, where a look at the sizes would compile the graph again for each new length."""
+        """Takes a call under Dynamo, where a look at the sizes would compile the graph again for each new length."""
         if not args or not isinstance(args[0], Tensor) or (self.applies and not self.applies(*args, **options)):
             return stock(*args, **options)
         if is_gpu(args[0].device) and not is_forced():
@@ -151,6 +151,6 @@ def call_routed(stock: Callable[..., Any], *args: Any, **options: Any) -> Any:
 
 
 def is_recorded(args: Any, options: dict[str, Any]) -> bool:
-    """Whether autograd will record a call."""
+    """Says whether autograd will record a call."""
     values = *args, *options.values()
     return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)

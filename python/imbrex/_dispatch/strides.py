@@ -1,4 +1,4 @@
-"""Shapes and strides of results, by stock PyTorch's rules, so that a later `view` works as it would there."""
+"""Lays out results by stock PyTorch's rules, so that a later `view` works as it would there."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -18,7 +18,7 @@ def broadcast(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
 
 
 def without_repeats(tensor: Tensor) -> Tensor:
-    """With size one along the axes that it broadcasts along."""
+    """Returns a view with size one along the axes that it broadcasts along."""
     return tensor[tuple(slice(1) if stride == 0 else slice(None) for stride in tensor.stride())]
 
 
@@ -30,7 +30,7 @@ def is_channels_last(tensor: Tensor) -> bool:
 
 
 def strides_like(shape: Sequence[int], *models: Tensor, dense_rows: bool = False) -> Sequence[int] | None:
-    """Gapless strides with the axes in the order that `models` have them in memory, or None for row-major.
+    """Returns dense strides with the axes in the order that `models` have in memory, or None for row-major.
 
     The first model that orders two axes decides. With `dense_rows`, the last axis stays innermost.
     """

@@ -1,4 +1,4 @@
-"""The precision of products: a module's own, else that of a `with` block, else PyTorch's switch.
+"""Keeps the precision of matmuls: a module's own, else that of a `with` block, else PyTorch's switch.
 
 Operators take it as a string: "" for PyTorch's switch, "highest", "high", "int8", or the format of FP8's gradients.
 """
@@ -26,8 +26,8 @@ class _OfProcess:
 
 class _OfThread(threading.local):
     of_module = ""
-    of_block: str | None = None  # That of the innermost `with` block.
-    pass_of_block = -1  # The backward pass in which that block was entered.
+    of_with: str | None = None  # The innermost `with` statement sets it.
+    pass_of_with = -1  # That statement was entered in this backward pass.
 
 
 _of_process, of_thread = _OfProcess(), _OfThread()
@@ -39,16 +39,16 @@ def checked_precision(caller: str, name: Any) -> str:
     return PRECISIONS[name]
 
 
-def _precision_of_block() -> str:
-    return _of_process.precision if of_thread.of_block is None else of_thread.of_block
+def _precision_of_with() -> str:
+    return _of_process.precision if of_thread.of_with is None else of_thread.of_with
 
 
 def precision_of_caller() -> str:
     """Returns that of the `with` block. In a Function's backward pass, it is the one that its forward pass was in."""
-    if compat.backward_pass_id() == of_thread.pass_of_block:
-        name = _precision_of_block()
+    if compat.backward_pass_id() == of_thread.pass_of_with:
+        name = _precision_of_with()
     else:
-        name = getattr(compat.running_node(), _OF_FUNCTION, _precision_of_block())
+        name = getattr(compat.running_node(), _OF_FUNCTION, _precision_of_with())
     if has_function_begun():
         for context in open_functions():
             vars(context).setdefault(_OF_FUNCTION, name)
@@ -58,22 +58,22 @@ def precision_of_caller() -> str:
 def current_precision() -> str:
     if of_thread.of_module:
         return of_thread.of_module
-    return _precision_of_block() if torch.compiler.is_dynamo_compiling() else precision_of_caller()
+    return _precision_of_with() if torch.compiler.is_dynamo_compiling() else precision_of_caller()
 
 
 def entering_block(name: str) -> list[Step]:
-    return [setting(of_thread, "of_block", name), setting(of_thread, "pass_of_block", compat.backward_pass_id())]
+    return [setting(of_thread, "of_with", name), setting(of_thread, "pass_of_with", compat.backward_pass_id())]
 
 
 @contextmanager
 def in_this_thread(name: str) -> Iterator[None]:
     precision_of_caller()  # The open Functions note it now, since their recomputation enters this block by itself.
-    before = of_thread.of_block, of_thread.pass_of_block
+    before = of_thread.of_with, of_thread.pass_of_with
     try:
-        of_thread.of_block, of_thread.pass_of_block = name, compat.backward_pass_id()
+        of_thread.of_with, of_thread.pass_of_with = name, compat.backward_pass_id()
         yield
     finally:
-        of_thread.of_block, of_thread.pass_of_block = before
+        of_thread.of_with, of_thread.pass_of_with = before
 
 
 def precision(name: str) -> AbstractContextManager[None]:
@@ -105,7 +105,7 @@ def fp8(gradients: str = "e4m3") -> AbstractContextManager[None]:
 
 
 def switch_of(backend: str) -> str:
-    """What PyTorch's switch asks of the products of "mkldnn", which is the CPU, or of "cuda".
+    """Returns what PyTorch's switch asks of the matmuls of "mkldnn", which is the CPU, or of "cuda".
 
     `set_float32_matmul_precision` and each `fp32_precision` that concerns them all end up in this setting.
     """
