@@ -18,7 +18,7 @@ class ModelState:
     def __init__(self) -> None:
         self.compilers: dict[type, Any] = {}  # There is one for each class of block.
         self.habits: dict[object, Any] = {}  # They say what each kind of call does with its padding.
-        self.hooks: dict[int, tuple[int, list[Any]]] = {}  # Each module's list goes with a count of `Changes`.
+        self.hooks: dict[object, tuple[int, list[Any]]] = {}  # Each module's list goes with a count of `Changes`.
         self.draws_in_eval: bool | None = None
         self._warned: set[str] = set()
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -16,17 +17,15 @@ from imbrex._runtime.target import is_gpu
 _LEAST_SHARE = 0.08  # With less padding than this, packing costs more than it saves.
 
 
-def _seen_keys(mask: Tensor, hiding: float) -> list[Tensor]:
-    """Returns [batch, length] flags for the keys that some query sees, for each meaning that the mask could have."""
-    values = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
-    values = values.unsqueeze(1).flatten(1, -2)
-    highest, lowest = values.amax(1), values.amin(1)
-    if mask.dtype != torch.bool:
-        if float(lowest.min()) <= hiding:
-            return [highest > hiding]
-        if (float(lowest.min()), float(highest.max())) != (0, 1):
-            return []
-    return [highest != 0, lowest == 0]
+def _seen_keys(mask: Tensor, hiding: float) -> Iterator[Tensor]:
+    """Gives [batch, length] flags for the keys that some query sees, for each meaning that the mask could have."""
+    values = (mask.view(torch.uint8) if mask.dtype == torch.bool else mask).unsqueeze(1).flatten(1, -2)
+    lowest, highest = (0, 1) if mask.dtype == torch.bool else map(float, mask.aminmax())
+    if lowest <= hiding:
+        yield values.amax(1) > hiding
+    elif (lowest, highest) == (0, 1):
+        yield values.amax(1) != 0
+        yield values.amin(1) == 0
 
 
 def _skippable(mask: Tensor, hiding: float) -> Iterator[Tensor]:
@@ -63,8 +62,12 @@ class Candidates:
         self._hiding = hiding
         self._found: dict[tuple[int, int], tuple[weakref.ref[Tensor], list[Padding]]] = {}
 
-    def in_mask(self, mask: Tensor, length_axis: int) -> list[Padding]:
+    def in_mask(self, mask: Tensor, length_axis: int) -> Iterator[Padding]:
+        """Gives the paddings one at a time, since the first is usually taken."""
         if (key := (id(mask), length_axis)) not in self._found or self._found[key][0]() is not mask:
-            flags = [each if length_axis else each.T.contiguous() for each in _skippable(mask, self._hiding)]
-            self._found[key] = weakref.ref(mask), [Padding(each, length_axis) for each in flags]
-        return self._found[key][1]
+            self._found[key] = weakref.ref(mask), []
+        found = self._found[key][1]
+        yield from found
+        for flags in islice(_skippable(mask, self._hiding), len(found), None):
+            found.append(Padding(flags if length_axis else flags.T.contiguous(), length_axis))
+            yield found[-1]

@@ -30,6 +30,18 @@ def no_marks(rank: int) -> Tensor:
     return torch.zeros([1] * rank, dtype=torch.uint8, device="cpu")
 
 
+def highest(marks: Tensor) -> int:
+    """Returns the highest mark. It is kept with the marks, since most calls pass theirs on as they are."""
+    if "highest" not in (notes := marks.__dict__):
+        notes["highest"] = int(marks.max())
+    return notes["highest"]  # type: ignore[no-any-return]
+
+
+def only_differing(marks: Tensor) -> Tensor:
+    """Drops all bits but DIFFERS."""
+    return marks if highest(marks) <= DIFFERS else marks & DIFFERS
+
+
 def has(marks: Tensor, bit: int) -> Tensor:
     return (marks & bit).bool()
 
@@ -63,29 +75,30 @@ class Shadow:
         self.is_lazy, self._size = type(tensor) is not Tensor, storage.nbytes()
         self.first, self.first_layout = weakref.ref(tensor), layout_of(tensor)
         self.seen = [self.first] if (base := compat.base_of(tensor)) is None else [self.first, weakref.ref(base)]
-        self.answers: dict[Layout, bool] = {}  # They say whether a view of each layout differs, until the next write.
-        self._first_marks, self._is_rewritten = marks, False
+        self._views = {self.first_layout: marks}  # These have been read since the latest write.
         self._grains, self._grain = marks, 0  # The grain is zero until the marks are spread.
 
     def read(self, tensor: Tensor) -> Tensor:
-        return self._first_marks if self.first() is tensor and not self._is_rewritten else self.at(layout_of(tensor))
+        is_as_it_came = self.first() is tensor and not self._grain
+        return self._views[self.first_layout] if is_as_it_came else self.at(layout_of(tensor))
 
     def at(self, layout: Layout) -> Tensor:
-        if layout == self.first_layout and not self._is_rewritten:
-            return self._first_marks
-        self._spread()
-        return self._view(layout)[0]
+        if layout not in self._views:
+            self._spread()
+            self._views[layout] = self._view(layout)[0]
+        return self._views[layout]
 
     def write(self, layout: Layout, marks: Tensor) -> None:
         self._spread()
-        self._grains, self._is_rewritten, self.answers = self._grains.clone(), True, {}
+        self._grains, self._views = self._grains.clone(), {}
         self._put(layout, marks)
 
     def _spread(self) -> None:
         if not self._grain:
-            self._grain = _step(self.first_layout, self._first_marks) or self._size
+            marks = self._views[self.first_layout]
+            self._grain = _step(self.first_layout, marks) or self._size
             self._grains = torch.zeros(-(-self._size // self._grain), dtype=torch.uint8, device="cpu")
-            self._put(self.first_layout, self._first_marks)
+            self._put(self.first_layout, marks)
 
     def _put(self, layout: Layout, marks: Tensor) -> None:
         self._refine(_step(layout, marks))
@@ -147,9 +160,7 @@ class Shadows:
     def differs_anywhere(self, tensor: Tensor) -> bool:
         if (shadow := self.find(tensor)) is None:
             return False
-        if (layout := layout_of(tensor)) not in shadow.answers:
-            shadow.answers[layout] = bool((shadow.at(layout) & DIFFERS).max())
-        return shadow.answers[layout]
+        return bool(highest(only_differing(shadow.read(tensor))))
 
     def read(self, tensor: Tensor) -> Tensor:
         shadow = self.find(tensor)
@@ -163,7 +174,7 @@ class Shadows:
     def write(self, tensor: Tensor, marks: Tensor) -> None:
         """Replaces a tensor's marks. Raises ValueError if they do not broadcast to its shape."""
         shadow, storage = self.find(tensor), storage_of(tensor)
-        if storage is None or not tensor.numel() or (shadow is None and not marks.max()):
+        if storage is None or not tensor.numel() or (shadow is None and not highest(marks)):
             return
         if missing := tensor.dim() - marks.dim():
             marks = marks[(None,) * missing]

@@ -1,7 +1,7 @@
 """Starts a tracker for the outermost call of a model, and learns from each call how to treat the next of its kind."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.module_call import Call
-from imbrex._eager.options import KEY, Changes, Options
+from imbrex._eager.options import KEY, Changes, Options, options_of
 from imbrex._eager.replay import notes_on_call
 from imbrex._eager.scope import is_in_function
 from imbrex._graph.block_call import BlockCall, BlockGraph
@@ -80,12 +80,22 @@ def _call_promised(tracker: "Tracker", call: Call, /, *args: Any, **kwargs: Any)
     return outputs
 
 
-def _count_hooks(module: nn.Module, options: Options) -> int:
-    """A hook often keeps what it is given, so a call with other hooks is of another kind."""
-    changes, dicts = options.model.hooks.get(id(module), (-1, []))
+def _parts(module: nn.Module, enters_blocks: bool) -> Iterator[nn.Module]:
+    yield module
+    if enters_blocks or (options := options_of(module)) is None or not options.is_traced:
+        for child in module.children():
+            yield from _parts(child, enters_blocks)
+
+
+def _count_hooks(module: nn.Module, options: Options, is_distributed: bool) -> int:
+    """A hook often keeps what it is given, so a call with other hooks is of another kind.
+
+    Most modules are inside the blocks, where a new hook only costs a replay. They count only if FSDP may prevent that.
+    """
+    changes, dicts = options.model.hooks.get((id(module), is_distributed), (-1, []))
     if changes != Changes.count:
-        dicts = [each for part in module.modules() for each in compat.hooks_of(part)]
-        options.model.hooks[id(module)] = Changes.count, dicts
+        dicts = [each for part in _parts(module, enters_blocks=is_distributed) for each in compat.hooks_of(part)]
+        options.model.hooks[id(module), is_distributed] = Changes.count, dicts
     return sum(map(len, dicts))
 
 
@@ -95,9 +105,9 @@ def _call_outermost(
     steps = [setting(of_thread, "backward_pass", compat.backward_pass_id())]
     is_promised = _is_promised(options)
     given = frozenset(name for name, value in kwargs.items() if value is not None)
-    hooks = _count_hooks(module, options)
-    kind = id(module), is_promised, module.training, torch.is_grad_enabled(), len(args), given, hooks
     is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()  # DDP counts gradients.
+    hooks = _count_hooks(module, options, is_distributed)
+    kind = id(module), is_promised, module.training, torch.is_grad_enabled(), len(args), given, hooks
     habit = options.model.habits.setdefault(kind, _Habit(skips_at_once=is_promised and not (hooks or is_distributed)))
     is_watched = callers_modes() or compat.dispatch_mode_count() or compat.is_transforming() or compat.is_jit_tracing()
     # A replay can send a parameter its gradient in two parts, and DDP raises an error at the second.

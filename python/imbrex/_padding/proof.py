@@ -17,7 +17,7 @@ from imbrex._graph.rules import replacements
 from imbrex._graph.rules.nodes import example, is_tensor, is_tuple, storage_key, written_storages
 from imbrex._padding import attention_rules, rules, shape_rules
 from imbrex._padding.analysis import GRAPH_RULES, Analysis, Program, called_by, takes_part
-from imbrex._padding.marks import DIFFERS, no_marks
+from imbrex._padding.marks import no_marks, only_differing
 from imbrex._runtime.calls import DESCRIBING
 
 _ATTENTIONS = attention_rules.attention, attention_rules.fused_attention, attention_rules.multi_head_attention
@@ -189,6 +189,8 @@ class Proof:
         of_input, shape = marks[rows.place], [1] * value.dim()
         for axis, size in zip(rows.axes, of_input.shape, strict=False):
             shape[axis or 0] *= size
+        if of_input.shape == tuple(shape) and rows.axes != (1, 0):
+            return of_input
         is_swapped = None not in rows.axes and rows.axes[0] > rows.axes[1]  # type: ignore[operator]
         return (of_input.transpose(0, 1) if is_swapped else of_input).reshape(shape)
 
@@ -197,7 +199,7 @@ class Proof:
 
         `tokens` is the place of the input whose rows are to be skipped.
         """
-        marks = {place: each & DIFFERS for place, each in marks.items()}
+        marks = {place: only_differing(each) for place, each in marks.items()}
         for node in self._attentions:
             for each in self._operands(node):
                 if each in self._rows:

@@ -17,14 +17,17 @@ from imbrex import _torch_compat as compat
 from imbrex import functional
 from imbrex._padding import attention_rules, shape_rules
 from imbrex._padding.flow import Flow, Marks, Rule
-from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, flagged, no_marks
+from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, flagged, highest, no_marks, only_differing
 from imbrex._runtime.calls import tensors_in
 
 _FEW = 1 << 20  # A mask of up to this many elements is always worth a look.
 
 
 def _elementwise(flow: Flow, *args: Any, **options: Any) -> Tensor:
-    return reduce(operator.or_, map(flow.shadows.read, tensors_in((args, options)))) & DIFFERS
+    tensors = tensors_in((args, options))
+    marks = {id(each): each for each in map(flow.shadows.read, tensors) if highest(each)}.values()
+    joined, rank = only_differing(reduce(operator.or_, marks or [no_marks(0)])), max(map(Tensor.dim, tensors))
+    return joined if joined.dim() == rank else joined[(None,) * (rank - joined.dim())]
 
 
 def _may_hide(marks: Tensor, mask: Any) -> bool:
@@ -47,11 +50,12 @@ def _add(flow: Flow, input: Any, other: Any, **options: Any) -> Marks:
 
 
 def mul(flow: Flow, input: Any, other: Any) -> Marks:
-    marks = _elementwise(flow, input, other)
-    first, second = (
-        flow.zeros(factor, may_look=_may_hide(marks, factor) or _is_spread(marks, factor)) for factor in (input, other)
-    )
-    return torch.where(first | second, ZERO, marks)
+    marks = of_product = _elementwise(flow, input, other)
+    for factor in input, other:
+        may_look = _may_hide(of_product, factor) or _is_spread(of_product, factor)
+        if highest(flow.marks(factor)) >= ZERO or (may_look and not getattr(factor, "requires_grad", True)):
+            marks = torch.where(flow.zeros(factor, may_look), ZERO, marks)
+    return marks
 
 
 def _is_spread(marks: Tensor, factor: Any) -> bool:
@@ -82,7 +86,7 @@ def _masked_fill(flow: Flow, input: Tensor, mask: Tensor, value: Any) -> Marks:
 
 
 def _dropout(flow: Flow, input: Tensor, *_: Any, **__: Any) -> Marks:
-    return flow.marks(input) & (DIFFERS | ZERO)
+    return marks if highest(marks := flow.marks(input)) <= DIFFERS else marks & (DIFFERS | ZERO)
 
 
 def _copy(flow: Flow, input: Tensor, src: Any, *_: Any, **__: Any) -> Marks:
@@ -94,7 +98,7 @@ def _along(flow: Flow, input: Tensor, *args: Any, place: int = 0, **options: Any
     flow.require_exact(args, options)
     dim = options.get("dim", args[place] if len(args) > place else None)
     axes = [dim] if type(dim) is int else dim if isinstance(dim, tuple | list) else []
-    marks = (flow.marks(input) & DIFFERS).amax(axes, keepdim=True)
+    marks = only_differing(flow.marks(input)).amax(axes, keepdim=True)
     return lambda result: marks if result.dim() == input.dim() else marks.squeeze(axes) if axes else marks.squeeze()
 
 

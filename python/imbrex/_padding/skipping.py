@@ -19,7 +19,7 @@ from imbrex._graph.compile_graph import runner
 from imbrex._padding.analysis import Analysis, Program
 from imbrex._padding.candidates import Candidates, possible_masks
 from imbrex._padding.guard import guard_gradient
-from imbrex._padding.marks import DIFFERS, Read, Shadow, Shadows, has, storage_of
+from imbrex._padding.marks import DIFFERS, Read, Shadow, Shadows, has, highest, only_differing, storage_of
 from imbrex._padding.packed_graph import Packer
 from imbrex._padding.proof import Proof
 from imbrex._padding.rows import Padding
@@ -136,7 +136,8 @@ class Verdicts:
             consulted |= {mask_place} - marks.keys()
             for padding in self._candidates.in_mask(inputs[mask_place], length_axis):
                 rows = padding.is_skipped.unsqueeze(-1).to(torch.uint8)
-                joined = dict(sorted({**marks, place: self._shared(rows | marks.get(place, 0))}.items()))
+                rows = self._shared(rows | marks[place] if place in marks else rows)
+                joined = dict(sorted({**marks, place: rows}.items()))
                 outcome, places = self._analyse(graph, inputs, joined, padding, tokens=place)
                 if isinstance(outcome, Verdict):
                     found = _Remembered([*places], [inputs[at] for at in places], outcome)
@@ -164,7 +165,7 @@ class Verdicts:
             if proof is None or (of_outputs := proof.follow(analysis, marks, tokens)) is None:
                 analysis.start_again()
                 of_outputs = _follow_all(prepared.program, analysis, marks, padding)
-            shared = [self._shared(each) if (each & DIFFERS).max() else None for each in of_outputs]
+            shared = [self._shared(each) if highest(only_differing(each)) else None for each in of_outputs]
             return _judge(graph, analysis, shared, padding), analysis.consulted
         except Read as read:
             return str(read), analysis.consulted
