@@ -61,10 +61,13 @@ def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool
         announce_read(COMPILED_CODE, None)
     if is_compiling or not options.holds_traced:
         return call
-    notes = notes_on_call(module)
-    is_recomputation, notes["was_entered"] = "was_entered" in notes, True
-    if of_thread.backward_pass != compat.backward_pass_id():
-        return partial(_call_outermost, module, options, call, is_recomputation)
+    is_recomputation = False
+    if not options.is_traced:  # A block's notes are left to `run_graph`.
+        notes = notes_on_call(module)
+        is_recomputation, notes["was_entered"] = "was_entered" in notes, True
+    if of_thread.backward_pass != (backward_pass := compat.backward_pass_id()):
+        is_block_in_backward = options.is_traced and backward_pass != -1
+        return call if is_block_in_backward else partial(_call_outermost, module, options, call, is_recomputation)
     if of_thread.tracker is not None and _is_promised(options):  # A wrapper, such as a loss module, has called it.
         return partial(_call_promised, of_thread.tracker, call)
     return call
@@ -151,7 +154,8 @@ def _call_outermost(
 def run_graph(call: BlockCall, graph: BlockGraph, inputs: Sequence[Any]) -> Any:
     """Runs a block's graph. A recomputation skips the rows that its forward pass did."""
     if "skipped" in call.notes:
-        return call.notes["skipped"].recompute(graph, inputs)
+        return graph.run(*inputs) if (skipped := call.notes["skipped"]) is None else skipped.recompute(graph, inputs)
+    call.notes["skipped"] = None
     tracker = of_thread.tracker if of_thread.backward_pass == compat.backward_pass_id() else None
     if tracker is None:
         return graph.run(*inputs)

@@ -202,15 +202,19 @@ class Skipped:
     """Says how the blocks with one verdict skipped rows. A checkpoint keeps this for its recomputation."""
 
     def __init__(self, graph: BlockGraph, verdict: Verdict, hiding: float) -> None:
-        self._graph, self._verdict, self._later_verdicts = graph, verdict, Verdicts(hiding)
+        self._graph, self._verdict, self._hiding = graph, verdict, hiding
+        self._of_other_graphs: dict[BlockGraph, Verdict | None] = {}
         self.was_read = False
 
     def _verdict_for(self, graph: BlockGraph, inputs: Sequence[Any]) -> Verdict | None:
         """A reentrant checkpoint's recomputation has a graph of its own, with gradients. It may skip the same rows."""
-        with compat.without_overrides():
-            verdict = None if self.was_read else self._later_verdicts.on(graph, inputs, Shadows())[0]
-            ours, theirs = self._verdict.padding, verdict and verdict.padding
-            return verdict if ours and theirs and ours.is_skipped.equal(theirs.is_skipped) else None
+        if not self.was_read and graph not in self._of_other_graphs:
+            with compat.without_overrides():
+                verdict = Verdicts(self._hiding).on(graph, inputs, Shadows())[0]
+                ours, theirs = self._verdict.padding, verdict and verdict.padding
+                is_alike = ours and theirs and ours.is_skipped.equal(theirs.is_skipped)
+            self._of_other_graphs[graph] = verdict if is_alike else None
+        return None if self.was_read else self._of_other_graphs[graph]
 
     def recompute(self, graph: BlockGraph, inputs: Sequence[Any]) -> Any:
         verdict = self._verdict if graph is self._graph else self._verdict_for(graph, inputs)
