@@ -260,7 +260,8 @@ def test_a_replay_has_the_autocast_of_the_first_run(pair):
 
         return results_and_gradients(model, REAL.flip(1), first_position, call_block)
 
-    torch.testing.assert_close(program(pair[1]), program(pair[0]), rtol=1e-3, atol=1e-3)
+    whole = imbrex.optimize(copy.deepcopy(pair[0]), compile=True, skip_padding=False)  # It rounds as a graph does.
+    torch.testing.assert_close(program(pair[1]), program(whole), rtol=1e-3, atol=1e-3)
 
 
 def test_an_exception_leaves_stocks_values_in_what_was_kept(pair):
