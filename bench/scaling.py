@@ -7,7 +7,8 @@ another, and counts only the longest. Everything else counts in full, as serial:
 bookkeeping, stock's operators, and imbrex's own work between regions.
 
 The figures are estimates. No thread helps another and stock's operators get no threads, which lengthens the step. No
-thread competes for memory or waits to be woken, which shortens it.
+thread competes for memory or waits to be woken, which shortens it. Run it on an idle machine, since any
+interruption counts as a long share.
 """
 
 import argparse

@@ -149,7 +149,7 @@ void adamw_all(const Context& context, const AdamWOptions& options, const std::v
   }
   for (const auto& keyed : groups) {
     const Group& group = keyed.second;
-    const Formats& formats = std::get<Formats>(keyed.first);
+    const auto& formats = std::get<Formats>(keyed.first);
     tile::MapListWork work{group.entries.data(), static_cast<Index>(group.entries.size())};
     std::copy(formats.begin(), formats.end(), work.formats);
     with_body(options, *group.example, [&](const auto& body) { target.launch(context, body, work); });

@@ -24,7 +24,9 @@ class LineSample {
         runs_(std::min(ceil_div(operand.lines, run_lines), std::clamp<Index>(operand.lines / 256, 4, 8))) {}
 
   Index runs() const { return runs_; }
-  static Index scratch_stride(Index steps) { return round_up(steps, line_floats) | line_floats; }  // odd in cache lines
+
+  // The stride is an odd number of cache lines, which spreads the rows over the cache's sets.
+  static Index scratch_stride(Index size_k) { return round_up(size_k, line_floats) | line_floats; }
 
   // Returns some steps of one run as rows of floats. They are copied to `scratch` unless they lie so already.
   Run read(Index run, Span steps, float* scratch) const {

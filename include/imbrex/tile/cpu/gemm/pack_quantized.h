@@ -26,10 +26,10 @@ inline void pack_quantized_rows(const QuantizedMatrix& matrix, Span rows, Index 
   alignas(64) float buffer[width * stride];
   const Index skipped = first_k % QuantizedMatrix::block_size;
   for (Index done = 0; done < rows.count; done += width) {
-    const Index count = std::min<Index>(width, rows.count - done);
-    for (Index i = 0; i < count; ++i)
+    const Index columns = std::min<Index>(width, rows.count - done);
+    for (Index i = 0; i < columns; ++i)
       widen_columns(matrix, rows.first + done + i, {first_k, packed.size_k}, buffer + i * stride);
-    stage<float>({buffer + skipped, 1, stride}, packed.size_k, count, packed.panel(done) + done % panel_columns,
+    stage<float>({buffer + skipped, 1, stride}, packed.size_k, columns, packed.panel(done) + done % panel_columns,
                  panel_columns);
   }
 }

@@ -53,6 +53,13 @@ IMBREX_FLATTEN void measure_steps(Matrix<T> x, Index size_k, Index lines, StepSi
   for (; line < lines; ++line) observe_lines(line, std::integral_constant<Index, 1>{});
 }
 
+inline void add_squares(StepSizes sizes, Span steps, double* totals) {
+  for (Index k = steps.first; k < steps.end(); ++k) {
+    const double least = static_cast<double>(sizes.largest[k]) * sizes.largest[k];
+    totals[k] += sizes.squares[k] > FLT_MAX || sizes.squares[k] < least ? least : sizes.squares[k];
+  }
+}
+
 // An operand needs an axis of adjacent elements, and may have no lines.
 inline void measure_step_norms(const Context& context, Pair<Operand> operands, Index size_k, Pair<double*> norms) {
   // The pieces are small enough to share out. The shape alone fixes them, since they fix the order of the sums.
@@ -84,12 +91,7 @@ inline void measure_step_norms(const Context& context, Pair<Operand> operands, I
   for_each_span(context, size_k, 16 * line_floats, 4 * parts + 12, [&](Span steps) {
     for (double* totals : {norms.first, norms.second}) std::fill_n(totals + steps.first, steps.count, 0);
     for (Index part = 0; part < parts; ++part) {
-      const StepSizes sizes = sizes_of(part, 0);
-      double* totals = part < a_parts ? norms.first : norms.second;
-      for (Index k = steps.first; k < steps.end(); ++k) {
-        const double least = static_cast<double>(sizes.largest[k]) * sizes.largest[k];
-        totals[k] += sizes.squares[k] > FLT_MAX || sizes.squares[k] < least ? least : sizes.squares[k];
-      }
+      add_squares(sizes_of(part, 0), steps, part < a_parts ? norms.first : norms.second);
     }
     for (double* totals : {norms.first, norms.second}) {
       for (Index k = steps.first; k < steps.end(); ++k) totals[k] = std::sqrt(totals[k]);
