@@ -30,7 +30,7 @@ def _upgrade_options(options: Options, state: dict[str, Any]) -> None:
     """Fills options from the second form, in which the modules of one model shared a set of warnings."""
     kept = {name: state[name] for name in ("precision", "is_root", "defers_logits", "fuses_loss", "is_implied")}
     is_traced, skips = bool(state["compiler"] or state["skips_padding"]), state["padding_state"] is not None
-    Options.__init__(options, **kept, is_traced=is_traced, skip_padding=skips or None)
+    Options.__init__(options, **kept, is_traced=is_traced, compile=is_traced or None, skip_padding=skips or None)
     options.holds_traced = is_traced or skips
     if (shared := state["compiler"] or state["padding_state"]) is not None:
         options.model = vars(shared).setdefault("model", options.model)

@@ -13,7 +13,7 @@ from imbrex._eager.options import KEY, Options, mark, options_of
 from imbrex._flex_attention.redirect import redirect_stock
 from imbrex._fused_loss.lazy_logits import deferring
 from imbrex._graph.block_call import BlockCall
-from imbrex._graph.blocks import mark_blocks, tracing
+from imbrex._graph.blocks import mark_blocks, run_block, tracing
 from imbrex._padding import policy
 from imbrex._runtime.native import IS_OFF, unsuited_pytorch
 from imbrex._runtime.precision import checked_precision
@@ -24,6 +24,7 @@ if not IS_OFF:
     module_call.install()
     module_call.wrappers += [deferring, tracing, policy.tracking]
     module_call.before_routing.append(partial(redirect_stock, functional.flex_attention))
+    module_call.Blocks.run = run_block
     BlockCall.graph_runner = policy.run_graph
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -59,7 +60,7 @@ def optimize(
     model: ModuleT,
     *,
     fuse_loss: bool | nn.Module = False,
-    compile: bool = False,
+    compile: bool | None = None,
     precision: str | None = None,
     skip_padding: bool | None = None,
 ) -> ModuleT:
@@ -67,7 +68,8 @@ def optimize(
 
     fuse_loss: True or the output layer. Training then never holds all the logits. They are computed after all if
         something other than their cross-entropy uses them, and to use them after `backward` is an error.
-    compile: traces each kind of repeated block once, and runs it fused.
+    compile: left out, each kind of repeated block is traced once the model has done enough work to pay for that, and
+        then runs fused, as a plan. True traces the blocks at the first call, and False never does.
     precision: of the products: "highest", "high", "int8" or "fp8". The default follows PyTorch's own switch.
     skip_padding: left out, traced blocks skip the padded positions that nothing reads and that the model does not
         return. True traces the blocks, and promises that the caller does not read the padded positions of returned
@@ -77,11 +79,11 @@ def optimize(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize: model must be a torch.nn.Module, but is a {type(model).__name__}")
-    for name, value in ("compile", compile), ("skip_padding", False if skip_padding is None else skip_padding):
-        if not isinstance(value, bool):
-            raise TypeError(f"optimize: {name} must be True or False, but is {value!r}")
     changes: dict[str, Any] = {} if precision is None else {"precision": checked_precision("optimize", precision)}
-    changes |= {} if skip_padding is None else {"skip_padding": skip_padding}
+    for name, value in ("compile", compile), ("skip_padding", skip_padding):
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"optimize: {name} must be True or False, but is {value!r}")
+        changes |= {} if value is None else {name: value}
     target()  # A wrong IMBREX_TARGET is reported here, and not in the middle of a step.
     output_layers = _output_layers(model, fuse_loss)
     if IS_OFF:
@@ -94,7 +96,9 @@ def optimize(
         vars(layer)[KEY].defers_logits = True
     if (root := options_of(model)) is not None:
         root.is_root, root.fuses_loss = True, root.fuses_loss or bool(output_layers)
-        if (compile or skip_padding) and not mark_blocks(model, or_itself=bool(skip_padding)):
+        if root.compile is False and not root.skip_padding:
+            _switch_on(model, is_traced=False, holds_traced=False)
+        elif not mark_blocks(model, or_itself=bool(skip_padding)) and (compile or skip_padding):
             root.model.warn_once(
                 "compile=True has no effect: the model has no ModuleList or Sequential of repeated blocks"
             )

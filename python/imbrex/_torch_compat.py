@@ -8,7 +8,8 @@ import ctypes
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import compress
 from operator import attrgetter, sub
@@ -57,6 +58,8 @@ is_legacy_batched: Callable[[Tensor], bool] = _needed("torch._C:_functorch.is_le
 is_any_autocast_enabled: Callable[[], bool] = _needed("torch._C:_is_any_autocast_enabled")
 fp32_precision_of: Callable[[str, str], str] = _needed("torch._C:_get_fp32_precision_getter")
 FakeTensor = _needed("torch._subclasses.fake_tensor:FakeTensor")
+FakeTensorMode = _optional("torch._subclasses.fake_tensor:FakeTensorMode")
+without_autocast = _optional("torch._C:_DisableAutocast")
 without_fake_tensors = _needed("torch._subclasses.fake_tensor:unset_fake_temporarily")
 FunctionalTensor = _needed("torch._subclasses.functional_tensor:FunctionalTensor")
 OpOverload = _needed("torch._ops:OpOverload")
@@ -120,7 +123,7 @@ _get_callback = _optional("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
 _set_strategy = _optional("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _optional("torch._C:_dynamo.eval_frame._FrameExecStrategy")
 _Action = _optional("torch._C:_dynamo.eval_frame._FrameAction")
-_set_lru_cache = _optional("torch._C:_dynamo.eval_frame._set_lru_cache")
+dynamo_entries = _optional("torch._C:_dynamo.eval_frame._debug_get_cache_entry_list")  # Each has guards and code.
 _disable_dynamo = _optional("torch._compile:_disable_dynamo")
 
 dynamo_callback: Callable[[], Any] = _get_callback or (lambda: None)  # It gives None unless frames are compiled.
@@ -148,12 +151,19 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+version_getter: Callable[[Tensor], int] = attrgetter("_version")  # It costs no call of Python.
+
+
 def base_of(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
 def node_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+def saves_tensors(node: Any) -> bool:
+    return any(name.startswith("_raw_saved") and getattr(node, name) for name in dir(node))
 
 
 def function_of(node: Any) -> type:
@@ -189,8 +199,19 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+def without_wrapper(operator: Any) -> Callable[..., Any]:
+    """Returns the C++ function that an operator's overload calls."""
+    return operator._op  # type: ignore[no-any-return]
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Says whether a call of the module is more than a call of its `forward`."""
+    hooks = module._forward_pre_hooks or module._forward_hooks or module._backward_pre_hooks or module._backward_hooks
+    return bool(hooks or has_global_hooks())
 
 
 def hooks_of(module: nn.Module) -> list[dict[int, Any]]:
@@ -293,6 +314,20 @@ _FOR_REPLACING = swap_tensors, outside_transforms, is_whole_backward_pass, _use_
 CAN_REPLACE_TENSORS = None not in _FOR_REPLACING and not missing and _can_count_references()
 
 
+@contextmanager
+def outside_batching() -> Iterator[None]:
+    """Leaves the vmap of a backward pass for a batch of gradients, in which nothing may draw random numbers."""
+    depth = torch._C._vmapmode_increment_nesting() - 1
+    try:
+        for _ in range(depth + 1):
+            torch._C._vmapmode_decrement_nesting()
+        with outside_transforms():
+            yield
+    finally:
+        for _ in range(depth):
+            torch._C._vmapmode_increment_nesting()
+
+
 def without_override_check(function: Any) -> Callable[..., Any]:
     """Returns a stock function that is written in Python, in a form that lets a mode see the calls inside it."""
     if redispatch is not None:
@@ -384,37 +419,48 @@ def example_value(node: Any) -> Any:
     return node.meta.get("example_value")
 
 
+# One graph serves many modules, so it has to notice a hook on any of them. A checkpoint in it repeats its part of the
+# graph, so Python's side effects there happen once. DDP needs no graph to be split, since a block is small.
+_BLOCK_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
+    "optimize_ddp": False,
+}
+_FOR_TRACING = "config.patch", "config.recompile_limit", "maybe_mark_dynamic", "source.ConstantSource"
+
+
 @cache
-def block_settings(most_graphs: int) -> Callable[[], Callable[[], None]] | None:
-    """Returns a function that sets Dynamo up for blocks and returns one that undoes that, or None if it cannot be.
+def can_trace() -> bool:
+    """Says whether Dynamo has all that tracing blocks needs. This imports it."""
+    names = [f"torch._dynamo:{name}" for name in (*_FOR_TRACING, *(f"config.{each}" for each in _BLOCK_SETTINGS))]
+    found = [dynamo_entries, without_autocast, FakeTensorMode, *map(_optional, names)]
+    return bool(tracing_errors()) and all(each is not None for each in found)
 
-    One graph serves many modules, so it has to notice a hook on any of them. A checkpoint in it repeats its part of
-    the graph, so Python's side effects there happen once. DDP needs no graph to be split, since autograd runs it
-    operator by operator. Of the graphs that fit a call, Dynamo must take the oldest and not the last used, or a
-    recomputation could get another one than its forward pass had.
-    """
-    settings = {
-        "skip_nnmodule_hook_guards": False,
-        "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
-        "recompile_limit": most_graphs,
-        "optimize_ddp": False,
-    }
-    names = [f"torch._dynamo:config.{name}" for name in (*settings, "_make_closure_patcher")]
-    if not (_set_lru_cache and tracing_errors()) or any(_optional(name) is None for name in names):
-        return None
-    patch = _optional(names[-1])(**settings)
 
-    def set_up() -> Callable[[], None]:
-        unpatch = patch()
-        _set_lru_cache(False)
+def block_settings(most_graphs: int) -> Any:
+    """Returns a context in which Dynamo is set up for blocks."""
+    return torch._dynamo.config.patch(**_BLOCK_SETTINGS, recompile_limit=most_graphs)
 
-        def undo() -> None:
-            _set_lru_cache(True)
-            unpatch()
 
-        return undo
+def mark_as_changing(tensor: Tensor, axis: int) -> None:
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
 
-    return set_up
+
+def source_named(name: str) -> Any:
+    """Returns what a symbolic size needs as its origin."""
+    return torch._dynamo.source.ConstantSource(name)
+
+
+def with_cheap_sizes(names: dict[str, Any]) -> dict[str, Any]:
+    """Returns the globals of Dynamo's bytecode, for a run outside Dynamo. It need not hide each `size` call there."""
+    if (helpers := names.get(name := "__import_torch_dot__dynamo_dot_utils")) is None:
+        return names
+    return names | {name: types.SimpleNamespace(**vars(helpers) | {"call_size": Tensor.size})}
+
+
+def graph_name_in(code: types.CodeType) -> str:
+    """Returns the global name by which Dynamo's bytecode calls its graph."""
+    return next(name for name in code.co_names if name.startswith("__compiled_fn"))
 
 
 @cache

@@ -8,7 +8,11 @@ from subprocesses import python_on
 
 # These stand for the kinds: what all of imbrex needs, such as a function or a base class, and what one feature needs.
 NEEDED = ["torch._C:_any_requires_grad", "torch.utils._python_dispatch:TorchDispatchMode"]
-OPTIONAL = ["torch.optim._muon:muon", "torch._C:_storage_Use_Count", "torch._C:_dynamo.eval_frame._set_lru_cache"]
+OPTIONAL = [
+    "torch.optim._muon:muon",
+    "torch._C:_storage_Use_Count",
+    "torch._C:_dynamo.eval_frame._debug_get_cache_entry_list",
+]
 
 
 @pytest.mark.parametrize("names", [NEEDED + OPTIONAL, pytest.param([], marks=pytest.mark.slow)], ids=["some", "all"])

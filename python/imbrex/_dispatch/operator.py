@@ -38,10 +38,10 @@ def _first_tensor(args: Sequence[Any]) -> Any:
     return first[0] if isinstance(first, list) else first
 
 
-def _bytes_in(values: Any) -> int:
+def bytes_in(values: Any) -> int:
     if isinstance(values, Tensor):
         return values.nbytes
-    return sum(map(_bytes_in, values)) if isinstance(values, tuple | list) else 0
+    return sum(map(bytes_in, values)) if isinstance(values, tuple | list) else 0
 
 
 class Operator:
@@ -198,7 +198,7 @@ class Operator:
             outputs = self.function(run, *own)
             seconds, flops = clock(device) - start, self.flops(outputs, *own)
             effort = counters.Effort(
-                1, seconds, flops, _bytes_in((own, outputs)), counts.narrow, counts.guarded, counts.int8
+                1, seconds, flops, bytes_in((own, outputs)), counts.narrow, counts.guarded, counts.int8
             )
         counters.record_kernel([*self.profile_names(*own), *["fp8"] * (precision in FP8_FORMATS)], effort, self.is_call)
         return outputs

@@ -1,7 +1,6 @@
 """Defines the mode under which stock PyTorch's calls go to imbrex kernels."""
 
 from collections.abc import Callable
-from itertools import takewhile
 from typing import Any
 
 import torch
@@ -167,5 +166,9 @@ def new_mode(is_compiling: bool = False) -> tuple[RoutingMode, list[Step]]:
 
 def suspension() -> list[Step]:
     """Gives all calls to stock. Under somebody else's mode ours has to stay, and lets them pass."""
-    own = takewhile(lambda mode: isinstance(mode, OwnMode), reversed(active_modes()))
-    return [setting(of_thread, "scope", None), *map(popping, own), *unwatched()]
+    steps = [setting(of_thread, "scope", None), *unwatched()]
+    for mode in map(compat.mode_at, reversed(range(compat.mode_count()))):
+        if not isinstance(mode, OwnMode):
+            break
+        steps += [popping(mode)]
+    return steps

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,9 @@ from torch.compiler import is_dynamo_compiling
 from imbrex import _torch_compat as compat
 from imbrex._eager.backward import hook_nodes
 from imbrex._eager.mode import RoutingMode, active_mode, new_mode, suspension
-from imbrex._eager.options import ModelState, Options, mark, options_of
+from imbrex._eager.options import KEY, ModelState, Options, mark, options_of
 from imbrex._eager.replay import watch_checkpoints
-from imbrex._eager.scope import Scope, is_in_checkpoint, is_in_function, of_thread
+from imbrex._eager.scope import Reach, Scope, is_in_checkpoint, is_in_function, of_thread
 from imbrex._runtime import counters, precision
 from imbrex._runtime.modes import announce_read
 from imbrex._runtime.native import native
@@ -32,6 +32,11 @@ Call = Callable[..., Any]
 # and whether `torch.compile` is at work, and returns what to call instead.
 wrappers: list[Callable[[nn.Module, Options, Call, bool], Call]] = []
 before_routing: list[Callable[[], None]] = []  # These run whenever a call switches the routing mode on.
+
+
+class Blocks:
+    run: ClassVar[Call]  # Tracing puts the function here that stands for the `forward` of a block.
+
 
 _MOST_DECODED = 32  # tokens in a step of inference that is left to stock
 _FEW_ELEMENTS = 1 << 13
@@ -55,12 +60,17 @@ class _CallOverride:
     def __get__(self, module: nn.Module | None, owner: Any = None) -> Callable[..., Any] | None:
         if module is None:
             return None
-        compiled: Callable[..., Any] | None = module.__dict__.get(compat.CALL_OVERRIDE)
-        if is_dynamo_compiling():  # it comes here only for a module with hooks
+        attributes = module.__dict__
+        compiled: Callable[..., Any] | None = attributes.get(compat.CALL_OVERRIDE)
+        if is_dynamo_compiling():  # It comes here only for a module with hooks.
             return compiled
-        options = options_of(module) or _options_of_wrapped(module)
+        options = attributes.get(KEY)
+        if type(options) is not Options:
+            options = options_of(module) or _options_of_wrapped(module)
         if options is None or (of_thread.stands_aside and not options.is_root and not module.training):
             return compiled
+        if options.is_traced and compiled is None:
+            return MethodType(_call_block, module)
         scope = of_thread.scope
         if (
             scope is not None
@@ -70,7 +80,7 @@ class _CallOverride:
             and torch.is_grad_enabled()
             and scope.covers_call()
         ):
-            return compiled  # an outer module has seen to everything
+            return compiled  # An outer module has seen to everything.
         return MethodType(_call, module)
 
     def __set__(self, module: nn.Module, compiled: Callable[..., Any] | None) -> None:
@@ -164,6 +174,25 @@ def _finish(outputs: Any, mode: RoutingMode, first_node: int) -> None:
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     compiled = module.__dict__.get(compat.CALL_OVERRIDE)
     return call_as(module, compiled or compat.call_module(module), args, kwargs, is_compiled=compiled is not None)
+
+
+@compat.never_compiled(nor_callees=False)
+def _call_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Goes straight to a block's graph if an outer module has seen to everything, and the block has no hooks."""
+    options, scope = block.__dict__[KEY], of_thread.scope
+    has_own_part = options.is_implied or options.is_root or options.defers_logits or of_thread.stands_aside
+    if (
+        compat.dynamo_callback()
+        or scope is None
+        or has_own_part
+        or options.precision != precision.of_thread.of_module
+        or (not block.training and isinstance(block, _HAVE_FAST_PATHS))
+        or compat.has_hooks(block)
+        or compat.is_jit_tracing()
+        or scope.reach() is not Reach.ALL
+    ):
+        return _call(block, *args, **kwargs)
+    return Blocks.run(block, *args, **kwargs)
 
 
 @compat.never_compiled(nor_callees=False)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from imbrex import _torch_compat as compat
+from imbrex._runtime.native import native
 
 KEY = "_imbrex_options"
 
@@ -16,7 +17,9 @@ class ModelState:
     """What the modules of one model have learned together. A copy of the model starts afresh."""
 
     def __init__(self) -> None:
-        self.compilers: dict[type, Any] = {}  # There is one for each class of block.
+        self.compilers: dict[object, Any] = {}  # There is one for each class of block.
+        self.readiness: Any = None  # It counts the work that the blocks have done, until they are traced.
+        self.mixes_precisions: dict[int, tuple[int, bool]] = {}  # Each block's answer goes with a count of `Changes`.
         self.habits: dict[object, Any] = {}  # They say what each kind of call does with its padding.
         self.hooks: dict[object, tuple[int, list[Any]]] = {}  # Each module's list goes with a count of `Changes`.
         self.draws_in_eval: bool | None = None
@@ -39,7 +42,9 @@ class Options:
     fuses_loss: bool = False  # It is the root of such a model.
     is_traced: bool = False  # It is a block that runs as a graph.
     holds_traced: bool = False  # It is such a block, or has one inside it.
-    skip_padding: bool | None = None  # As `optimize` took it.
+    block_count: int = 0  # It has so many such blocks inside it.
+    compile: bool | None = None  # This and the next are as `optimize` took them.
+    skip_padding: bool | None = None
     is_implied: bool = False  # The compile back end set it, for the calls that Dynamo leaves out.
     implied_at: tuple[int, int] | None = None  # The thread that did, and the number of its next autograd node.
     model: ModelState = field(default_factory=ModelState)
@@ -49,7 +54,15 @@ class Options:
 
     def has_own_part(self) -> bool:
         """Says whether a call of the module needs more than what an outer module has set up."""
-        return self.defers_logits or self.holds_traced
+        return self.defers_logits or self.is_traced or (self.holds_traced and self.is_root)
+
+    def traces_at_once(self) -> bool:
+        return bool(self.compile or self.skip_padding)
+
+    def may_be_tracing(self) -> bool:
+        """Says whether a block in the module may run as a graph by now."""
+        has_earned_it = self.model.readiness is not None and bool(self.model.readiness.ready)
+        return self.holds_traced and (self.traces_at_once() or has_earned_it or native.is_forced())
 
     def came_after_forward_pass(self) -> bool:
         """Says whether a checkpoint is repeating a call that was made without these options."""

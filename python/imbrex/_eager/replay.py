@@ -51,23 +51,29 @@ def watch_checkpoints() -> None:
 
 
 def _innermost_record() -> Record | None:
-    if is_in_function() and not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() and is_in_function():
         return next((vars(context).setdefault(RECORD, Record()) for context in open_functions()), None)
     if (hooks := compat.top_saved_tensors_hooks(True)) is not None:
         return record_of(hooks)
-    record: Record | None = getattr(compat.running_node(), RECORD, None)
+    record: Record | None = getattr(node, RECORD, None) if (node := compat.running_node()) else None
     if record is not None and record.backward_pass != compat.backward_pass_id():
         record.rewind()
     return record
 
 
-def notes_on_call(module: nn.Module) -> dict[str, Any]:
+def notes_on_call(module: nn.Module, purpose: str) -> dict[str, Any]:
     """Returns a place for the choices that are made in this call of a module. Its recomputation gets them back.
 
     Only the innermost checkpoint keeps them. An outer one needs the same values, but not the same saved tensors.
     """
     record = _innermost_record()
-    return {} if record is None else record.next_notes(module)
+    return {} if record is None else record.next_notes(module, purpose)
+
+
+def is_recomputing() -> bool:
+    """Says whether the innermost checkpoint is repeating its forward pass."""
+    record = _innermost_record()
+    return record is not None and record.is_repeating
 
 
 def is_recomputed_alike() -> bool:

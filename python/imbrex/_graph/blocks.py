@@ -1,33 +1,31 @@
-"""Traces a model's repeated blocks, so that one graph serves every layer and checkpointing stays outside it."""
+"""Decides which calls of a model's repeated blocks run as graphs. One graph serves every layer of a class."""
 
-import itertools
-from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.mode import suspension
 from imbrex._eager.module_call import Call, with_forward
-from imbrex._eager.options import Changes, ModelState, Options, implied_options, mark, options_of
-from imbrex._eager.replay import notes_on_call
-from imbrex._graph.block_call import BlockCall, BlockGraph, NotTrusted, of_thread
+from imbrex._eager.options import KEY, Changes, ModelState, Options, implied_options, mark, options_of
+from imbrex._eager.replay import is_recomputed_alike, notes_on_call
+from imbrex._graph import readiness
+from imbrex._graph.block_call import BlockCall
+from imbrex._graph.compiler import BlockCompiler, Untraced
 from imbrex._graph.structure import repeated_blocks
 from imbrex._runtime import counters
+from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import callers_modes, has_callers_dispatch_mode
 from imbrex._runtime.native import native
-from imbrex._runtime.precision import current_precision
-from imbrex._runtime.steps import setting
+from imbrex._runtime.target import is_unusual_host
 
-_MOST_GRAPHS = 24  # for one kind of block: training and evaluation, fixed and changing lengths, with and without a mask
-_MOST_GRAPHS_FOR_LIKE_CALLS = 3
-_numbers = itertools.count()
+_WAITING = "the model has not yet done enough work to pay for tracing"
+_WATCHED = "a transform, a tracer or a mode is active"
+_MOST_TRACES_OF_WHOLE = 4
+_OBJECTIONS = compat.is_functorch_active, compat.has_dual_level, compat.is_jit_tracing, compat.has_global_hooks
 
 
 def mark_blocks(model: nn.Module, is_implied: bool = False, or_itself: bool = False) -> bool:
@@ -35,156 +33,133 @@ def mark_blocks(model: nn.Module, is_implied: bool = False, or_itself: bool = Fa
     blocks, shared = set(repeated_blocks(model)) or ({model} if or_itself else set()), ModelState()
     for block in blocks:
         options = options_of(block) or replace(implied_options() if is_implied else Options(), model=shared)
-        if not options.is_traced:
-            mark(block, replace(options, is_traced=True, holds_traced=True))
+        if not options.is_traced or (is_implied and not options.compile):
+            mark(block, replace(options, is_traced=True, holds_traced=True, compile=is_implied or options.compile))
     for module in () if is_implied else model.modules():
-        if (above := options_of(module)) is not None and not blocks.isdisjoint(module.modules()):
-            mark(module, replace(above, holds_traced=True))
+        if (above := options_of(module)) is not None and (inside := blocks.intersection(module.modules())):
+            mark(module, replace(above, holds_traced=True, block_count=len(inside)))
     return bool(blocks)
 
 
 def tracing(module: nn.Module, options: Options, call: Call, is_compiling: bool) -> Call:
-    """Returns the call of a module. That of a block now runs its graph, between the block's hooks."""
-    if not options.is_traced:
+    """Returns the call of a module. That of a block, or of a small model, now runs its graph, between its hooks."""
+    if not options.holds_traced or (is_compiling and not options.traces_at_once()):
         return call
-    if (compiler := options.model.compilers.get(type(module))) is None:
-        compiler = options.model.compilers[type(module)] = BlockCompiler(options.model)
-    return partial(_call_traced, compiler, module, call)
+    is_bare = call == compat.call_module(module) and not (compat.has_hooks(module) or is_compiling)
+    if options.is_traced:
+        return partial(run_block, module) if is_bare else partial(_call_with_hooks, module, call)
+    may_be_whole = options.is_root and is_bare and options.skip_padding is not True
+    return partial(_run_whole, module, options) if may_be_whole else call
 
 
 @compat.never_compiled(nor_callees=False)
-def _call_traced(compiler: "BlockCompiler", block: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    return with_forward(block, partial(compiler.forward, block), call, args, kwargs)
+def _call_with_hooks(block: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    forward = _run_block_outside_dynamo if compat.dynamo_callback() else run_block
+    return with_forward(block, partial(forward, block), call, args, kwargs)
 
 
-def _run_forward(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    return block.forward(*args, **kwargs)
+def run_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Does what the block's `forward` does. A recomputation takes the path of its forward pass."""
+    options, notes = block.__dict__[KEY], notes_on_call(block, "tracing")
+    if "why_untraced" not in notes:
+        notes["why_untraced"] = _why_not_yet(block, options, args, kwargs) or _why_not_now(block, options.model)
+    return _run(BlockCall(block, args, kwargs, notes), options, is_whole=False)
 
 
-def _signature(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[object, ...]:
-    values = *args, *kwargs.values()
-    kinds = [(v.shape, v.dtype, v.requires_grad) if type(v) is Tensor else type(v) for v in values]
-    return block.training, torch.is_grad_enabled(), compat.is_any_autocast_enabled(), *kinds
+_run_block_outside_dynamo = compat.outside_dynamo(run_block)
 
 
-def _first_lines(error: Exception) -> str:
-    lines = [line.strip() for line in str(getattr(error, "inner_exception", error)).splitlines() if line.strip()]
-    return ": ".join(line.removeprefix("Explanation: ") for line in lines[:2])[:300]
+def _run_whole(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> Any:
+    notes = notes_on_call(model, "tracing")
+    if "why_untraced" not in notes:
+        kind = model.training, torch.is_grad_enabled()
+        is_time = _readiness_of(options.model).count_whole(model, kind, blocks=options.block_count)
+        is_time = is_time and is_recomputed_alike() and _is_on_usual_cpu(args, kwargs)
+        notes["why_untraced"] = _why_not_now(model, options.model) if is_time else _WAITING
+    if notes["why_untraced"]:
+        return model.forward(*args, **kwargs)
+    return _run(BlockCall(model, args, kwargs, notes), options, is_whole=True)
 
 
-class BlockCompiler:
-    """Calls the blocks of one class through their graphs, where those can be trusted."""
-
-    def __init__(self, model: ModelState) -> None:
-        self.model = model
-        self._compiled: dict[object, Callable[..., Any]] = {}  # There is one for each precision.
-        self._graphs = 0
-        self._graphs_by_signature: Counter[object] = Counter()
-        self._calls: set[tuple[int, object]] = set()  # These have run as graphs.
-        self._failures: dict[object, str] = {}  # They go by the signature without its tensors.
-        self._is_mixed: dict[int, tuple[int, bool]] = {}  # Each block's answer has the count of changes to options.
-
-    @compat.outside_dynamo
-    def forward(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs a block. A recomputation takes the path of its forward pass, whatever has changed since."""
-        call = BlockCall(block, args, kwargs, notes_on_call(block))
-        if "why_untraced" not in call.notes:
-            call.notes["why_untraced"] = self._why_not_now(block, args, kwargs)
-        reason, failed_kind = call.notes["why_untraced"], None
-        if not reason:
-            reason, result = self._try_traced(call)
-            if not reason:
-                for listener in call.on_return:
-                    listener(result)
-                return result
-            call.notes["why_untraced"], failed_kind = reason, result
-        counters.record_note(f"{type(call.block).__name__} was not compiled: {reason}")
-        outputs = call.run_untraced()
-        if failed_kind is not None:  # This comes last, since tracing also fails on a call that is simply wrong.
-            self._give_up(call.block, failed_kind, reason)
-        return outputs
-
-    def _why_not_now(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> str:
-        if compat.block_settings(_MOST_GRAPHS) is None:
-            return "this release of PyTorch lacks settings of Dynamo's that tracing needs"
-        if compat.is_transforming() or compat.is_jit_tracing() or has_callers_dispatch_mode() or callers_modes():
-            return "a transform, a tracer or a mode is active"
-        if compat.has_global_hooks():
-            return "there are global hooks on modules"
-        for value in (*args, *kwargs.values()):
-            if type(value) not in (Tensor, nn.Parameter) and hasattr(value, "__torch_function__"):
-                return f"it is given a {type(value).__name__}"
-        count, is_mixed = self._is_mixed.get(id(block), (-1, False))
-        if count != Changes.count:
-            is_mixed = len({options.precision for options in map(options_of, block.modules()) if options}) > 1
-            self._is_mixed[id(block)] = Changes.count, is_mixed
-        return "its submodules have precisions of their own" if is_mixed else ""
-
-    def _new_function(self) -> Callable[..., Any]:
-        def imbrex(module: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
-            self._graphs += 1
-            return BlockGraph(module, inputs).__call__
-
-        # Dynamo keeps graphs with the code, and the sizes that have changed with its name.
-        code = _run_forward.__code__.replace(co_name=f"run_block_{next(_numbers)}")
-        return torch.compile(FunctionType(code, globals()), backend=imbrex, fullgraph=True)
-
-    def _run_graph(self, call: BlockCall) -> Any:
-        precisions = current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
-        set_up = compat.block_settings(_MOST_GRAPHS)
-        assert set_up is not None
-        if precisions not in self._compiled:
-            self._compiled[precisions] = self._new_function()
-        steps, undo_settings = [*suspension(), setting(of_thread, "call", call)], set_up()
+def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
+    block, on_success = call.block, None
+    if not (reason := call.notes["why_untraced"]):
+        if (compiler := options.model.compilers.get(key := (type(block), is_whole))) is None:
+            most_traces = _MOST_TRACES_OF_WHOLE if is_whole else None
+            compiler = options.model.compilers[key] = BlockCompiler(type(block).__name__, options.model, most_traces)
         try:
-            return native.call_between(steps, self._compiled[precisions], (call.block, call.args, call.kwargs), {})
-        finally:
-            undo_settings()
+            changing_axes = partial(_changing_axes, call, options.model, is_whole)
+            return compiler.run(call, changing_axes, warns=options.traces_at_once() and not is_whole)
+        except Untraced as untraced:
+            reason = call.notes["why_untraced"] = untraced.reason
+            on_success = untraced.on_success
+    if counters.active:
+        counters.record_note(f"{type(block).__name__} was not {'traced whole' if is_whole else 'compiled'}: {reason}")
+    outputs = block.forward(*call.args, **call.kwargs)
+    if on_success is not None:
+        on_success()
+    return outputs
 
-    def _run_trusted_graph(self, call: BlockCall) -> Any:
-        try:
-            return self._run_graph(call)
-        except NotTrusted as doubt:
-            if doubt.graph.why_refused:
-                raise
-            graph, inputs = doubt.graph, doubt.inputs
-        trial = call.for_trial()
-        graph.try_out(partial(self._run_graph, trial), trial.run_untraced, inputs)
-        return self._run_graph(call)
 
-    def _try_traced(self, call: BlockCall) -> tuple[str, Any]:
-        """Gives "" and the result, or a reason and, if tracing has just failed, the kind of call."""
-        with compat.without_overrides():
-            signature = _signature(call.block, call.args, call.kwargs)
-        key, kind = (id(call.block), signature), (*signature[:3], *(k for k in signature[3:] if isinstance(k, type)))
-        if kind in self._failures and key not in self._calls:
-            return self._failures[kind], None
-        graphs = self._graphs
-        try:
-            # Dynamo would run no graph under a dispatch mode. This one is ours, or has come since the forward pass.
-            with compat.without_dispatch_modes() if compat.dispatch_mode_count() else nullcontext():
-                result = self._run_trusted_graph(call)
-        except NotTrusted as doubt:  # Nothing has run, here or in the next case.
-            self._calls.discard(key)
-            self._warn(call.block, doubt.graph.why_refused)
-            self._count_graphs(call.block, signature, kind, self._graphs - graphs, doubt.graph.why_refused)
-            return doubt.graph.why_refused, None
-        except compat.tracing_errors() as error:
-            return _first_lines(error), kind
-        self._calls.add(key)
-        self._count_graphs(call.block, signature, kind, self._graphs - graphs, "each layer needs a graph of its own")
-        return "", result
+def _readiness_of(model: ModelState) -> readiness.Readiness:
+    if model.readiness is None:
+        model.readiness = readiness.Readiness()
+    return model.readiness  # type: ignore[no-any-return]
 
-    def _count_graphs(self, block: nn.Module, signature: object, kind: object, new: int, reason: str) -> None:
-        self._graphs_by_signature[signature] += new
-        if new and self._graphs_by_signature[signature] >= _MOST_GRAPHS_FOR_LIKE_CALLS:
-            self._give_up(block, kind, reason)
 
-    def _give_up(self, block: nn.Module, kind: object, reason: str) -> None:
-        self._failures[kind] = reason
-        self._warn(block, reason)
+def _is_on_usual_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Says whether plans can run the call, and so pay for tracing it."""
+    first = args[:1] if args and type(args[0]) is Tensor else tensors_in((args, kwargs))[:1]
+    with compat.without_overrides():
+        return bool(first) and first[0].is_cpu and not is_unusual_host()
 
-    def _warn(self, block: nn.Module, reason: str) -> None:
-        if block.training:
-            message = f"{type(block).__name__} runs untraced, so compile and skip_padding have no effect on it"
-            self.model.warn_once(f"{message}: {reason}")
+
+def _why_not_yet(block: nn.Module, options: Options, args: Any, kwargs: dict[str, Any]) -> str:
+    """Counts the call, if the block has to earn its graph."""
+    if options.compile or options.skip_padding:
+        return ""
+    if not _is_on_usual_cpu(args, kwargs):
+        return "only compile=True traces it on this device"
+    if not is_recomputed_alike():  # Another library's checkpoint could repeat an untraced call as a traced one.
+        return "only compile=True traces it under another library's hooks on saved tensors"
+    model, kind = options.model, (block.training, torch.is_grad_enabled())
+    if (model.readiness is not None and kind in model.readiness.ready) or native.is_forced():
+        return ""
+    with compat.without_overrides():
+        _readiness_of(model).count(block, kind, args, kwargs)
+    return _WAITING
+
+
+def _why_not_now(block: nn.Module, model: ModelState) -> str:
+    if not compat.can_trace():
+        return "this release of PyTorch lacks a part of Dynamo that tracing needs"
+    if not native.are_plain_unless(_OBJECTIONS, ()) or has_callers_dispatch_mode() or callers_modes():
+        return "there are global hooks on modules" if compat.has_global_hooks() else _WATCHED
+    count, is_mixed = model.mixes_precisions.get(id(block), (-1, False))
+    if count != Changes.count:
+        is_mixed = len({options.precision for options in map(options_of, block.modules()) if options}) > 1
+        model.mixes_precisions[id(block)] = Changes.count, is_mixed
+    return "its submodules have precisions of their own" if is_mixed else ""
+
+
+def _changing_axes(call: BlockCall, model: ModelState, is_whole: bool) -> Sequence[tuple[Tensor, int]]:
+    """Guesses the axes of the batch and of the length, so that one trace serves where Dynamo alone would make three.
+
+    A trace for fixed sizes is the faster one. It is made if the sizes have stayed the same so far. With no history, it
+    is made if the block is given nothing but its tokens, since texts come with masks or positions.
+    """
+    known, tensors = _readiness_of(model), [each for each in tensors_in((call.args, call.kwargs)) if each.dim()]
+    if is_whole:
+        is_fixed, tokens = known.have_all_kept_their_shapes(), [each for each in tensors if each.dim() == 2]
+        sizes = {*(size for each in tokens for size in each.shape), *(len(each) for each in tensors)}
+    else:
+        known.observe(call.block, call.args, call.kwargs)
+        is_fixed, tokens = known.has_kept_its_shape(call.block), [each for each in tensors if each.dim() == 3]
+        is_fixed = len(tensors) == 1 if is_fixed is None else is_fixed
+        sizes = {size for each in tokens for size in each.shape[:2]}
+    return [
+        (tensor, axis)
+        for tensor in ([] if is_fixed else tensors)
+        for axis, size in enumerate(tensor.shape[:2] if tensor.dim() == 3 else tensor.shape)
+        if size in sizes and size > 1 and type(tensor) is Tensor
+    ]

@@ -84,11 +84,11 @@ class Lowered(NamedTuple):
     left: list[tuple[str, str]]  # These calls stay stock's. Each has its name and the reason.
 
 
-def lower(module: GraphModule) -> Lowered:
+def lower(module: GraphModule, at_any_size: bool = False) -> Lowered:
     """Sends a graph's other calls to our kernels. It changes only the targets of nodes."""
     left = []
     for part in parts_of(module):
-        left += lowering.reroute(part.graph)
+        left += lowering.reroute(part.graph, at_any_size)
         part.graph.lint()
         part.recompile()
     return Lowered(module, left)
@@ -98,7 +98,7 @@ def runner(module: GraphModule, left: list[tuple[str, str]]) -> Callable[..., An
     """Returns a function that runs a lowered graph with no mode in its way."""
 
     def run(*args: Any) -> Any:
-        if not (counters.active or compat.mode_count()):
+        if not (counters.is_listening() or compat.mode_count()):
             return module.forward(*args)
         for name, reason in left:
             counters.record_fallback(name, reason)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
+from torch.utils.checkpoint import noop_context_fn
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.replay import Ambient, call_unsaved
@@ -29,6 +30,9 @@ from imbrex._runtime.steps import pushing, setting
 
 # The largest relative differences that are put down to rounding.
 _IN_FLOAT32, _IN_NARROW_FORMATS = 1e-3, 0.1
+
+_KNOWN_HOMES = "torch", "imbrex", "builtins", "math", "operator", "_operator"
+_NEED_REAL_MEMORY = "as_strided", "as_strided_", "storage_offset", "data_ptr"
 
 
 def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
@@ -53,6 +57,20 @@ def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
     for node in nodes:
         if isinstance(node.target, compat.HigherOrderOperator) and not is_checkpoint(node):
             return f"it calls {node.target.__name__}, whose traced form may have other derivatives"
+    return ""
+
+
+def why_not_recordable(module: GraphModule) -> str:
+    """Looks for calls whose effect a recording on fake tensors would miss. The graph then runs without a plan."""
+    for part in parts_of(module):
+        if part.meta.get("_checkpoint_context_fn", noop_context_fn) is not noop_context_fn:
+            return "a checkpoint in it has a context of its own"
+        for node in part.graph.nodes:
+            name = getattr(node.target, "__name__", node.target)
+            home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+            is_opaque = node.op == "call_module" or (node.op == "call_function" and home not in _KNOWN_HOMES)
+            if is_opaque or name in _NEED_REAL_MEMORY:
+                return f"it calls {name}"
     return ""
 
 
@@ -129,7 +147,10 @@ def why_unfaithful(traced: Callable[[], Any], untraced: Callable[[], Any], input
                 state.restore()
 
     first, second = _Touched(), _Touched()
-    trial(untraced, first)
+    try:
+        trial(untraced, first)
+    except NotImplementedError as error:
+        return str(error)
     expected, got = trial(untraced, second), trial(traced)
     with compat.without_overrides():
         # What both runs used was there before the second, so the graph has to get it as an input.

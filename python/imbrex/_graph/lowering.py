@@ -18,8 +18,10 @@ from imbrex._graph.rules.layouts import is_private
 from imbrex._graph.rules.nodes import example, function_of, is_tensor
 from imbrex._ops.attention import try_unedited_attention
 from imbrex._runtime import precision
+from imbrex._runtime.modes import active_recorder
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import setting
+from imbrex._runtime.target import is_gpu
 
 _OPERATORS: dict[Any, Any] = {operator.add: torch.add, operator.mul: torch.mul, operator.matmul: torch.matmul}
 _OPERATORS[operator.getitem] = Tensor.__getitem__
@@ -47,11 +49,19 @@ def checkpointed(block: GraphModule, *args: Any, **ignored: Any) -> Any:
     """Dynamo's own node leaves it to a compiler to draw the same dropout masks again."""
     contexts, name = block.meta.get("_checkpoint_context_fn", noop_context_fn), precision.current_precision()
 
-    def run(*args: Any) -> Any:
-        steps = [setting(precision.of_thread, "of_module", name)]
-        return native.call_between(steps, block.forward, args, {})
+    recorder, draws = active_recorder(), []
 
-    return checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
+    def run(*args: Any) -> Any:
+        if recorder is not None and draws:
+            recorder.draw_again(*draws)
+        return native.call_between([setting(precision.of_thread, "of_module", name)], block.forward, args, {})
+
+    start = recorder and recorder.draws_so_far()
+    outputs = checkpoint(run, *args, use_reentrant=False, context_fn=contexts)
+    if recorder is not None:
+        recorder.keep(args)
+        draws += [start, recorder.draws_so_far()]
+    return outputs
 
 
 def is_checkpoint(node: Node) -> bool:
@@ -63,8 +73,15 @@ def _stock_call(node: Node) -> Any:
     return function_of(node) if is_stock else None
 
 
-def reroute(graph: Graph) -> list[tuple[str, str]]:
-    """Returns the name of each call that stays stock's, with the reason. A size that can change counts as large."""
+def _is_known_below(work: Any, least: int) -> bool:
+    return bool(statically_known_true(work < least))
+
+
+def reroute(graph: Graph, at_any_size: bool) -> list[tuple[str, str]]:
+    """Returns the name of each call that stays stock's, with the reason. A size that can change counts as large.
+
+    A call in a plan costs no Python, so `at_any_size` takes the small ones on a CPU too.
+    """
     left = []
     private = {node for node in graph.nodes if node.target is F.scaled_dot_product_attention and is_private(node)}
     for node in graph.nodes:
@@ -78,9 +95,8 @@ def reroute(graph: Graph) -> list[tuple[str, str]]:
         elif (route := ROUTES.get(_OPERATORS.get(stock, stock))) and is_tensor(node):
             swaps = stock in _OPERATORS and not is_tensor(node.args[0])  # a number comes first
             args, options = map_arg((node.args[::-1] if swaps else node.args, node.kwargs), example)
-            reason = route.why_stock_is_faster(
-                args, dict(options), lambda work, least: statically_known_true(work < least)
-            )
+            is_free = at_any_size and not is_gpu(example(node).device)
+            reason = route.why_stock_is_faster(args, dict(options), (lambda *_: False) if is_free else _is_known_below)
             if reason:
                 left += [(route.name, reason)] * (route.applies is None)
             else:

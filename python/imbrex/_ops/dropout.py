@@ -15,10 +15,12 @@ from imbrex._dispatch.operator import Gradients, operator
 from imbrex._dispatch.routes import Result, route
 from imbrex._dispatch.run import Run
 
+SEED_LIMIT = 2**63 - 1
+
 
 def draw_seed(device: torch.device) -> Tensor:
     """Draws from the device's generator, so that `manual_seed`, checkpointing and CUDA graphs govern it."""
-    return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device)
+    return torch.randint(SEED_LIMIT, (), dtype=torch.int64, device=device)
 
 
 def _stock(input: Tensor, p: float, seed: Tensor, skipped_rows: Tensor | None) -> Tensor:

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from imbrex import _torch_compat as compat
 from imbrex._dispatch.operator import PRECISION, operator
 from imbrex._dispatch.run import Run, on_cpu
 from imbrex._ops.matmul import as_matrix
+from imbrex._runtime.modes import active_recorder
 from imbrex._runtime.native import native
 from imbrex._runtime.pool import for_accumulation
 from imbrex._torch_compat import is_legacy_batched, is_transforming
@@ -109,10 +111,21 @@ def round_input(run: Run, input: Tensor, weight: Tensor, bytes: int) -> tuple[Te
     return rounded, is_usable
 
 
+def _can_be_int8(input: Tensor, weight: Tensor) -> bool:
+    """Says whether a fake input has an int8 form when it has many rows. A plan then chooses for each call."""
+    sizes = [int(size) for size in weight.shape]
+    with compat.without_dispatch_modes():
+        input, weight = (torch.empty((), dtype=t.dtype, device="cpu") for t in (input, weight))
+        input, weight = input.expand(1 << 16, sizes[1]), weight.expand(sizes)
+        return bool(on_cpu(input.dtype, "int8")("rounded_input_bytes", input=input, weight=weight))
+
+
 def input_to_save(input: Tensor, trained: Sequence[Tensor], precision: str) -> Tensor | None:
     """Returns what the gradients of the `trained` weights need: the input, or its int8 form, which is uint8."""
     if not trained:
         return None
+    if precision == "int8" and (recorder := active_recorder()) and _can_be_int8(input, trained[0]):
+        return recorder.keep_input(input, trained, precision)
     if precision != "int8" or not native.are_plain((input, *trained)):
         return input
     run = on_cpu(input.dtype, precision)

@@ -16,8 +16,10 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import FLOATS
-from imbrex._graph.compile_graph import parts_of
+from imbrex._graph.block_call import BlockGraph
+from imbrex._graph.compile_graph import parts_of, runner
 from imbrex._graph.lowering import is_checkpoint
+from imbrex._graph.plan.symbols import Labels
 from imbrex._graph.rules import replacements
 from imbrex._graph.rules.nodes import (
     dropout_arguments,
@@ -35,7 +37,7 @@ from imbrex._ops.dropout import draw_seed, dropout
 from imbrex._padding import rules
 from imbrex._padding.analysis import Analysis
 from imbrex._padding.marks import DIFFERS
-from imbrex._padding.rows import Padding
+from imbrex._padding.rows import Padding, Rows
 
 _ELEMENTWISE = f"{rules.ACTIVATIONS} {rules.ARITHMETIC} {rules.CONVERSIONS} add mul".split()
 _ALONG_ROWS = dict.fromkeys(rules.REDUCTIONS.split(), 1) | {"chunk": 2, "split": 2}  # Each has the place of its `dim`.
@@ -108,16 +110,16 @@ def _mask_of(node: Node) -> Any:
 class Packing(NamedTuple):
     """What a packed graph takes as its first argument."""
 
-    padding: Padding
+    rows: Rows
     masks: dict[str, Tensor]  # Under these, an attention's skipped queries see no key, and so cost nothing.
 
 
 def _pack(packing: Packing, x: Tensor) -> Tensor:
-    return packing.padding.pack(x)
+    return packing.rows.pack(x)
 
 
 def _unpack(packing: Packing, x: Tensor) -> Tensor:
-    return packing.padding.unpack(x)
+    return packing.rows.unpack(x)
 
 
 def _with_rank(packed: Tensor, rank: int) -> Tensor:
@@ -125,11 +127,11 @@ def _with_rank(packed: Tensor, rank: int) -> Tensor:
 
 
 def _dropout(packing: Packing, x: Tensor, p: float) -> Any:
-    return dropout(x, float(p), draw_seed(x.device), packing.padding.skipped_rows(x)) if p else x
+    return dropout(x, float(p), draw_seed(x.device), packing.rows.skipped_rows(x)) if p else x
 
 
 def _add_norm(packing: Packing, x: Tensor, *args: Any) -> Any:
-    return replacements.add_norm(x, *args, skipped_rows=packing.padding.skipped_rows(x))  # type: ignore[misc]
+    return replacements.add_norm(x, *args, skipped_rows=packing.rows.skipped_rows(x))  # type: ignore[misc]
 
 
 def _own_mask(packing: Packing, name: str) -> Tensor:
@@ -139,17 +141,22 @@ def _own_mask(packing: Packing, name: str) -> Tensor:
 class Packer:
     """Packs one graph. It reads the calls from the `fused` form, and copies them from the `lowered` one."""
 
-    def __init__(self, fused: GraphModule, lowered: GraphModule) -> None:
-        self._fused, self._lowered = fused, lowered
-        nodes = [node for part in parts_of(fused) for node in part.graph.nodes]
+    def __init__(self, graph: BlockGraph) -> None:
+        self._fused, self._lowered, self._labels, self._planner = (
+            graph.fused,
+            graph.lowered,
+            graph.labels,
+            graph.planner,
+        )
+        nodes = [node for part in parts_of(graph.fused) for node in part.graph.nodes]
         self._operands = {node: operands for node in nodes if (operands := _row_operands(node))}
         self._attentions = {
             node: f"{number}" for number, node in enumerate(nodes) if node.target is F.scaled_dot_product_attention
         }
-        self._built: dict[tuple[frozenset[Node], frozenset[str]], GraphModule] = {}
+        self._built: dict[tuple[frozenset[Node], tuple[str, ...]], Callable[..., Any]] = {}
 
-    def pack(self, analysis: Analysis, padding: Padding) -> tuple[GraphModule, Packing] | None:
-        """Returns the packed graph and its first argument, unless there is no call to pack."""
+    def pack(self, analysis: Analysis, padding: Padding, tokens: int) -> Callable[..., Any] | None:
+        """Returns a function that runs the graph packed, unless there is no call to pack. `tokens` is their place."""
         packed = {node for node in self._operands if self._is_skipped_anyway(node, analysis, padding.is_skipped)}
         packed -= {node for node in packed if _is_part(node) and node.args[0] not in packed}
         masks = {
@@ -157,9 +164,24 @@ class Packer:
             for node, name in self._attentions.items()
             if self._ends_packed(node, packed) and (mask := self._thinned_mask(node, analysis, padding)) is not None
         }
-        if packed and (key := (frozenset(packed), frozenset(masks))) not in self._built:
-            self._built[key] = self._build(self._fused, self._lowered, *key)
-        return (self._built[key], Packing(padding, masks)) if packed else None
+        if not packed:
+            return None
+        if (key := (frozenset(packed), tuple(masks))) not in self._built:
+            self._built[key] = self._planned(*key, token_labels=self._labels[tokens][:2])
+        return partial(self._built[key], *padding.rows, *masks.values())
+
+    def _planned(self, packed: frozenset[Node], masked: tuple[str, ...], token_labels: Labels) -> Callable[..., Any]:
+        """Returns the packed graph as plans. Its inputs are the indices, the masks, and those of the whole graph."""
+        run = runner(self._build(self._fused, self._lowered.module, packed, frozenset(masked)), self._lowered.left)
+        first_mask = len(Rows._fields)
+
+        def run_packed(*inputs: Any) -> Any:
+            masks, own = inputs[first_mask : first_mask + len(masked)], inputs[first_mask + len(masked) :]
+            return run(Packing(Rows(*inputs[:first_mask]), dict(zip(masked, masks, strict=True))), *own)
+
+        can_change = any(label is not None for label in token_labels)
+        of_masks = [[(name, axis) if can_change else None for axis in range(4)] for name in masked]
+        return self._planner(run_packed, [["rows"], ["rows"], token_labels, token_labels, *of_masks, *self._labels])
 
     def _is_skipped_anyway(self, node: Node, analysis: Analysis, is_skipped: Tensor) -> bool:
         if analysis.proven_rows is not None:

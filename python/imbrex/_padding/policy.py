@@ -11,7 +11,7 @@ from torch import nn
 from imbrex import _torch_compat as compat
 from imbrex._eager.module_call import Call
 from imbrex._eager.options import KEY, Changes, Options, options_of
-from imbrex._eager.replay import notes_on_call
+from imbrex._eager.replay import is_recomputing
 from imbrex._eager.scope import is_in_function
 from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._padding.current import COMPILED_CODE, of_thread
@@ -59,15 +59,11 @@ def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool
         options.model.warn_once("skip_padding has no effect under torch.compile. Use optimize(model, compile=True)")
     if is_compiling:
         announce_read(COMPILED_CODE, None)
-    if is_compiling or not options.holds_traced:
+    if is_compiling or not options.may_be_tracing():
         return call
-    is_recomputation = False
-    if not options.is_traced:  # A block's notes are left to `run_graph`.
-        notes = notes_on_call(module)
-        is_recomputation, notes["was_entered"] = "was_entered" in notes, True
     if of_thread.backward_pass != (backward_pass := compat.backward_pass_id()):
         is_block_in_backward = options.is_traced and backward_pass != -1
-        return call if is_block_in_backward else partial(_call_outermost, module, options, call, is_recomputation)
+        return call if is_block_in_backward else partial(_call_outermost, module, options, call, is_recomputing())
     if of_thread.tracker is not None and _is_promised(options):  # A wrapper, such as a loss module, has called it.
         return partial(_call_promised, of_thread.tracker, call)
     return call

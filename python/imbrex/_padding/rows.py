@@ -1,6 +1,6 @@
 """Packs the rows that are computed next to each other, and unpacks them again."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,34 +37,43 @@ def _(ctx: Any, dout: Tensor) -> Gradients:
     return {"input": gather_rows(dout, inverse, inverse, indices)}
 
 
-class Padding:
-    """Says which rows of a [batch, length, features] or a [length, batch, features] tensor are skipped.
+class Rows(NamedTuple):
+    """The indices that pack the rows of a [batch, length, features] or a [length, batch, features] tensor.
 
     Packed rows are [1, rows, features], or [rows, features] if they came flat. When they are unpacked, a skipped row
     gets a copy of its sequence's first real one: a value of an ordinary size, and no other sequence's data.
     """
 
-    def __init__(self, is_skipped: Tensor, length_axis: int) -> None:
-        self.is_skipped = is_skipped
-        is_live = ~is_skipped.flatten()
-        self._live = is_live.nonzero().view(-1)
-        self._places = is_live.cumsum(0).mul(is_live).sub(1).view(is_skipped.shape)
-        first = self._places.gather(length_axis, is_skipped.to(torch.uint8).argmin(length_axis, keepdim=True))
-        self._sources = torch.where(is_skipped, first, self._places)
-        self._skipped_before = self._live - torch.arange(len(self._live), device="cpu")
+    live: Tensor  # It has the number of each row that is computed.
+    skipped_before: Tensor  # It counts the rows that were left out before each of those.
+    places: Tensor  # It has each row's place among the packed ones, or -1.
+    sources: Tensor  # It is the same, but has for a skipped row the place of its stand-in.
 
     def pack(self, x: Tensor) -> Tensor:
-        live, places = (self._live, self._places.flatten()) if x.dim() == 2 else (self._live[None], self._places)
+        live, places = (self.live, self.places.flatten()) if x.dim() == 2 else (self.live[None], self.places)
         return gather_rows(x, live, live, places)  # type: ignore[no-any-return]
 
     def unpack(self, x: Tensor) -> Tensor:
         if x.dim() == 2:
-            return gather_rows(x, self._sources.flatten(), self._places.flatten(), self._live)  # type: ignore[no-any-return]
-        return gather_rows(x, self._sources, self._places, self._live[None])  # type: ignore[no-any-return]
+            return gather_rows(x, self.sources.flatten(), self.places.flatten(), self.live)  # type: ignore[no-any-return]
+        return gather_rows(x, self.sources, self.places, self.live[None])  # type: ignore[no-any-return]
 
     def skipped_rows(self, packed: Tensor) -> Tensor:
-        """Counts the rows that were left out before each packed one, so that dropout can draw the padded mask."""
-        return self._skipped_before.view(packed.shape[:-1])
+        """Returns what dropout needs to draw the mask of the padded tensor."""
+        return self.skipped_before if packed.dim() == 2 else self.skipped_before[None]
+
+
+class Padding:
+    """Says which rows are skipped."""
+
+    def __init__(self, is_skipped: Tensor, length_axis: int) -> None:
+        self.is_skipped = is_skipped
+        is_live = ~is_skipped.flatten()
+        live = is_live.nonzero().view(-1)
+        places = is_live.cumsum(0).mul(is_live).sub(1).view(is_skipped.shape)
+        first = places.gather(length_axis, is_skipped.to(torch.uint8).argmin(length_axis, keepdim=True))
+        sources = torch.where(is_skipped, first, places).contiguous()
+        self.rows = Rows(live, live - torch.arange(len(live), device="cpu"), places, sources)
 
 
 @operator("nonzero_rows(Tensor input) -> Tensor", NAME, is_call=False)

@@ -1,12 +1,12 @@
 """Decides, for each call of a block, which rows it can skip and which of its results they reach."""
 
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import compress
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -15,7 +15,6 @@ from torch.fx import map_arg
 from imbrex import _torch_compat as compat
 from imbrex._eager.replay import call_unsaved
 from imbrex._graph.block_call import BlockGraph
-from imbrex._graph.compile_graph import runner
 from imbrex._padding.analysis import Analysis, Program
 from imbrex._padding.candidates import Candidates, possible_masks
 from imbrex._padding.guard import guard_gradient
@@ -31,7 +30,7 @@ class _Prepared:
     """Holds what depends on a graph alone. Each part is made when it is first needed."""
 
     def __init__(self, graph: BlockGraph, inputs: Sequence[Any]) -> None:
-        self._fused, self._lowered = graph.fused, graph.lowered
+        self._fused, self._graph = graph.fused, weakref.proxy(graph)  # The graph is this object's key in `_prepared`.
         self.has_storage = [isinstance(x, Tensor) and storage_of(x) is not None for x in inputs]
         self.is_data = [isinstance(x, Tensor) and not isinstance(x, nn.Parameter) for x in inputs]
         self.is_number = [not isinstance(x, Tensor) for x in inputs]
@@ -52,10 +51,10 @@ class _Prepared:
 
     @cached_property
     def packer(self) -> Packer:
-        return Packer(self._fused, self._lowered.module)
+        return Packer(self._graph)
 
 
-_prepared: WeakKeyDictionary[BlockGraph, _Prepared] = WeakKeyDictionary()
+_prepared: weakref.WeakKeyDictionary[BlockGraph, _Prepared] = weakref.WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -166,7 +165,7 @@ class Verdicts:
                 analysis.start_again()
                 of_outputs = _follow_all(prepared.program, analysis, marks, padding)
             shared = [self._shared(each) if highest(only_differing(each)) else None for each in of_outputs]
-            return _judge(graph, analysis, shared, padding), analysis.consulted
+            return _judge(graph, analysis, shared, padding, tokens), analysis.consulted
         except Read as read:
             return str(read), analysis.consulted
         finally:
@@ -187,15 +186,16 @@ def _follow_all(
     return [analysis.flow.marks(output) for output in outputs]
 
 
-def _judge(graph: BlockGraph, analysis: Analysis, marks: list[Tensor | None], padding: Padding | None) -> Verdict | str:
-    if padding is None:
+def _judge(
+    graph: BlockGraph, analysis: Analysis, marks: list[Tensor | None], padding: Padding | None, tokens: int | None
+) -> Verdict | str:
+    if padding is None or tokens is None:
         return Verdict(marks)
     if not analysis.flow.has_hidden_keys:  # Without that, nothing shows that these rows are padding.
         return "no attention that hides them"
-    if (packed := _prepared[graph].packer.pack(analysis, padding)) is None:
+    if (run_packed := _prepared[graph].packer.pack(analysis, padding, tokens)) is None:
         return "no row-wise operator to spare"
-    run = runner(packed[0], graph.lowered.left)
-    return Verdict(marks, padding, lambda *inputs: run(packed[1], *inputs))
+    return Verdict(marks, padding, run_packed)
 
 
 class Skipped:

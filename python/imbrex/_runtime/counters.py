@@ -39,7 +39,10 @@ class Counters:
 class _Thread(threading.local):
     timed_seconds = 0.0  # It sums all recorded time, so that a call can subtract the timed calls inside it.
     is_muted = False  # It is set during a trial run, which is no part of the user's work.
+    diverted_to: Counters | None = None
 
+
+_BACKWARD = " (backward)"
 
 active: list[Counters] = []
 _lock = threading.Lock()
@@ -65,12 +68,26 @@ def counting(counters: Counters) -> Iterator[None]:
             active.remove(counters)
 
 
+@contextmanager
+def diverted() -> Iterator[Counters]:
+    """Keeps what this thread records from every profile. A plan's recording stands for calls that are yet to come."""
+    before, thread.diverted_to = thread.diverted_to, Counters()
+    try:
+        yield thread.diverted_to
+    finally:
+        thread.diverted_to = before
+
+
+def is_listening() -> bool:
+    return bool(active or thread.diverted_to)
+
+
 def _listening() -> list[Counters]:
-    return [] if thread.is_muted else active
+    return [thread.diverted_to] if thread.diverted_to else [] if thread.is_muted else active
 
 
 def _suffix() -> str:
-    return " (backward)" if backward_pass_id() != -1 else ""
+    return _BACKWARD if backward_pass_id() != -1 else ""
 
 
 def record_kernel(names: Sequence[str], effort: Effort, is_call: bool = True, detail: str = "") -> None:
@@ -98,7 +115,7 @@ def record_stock(name: str, seconds: float) -> None:
 
 
 def record_fallback(name: str, reason: str) -> None:
-    if torch.compiler.is_dynamo_compiling() or not active:
+    if torch.compiler.is_dynamo_compiling() or not is_listening():
         return
     backward = _suffix()
     with _lock:
@@ -106,6 +123,19 @@ def record_fallback(name: str, reason: str) -> None:
             if not backward:
                 counters.fallback[name] += 1
             counters._reasons[name + backward, reason] += 1
+
+
+def record_again(diverted: Counters) -> None:
+    """Counts the fallbacks of a recording, for a call of its plan."""
+    for (name, reason), count in diverted._reasons.items():
+        for _ in range(count):
+            record_fallback(name.removesuffix(_BACKWARD), reason)
+
+
+def record_plan(name: str, cuts: Sequence[str]) -> None:
+    """Counts a call of a plan. `cuts` names the operators that it had to leave to Python."""
+    operators = ", ".join(f"{operator} x {count}" for operator, count in Counter(cuts).items())
+    record_note(f"{name}{_suffix()} ran as a plan" + (f", which was cut by {operators}" if cuts else ""))
 
 
 def record_note(note: str) -> None:

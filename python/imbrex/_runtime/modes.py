@@ -1,11 +1,13 @@
 """Tells imbrex's `TorchFunctionMode`s from the caller's, and shows an observing one the calls that bypass PyTorch."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode, handle_torch_function
 
@@ -35,27 +37,51 @@ class OwnDispatchMode(compat.DispatchMode):  # type: ignore[misc]
     """All of imbrex's dispatch modes derive from this class. They watch calls and change none."""
 
 
+class PlanRecorder(OwnDispatchMode):
+    """The mode that records a plan. It sees every operator, and these calls tell it what it cannot see."""
+
+    def keep(self, tensors: Any) -> None:
+        """Is told of nested tensors that the backward pass will read, though autograd has not saved them."""
+        raise NotImplementedError
+
+    def keep_input(self, input: Tensor, weights: Sequence[Tensor], precision: str) -> Tensor:
+        """Returns what stands for a linear layer's input in the backward pass, since only real data can choose that."""
+        raise NotImplementedError
+
+    def draws_so_far(self) -> Any:
+        raise NotImplementedError
+
+    def draw_again(self, start: Any, end: Any) -> None:
+        """Is told that a checkpoint is about to repeat the random draws between two results of `draws_so_far`."""
+        raise NotImplementedError
+
+
+def active_recorder() -> PlanRecorder | None:
+    count = compat.dispatch_mode_count()
+    return top if count and isinstance(top := compat.dispatch_mode_at(count - 1), PlanRecorder) else None
+
+
 def has_callers_dispatch_mode() -> bool:
-    return any(
-        not isinstance(compat.dispatch_mode_at(at), OwnDispatchMode) for at in range(compat.dispatch_mode_count())
-    )
+    count = compat.dispatch_mode_count()
+    return count > 0 and not all(isinstance(compat.dispatch_mode_at(at), OwnDispatchMode) for at in range(count))
 
 
 def unwatched() -> list[Step]:
     """Returns the step that takes our profile function away, if one is installed. It would slow tracing down."""
     function = sys.getprofile()
-    is_ours = isinstance(getattr(function, "__self__", None), OwnDispatchMode) if function else False
+    is_ours = type(function) is MethodType and isinstance(function.__self__, OwnDispatchMode)
     return [(partial(sys.setprofile, None), partial(sys.setprofile, function))] if is_ours else []
 
 
 def active_modes() -> list[Any]:
     """Returns the stack of modes from the bottom. The top one sees a call first."""
-    return [compat.mode_at(index) for index in range(compat.mode_count())]
+    return [*map(compat.mode_at, range(compat.mode_count()))]
 
 
 def callers_modes() -> list[Any]:
     """Returns the modes that may change what a call does. That of `torch.set_default_device` only places tensors."""
-    return [mode for mode in active_modes() if not isinstance(mode, (OwnMode, compat.DefaultDeviceMode))]
+    modes = map(compat.mode_at, range(compat.mode_count()))
+    return [mode for mode in modes if not isinstance(mode, (OwnMode, compat.DefaultDeviceMode))]
 
 
 def active_observer() -> Observer | None:

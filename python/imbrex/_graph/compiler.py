@@ -1,0 +1,165 @@
+"""Runs the blocks of one class through their graphs, and traces a call that none of those fits."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from imbrex import _torch_compat as compat
+from imbrex._eager.mode import RoutingMode, suspension
+from imbrex._eager.options import ModelState
+from imbrex._graph.block_call import BlockCall, BlockGraph
+from imbrex._graph.dynamo import NotTraced, Trace, Tracer
+from imbrex._graph.kv_cache import READS_CACHE, Filling, call_filling, find_filling
+from imbrex._runtime.native import native
+from imbrex._runtime.precision import current_precision
+from imbrex._runtime.steps import Step, popping
+
+_MOST_GRAPHS_FOR_LIKE_CALLS = 3
+_NO_TRACE = object()
+
+ChangingAxes = Callable[[], Sequence[tuple[Tensor, int]]]
+
+
+class Untraced(Exception):
+    """Says why a call has to run untraced. It has left no mark."""
+
+    def __init__(self, reason: str, on_success: Callable[[], None] | None = None) -> None:
+        self.reason = reason
+        self.on_success = on_success  # The untraced call may fail too. If it does not, this is called.
+
+
+def _call_forward(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    return block.forward(*args, **kwargs)
+
+
+def _with_no_mode() -> list[Step]:
+    """Takes our modes away, since Dynamo would trace them too, and would run no graph under a dispatch mode."""
+    steps = suspension()
+    for mode in [*map(compat.dispatch_mode_at, range(compat.dispatch_mode_count()))][::-1]:
+        steps += [(partial(compat.pop_dispatch_mode, None), partial(compat.push_dispatch_mode, mode))]
+    return steps
+
+
+def _signature(call: BlockCall) -> tuple[object, ...]:
+    with compat.without_overrides():
+        values = *call.args, *call.kwargs.values()
+        kinds = [(v.shape, v.dtype, v.requires_grad) if type(v) is Tensor else type(v) for v in values]
+    return call.block.training, torch.is_grad_enabled(), compat.is_any_autocast_enabled(), *kinds
+
+
+class BlockCompiler:
+    """Serves the blocks of one class in one model. It traces at most `most_traces` times, if that is given."""
+
+    def __init__(self, name: str, model: ModelState, most_traces: int | None = None) -> None:
+        self._name, self._model, self._traces_left = name, model, most_traces
+        self._tracers: dict[object, Tracer[BlockGraph]] = {}  # There is one for each precision.
+        self._latest_notes: defaultdict[int, dict[str, Any]] = defaultdict(lambda: {"trace": None})
+        self._traces_by_signature: Counter[object] = Counter()
+        self._failures: dict[object, str] = {}  # They go by the signature without its tensors.
+
+    def run(self, call: BlockCall, changing_axes: ChangingAxes, warns: bool) -> Any:
+        """Returns the block's result, or raises Untraced."""
+        filling = find_filling(call.block, call.args, call.kwargs)
+        if isinstance(filling, str):
+            raise Untraced(filling)
+        if filling is None:
+            arguments = {"function": _call_forward, "arguments": (call.block, call.args, call.kwargs)}
+        elif call.is_in_function:
+            raise Untraced("it fills a KV cache inside a reentrant checkpoint")
+        else:
+            arguments, generator = {"function": call_filling, "arguments": filling.arguments}, torch.get_rng_state()
+        precisions = current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
+        if (tracer := self._tracers.get(precisions)) is None:
+            tracer = self._tracers[precisions] = Tracer(partial(BlockGraph, self._name))
+
+        result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
+        if result is _NO_TRACE:
+            call.notes["trace"] = self._trace(tracer, call, arguments, changing_axes, warns)
+            result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
+        if result is _NO_TRACE:
+            raise Untraced("it changes what Dynamo's guards look at")
+        if filling is not None:
+            result = self._fill(filling, generator, *result)
+        for listener in call.on_return:
+            listener(result)
+        return result
+
+    def _run_known(self, tracer: Tracer[BlockGraph], call: BlockCall, arguments: dict[str, Any]) -> Any:
+        """A recomputation prefers the trace of its forward pass, and any other call the block's latest one."""
+        notes = call.notes if "trace" in call.notes else self._latest_notes[id(call.block)]
+        if (trace := tracer.find(arguments, first=notes["trace"])) is None:
+            return _NO_TRACE
+        if trace.graph.why_refused:
+            raise Untraced(trace.graph.why_refused)
+        call.notes["trace"] = notes["trace"] = trace
+        return trace.run(partial(call.run_graph, trace.graph), arguments)
+
+    @staticmethod
+    def _fill(filling: Filling, generator: Tensor, result: Any, uses: Any) -> Any:
+        # Padding's tracker has to see the writes, but the routing mode would only slow them down.
+        top = compat.mode_at(0) if compat.mode_count() == 1 else None
+        if not native.call_between([popping(top)] if type(top) is RoutingMode else [], filling.apply, (uses,), {}):
+            torch.set_rng_state(generator)
+            raise Untraced(READS_CACHE)
+        return result
+
+    def _trace(
+        self,
+        tracer: Tracer[BlockGraph],
+        call: BlockCall,
+        arguments: dict[str, Any],
+        changing_axes: ChangingAxes,
+        warns: bool,
+    ) -> Trace:
+        """Traces a call, and tries the new graph out beside the block."""
+        from imbrex._graph.faithful import why_unfaithful
+
+        signature = _signature(call)
+        kind = (*signature[:3], *(each for each in signature[3:] if isinstance(each, type)))
+        if reason := self._failures.get(kind) or self._why_not_traceable(call):
+            raise Untraced(reason)
+        if self._traces_left is not None:
+            self._traces_left -= 1
+        try:
+            with compat.without_overrides():
+                changing = changing_axes()
+            trace, inputs = native.call_between(_with_no_mode(), tracer.trace, (arguments, changing), {})
+        except NotTraced as error:  # Tracing also fails on a call that is simply wrong.
+            raise Untraced(str(error), partial(self._give_up, call.block, kind, str(error), warns)) from None
+
+        def traced() -> Any:
+            return native.call_between(_with_no_mode(), trace.run, (graph.run, arguments), {})
+
+        graph = trace.graph
+        if not graph.why_refused:
+            untraced = partial(arguments["function"], *arguments["arguments"])
+            graph.why_refused = why_unfaithful(traced, untraced, inputs)
+        tracer.keep(trace)
+        self._traces_by_signature[signature] += 1
+        if self._traces_by_signature[signature] >= _MOST_GRAPHS_FOR_LIKE_CALLS:
+            self._give_up(call.block, kind, graph.why_refused or "each layer needs a graph of its own", warns)
+        elif graph.why_refused and warns:
+            self._warn(call.block, graph.why_refused)
+        return trace  # type: ignore[no-any-return]
+
+    def _why_not_traceable(self, call: BlockCall) -> str:
+        if self._traces_left == 0:
+            return "it has been traced too often"
+        for value in (*call.args, *call.kwargs.values()):
+            if type(value) not in (Tensor, nn.Parameter) and hasattr(value, "__torch_function__"):
+                return f"it is given a {type(value).__name__}"
+        return ""
+
+    def _give_up(self, block: nn.Module, kind: object, reason: str, warns: bool) -> None:
+        self._failures[kind] = reason
+        if warns:
+            self._warn(block, reason)
+
+    def _warn(self, block: nn.Module, reason: str) -> None:
+        if block.training:
+            message = f"{self._name} runs untraced, so compile and skip_padding have no effect on it"
+            self._model.warn_once(f"{message}: {reason}")

@@ -1,0 +1,124 @@
+"""Has Dynamo trace a function, and then runs what it made without going through `torch.compile`.
+
+For each trace, Dynamo leaves guards, and bytecode that gathers a graph's inputs, calls the graph and builds the result.
+`torch.compile` reaches those through wrappers that cost more than a small block's kernels. So it is used only to trace.
+After that, the guards are asked directly, and the bytecode is run as an ordinary function.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import CodeType, FunctionType
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from imbrex import _torch_compat as compat
+
+MOST_TRACES = 24  # A block is traced for training and for evaluation, with and without a mask, and for a size of 1.
+
+_Graph = TypeVar("_Graph")
+_numbers = itertools.count()
+
+
+class NotTraced(Exception):
+    """Says why Dynamo has made no graph. None of the function has run."""
+
+
+class _Traced(Exception):
+    """Takes control back from Dynamo just before a graph would run."""
+
+    def __init__(self, graph: Any, inputs: Sequence[Any]) -> None:
+        self.graph, self.inputs = graph, inputs
+
+
+class Trace:
+    def __init__(self, graph: Any, code: CodeType, names: dict[str, Any]) -> None:
+        self.graph, self.code, self._names = graph, code, compat.with_cheap_sizes(names)
+        self._name_of_graph = compat.graph_name_in(code)
+
+    def run(self, run_graph: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """Does what the function would do, with `run_graph` for all of its work on tensors."""
+        return FunctionType(self.code, {**self._names, self._name_of_graph: run_graph})(**arguments)
+
+
+class NewTrace(NamedTuple):
+    trace: Trace
+    inputs: Sequence[Any]  # Its graph would have been called with these.
+
+
+def _call_traced(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        raise NotTraced("Dynamo is switched off")
+    torch.empty(0, device="cpu")  # Dynamo would run a function that has no operator, and never ask the back end.
+    return function(*arguments)
+
+
+def _first_lines(error: Exception) -> str:
+    lines = [line.strip() for line in str(getattr(error, "inner_exception", error)).splitlines() if line.strip()]
+    return ": ".join(line.removeprefix("Explanation: ") for line in lines[:2])[:300]
+
+
+@contextmanager
+def _marked_as_changing(axes: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
+    """Dynamo reads such marks from attributes, which must not stay on the caller's tensors."""
+    before = [(vars(tensor), dict(vars(tensor))) for tensor, _ in axes]
+    try:
+        for tensor, axis in axes:
+            compat.mark_as_changing(tensor, axis)
+        yield
+    finally:
+        for attributes, old in before:
+            attributes.clear()
+            attributes.update(old)
+
+
+class Tracer(Generic[_Graph]):
+    """Keeps the traces of like calls. `new_graph` is given each of Dynamo's graphs, with the inputs that it had."""
+
+    def __init__(self, new_graph: Callable[[GraphModule, Sequence[Any]], _Graph]) -> None:
+        def imbrex(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+            module.graph.erase_node(module.graph.find_nodes(op="call_function", target=torch.empty)[0])
+            graph = new_graph(module, inputs)
+
+            def stop(*inputs: Any) -> Any:
+                raise _Traced(graph, inputs)
+
+            return stop
+
+        # Dynamo keeps its traces with the code, and the sizes that have changed with the code's name.
+        self._code = _call_traced.__code__.replace(co_name=f"run_block_{next(_numbers)}")
+        self._names = dict(globals())
+        self._compiled = torch.compile(FunctionType(self._code, self._names), backend=imbrex, fullgraph=True)
+        self._traces: dict[int, Trace] = {}  # They go by the identity of their code.
+
+    def find(self, arguments: dict[str, Any], first: Trace | None = None) -> Trace | None:
+        """Returns a kept trace whose guards hold. `arguments` has the keys "function" and "arguments"."""
+        entries = compat.dynamo_entries(self._code)
+        for entry in entries if first is not None else ():
+            if entry.code is first.code and entry.guard_manager.root.check(arguments):  # type: ignore[union-attr]
+                return first
+        for entry in entries:
+            if (key := id(entry.code)) in self._traces and entry.guard_manager.root.check(arguments):
+                return self._traces[key]
+        return None
+
+    @compat.outside_dynamo
+    def trace(self, arguments: dict[str, Any], changing: Sequence[tuple[Tensor, int]]) -> NewTrace:
+        """Traces the call, for any size along the `changing` axes. Raises NotTraced if it cannot."""
+        try:
+            with compat.block_settings(MOST_TRACES), _marked_as_changing(changing):
+                self._compiled(**arguments)
+        except _Traced as traced:
+            graph, inputs = traced.graph, traced.inputs
+        except compat.tracing_errors() as error:
+            raise NotTraced(_first_lines(error)) from None
+        for entry in compat.dynamo_entries(self._code):
+            if entry.code and id(entry.code) not in self._traces and entry.guard_manager.root.check(arguments):
+                return NewTrace(Trace(graph, entry.code, self._names), inputs)
+        raise NotTraced("Dynamo's guards do not hold for the call that it has just traced")
+
+    def keep(self, trace: Trace) -> None:
+        self._traces[id(trace.code)] = trace

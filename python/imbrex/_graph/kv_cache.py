@@ -1,0 +1,163 @@
+"""Lets one graph serve every layer of a model that fills a KV cache of Transformers', as models do even in training.
+
+Dynamo would tie a graph to the layer's own place in the cache. But while that place is empty, the cache only keeps what
+it is given and hands it back. So the block is traced with a stand-in that does just this, and that notes each use.
+Afterwards the real cache confirms the answers, and gets the writes.
+A block that asks the stand-in for anything else is not traced.
+"""
+
+import sys
+from functools import cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from imbrex import _torch_compat as compat
+
+_SELF, _CROSS, _FLAGS = "self_attention_cache", "cross_attention_cache", "is_updated"
+_ATTRIBUTES = {"layers", "layer_class_to_replicate", "offloading"}
+
+READS_CACHE = "it reads a KV cache"
+
+_UPDATE, _LENGTH, _FLAG, _IS_FLAGGED = "update", "length", "flag", "is flagged"
+Use = tuple[Any, ...]  # It has one of those actions, the part of the cache, the layer's index, and any values.
+
+
+class _Flags:
+    """Stands for the record of which layers have cached their cross-attention."""
+
+    def __init__(self, uses: list[Use]) -> None:
+        self.uses, self.was_set = uses, False
+
+    def get(self, index: int, default: None = None) -> bool:
+        if self.was_set:
+            raise NotImplementedError(READS_CACHE)
+        self.uses.append((_IS_FLAGGED, _FLAGS, index))
+        return False
+
+    def __setitem__(self, index: int, value: bool) -> None:
+        self.uses.append((_FLAG, _FLAGS, index, value))
+        self.was_set = True
+
+
+@cache
+def _classes(library: Any) -> Any:
+    """Returns the stand-ins. They derive from the library's classes, since models ask which kind a cache is."""
+
+    class Plain(library.DynamicCache):  # type: ignore[misc]
+        offloading = False
+
+        def __init__(self, uses: list[Use], part: str = "") -> None:
+            self.uses, self.part, self.lengths = uses, part, []
+
+        @property
+        def layers(self) -> Any:
+            raise NotImplementedError(READS_CACHE)
+
+        def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
+            keys, values = (each.clone(memory_format=torch.contiguous_format) for each in (key_states, value_states))
+            self.uses.append((_UPDATE, self.part, layer_idx, keys, values))
+            self.lengths.append(keys.shape[-2])
+            return keys, values
+
+        def get_seq_length(self, layer_idx: int = 0) -> int:
+            if len(self.lengths) > 1:
+                raise NotImplementedError(READS_CACHE)
+            self.uses.append((_LENGTH, self.part, layer_idx, bool(self.lengths)))
+            return sum(self.lengths)
+
+    class Pair(library.EncoderDecoderCache):  # type: ignore[misc]
+        part_class = Plain
+
+        def __init__(self, uses: list[Use]) -> None:
+            self.self_attention_cache = type(self).part_class(uses, _SELF)
+            self.cross_attention_cache = type(self).part_class(uses, _CROSS)
+            self.is_updated = _Flags(uses)
+
+    return SimpleNamespace(
+        stand_ins={library.DynamicCache: Plain, library.EncoderDecoderCache: Pair},
+        base=library.Cache,
+        plain=library.DynamicCache,
+        layers={library.DynamicLayer, library.DynamicSlidingWindowLayer},
+    )
+
+
+def call_filling(block: nn.Module, args: Any, kwargs: dict[str, Any], place: int | str, stand_in: type) -> Any:
+    """Calls a block with a stand-in at this place among its arguments. Returns its result and the uses."""
+    uses: list[Use] = []
+    given = stand_in(uses)
+    names = None if torch.compiler.is_dynamo_compiling() else set(vars(given))
+    if isinstance(place, str):
+        result = block.forward(*args, **{**kwargs, place: given})
+    else:
+        result = block.forward(*args[:place], given, *args[place + 1 :], **kwargs)
+    if names is not None and (names != set(vars(given)) or any(each is given for each in compat.tree_leaves(result))):
+        raise NotImplementedError("it adds to its KV cache's attributes, or returns the cache")
+    return result, uses
+
+
+class Filling(NamedTuple):
+    """A call of a block that is given a cache."""
+
+    cache: Any
+    arguments: tuple[Any, ...]  # These are for `call_filling`.
+    classes: Any
+
+    def apply(self, uses: list[Use]) -> bool:
+        """Makes the writes, unless the real cache would have given another answer than the stand-in did."""
+        parts, filled = {**self.cache.__dict__, "": self.cache}, set[tuple[str, int]]()
+        for action, part, index, *values in uses:
+            if action == _IS_FLAGGED:
+                is_right = not parts[_FLAGS].get(index)
+            elif action == _LENGTH and values[0]:
+                is_right = (part, index) in filled
+            else:
+                is_right = action == _FLAG or ((part, index) not in filled and self._is_empty(parts[part], index))
+            if not is_right:
+                return False
+            filled |= {(part, index)} if action == _UPDATE else set()
+        for action, part, index, *values in uses:
+            if action == _UPDATE:
+                parts[part].update(*values, index)
+            elif action == _FLAG:
+                (parts[_FLAGS][index],) = values
+        return True
+
+    def _is_empty(self, part: Any, index: int) -> bool:
+        if type(index) is not int or index < 0:
+            return False
+        for layer in part.layers[index : index + 1]:
+            return type(layer) in self.classes.layers and not layer.is_initialized
+        return part.layer_class_to_replicate in self.classes.layers
+
+
+def find_filling(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Filling | str | None:
+    """Returns the call with a stand-in, or why there can be none, or None if the block is given no cache."""
+    if (library := sys.modules.get("transformers.cache_utils")) is None:
+        return None
+    classes = _classes(library)
+    found = [item for item in (*enumerate(args), *kwargs.items()) if classes.base in type(item[1]).__mro__]
+    if not found:
+        return None
+    place, kv_cache = found[0]
+    if len(found) > 1 or type(kv_cache) not in classes.stand_ins:
+        return f"it is given a {type(kv_cache).__name__}"
+    is_plain = type(kv_cache) is classes.plain
+    parts = [kv_cache] if is_plain else [kv_cache.self_attention_cache, kv_cache.cross_attention_cache]
+    for part in parts:
+        if type(part) is not classes.plain or part.offloading or {*part.__dict__} != _ATTRIBUTES:
+            return "its KV cache is of an unusual kind"
+    # The first layer holds nothing, or only this call's tokens. That is a guess, which `Filling.apply` checks.
+    for layer in parts[0].layers[:1]:
+        if type(layer) in classes.layers and layer.is_initialized:
+            with compat.without_overrides():
+                cached = layer.cumulative_length if layer.is_sliding else layer.keys.shape[-2]
+                if not (args and type(args[0]) is Tensor and cached in args[0].shape[1:2]):
+                    return READS_CACHE
+    if isinstance(place, str):
+        kwargs = {**kwargs, place: None}
+    else:
+        args = (*args[:place], None, *args[place + 1 :])
+    return Filling(kv_cache, (block, args, kwargs, place, classes.stand_ins[type(kv_cache)]), classes)

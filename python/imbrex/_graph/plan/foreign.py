@@ -1,0 +1,70 @@
+"""Makes the steps that call stock PyTorch, for the operators that plans do not know."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+
+from imbrex import _torch_compat as compat
+from imbrex._runtime.calls import map_tensors, tensors_in
+
+_MATMULS = "aten::mm", "aten::addmm", "aten::bmm"
+
+
+class _Place(int):
+    """Stands among a call's arguments for the value that the plan passes at this place."""
+
+
+@cache
+def _writing_form(operator: Any) -> Any:
+    """Returns the overload that writes to `out`, for the operators whose such form is as good as the plain one."""
+    schema = compat.schema_of(operator)
+    if not (torch.Tag.pointwise in operator.tags or schema.name in _MATMULS) or len(schema.returns) != 1:
+        return None
+    wanted = [(argument.name, argument.type) for argument in schema.arguments]
+    for overload in (getattr(operator.overloadpacket, name) for name in operator.overloadpacket.overloads()):
+        *arguments, last = compat.schema_of(overload).arguments
+        if last.is_out and [(argument.name, argument.type) for argument in arguments] == wanted:
+            return overload, last.name
+    return None
+
+
+def foreign_call(
+    operator: Any, args: Any, kwargs: dict[str, Any], results: list[Tensor | None]
+) -> tuple[Callable[..., None], list[Any]]:
+    """Returns a function that makes the call, and the fake tensors and sizes that it has to be given.
+
+    `results` has one entry for each tensor that the operator returns: where to put it, or None if it is an argument.
+    """
+    values: list[Any] = []
+
+    def place_of(value: Any) -> _Place:
+        values.append(value)
+        return _Place(len(values) - 1)
+
+    if results and results[0] is not None and (form := _writing_form(operator)):
+        operator, kwargs, results = form[0], {**kwargs, form[1]: results[0]}, []
+    count, arguments = len(args), dict(enumerate(args)) | kwargs
+    arguments = map_tensors(place_of, arguments, kind=Tensor | SymInt)  # type: ignore[arg-type]
+    targets = [None if result is None else place_of(result) for result in results]
+    may_keep_arguments = compat.is_foreign_operator(operator)  # The plan's memory is soon used for something else.
+    launch = compat.without_wrapper(operator)
+    direct = [(key, value) for key, value in arguments.items() if type(value) is _Place]
+    nested = [(key, value) for key, value in arguments.items() if isinstance(value, list | tuple)]
+
+    def call(*given: Any) -> None:
+        passed = map_tensors(Tensor.clone, given) if may_keep_arguments else given
+        filled = {**arguments}
+        for key, place in direct:
+            filled[key] = passed[place]
+        for key, parts in nested:
+            filled[key] = [passed[part] if type(part) is _Place else part for part in parts]
+        positional = [*map(filled.pop, range(count))]
+        returned = launch(*positional, **filled)
+        for target, result in zip(targets, tensors_in(returned) if targets else (), strict=True):
+            if target is not None:
+                given[target].copy_(result)
+
+    return call, values

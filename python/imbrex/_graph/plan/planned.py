@@ -1,0 +1,75 @@
+"""Chooses the plan for each call of a graph, and records a new one where none fits."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from imbrex._graph.plan.function import Plans, recording_lock, run_plans, why_no_plan
+from imbrex._graph.plan.passes import Passes
+from imbrex._graph.plan.recording import Recording
+from imbrex._graph.plan.symbols import Labels
+from imbrex._ops.dropout import SEED_LIMIT
+from imbrex._runtime import counters
+from imbrex._runtime.native import native
+from imbrex._runtime.target import CPU
+
+_MOST_RECORDINGS = 8  # Each other order of axes in memory needs one, and so does a size of 1.
+
+
+class Planned:
+    """Stands for `run_graph`, which takes tensors and sizes, and returns a tuple of tensors.
+
+    A plan fixes all that the graph's Python has looked at: precision, autocast, and which inputs require a gradient.
+    The caller has to keep those the same, as Dynamo's guards do. Sizes, strides and types are checked here.
+    """
+
+    def __init__(self, name: str, run_graph: Callable[..., Any], labels: Sequence[Labels], why_not: str = "") -> None:
+        self._name, self._run_graph, self._labels, self._why_not = name, run_graph, labels, why_not
+        self.plans: list[Plans] = []
+        self._recordings = 0
+
+    def __call__(self, *inputs: Any) -> Any:
+        for plans in self.plans:
+            if not plans.is_too_narrow and (results := self._try(plans, inputs)) is not None:
+                return results
+        reason = self._why_not or self._record(inputs)
+        if not reason and (results := self._try(self.plans[-1], inputs)) is not None:
+            return results
+        counters.record_note(f"{self._name} ran operator by operator: {reason or 'its plan does not fit its inputs'}")
+        return self._run_graph(*inputs)
+
+    @staticmethod
+    def _try(plans: Plans, inputs: tuple[Any, ...]) -> Any:
+        passes = plans.passes
+        inputs = (*inputs, *passes.constants)
+        if passes.seed_count:
+            inputs = (*inputs, seeds := torch.empty(passes.seed_count, dtype=torch.int64, device=CPU))
+        if (layout := passes.forward.match(inputs)) is None:
+            return None
+        generator = torch.get_rng_state() if passes.draws and passes.is_differentiable else None
+        if passes.seed_count:
+            seeds.random_(0, SEED_LIMIT)  # These are the numbers that one draw after another would give.
+        return run_plans(plans, layout, inputs, generator)
+
+    def _record(self, inputs: tuple[Any, ...]) -> str:
+        """Adds a plan for these inputs, or returns the reason why it cannot."""
+        if not native.are_plain(inputs):
+            return "it is given a tensor that is not in the host's memory, or that no kernel can read"
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        if any(tensor.numel() == 0 for tensor in tensors):
+            return "it is given an empty tensor"
+        if torch.is_grad_enabled() and any(tensor.is_inference() for tensor in tensors):
+            return "it is given a tensor from inference mode"
+        with recording_lock:
+            if self._recordings == _MOST_RECORDINGS:
+                return "its inputs lie in too many ways"
+            self._recordings += 1
+            try:
+                passes = Passes(self._name, Recording(self._run_graph, inputs, self._labels), inputs)
+            except Exception as error:
+                self._why_not = why_no_plan(error)
+                return self._why_not
+            self.plans.append(Plans(self._name, passes, self._run_graph))
+        return ""

@@ -1,0 +1,71 @@
+"""Decides when a model has done enough work to pay for tracing. It goes by counts, so every run decides alike."""
+
+import math
+from collections import Counter
+from typing import Any
+
+from torch import Tensor, nn
+
+from imbrex._runtime.calls import tensors_in
+
+# Tracing takes about a fifth as long as so many multiply-adds do on two cores, and a fifth is about what it saves.
+ENOUGH_WORK = 1 << 38
+ENOUGH_CALLS = 128  # A block that needs more calls for that work spends its time in Python, which plans remove.
+
+# A small model is traced whole, before its blocks would be. Each of its blocks adds to the time that this takes.
+CALLS_BEFORE_WHOLE = 96
+_MOST_BLOCKS_IN_WHOLE = 8
+_MOST_WORK_OF_SMALL_BLOCK = 1 << 27
+
+Kind = tuple[bool, bool]  # It says whether the model is training, and whether gradients are on.
+
+
+class _History:
+    def __init__(self, block: nn.Module, shape: Any) -> None:
+        self.weights = sum(parameter.numel() for parameter in block.parameters())
+        self.shape, self.has_changed_shape, self.calls = shape, False, 0
+
+
+class Readiness:
+    """Counts what one model's blocks have done. Each kind of call needs a graph, and so has to pay for itself."""
+
+    def __init__(self) -> None:
+        self.ready: set[Kind] = set()
+        self._work: Counter[Kind] = Counter()
+        self._calls: Counter[tuple[int, Kind]] = Counter()
+        self._blocks: dict[int, _History] = {}
+        self._most_work = 0
+
+    def observe(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> int:
+        """Notes the shape of a call's tokens. Returns about how many multiply-adds its forward pass takes."""
+        if not (tensors := args if args and type(args[0]) is Tensor else tensors_in((args, kwargs))):
+            return 0
+        shape = tensors[0].shape
+        if (history := self._blocks.get(id(block))) is None:
+            history = self._blocks[id(block)] = _History(block, shape)
+        history.has_changed_shape |= shape != history.shape
+        history.calls += 1
+        work = math.prod(shape[:-1]) * history.weights
+        self._most_work = max(self._most_work, work)
+        return work
+
+    def count(self, block: nn.Module, kind: Kind, args: Any, kwargs: dict[str, Any]) -> None:
+        passes = 3 if any(kind) else 1  # A backward pass takes twice the work of the forward pass.
+        self._work[kind] += passes * self.observe(block, args, kwargs)
+        self._calls[id(block), kind] += 1
+        if self._work[kind] >= ENOUGH_WORK or self._calls[id(block), kind] >= ENOUGH_CALLS:
+            self.ready.add(kind)
+
+    def count_whole(self, model: nn.Module, kind: Kind, blocks: int) -> bool:
+        """Counts a call of the whole model, and says whether it is time to trace that."""
+        self._calls[id(model), kind] += 1
+        is_small = blocks <= _MOST_BLOCKS_IN_WHOLE and 0 < self._most_work <= _MOST_WORK_OF_SMALL_BLOCK
+        return is_small and self._calls[id(model), kind] > CALLS_BEFORE_WHOLE
+
+    def has_kept_its_shape(self, block: nn.Module) -> bool | None:
+        """Says whether a block's tokens have always had one shape. It is None until there have been two calls."""
+        history = self._blocks.get(id(block))
+        return None if history is None or history.calls < 2 else not history.has_changed_shape
+
+    def have_all_kept_their_shapes(self) -> bool:
+        return not any(history.has_changed_shape for history in self._blocks.values())
