@@ -28,7 +28,7 @@ class CallContext {
 
   const Context& get() const { return context_; }
 
-  PrecisionCounts counts;  // The operators that get this context add to it.
+  mutable PrecisionCounts counts;  // The operators that get this context add to it.
 
  private:
   TorchWorkspace device_workspace_;

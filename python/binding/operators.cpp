@@ -17,7 +17,7 @@ using ops::Value;
 Value value_of(nb::handle object, const Device* device, const ops::Operator& called, const ops::Parameter& parameter) {
   if (object.is_none()) return {};
   if (is_tensor(object)) return tensor_of(object, parameter.is_on_host ? nullptr : device, called.name, parameter.name);
-  if (nb::isinstance<nb::bool_>(object)) return Value(object.ptr() == Py_True);
+  if (nb::isinstance<nb::bool_>(object)) return object.ptr() == Py_True;
   if (nb::isinstance<nb::str>(object)) return std::string(nb::cast<std::string_view>(object));
   if (nb::isinstance<nb::tuple>(object) || nb::isinstance<nb::list>(object)) {
     std::vector<Value> items;
@@ -46,7 +46,7 @@ nb::object call(std::string_view name, const nb::dict& arguments, const Device* 
     const std::size_t place = called.place_of(nb::cast<std::string_view>(key));
     values[place] = value_of(object, device, called, called.parameters[place]);
   }
-  CallContext context(device, precision);
+  const CallContext context(device, precision);
   Value result;
   {
     const nb::gil_scoped_release unlocked;

@@ -70,9 +70,9 @@ class Problem(NamedTuple):
         return is_recorded((self.query, self.key, self.value, self.mask), {})
 
     def for_native(self) -> dict[str, Any]:
-        arguments = self._asdict()
-        arguments["p"] = arguments.pop("dropout")
-        return arguments
+        query, key, value, mask, seed, scale, causal, grouped, dropout = self
+        tensors = {"query": query, "key": key, "value": value, "mask": mask, "seed": seed}
+        return tensors | {"scale": scale, "causal": causal, "grouped": grouped, "p": dropout}
 
 
 def _flops(**arguments: Any) -> int:
@@ -235,14 +235,14 @@ def try_attention(*args: Any, **options: Any) -> Result:
     problem = _problem_of(*args, **options)
     if isinstance(problem, str):
         return problem
-    query, key, value, mask, *_ = problem
+    query, key, value, mask, *others = problem
     is_fused = _is_stocks_fused(query, key, value, mask, problem.dropout, problem.grouped)
     is_saved = problem.is_recorded()
     if is_saved and mask is not None and (mask.dtype == torch.bool or not is_fused):
         mask = _snapshot(mask)
     if is_saved and not is_fused:
         query, key, value = contiguous(query), contiguous(key), value if value.is_contiguous() else contiguous(value)
-    out, _ = attention(*problem._replace(query=query, key=key, value=value, mask=mask))
+    out, _ = attention(query, key, value, mask, *others)
     return out if is_fused or (not is_saved and out.is_contiguous()) else contiguous(out)
 
 
