@@ -14,6 +14,7 @@ from imbrex._eager.options import ModelState
 from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._graph.dynamo import NotTraced, Trace, Tracer
 from imbrex._graph.kv_cache import READS_CACHE, Filling, call_filling, find_filling
+from imbrex._runtime.modes import unwatched
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision
 from imbrex._runtime.steps import Step, popping
@@ -36,12 +37,16 @@ def _call_forward(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     return block.forward(*args, **kwargs)
 
 
-def _with_no_mode() -> list[Step]:
-    """Takes our modes away, since Dynamo would trace them too, and would run no graph under a dispatch mode."""
-    steps = suspension()
+def _with_no_dispatch_mode() -> list[Step]:
+    steps: list[Step] = []
     for mode in [*map(compat.dispatch_mode_at, range(compat.dispatch_mode_count()))][::-1]:
         steps += [(partial(compat.pop_dispatch_mode, None), partial(compat.push_dispatch_mode, mode))]
     return steps
+
+
+def _with_no_mode() -> list[Step]:
+    """Takes our modes away, since Dynamo would trace them too, and would run no graph under a dispatch mode."""
+    return [*suspension(), *_with_no_dispatch_mode()]
 
 
 def _signature(call: BlockCall) -> tuple[object, ...]:
@@ -137,7 +142,8 @@ class BlockCompiler:
         graph = trace.graph
         if not graph.why_refused:
             untraced = partial(arguments["function"], *arguments["arguments"])
-            graph.why_refused = why_unfaithful(traced, untraced, inputs)
+            steps = [*unwatched(), *_with_no_dispatch_mode()]  # The trial is no read of skipped rows.
+            graph.why_refused = native.call_between(steps, why_unfaithful, (traced, untraced, inputs), {})
         tracer.keep(trace)
         self._traces_by_signature[signature] += 1
         if self._traces_by_signature[signature] >= _MOST_GRAPHS_FOR_LIKE_CALLS:

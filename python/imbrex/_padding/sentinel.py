@@ -44,7 +44,7 @@ class Sentinel(OwnDispatchMode):
     def __init__(self, observer: Observer, watches_calls: bool) -> None:
         super().__init__()
         self.observer: Observer | None = observer
-        self._watches_calls = watches_calls
+        self._watches_calls, self.has_begun = watches_calls, False
         self.was_blind = False  # It was to watch the calls, but a profiler had taken the place for that.
         self.away: Step = partial(compat.pop_dispatch_mode, None), partial(compat.push_dispatch_mode, self)
 
@@ -56,6 +56,7 @@ class Sentinel(OwnDispatchMode):
         return bool(count := compat.dispatch_mode_count()) and compat.dispatch_mode_at(count - 1) is self
 
     def begin(self) -> None:
+        self.has_begun = True
         compat.push_dispatch_mode(self)
         if self._watches_calls and sys.getprofile() is None:
             sys.setprofile(self._on_event)

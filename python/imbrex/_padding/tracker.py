@@ -200,7 +200,7 @@ class Tracker(Observer):
             skipped = call.notes["skipped"] = self._runs[verdict][1]
             self._has_skipped = True
         outputs = graph.run(*inputs) if skipped is None else verdict.run_packed(*inputs)
-        if not self._is_following:
+        if not self.sentinel.has_begun:  # A block that has to run again untraced tells no one that it returns.
             call.on_return.append(lambda results: self.sentinel.begin())
         self._is_following = True
         self._mark_outputs(outputs, verdict, storages, entry, skipped)
