@@ -3,30 +3,48 @@
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, map_arg
 
-from imbrex._graph.rules.nodes import dropout_arguments, example, is_tensor, match, name_of
+from imbrex._graph.rules.nodes import dropout_arguments, equal, example, is_tensor, match, name_of, shape
+
+
+_ON_SIZES = {"size", "getitem", "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "floordiv", "mod"}
+
+
+def _fixed_size(node: Node) -> int | None:
+    """Returns the value of `x.size()[axis]` if it is the same in every call."""
+    item = match(node, "getitem", "input index")
+    sizes = example(item[0]) if item and type(item[1]) is int else None
+    return sizes[item[1]] if item and isinstance(sizes, torch.Size) and type(sizes[item[1]]) is int else None
+
+
+def _replace_with_number(node: Node, number: int) -> None:
+    for user in list(node.users):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda used: number if used is node else used)
 
 
 def share_sizes(graph: Graph) -> None:
-    """Reads each changing size once. Otherwise an intermediate tensor would be needed for its shape alone."""
+    """Reads each changing size once, and no fixed one. Otherwise a tensor would be needed for its shape alone."""
     first: dict[Any, Node] = {}
     for node in graph.nodes:
         value = example(node)
         if isinstance(value, torch.SymInt) and first.setdefault(value.node.expr, node) is not node:
             node.replace_all_uses_with(first[value.node.expr])
+        elif (size := _fixed_size(node)) is not None and all(user.op != "output" for user in node.users):
+            _replace_with_number(node, size)
     for node in reversed(graph.nodes):
-        if (
-            not node.users
-            and name_of(node) in ("size", "getitem")
-            and isinstance(example(node), torch.SymInt | torch.Size)
-        ):
+        is_number = (
+            isinstance(example(node), torch.SymInt | torch.SymBool | torch.Size) or _fixed_size(node) is not None
+        )
+        if not node.users and name_of(node) in _ON_SIZES and is_number:
             graph.erase_node(node)
 
 
 def _returns_its_input(node: Node) -> bool:
     if dropout := dropout_arguments(node):
         return isinstance(dropout[1], int | float) and dropout[1] == 0
+    if name_of(node) == "reshape" and is_tensor(node.args[0]) and equal(shape(node), shape(node.args[0])):
+        return all(name_of(user) in ("transpose", "permute") for user in node.users)  # They cannot tell it from a view.
     converts = node.op == "call_method" and (
         match(node, "float")
         or match(node, "type_as", "input other")
