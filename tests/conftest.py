@@ -12,6 +12,8 @@ import imbrex
 import pytest
 import torch
 from hypothesis.internal.conjecture import providers
+from imbrex._eager import options
+from imbrex._runtime.native import is_forced
 from imbrex._runtime.gpu import self_test
 from marks import EXAMPLES
 
@@ -61,6 +63,8 @@ def pytest_collection_finish():
 def _known_state(monkeypatch):
     monkeypatch.setenv("IMBREX_FORCE", "1")
     monkeypatch.setattr(self_test, "is_skipped", True)  # It would start a process for each family on a simulated GPU.
+    # That would also trace every model at once. Most tests are about the eager mode, and tracing takes seconds.
+    monkeypatch.setattr(options, "is_tracing_forced", lambda: False)
     torch.manual_seed(0)
     threads = torch.get_num_threads()
     yield
@@ -76,6 +80,12 @@ def triton_on_imbrex():
     with imbrex.profile() as profile:
         yield profile
     triton.runtime.driver.set_active(None)
+
+
+@pytest.fixture
+def tracing_at_once(_known_state, monkeypatch):
+    """Lets IMBREX_FORCE=1 trace the models that were given no option, as it does for users."""
+    monkeypatch.setattr(options, "is_tracing_forced", is_forced)
 
 
 @pytest.fixture

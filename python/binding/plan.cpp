@@ -198,7 +198,7 @@ class TorchHost final : public plan::Host {
     const nb::handle dtype = torch_type_of(form.dtype);
     const bool is_large = form.elements() * (form.dtype.bits / 8) >= allocators_.least_large_bytes;
     object = is_large ? allocators_.large(sizes, strides, dtype, is_gradient)
-                      : allocators_.small(sizes, strides, "dtype"_a = dtype);
+                      : allocators_.small(sizes, strides, dtype);
     return tensor_of(object, device_, "plan", "an allocator's result");
   }
 

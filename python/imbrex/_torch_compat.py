@@ -124,6 +124,7 @@ _set_strategy = _optional("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
 _Strategy = _optional("torch._C:_dynamo.eval_frame._FrameExecStrategy")
 _Action = _optional("torch._C:_dynamo.eval_frame._FrameAction")
 dynamo_entries = _optional("torch._C:_dynamo.eval_frame._debug_get_cache_entry_list")  # Each has guards and code.
+empty_on_cpu = _optional("torch._C:_dynamo.guards._empty_strided_cpu")  # It takes sizes, strides and a type.
 _disable_dynamo = _optional("torch._compile:_disable_dynamo")
 
 dynamo_callback: Callable[[], Any] = _get_callback or (lambda: None)  # It gives None unless frames are compiled.
@@ -433,7 +434,7 @@ _FOR_TRACING = "config.patch", "config.recompile_limit", "maybe_mark_dynamic", "
 def can_trace() -> bool:
     """Says whether Dynamo has all that tracing blocks needs. This imports it."""
     names = [f"torch._dynamo:{name}" for name in (*_FOR_TRACING, *(f"config.{each}" for each in _BLOCK_SETTINGS))]
-    found = [dynamo_entries, without_autocast, FakeTensorMode, *map(_optional, names)]
+    found = [dynamo_entries, empty_on_cpu, without_autocast, FakeTensorMode, *map(_optional, names)]
     return bool(tracing_errors()) and all(each is not None for each in found)
 
 

@@ -76,7 +76,9 @@ def _are_ordinary(columns: _Columns) -> bool:
     dtype = attrgetter("dtype")
     return (
         not torch.compiler.is_dynamo_compiling()
-        and can_bypass_dispatcher(tuple(chain(*columns)))
+        and can_bypass_dispatcher((*columns.parameters, *columns.gradients))
+        and set(map(type, chain(*columns))) <= {Tensor, torch.nn.Parameter}
+        and all(map(attrgetter("is_cpu"), columns.steps))
         and set(map(dtype, columns.parameters)).issubset(FLOATS)
         and set(map(dtype, columns.steps)) == {torch.float32}
     )

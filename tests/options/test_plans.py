@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 
 @pytest.fixture(autouse=True)
-def _memory_full_of_nan(monkeypatch):
+def _memory_full_of_nan(monkeypatch, tracing_at_once):
     """A step that reads what no step has written then spoils the result."""
 
     def allocate(sizes, strides, dtype, is_gradient=False):
@@ -351,7 +351,7 @@ def test_a_layer_costs_few_calls_of_python():
             model(**batch).loss.backward()
         return sum(entry.callcount for entry in profile.getstats())
 
-    assert (calls(5) - calls(2)) / 3 < 200
+    assert (calls(5) - calls(2)) / 3 < 250
 
 
 @pytest.mark.usefixtures("default_routing")

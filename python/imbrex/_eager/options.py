@@ -12,6 +12,8 @@ from imbrex._runtime.native import native
 
 KEY = "_imbrex_options"
 
+is_tracing_forced = native.is_forced  # Under IMBREX_FORCE=1, no model waits.
+
 
 class ModelState:
     """What the modules of one model have learned together. A copy of the model starts afresh."""
@@ -19,6 +21,7 @@ class ModelState:
     def __init__(self) -> None:
         self.compilers: dict[object, Any] = {}  # There is one for each class of block.
         self.readiness: Any = None  # It counts the work that the blocks have done, until they are traced.
+        self.ready: set[object] = set()  # These kinds of call have done enough of that work.
         self.mixes_precisions: dict[int, tuple[int, bool]] = {}  # Each block's answer goes with a count of `Changes`.
         self.habits: dict[object, Any] = {}  # They say what each kind of call does with its padding.
         self.hooks: dict[object, tuple[int, list[Any]]] = {}  # Each module's list goes with a count of `Changes`.
@@ -27,6 +30,9 @@ class ModelState:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()  # The copies of the modules share this dict, and `options_of` puts their new state into it.
+
+    def is_ready(self, kind: object) -> bool:
+        return kind in self.ready or is_tracing_forced()
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -61,8 +67,7 @@ class Options:
 
     def may_be_tracing(self) -> bool:
         """Says whether a block in the module may run as a graph by now."""
-        has_earned_it = self.model.readiness is not None and bool(self.model.readiness.ready)
-        return self.holds_traced and (self.traces_at_once() or has_earned_it or native.is_forced())
+        return self.holds_traced and (self.traces_at_once() or bool(self.model.ready) or is_tracing_forced())
 
     def came_after_forward_pass(self) -> bool:
         """Says whether a checkpoint is repeating a call that was made without these options."""

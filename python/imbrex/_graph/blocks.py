@@ -94,7 +94,8 @@ def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
             reason = call.notes["why_untraced"] = untraced.reason
             on_success = untraced.on_success
     if counters.active:
-        counters.record_note(f"{type(block).__name__} was not {'traced whole' if is_whole else 'compiled'}: {reason}")
+        what = "is not traced yet" if reason is _WAITING else "was not traced whole" if is_whole else "was not compiled"
+        counters.record_note(f"{type(block).__name__} {what}: {reason}")
     outputs = block.forward(*call.args, **call.kwargs)
     if on_success is not None:
         on_success()
@@ -123,10 +124,11 @@ def _why_not_yet(block: nn.Module, options: Options, args: Any, kwargs: dict[str
     if not is_recomputed_alike():  # Another library's checkpoint could repeat an untraced call as a traced one.
         return "only compile=True traces it under another library's hooks on saved tensors"
     model, kind = options.model, (block.training, torch.is_grad_enabled())
-    if (model.readiness is not None and kind in model.readiness.ready) or native.is_forced():
+    if model.is_ready(kind):
         return ""
     with compat.without_overrides():
-        _readiness_of(model).count(block, kind, args, kwargs)
+        if _readiness_of(model).count(block, kind, args, kwargs):
+            model.ready.add(kind)
     return _WAITING
 
 

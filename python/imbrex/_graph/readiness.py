@@ -30,7 +30,6 @@ class Readiness:
     """Counts what one model's blocks have done. Each kind of call needs a graph, and so has to pay for itself."""
 
     def __init__(self) -> None:
-        self.ready: set[Kind] = set()
         self._work: Counter[Kind] = Counter()
         self._calls: Counter[tuple[int, Kind]] = Counter()
         self._blocks: dict[int, _History] = {}
@@ -49,12 +48,12 @@ class Readiness:
         self._most_work = max(self._most_work, work)
         return work
 
-    def count(self, block: nn.Module, kind: Kind, args: Any, kwargs: dict[str, Any]) -> None:
+    def count(self, block: nn.Module, kind: Kind, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Counts a call of a block, and says whether the next ones of its kind are to be traced."""
         passes = 3 if any(kind) else 1  # A backward pass takes twice the work of the forward pass.
         self._work[kind] += passes * self.observe(block, args, kwargs)
         self._calls[id(block), kind] += 1
-        if self._work[kind] >= ENOUGH_WORK or self._calls[id(block), kind] >= ENOUGH_CALLS:
-            self.ready.add(kind)
+        return self._work[kind] >= ENOUGH_WORK or self._calls[id(block), kind] >= ENOUGH_CALLS
 
     def count_whole(self, model: nn.Module, kind: Kind, blocks: int) -> bool:
         """Counts a call of the whole model, and says whether it is time to trace that."""

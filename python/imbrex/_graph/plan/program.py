@@ -1,7 +1,6 @@
 """Runs a native plan, and tells an open profile what each of its steps did."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from imbrex._runtime.gpu.device_guard import device_guard
 from imbrex._runtime.target import CPU, is_gpu
 
 # A plan takes its arena and its outputs from the first of these, or from the second once they have so many bytes.
-ALLOCATORS: list[Any] = [partial(torch.empty_strided, device=CPU), pool.empty, pool.SMALLEST_BYTES]
+ALLOCATORS: list[Any] = [compat.empty_on_cpu, pool.empty, pool.SMALLEST_BYTES]
 
 _OWN_NAMES = "imbrex."
 
