@@ -13,8 +13,8 @@ import pytest
 import torch
 from hypothesis.internal.conjecture import providers
 from imbrex._eager import options
-from imbrex._runtime.native import is_forced
 from imbrex._runtime.gpu import self_test
+from imbrex._runtime.native import is_forced
 from marks import EXAMPLES
 
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=EXAMPLES)

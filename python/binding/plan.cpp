@@ -160,7 +160,7 @@ class InPython {
 };
 
 struct Allocators {
-  nb::handle small, large;
+  nb::handle arena, small, large;
   Index least_large_bytes;
 };
 
@@ -171,8 +171,9 @@ class TorchHost final : public plan::Host {
 
   void* allocate_arena(Index bytes) override {
     const InPython in_python;
-    const Tensor arena = allocate(Tensor::dense(nullptr, {bytes}, uint8), false, arena_);
-    if (!(arena.dtype == uint8 && arena.sizes == Dims{bytes} && arena.strides == Dims{1}))
+    arena_ = allocators_.arena(bytes);
+    const Tensor arena = tensor_of(arena_, device_, "plan", "an allocator's result");
+    if (!(arena.dtype == uint8 && arena.strides == Dims{1} && arena.sizes[0] >= bytes))
       throw ArgumentError("plan: the arena was not allocated with the type and size that were asked for");
     return arena.data;
   }
@@ -197,8 +198,8 @@ class TorchHost final : public plan::Host {
     const nb::tuple sizes = tuple_of(form.sizes), strides = tuple_of(form.strides);
     const nb::handle dtype = torch_type_of(form.dtype);
     const bool is_large = form.elements() * (form.dtype.bits / 8) >= allocators_.least_large_bytes;
-    object = is_large ? allocators_.large(sizes, strides, dtype, is_gradient)
-                      : allocators_.small(sizes, strides, dtype);
+    object =
+        is_large ? allocators_.large(sizes, strides, dtype, is_gradient) : allocators_.small(sizes, strides, dtype);
     return tensor_of(object, device_, "plan", "an allocator's result");
   }
 
@@ -237,12 +238,12 @@ class TorchHost final : public plan::Host {
 };
 
 std::vector<nb::object> run(const PythonPlan& self, const PythonLayout& layout, const nb::tuple& objects,
-                            nb::handle allocate_small, nb::handle allocate_large, Index least_large_bytes,
-                            const Device* device, std::optional<nb::list> report) {
+                            nb::handle take_arena, nb::handle allocate_small, nb::handle allocate_large,
+                            Index least_large_bytes, const Device* device, std::optional<nb::list> report) {
   if (!self.plan.is_plan_of(*layout.layout)) throw ArgumentError("plan: the layout is of another plan");
   const CallContext context(device, "int8");  // Each step has its own precision, and only int8 reads IMBREX_FORCE.
   const plan::Inputs inputs = inputs_of(objects, device);
-  TorchHost host(self, objects, {allocate_small, allocate_large, least_large_bytes}, device);
+  TorchHost host(self, objects, {take_arena, allocate_small, allocate_large, least_large_bytes}, device);
   const TimedOperator timed;
   plan::Run run(*layout.layout, inputs, host);
   std::vector<plan::StepReport> steps;
@@ -336,8 +337,8 @@ void define_plan(nb::module_& module) {
   define_steps(plans);
   plans.def("__str__", [](const PythonPlan& self) { return self.plan.text(); });
   plans.def("match", match, "inputs"_a);
-  plans.def("run", run, "layout"_a, "inputs"_a, "allocate_small"_a, "allocate_large"_a, "least_large_bytes"_a,
-            "device"_a.none(), "report"_a.none());
+  plans.def("run", run, "layout"_a, "inputs"_a, "take_arena"_a, "allocate_small"_a, "allocate_large"_a,
+            "least_large_bytes"_a, "device"_a.none(), "report"_a.none());
 }
 
 }  // namespace imbrex::binding

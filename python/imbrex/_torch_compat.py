@@ -440,7 +440,7 @@ def can_trace() -> bool:
 
 def block_settings(most_graphs: int) -> Any:
     """Returns a context in which Dynamo is set up for blocks."""
-    return torch._dynamo.config.patch(**_BLOCK_SETTINGS, recompile_limit=most_graphs)
+    return torch._dynamo.config.patch({**_BLOCK_SETTINGS, "recompile_limit": most_graphs})
 
 
 def mark_as_changing(tensor: Tensor, axis: int) -> None:

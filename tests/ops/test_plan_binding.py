@@ -16,8 +16,12 @@ def poisoned(sizes, strides, dtype, is_gradient=False):
     return tensor
 
 
+def arena(size):
+    return poisoned([size], [1], torch.uint8)
+
+
 def run(plan, *inputs, report=None):
-    return plan.run(plan.match(inputs), inputs, poisoned, poisoned, 1 << 10, None, report)
+    return plan.run(plan.match(inputs), inputs, arena, poisoned, poisoned, 1 << 10, None, report)
 
 
 class Builder:
@@ -127,7 +131,7 @@ def test_memory_comes_from_the_allocator_for_its_size():
     build.plan.step("copy", "highest", {"input": build.input(1), "out": build.temporary(32)})
     build.output(16, is_gradient=True)
 
-    def small(sizes, strides, *, dtype):
+    def small(sizes, strides, dtype):
         calls.append((sizes, strides, dtype))
         return poisoned(sizes, strides, dtype)
 
@@ -136,11 +140,13 @@ def test_memory_comes_from_the_allocator_for_its_size():
         return poisoned(*arguments)
 
     inputs = (torch.ones(1),)
-    build.plan.run(build.plan.match(inputs), inputs, small, large, 64, None, None)
+    build.plan.run(
+        build.plan.match(inputs), inputs, lambda size: calls.append(size) or arena(size), small, large, 64, None, None
+    )
     assert calls == [
         ((3, 4), (4, 1), torch.float32),
         ((16,), (1,), torch.float32, True),
-        ((128,), (1,), torch.uint8, False),
+        128,
     ]
 
 
@@ -233,10 +239,10 @@ def test_wrong_use_raises():
         plan.step("copy", "low", {})
     layout = plan.match(inputs)
     with pytest.raises(RuntimeError, match="of another plan"):
-        layer_plan().run(layout, inputs, poisoned, poisoned, 0, None, None)
+        layer_plan().run(layout, inputs, arena, poisoned, poisoned, 0, None, None)
     with pytest.raises(RuntimeError, match="do not fit"):
-        plan.run(layout, (inputs[0][:4], inputs[1]), poisoned, poisoned, 0, None, None)
+        plan.run(layout, (inputs[0][:4], inputs[1]), arena, poisoned, poisoned, 0, None, None)
     with pytest.raises(RuntimeError, match="was not allocated"):
-        plan.run(layout, inputs, poisoned, lambda *_: torch.empty(1), 0, None, None)
+        plan.run(layout, inputs, arena, poisoned, lambda *_: torch.empty(1), 0, None, None)
     with pytest.raises(RuntimeError, match="an allocator's result"):
-        plan.run(layout, inputs, poisoned, lambda *_: None, 0, None, None)
+        plan.run(layout, inputs, arena, poisoned, lambda *_: None, 0, None, None)

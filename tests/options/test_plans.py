@@ -29,7 +29,7 @@ def _memory_full_of_nan(monkeypatch, tracing_at_once):
         tensor.untyped_storage().fill_(255)
         return tensor
 
-    monkeypatch.setattr(program, "ALLOCATORS", [allocate, allocate, 1 << 60])
+    monkeypatch.setattr(program, "ALLOCATORS", [lambda size: allocate([size], [1], torch.uint8), allocate, allocate, 0])
 
 
 def one_by_one(planned, *inputs):

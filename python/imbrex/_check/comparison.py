@@ -88,6 +88,8 @@ class Comparison:
         return {} if self.precision in (None, "bf16") else {"precision": self.precision}
 
     def optimized(self, options: dict[str, Any]) -> nn.Module:
+        """Returns a copy that is traced at once or never, since tracing must not begin in a step that is timed."""
+        options = {"compile": False, **options}
         return optimize(with_same_parameters(self.stock), **options)  # type: ignore[no-any-return]
 
     def errors(self, model: nn.Module) -> tuple[float, float]:

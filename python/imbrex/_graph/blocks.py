@@ -14,13 +14,12 @@ from imbrex._eager.options import KEY, Changes, ModelState, Options, implied_opt
 from imbrex._eager.replay import is_recomputed_alike, notes_on_call
 from imbrex._graph import readiness
 from imbrex._graph.block_call import BlockCall
-from imbrex._graph.compiler import BlockCompiler, Untraced
+from imbrex._graph.compiler import ONLY_WHEN_ASKED, BlockCompiler, Untraced, is_on_usual_cpu
 from imbrex._graph.structure import repeated_blocks
 from imbrex._runtime import counters
 from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import callers_modes, has_callers_dispatch_mode
 from imbrex._runtime.native import native
-from imbrex._runtime.target import is_unusual_host
 
 _WAITING = "the model has not yet done enough work to pay for tracing"
 _WATCHED = "a transform, a tracer or a mode is active"
@@ -48,7 +47,7 @@ def tracing(module: nn.Module, options: Options, call: Call, is_compiling: bool)
     is_bare = call == compat.call_module(module) and not (compat.has_hooks(module) or is_compiling)
     if options.is_traced:
         return partial(run_block, module) if is_bare else partial(_call_with_hooks, module, call)
-    may_be_whole = options.is_root and is_bare and options.skip_padding is not True
+    may_be_whole = options.is_root and is_bare and not options.traces_at_once()
     return partial(_run_whole, module, options) if may_be_whole else call
 
 
@@ -74,7 +73,7 @@ def _run_whole(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any)
     if "why_untraced" not in notes:
         kind = model.training, torch.is_grad_enabled()
         is_time = _readiness_of(options.model).count_whole(model, kind, blocks=options.block_count)
-        is_time = is_time and is_recomputed_alike() and _is_on_usual_cpu(args, kwargs)
+        is_time = is_time and is_recomputed_alike()
         notes["why_untraced"] = _why_not_now(model, options.model) if is_time else _WAITING
     if notes["why_untraced"]:
         return model.forward(*args, **kwargs)
@@ -89,7 +88,7 @@ def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
             compiler = options.model.compilers[key] = BlockCompiler(type(block).__name__, options.model, most_traces)
         try:
             changing_axes = partial(_changing_axes, call, options.model, is_whole)
-            return compiler.run(call, changing_axes, warns=options.traces_at_once() and not is_whole)
+            return compiler.run(call, changing_axes, is_asked=bool(options.compile or options.skip_padding))
         except Untraced as untraced:
             reason = call.notes["why_untraced"] = untraced.reason
             on_success = untraced.on_success
@@ -108,25 +107,18 @@ def _readiness_of(model: ModelState) -> readiness.Readiness:
     return model.readiness  # type: ignore[no-any-return]
 
 
-def _is_on_usual_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Says whether plans can run the call, and so pay for tracing it."""
-    first = args[:1] if args and type(args[0]) is Tensor else tensors_in((args, kwargs))[:1]
-    with compat.without_overrides():
-        return bool(first) and first[0].is_cpu and not is_unusual_host()
-
-
 def _why_not_yet(block: nn.Module, options: Options, args: Any, kwargs: dict[str, Any]) -> str:
     """Counts the call, if the block has to earn its graph."""
     if options.compile or options.skip_padding:
         return ""
-    if not _is_on_usual_cpu(args, kwargs):
-        return "only compile=True traces it on this device"
     if not is_recomputed_alike():  # Another library's checkpoint could repeat an untraced call as a traced one.
         return "only compile=True traces it under another library's hooks on saved tensors"
     model, kind = options.model, (block.training, torch.is_grad_enabled())
     if model.is_ready(kind):
         return ""
     with compat.without_overrides():
+        if not is_on_usual_cpu(args, kwargs):
+            return ONLY_WHEN_ASKED
         if _readiness_of(model).count(block, kind, args, kwargs):
             model.ready.add(kind)
     return _WAITING
@@ -156,8 +148,8 @@ def _changing_axes(call: BlockCall, model: ModelState, is_whole: bool) -> Sequen
         sizes = {*(size for each in tokens for size in each.shape), *(len(each) for each in tensors)}
     else:
         known.observe(call.block, call.args, call.kwargs)
-        is_fixed, tokens = known.has_kept_its_shape(call.block), [each for each in tensors if each.dim() == 3]
-        is_fixed = len(tensors) == 1 if is_fixed is None else is_fixed
+        has_kept, tokens = known.has_kept_its_shape(call.block), [each for each in tensors if each.dim() == 3]
+        is_fixed = len(tensors) == 1 if has_kept is None else has_kept
         sizes = {size for each in tokens for size in each.shape[:2]}
     return [
         (tensor, axis)

@@ -14,13 +14,17 @@ from imbrex._eager.options import ModelState
 from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._graph.dynamo import NotTraced, Trace, Tracer
 from imbrex._graph.kv_cache import READS_CACHE, Filling, call_filling, find_filling
+from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import unwatched
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision
 from imbrex._runtime.steps import Step, popping
+from imbrex._runtime.target import is_unusual_host
 
 _MOST_GRAPHS_FOR_LIKE_CALLS = 3
 _NO_TRACE = object()
+
+ONLY_WHEN_ASKED = "only compile=True traces it on this device"
 
 ChangingAxes = Callable[[], Sequence[tuple[Tensor, int]]]
 
@@ -49,6 +53,13 @@ def _with_no_mode() -> list[Step]:
     return [*suspension(), *_with_no_dispatch_mode()]
 
 
+def is_on_usual_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Says whether plans can run a call, and so pay for tracing it."""
+    first = args[:1] if args and type(args[0]) is Tensor else tensors_in((args, kwargs))[:1]
+    with compat.without_overrides():
+        return bool(first) and first[0].is_cpu and not is_unusual_host()
+
+
 def _signature(call: BlockCall) -> tuple[object, ...]:
     with compat.without_overrides():
         values = *call.args, *call.kwargs.values()
@@ -66,8 +77,8 @@ class BlockCompiler:
         self._traces_by_signature: Counter[object] = Counter()
         self._failures: dict[object, str] = {}  # They go by the signature without its tensors.
 
-    def run(self, call: BlockCall, changing_axes: ChangingAxes, warns: bool) -> Any:
-        """Returns the block's result, or raises Untraced."""
+    def run(self, call: BlockCall, changing_axes: ChangingAxes, is_asked: bool) -> Any:
+        """Returns the block's result, or raises Untraced. `is_asked` says whether an option has asked for tracing."""
         filling = find_filling(call.block, call.args, call.kwargs)
         if isinstance(filling, str):
             raise Untraced(filling)
@@ -83,7 +94,7 @@ class BlockCompiler:
 
         result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
         if result is _NO_TRACE:
-            call.notes["trace"] = self._trace(tracer, call, arguments, changing_axes, warns)
+            call.notes["trace"] = self._trace(tracer, call, arguments, changing_axes, is_asked)
             result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
         if result is _NO_TRACE:
             raise Untraced("it changes what Dynamo's guards look at")
@@ -118,14 +129,14 @@ class BlockCompiler:
         call: BlockCall,
         arguments: dict[str, Any],
         changing_axes: ChangingAxes,
-        warns: bool,
+        is_asked: bool,
     ) -> Trace:
         """Traces a call, and tries the new graph out beside the block."""
         from imbrex._graph.faithful import why_unfaithful
 
         signature = _signature(call)
         kind = (*signature[:3], *(each for each in signature[3:] if isinstance(each, type)))
-        if reason := self._failures.get(kind) or self._why_not_traceable(call):
+        if reason := self._failures.get(kind) or self._why_not_traceable(call, is_asked):
             raise Untraced(reason)
         if self._traces_left is not None:
             self._traces_left -= 1
@@ -134,7 +145,7 @@ class BlockCompiler:
                 changing = changing_axes()
             trace, inputs = native.call_between(_with_no_mode(), tracer.trace, (arguments, changing), {})
         except NotTraced as error:  # Tracing also fails on a call that is simply wrong.
-            raise Untraced(str(error), partial(self._give_up, call.block, kind, str(error), warns)) from None
+            raise Untraced(str(error), partial(self._give_up, call.block, kind, str(error), is_asked)) from None
 
         def traced() -> Any:
             return native.call_between(_with_no_mode(), trace.run, (graph.run, arguments), {})
@@ -147,12 +158,14 @@ class BlockCompiler:
         tracer.keep(trace)
         self._traces_by_signature[signature] += 1
         if self._traces_by_signature[signature] >= _MOST_GRAPHS_FOR_LIKE_CALLS:
-            self._give_up(call.block, kind, graph.why_refused or "each layer needs a graph of its own", warns)
-        elif graph.why_refused and warns:
+            self._give_up(call.block, kind, graph.why_refused or "each layer needs a graph of its own", is_asked)
+        elif graph.why_refused and is_asked:
             self._warn(call.block, graph.why_refused)
         return trace  # type: ignore[no-any-return]
 
-    def _why_not_traceable(self, call: BlockCall) -> str:
+    def _why_not_traceable(self, call: BlockCall, is_asked: bool) -> str:
+        if not is_asked and not is_on_usual_cpu(call.args, call.kwargs):
+            return ONLY_WHEN_ASKED
         if self._traces_left == 0:
             return "it has been traced too often"
         for value in (*call.args, *call.kwargs.values()):
@@ -160,9 +173,9 @@ class BlockCompiler:
                 return f"it is given a {type(value).__name__}"
         return ""
 
-    def _give_up(self, block: nn.Module, kind: object, reason: str, warns: bool) -> None:
+    def _give_up(self, block: nn.Module, kind: object, reason: str, is_asked: bool) -> None:
         self._failures[kind] = reason
-        if warns:
+        if is_asked:
             self._warn(block, reason)
 
     def _warn(self, block: nn.Module, reason: str) -> None:

@@ -50,7 +50,7 @@ def _classes(library: Any) -> Any:
         offloading = False
 
         def __init__(self, uses: list[Use], part: str = "") -> None:
-            self.uses, self.part, self.lengths = uses, part, []
+            self.uses, self.part, self.lengths = uses, part, list[int]()
 
         @property
         def layers(self) -> Any:
@@ -141,6 +141,7 @@ def find_filling(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Filling
     found = [item for item in (*enumerate(args), *kwargs.items()) if classes.base in type(item[1]).__mro__]
     if not found:
         return None
+    place: Any
     place, kv_cache = found[0]
     if len(found) > 1 or type(kv_cache) not in classes.stand_ins:
         return f"it is given a {type(kv_cache).__name__}"

@@ -49,7 +49,7 @@ def checkpointed(block: GraphModule, *args: Any, **ignored: Any) -> Any:
     """Dynamo's own node leaves it to a compiler to draw the same dropout masks again."""
     contexts, name = block.meta.get("_checkpoint_context_fn", noop_context_fn), precision.current_precision()
 
-    recorder, draws = active_recorder(), []
+    recorder, draws = active_recorder(), list[Any]()
 
     def run(*args: Any) -> Any:
         if recorder is not None and draws:

@@ -27,6 +27,7 @@ from imbrex._runtime.native import native
 
 SMALLEST_BYTES = 256 << 10  # The C library reuses smaller blocks well.
 SPARE_BYTES = 64 << 20  # The pool may exceed the most that was ever in use at once by this, or by an eighth.
+_LARGEST_KEPT_ARENA = 32 << 20  # A larger one comes from the pool, where other tensors can use it in between.
 _ALIGNMENT = 64
 _RECENT = 4  # So many of a size's latest blocks are tried first, since a temporary dies young and is still in cache.
 _QUESTIONS_PER_REQUEST = 32
@@ -242,7 +243,32 @@ def for_accumulation(gradient: Tensor) -> Tensor:
     return dlpack.from_dlpack(compat.to_dlpack(gradient)) if gradient.nbytes >= SMALLEST_BYTES else gradient
 
 
+class _Arena(threading.local):
+    tensor: Tensor | None = None
+    size = 0
+
+
+_arenas = [_Arena()]  # Replacing this one object frees the arenas of all threads.
+
+
+def own_arena(size: int) -> Tensor:
+    return empty((size,), None, torch.uint8)
+
+
+def arena(size: int) -> Tensor:
+    """Returns at least so many bytes, for use until this thread's next call. All layers then share one warm piece."""
+    if size > _LARGEST_KEPT_ARENA:
+        return own_arena(size)
+    if (kept := _arenas[0]).tensor is None or kept.size < size:
+        kept.tensor, kept.size = None, size + size // 4  # The next batch may be a little longer.
+        with torch.inference_mode(False):
+            kept.tensor = torch.empty(kept.size, dtype=torch.uint8, device=_CPU)
+        native.advise_huge_pages(kept.tensor.data_ptr(), kept.size)
+    return kept.tensor
+
+
 def empty_cache() -> None:
     """Frees the memory that imbrex keeps for reuse. Existing tensors are not affected."""
     pool.clear()
+    _arenas[0] = _Arena()
     native.release_workspace()

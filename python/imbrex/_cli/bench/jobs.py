@@ -92,7 +92,7 @@ def _training_step(make: Make, make_rival: Make, implementation: str, _: torch.d
         has_head = model.get_output_embeddings() is not None
         imbrex.optimize(model, compile=True, skip_padding="attention_mask" in batch, fuse_loss=has_head)
     elif is_ours:
-        imbrex.optimize(model)
+        imbrex.optimize(model, compile=True)  # With no option, it comes to this after its first steps.
     elif implementation in BACKENDS:
         for block in repeated_blocks(model):  # Compiling the whole model would take many minutes.
             block.compile(backend=BACKENDS[implementation])

@@ -11,7 +11,7 @@ RIVALS = {"stock": "eager", "stock-compile": "Inductor", "stock-autocast": "bf16
 RIVALS |= {"bitsandbytes-autocast": "bitsandbytes, bf16 autocast"}
 MODES = {
     ("fp32", "imbrex"): "optimize(model)",
-    ("fp32", ALL_OPTIONS): "+ compile, skip_padding, fuse_loss",
+    ("fp32", ALL_OPTIONS): "+ skip_padding, fuse_loss",
     ("int8", ALL_OPTIONS): '+ precision="int8"',
 }
 _ABOUT_OPERATORS = """\

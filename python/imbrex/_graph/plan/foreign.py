@@ -63,7 +63,8 @@ def foreign_call(
             filled[key] = [passed[part] if type(part) is _Place else part for part in parts]
         positional = [*map(filled.pop, range(count))]
         returned = launch(*positional, **filled)
-        for target, result in zip(targets, tensors_in(returned) if targets else (), strict=True):
+        results = () if not targets else [returned] if type(returned) is Tensor else tensors_in(returned)
+        for target, result in zip(targets, results, strict=True):
             if target is not None:
                 given[target].copy_(result)
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from operator import is_
 from typing import Any
 
@@ -40,7 +41,7 @@ class Plans:
 
     def find_backward(self, douts: tuple[Tensor | None, ...], arguments: tuple[Any, ...]) -> Any:
         """Returns a backward plan with its layout and its inputs, or a reason why there is none."""
-        known = self._backward.setdefault((switch_of("mkldnn"), *map(is_, douts, [None] * len(douts))), [])
+        known = self._backward.setdefault((switch_of("mkldnn"), *map(is_, douts, repeat(None))), [])
         for backward in known:
             if layout := backward.program.match(inputs := (*arguments, *backward.constants)):
                 return backward, layout, inputs
@@ -114,7 +115,7 @@ class PlanFunction(ImbrexFunction):
         outputs = passes.forward.run(layout, inputs)
         values = [*inputs, *outputs]
         ctx.save_for_backward(*map(values.__getitem__, ctx.saved_places))
-        ctx.held, ctx.variables = held + [None] * len(outputs), layout.variables
+        ctx.held, ctx.variables = held + [None] * passes.output_count, layout.variables
         ctx.versions = {
             place: compat.version_getter(held[place]) for place in passes.tensor_inputs if held[place] is not None
         }
@@ -130,14 +131,13 @@ class PlanFunction(ImbrexFunction):
         gradients: list[Tensor | None] = [None] * passes.argument_count
         if not compat.keeps_graph():
             ctx.held = []
-        if all(map(is_, douts, [None] * len(douts))):
+        if all(map(is_, douts, repeat(None))):
             return None, *gradients
         _check_unchanged(values, ctx.versions, passes.needed_parameters)
         for place, tensor in zip(ctx.saved_places, saved, strict=True):
             values[place] = tensor
-        if torch.is_grad_enabled():
-            found = "a second derivative is wanted"
-        else:
+        found: Any = "a second derivative is wanted"
+        if not torch.is_grad_enabled():
             found = plans.find_backward(douts, (*ctx.variables, *douts, *values))
         if type(found) is str:
             _check_unchanged(values, ctx.versions, ctx.versions)

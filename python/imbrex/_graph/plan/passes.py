@@ -51,7 +51,7 @@ class Passes:
         self._made_here = {*used, *_used_by(forward.steps), *(each for each in forward.inputs if type(each) is Buffer)}
         self.constants = [recorder.constants[buffer] for buffer in self._constants]
         self.forward = Program(name, self._write_forward(steps), steps, self._variables, forward.record)
-        self.result_count = len(self._results)
+        self.result_count, self.output_count = len(self._results), len(self._results) + 1 + len(self._kept)
         self._sort_values()
 
     def _write_forward(self, steps: list[Step]) -> Any:

@@ -15,8 +15,8 @@ from imbrex._runtime.calls import map_tensors
 from imbrex._runtime.gpu.device_guard import device_guard
 from imbrex._runtime.target import CPU, is_gpu
 
-# A plan takes its arena and its outputs from the first of these, or from the second once they have so many bytes.
-ALLOCATORS: list[Any] = [compat.empty_on_cpu, pool.empty, pool.SMALLEST_BYTES]
+# A plan takes its arena from the first of these. An output comes from the second, or from the third if it is so large.
+ALLOCATORS: list[Any] = [pool.arena, compat.empty_on_cpu, pool.empty, pool.SMALLEST_BYTES]
 
 _OWN_NAMES = "imbrex."
 
@@ -30,16 +30,18 @@ class Program:
         self.plan, self.match = plan, plan.match
         self._name, self._steps, self._variables, self._record = name, steps, variables, record
         self._cuts = [step.name for step in steps if isinstance(step, ForeignStep)]
+        self._may_nest = not all(name.startswith("aten.") for name in self._cuts)  # Such a step may run another plan.
         self._is_on_gpu = is_gpu(CPU)
 
     def run(self, layout: Any, inputs: Sequence[Any]) -> list[Tensor]:
         report: list[Any] | None = [] if counters.active else None
-        if self._is_on_gpu:
-            with compat.without_autocast(), device_guard(CPU) as device:
-                outputs: list[Tensor] = self.plan.run(layout, inputs, *ALLOCATORS, device, report)
-        else:
-            with compat.without_autocast():  # Autocast had its say when the steps were recorded.
-                outputs = self.plan.run(layout, inputs, *ALLOCATORS, None, report)
+        allocators = [pool.own_arena, *ALLOCATORS[1:]] if self._may_nest else ALLOCATORS
+        with compat.without_autocast():  # Autocast had its say when the steps were recorded.
+            if self._is_on_gpu:
+                with device_guard(CPU) as device:
+                    outputs: list[Tensor] = self.plan.run(layout, inputs, *allocators, device, report)
+            else:
+                outputs = self.plan.run(layout, inputs, *allocators, None, report)
         if report is not None:
             with compat.without_overrides():
                 self._tell_profile(report, dict(zip(self._variables, layout.variables, strict=True)))

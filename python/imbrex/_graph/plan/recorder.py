@@ -165,7 +165,7 @@ class Recorder(PlanRecorder):
         lowering = LOWERINGS.get(func)
         run = _RecordingRun(self, torch.float32, "highest", None)
         if lowering is None or not lowering(run, outputs, *args, **kwargs):
-            self._add_foreign(func, *_with_fixed_floats((args, kwargs)), fresh=fresh)
+            self._add_foreign(func, _with_fixed_floats(args), _with_fixed_floats(kwargs), fresh)
         return outputs
 
     def _add_foreign(self, func: Any, args: Any, kwargs: dict[str, Any], fresh: list[Tensor | None]) -> None:

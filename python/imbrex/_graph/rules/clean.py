@@ -7,7 +7,6 @@ from torch.fx import Graph, Node, map_arg
 
 from imbrex._graph.rules.nodes import dropout_arguments, equal, example, is_tensor, match, name_of, shape
 
-
 _ON_SIZES = {"size", "getitem", "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "floordiv", "mod"}
 
 
