@@ -5,6 +5,7 @@ that only one feature needs is None instead, and that feature alone steps aside.
 """
 
 import ctypes
+import logging
 import pkgutil
 import sys
 import types
@@ -59,6 +60,7 @@ is_any_autocast_enabled: Callable[[], bool] = _needed("torch._C:_is_any_autocast
 fp32_precision_of: Callable[[str, str], str] = _needed("torch._C:_get_fp32_precision_getter")
 FakeTensor = _needed("torch._subclasses.fake_tensor:FakeTensor")
 FakeTensorMode = _optional("torch._subclasses.fake_tensor:FakeTensorMode")
+python_dispatcher = _optional("torch._dispatch.python:enable_python_dispatcher")
 without_autocast = _optional("torch._C:_DisableAutocast")
 without_fake_tensors = _needed("torch._subclasses.fake_tensor:unset_fake_temporarily")
 FunctionalTensor = _needed("torch._subclasses.functional_tensor:FunctionalTensor")
@@ -153,6 +155,9 @@ def version_of(tensor: Tensor) -> int:
 
 
 version_getter: Callable[[Tensor], int] = attrgetter("_version")  # It costs no call of Python.
+
+
+hooks_of_tensor = attrgetter("_backward_hooks")
 
 
 def base_of(tensor: Tensor) -> Tensor | None:
@@ -434,8 +439,19 @@ _FOR_TRACING = "config.patch", "config.recompile_limit", "maybe_mark_dynamic", "
 def can_trace() -> bool:
     """Says whether Dynamo has all that tracing blocks needs. This imports it."""
     names = [f"torch._dynamo:{name}" for name in (*_FOR_TRACING, *(f"config.{each}" for each in _BLOCK_SETTINGS))]
-    found = [dynamo_entries, empty_on_cpu, without_autocast, FakeTensorMode, *map(_optional, names)]
-    return bool(tracing_errors()) and all(each is not None for each in found)
+    found = [dynamo_entries, python_dispatcher, empty_on_cpu, without_autocast, FakeTensorMode, *map(_optional, names)]
+    return all(each is not None for each in found)
+
+
+@contextmanager
+def without_fake_errors() -> Iterator[None]:
+    """Keeps PyTorch from printing the error of an operator on fake tensors. For us it only costs speed."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def block_settings(most_graphs: int) -> Any:
@@ -462,12 +478,3 @@ def with_cheap_sizes(names: dict[str, Any]) -> dict[str, Any]:
 def graph_name_in(code: types.CodeType) -> str:
     """Returns the global name by which Dynamo's bytecode calls its graph."""
     return next(name for name in code.co_names if name.startswith("__compiled_fn"))
-
-
-@cache
-def tracing_errors() -> tuple[type[Exception], ...]:
-    """Returns the errors with which Dynamo gives up, or none if one of them is missing."""
-    errors = tuple(
-        _optional(f"torch._dynamo.exc:{name}") for name in ("TorchDynamoException", "FailOnRecompileLimitHit")
-    )
-    return errors if all(errors) else ()

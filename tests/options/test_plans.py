@@ -34,7 +34,8 @@ def _memory_full_of_nan(monkeypatch, tracing_at_once):
 
 def one_by_one(planned, *inputs):
     """The aliases have autograd sum an input's gradients within the graph first, as a plan does."""
-    return planned._run_graph(*(x.view_as(x) if getattr(x, "requires_grad", False) else x for x in inputs))
+    aliases = [x.view_as(x) if getattr(x, "requires_grad", False) else x for x in inputs]
+    return planned._run_graph(*aliases if planned.plans else inputs)
 
 
 class OurSums(TorchDispatchMode):
@@ -58,17 +59,15 @@ def step(model, batch, context=nullcontext):
     return [loss.detach(), *(p.grad for p in model.parameters()), torch.get_rng_state()]
 
 
-def assert_same_bits(monkeypatch, model, batches, context=nullcontext):
-    """Returns the profile of the plans."""
+def assert_same_bits(monkeypatch, model, batches, context=nullcontext, unplanned=0):
+    """Returns the profile of the plans. So many calls of a block may have none."""
     step(model, batches[0], context)  # The first call may only learn whether the padding is read.
     with imbrex.profile() as profile:
         got = [step(model, batch, context) for batch in batches]
     assert "ran as a plan" in str(profile)
-    assert not [
-        line
-        for line in str(profile).splitlines()
-        if any(words in line for words in ("operator by operator", "had no plan", "not compiled"))
-    ]
+    reasons = "operator by operator", "had no plan", "not compiled"
+    without = {note: count for note, count in profile._notes.items() if any(words in note for words in reasons)}
+    assert sum(without.values()) == unplanned, without
     with monkeypatch.context() as patch:
         patch.setattr(Planned, "__call__", one_by_one)
         expected = [step(model, batch, context) for batch in batches]
@@ -130,10 +129,11 @@ CASES = {
 def test_a_plan_has_the_bits_of_its_operators(case, monkeypatch):
     build, options, context = CASES[case]
     model, batch = build()
-    assert_same_bits(monkeypatch, imbrex.optimize(model.train(), **options), other_sizes(batch), context)
+    unplanned = 4 if "t5" in case else 0  # The first layer of each stack returns the bias that its attention uses.
+    assert_same_bits(monkeypatch, imbrex.optimize(model.train(), **options), other_sizes(batch), context, unplanned)
 
 
-@pytest.mark.parametrize("build", [models.vit, partial(models.bert, 0.1), with_cache(models.llama)])
+@pytest.mark.parametrize("build", [models.vit, partial(models.bert, 0.1), models.llama])
 def test_a_small_model_becomes_one_plan(build, monkeypatch):
     monkeypatch.setattr(readiness, "CALLS_BEFORE_WHOLE", 1)
     monkeypatch.delenv("IMBREX_FORCE")
@@ -260,6 +260,144 @@ def test_results_with_backward_passes_of_their_own(are_tied):
         return [x.grad, *(p.grad for p in model[0].parameters())]
 
     assert_like_stock(use, two_results)
+
+
+def attend(block, x):
+    weights = (block.up(x)[..., :12] @ x.mT).softmax(-1)
+    return weights @ x, weights
+
+
+@pytest.mark.parametrize("formula", [attend, lambda block, x: (block.down(hidden := block.up(x)), hidden)])
+def test_a_result_that_another_is_computed_from_gets_its_gradient(formula):
+    def use(model, x):
+        last, inner = model[0](x)
+        inner.retain_grad()
+        inner.register_hook(lambda gradient: 3 * gradient)
+        last.square().sum().backward()
+        return inner.grad, x.grad
+
+    assert_like_stock(use, formula)
+
+
+def test_the_logits_of_a_model_that_is_traced_whole_get_their_gradient(monkeypatch):
+    monkeypatch.setattr(readiness, "CALLS_BEFORE_WHOLE", 1)
+    monkeypatch.delenv("IMBREX_FORCE")
+    stock, batch = models.vit()
+    ours, gradients = imbrex.optimize(copy.deepcopy(stock)), []
+    with imbrex.profile() as profile:
+        for model in stock, ours, ours:
+            output = model(**batch)
+            gradients.append(torch.autograd.grad(output.loss, output.logits))
+    assert "ViTForImageClassification ran as a plan" in str(profile)
+    torch.testing.assert_close(gradients[2], gradients[0])
+
+
+def test_a_hook_on_a_kv_cache_is_an_error():
+    model, batch = models.llama()
+    output = imbrex.optimize(model)(**batch, use_cache=True)
+    cache = next(value for value in output.values() if isinstance(value, transformers.Cache))
+    cache.layers[0].values.retain_grad()
+    with pytest.raises(RuntimeError, match="KV cache has a hook or retains"):
+        output.loss.backward()
+
+
+def test_an_input_behind_an_unused_result_is_left_alone():
+    def use(model, x):
+        other = x.detach().requires_grad_()
+        side = other.tanh()
+        model[0](x, side)[0].sum().backward()
+        side.sum().backward()
+        return x.grad, other.grad
+
+    assert_like_stock(use, lambda block, x, side: ((hidden := block.down(block.up(x).tanh())) * 2, hidden * side))
+
+
+def test_another_librarys_operator_keeps_its_own_backward_pass():
+    scale = [1.0]
+    reverse = torch.library.custom_op("imbrex_tests::reverse", mutates_args=(), schema="(Tensor x) -> Tensor")(
+        lambda x: x.clone()
+    )
+    reverse.register_fake(torch.empty_like)
+    reverse.register_autograd(lambda ctx, gradient: -scale[0] * gradient)
+
+    def use(model, x):
+        gradients = []
+        for scale[0] in 1.0, 10.0:
+            gradients += torch.autograd.grad(model(x).square().sum(), x)
+        return gradients
+
+    with imbrex.profile() as profile:
+        assert_like_stock(use, lambda block, x: x + block.down(reverse(block.up(x))))
+    assert "The plan of Block was cut by imbrex_tests.reverse" in str(profile)
+    assert "Block ran as a plan" in str(profile)
+
+
+def with_jitter(block, x):
+    gram = x @ x.mT
+    try:
+        return torch.linalg.cholesky(gram) @ x
+    except RuntimeError:
+        return torch.linalg.cholesky(gram + torch.eye(5, dtype=x.dtype)) @ x
+
+
+def clamped_unless_traced(block, x):
+    is_large = not torch.compiler.is_compiling() and x.abs().max() > 100
+    return block.down(block.up(x.clamp(-100, 100) if is_large else x))
+
+
+@pytest.mark.parametrize(("formula", "factor"), [(with_jitter, 0), (clamped_unless_traced, 1e4)])
+def test_a_branch_that_the_first_call_did_not_take(formula, factor):
+    assert_like_stock(lambda model, x: [model[0](x), model[0](x * factor) / max(1, factor)], formula)
+
+
+def test_the_trial_leaves_no_history_on_an_input():
+    def accumulate(block, x, total):
+        total += block.down(block.up(x))
+        return x * 2
+
+    def use(model, x):
+        model[0](x, total := torch.zeros_like(x))
+        return torch.autograd.grad(total.square().sum(), model[0].up.weight)
+
+    assert_like_stock(use, accumulate)
+
+
+def turned(block, x):
+    pairs = torch.view_as_complex(block.up(x).unflatten(-1, (12, 2)))
+    return block.down(torch.view_as_real(pairs * 2j * pairs.detach()).flatten(2))
+
+
+ODD_FORMULAS = {
+    "complex": turned,
+    "jvp": lambda block, x: torch.func.jvp(lambda t: block.down(block.up(t).tanh()), (x,), (x,))[1],
+    "frozen filters": lambda block, x: F.conv1d(x.mT, block.up.weight.detach()[:12, :, None], block.down.bias).mT,
+    "batch norm": lambda block, x: (
+        F.batch_norm(x.detach().mT, x[0, 0].detach(), x[0, 1].detach().exp(), block.down.bias).mT + x
+    ),
+    "padded": lambda block, x: F.pad(block.down(block.up(x)), (0, 0, 0, -x.shape[1] % 4))[:, : x.shape[1]] * 2,
+}
+
+
+@pytest.mark.parametrize("name", ODD_FORMULAS)
+def test_operators_whose_fake_forms_fall_short(name):
+    def use(model, x):
+        y = model(x)
+        return y, torch.autograd.grad(y.square().sum(), [x, *model.parameters()], allow_unused=True)
+
+    assert_like_stock(use, ODD_FORMULAS[name])
+
+
+def test_a_norm_whose_statistics_have_another_type_under_autocast():
+    stock = stack(lambda block, x: block.down(F.group_norm(block.up(x).mT, 2, block.up.bias, block.up.bias).mT))
+    batch = {"input": randn(3, 5, 12)}
+    got, expected = (step(model, batch, autocast) for model in (imbrex.optimize(copy.deepcopy(stock)), stock))
+    assert all((a - b).norm() < 0.1 * b.norm() for a, b in zip(got[:-1], expected[:-1], strict=True))
+
+
+def test_lazy_modules_get_weights_of_their_own():
+    model = nn.Sequential(*(nn.Sequential(nn.LazyLinear(8), nn.GELU()) for _ in range(2)))
+    imbrex.optimize(model)(randn(2, 8))
+    assert not model[0][0].weight.equal(model[1][0].weight)
 
 
 def test_an_input_that_no_gradient_needs_may_be_edited():

@@ -1,7 +1,7 @@
 """Describes a call of a block, and the graph that Dynamo finds for it."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import nn
@@ -11,10 +11,7 @@ from imbrex._eager.scope import is_in_function
 
 if TYPE_CHECKING:
     from imbrex._graph.compile_graph import Lowered
-    from imbrex._graph.plan.symbols import Labels
-
-# It takes a function that runs a graph, or an option's version of that, and returns one that runs it as plans.
-Planner = Callable[[Callable[..., Any], "Sequence[Labels]"], Callable[..., Any]]
+    from imbrex._graph.plan.planner import Planner
 
 
 class BlockCall:
@@ -44,6 +41,8 @@ class BlockGraph:
         if not self.why_refused:
             fuse(module, at_any_size=True)
         self.fused = module
+        self.result_count = len(module.graph.output_node().args[0])  # type: ignore[arg-type]
+        self.side_results: set[int] = set()  # The results at these places only go into a KV cache.
 
     @cached_property
     def lowered(self) -> "Lowered":
@@ -52,22 +51,11 @@ class BlockGraph:
         return lower(copy_of(self.fused), at_any_size=True)
 
     @cached_property
-    def labels(self) -> "list[Labels]":
-        """Says which sizes of each input can change."""
-        from imbrex._graph.plan.symbols import labels_of
-        from imbrex._graph.rules.nodes import example
+    def planner(self) -> "Planner":
+        from imbrex._graph.plan.planner import Planner
 
-        return [labels_of(example(node)) for node in self.fused.graph.find_nodes(op="placeholder")]
+        return Planner(self.name, self.side_results)
 
     @cached_property
     def run(self) -> Callable[..., Any]:
-        from imbrex._graph.compile_graph import runner
-
-        return self.planner(runner(*self.lowered), self.labels)
-
-    @cached_property
-    def planner(self) -> Planner:
-        from imbrex._graph.faithful import why_not_recordable
-        from imbrex._graph.plan.planned import Planned
-
-        return partial(Planned, self.name, why_not=why_not_recordable(self.fused))
+        return self.planner.plan_in_segments(self.lowered)

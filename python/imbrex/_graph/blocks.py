@@ -23,7 +23,6 @@ from imbrex._runtime.native import native
 
 _WAITING = "the model has not yet done enough work to pay for tracing"
 _WATCHED = "a transform, a tracer or a mode is active"
-_MOST_TRACES_OF_WHOLE = 4
 _OBJECTIONS = compat.is_functorch_active, compat.has_dual_level, compat.is_jit_tracing, compat.has_global_hooks
 
 
@@ -84,8 +83,7 @@ def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
     block, on_success = call.block, None
     if not (reason := call.notes["why_untraced"]):
         if (compiler := options.model.compilers.get(key := (type(block), is_whole))) is None:
-            most_traces = _MOST_TRACES_OF_WHOLE if is_whole else None
-            compiler = options.model.compilers[key] = BlockCompiler(type(block).__name__, options.model, most_traces)
+            compiler = options.model.compilers[key] = BlockCompiler(type(block).__name__, options.model, is_whole)
         try:
             changing_axes = partial(_changing_axes, call, options.model, is_whole)
             return compiler.run(call, changing_axes, is_asked=bool(options.compile or options.skip_padding))

@@ -47,7 +47,7 @@ def parts_of(module: GraphModule) -> list[GraphModule]:
     return [part for part in module.modules() if isinstance(part, GraphModule)]
 
 
-def _is_transformed(graph: Graph) -> bool:
+def is_transformed(graph: Graph) -> bool:
     """Fused operators have no rules for torch.func or forward-mode differentiation."""
     names = (f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', '')}" for node in graph.nodes)
     return any("functorch" in name or "dual" in name for name in names)
@@ -55,7 +55,7 @@ def _is_transformed(graph: Graph) -> bool:
 
 def fuse(module: GraphModule, at_any_size: bool = False) -> None:
     graphs = [part.graph for part in parts_of(module)]
-    for graph in () if any(map(_is_transformed, graphs)) else graphs:
+    for graph in () if any(map(is_transformed, graphs)) else graphs:
         clean.share_sizes(graph)
         clean.drop_identities(graph)
         experts.take_grouped_products(graph)

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.mode import RoutingMode, suspension
 from imbrex._eager.options import ModelState
 from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._graph.dynamo import NotTraced, Trace, Tracer
-from imbrex._graph.kv_cache import READS_CACHE, Filling, call_filling, find_filling
+from imbrex._graph.failures import FAILURES, is_of_graph
+from imbrex._graph.kv_cache import READS_CACHE, Filling, call_filling, find_filling, side_results_of
 from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import unwatched
 from imbrex._runtime.native import native
@@ -22,6 +24,7 @@ from imbrex._runtime.steps import Step, popping
 from imbrex._runtime.target import is_unusual_host
 
 _MOST_GRAPHS_FOR_LIKE_CALLS = 3
+_MOST_TRACES_OF_WHOLE = 4
 _NO_TRACE = object()
 
 ONLY_WHEN_ASKED = "only compile=True traces it on this device"
@@ -57,21 +60,15 @@ def is_on_usual_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
     """Says whether plans can run a call, and so pay for tracing it."""
     first = args[:1] if args and type(args[0]) is Tensor else tensors_in((args, kwargs))[:1]
     with compat.without_overrides():
-        return bool(first) and first[0].is_cpu and not is_unusual_host()
-
-
-def _signature(call: BlockCall) -> tuple[object, ...]:
-    with compat.without_overrides():
-        values = *call.args, *call.kwargs.values()
-        kinds = [(v.shape, v.dtype, v.requires_grad) if type(v) is Tensor else type(v) for v in values]
-    return call.block.training, torch.is_grad_enabled(), compat.is_any_autocast_enabled(), *kinds
+        return bool(first) and first[0].is_cpu and not first[0].is_nested and not is_unusual_host()
 
 
 class BlockCompiler:
-    """Serves the blocks of one class in one model. It traces at most `most_traces` times, if that is given."""
+    """Serves the blocks of one class in one model. If it `is_whole`, it serves the model itself."""
 
-    def __init__(self, name: str, model: ModelState, most_traces: int | None = None) -> None:
-        self._name, self._model, self._traces_left = name, model, most_traces
+    def __init__(self, name: str, model: ModelState, is_whole: bool) -> None:
+        self._name, self._model, self._is_whole = name, model, is_whole
+        self._traces_left = _MOST_TRACES_OF_WHOLE if is_whole else None
         self._tracers: dict[object, Tracer[BlockGraph]] = {}  # There is one for each precision.
         self._latest_notes: defaultdict[int, dict[str, Any]] = defaultdict(lambda: {"trace": None})
         self._traces_by_signature: Counter[object] = Counter()
@@ -112,7 +109,12 @@ class BlockCompiler:
         if trace.graph.why_refused:
             raise Untraced(trace.graph.why_refused)
         call.notes["trace"] = notes["trace"] = trace
-        return trace.run(partial(call.run_graph, trace.graph), arguments)
+        try:
+            return trace.run(partial(call.run_graph, trace.graph), arguments)
+        except FAILURES as error:
+            if not is_of_graph(error):
+                raise
+        raise Untraced("its graph raised an error, which the block may catch")
 
     @staticmethod
     def _fill(filling: Filling, generator: Tensor, result: Any, uses: Any) -> Any:
@@ -132,12 +134,13 @@ class BlockCompiler:
         is_asked: bool,
     ) -> Trace:
         """Traces a call, and tries the new graph out beside the block."""
-        from imbrex._graph.faithful import why_unfaithful
-
-        signature = _signature(call)
-        kind = (*signature[:3], *(each for each in signature[3:] if isinstance(each, type)))
+        values = *call.args, *call.kwargs.values()
+        state = call.block.training, torch.is_grad_enabled(), compat.is_any_autocast_enabled()
+        kind = *state, *map(type, values)
         if reason := self._failures.get(kind) or self._why_not_traceable(call, is_asked):
             raise Untraced(reason)
+        with compat.without_overrides():
+            signature = kind, *((x.shape, x.dtype, x.requires_grad) for x in values if type(x) is Tensor)
         if self._traces_left is not None:
             self._traces_left -= 1
         try:
@@ -147,21 +150,33 @@ class BlockCompiler:
         except NotTraced as error:  # Tracing also fails on a call that is simply wrong.
             raise Untraced(str(error), partial(self._give_up, call.block, kind, str(error), is_asked)) from None
 
-        def traced() -> Any:
-            return native.call_between(_with_no_mode(), trace.run, (graph.run, arguments), {})
-
         graph = trace.graph
-        if not graph.why_refused:
-            untraced = partial(arguments["function"], *arguments["arguments"])
-            steps = [*unwatched(), *_with_no_dispatch_mode()]  # The trial is no read of skipped rows.
-            graph.why_refused = native.call_between(steps, why_unfaithful, (traced, untraced, inputs), {})
+        graph.why_refused = graph.why_refused or self._try_out(trace, arguments, inputs)
         tracer.keep(trace)
         self._traces_by_signature[signature] += 1
         if self._traces_by_signature[signature] >= _MOST_GRAPHS_FOR_LIKE_CALLS:
             self._give_up(call.block, kind, graph.why_refused or "each layer needs a graph of its own", is_asked)
+        elif graph.why_refused and self._is_whole:
+            self._give_up(call.block, kind, graph.why_refused, is_asked)
         elif graph.why_refused and is_asked:
             self._warn(call.block, graph.why_refused)
         return trace  # type: ignore[no-any-return]
+
+    def _try_out(self, trace: Trace, arguments: dict[str, Any], inputs: Sequence[Any]) -> str:
+        """Returns why a new graph must not be used, or ""."""
+        from imbrex._graph.faithful import why_unfaithful
+
+        graph = trace.graph
+        if arguments["function"] is call_filling:
+            graph.side_results = side_results_of(partial(trace.run, arguments=arguments), graph.result_count)
+
+        def traced() -> Any:
+            return native.call_between(_with_no_mode(), trace.run, (graph.run, arguments), {})
+
+        untraced = partial(arguments["function"], *arguments["arguments"])
+        steps = [*unwatched(), *_with_no_dispatch_mode()]  # The trial is no read of skipped rows.
+        reason: str = native.call_between(steps, why_unfaithful, (traced, untraced, inputs, graph.fused), {})
+        return reason or (graph.planner.why_no_plans() if self._is_whole else "")  # Its blocks' plans are then faster.
 
     def _why_not_traceable(self, call: BlockCall, is_asked: bool) -> str:
         if not is_asked and not is_on_usual_cpu(call.args, call.kwargs):
@@ -171,7 +186,10 @@ class BlockCompiler:
         for value in (*call.args, *call.kwargs.values()):
             if type(value) not in (Tensor, nn.Parameter) and hasattr(value, "__torch_function__"):
                 return f"it is given a {type(value).__name__}"
-        return ""
+        with compat.without_overrides():
+            if any(tensor.is_nested or tensor.is_meta for tensor in tensors_in((call.args, call.kwargs))):
+                return "it is given a nested tensor, or one with no values"
+        return "it has lazy parameters" if any(map(is_lazy, call.block.parameters())) else ""
 
     def _give_up(self, block: nn.Module, kind: object, reason: str, is_asked: bool) -> None:
         self._failures[kind] = reason

@@ -109,11 +109,11 @@ class Tracer(Generic[_Graph]):
     def trace(self, arguments: dict[str, Any], changing: Sequence[tuple[Tensor, int]]) -> NewTrace:
         """Traces the call, for any size along the `changing` axes. Raises NotTraced if it cannot."""
         try:
-            with compat.block_settings(MOST_TRACES), _marked_as_changing(changing):
+            with compat.block_settings(MOST_TRACES), compat.without_fake_errors(), _marked_as_changing(changing):
                 self._compiled(**arguments)
         except _Traced as traced:
             graph, inputs = traced.graph, traced.inputs
-        except compat.tracing_errors() as error:
+        except Exception as error:  # The function has not run, so an untraced call will raise whatever is its own.
             raise NotTraced(_first_lines(error)) from None
         for entry in compat.dynamo_entries(self._code):
             if entry.code and id(entry.code) not in self._traces and entry.guard_manager.root.check(arguments):

@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
-from torch.utils.checkpoint import noop_context_fn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.replay import Ambient, call_unsaved
 from imbrex._graph.compile_graph import parts_of
+from imbrex._graph.failures import FAILURES
 from imbrex._graph.lowering import is_checkpoint
-from imbrex._graph.rules.nodes import example, function_of, is_number, storage_key, written_storages
+from imbrex._graph.rules.nodes import example, function_of, is_number, is_tensor, name_of, storage_key, written_storages
 from imbrex._runtime import counters
 from imbrex._runtime.calls import DESCRIBING, tensors_in
 from imbrex._runtime.modes import OwnMode, below_observer
@@ -31,8 +32,7 @@ from imbrex._runtime.steps import pushing, setting
 # The largest relative differences that are put down to rounding.
 _IN_FLOAT32, _IN_NARROW_FORMATS = 1e-3, 0.1
 
-_KNOWN_HOMES = "torch", "imbrex", "builtins", "math", "operator", "_operator"
-_NEED_REAL_MEMORY = "as_strided", "as_strided_", "storage_offset", "data_ptr"
+_LOOKING = Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.item, Tensor.tolist, Tensor.equal, torch.equal
 
 
 def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
@@ -49,8 +49,9 @@ def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
             return f"it computes with a {type(value).__name__}"
     nodes = [node for part in parts_of(module) for node in part.graph.nodes]
     written = {storage for node in nodes for storage in written_storages(node)}
+    recorded = {storage_key(example(node)) for node in nodes if is_tensor(node) and example(node).requires_grad}
     for node, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        is_trained = isinstance(value, nn.Parameter) or getattr(value, "requires_grad", False)
+        is_trained = isinstance(value, nn.Parameter) or (is_tensor(node) and storage_key(example(node)) in recorded)
         is_replaced = any(getattr(function_of(user), "__name__", "") == "set_" for user in node.users)
         if is_replaced or (is_trained and storage_key(example(node)) in written):
             return "it changes its input or a parameter in place"
@@ -60,31 +61,27 @@ def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
     return ""
 
 
-def why_not_recordable(module: GraphModule) -> str:
-    """Looks for calls whose effect a recording on fake tensors would miss. The graph then runs without a plan."""
-    for part in parts_of(module):
-        if part.meta.get("_checkpoint_context_fn", noop_context_fn) is not noop_context_fn:
-            return "a checkpoint in it has a context of its own"
-        for node in part.graph.nodes:
-            name = getattr(node.target, "__name__", node.target)
-            home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
-            is_opaque = node.op == "call_module" or (node.op == "call_function" and home not in _KNOWN_HOMES)
-            if is_opaque or name in _NEED_REAL_MEMORY:
-                return f"it calls {name}"
-    return ""
-
-
 class _Touched(OwnMode):
-    """Collects the tensors whose values go into a call."""
+    """Notes the tensors whose values go into a call, and whether Python looks at a result of floats."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.tensors: dict[int, Tensor] = {}
+        self.tensors = WeakIdKeyDictionary()
+        self.looks_at_values = False
+        self._from_floats = WeakIdKeyDictionary()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = func(*args, **kwargs or {})
         if func not in DESCRIBING:
-            self.tensors.update({id(tensor): tensor for tensor in tensors_in((args, kwargs))})
-        return func(*args, **kwargs or {})
+            with compat.without_overrides():
+                operands = tensors_in((args, kwargs))
+                for tensor in operands:
+                    self.tensors[tensor] = True
+                if any(tensor.is_floating_point() or tensor in self._from_floats for tensor in operands):
+                    self.looks_at_values |= func in _LOOKING
+                    for tensor in tensors_in(results):
+                        self._from_floats[tensor] = True
+        return results
 
 
 class _State:
@@ -95,7 +92,9 @@ class _State:
         self._numpy = sys.modules.get("numpy.random")
         self._of_torch, self._of_python = self.generators(), random.getstate()
         self._of_numpy = self._numpy and self._numpy.get_state()
-        self._copies = [(value.data, value.detach().clone()) for value in inputs if type(value) is Tensor]
+        tensors = [value for value in inputs if isinstance(value, Tensor)]
+        changeable = [each for each in tensors if type(each) is Tensor or (each.dim() == 1 and not each.requires_grad)]
+        self._copies = [(value.data, value.detach().clone()) for value in changeable]
 
     def generators(self) -> list[Tensor]:
         return [torch.get_rng_state(), *map(torch.cuda.get_rng_state, self._gpus)]
@@ -120,8 +119,8 @@ def _differ(traced: Any, untraced: Any, tolerance: float) -> bool:
         return True
     if not untraced.is_floating_point():
         return not traced.equal(untraced)
-    got, expected = (tensor.detach().double().nan_to_num(0, 0, 0) for tensor in (traced, untraced))
-    return bool((got - expected).norm() > tolerance * expected.norm())
+    got, expected = (tensor.detach().float().nan_to_num(0, 0, 0) for tensor in (traced, untraced))
+    return bool(got.sub_(expected).norm() > tolerance * expected.norm())
 
 
 def _tolerance(inputs: Sequence[Any]) -> float:
@@ -130,8 +129,11 @@ def _tolerance(inputs: Sequence[Any]) -> float:
     return _IN_NARROW_FORMATS if is_narrow or compat.is_any_autocast_enabled() else _IN_FLOAT32
 
 
-def why_unfaithful(traced: Callable[[], Any], untraced: Callable[[], Any], inputs: Sequence[Any]) -> str:
-    """Runs a block both ways, and leaves no mark. `inputs` are those of its graph."""
+def why_unfaithful(
+    traced: Callable[[], Any], untraced: Callable[[], Any], inputs: Sequence[Any], module: GraphModule
+) -> str:
+    """Runs a block both ways, and leaves no mark. `inputs` are those of its graph, which is `module`."""
+    has_item = any(name_of(node) == "item" for part in parts_of(module) for node in part.graph.nodes)
     with compat.without_overrides():
         state, ambient = _State(inputs), Ambient()
 
@@ -151,12 +153,18 @@ def why_unfaithful(traced: Callable[[], Any], untraced: Callable[[], Any], input
         trial(untraced, first)
     except NotImplementedError as error:
         return str(error)
-    expected, got = trial(untraced, second), trial(traced)
+    expected = trial(untraced, second)
+    try:
+        got = trial(traced)
+    except FAILURES as error:
+        return f"its graph raised {type(error).__name__}, and the block did not"
     with compat.without_overrides():
         # What both runs used was there before the second, so the graph has to get it as an input.
-        lasting = first.tensors.keys() & second.tensors.keys()
-        if any(type(first.tensors[key]) is Tensor for key in lasting - set(map(id, inputs))):
+        given = set(map(id, inputs))
+        if any(type(t) is Tensor and t in second.tensors and id(t) not in given for t in list(first.tensors)):
             return "it uses a tensor that its graph would make anew, as one from a cache"
+        if second.looks_at_values and not has_item:
+            return "it looks at its values, but not when it is traced"
         tolerance = _tolerance(inputs)
         if len(got) != len(expected) or any(_differ(*pair, tolerance) for pair in zip(got, expected, strict=True)):
             return "its graph gave other results, or drew other random numbers"

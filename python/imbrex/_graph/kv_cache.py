@@ -7,7 +7,9 @@ A block that asks the stand-in for anything else is not traced.
 """
 
 import sys
-from functools import cache
+import weakref
+from collections.abc import Callable
+from functools import cache, partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -50,7 +52,8 @@ def _classes(library: Any) -> Any:
         offloading = False
 
         def __init__(self, uses: list[Use], part: str = "") -> None:
-            self.uses, self.part, self.lengths = uses, part, list[int]()
+            self.uses, self.part = uses, part
+            self.lengths: list[int] = []
 
         @property
         def layers(self) -> Any:
@@ -98,6 +101,23 @@ def call_filling(block: nn.Module, args: Any, kwargs: dict[str, Any], place: int
     return result, uses
 
 
+def _check_unwatched(cached: list[Any], gradients: Any) -> None:
+    """The graph's attention has read its own keys and values, so the cache's copies never get that gradient."""
+    for reference in cached:
+        if (tensor := reference()) is not None and (tensor.retains_grad or compat.hooks_of_tensor(tensor)):
+            raise RuntimeError(
+                "A tensor of a KV cache has a hook or retains its gradient, which it cannot get from a traced block."
+                " Call imbrex.optimize with compile=False."
+            )
+
+
+def side_results_of(run_trace: Callable[[Callable[..., Any]], Any], count: int) -> set[int]:
+    """Returns the places of a graph's results that go into the cache. `run_trace` runs `call_filling`'s trace."""
+    stand_ins = [object() for _ in range(count)]
+    _, uses = run_trace(lambda *inputs: stand_ins)
+    return {place for place, stand_in in enumerate(stand_ins) if any(each is stand_in for use in uses for each in use)}
+
+
 class Filling(NamedTuple):
     """A call of a block that is given a cache."""
 
@@ -118,11 +138,15 @@ class Filling(NamedTuple):
             if not is_right:
                 return False
             filled |= {(part, index)} if action == _UPDATE else set()
+        cached, node = list[Any](), None
         for action, part, index, *values in uses:
             if action == _UPDATE:
-                parts[part].update(*values, index)
+                cached += map(weakref.ref, parts[part].update(*values, index))
+                node = values[0].grad_fn or values[1].grad_fn or node
             elif action == _FLAG:
                 (parts[_FLAGS][index],) = values
+        if node is not None:
+            node.register_prehook(partial(_check_unwatched, cached))
         return True
 
     def _is_empty(self, part: Any, index: int) -> bool:

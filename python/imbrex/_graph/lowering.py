@@ -23,6 +23,7 @@ from imbrex._runtime.native import native
 from imbrex._runtime.steps import setting
 from imbrex._runtime.target import is_gpu
 
+_CONTEXTS = "_checkpoint_context_fn"
 _OPERATORS: dict[Any, Any] = {operator.add: torch.add, operator.mul: torch.mul, operator.matmul: torch.matmul}
 _OPERATORS[operator.getitem] = Tensor.__getitem__
 
@@ -45,9 +46,13 @@ def _opened(stock: Callable[..., Any]) -> Callable[..., Any]:
     return opened
 
 
+def has_plain_checkpoint(part: GraphModule) -> bool:
+    return bool(part.meta.get(_CONTEXTS, noop_context_fn) is noop_context_fn)
+
+
 def checkpointed(block: GraphModule, *args: Any, **ignored: Any) -> Any:
     """Dynamo's own node leaves it to a compiler to draw the same dropout masks again."""
-    contexts, name = block.meta.get("_checkpoint_context_fn", noop_context_fn), precision.current_precision()
+    contexts, name = block.meta.get(_CONTEXTS, noop_context_fn), precision.current_precision()
 
     recorder, draws = active_recorder(), list[Any]()
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from imbrex._graph.kv_cache import find_filling
 from imbrex._runtime.calls import tensors_in
 
 # Tracing takes about a fifth as long as so many multiply-adds do on two cores, and a fifth is about what it saves.
@@ -33,15 +34,16 @@ class Readiness:
         self._work: Counter[Kind] = Counter()
         self._calls: Counter[tuple[int, Kind]] = Counter()
         self._blocks: dict[int, _History] = {}
-        self._most_work = 0
+        self._most_work, self._has_cache = 0, False
 
     def observe(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> int:
         """Notes the shape of a call's tokens. Returns about how many multiply-adds its forward pass takes."""
         if not (tensors := args if args and type(args[0]) is Tensor else tensors_in((args, kwargs))):
             return 0
-        shape = tensors[0].shape
+        shape = () if tensors[0].is_nested else tensors[0].shape
         if (history := self._blocks.get(id(block))) is None:
             history = self._blocks[id(block)] = _History(block, shape)
+            self._has_cache |= find_filling(block, args, kwargs) is not None
         history.has_changed_shape |= shape != history.shape
         history.calls += 1
         work = math.prod(shape[:-1]) * history.weights
@@ -59,7 +61,8 @@ class Readiness:
         """Counts a call of the whole model, and says whether it is time to trace that."""
         self._calls[id(model), kind] += 1
         is_small = blocks <= _MOST_BLOCKS_IN_WHOLE and 0 < self._most_work <= _MOST_WORK_OF_SMALL_BLOCK
-        return is_small and self._calls[id(model), kind] > CALLS_BEFORE_WHOLE
+        is_time = is_small and self._calls[id(model), kind] > CALLS_BEFORE_WHOLE
+        return is_time and not self._has_cache  # Each tensor of a returned KV cache would need an autograd node.
 
     def has_kept_its_shape(self, block: nn.Module) -> bool | None:
         """Says whether a block's tokens have always had one shape. It is None until there have been two calls."""

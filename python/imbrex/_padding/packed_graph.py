@@ -19,7 +19,7 @@ from imbrex._dispatch.eligibility import FLOATS
 from imbrex._graph.block_call import BlockGraph
 from imbrex._graph.compile_graph import parts_of, runner
 from imbrex._graph.lowering import is_checkpoint
-from imbrex._graph.plan.symbols import Labels
+from imbrex._graph.plan.symbols import Labels, labels_of
 from imbrex._graph.rules import replacements
 from imbrex._graph.rules.nodes import (
     dropout_arguments,
@@ -142,12 +142,8 @@ class Packer:
     """Packs one graph. It reads the calls from the `fused` form, and copies them from the `lowered` one."""
 
     def __init__(self, graph: BlockGraph) -> None:
-        self._fused, self._lowered, self._labels, self._planner = (
-            graph.fused,
-            graph.lowered,
-            graph.labels,
-            graph.planner,
-        )
+        self._fused, self._lowered, self._planner = graph.fused, graph.lowered, graph.planner
+        self._labels = [labels_of(example(node)) for node in graph.fused.graph.find_nodes(op="placeholder")]
         nodes = [node for part in parts_of(graph.fused) for node in part.graph.nodes]
         self._operands = {node: operands for node in nodes if (operands := _row_operands(node))}
         self._attentions = {
@@ -181,7 +177,8 @@ class Packer:
 
         can_change = any(label is not None for label in token_labels)
         of_masks = [[(name, axis) if can_change else None for axis in range(4)] for name in masked]
-        return self._planner(run_packed, [["rows"], ["rows"], token_labels, token_labels, *of_masks, *self._labels])
+        labels = [["rows"], ["rows"], token_labels, token_labels, *of_masks, *self._labels]
+        return self._planner.plan(self._lowered.module, run_packed, labels)
 
     def _is_skipped_anyway(self, node: Node, analysis: Analysis, is_skipped: Tensor) -> bool:
         if analysis.proven_rows is not None:

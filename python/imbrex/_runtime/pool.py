@@ -251,14 +251,10 @@ class _Arena(threading.local):
 _arenas = [_Arena()]  # Replacing this one object frees the arenas of all threads.
 
 
-def own_arena(size: int) -> Tensor:
-    return empty((size,), None, torch.uint8)
-
-
 def arena(size: int) -> Tensor:
     """Returns at least so many bytes, for use until this thread's next call. All layers then share one warm piece."""
     if size > _LARGEST_KEPT_ARENA:
-        return own_arena(size)
+        return empty((size,), None, torch.uint8)
     if (kept := _arenas[0]).tensor is None or kept.size < size:
         kept.tensor, kept.size = None, size + size // 4  # The next batch may be a little longer.
         with torch.inference_mode(False):

@@ -8,7 +8,7 @@ import torch
 from torch import SymInt, Tensor
 
 from imbrex import _torch_compat as compat
-from imbrex._runtime.calls import map_tensors, tensors_in
+from imbrex._runtime.calls import map_tensors
 
 _MATMULS = "aten::mm", "aten::addmm", "aten::bmm"
 
@@ -31,12 +31,28 @@ def _writing_form(operator: Any) -> Any:
     return None
 
 
+def results_in(returned: Any) -> list[Any]:
+    """Returns an operator's results as one list, with None for each that it has left out."""
+    if isinstance(returned, tuple | list):
+        return [result for part in returned for result in results_in(part)]
+    return [returned if isinstance(returned, Tensor) else None]
+
+
+def _put(result: Tensor | None, target: Tensor, operator: Any) -> None:
+    if result is None:  # A real kernel leaves out a gradient that its fake form makes, which then stands for zeros.
+        target.zero_()
+    elif result.dtype != target.dtype or result.shape != target.shape:
+        raise RuntimeError(f"{operator} gives another result than its fake form says")
+    else:
+        target.copy_(result)
+
+
 def foreign_call(
     operator: Any, args: Any, kwargs: dict[str, Any], results: list[Tensor | None]
 ) -> tuple[Callable[..., None], list[Any]]:
     """Returns a function that makes the call, and the fake tensors and sizes that it has to be given.
 
-    `results` has one entry for each tensor that the operator returns: where to put it, or None if it is an argument.
+    `results` says where to put each of the operator's results. It has None for one that is absent, or is an argument.
     """
     values: list[Any] = []
 
@@ -49,23 +65,23 @@ def foreign_call(
     count, arguments = len(args), dict(enumerate(args)) | kwargs
     arguments = map_tensors(place_of, arguments, kind=Tensor | SymInt)  # type: ignore[arg-type]
     targets = [None if result is None else place_of(result) for result in results]
-    may_keep_arguments = compat.is_foreign_operator(operator)  # The plan's memory is soon used for something else.
     launch = compat.without_wrapper(operator)
     direct = [(key, value) for key, value in arguments.items() if type(value) is _Place]
     nested = [(key, value) for key, value in arguments.items() if isinstance(value, list | tuple)]
 
     def call(*given: Any) -> None:
-        passed = map_tensors(Tensor.clone, given) if may_keep_arguments else given
         filled = {**arguments}
         for key, place in direct:
-            filled[key] = passed[place]
+            filled[key] = given[place]
         for key, parts in nested:
-            filled[key] = [passed[part] if type(part) is _Place else part for part in parts]
+            filled[key] = [given[part] if type(part) is _Place else part for part in parts]
         positional = [*map(filled.pop, range(count))]
         returned = launch(*positional, **filled)
-        results = () if not targets else [returned] if type(returned) is Tensor else tensors_in(returned)
-        for target, result in zip(targets, results, strict=True):
-            if target is not None:
-                given[target].copy_(result)
+        if targets:
+            for target, result in zip(
+                targets, [returned] if type(returned) is Tensor else results_in(returned), strict=True
+            ):
+                if target is not None:
+                    _put(result, given[target], operator)
 
     return call, values

@@ -1,6 +1,7 @@
 """Runs a graph's plans under one autograd node."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from operator import is_
@@ -8,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.operator import ImbrexFunction
 from imbrex._eager.replay import Ambient, call_unsaved
+from imbrex._graph.failures import FAILURES
 from imbrex._graph.plan.passes import Backward, Passes
 from imbrex._graph.plan.steps import NoPlan
 from imbrex._runtime import counters
@@ -34,14 +37,19 @@ class Plans:
     def __init__(self, name: str, passes: Passes, run_graph: Callable[..., Any]) -> None:
         self.passes, self._name, self._run_graph = passes, name, run_graph
         self.is_too_narrow = False  # A backward pass has met sizes that only the forward plan takes.
-        self._backward: dict[tuple[Any, ...], list[Backward]] = {}
+        self._backward: defaultdict[tuple[Any, ...], list[Backward]] = defaultdict(list)
         self._recordings, self._why_no_backward = 0, ""
         self._ambient = Ambient()
         self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
 
+    def record_backward(self, douts: tuple[Tensor | None, ...]) -> Backward:
+        backward = self.passes.backward(douts)
+        self._backward[(switch_of("mkldnn"), *map(is_, douts, repeat(None)))].append(backward)
+        return backward
+
     def find_backward(self, douts: tuple[Tensor | None, ...], arguments: tuple[Any, ...]) -> Any:
         """Returns a backward plan with its layout and its inputs, or a reason why there is none."""
-        known = self._backward.setdefault((switch_of("mkldnn"), *map(is_, douts, repeat(None))), [])
+        known = self._backward[(switch_of("mkldnn"), *map(is_, douts, repeat(None)))]
         for backward in known:
             if layout := backward.program.match(inputs := (*arguments, *backward.constants)):
                 return backward, layout, inputs
@@ -52,7 +60,7 @@ class Plans:
                 return self._why_no_backward or "its gradients lie in too many ways"
             self._recordings += 1
             try:
-                known.append(backward := self.passes.backward(douts))
+                backward = self.record_backward(douts)
             except Exception as error:
                 self._why_no_backward = why_no_plan(error)
                 return self._why_no_backward
@@ -72,6 +80,7 @@ class Plans:
             torch.enable_grad(),
             torch.random.fork_rng([]),
             torch.autocast("cpu", *self._autocast),
+            sdpa_kernel(SDPBackend.MATH),  # Of stock's forms of attention, only this one has a second derivative.
         ):
             if generator is not None:
                 torch.set_rng_state(generator)
@@ -139,14 +148,17 @@ class PlanFunction(ImbrexFunction):
         found: Any = "a second derivative is wanted"
         if not torch.is_grad_enabled():
             found = plans.find_backward(douts, (*ctx.variables, *douts, *values))
-        if type(found) is str:
-            _check_unchanged(values, ctx.versions, ctx.versions)
-            inputs = values[: passes.input_count]
-            gradients[: len(inputs)] = plans.differentiate_again(found, inputs, ctx.generator, douts)
-        else:
+        if type(found) is not str:
             backward, layout, inputs = found
-            for place, gradient in zip(backward.places, backward.program.run(layout, inputs), strict=True):
-                gradients[place] = gradient
+            try:
+                for place, gradient in zip(backward.places, backward.program.run(layout, inputs), strict=True):
+                    gradients[place] = gradient
+                return None, *gradients
+            except FAILURES as error:  # One of stock's operators may differ from its fake form.
+                found = why_no_plan(error)
+        _check_unchanged(values, ctx.versions, ctx.versions)
+        inputs = values[: passes.input_count]
+        gradients[: len(inputs)] = plans.differentiate_again(found, inputs, ctx.generator, douts)
         return None, *gradients
 
 

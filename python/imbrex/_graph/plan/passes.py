@@ -5,9 +5,10 @@ the graph's results, one bundle of what is saved, and the inputs of linear layer
 the variables, the results' gradients, all those values, and its own constants.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from imbrex._graph.plan.program import Program
@@ -41,6 +42,7 @@ class Passes:
         draws = [step for step in steps if isinstance(step, ForeignStep) and step.draws]
         self._seeds = [step.seed for step in draws if step.seed] if all(step.seed for step in draws) else []
         steps = [step for step in steps if step not in draws] if self._seeds else steps
+        self.has_cuts = any(isinstance(step, ForeignStep) for step in steps)
         self.draws, self.seed_count = bool(draws), len(self._seeds)
 
         used = _used_by(steps) | dict.fromkeys(self._saved)
@@ -83,6 +85,18 @@ class Passes:
         self.saved_places += [first_output + len(self._results) + at for at in range(1 + len(self._kept))]
         self.constant_results = [at for at, flag in enumerate(self._recording.is_differentiable) if not flag]
         self.unused_inputs = self._recording.unused_places
+
+    def usual_gradients(self, side_results: Collection[int]) -> tuple[Tensor | None, ...]:
+        """Returns gradients, with no values, for the results that a backward pass usually brings them for."""
+        example_of = self._recording.symbols.example_of
+        return tuple(
+            torch.empty([*map(example_of, view.sizes)], dtype=view.dtype, device="cpu")
+            if is_differentiable and place not in side_results
+            else None
+            for place, (view, is_differentiable) in enumerate(
+                zip(self._results, self._recording.is_differentiable, strict=True)
+            )
+        )
 
     def backward(self, douts: Sequence[Tensor | None]) -> Backward:
         """Records and writes the plan for gradients that are given, and lie, as these do."""

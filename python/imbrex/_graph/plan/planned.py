@@ -1,11 +1,12 @@
 """Chooses the plan for each call of a graph, and records a new one where none fits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from imbrex._graph.failures import FAILURES, blame_graph, restoring_autocast
 from imbrex._graph.plan.function import Plans, recording_lock, run_plans, why_no_plan
 from imbrex._graph.plan.passes import Passes
 from imbrex._graph.plan.recording import Recording
@@ -23,10 +24,19 @@ class Planned:
 
     A plan fixes all that the graph's Python has looked at: precision, autocast, and which inputs require a gradient.
     The caller has to keep those the same, as Dynamo's guards do. Sizes, strides and types are checked here.
+    `side_results` has the places of the results that no user gets to hold.
     """
 
-    def __init__(self, name: str, run_graph: Callable[..., Any], labels: Sequence[Labels], why_not: str = "") -> None:
-        self._name, self._run_graph, self._labels, self._why_not = name, run_graph, labels, why_not
+    def __init__(
+        self,
+        name: str,
+        run_graph: Callable[..., Any],
+        labels: Sequence[Labels],
+        side_results: Collection[int],
+        why_not: str,
+    ) -> None:
+        self._name, self._run_graph, self._labels, self._side_results = name, run_graph, labels, side_results
+        self.why_not = why_not
         self.plans: list[Plans] = []
         self._recordings = 0
 
@@ -34,24 +44,36 @@ class Planned:
         for plans in self.plans:
             if not plans.is_too_narrow and (results := self._try(plans, inputs)) is not None:
                 return results
-        reason = self._why_not or self._record(inputs)
+        reason = self.why_not or self._record(inputs)
         if not reason and (results := self._try(self.plans[-1], inputs)) is not None:
             return results
-        counters.record_note(f"{self._name} ran operator by operator: {reason or 'its plan does not fit its inputs'}")
-        return self._run_graph(*inputs)
+        return self._run_one_by_one(inputs, reason or "its plan does not fit its inputs")
 
-    @staticmethod
-    def _try(plans: Plans, inputs: tuple[Any, ...]) -> Any:
+    def _run_one_by_one(self, inputs: tuple[Any, ...], reason: str) -> Any:
+        counters.record_note(f"{self._name} ran operator by operator: {reason}")
+        with blame_graph():
+            return self._run_graph(*inputs)
+
+    def _try(self, plans: Plans, inputs: tuple[Any, ...]) -> Any:
         passes = plans.passes
-        inputs = (*inputs, *passes.constants)
+        arguments = (*inputs, *passes.constants)
         if passes.seed_count:
-            inputs = (*inputs, seeds := torch.empty(passes.seed_count, dtype=torch.int64, device=CPU))
-        if (layout := passes.forward.match(inputs)) is None:
+            arguments = (*arguments, seeds := torch.empty(passes.seed_count, dtype=torch.int64, device=CPU))
+        if (layout := passes.forward.match(arguments)) is None:
             return None
-        generator = torch.get_rng_state() if passes.draws and passes.is_differentiable else None
+        generator = torch.get_rng_state() if passes.draws else None
         if passes.seed_count:
             seeds.random_(0, SEED_LIMIT)  # These are the numbers that one draw after another would give.
-        return run_plans(plans, layout, inputs, generator)
+        try:
+            return run_plans(plans, layout, arguments, generator)
+        except FAILURES as error:
+            reason = why_no_plan(error)
+        # If the graph now runs, the fault was the plan's: one of stock's operators differs from its fake form.
+        if generator is not None:
+            torch.set_rng_state(generator)
+        results = self._run_one_by_one(inputs, reason)
+        self.plans, self.why_not = [each for each in self.plans if each is not plans], reason
+        return results
 
     def _record(self, inputs: tuple[Any, ...]) -> str:
         """Adds a plan for these inputs, or returns the reason why it cannot."""
@@ -67,9 +89,15 @@ class Planned:
                 return "its inputs lie in too many ways"
             self._recordings += 1
             try:
-                passes = Passes(self._name, Recording(self._run_graph, inputs, self._labels), inputs)
+                with restoring_autocast():
+                    recording = Recording(self._run_graph, inputs, self._labels, self._side_results)
+                plans = Plans(self._name, Passes(self._name, recording, inputs), self._run_graph)
+                # Stock's operators may have no backward plan. A forward plan would then only lose time.
+                douts = plans.passes.usual_gradients(self._side_results) if plans.passes.has_cuts else ()
+                if any(dout is not None for dout in douts):
+                    plans.record_backward(douts)
             except Exception as error:
-                self._why_not = why_no_plan(error)
-                return self._why_not
-            self.plans.append(Plans(self._name, passes, self._run_graph))
+                self.why_not = why_no_plan(error)
+                return self.why_not
+            self.plans.append(plans)
         return ""

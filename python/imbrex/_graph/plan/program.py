@@ -30,18 +30,16 @@ class Program:
         self.plan, self.match = plan, plan.match
         self._name, self._steps, self._variables, self._record = name, steps, variables, record
         self._cuts = [step.name for step in steps if isinstance(step, ForeignStep)]
-        self._may_nest = not all(name.startswith("aten.") for name in self._cuts)  # Such a step may run another plan.
         self._is_on_gpu = is_gpu(CPU)
 
     def run(self, layout: Any, inputs: Sequence[Any]) -> list[Tensor]:
         report: list[Any] | None = [] if counters.active else None
-        allocators = [pool.own_arena, *ALLOCATORS[1:]] if self._may_nest else ALLOCATORS
         with compat.without_autocast():  # Autocast had its say when the steps were recorded.
             if self._is_on_gpu:
                 with device_guard(CPU) as device:
-                    outputs: list[Tensor] = self.plan.run(layout, inputs, *allocators, device, report)
+                    outputs: list[Tensor] = self.plan.run(layout, inputs, *ALLOCATORS, device, report)
             else:
-                outputs = self.plan.run(layout, inputs, *allocators, None, report)
+                outputs = self.plan.run(layout, inputs, *ALLOCATORS, None, report)
         if report is not None:
             with compat.without_overrides():
                 self._tell_profile(report, dict(zip(self._variables, layout.variables, strict=True)))

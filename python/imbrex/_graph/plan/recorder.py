@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.operator import OPERATORS, Operator
 from imbrex._dispatch.run import Run
-from imbrex._graph.plan.foreign import foreign_call
+from imbrex._graph.plan.foreign import foreign_call, results_in
 from imbrex._graph.plan.steps import (
     Buffer,
     ForeignStep,
@@ -122,6 +122,8 @@ class Recorder(PlanRecorder):
         self._next_seed = start[0]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "prim":  # It asks for a device, from C++ code that no exception may pass through.
+            return func(*args)
         operator = OPERATORS.get(func)
         if operator is not None and operator.can_be_planned:
             return self._call_ours(operator, args)
@@ -150,14 +152,14 @@ class Recorder(PlanRecorder):
 
     def _call_stock(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         outputs = func(*args, **kwargs)
-        schema, operands, results = compat.schema_of(func), tensors_in((args, kwargs)), tensors_in(outputs)
-        if schema.name in _RESIZING or (schema.is_mutable and compat.is_foreign_operator(func)):
-            raise NoPlan(f"it calls {func}, which changes its arguments")
+        schema, operands, results = compat.schema_of(func), tensors_in((args, kwargs)), results_in(outputs)
+        if schema.name in _RESIZING or compat.is_foreign_operator(func):
+            raise NoPlan(f"it calls {func}")
         storages = {operand.untyped_storage() for operand in operands}
-        fresh = [None if result.untyped_storage() in storages else result for result in results]
-        is_view = bool(results) and all(result is None for result in fresh) and not schema.is_mutable
-        is_question = not results and bool(schema.returns)  # It asks for a size or a device, say.
-        if is_view or is_question or torch.Tag.inplace_view in func.tags:
+        fresh = [None if result is None or result.untyped_storage() in storages else result for result in results]
+        # A view makes no new tensor, and neither does a question for a size or a device.
+        is_free = all(result is None for result in fresh) and bool(schema.returns) and not schema.is_mutable
+        if is_free or torch.Tag.inplace_view in func.tags:
             return outputs
         for result in fresh:
             if result is not None:
@@ -172,10 +174,10 @@ class Recorder(PlanRecorder):
         parameters = compat.schema_of(func).arguments
         given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
         changed = [given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write]
-        if given.get("training"):  # A batch norm's schema does not own up to this.
-            changed += [given.get("running_mean"), given.get("running_var")] * ("backward" not in str(func))
+        if given.get("training", "update" in str(func)) and "backward" not in str(func):
+            changed += [given.get("running_mean"), given.get("running_var")]  # A batch norm's schema hides this.
         function, values = foreign_call(func, args, kwargs, fresh)
         written = [self.view_of(tensor).buffer for tensor in tensors_in((changed, fresh))]
-        draws = torch.Tag.nondeterministic_seeded in func.tags or compat.is_foreign_operator(func)
+        draws = torch.Tag.nondeterministic_seeded in func.tags
         self._foreign_draws += draws
         self.add(ForeignStep(str(func.overloadpacket), function, map_tensors(self.view_of, values), written, draws))

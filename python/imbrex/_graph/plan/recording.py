@@ -1,8 +1,9 @@
 """Runs a graph, and later its backward passes, on fake tensors under the recorder."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import torch
@@ -33,14 +34,35 @@ def _nodes_behind(output: Tensor) -> set[Any]:
     return found
 
 
-def _is_tied_to_all(nodes: set[Any], others: list[set[Any]]) -> bool:
-    return all(any(map(compat.saves_tensors, nodes & other)) for other in others)
+def _leaves_among(nodes: set[Any]) -> set[int]:
+    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
+
+
+def _can_share_a_node(first: Tensor, second: Tensor) -> bool:
+    """Says whether autograd would treat two results alike if one node made both.
+
+    That node frees all that it saved at once, sends a gradient or None to every input, and hides what flows from one
+    result to the other.
+    """
+    behind_first, behind_second = _nodes_behind(first), _nodes_behind(second)
+    edges = {edge for node in behind_second for edge in node.next_functions}
+    return (
+        (first.grad_fn, first.output_nr) not in edges
+        and _leaves_among(behind_first) == _leaves_among(behind_second)
+        and any(map(compat.saves_tensors, behind_first & behind_second))
+    )
 
 
 class Recording:
     """Holds the forward pass. It keeps autograd's graph of the fake tensors, to record a backward pass on demand."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Any], labels: Sequence[Labels]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Any],
+        labels: Sequence[Labels],
+        side_results: Collection[int],
+    ) -> None:
         self.symbols, self.recorder = Symbols(), Recorder()
         self._is_parameter = [type(value) is nn.Parameter for value in inputs]
         has_gradients = torch.is_grad_enabled()
@@ -55,12 +77,14 @@ class Recording:
         self.is_differentiable = [output.requires_grad for output in self._outputs]
         if any(self.is_differentiable) and not has_gradients:
             raise NoPlan("it switches gradients on")
-        self.unused_places = self._check_autograd_graph()
+        self.unused_places = self._check_autograd_graph(side_results)
 
     @contextmanager
     def _outside_callers_modes(self, has_autocast: bool) -> Iterator[None]:
         with (
             compat.without_dispatch_modes(),
+            compat.python_dispatcher(),  # It has the forms of operators that take symbolic sizes.
+            compat.without_fake_errors(),
             torch.inference_mode(False),
             torch.autograd.set_detect_anomaly(False),
             torch.autocast("cpu", torch.get_autocast_dtype("cpu"), enabled=has_autocast, cache_enabled=False),
@@ -111,13 +135,15 @@ class Recording:
             raise NoPlan("it returns a view of another tensor")
         return [*views]
 
-    def _check_autograd_graph(self) -> list[int]:
+    def _check_autograd_graph(self, side_results: Collection[int]) -> list[int]:
         """Returns the places of the inputs that require a gradient, but to which none can flow."""
-        behind = [_nodes_behind(output) for output in self._outputs if output.requires_grad]
-        # One node frees all that it saved at once. That suits a main result that shares saved tensors with the others.
-        if not all(behind) or (len(behind) > 1 and not any(_is_tied_to_all(nodes, behind) for nodes in behind)):
-            raise NoPlan("its results can have separate backward passes")
-        reached = {id(node.variable) for nodes in behind for node in nodes if hasattr(node, "variable")}
+        results = {place: output for place, output in enumerate(self._outputs) if output.requires_grad}
+        main = [output for place, output in results.items() if place not in side_results]
+        if any(output.is_leaf for output in results.values()):
+            raise NoPlan("it returns a new leaf of autograd's graph")
+        if not all(_can_share_a_node(*pair) for pair in permutations(main, 2)):
+            raise NoPlan("its results need autograd nodes of their own")
+        reached = _leaves_among(set().union(*map(_nodes_behind, results.values())))
         return [
             place
             for place, value in enumerate(self._inputs)

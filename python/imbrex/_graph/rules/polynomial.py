@@ -19,7 +19,7 @@ def factors(node: Any, depth: int = 2) -> tuple[float, list[Node]]:
     """`node` as a constant times other nodes. A product that is also used elsewhere stays whole."""
     if _is_constant(node):
         return node, []
-    if depth > 0 and (depth == 2 or len(node.users) == 1):
+    if depth > 0 and isinstance(node, Node) and (depth == 2 or len(node.users) == 1):
         if operands := match(node, "mul", "input other"):
             (a, left), (b, right) = (factors(operand, depth - 1) for operand in operands)
             return a * b, left + right
