@@ -61,6 +61,7 @@ fp32_precision_of: Callable[[str, str], str] = _needed("torch._C:_get_fp32_preci
 FakeTensor = _needed("torch._subclasses.fake_tensor:FakeTensor")
 FakeTensorMode = _optional("torch._subclasses.fake_tensor:FakeTensorMode")
 python_dispatcher = _optional("torch._dispatch.python:enable_python_dispatcher")
+_enable_record_function = _optional("torch._C:_autograd._enable_record_function")
 without_autocast = _optional("torch._C:_DisableAutocast")
 without_fake_tensors = _needed("torch._subclasses.fake_tensor:unset_fake_temporarily")
 FunctionalTensor = _needed("torch._subclasses.functional_tensor:FunctionalTensor")
@@ -439,19 +440,31 @@ _FOR_TRACING = "config.patch", "config.recompile_limit", "maybe_mark_dynamic", "
 def can_trace() -> bool:
     """Says whether Dynamo has all that tracing blocks needs. This imports it."""
     names = [f"torch._dynamo:{name}" for name in (*_FOR_TRACING, *(f"config.{each}" for each in _BLOCK_SETTINGS))]
-    found = [dynamo_entries, python_dispatcher, empty_on_cpu, without_autocast, FakeTensorMode, *map(_optional, names)]
+    found = [
+        dynamo_entries,
+        _enable_record_function,
+        python_dispatcher,
+        empty_on_cpu,
+        without_autocast,
+        FakeTensorMode,
+        *map(_optional, names),
+    ]
     return all(each is not None for each in found)
 
 
 @contextmanager
-def without_fake_errors() -> Iterator[None]:
-    """Keeps PyTorch from printing the error of an operator on fake tensors. For us it only costs speed."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+def unreported() -> Iterator[None]:
+    """Keeps calls on fake tensors out of PyTorch's profiler and its log. They compute nothing, and may well fail."""
+    logger, is_profiled = logging.getLogger("torch._subclasses.fake_tensor"), is_profiler_on()
     was_disabled, logger.disabled = logger.disabled, True
     try:
+        if is_profiled:
+            _enable_record_function(False)
         yield
     finally:
         logger.disabled = was_disabled
+        if is_profiled:
+            _enable_record_function(True)
 
 
 def block_settings(most_graphs: int) -> Any:

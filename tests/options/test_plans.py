@@ -15,6 +15,7 @@ import transformers
 from imbrex._graph import readiness
 from imbrex._graph.plan import program
 from imbrex._graph.plan.planned import Planned
+from marks import slow, slow_but
 from torch import nn, randn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -125,7 +126,33 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+def of_family(name, head="ForCausalLM", **settings):
+    def built():
+        sizes = models.SIZES | {"vocab_size": models.WORDS, "num_key_value_heads": 2, "pad_token_id": 0}
+        config = getattr(transformers, f"{name}Config")(**sizes | settings)
+        batch = models.vit()[1] if "Image" in head else models.padded_text()
+        return getattr(transformers, name + head)(config), batch
+
+    return built
+
+
+BART = {f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in [("layers", 2), ("ffn_dim", 56)]}
+FAMILIES = {
+    "bart": of_family("Bart", "ForConditionalGeneration", **BART, decoder_attention_heads=4),
+    "dinov2": of_family("Dinov2", "ForImageClassification", image_size=24, patch_size=6, num_labels=7),
+    "gemma2 with a window": of_family("Gemma2", head_dim=8, sliding_window=5),
+    "mixtral": of_family("Mixtral", num_local_experts=4),
+    "qwen3": of_family("Qwen3", head_dim=8),
+    "torch.nn": lambda: (
+        nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 56), 2, enable_nested_tensor=False),
+        {"src": randn(17, 3, 32)},
+    ),
+}
+CASES |= {name: (build, {}, nullcontext) for name, build in FAMILIES.items()}
+QUICK = "vit", "bert with dropout", "gpt2 with a cache", "lora with checkpoints", "int8"
+
+
+@pytest.mark.parametrize("case", slow_but(QUICK, CASES))
 def test_a_plan_has_the_bits_of_its_operators(case, monkeypatch):
     build, options, context = CASES[case]
     model, batch = build()
@@ -133,7 +160,7 @@ def test_a_plan_has_the_bits_of_its_operators(case, monkeypatch):
     assert_same_bits(monkeypatch, imbrex.optimize(model.train(), **options), other_sizes(batch), context, unplanned)
 
 
-@pytest.mark.parametrize("build", [models.vit, partial(models.bert, 0.1), models.llama])
+@pytest.mark.parametrize("build", [models.vit, slow(partial(models.bert, 0.1)), slow(models.llama)])
 def test_a_small_model_becomes_one_plan(build, monkeypatch):
     monkeypatch.setattr(readiness, "CALLS_BEFORE_WHOLE", 1)
     monkeypatch.delenv("IMBREX_FORCE")
@@ -201,6 +228,15 @@ def test_the_profile_names_the_operator_that_cuts_a_plan():
         model(randn(3, 5, 12))
     assert "Block ran as a plan, which was cut by aten.erf x 1 (2 x)" in str(profile)
     assert profile.native["linear"] == 4
+
+
+def test_pytorchs_profiler_is_not_shown_the_calls_on_fake_tensors():
+    model = imbrex.optimize(stack())
+    with torch.autograd.profiler.profile() as profile:
+        model(randn(3, 5, 12)).sum().backward()
+    names = {event.name for event in profile.function_events}
+    assert "aten::sum" in names
+    assert names.isdisjoint({"aten::mm", "aten::addmm", "aten::native_dropout"})
 
 
 def pair(formula=lambda block, x: x + block.down(F.gelu(block.up(x)))):
@@ -448,7 +484,7 @@ def test_a_checkpoint_in_a_block_saves_little_and_skips_its_last_matmul():
     assert (plain[1], checkpointed[1]) == (6, 7)
 
 
-@pytest.mark.parametrize("build", [models.llama, models.t5, partial(models.llama, num_hidden_layers=5)])
+@pytest.mark.parametrize("build", [slow(models.t5), partial(models.llama, num_hidden_layers=5)])
 def test_the_kv_cache_is_stocks_and_decoding_goes_on_from_it(build):
     stock, batch = build()
     ours = imbrex.optimize(copy.deepcopy(stock))

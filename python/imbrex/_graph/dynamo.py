@@ -109,7 +109,7 @@ class Tracer(Generic[_Graph]):
     def trace(self, arguments: dict[str, Any], changing: Sequence[tuple[Tensor, int]]) -> NewTrace:
         """Traces the call, for any size along the `changing` axes. Raises NotTraced if it cannot."""
         try:
-            with compat.block_settings(MOST_TRACES), compat.without_fake_errors(), _marked_as_changing(changing):
+            with compat.block_settings(MOST_TRACES), compat.unreported(), _marked_as_changing(changing):
                 self._compiled(**arguments)
         except _Traced as traced:
             graph, inputs = traced.graph, traced.inputs

@@ -84,7 +84,7 @@ class Recording:
         with (
             compat.without_dispatch_modes(),
             compat.python_dispatcher(),  # It has the forms of operators that take symbolic sizes.
-            compat.without_fake_errors(),
+            compat.unreported(),
             torch.inference_mode(False),
             torch.autograd.set_detect_anomaly(False),
             torch.autocast("cpu", torch.get_autocast_dtype("cpu"), enabled=has_autocast, cache_enabled=False),
