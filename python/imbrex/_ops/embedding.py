@@ -86,6 +86,7 @@ def try_taking_rows(table: Tensor, index: Tensor) -> Result:
     """Takes the call with which experts gather their tokens. Stock's gradient of it adds one element at a time."""
     if reason := unsupported_reason(table, index):
         return reason
-    if is_gpu(table.device) or index.numel() == 0 or index.min() < 0 or not table.is_contiguous():
-        return "no kernel on a GPU, for indices that count from the end, or for a table with gaps"
+    if is_gpu(table.device) or index.numel() == 0 or not table.is_contiguous():
+        return "no kernel on a GPU, for no indices, or for a table with gaps"
+    index = torch.where(index < 0, index + table.shape[0], index)  # A plan cannot ask whether any counts from the end.
     return embedding(index, table, -1) if index.is_contiguous() else "no kernel for indices with gaps"
