@@ -32,7 +32,7 @@ else:
 model = SentenceTransformer(args.model, device="cpu")
 
 # The one line that differs from plain sentence-transformers.
-imbrex.optimize(model, compile=True, skip_padding=True)
+imbrex.optimize(model, skip_padding=True)
 
 settings = SentenceTransformerTrainingArguments(
     args.out, max_steps=args.steps, per_device_train_batch_size=32, logging_steps=10, use_cpu=True

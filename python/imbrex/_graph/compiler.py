@@ -95,10 +95,15 @@ class BlockCompiler:
             result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
         if result is _NO_TRACE:
             raise Untraced("it changes what Dynamo's guards look at")
+        is_right = True
         if filling is not None:
-            result = self._fill(filling, generator, *result)
+            result, uses = result
+            is_right = self._fill(filling, uses)
         for listener in call.on_return:
             listener(result)
+        if not is_right:
+            torch.set_rng_state(generator)
+            raise Untraced(READS_CACHE)
         return result
 
     def _run_known(self, tracer: Tracer[BlockGraph], call: BlockCall, arguments: dict[str, Any]) -> Any:
@@ -117,13 +122,10 @@ class BlockCompiler:
         raise Untraced("its graph raised an error, which the block may catch")
 
     @staticmethod
-    def _fill(filling: Filling, generator: Tensor, result: Any, uses: Any) -> Any:
-        # Padding's tracker has to see the writes, but the routing mode would only slow them down.
+    def _fill(filling: Filling, uses: Any) -> bool:
+        """Writes to the real cache. Padding's tracker has to see that, but the routing mode would only slow it down."""
         top = compat.mode_at(0) if compat.mode_count() == 1 else None
-        if not native.call_between([popping(top)] if type(top) is RoutingMode else [], filling.apply, (uses,), {}):
-            torch.set_rng_state(generator)
-            raise Untraced(READS_CACHE)
-        return result
+        return bool(native.call_between([popping(top)] if type(top) is RoutingMode else [], filling.apply, (uses,), {}))
 
     def _trace(
         self,
