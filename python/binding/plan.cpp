@@ -173,7 +173,8 @@ class TorchHost final : public plan::Host {
     const InPython in_python;
     arena_ = allocators_.arena(bytes);
     const Tensor arena = tensor_of(arena_, device_, "plan", "an allocator's result");
-    if (!(arena.dtype == uint8 && arena.strides == Dims{1} && arena.sizes[0] >= bytes))
+    const bool is_bytes = arena.dtype == uint8 && arena.strides == Dims{1};
+    if (!is_bytes || arena.sizes[0] < bytes)
       throw ArgumentError("plan: the arena was not allocated with the type and size that were asked for");
     return arena.data;
   }
