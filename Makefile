@@ -27,7 +27,7 @@ CTEST := $(BIN)/ctest -j $(JOBS) --output-on-failure --no-tests=error
 # One build serves every PyTorch, so the oldest only has to come first on the path.
 OLDEST := $(abspath $(VENV))/torch-2.11
 ON_OLDEST := PYTHONPATH=$(OLDEST) IMBREX_TEST_TORCH=2.11
-INTERNALS := $(wildcard $(patsubst %,tests/*/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd optim private_names padding_reads faithful_tracing))
+INTERNALS := $(wildcard $(patsubst %,tests/*/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd optim private_names padding_reads faithful_tracing plans))
 
 STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURDIR)/cmake/strict_nvcc.sh
 NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
@@ -97,9 +97,9 @@ test-install: $(BUILD)/installed-test
 test-oldest: $(BUILD)/installed-test $(OLDEST)
 	$(ON_OLDEST) $(PYTEST)
 
-# Only what leans on PyTorch's internals, less two cases that take a minute each.
+# Only what leans on PyTorch's internals, less its longest cases.
 test-oldest-internals: $(BUILD)/installed-test $(OLDEST)
-	$(ON_OLDEST) $(PYTEST) $(INTERNALS) -k 'not a_large_vocabulary and not (changing_lengths and gpt2)'
+	$(ON_OLDEST) $(PYTEST) $(INTERNALS) -k 'not a_large_vocabulary and not (changing_lengths and gpt2) and not t5 and not bart'
 
 test-clang: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/clang,-DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=-Werror)

@@ -216,7 +216,7 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMULAS)
+@pytest.mark.parametrize("name", slow_but(["edited in place", "draws with stock", "joined"], FORMULAS))
 def test_stocks_operators_run_between_the_steps(name, monkeypatch):
     batches = [{"input": x} for x in (randn(3, 5, 12), randn(2, 7, 12), randn(9, 4, 12).transpose(0, 1))]
     assert_same_bits(monkeypatch, imbrex.optimize(stack(FORMULAS[name])), batches)
@@ -515,6 +515,7 @@ def test_a_cache_that_only_seems_empty_is_read():
     torch.testing.assert_close(twice(ours), twice(stock), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_layer_costs_few_calls_of_python():
     def calls(layers):
         model, batch = models.llama(num_hidden_layers=layers)

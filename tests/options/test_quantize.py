@@ -21,6 +21,7 @@ from imbrex._ops.quantized import quantized_linear
 from imbrex._ops.quantized_format import stock_dequantize, to_blocks
 from imbrex._quantize.weight import QuantizedWeight
 from imbrex._runtime import matrix_units, measured
+from marks import slow
 from reference import assert_same_function, both_ways, gradients, native
 from torch import nn, randn
 
@@ -75,7 +76,7 @@ def test_a_weight_of_several_panels(rows):
 
 
 @pytest.mark.parametrize(("first", "compiled"), [("adapters", False), ("quantize", False), ("quantize", True)])
-@pytest.mark.parametrize("build", [models.llama, models.gpt2, pytest.param(models.t5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("build", [models.llama, slow(models.gpt2), slow(models.t5)])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_has_the_gradients_of_the_rounded_model(build, first, compiled):
     model, batch = build()

@@ -40,7 +40,9 @@ def assert_skips(model, batch, calls=1, **options):
     return assert_model(model, batch, "skip_padding", prepare=prepare, **options)
 
 
-@pytest.mark.parametrize("build", [models.bert, models.gpt2, models.llama, models.t5])
+@pytest.mark.parametrize(
+    "build", [models.bert, models.gpt2, models.llama, pytest.param(models.t5, marks=pytest.mark.slow)]
+)
 def test_the_gradients_are_stocks_for_less_work(build):
     model, batch = build()
     whole = assert_model(copy.deepcopy(model), batch, prepare=imbrex.optimize)

@@ -92,7 +92,9 @@ def test_layers_that_are_too_small_to_pay_for_a_call(format, bits, compile):
     assert ("lora" in assert_same_bits(model, lambda: model(x), format).native) == compile
 
 
-@pytest.mark.parametrize(("format", "bits"), [("int8", None), ("int8 and autocast", 4)])
+@pytest.mark.parametrize(
+    ("format", "bits"), [pytest.param("int8", None, marks=pytest.mark.slow), ("int8 and autocast", 4)]
+)
 def test_a_language_model(format, bits):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, vocab_size=200, use_cache=False))

@@ -59,7 +59,7 @@ TEST_F(CpuKernels, QuantisedProductsAreThoseOfTheRoundedWeight) {
 
 // Blocks of K and jobs' columns start in the middle of the weight's blocks.
 TEST_F(CpuKernels, AQuantisedProductHasTheBitsOfADenseOneAndFillsManyCores) {
-  const Index rows = 50, inputs = 1085, outputs = 1090;
+  const Index rows = 110, inputs = 1085, outputs = 1090;
   for (const Index bytes : {18, 34}) {
     std::vector<std::uint8_t> memory(outputs * ceil_div(inputs, 32) * bytes);
     const Tensor blocks = Tensor::dense(memory.data(), {outputs, ceil_div(inputs, 32), bytes}, uint8);
