@@ -151,11 +151,7 @@ def is_foreign_operator(function: Any) -> bool:
     return isinstance(function, _OPERATOR_TYPES) and not str(function).startswith(("aten.", "prims.", "imbrex."))
 
 
-def version_of(tensor: Tensor) -> int:
-    return tensor._version
-
-
-version_getter: Callable[[Tensor], int] = attrgetter("_version")  # It costs no call of Python.
+version_of: Callable[[Tensor], int] = attrgetter("_version")  # It costs no call of Python.
 
 
 hooks_of_tensor = attrgetter("_backward_hooks")

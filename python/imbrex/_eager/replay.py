@@ -61,13 +61,13 @@ def _innermost_record() -> Record | None:
     return record
 
 
-def notes_on_call(module: nn.Module, purpose: str) -> dict[str, Any]:
+def notes_on_call(module: nn.Module) -> dict[str, Any]:
     """Returns a place for the choices that are made in this call of a module. Its recomputation gets them back.
 
     Only the innermost checkpoint keeps them. An outer one needs the same values, but not the same saved tensors.
     """
     record = _innermost_record()
-    return {} if record is None else record.next_notes(module, purpose)
+    return {} if record is None else record.next_notes(module)
 
 
 def is_recomputing() -> bool:

@@ -34,17 +34,17 @@ class Record:
 
     def __init__(self, reach: Reach = Reach.NONE) -> None:
         self.reach = reach
-        self._notes: defaultdict[object, list[dict[str, Any]]] = defaultdict(list)
+        self._notes: defaultdict[int, list[dict[str, Any]]] = defaultdict(list)
         self.rewind()
         self.is_repeating = False
 
     def rewind(self) -> None:
         self.is_repeating = True
-        self.backward_pass, self._calls = compat.backward_pass_id(), Counter[object]()
+        self.backward_pass, self._calls = compat.backward_pass_id(), Counter[int]()
 
-    def next_notes(self, module: object, purpose: str) -> dict[str, Any]:
+    def next_notes(self, module: object) -> dict[str, Any]:
         """Returns the notes on a module's next call: empty ones in the forward pass, and the same ones afterwards."""
-        key = id(module), purpose
+        key = id(module)
         notes, number = self._notes[key], self._calls[key]
         self._calls[key] += 1
         if number == len(notes):

@@ -58,7 +58,7 @@ def _call_with_hooks(block: nn.Module, call: Call, /, *args: Any, **kwargs: Any)
 
 def run_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Does what the block's `forward` does. A recomputation takes the path of its forward pass."""
-    options, notes = block.__dict__[KEY], notes_on_call(block, "tracing")
+    options, notes = block.__dict__[KEY], notes_on_call(block)
     if "why_untraced" not in notes:
         notes["why_untraced"] = _why_not_yet(block, options, args, kwargs) or _why_not_now(block, options.model)
     return _run(BlockCall(block, args, kwargs, notes), options, is_whole=False)
@@ -68,7 +68,7 @@ _run_block_outside_dynamo = compat.outside_dynamo(run_block)
 
 
 def _run_whole(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> Any:
-    notes = notes_on_call(model, "tracing")
+    notes = notes_on_call(model)
     if "why_untraced" not in notes:
         kind = model.training, torch.is_grad_enabled()
         is_time = _readiness_of(options.model).count_whole(model, kind, blocks=options.block_count)

@@ -101,7 +101,7 @@ class Plans:
 
 def _check_unchanged(held: list[Any], versions: dict[int, int], places: Iterable[int]) -> None:
     for place in places:
-        if (version := compat.version_getter(held[place])) != versions[place]:
+        if (version := compat.version_of(held[place])) != versions[place]:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation:"
                 f" a tensor of shape {list(held[place].shape)} is at version {version}; expected version"
@@ -126,7 +126,7 @@ class PlanFunction(ImbrexFunction):
         ctx.save_for_backward(*map(values.__getitem__, ctx.saved_places))
         ctx.held, ctx.variables = held + [None] * passes.output_count, layout.variables
         ctx.versions = {
-            place: compat.version_getter(held[place]) for place in passes.tensor_inputs if held[place] is not None
+            place: compat.version_of(held[place]) for place in passes.tensor_inputs if held[place] is not None
         }
         ctx.set_materialize_grads(False)
         if passes.constant_results:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from imbrex._graph.plan.program import Program
 from imbrex._graph.plan.recording import Recording
@@ -28,9 +28,9 @@ class Backward:
 
 
 class Passes:
-    def __init__(self, name: str, recording: Recording, inputs: Sequence[Any]) -> None:
+    def __init__(self, name: str, recording: Recording) -> None:
         self._name, self._recording = name, recording
-        self._is_parameter = [type(value) is nn.Parameter for value in inputs]
+        self._is_parameter = recording.is_parameter
         self._variables = list(recording.symbols.examples)
         forward, recorder = recording.forward, recording.recorder
         self.is_differentiable = any(recording.is_differentiable)

@@ -91,7 +91,7 @@ class Planned:
             try:
                 with restoring_autocast():
                     recording = Recording(self._run_graph, inputs, self._labels, self._side_results)
-                plans = Plans(self._name, Passes(self._name, recording, inputs), self._run_graph)
+                plans = Plans(self._name, Passes(self._name, recording), self._run_graph)
                 # Stock's operators may have no backward plan. A forward plan would then only lose time.
                 douts = plans.passes.usual_gradients(self._side_results) if plans.passes.has_cuts else ()
                 if any(dout is not None for dout in douts):
