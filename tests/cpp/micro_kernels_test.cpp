@@ -161,6 +161,7 @@ TEST(MicroKernels, AreSupportedWhereTheSystemListsTheirInstructions) {
       {"AVX-VNNI int8", "avx_vnni"},
       {"AVX-VNNI int16", "avx_vnni"},
       {"AVX2 int16", ""},
+      {"AVX2 int8", ""},
 #elif defined(IMBREX_NEON)
       {"SMMLA int8", "i8mm"},
       {"SDOT int8", "asimddp"},

@@ -86,7 +86,7 @@ struct MultiplyThenAdd {
   }
 };
 
-// See int8_kernel.h. Without it, vpmaddubsw would saturate.
+// See int8_kernel.h.
 struct VnniQuads {
   static constexpr const char* name = "AVX-VNNI int8";
   static constexpr bool takes_unsigned_a = true;
@@ -97,7 +97,21 @@ struct VnniQuads {
   }
 };
 
-using Int8Atoms = List<VnniQuads>;
+// The same sums without VNNI, at the rate of int16 at best, so only a forced int8 uses it. Moving A's signs to B leaves
+// bytes of at most 127, whose pairs of products cannot saturate.
+struct SignedQuads {
+  static constexpr const char* name = "AVX2 int8";
+  static constexpr bool takes_unsigned_a = false;
+  static bool is_supported() { return true; }
+  static bool pays() { return false; }
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    const auto bytes = [](Bits x) { return reinterpret_cast<__m256i>(x); };
+    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(bytes(a)), _mm256_sign_epi8(bytes(b), bytes(a)));
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1))));
+  }
+};
+
+using Int8Atoms = List<VnniQuads, SignedQuads>;
 using Int16Atoms = List<Vnni, MultiplyThenAdd>;
 using BFloat16Atoms = List<>;
 
