@@ -12,6 +12,10 @@
 
 namespace imbrex {
 
+namespace tile {
+struct FormulaWork;
+}
+
 template <class Body, class Work>
 using Launch = void (*)(const Context&, const Body&, const Work&);
 
@@ -43,6 +47,7 @@ struct Services {
                              float* y) = nullptr;
   void (*delta_rule)(const Context&, const tile::DeltaRuleWork&) = nullptr;
   void (*delta_rule_backward)(const Context&, const tile::DeltaRuleWork&) = nullptr;
+  void (*evaluate_formula)(const Context&, const tile::FormulaWork&) = nullptr;
 
   TargetTraits traits = {};
 };

@@ -61,6 +61,9 @@ struct GemmWork {
   // batch. Only a target with TargetTraits::has_cpu_kernels is given one.
   const QuantizedMatrix* quantized_b = nullptr;
   bool transposes_quantized_b = false;
+
+  // Only the diagonal of C and what lies below it are wanted, so a schedule may leave the rest as it was.
+  bool is_lower_triangle = false;
 };
 
 enum class MaskKind : std::uint8_t { none, additive, boolean };
