@@ -68,7 +68,14 @@ struct GemmWork {
 
 enum class MaskKind : std::uint8_t { none, additive, boolean };
 
-// On a CPU every tensor is in float32, except a boolean mask. On a device only the statistics are sure to be.
+// The real tokens of one entry of a padded batch, which attend only to each other.
+struct PackedSequence {
+  Index first_row;  // among the packed rows
+  Span tokens;      // in the padded sequence, by which the mask and dropout go
+};
+
+// The statistics are in float32. So is every other tensor but a boolean mask, unless the target converts all operands.
+// A target with TargetTraits::has_cpu_kernels takes any format for all but an additive mask and its gradient.
 struct AttentionWork {
   Shape scores;  // a batch of heads, each queries by keys
   Index head_size = 0, value_size = 0;
@@ -77,6 +84,10 @@ struct AttentionWork {
   View statistics;  // two rows for each head: every query's largest score, and its sum of weights
   const std::uint64_t* seed = nullptr;
   Index heads = 1;  // the batch's last axis as the caller had it, for a score modifier
+
+  // If this is set, it has an entry for each run of `heads` heads, and only `scores` and the mask keep the padded
+  // shape. Only a target with TargetTraits::has_cpu_kernels is given one.
+  const PackedSequence* sequences = nullptr;
 };
 
 // No two heads share memory of an output. `dmask` may be absent, and starts as zeros.
