@@ -59,25 +59,47 @@ void copy_with_zeros_after(const Context& context, const Tensor& matrix, const T
   fill(context, wider.narrowed(1, matrix.sizes[1], wider.sizes[1] - matrix.sizes[1]), 0);
 }
 
-void product_of_few_rows(const Context& context, const Tensor& x, const Tensor& blocks, const Optional& bias_or_c,
-                         const Tensor& y) {
-  const QuantizedMatrix matrix = matrix_of(blocks);
+void product_of_few_rows(const Context& context, const Tensor& x, const WeightProduct& product) {
+  const QuantizedMatrix matrix = matrix_of(product.weight);
   Staging staging(context);
-  const Tensor padded = staging.empty({x.sizes[0], matrix.padded_columns()}), product = staging.empty(y.sizes);
+  const Tensor padded = staging.empty({x.sizes[0], matrix.padded_columns()}), sums = staging.empty(product.out.sizes);
   copy_with_zeros_after(context, x, padded);
   target_of(context).multiply_quantized(context, static_cast<const float*>(padded.data), x.sizes[0], matrix,
-                                        static_cast<float*>(product.data));
-  bias_or_c ? add(context, product, *bias_or_c, 1, y) : copy(context, product, y);
+                                        static_cast<float*>(sums.data));
+  const Tensor total = product.update ? sums : product.out;
+  if (product.bias_or_c) {
+    add(context, sums, *product.bias_or_c, 1, total);
+  } else if (!product.update) {
+    copy(context, sums, total);
+  }
+  if (product.update) gemm(context, {product.update->left, product.update->right, product.out, total});
 }
 
-// Computes c = a b + bias or C, where b is the weight or its transpose.
-void product_in_float(const Context& context, const Tensor& a, const Tensor& blocks, bool transposes,
-                      const Optional& bias_or_c, const Tensor& c) {
-  const QuantizedMatrix matrix = matrix_of(blocks);
-  Gemm product{a, Tensor::dense(nullptr, {a.sizes[1], c.sizes[1]}), c, bias_or_c};
-  product.quantized_b = &matrix;
-  product.transposes_quantized_b = transposes;
-  gemm(context, product);
+// B is the weight or its transpose.
+void product_in_float(const Context& context, const Tensor& a, const WeightProduct& product, bool transposes,
+                      const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{}, Operands operands = {}) {
+  const QuantizedMatrix matrix = matrix_of(product.weight);
+  Gemm whole{a, Tensor::dense(nullptr, {a.sizes[1], product.out.sizes[1]}), product.out, product.bias_or_c};
+  whole.quantized_b = &matrix;
+  whole.transposes_quantized_b = transposes;
+  whole.update = product.update;
+  gemm(context, whole, epilogue, operands);
+}
+
+void multiply_forward(const Context& context, const Tensor& x, const WeightProduct& product) {
+  if (!(product.weight.dtype == uint8)) {
+    Gemm whole = forward_product(x, product.weight, product.out, product.bias_or_c, linear_format(context));
+    whole.update = product.update;
+    return gemm(context, whole);
+  }
+  if (x.sizes[0] <= most_decoded_rows) return product_of_few_rows(context, x, product);
+  if (context.precision == Precision::highest) return product_in_float(context, x, product, /*transposes=*/true);
+  each_widened_panel(context, product.weight, x.sizes[1], [&](Index first, const Tensor& panel) {
+    const auto part = [&](const Tensor& tensor) { return tensor.narrowed(tensor.rank() - 1, first, panel.sizes[0]); };
+    WeightProduct columns{panel, product.bias_or_c ? part(*product.bias_or_c) : Optional(), part(product.out)};
+    if (product.update) columns.update = {product.update->left, part(product.update->right)};
+    multiply_forward(context, x, columns);
+  });
 }
 
 void check_weight(const Context& context, const Check& check, const Tensor& weight, const Tensor& blocks) {
@@ -97,31 +119,27 @@ Index check_frozen_layer(const Context& context, const Check& check, const Tenso
   return weight.sizes[0];
 }
 
-void frozen_product(const Context& context, const Tensor& x, const Tensor& weight, const Optional& bias_or_c,
-                    const Tensor& y) {
-  if (!(weight.dtype == uint8)) return gemm(context, forward_product(x, weight, y, bias_or_c, linear_format(context)));
-  if (x.sizes[0] <= most_decoded_rows) return product_of_few_rows(context, x, weight, bias_or_c, y);
-  if (context.precision == Precision::highest)
-    return product_in_float(context, x, weight, /*transposes=*/true, bias_or_c, y);
-  each_widened_panel(context, weight, x.sizes[1], [&](Index first, const Tensor& panel) {
-    const auto part = [&](const Tensor& tensor) { return tensor.narrowed(tensor.rank() - 1, first, panel.sizes[0]); };
-    gemm(context, forward_product(x, panel, part(y), bias_or_c ? part(*bias_or_c) : bias_or_c, linear_format(context)));
-  });
+void forward_products(const Context& context, const Tensor& x, const std::vector<WeightProduct>& products) {
+  for (const WeightProduct& product : products) multiply_forward(context, x, product);
 }
 
-void frozen_product_backward(const Context& context, const Tensor& dy, const Tensor& weight, const Optional& bias_or_c,
-                             const Tensor& dx) {
-  const NumberFormat format = linear_format(context);
-  if (!(weight.dtype == uint8)) return gemm(context, {dy, weight, dx, bias_or_c, {}, nullptr, format});
+void backward_product(const Context& context, const Tensor& dy, const WeightProduct& product,
+                      const Kernel<tile::GemmWork>& epilogue, Operands operands) {
+  if (!(product.weight.dtype == uint8)) {
+    Gemm whole{dy, product.weight, product.out, product.bias_or_c, {}, nullptr, linear_format(context)};
+    whole.update = product.update;
+    return gemm(context, whole, epilogue, operands);
+  }
   if (context.precision == Precision::highest)
-    return product_in_float(context, dy, weight, /*transposes=*/false, bias_or_c, dx);
+    return product_in_float(context, dy, product, /*transposes=*/false, epilogue, operands);
   Staging staging(context);
-  const Tensor total = staging.out_in_float(dx);
-  each_widened_panel(context, weight, dx.sizes[1], [&](Index first, const Tensor& panel) {
-    gemm(context,
-         {dy.narrowed(1, first, panel.sizes[0]), panel, total, first > 0 ? total : bias_or_c, {}, nullptr, format});
+  const Tensor total = product.out.is_half() ? staging.empty(product.out.sizes) : product.out;
+  each_widened_panel(context, product.weight, total.sizes[1], [&](Index first, const Tensor& panel) {
+    const Tensor some_dy = dy.narrowed(1, first, panel.sizes[0]);
+    const Optional so_far = first > 0 ? total : product.bias_or_c;
+    if (first + panel.sizes[0] < dy.sizes[1]) return backward_product(context, some_dy, {panel, so_far, total});
+    backward_product(context, some_dy, {panel, so_far, product.out, product.update}, epilogue, operands);
   });
-  staging.finish();
 }
 
 void quantize(const Context& context, const Tensor& weight, const Tensor& blocks) {
@@ -146,7 +164,7 @@ void frozen_linear(const Context& context, const Tensor& input, const Tensor& we
   check.shape("out", out, input.sizes.without_last(1) + Dims{outputs});
   Staging staging(context);
   const Tensor x = staging.as_matrix(input);
-  frozen_product(context, x, weight, bias, staging.as_output_matrix(out));
+  forward_products(context, x, {{weight, bias, staging.as_output_matrix(out)}});
   staging.finish();
 }
 
@@ -159,7 +177,7 @@ void frozen_linear_backward(const Context& context, const Tensor& dout, const Te
   {
     LiveRows live(context, all_dy, Optional());
     const Tensor dy = live.input(all_dy);
-    frozen_product_backward(context, dy, weight, {}, live.output(all_dx));
+    backward_product(context, dy, {weight, {}, live.output(all_dx)});
     live.finish();
   }
   staging.finish();

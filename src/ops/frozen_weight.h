@@ -1,7 +1,10 @@
 // The products of a weight that gets no gradient, and so may be quantised.
 #pragma once
 
+#include <vector>
+
 #include "ops/check.h"
+#include "ops/launch.h"
 
 namespace imbrex::ops {
 
@@ -9,10 +12,19 @@ namespace imbrex::ops {
 Index check_frozen_layer(const Context& context, const Check& check, const Tensor& input, const Tensor& weight,
                          const Optional& bias);
 
-// y = x weight^T + bias or C, and dx = dy weight + bias or C, for matrices. The bias or C may be the result.
-void frozen_product(const Context& context, const Tensor& x, const Tensor& weight, const Optional& bias_or_c,
-                    const Tensor& y);
-void frozen_product_backward(const Context& context, const Tensor& dy, const Tensor& weight, const Optional& bias_or_c,
-                             const Tensor& dx);
+// One product of a layer's weight. All its tensors but a bias or a quantised weight are matrices.
+struct WeightProduct {
+  Tensor weight;
+  Optional bias_or_c;  // may be `out`
+  Tensor out;
+  std::optional<LowRankUpdate> update = {};
+};
+
+// Computes out = x weight^T + bias or C + update, for each of the layers that read x.
+void forward_products(const Context& context, const Tensor& x, const std::vector<WeightProduct>& products);
+
+// Computes out = dy weight + bias or C + update, followed by an epilogue as in `gemm`.
+void backward_product(const Context& context, const Tensor& dy, const WeightProduct& product,
+                      const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{}, Operands operands = {});
 
 }  // namespace imbrex::ops

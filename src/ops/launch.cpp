@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "imbrex/runtime.h"
+#include "imbrex/tile/cpu/low_rank_work.h"
 
 namespace imbrex::ops {
 namespace {
@@ -65,6 +66,11 @@ tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) 
   work.packed_a = flips ? product.packed_b : product.packed_a;
   work.packed_b = flips ? product.packed_a : product.packed_b;
   return work;
+}
+
+tile::Matrix<const float> float_rows(Staging& staging, const Tensor& matrix) {
+  const Tensor dense = matrix.is_half() || !has_dense_rows(matrix) ? staging.dense_copy(matrix) : matrix;
+  return {static_cast<const float*>(dense.data), dense.strides[0], 1};
 }
 
 }  // namespace
@@ -145,6 +151,18 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   if (product.bias_or_c)
     work.bias_or_c = dense_rows(context, staging, *product.bias_or_c, c.sizes[-1], Role::per_column);
   if (work.size_k == 0) work.a = work.b = {};
+  tile::LowRankUpdate update;
+  if (product.update) {
+    const Tensor left = flips ? product.update->right.transposed() : product.update->left;
+    const Tensor right = flips ? product.update->left.transposed() : product.update->right;
+    if (target_of(context).traits.has_cpu_kernels) {
+      update = {float_rows(staging, left), float_rows(staging, right), left.sizes[1]};
+      work.update = &update;
+    } else {  // The thin product writes the result first, and the large one adds to it.
+      gemm(context, {left, right, result, product.bias_or_c});
+      work.bias_or_c = view_of(result);
+    }
+  }
   if (product.a_row_sums) {
     work.bias_gradient =
         static_cast<float*>(dense_rows(context, staging, *product.a_row_sums, c.sizes[-2], Role::column_sum).data);

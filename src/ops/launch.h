@@ -58,6 +58,12 @@ void map(const Context& context, const Kernel<tile::Work>& kernel, Operands oper
 void rows(const Context& context, const Kernel<tile::Work>& kernel, const Dims& sizes, Operands operands,
           const std::uint64_t* seed = nullptr);
 
+// A result gains left (rows by rank) times right (rank by columns). The sums are in float32, and an update of zeros
+// changes no bit. A CPU reads float32 with contiguous rows in place, and copies anything else first.
+struct LowRankUpdate {
+  Tensor left, right;
+};
+
 struct Gemm {
   Tensor a, b, c;           // all matrices, or batches that broadcast to c's
   Optional bias_or_c = {};  // broadcasts to c, and may be c
@@ -70,6 +76,8 @@ struct Gemm {
   // If this is set, it holds B's elements, or their transpose, and `b` gives only the sizes.
   const tile::QuantizedMatrix* quantized_b = nullptr;
   bool transposes_quantized_b = false;
+
+  std::optional<LowRankUpdate> update = {};  // is added before the epilogue, and not to a batch
 };
 
 // y = x weight^T + bias or C.

@@ -20,7 +20,6 @@ Tensor for_products(Staging& staging, const Tensor& matrix, const Tensor& weight
 
 }  // namespace
 
-// In both passes a thin product writes the result first, and the large one adds to it while it has time to spare.
 void lora_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
                  const Lora& lora, const Optional& out) {
   const Check check("linear");
@@ -32,9 +31,8 @@ void lora_linear(const Context& context, const Tensor& input, const Tensor& weig
   const Tensor hidden = staging.as_output_matrix(lora.hidden);
   gemm(context, {lora.dropped ? staging.as_matrix(*lora.dropped) : x, lora.down.transposed(), hidden});
   if (out) {
-    const Tensor y = staging.from_schedule(staging.as_output_matrix(*out));
-    gemm(context, {hidden, lora.up.transposed(), y, bias});
-    frozen_product(context, x, weight, y, y);
+    const LowRankUpdate update{hidden, lora.up.transposed()};
+    forward_products(context, x, {{weight, bias, staging.as_output_matrix(*out), update}});
   }
   staging.finish();
 }
@@ -64,9 +62,9 @@ void lora_linear_backward(const Context& context, const Tensor& dout, const Tens
     gemm(context, {dhidden.transposed(), live.input(all_x), gradients.down});
     if (all_ddropped) gemm(context, {dhidden, lora.down, live.output(*all_ddropped)});
     if (all_dx) {
-      const Tensor dx = widened.from_schedule(live.output(*all_dx));
-      if (!lora.dropped) gemm(context, {dhidden, lora.down, dx});
-      frozen_product_backward(context, dy, weight, lora.dropped ? Optional() : dx, dx);
+      WeightProduct product{weight, {}, live.output(*all_dx)};
+      if (!lora.dropped) product.update = {dhidden, lora.down};
+      backward_product(context, dy, product);
     }
     widened.finish();
     live.finish();

@@ -39,6 +39,10 @@ struct QuantizedMatrix {
   Index padded_columns() const { return blocks * block_size; }
 };
 
+// Only a CPU's own target is given these, and cpu/low_rank_work.h defines them.
+struct LowRankUpdate;
+struct ThinWork;
+
 // C = A B + bias or C, followed by an epilogue: a `map` body whose first operand is the product.
 struct GemmWork {
   Work result;  // the epilogue's shape and operands; the first is C, which on a CPU has adjacent floats
@@ -64,6 +68,8 @@ struct GemmWork {
 
   // Only the diagonal of C and what lies below it are wanted, so a schedule may leave the rest as it was.
   bool is_lower_triangle = false;
+  // If this is set, C gains it after the product and before the epilogue. A batch cannot have one.
+  const LowRankUpdate* update = nullptr;
 };
 
 enum class MaskKind : std::uint8_t { none, additive, boolean };

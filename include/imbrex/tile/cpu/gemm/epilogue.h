@@ -1,6 +1,7 @@
 // What follows a product, on each part of C as it is finished and still in cache.
 #pragma once
 
+#include "imbrex/tile/cpu/gemm/low_rank_update.h"
 #include "imbrex/tile/cpu/prefetcher.h"
 #include "imbrex/tile/cpu/rows/map.h"
 
@@ -8,10 +9,13 @@ namespace imbrex::tile::cpu {
 
 class Epilogue {
  public:
-  // `function` may be null.
-  Epilogue(const TileFunction* function, const Work& result) : function_(function), result_(result) {}
+  // `function` and `update` may be null.
+  Epilogue(const TileFunction* function, const Work& result, const LowRankUpdate* update = nullptr)
+      : function_(function), result_(result), update_(update) {}
 
   void operator()(Index entry, Span rows, Span columns) const {
+    if (update_ != nullptr)
+      add_update(*update_, result_.operands[0].matrix<float>(result_.shape, entry), rows, columns);
     if (function_ == nullptr) return;
     alignas(64) float buffer[max_epilogue_operands * staged_elements];
     const Index band = staged_elements / round_up(std::min(columns.count, staged_elements), width);
@@ -38,6 +42,7 @@ class Epilogue {
  private:
   const TileFunction* function_;
   const Work& result_;
+  const LowRankUpdate* update_;
 };
 
 }  // namespace imbrex::tile::cpu

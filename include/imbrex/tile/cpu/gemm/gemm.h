@@ -222,7 +222,7 @@ class GemmSchedule {
 
 // The epilogue may be null, and may write the product's memory.
 inline void gemm(const Context& context, const TileFunction* function, const GemmWork& work) {
-  const Epilogue epilogue(function, work.result);
+  const Epilogue epilogue(function, work.result, work.update);
   if (work.quantized_b != nullptr) return GemmSchedule(context, epilogue, work).run();
   if (multiply_narrow(context, epilogue, work)) return;
   is_skinny(work) ? skinny_gemm(context, epilogue, work) : GemmSchedule(context, epilogue, work).run();
