@@ -9,6 +9,7 @@
 
 #include "imbrex/runtime.h"
 #include "imbrex/tile/cpu/gemm/narrow.h"
+#include "packed_panels.h"
 
 #ifdef IMBREX_EMULATES_AMX
 #include "amx/emulator.h"
@@ -109,6 +110,7 @@ void check(const MicroKernel& kernel) {
   std::cout << "checking " << kernel.name << '\n';
   DirtyWorkspace workspace;
   EXPECT_TRUE(passes_self_test({&workspace, {}}, kernel));
+  RecordChecks(kernel).run();
 
   // Six standard deviations of rounding to int8 or to int16, and some dozens of float's last places.
   const bool is_int8 = kernel.format == NumberFormat::int8;
@@ -116,7 +118,8 @@ void check(const MicroKernel& kernel) {
   const Index rows = kernel.a.panel_lines, columns = kernel.b.panel_lines;
   for (const Sizes sizes :
        {Sizes{2 * rows + 3, 2 * columns + 5, 333, false, true}, Sizes{rows + 1, 2 * columns - 1, 1031, true, false},
-        Sizes{rows, columns, scale_k, true, true}, Sizes{rows - 1, 200, 65, false, false}}) {
+        Sizes{rows, columns, scale_k, true, true}, Sizes{rows - 1, 200, 65, false, false},
+        Sizes{50, columns, 65, true, true}}) {
     SCOPED_TRACE(sizes.size_k);
     RandomProduct product(sizes);
     const std::vector<double> ours = product.by(kernel);
@@ -218,13 +221,13 @@ class AmxTiles : public testing::Test {
 };
 
 TEST_F(AmxTiles, AgreeWithFloat64) {
-  check(Amx<Int8Words>::record());
-  check(Amx<BFloat16Words>::record());
+  check(AmxInt8::record());
+  check(AmxBFloat16::record());
 }
 
 TEST_F(AmxTiles, AreLeftAsAnotherLibraryConfiguredThem) {
   const auto leaves = [](const isa::TileConfiguration& expected) {
-    RandomProduct({32, 32, 64, false, false}).by(Amx<Int8Words>::record());
+    RandomProduct({32, 32, 64, false, false}).by(AmxInt8::record());
     isa::TileConfiguration found{};
     asm volatile("sttilecfg %0" : "=m"(found));
     return std::memcmp(&found, &expected, sizeof found) == 0;

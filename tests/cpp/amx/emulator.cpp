@@ -94,6 +94,7 @@ void run(const Instruction& it) {
     case 0x6649:  // sttilecfg
       return static_cast<void>(std::memcpy(at(it.address + it.stride), configuration, sizeof configuration));
     case 0xf249: return zero(tile(it.reg));
+    case 0x664b:  // tileloaddt1 differs from tileloadd only in a hint to the caches
     case 0xf24b: return load(tile(it.reg), at(it.address), it.stride);
     case 0xf34b: return store(tile(it.reg), at(it.address), it.stride);
     case 0xf25e: return multiply(tdpbssd, tile(it.reg), tile(it.rm), tile(it.vvvv));

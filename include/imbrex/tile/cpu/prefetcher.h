@@ -51,6 +51,13 @@ class Prefetcher {
     run.next += line;
   }
 
+  // Takes several steps, for a loop that has other work between its calls.
+  void fetch(Index lines) {
+    Run run = run_;
+    for (; lines > 0; --lines) step(run);
+    run_ = run;
+  }
+
  private:
   static constexpr std::uintptr_t line = line_floats * sizeof(float);
   static constexpr int capacity = 16;

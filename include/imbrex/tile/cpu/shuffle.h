@@ -80,6 +80,15 @@ float fold_lanes(Fold fold, Floats x) {
   }
 }
 
+// Lane i of the result is the fold of vector i. The vectors are overwritten.
+template <class Fold>
+Floats fold_each(Fold fold, Floats (&vectors)[width]) {
+  transpose(vectors);
+  Floats total = vectors[0];
+  unrolled<width - 1>([&](auto i) { total = fold(total, vectors[i + 1]); });
+  return total;
+}
+
 template <int Distance = 1>
 Floats running_sums(Floats x) {
   if constexpr (Distance == width) {

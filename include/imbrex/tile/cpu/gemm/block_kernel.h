@@ -7,6 +7,7 @@
 // takes at a time, `arrange_a` and `arrange_b` for that many, and `multiply(block, prefetcher)`.
 #pragma once
 
+#include "imbrex/tile/cpu/gemm/block_walk.h"
 #include "imbrex/tile/cpu/gemm/pack_int8.h"
 #include "imbrex/tile/cpu/gemm/pack_pairs.h"
 
@@ -22,7 +23,7 @@ struct Int8Words {
   static constexpr Index first = Int8Block<Lines>::quads;
 
   static Index block_k(Index size_k) { return int8_block_k(size_k); }
-  static Index count(Index block_k, Index /*k_left*/) { return block_k / steps; }
+  static Index count(Index block_k, Index /*size_k*/) { return block_k / steps; }
 };
 
 struct BFloat16Words {
@@ -30,27 +31,25 @@ struct BFloat16Words {
   static constexpr Index steps = 2;
 
   template <Index Lines>
-  using Packer = PairPacker<Lines>;
+  using Packer = PairPacker<Lines, format, PairOrder::by_step>;
   template <Index Lines>
   static constexpr Index first = offsetof(PairBlock<Lines>, pairs) / sizeof(float);
 
-  static Index block_k(Index /*size_k*/) { return scale_k; }
-  static Index count(Index block_k, Index k_left) { return ceil_div(std::min(block_k, k_left), steps); }
+  static Index block_k(Index size_k) { return pair_block_k(size_k); }
+  static Index count(Index /*block_k*/, Index size_k) { return ceil_div(size_k, steps); }
 };
 
-// c = a b + bias or C, for a whole tile.
+// A BlockProduct whose format and tile are known.
 template <class Words, Index Rows, Index Columns>
-struct BlockProduct {
-  const float *a, *b;  // their blocks
-  Index words;         // of each line
-  Matrix<float> c;
-  Matrix<const float> bias_or_c;
+struct WordProduct : BlockProduct {
+  Index words;  // of each line
 
   const float* a_words() const { return a + Words::template first<Rows>; }
   const float* b_words() const { return b + Words::template first<Columns>; }
 
   // Takes the instruction's sums for a vector of columns.
   void finish(Index row, Index column, Bits sums) const {
+    if (row >= rows) return;
     const Floats before = load(bias_or_c.data + row * bias_or_c.row_stride + column);
     float* to = c.data + row * c.row_stride + column;
     if constexpr (Words::format == NumberFormat::int8) {
@@ -90,32 +89,20 @@ using PackerOfA = ArrangedPacker<Kernel, Kernel::rows, Kernel::arrange_a>;
 template <class Kernel>
 using PackerOfB = ArrangedPacker<Kernel, Kernel::columns, Kernel::arrange_b>;
 
-// A tile's totals stay in L1 from block to block, since the rows of C may all fall into one set of the cache.
 template <class Kernel>
-void multiply_blocks(const PanelProduct& product, Prefetcher& prefetcher) {
-  constexpr Index columns = Kernel::columns;
-  alignas(64) static constexpr float zeros[columns] = {};
-  alignas(64) float buffer[Kernel::rows * columns];
-  const Matrix<float> totals{buffer, columns, 1};
-  const Index block_k = product.block_k;
-  for (Index tile = 0; tile < product.tiles; ++tile) {
-    const char *a = product.a, *b = product.b + tile * product.b_panel_bytes;
-    Matrix<const float> bias_or_c{zeros, 0, 1};
-    if (product.bias_or_c.data != nullptr) bias_or_c = product.bias_or_c.from(0, tile * columns);
-    for (Index left = product.size_k; left > 0; left -= block_k) {
-      const Matrix<float> c = left > block_k ? totals : product.c.from(0, tile * columns);
-      Kernel::multiply({reinterpret_cast<const float*>(a), reinterpret_cast<const float*>(b),
-                        Kernel::Words::count(block_k, left), c, bias_or_c},
-                       prefetcher);
-      bias_or_c = totals;
-      a += PackerOfA<Kernel>::block_bytes(block_k);
-      b += PackerOfB<Kernel>::block_bytes(block_k);
-    }
-  }
+BlockWalk<Kernel::rows, Kernel::columns> block_walk_of(Index block_k) {
+  return {PackerOfA<Kernel>::block_bytes(block_k), PackerOfB<Kernel>::block_bytes(block_k)};
 }
 
 template <class Kernel>
-constexpr MicroKernel block_record(void (*enter)() = nullptr, void (*leave)() = nullptr) {
+void multiply_blocks(const PanelProduct& product, Prefetcher& prefetcher) {
+  block_walk_of<Kernel>(product.block_k).run(product, [&](const BlockProduct& block) {
+    Kernel::multiply({block, Kernel::Words::count(product.block_k, block.size_k)}, prefetcher);
+  });
+}
+
+template <class Kernel>
+constexpr MicroKernel block_record() {
   return {Kernel::name,
           Kernel::Words::format,
           Kernel::Words::block_k,
@@ -123,9 +110,7 @@ constexpr MicroKernel block_record(void (*enter)() = nullptr, void (*leave)() = 
           PackerOfB<Kernel>::packing(),
           multiply_blocks<Kernel>,
           Kernel::is_supported,
-          Kernel::pays,
-          enter,
-          leave};
+          Kernel::pays};
 }
 
 }  // namespace imbrex::tile::cpu

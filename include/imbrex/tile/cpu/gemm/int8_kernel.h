@@ -4,6 +4,7 @@
 // `takes_unsigned_a`.
 #pragma once
 
+#include "imbrex/tile/cpu/gemm/block_walk.h"
 #include "imbrex/tile/cpu/gemm/micro_kernel.h"
 #include "imbrex/tile/cpu/gemm/pack_int8.h"
 
@@ -13,10 +14,10 @@ namespace imbrex::tile::cpu {
 constexpr Index int8_panel_rows = std::max(width, isa::int8_rows),
                 int8_panel_columns = Index{isa::int8_vectors} * width;
 
-// Computes c = a b + bias or C for one block of K, where `a` and `b` are at their blocks' words.
+// Multiplies `isa::int8_rows` rows of a block, from `first_row` on.
 template <class Atom>
-IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Matrix<float> c,
-                                Matrix<const float> bias_or_c, Prefetcher& prefetcher) {
+IMBREX_FLATTEN void int8_kernel(const BlockProduct& block, Index first_row, Index quads, Prefetcher& prefetcher) {
+  const float *a = block.a + first_row, *b = block.b;
   constexpr Index rows = isa::int8_rows, vectors = isa::int8_vectors, unroll = 2;
   using A = Int8Block<int8_panel_rows>;
   using B = Int8Block<int8_panel_columns>;
@@ -46,9 +47,12 @@ IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Mat
   }
   prefetcher.pause(run);
 
+  Matrix<float> c = block.c.from(first_row, 0);
+  Matrix<const float> bias_or_c = block.bias_or_c.from(first_row, 0);
   Floats column_steps[vectors];  // NOLINT(misc-const-correctness)
   unrolled<vectors>([&](auto j) { column_steps[j] = load(b + B::steps + j * width); });
   unrolled<rows>([&](auto i) {
+    if (first_row + i >= block.rows) return;
     const Floats row_step = a[A::steps + i];
     unrolled<vectors>([&](auto j) {
       store(c.data + j * width,
@@ -61,30 +65,15 @@ IMBREX_FLATTEN void int8_kernel(const float* a, const float* b, Index quads, Mat
   });
 }
 
-// A tile's totals stay in L1 from block to block, since the rows of C may all fall into one set of the cache.
 template <class Atom>
 IMBREX_FLATTEN void multiply_int8(const PanelProduct& product, Prefetcher& prefetcher) {
   constexpr Index rows = int8_panel_rows, columns = int8_panel_columns;
-  alignas(64) static constexpr float zeros[columns] = {};
-  alignas(64) float buffer[rows * columns];
-  const Matrix<float> totals{buffer, columns, 1};
   const Index block_k = product.block_k;
-  for (Index tile = 0; tile < product.tiles; ++tile) {
-    const char *a = product.a, *b = product.b + tile * product.b_panel_bytes;
-    Matrix<const float> bias_or_c{zeros, 0, 1};
-    if (product.bias_or_c.data != nullptr) bias_or_c = product.bias_or_c.from(0, tile * columns);
-    for (Index left = product.size_k; left > 0; left -= block_k) {
-      const Matrix<float> c = left > block_k ? totals : product.c.from(0, tile * columns);
+  BlockWalk<rows, columns> walk(Int8Block<rows>::bytes(block_k), Int8Block<columns>::bytes(block_k));
+  walk.run(product, [&](const BlockProduct& block) {
 #pragma GCC unroll 1
-      for (Index row = 0; row < rows; row += isa::int8_rows) {
-        int8_kernel<Atom>(reinterpret_cast<const float*>(a) + row, reinterpret_cast<const float*>(b), block_k / 4,
-                          c.from(row, 0), bias_or_c.from(row, 0), prefetcher);
-      }
-      bias_or_c = totals;
-      a += Int8Block<rows>::bytes(block_k);
-      b += Int8Block<columns>::bytes(block_k);
-    }
-  }
+    for (Index row = 0; row < block.rows; row += isa::int8_rows) int8_kernel<Atom>(block, row, block_k / 4, prefetcher);
+  });
 }
 
 template <class Atom>

@@ -2,6 +2,8 @@
 // matrix instruction needs only its record, listed in micro_kernels.h.
 #pragma once
 
+#include <limits>
+
 #include "imbrex/tile/context.h"
 #include "imbrex/tile/cpu/prefetcher.h"
 
@@ -69,6 +71,7 @@ struct PanelProduct {
   Index size_k, block_k;
   Matrix<float> c;
   Matrix<const float> bias_or_c;
+  Index rows = std::numeric_limits<Index>::max();  // of a short panel: no other rows of C or the bias are touched
 };
 
 struct MicroKernel {

@@ -23,8 +23,8 @@ template <class... Int16, class... BFloat16, class... Int8>
 constexpr auto records_of(List<Int16...> /*units*/, List<BFloat16...> /*units*/, List<Int8...> /*units*/) {
   return std::array{
 #if defined(IMBREX_AMX)
-      Amx<Int8Words>::record(),
-      Amx<BFloat16Words>::record(),
+      AmxInt8::record(),
+      AmxBFloat16::record(),
 #elif defined(IMBREX_NEON)
       block_record<Smmla>(),
       block_record<Sdot>(),

@@ -7,6 +7,7 @@
 
 #include <cfloat>
 
+#include "imbrex/tile/cpu/gemm/micro_kernel.h"
 #include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
 #include "imbrex/tile/cpu/stage.h"
 #include "imbrex/tile/reductions.h"
@@ -42,7 +43,7 @@ class Int8Packer {
   // NOLINTNEXTLINE(readability-non-const-parameter)
   static void pack(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
     const Int8Packer packer(packed, task, scratch);
-    packed.source.has_adjacent_lines() ? packer.pack_across_lines() : packer.pack_along_lines(next);
+    packed.source.has_adjacent_lines() ? packer.pack_across_lines(next) : packer.pack_along_lines(next);
   }
 
  private:
@@ -54,6 +55,13 @@ class Int8Packer {
     Floats largest = 0.F, signal = 0.F, sum = 0.F;
   };
 
+  // Holds what sixteen steps are multiplied by, side by side so that the transform needs one pointer for them all.
+  // Steps past the end have zeros. `Number` is a float for all lanes, or a vector with a step in each lane.
+  template <class Number>
+  struct Multipliers {
+    Number factors[hadamard_size], weights[hadamard_size], sum_weights[hadamard_size];
+  };
+
   Int8Packer(const PackedMatrix& packed, PackTask task, float* scratch)
       : packed_(packed),
         source_(packed.source.matrix.from(task.block * packed.block_k, task.lines.first)),
@@ -61,28 +69,20 @@ class Int8Packer {
         block_(task.block),
         size_k_(packed.k_of(task.block)),
         spacing_(packed.block_k / hadamard_size),
-        factors_(packed.scaling.factors + task.block * packed.block_k),
-        weights_(packed.scaling.weights + task.block * packed.block_k),
         scratch_(scratch) {}
 
-  // `read(i)` gives step i of the sixteen, and `spread(array, i)` an array's elements for it.
-  template <class Read, class Spread>
-  void rotate(Read read, Spread spread, Statistics& statistics, float* to) const {
-    Steps v;
-    Floats signals[2] = {statistics.signal, 0.F};
-    unrolled<hadamard_size>([&](auto i) { v[i] = read(i); });
-    if (packed_.sums != nullptr) {
-      Floats sum = 0.F;
-      if (const float* weights = packed_.scaling.sum_weights; weights != nullptr) {
-        unrolled<hadamard_size>([&](auto i) { sum = fma(v[i], spread(weights + first_step(), i), sum); });
-      } else {
-        unrolled<hadamard_size>([&](auto i) { sum = sum + v[i]; });
-      }
-      statistics.sum = statistics.sum + sum;
+  // Balances and transforms sixteen steps in place.
+  template <class Number>
+  IMBREX_DISSOLVE static void rotate(Steps& v, const Multipliers<Number>& by, bool sums, Statistics& statistics) {
+    if (sums) {
+      Floats totals[2] = {statistics.sum, 0.F};
+      unrolled<hadamard_size>([&](auto i) { totals[i % 2] = fma(v[i], by.sum_weights[i], totals[i % 2]); });
+      statistics.sum = totals[0] + totals[1];
     }
+    Floats signals[2] = {statistics.signal, 0.F};
     unrolled<hadamard_size>([&](auto i) {
-      v[i] = v[i] * spread(factors_, i);
-      signals[i % 2] = fma(v[i] * spread(weights_, i), v[i], signals[i % 2]);
+      v[i] = v[i] * by.factors[i];
+      signals[i % 2] = fma(v[i] * by.weights[i], v[i], signals[i % 2]);
     });
     unrolled<4>([&](auto stage) {
       unrolled<hadamard_size / 2>([&](auto pair) {
@@ -94,20 +94,22 @@ class Int8Packer {
       });
     });
     Floats largest[2] = {statistics.largest, 0.F};
-    unrolled<hadamard_size>([&](auto i) {
-      store(to + i * width, v[i]);
-      largest[i % 2] = max(abs(v[i]), largest[i % 2]);
-    });
+    unrolled<hadamard_size>([&](auto i) { largest[i % 2] = max(abs(v[i]), largest[i % 2]); });
     statistics.largest = max(largest[0], largest[1]);
     statistics.signal = fma(v[0], 0.F, signals[0] + signals[1]);  // NaN if any step is not finite
   }
 
-  static Floats round_quad(const float* rotated, Floats scale) {
+  static Floats round_quad(Floats first, Floats second, Floats third, Floats fourth, Floats scale) {
     constexpr float rounder = 0x1p23F + 128;  // leaves the nearest integer, plus 128, in the lowest byte
     constexpr std::uint32_t rest = 0x4b000000U ^ (Kind == Bytes::shifted ? 0 : 0x80808080U);
-    const auto byte = [&](int i) { return to_bits(fma(load(rotated + Index{i} * width), scale, rounder)) << 8 * i; };
-    return from_bits(byte(0) ^ byte(1) ^ byte(2) ^ byte(3) ^ rest);
+    const auto byte = [&](Floats x, int i) { return to_bits(fma(x, scale, rounder)) << 8 * i; };
+    return from_bits(byte(first, 0) ^ byte(second, 1) ^ byte(third, 2) ^ byte(fourth, 3) ^ rest);
   }
+
+  // The largest value of a line becomes `top`. A tiny one counts as a value whose step is still normal.
+  static constexpr float top = 127;
+  static Floats not_tiny(Floats largest) { return max(largest, 2 * top * FLT_MIN); }
+  static Floats scale_for(Floats largest) { return top / not_tiny(largest); }
 
   Index first_step() const { return block_ * packed_.block_k; }
 
@@ -115,19 +117,15 @@ class Int8Packer {
     return reinterpret_cast<float*>(packed_.at(lines_.first + line, block_)) + line % Lines;
   }
 
-  // Records a vector of lines, and returns what each is multiplied by to make it whole. A line that holds an infinity
-  // or NaN gets a step of NaN.
-  Floats choose_scales(Index line, const Statistics& statistics) const {
-    constexpr float top = 127;
-    const Mask is_zero = statistics.largest == 0.F;
-    const Floats largest = max(statistics.largest, 2 * top * FLT_MIN);  // whose step is normal
-    const Floats step = where(statistics.signal >= 0.F, where(is_zero, 0.F, largest * (1 / top)), statistics.signal);
+  // Records a vector of lines. A line that holds an infinity or NaN gets a step of NaN.
+  void record(Index line, const Statistics& statistics) const {
+    const Floats finite_step = where(statistics.largest == 0.F, 0.F, not_tiny(statistics.largest) * (1 / top));
+    const Floats step = where(statistics.signal >= 0.F, finite_step, statistics.signal);
     const Index place = block_ * packed_.stride + lines_.first + line;
     store(words(line) + Block::steps, step * packed_.scaling.unit);
     store(packed_.steps + place, step * step);
     store(packed_.signal + place, statistics.signal * (hadamard_gain * hadamard_gain));
     if (packed_.sums != nullptr) store(packed_.sums + place, statistics.sum);
-    return top / largest;
   }
 
   // `quad(k, j)` gives quad 4 k + j of a vector of lines.
@@ -148,136 +146,171 @@ class Int8Packer {
   // The rest of the last panel.
   void clear_from(Index first_line) const {
     for (Index line = first_line; line % Lines != 0; line += width) {
-      choose_scales(line, {});
+      record(line, {});
       write_quads(line, [](Index /*k*/, Index /*j*/) { return Floats(0.F); });
     }
   }
 
-  // A vector holds one step of several lines.
-  void pack_across_lines() const {
+  // A vector holds one step of several lines. The scratch holds the rotated block until its scales are known.
+  void pack_across_lines(PackTask next) const {
     const Index vectors = ceil_div(lines_.count, width);
     Statistics statistics[group / width];
-    with_elements(source_, [&](auto source) { rotate_across_lines(source, statistics); });
+    const AnyMatrix ahead = packed_.source.matrix.from(next.block * packed_.block_k, next.lines.first);
+    with_elements(source_, [&](auto source) { rotate_across_lines(source, ahead.data, statistics); });
     for (Index vector = 0; vector < vectors; ++vector) round_across_lines(vector, statistics[vector]);
     clear_from(vectors * width);
   }
 
   template <class T>
-  [[gnu::noinline]] IMBREX_FLATTEN void rotate_across_lines(Matrix<T> source, Statistics* statistics) const {
-    const Int8Packer own = *this;  // which no store can change
+  [[gnu::noinline]] IMBREX_FLATTEN void rotate_across_lines(Matrix<T> source, const void* next_task,
+                                                            Statistics* statistics) const {
+    static constexpr T zeros[group] = {};
+    const Scaling scaling = packed_.scaling;
     const float* centres = packed_.source.centre;
-    const Index spacing = spacing_, jump = spacing * source.row_stride;
+    const bool sums = packed_.sums != nullptr;
+    const Index spacing = spacing_;
     for (Index k = 0; k < spacing; ++k) {
-      const Index rows = ceil_div(size_k_ - k + spacing, spacing) - 1;
-      const auto spread = [&](const float* array, Index i) { return Floats(array[k + i * spacing]); };
+      Multipliers<float> by{};
+      const T* rows[hadamard_size];
+      for (Index i = 0; i < hadamard_size; ++i) {
+        const Index own = k + i * spacing, step = first_step() + own;
+        rows[i] = own < size_k_ ? source.at(own, 0) : zeros;
+        if (own >= size_k_) continue;
+        by.factors[i] = scaling.factors[step], by.weights[i] = scaling.weights[step];
+        by.sum_weights[i] = scaling.sum_weights != nullptr ? scaling.sum_weights[step] : 1;
+      }
+      // The rows that come next are fetched meanwhile. After the last, they are the next task's first.
+      const Index ahead = k + 1 < spacing ? source.row_stride : static_cast<const T*>(next_task) - source.at(k, 0);
       for_each_cursor(0, lines_.count, [&](auto at) {
-        const T* row = source.at(k, 0);
-        const Floats centre = centres != nullptr ? at.load(centres + lines_.first) : Floats(0.F);
-        const auto read = [&](Index i) {
-          if (i >= rows) return Floats(0.F);
-          prefetch(row, source.row_stride + at.column);
-          const Floats x = at.load(row) - centre;
-          if (i + 1 < rows) row += jump;
-          return x;
-        };
-        own.rotate(read, spread, statistics[at.column / width],
-                   own.scratch_ + (at.column * spacing + k * width) * hadamard_size);
+        Steps v;
+        unrolled<hadamard_size>([&](auto i) {
+          const T* row = rows[i];
+          hide(row);
+          prefetch(row, ahead + at.column);
+          v[i] = at.load(row);
+        });
+        if (centres != nullptr) {
+          const Floats centre = at.load(centres + lines_.first);
+          unrolled<hadamard_size>([&](auto i) { v[i] = v[i] - centre; });
+        }
+        const auto* multipliers = &by;
+        hide(multipliers);  // or the compiler would broadcast them all before the loop, and spill them
+        rotate(v, *multipliers, sums, statistics[at.column / width]);
+        float* to = scratch_ + (at.column * spacing + k * width) * hadamard_size;
+        unrolled<hadamard_size>([&](auto i) { store(to + i * width, v[i]); });
       });
     }
   }
 
   IMBREX_FLATTEN void round_across_lines(Index vector, const Statistics& statistics) const {
-    const Floats scales = choose_scales(vector * width, statistics);
+    record(vector * width, statistics);
+    const Floats scales = scale_for(statistics.largest);
     const float* rotated = scratch_ + vector * width * spacing_ * hadamard_size;
-    write_quads(vector * width,
-                [&](Index k, Index j) { return round_quad(rotated + (k * hadamard_size + 4 * j) * width, scales); });
+    write_quads(vector * width, [&](Index k, Index j) {
+      const auto output = [&](Index i) { return load(rotated + (k * hadamard_size + 4 * j + i) * width); };
+      return round_quad(output(0), output(1), output(2), output(3), scales);
+    });
   }
 
-  // A vector holds several steps of one line. The quads are transposed once they are rounded.
+  // A vector holds several steps of one line, so a line's block takes at most this many transforms.
+  static constexpr Index parts = hadamard_size / width;
+
+  struct LineTables {
+    Multipliers<Floats> by[parts];
+    Steps centres[parts];
+  };
+
+  void fill(LineTables& tables) const {
+    const Scaling scaling = packed_.scaling;
+    for (Index k = 0; k < spacing_; k += width) {
+      for (Index i = 0; i < hadamard_size; ++i) {
+        const Index own = std::min(k + i * spacing_, size_k_);
+        const int count = std::min(lanes_from(k, spacing_), lanes_from(own, size_k_));
+        const auto steps_of = [&](const float* array) { return load_first(array + first_step() + own, count); };
+        Multipliers<Floats>& by = tables.by[k / width];
+        by.factors[i] = steps_of(scaling.factors), by.weights[i] = steps_of(scaling.weights);
+        by.sum_weights[i] =
+            scaling.sum_weights != nullptr ? steps_of(scaling.sum_weights) : where(first_lanes(count), 1.F, 0.F);
+        if (packed_.source.centre != nullptr) tables.centres[k / width][i] = steps_of(packed_.source.centre);
+      }
+    }
+  }
+
   void pack_along_lines(PackTask next) const {
     const AnyMatrix source = source_.transposed();
     const Index block_k = packed_.block_k;
-    float* staged = scratch_ + width * scale_k;
+    LineTables tables;
+    fill(tables);
     Index line = 0;
     for (; line < lines_.count; line += width) {
       const Index count = lanes_from(line, lines_.count);
-      const bool is_last = line + width >= lines_.count;
-      const AnyMatrix ahead = is_last ? packed_.source.matrix.from(next.block * block_k, next.lines.first).transposed()
-                                      : source.from(line + width, 0);
-      if (source.is_float() && source.column_stride == 1 && count == width && size_k_ == block_k) {
-        pack_vector_of_lines(source.from(line, 0).as<const float>(), line, ahead);
-        continue;
+      Prefetcher ahead;
+      if (line + width < lines_.count) {
+        ahead.add(source.from(line + width, 0), lanes_from(line + width, lines_.count), size_k_);
+      } else {
+        ahead.add(packed_.source.matrix.from(next.block * block_k, next.lines.first), packed_.k_of(next.block),
+                  lanes_from(0, next.lines.count));
       }
-      if (count < width || size_k_ < block_k) std::fill_n(staged, width * block_k, 0.F);
-      stage(source.from(line, 0), count, size_k_, staged, block_k);
-      pack_vector_of_lines({staged, block_k, 1}, line, ahead);
+      Matrix<const float> lines{scratch_, block_k, 1};
+      if (source.is_float() && source.column_stride == 1 && size_k_ == block_k) {
+        lines = source.from(line, 0).as<const float>();
+      } else {
+        if (size_k_ < block_k) std::fill_n(scratch_, count * block_k, 0.F);
+        stage(source.from(line, 0), count, size_k_, scratch_, block_k);
+      }
+      pack_vector_of_lines(lines, {line, count}, tables, ahead);
     }
     clear_from(line);
   }
 
-  [[gnu::noinline]] IMBREX_FLATTEN void pack_vector_of_lines(Matrix<const float> source, Index first_line,
-                                                             AnyMatrix ahead) const {
-    constexpr Index parts = hadamard_size / width;  // vectors to a spacing, at most
-    const Int8Packer own = *this;
-    const Index spacing = spacing_, ahead_step = spacing * ahead.element_bytes();
-    const auto rotated = [&](Index line, Index part) {
-      return own.scratch_ + (line * parts + part) * hadamard_size * width;
-    };
-    Floats largest[width], signal[width], sum[width];
-    for (Index line = 0; line < width; ++line) {
+  // Each line is rounded as soon as it is rotated, from registers if they hold it. Its quads are then transposed.
+  [[gnu::noinline]] IMBREX_FLATTEN void pack_vector_of_lines(Matrix<const float> source, Span lines,
+                                                             const LineTables& line_tables, Prefetcher& ahead) const {
+    const Index spacing = spacing_, used_parts = parts == 1 ? 1 : ceil_div(spacing, width);
+    const bool sums = packed_.sums != nullptr, has_centre = packed_.source.centre != nullptr;
+    Floats quads[parts][4][width], largest = 0.F, signal[width], sum[width];
+    for (Index line = 0; line < lines.count; ++line) {
+      ahead.fetch(spacing + 1);  // a line's block in float, which seldom starts at a cache line
+      const LineTables* tables = &line_tables;
+      hide(tables);  // or the compiler would load them all before the loop, and spill them
       Statistics statistics;
-      const char* next = static_cast<const char*>(ahead.data);
-      const Index next_line = line * ahead.row_stride * ahead.element_bytes();
-      for (Index k = 0; k < spacing; k += width) {
-        const int count = lanes_from(k, spacing);
-        const float* row = source.at(line, k);
-        const auto read = [&](Index i) {
-          prefetch(next, next_line + i * ahead_step);
-          return load_first(row + i * spacing, count);
-        };
-        const auto spread = [&](const float* array, Index i) { return load(array + k + i * spacing); };
-        if (const float* centre = packed_.source.centre; centre != nullptr) {
-          const auto centred = [&](Index i) {
-            return read(i) - load_first(centre + first_step() + k + i * spacing, count);
-          };
-          own.rotate(centred, spread, statistics, rotated(line, k / width));
-        } else {
-          own.rotate(read, spread, statistics, rotated(line, k / width));
-        }
+      Steps rotated[parts];
+      for (Index part = 0; part < used_parts; ++part) {
+        const int count = lanes_from(part * width, spacing);
+        const float* from = source.at(line, 0) + part * width;
+        Steps v;
+        unrolled<hadamard_size>([&](auto i) {
+          v[i] = load_first(from, count);
+          if (i + 1 < hadamard_size) from += spacing;
+          hide(from);
+        });
+        if (has_centre) unrolled<hadamard_size>([&](auto i) { v[i] = v[i] - tables->centres[part][i]; });
+        rotate(v, tables->by[part], sums, statistics);
+        unrolled<hadamard_size>([&](auto i) { rotated[part][i] = v[i]; });
       }
-      largest[line] = statistics.largest, signal[line] = statistics.signal, sum[line] = statistics.sum;
-    }
-    const Floats scales = choose_scales(first_line, {fold_each(MaxFold{}, largest), fold_each(SumFold{}, signal),
-                                                     packed_.sums != nullptr ? fold_each(SumFold{}, sum) : 0.F});
-    alignas(64) float scale_of[width];
-    store(scale_of, scales);
-    Floats quads[4][parts][width];
-    for (Index part = 0; part * width < spacing; ++part) {
-      for (Index j = 0; j < 4; ++j) {
-        Floats square[width];
-        unrolled<width>(
-            [&](auto line) { square[line] = round_quad(rotated(line, part) + 4 * j * width, scale_of[line]); });
-        transpose(square);
-        unrolled<width>([&](auto k) { quads[j][part][k] = square[k]; });
+      const Floats line_largest = fold_lanes(MaxFold{}, statistics.largest), scale = scale_for(line_largest);
+      largest = where(Bits::lane_numbers() == static_cast<std::uint32_t>(line), line_largest, largest);
+      signal[line] = statistics.signal, sum[line] = statistics.sum;
+      for (Index part = 0; part < used_parts; ++part) {
+        const Steps& v = rotated[part];
+        unrolled<4>([&](auto j) {
+          quads[part][j][line] = round_quad(v[4 * j], v[4 * j + 1], v[4 * j + 2], v[4 * j + 3], scale);
+        });
       }
     }
-    write_quads(first_line, [&](Index k, Index j) { return quads[j][k / width][k % width]; });
-  }
-
-  // Lane i of the result is the fold of vector i.
-  template <class Fold>
-  static Floats fold_each(Fold fold, Floats (&vectors)[width]) {
-    transpose(vectors);
-    Floats total = vectors[0];
-    unrolled<width - 1>([&](auto i) { total = fold(total, vectors[i + 1]); });
-    return total;
+    for (Index line = lines.count; line < width; ++line) {
+      signal[line] = sum[line] = 0.F;
+      for (Index i = 0; i < 4 * used_parts; ++i) quads[i / 4][i % 4][line] = 0.F;
+    }
+    record(lines.first, {largest, fold_each(SumFold{}, signal), sums ? fold_each(SumFold{}, sum) : 0.F});
+    for (Index i = 0; i < 4 * used_parts; ++i) transpose(quads[i / 4][i % 4]);
+    write_quads(lines.first, [&](std::size_t k, Index j) { return quads[k / width][j][k % width]; });
   }
 
   const PackedMatrix& packed_;
   AnyMatrix source_;
   Span lines_;
   Index block_, size_k_, spacing_;
-  const float *factors_, *weights_;
   float* scratch_;
 };
 

@@ -1,143 +1,245 @@
-// Packs operands as pairs of 16-bit numbers: block-scaled int16, or bfloat16 as it is.
+// Packs operands as pairs of 16-bit numbers: block-scaled int16, or bfloat16.
+//
+// Values are rounded in the order in which they lie in memory. If the panel wants the other order, the pairs are
+// transposed afterwards, when there is half as much to move.
 #pragma once
 
 #include <numeric>
 
 #include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
 #include "imbrex/tile/cpu/stage.h"
+#include "imbrex/tile/reductions.h"
 
 namespace imbrex::tile::cpu {
 
-constexpr Index pair_k_step = Index{2} * isa::micro_unroll;  // KR: a block ends with zeros up to a multiple
+constexpr Index line_pairs = scale_k / 2;  // in a block
+constexpr Index pair_padding = 32;         // a block ends with zeros, up to a multiple of this many steps
 
-template <Index Lines>
-struct alignas(64) PairBlock {
-  float steps[round_up(Lines, line_floats)];  // what one unit of each line's numbers is worth
-  float pairs[scale_k / 2 * Lines];           // their bits; each step of K has adjacent lines
+inline Index pair_block_k(Index /*size_k*/) { return scale_k; }
+
+enum class PairOrder : std::uint8_t {
+  by_step,  // the lines are adjacent, for an operand that is loaded as vectors of lines
+  by_line,  // each line's pairs are adjacent, and lines are `line_pairs` apart
 };
 
 template <Index Lines>
+struct alignas(64) PairBlock {
+  float steps[round_up(Lines, line_floats)];  // what one unit of each line's int16 is worth
+  float pairs[line_pairs * Lines];            // their bits
+};
+
+template <Index Lines, NumberFormat Format, PairOrder Order>
 class PairPacker {
  public:
   static constexpr Index group = std::lcm(Lines, Index{width}), vectors = group / width;
+  static_assert(Order == PairOrder::by_line || group == Lines);
 
-  static constexpr Packing packing() {
-    return {Lines, group, [](Index /*block_k*/) { return Index{sizeof(PairBlock<Lines>)}; },
-            // NOLINTNEXTLINE(readability-non-const-parameter)
-            [](const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
-              PairPacker(packed, task, scratch).pack(next);
-            }};
+  static constexpr Packing packing() { return {Lines, group, block_bytes, pack}; }
+
+  static Index block_bytes(Index /*block_k*/) { return sizeof(PairBlock<Lines>); }
+
+  // NOLINTNEXTLINE(readability-non-const-parameter)
+  static void pack(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
+    PairPacker(packed, task, scratch).run(next);
   }
 
  private:
+  static constexpr bool is_scaled = Format == NumberFormat::int16;
+
+  // Describes some values before they are rounded. Their lanes are lines, or are still to be folded.
+  struct Statistics {
+    Floats squares = 0.F, signal = 0.F, largest = 0.F;
+
+    void add(Floats x, Floats weight) {
+      const Floats square = x * x;
+      squares = squares + square;
+      signal = signal + square * weight;
+      largest = max(abs(x), largest);
+    }
+  };
+
   PairPacker(const PackedMatrix& packed, PackTask task, float* tile)
       : packed_(packed),
         lines_(task.lines),
         block_(task.block),
         k_(task.block * scale_k),
         size_k_(packed.k_of(task.block)),
+        pairs_(round_up(size_k_, pair_padding) / 2),
+        first_(reinterpret_cast<PairBlock<Lines>*>(packed.at(task.lines.first, task.block))),
         tile_(tile) {}
 
-  PairBlock<Lines>* at(Index line) const {
-    return reinterpret_cast<PairBlock<Lines>*>(packed_.at(lines_.first + line, block_));
-  }
+  PairBlock<Lines>& block_of(Index line) const { return first_[line / Lines * packed_.blocks]; }
+  float* pairs_of(Index line) const { return block_of(line).pairs + line % Lines * line_pairs; }  // by line
+  Index place(Index line) const { return block_ * packed_.stride + lines_.first + line; }
 
-  Index place(Index vector) const { return block_ * packed_.stride + lines_.first + vector * width; }
-
-  // Without factors, the values are bfloat16 already.
-  IMBREX_FLATTEN void pack(PackTask next) {
-    const AnyMatrix source = packed_.source.matrix;
-    const Index padded = round_up(size_k_, pair_k_step);
-    if (lines_.count < group || size_k_ < padded) std::fill_n(tile_, padded * group, 0.F);
-    stage(source.from(k_, lines_.first), size_k_, lines_.count, tile_, group);
-    if (packed_.sums != nullptr) sum();
-
-    prefetcher_.add(source.from(next.block * scale_k, next.lines.first), packed_.k_of(next.block), next.lines.count);
-    for (Index line = 0; line < group; line += Lines)  // and first, where the pairs will go
-      prefetcher_.add_bytes(at(line)->pairs, padded / 2 * Lines * Index{sizeof(float)});
-    Floats scales[vectors];
-    alignas(64) float steps[group];
-    if (packed_.scaling.factors == nullptr) {
-      std::fill_n(steps, group, 1.F);
-      write_pairs([](Floats x, Index /*vector*/) { return to_bits(x) >> 16; });
-    } else {
-      choose_scales(scales, steps);
-      constexpr float rounder = 12582912.F;  // 1.5 * 2^23 leaves the nearest integer in the low bits
-      write_pairs([&](Floats x, Index vector) { return to_bits(fma(x, scales[vector], rounder)); });
+  void run(PackTask next) {
+    const AnyMatrix whole = packed_.source.matrix, source = whole.from(k_, lines_.first);
+    prefetcher_.add(whole.from(next.block * scale_k, next.lines.first), packed_.k_of(next.block), next.lines.count);
+    const bool is_float = source.is_float(), is_readable = is_float || source.format == tile::Format::bfloat16;
+    if (is_readable && source.row_stride == 1) {
+      const AnyMatrix lines = source.transposed();
+      return is_float ? pack_along_lines(lines.as<float>()) : pack_along_lines(lines.as<BFloat16>());
     }
-    for (Index line = 0; line < group; line += Lines) std::copy_n(steps + line, Lines, at(line)->steps);
+    if (is_readable && source.column_stride == 1 && lines_.count == group)
+      return is_float ? pack_across_lines(source.as<float>()) : pack_across_lines(source.as<BFloat16>());
+    if (lines_.count < group) std::fill_n(tile_, size_k_ * group, 0.F);
+    stage(source, size_k_, lines_.count, tile_, group);
+    pack_across_lines(Matrix<float>{tile_, group, 1});
   }
 
-  void sum() const {
-    Floats totals[vectors];
-    unrolled<vectors>([&](auto j) { totals[j] = 0.F; });
-    for (Index k = 0; k < size_k_; ++k)
-      unrolled<vectors>([&](auto j) { totals[j] = totals[j] + load(tile_ + k * group + j * width); });
-    unrolled<vectors>([&](auto j) { store(packed_.sums + place(j), totals[j]); });
-  }
-
-  // Balances the tile in place. A line's norm is scaled to just under the square root of 2^31, with room for the
-  // rounding, so by Cauchy-Schwarz no sum of products can overflow.
-  void choose_scales(Floats (&scales)[vectors], float* steps) {
+  // Records a vector of lines, and returns what each is multiplied by. A line's norm is scaled to just under the
+  // square root of 2^31, with room for the rounding, so by Cauchy-Schwarz no sum of products can overflow.
+  Floats choose_scales(Index line, const Statistics& statistics) const {
     constexpr float most_norm = 46300.F, most_value = 32767.F, least = 0x1p-40F;  // whose squares are still normal
-    const Scaling scaling = packed_.scaling;
-    Floats squares[vectors], signal[vectors], largest[vectors];
-    unrolled<vectors>([&](auto j) { squares[j] = signal[j] = largest[j] = 0.F; });
+    const Floats largest = statistics.largest;
+    // The largest value becomes a whole number, which makes constant and binary data exact.
+    const Floats whole = min(most_value, most_norm * largest / sqrt(statistics.squares)) - 0.5F + 0x1p23F - 0x1p23F;
+    const Floats step = where(largest > least, largest / whole, 0.F), worth = step * packed_.scaling.unit;
+    store(packed_.squares + place(line), statistics.squares);
+    store(packed_.signal + place(line), statistics.signal);
+    store(packed_.steps + place(line), step * step);
+    for (int i = 0; i < width; ++i) {
+      block_of(line + i).steps[(line + i) % Lines] = worth.raw[i];
+      if (largest.raw[i] > 0 && largest.raw[i] <= least) packed_.flag(lines_.first + line + i, block_) = 1;
+    }
+    return where(largest > least, whole / largest, 0.F);
+  }
+
+  // These leave 16 bits at the bottom of each lane, and zeros above.
+  static Bits to_int16(Floats x, Floats scale) {
+    constexpr float rounder = 12582912.F;  // 1.5 * 2^23 leaves the nearest integer in the low bits
+    return to_bits(fma(x, scale, rounder)) & 0xffffU;
+  }
+  static Bits to_bfloat16(const float* from) { return BFloat16::narrow(load(from)); }
+  static Bits to_bfloat16(const BFloat16* from) { return isa::load_shorts(from); }
+
+  // A vector holds several steps of one line.
+  template <class T>
+  [[gnu::noinline]] IMBREX_FLATTEN void pack_along_lines(Matrix<T> source) {
+    const Index size_k = size_k_, cache_lines = ceil_div(size_k * Index{sizeof(T)}, 64) + 1;
+    for (Index first = 0; first < group; first += width) {
+      const Index count = std::clamp<Index>(lines_.count - first, 0, width);
+      const auto row = [&](Index i) -> const T* { return source.at(first + i, 0); };
+      if (packed_.sums != nullptr) sum_along_lines(row, first, count);
+      [[maybe_unused]] Floats scales = 0.F;
+      if constexpr (is_scaled) scales = balance_along_lines(row, first, count, cache_lines / 2);
+      for (Index i = 0; i < width; ++i) {
+        float* pairs = Order == PairOrder::by_line ? pairs_of(first + i) : tile_ + i * scale_k;
+        auto* to = reinterpret_cast<BFloat16*>(pairs);
+        const Index steps = i < count ? size_k : 0;
+        prefetcher_.fetch(is_scaled ? cache_lines - cache_lines / 2 : cache_lines);
+        if constexpr (is_scaled) {
+          const float *from = tile_ + i * scale_k, scale = scales.raw[i];
+          for (Index k = 0; k < steps; k += width) isa::store_shorts(to + k, to_int16(load(from + k), scale).raw);
+        } else if constexpr (std::is_same_v<T, BFloat16>) {
+          if (steps > 0) std::memcpy(to, row(i), steps * sizeof(T));
+        } else {
+          for_each_cursor(0, steps, [&](auto at) { store(to + at.column, at.load(row(i))); });
+        }
+        if (steps < 2 * pairs_) std::memset(to + steps, 0, (2 * pairs_ - steps) * sizeof(BFloat16));
+      }
+      if constexpr (Order == PairOrder::by_step)
+        stage<float>({tile_, 1, scale_k}, pairs_, width, first_->pairs + first, Lines);
+    }
+  }
+
+  template <class Row>
+  void sum_along_lines(Row row, Index first, Index count) const {
+    Floats sums[width];
+    for (Index i = 0; i < width; ++i) {
+      Floats sum = 0.F;
+      for_each_cursor(0, i < count ? size_k_ : 0, [&](auto at) { sum = sum + at.load(row(i)); });
+      sums[i] = sum;
+    }
+    store(packed_.sums + place(first), fold_each(SumFold{}, sums));
+  }
+
+  // Leaves a vector of lines in the tile, times their factors, and returns their scales.
+  template <class Row>
+  Floats balance_along_lines(Row row, Index first, Index count, Index prefetches) {
+    const float *factors = packed_.scaling.factors + k_, *weights = packed_.scaling.weights + k_;
+    Floats squares[width], signal[width], largest[width];
+    for (Index i = 0; i < width; ++i) {
+      prefetcher_.fetch(prefetches);
+      Statistics line;
+      float* to = tile_ + i * scale_k;
+      for_each_cursor(0, i < count ? size_k_ : 0, [&](auto at) {
+        const Floats x = at.load(row(i)) * at.load(factors);
+        store(to + at.column, x);
+        line.add(x, at.load(weights));
+      });
+      squares[i] = line.squares, signal[i] = line.signal, largest[i] = line.largest;
+    }
+    return choose_scales(first,
+                         {fold_each(SumFold{}, squares), fold_each(SumFold{}, signal), fold_each(MaxFold{}, largest)});
+  }
+
+  // A vector holds one step of several lines. The source has a whole group of lines, and may be the tile.
+  template <class T>
+  [[gnu::noinline]] IMBREX_FLATTEN void pack_across_lines(Matrix<T> source) {
+    // Rows seldom start at a cache line, so each takes one more.
+    constexpr Index cache_lines = ceil_div(group * Index{sizeof(T)}, 64) + 1;
+    if (packed_.sums != nullptr) sum_across_lines(source);
+    if constexpr (is_scaled) {
+      Floats scales[vectors];
+      balance_across_lines(source, scales, cache_lines / 2);
+      const float* tile = tile_;
+      write_across_lines([&](Index k, Index j) { return to_int16(load(tile + k * group + j * width), scales[j]); },
+                         cache_lines - cache_lines / 2);
+    } else {
+      write_across_lines([&](Index k, Index j) { return to_bfloat16(source.at(k, 0) + j * width); }, cache_lines);
+    }
+  }
+
+  template <class T>
+  void sum_across_lines(Matrix<T> source) const {
+    Floats sums[vectors];
+    unrolled<vectors>([&](auto j) { sums[j] = 0.F; });
+    for (Index k = 0; k < size_k_; ++k)
+      unrolled<vectors>([&](auto j) { sums[j] = sums[j] + load(source.at(k, 0) + j * width); });
+    unrolled<vectors>([&](auto j) { store(packed_.sums + place(j * width), sums[j]); });
+  }
+
+  // Leaves the group in the tile, times its factors.
+  template <class T>
+  void balance_across_lines(Matrix<T> source, Floats (&scales)[vectors], Index prefetches) {
+    const float *factors = packed_.scaling.factors + k_, *weights = packed_.scaling.weights + k_;
+    Statistics statistics[vectors];
     Prefetcher::Run run = prefetcher_.resume();
     for (Index k = 0; k < size_k_; ++k) {
-      prefetcher_.step(run);
-      prefetcher_.step(run);
-      const Floats factor = scaling.factors[k_ + k], weight = scaling.weights[k_ + k];
+      for (Index i = 0; i < prefetches; ++i) prefetcher_.step(run);
+      const Floats factor = factors[k], weight = weights[k];
       unrolled<vectors>([&](auto j) {
-        float* values = tile_ + k * group + j * width;
-        const Floats x = load(values) * factor, square = x * x;
-        store(values, x);
-        squares[j] = squares[j] + square;
-        signal[j] = fma(square, weight, signal[j]);
-        largest[j] = max(abs(x), largest[j]);
+        const Floats x = load(source.at(k, 0) + j * width) * factor;
+        store(tile_ + k * group + j * width, x);
+        statistics[j].add(x, weight);
       });
     }
     prefetcher_.pause(run);
-
-    alignas(64) float sizes[group];
-    unrolled<vectors>([&](auto j) {
-      // The largest value becomes a whole number, which makes constant and binary data exact.
-      const Floats whole = min(most_value, most_norm * largest[j] / sqrt(squares[j])) - 0.5F + 0x1p23F - 0x1p23F;
-      const Floats step = where(largest[j] > least, largest[j] / whole, 0.F);
-      scales[j] = where(largest[j] > least, whole / largest[j], 0.F);
-      store(packed_.squares + place(j), squares[j]);
-      store(packed_.signal + place(j), signal[j]);
-      store(packed_.steps + place(j), step * step);
-      store(steps + j * width, step * scaling.unit);
-      store(sizes + j * width, largest[j]);
-    });
-    for (Index line = 0; line < lines_.count; ++line) {
-      if (sizes[line] > 0 && sizes[line] <= least) packed_.flag(lines_.first + line, block_) = 1;
-    }
+    unrolled<vectors>([&](auto j) { scales[j] = choose_scales(j * width, statistics[j]); });
   }
 
-  // `narrow(x, vector)` has the 16 bits at the bottom. The pairs replace the tile, and then go to their panels.
-  template <class Narrow>
-  void write_pairs(Narrow narrow) {
-    const Index pairs = round_up(size_k_, pair_k_step) / 2;
-    float* to = group == Lines ? at(0)->pairs : tile_;
-    Prefetcher::Run run = prefetcher_.resume();
-    for (Index pair = 0; pair < pairs; ++pair) {
-      unrolled<vectors>([&](auto j) {
-        prefetcher_.step(run);
-        const float* from = tile_ + 2 * pair * group + j * width;
-        store(to + pair * group + j * width,
-              from_bits((narrow(load(from), j) & 0xffffU) ^ (narrow(load(from + group), j) << 16)));
-      });
-    }
-    if constexpr (group != Lines) {
-      constexpr Index copied = round_up(Lines, 4);  // whole vectors, whose excess the next pair overwrites
-      for (Index line = 0; line < group; line += Lines) {
-        float* panel = at(line)->pairs;
-        const float* from = tile_ + line;
-        for (Index pair = 0; pair + 1 < pairs; ++pair)
-          std::memcpy(panel + pair * Lines, from + pair * group, copied * sizeof(float));
-        std::memcpy(panel + (pairs - 1) * Lines, from + (pairs - 1) * group, Lines * sizeof(float));
+  // `rounded(k, j)` gives step k of vector j of the lines. Each step comes with `prefetches` prefetches.
+  template <class Rounded>
+  void write_across_lines(Rounded rounded, Index prefetches) {
+    constexpr bool transposes = Order == PairOrder::by_line;
+    alignas(64) float by_step[width * group];
+    const Index size_k = size_k_;
+    for (Index first = 0; first < pairs_; first += width) {
+      float* to = transposes ? by_step : first_->pairs + first * group;
+      for (Index k = 2 * first; k < 2 * (first + width); k += 2, to += group) {
+        prefetcher_.fetch(2 * prefetches);
+        unrolled<vectors>([&](auto j) {
+          const Bits low = k < size_k ? rounded(k, j) : 0U, high = k + 1 < size_k ? rounded(k + 1, j) : 0U;
+          store(to + j * width, from_bits(low | high << 16));
+        });
+      }
+      if constexpr (transposes) {
+        unrolled<vectors>([&](auto j) {
+          Floats square[width];
+          load_transposed<float>({by_step + j * width, group, 1}, width, width, square);
+          unrolled<width>([&](auto i) { store(pairs_of(j * width + i) + first, square[i]); });
+        });
       }
     }
   }
@@ -145,6 +247,8 @@ class PairPacker {
   const PackedMatrix& packed_;
   Span lines_;
   Index block_, k_, size_k_;
+  Index pairs_;  // of a line, with the padding
+  PairBlock<Lines>* first_;
   float* tile_;
   Prefetcher prefetcher_;
 };

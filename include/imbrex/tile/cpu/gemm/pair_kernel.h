@@ -3,79 +3,129 @@
 // A unit is such an instruction: its `name`, `is_supported()`, `pays()` and `accumulate(sum, a, b)`.
 #pragma once
 
+#include "imbrex/tile/cpu/gemm/block_walk.h"
 #include "imbrex/tile/cpu/gemm/micro_kernel.h"
 #include "imbrex/tile/cpu/gemm/pack_pairs.h"
 
 namespace imbrex::tile::cpu {
 
-struct PairProduct {
-  const PairBlock<micro_rows>* a;
-  const PairBlock<panel_columns>* b;
-  Matrix<float> c;
-  Index size_k;
-  Matrix<const float> bias_or_c;
+// Holds the sums of the first `Rows` rows of a tile. The last of them may lie outside C.
+template <class Atom, Index Rows>
+class PairSums {
+ public:
+  using A = PairBlock<micro_rows>;
+  using B = PairBlock<panel_columns>;
+
+  // Starts from the bits of `rows` rows of floats.
+  IMBREX_DISSOLVE PairSums(Matrix<const float> from, Index rows) {
+#pragma GCC unroll 8
+    for (Index i = 0; i < Rows; ++i) {
+#pragma GCC unroll 8
+      for (Index j = 0; j < micro_vectors; ++j) sums_[i][j] = to_bits(load(from.data + j * width)).raw;
+      if (i + 1 < Rows && is_inside(i + 1, rows)) from.data += from.row_stride;
+    }
+  }
+
+  // Adds the products of one block, which has at least one step.
+  IMBREX_DISSOLVE void accumulate(const A& block_a, const B& block_b, Index size_k, Prefetcher& prefetcher) {
+    static_assert(pair_padding % (2 * isa::micro_unroll) == 0);
+    const float *a = block_a.pairs, *b = block_b.pairs, *const end = a + (size_k + 1) / 2;
+    Prefetcher::Run run = prefetcher.resume();
+    do {
+      prefetcher.step(run);
+#pragma GCC unroll 8
+      for (Index k = 0; k < isa::micro_unroll; ++k) accumulate_pair(a + k, b + k * panel_columns);
+      a += isa::micro_unroll;
+      b += isa::micro_unroll * panel_columns;
+    } while (a < end);
+    prefetcher.pause(run);
+  }
+
+  // Stores `result(row, column, sums)` for each vector of the first `rows` rows.
+  template <class Result>
+  IMBREX_DISSOLVE void write(Matrix<float> c, Index rows, Result result) const {
+#pragma GCC unroll 8
+    for (Index i = 0; i < Rows; ++i) {
+      if (!is_inside(i, rows)) break;
+#pragma GCC unroll 8
+      for (Index j = 0; j < micro_vectors; ++j) store(c.data + j * width, result(i, j * width, sums_[i][j]));
+      c.data += c.row_stride;
+      hide(c.data);
+    }
+  }
+
+ private:
+  static bool is_inside(Index row, Index rows) { return row < Rows - 1 || row < rows; }
+
+  IMBREX_DISSOLVE void accumulate_pair(const float* a, const float* b) {
+    isa::Bits columns[micro_vectors];
+#pragma GCC unroll 8
+    for (Index j = 0; j < micro_vectors; ++j) columns[j] = to_bits(load(b + j * width)).raw;
+#pragma GCC unroll 8
+    for (Index i = 0; i < Rows; ++i) {
+      std::uint32_t pair = 0;
+      std::memcpy(&pair, a + i * line_pairs, sizeof pair);
+      const isa::Bits element = Bits(pair).raw;
+#pragma GCC unroll 8
+      for (Index j = 0; j < micro_vectors; ++j) {
+        isa::Bits sum = sums_[i][j];  // GCC leaves an array in memory if the assembly takes its elements directly
+        Atom::accumulate(sum, element, columns[j]);
+        sums_[i][j] = sum;
+      }
+    }
+#pragma GCC unroll 8
+    for (const isa::Bits column : columns) isa::keep_alive(from_bits(Bits(column)).raw);
+  }
+
+  isa::Bits sums_[Rows][micro_vectors];
 };
 
-// One whole tile, for one block of K.
-template <class Atom, NumberFormat Format>
-IMBREX_FLATTEN void pair_kernel(const PairProduct& product, Prefetcher& prefetcher) {
-  constexpr Index unroll = pair_k_step / 2;
-  const float* a = product.a->pairs;
-  const float* b = product.b->pairs;
-  isa::Bits sums[micro_rows][micro_vectors];
-  unrolled<micro_rows>([&](auto i) { unrolled<micro_vectors>([&](auto j) { sums[i][j] = isa::Bits{}; }); });
-
-  Prefetcher::Run run = prefetcher.resume();
-  for (Index left = product.size_k; left > 0; left -= pair_k_step) {
-    prefetcher.step(run);
-    unrolled<unroll>([&](auto /*number*/) {
-      isa::Bits columns[micro_vectors];  // NOLINT(misc-const-correctness)
-      unrolled<micro_vectors>([&](auto j) { columns[j] = to_bits(load(b + j * width)).raw; });
-      unrolled<micro_rows>([&](auto i) {
-        std::uint32_t pair = 0;
-        std::memcpy(&pair, a + i, sizeof pair);
-        const Bits element = pair;
-        unrolled<micro_vectors>([&](auto j) { Atom::accumulate(sums[i][j], element.raw, columns[j]); });
-      });
-      unrolled<micro_vectors>([&](auto j) { isa::keep_alive(from_bits(Bits(columns[j])).raw); });
-      a += micro_rows;
-      b += panel_columns;
+// Each block of int16 has scales of its own, so its sums are converted and added to the tile's totals.
+template <class Atom, Index Rows>
+[[gnu::noinline]] IMBREX_FLATTEN void multiply_int16(const PanelProduct& product, Prefetcher& prefetcher) {
+  using Sums = PairSums<Atom, Rows>;
+  BlockWalk<Rows, panel_columns> walk(sizeof(typename Sums::A), sizeof(typename Sums::B));
+  walk.run(product, [&](BlockProduct block) {
+    const auto* a = reinterpret_cast<const typename Sums::A*>(block.a);
+    const auto* b = reinterpret_cast<const typename Sums::B*>(block.b);
+    Sums sums(zero_rows<panel_columns>(), Rows);
+    sums.accumulate(*a, *b, block.size_k, prefetcher);
+    sums.write(block.c, block.rows, [a, b, addend = block.bias_or_c](Index row, Index column, Bits integers) {
+      const Floats scaled = to_floats(integers) * load(b->steps + column);
+      return fma(scaled, a->steps[row], load(addend.data + row * addend.row_stride + column));
     });
-  }
-  prefetcher.pause(run);
-
-  Matrix<float> c = product.c;
-  Matrix<const float> bias_or_c = product.bias_or_c;
-  unrolled<micro_rows>([&](auto i) {
-    const Floats row_step = product.a->steps[i];
-    unrolled<micro_vectors>([&](auto j) {
-      const Floats scaled = (Format == NumberFormat::int16 ? to_floats(sums[i][j]) : from_bits(Bits(sums[i][j]))) *
-                            load(product.b->steps + j * width);
-      store(c.data + j * width, fma(scaled, row_step, load(bias_or_c.data + j * width)));
-    });
-    c.data += c.row_stride;
-    bias_or_c.data += bias_or_c.row_stride;
-    hide(c.data);
-    hide(bias_or_c.data);
   });
 }
 
-template <class Atom, NumberFormat Format>
-IMBREX_FLATTEN void multiply_pairs(const PanelProduct& product, Prefetcher& prefetcher) {
-  alignas(64) static constexpr float zeros[panel_columns] = {};
+// The sums of bfloat16 stay in registers for all of K. They start from the bias or C, so an element is one chain of
+// additions however the driver cuts K.
+template <class Atom, Index Rows>
+[[gnu::noinline]] IMBREX_FLATTEN void multiply_bfloat16(const PanelProduct& product, Prefetcher& prefetcher) {
+  using Sums = PairSums<Atom, Rows>;
   for (Index tile = 0; tile < product.tiles; ++tile) {
-    const Matrix<float> c = product.c.from(0, tile * panel_columns);
-    PairProduct block{reinterpret_cast<const PairBlock<micro_rows>*>(product.a),
-                      reinterpret_cast<const PairBlock<panel_columns>*>(product.b + tile * product.b_panel_bytes),
-                      c,
-                      0,
-                      {zeros, 0, 1}};
-    if (product.bias_or_c.data != nullptr) block.bias_or_c = product.bias_or_c.from(0, tile * panel_columns);
-    for (Index left = product.size_k; left > 0; left -= scale_k, ++block.a, ++block.b) {
-      block.size_k = std::min(left, scale_k);
-      pair_kernel<Atom, Format>(block, prefetcher);
-      block.bias_or_c = c;
-    }
+    const auto* a = reinterpret_cast<const typename Sums::A*>(product.a);
+    const auto* b = reinterpret_cast<const typename Sums::B*>(product.b + tile * product.b_panel_bytes);
+    Sums sums(addend_of<panel_columns>(product, tile), product.rows);
+    Index left = product.size_k;
+    do {
+      sums.accumulate(*a++, *b++, std::min(left, scale_k), prefetcher);
+      left -= scale_k;
+    } while (left > 0);
+    sums.write(product.c.from(0, tile * panel_columns), product.rows,
+               [](Index /*row*/, Index /*column*/, Bits floats) { return from_bits(floats); });
+  }
+}
+
+// A short panel takes the smallest even number of rows that covers it.
+template <class Atom, NumberFormat Format, Index Rows = micro_rows>
+void multiply_pairs(const PanelProduct& product, Prefetcher& prefetcher) {
+  if constexpr (Rows > 2) {
+    if (product.rows <= Rows - 2) return multiply_pairs<Atom, Format, Rows - 2>(product, prefetcher);
+  }
+  if constexpr (Format == NumberFormat::int16) {
+    multiply_int16<Atom, Rows>(product, prefetcher);
+  } else {
+    multiply_bfloat16<Atom, Rows>(product, prefetcher);
   }
 }
 
@@ -83,9 +133,9 @@ template <class Atom, NumberFormat Format>
 constexpr MicroKernel pair_record() {
   return {Atom::name,
           Format,
-          [](Index /*size_k*/) { return scale_k; },
-          PairPacker<micro_rows>::packing(),
-          PairPacker<panel_columns>::packing(),
+          pair_block_k,
+          PairPacker<micro_rows, Format, PairOrder::by_line>::packing(),
+          PairPacker<panel_columns, Format, PairOrder::by_step>::packing(),
           multiply_pairs<Atom, Format>,
           Atom::is_supported,
           Atom::pays};

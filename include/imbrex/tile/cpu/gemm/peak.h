@@ -42,7 +42,7 @@ double spin_first_that_pays([[maybe_unused]] const Context& context, List<Atoms.
 
 #ifdef IMBREX_AMX
 inline double spin_tiles(const Context& context) {
-  using Atom = Amx<Int8Words>;
+  using Atom = AmxInt8;
   constexpr Index rounds = Index{1} << 18;
   const int threads = context.threads.count;
   for_each_task(context, threads, threads, [](Index /*task*/, int /*worker*/) {
@@ -57,7 +57,7 @@ inline double spin_tiles(const Context& context) {
 
 inline double spin_int8(const Context& context) {
 #if defined(IMBREX_AMX)
-  if (Amx<Int8Words>::is_supported()) return spin_tiles(context);
+  if (AmxInt8::is_supported()) return spin_tiles(context);
 #elif defined(IMBREX_NEON)
   if (Smmla::is_supported()) return 8 * spin<Smmla, isa::Bits>(context);
   if (Sdot::is_supported()) return 4 * spin<Sdot, isa::Bits>(context);

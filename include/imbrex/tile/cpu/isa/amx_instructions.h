@@ -44,6 +44,12 @@ void load_tile(const float* from, Index stride) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
 }
 
+// Loads a tile whose memory will not be read again soon, so that it displaces little in L1.
+template <int Tile>
+void stream_tile(const float* from, Index stride) {
+  asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" : : "r"(from), "r"(stride), "i"(Tile) : "memory");
+}
+
 template <int Tile>
 void store_tile(float* to, Index stride) {  // NOLINT(readability-non-const-parameter)
   asm volatile("tilestored %%tmm%c2, (%0,%1,4)" : : "r"(to), "r"(stride), "i"(Tile) : "memory");

@@ -30,7 +30,7 @@ struct Mmla {
   static void arrange_b(float* words) { interleave<columns>(words); }
   static void accumulate(isa::Bits& sum, isa::Bits a, isa::Bits b) { isa::accumulate_by<Encoding>(sum, a, b); }
 
-  IMBREX_FLATTEN static void multiply(const BlockProduct<Words, rows, columns>& block, Prefetcher& prefetcher) {
+  IMBREX_FLATTEN static void multiply(const WordProduct<Words, rows, columns>& block, Prefetcher& prefetcher) {
     constexpr Index down = rows / 2, across = columns / 2;
     isa::Bits sums[down][across];
     unrolled<down>([&](auto i) { unrolled<across>([&](auto j) { sums[i][j] = isa::Bits{}; }); });

@@ -22,7 +22,7 @@ struct Sdot {
     isa::accumulate_by<0x4f80e000U | Lane % 2 << 21 | Lane / 2 << 11>(sum, b, a);
   }
 
-  IMBREX_FLATTEN static void multiply(const BlockProduct<Words, rows, columns>& block, Prefetcher& prefetcher) {
+  IMBREX_FLATTEN static void multiply(const WordProduct<Words, rows, columns>& block, Prefetcher& prefetcher) {
     constexpr Index vectors = columns / width;
     isa::Bits sums[rows][vectors];
     unrolled<rows>([&](auto i) { unrolled<vectors>([&](auto j) { sums[i][j] = isa::Bits{}; }); });
