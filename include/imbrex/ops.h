@@ -124,24 +124,44 @@ void frozen_linear(const Context& context, const Tensor& input, const Tensor& we
                    const Tensor& out);
 void frozen_linear_backward(const Context& context, const Tensor& dout, const Tensor& weight, const Tensor& dinput);
 
-// A low-rank adapter, which adds hidden up^T to a layer's result. A scale has to be folded into `up`.
+// A low-rank adapter, which adds hidden up^T to a layer's result.
 struct Lora {
   Optional dropped;  // its input, if that is not the layer's
   Tensor down, up;
-  Tensor hidden;  // its input times down^T: written by the forward pass, and read by the backward pass
+  float scale;
+  Tensor hidden;  // scale times its input times down^T, in contiguous float32, which the backward pass reads
 };
 
+struct FrozenLayer {
+  Tensor weight;
+  Optional bias;
+  std::optional<Lora> lora;
+  Optional out = {};  // Without it, only the adapter's `hidden` is computed, and has the same bits.
+};
+
+// Applies several `frozen_linear` layers to one input. Each gives the bits that it gives alone.
+void frozen_layers(const Context& context, const Tensor& input, const std::vector<FrozenLayer>& layers);
+
 struct LoraGradients {
-  Optional input, dropped;
+  Optional dropped;
   Tensor down, up;
 };
 
-// `frozen_linear` with an adapter. The backward pass reads `input` only if the adapter has none of its own.
-// Without `out`, only `hidden` is computed, and it has the same bits.
-void lora_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
-                 const Lora& lora, const Optional& out);
-void lora_linear_backward(const Context& context, const Tensor& dout, const Tensor& input, const Tensor& weight,
-                          const Lora& lora, const LoraGradients& gradients);
+struct FrozenLayerBackward {
+  FrozenLayer layer;
+  Tensor dout;
+  std::optional<LoraGradients> gradients;  // They are given if the layer has an adapter.
+};
+
+// The layers were applied to `tensor`, or to its activation as in `Activated` if there is a `function`.
+struct FrozenInput {
+  Optional tensor;    // Only an activation, and an adapter with no input of its own, need it.
+  Optional gradient;  // It gets the sum over all the layers. Only an activation needs it.
+  std::optional<Activation> function = {};
+  Optional gain = {}, dgain = {};
+};
+
+void frozen_layers_backward(const Context& context, const FrozenInput& input, std::vector<FrozenLayerBackward> layers);
 
 // Layer norm, or RMS norm if it is not centred.
 struct Norm {

@@ -78,6 +78,14 @@ double Arguments::number(std::string_view name) const {
   return holds<Index>(given) ? static_cast<double>(std::get<Index>(given)) : as<double>(given, name, "a number");
 }
 
+std::vector<double> Arguments::numbers(std::string_view name) const {
+  const char* expected = "a list of numbers";
+  std::vector<double> found;
+  for (const Value& item : as<Values>(value(name), name, expected))
+    found.push_back(holds<Index>(item) ? static_cast<double>(std::get<Index>(item)) : as<double>(item, name, expected));
+  return found;
+}
+
 Dims Arguments::sizes(std::string_view name) const {
   const char* expected = "a list of integers";
   const auto& items = as<Values>(value(name), name, expected);

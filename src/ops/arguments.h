@@ -23,9 +23,11 @@ class Arguments {
   Index integer(std::string_view name) const;
   double number(std::string_view name) const;  // An integer is a number too.
   float single(std::string_view name) const { return static_cast<float>(number(name)); }
+  std::vector<double> numbers(std::string_view name) const;
   Dims sizes(std::string_view name) const;
   BoundKernel kernel(std::string_view name) const;  // It is empty if the argument is left out.
 
+  bool has(std::string_view name) const { return !std::holds_alternative<std::monostate>(value(name)); }
   Activation activation(std::string_view name) const;
   Reduction reduction(std::string_view name) const;
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "imbrex/runtime.h"
-#include "imbrex/tile/cpu/low_rank_work.h"
+#include "ops/thin_products.h"
 
 namespace imbrex::ops {
 namespace {
@@ -66,11 +66,6 @@ tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) 
   work.packed_a = flips ? product.packed_b : product.packed_a;
   work.packed_b = flips ? product.packed_a : product.packed_b;
   return work;
-}
-
-tile::Matrix<const float> float_rows(Staging& staging, const Tensor& matrix) {
-  const Tensor dense = matrix.is_half() || !has_dense_rows(matrix) ? staging.dense_copy(matrix) : matrix;
-  return {static_cast<const float*>(dense.data), dense.strides[0], 1};
 }
 
 }  // namespace
@@ -156,7 +151,7 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
     const Tensor left = flips ? product.update->right.transposed() : product.update->left;
     const Tensor right = flips ? product.update->left.transposed() : product.update->right;
     if (target_of(context).traits.has_cpu_kernels) {
-      update = {float_rows(staging, left), float_rows(staging, right), left.sizes[1]};
+      update = {thin_matrix(staging, left), thin_matrix(staging, right), left.sizes[1]};
       work.update = &update;
     } else {  // The thin product writes the result first, and the large one adds to it.
       gemm(context, {left, right, result, product.bias_or_c});

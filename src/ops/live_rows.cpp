@@ -1,5 +1,6 @@
 #include "ops/live_rows.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace imbrex::ops {
@@ -11,14 +12,28 @@ void gather(const Context& context, const Tensor& table, Index* indices, const T
 
 }  // namespace
 
-LiveRows::LiveRows(const Context& context, const Tensor& gradient, const Optional& factor)
-    : context_(context), staging_(context), total_(gradient.sizes[0]) {
+LiveRows::LiveRows(const Context& context, const std::vector<Tensor>& gradients, const std::vector<Tensor>& factors)
+    : context_(context), staging_(context), total_(gradients[0].sizes[0]) {
   if (has_device_memory(context)) return;
-  const Tensor flags = staging_.empty({total_});
-  find_nonzero_rows(context, gradient, flags);
-  choose([live = static_cast<const float*>(flags.data)](Index row) { return live[row] != 0; });
-  // Gathering and scattering cost about a tenth of a layer's products.
-  if (skips() && count_ > total_ - total_ / 8 && (!factor || dead_rows_are_finite(*factor))) count_ = total_;
+  const Tensor flags = staging_.empty({static_cast<Index>(gradients.size()), total_});
+  const auto* first = static_cast<const float*>(flags.data);
+  Index searched = 0;
+  const auto is_live = [&](Index row) {
+    for (Index i = 0; i < searched; ++i) {
+      if (first[i * total_ + row] != 0) return true;
+    }
+    return false;
+  };
+  const auto are_finite = [&](const Tensor& factor) { return dead_rows_are_finite(factor); };
+  for (const Tensor& gradient : gradients) {
+    find_nonzero_rows(context, gradient, Tensor::dense(static_cast<float*>(flags.data) + searched * total_, {total_}));
+    ++searched;
+    choose(is_live);
+    // Gathering and scattering cost about a tenth of a layer's products.
+    if (skips() && count_ > total_ - total_ / 8 && std::all_of(factors.begin(), factors.end(), are_finite))
+      count_ = total_;
+    if (!skips()) return;
+  }
 }
 
 bool LiveRows::dead_rows_are_finite(const Tensor& matrix) {

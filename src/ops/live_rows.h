@@ -17,7 +17,11 @@ class LiveRows {
 
   // The rows of `gradient` that are not all zero. If skipping the others would save less than it costs,
   // all are kept, unless that would let an infinity or NaN in `factor` into the result.
-  LiveRows(const Context& context, const Tensor& gradient, const Optional& factor);
+  LiveRows(const Context& context, const Tensor& gradient, const Optional& factor)
+      : LiveRows(context, std::vector{gradient}, factor ? std::vector{*factor} : std::vector<Tensor>()) {}
+
+  // Keeps the rows that are not all zero in at least one of the `gradients`.
+  LiveRows(const Context& context, const std::vector<Tensor>& gradients, const std::vector<Tensor>& factors);
 
   Index count() const { return count_; }
   Index row(Index number) const { return live_[number]; }

@@ -8,8 +8,56 @@ LinearGradients gradients_of(const Arguments& args) {
   return {args.optional("dinput"), args.optional("dweight"), args.optional("dbias")};
 }
 
-Lora lora_of(const Arguments& args) {
-  return {args.optional("dropped"), args.tensor("down"), args.tensor("up"), args.tensor("hidden")};
+// Returns a list that has an entry for each layer. One that is left out has no tensors.
+std::vector<Optional> for_each_layer(const Arguments& args, std::string_view name) {
+  const std::size_t layers = args.optionals("weights").size();
+  std::vector<Optional> list = args.has(name) ? args.optionals(name) : std::vector<Optional>(layers);
+  if (list.size() != layers) args.fail(name, "must be as long as weights");
+  return list;
+}
+
+// A layer has an adapter if `downs` has a tensor for it.
+std::vector<FrozenLayer> frozen_layers_of(const Arguments& args) {
+  const std::vector<Optional> dropped = for_each_layer(args, "dropped"), downs = for_each_layer(args, "downs");
+  const std::vector<Optional> ups = for_each_layer(args, "ups"), hiddens = for_each_layer(args, "hiddens");
+  const std::vector<double> scales = args.numbers("scales");
+  if (scales.size() != downs.size()) args.fail("scales", "must be as long as weights");
+  std::vector<FrozenLayer> layers;
+  for (const Tensor& weight : args.tensors("weights")) {
+    const std::size_t i = layers.size();
+    layers.push_back({weight, {}, {}});
+    const Optional &down = downs[i], &up = ups[i], &hidden = hiddens[i];
+    if (!down) continue;
+    if (!up || !hidden) args.fail(up ? "hiddens" : "ups", "must have a tensor for each of downs");
+    layers.back().lora = Lora{dropped[i], *down, *up, static_cast<float>(scales[i]), *hidden};
+  }
+  return layers;
+}
+
+void call_frozen_layers(const Context& context, const Arguments& args) {
+  std::vector<FrozenLayer> layers = frozen_layers_of(args);
+  const std::vector<Optional> biases = for_each_layer(args, "biases"), outs = for_each_layer(args, "outs");
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    layers[i].bias = biases[i];
+    layers[i].out = outs[i];
+  }
+  frozen_layers(context, args.tensor("input"), layers);
+}
+
+void call_frozen_layers_backward(const Context& context, const Arguments& args) {
+  const std::vector<Optional> douts = for_each_layer(args, "douts"), ddropped = for_each_layer(args, "ddropped");
+  const std::vector<Optional> ddowns = for_each_layer(args, "ddowns"), dups = for_each_layer(args, "dups");
+  std::vector<FrozenLayerBackward> layers;
+  for (const FrozenLayer& layer : frozen_layers_of(args)) {
+    const std::size_t i = layers.size();
+    const Optional &dout = douts[i], &ddown = ddowns[i], &dup = dups[i];
+    if (!dout) args.fail("douts", "must have a tensor for each of weights");
+    layers.push_back({layer, *dout, {}});
+    if (ddown && dup) layers.back().gradients = LoraGradients{ddropped[i], *ddown, *dup};
+  }
+  FrozenInput input{args.optional("input"), args.optional("dinput"), {}, args.optional("gain"), args.optional("dgain")};
+  if (args.has("function")) input.function = args.activation("function");
+  frozen_layers_backward(context, input, layers);
 }
 
 // A layer whose result is left out is not computed.
@@ -98,23 +146,17 @@ void add_linear_operators(Table& table) {
               frozen_linear_backward(context, args.tensor("dout"), args.tensor("weight"), args.tensor("dinput"));
             });
 
-  table.add("lora_linear",
-            {in("input"), in("weight"), optional_in("bias"), optional_in("dropped"), in("down"), in("up"),
-             out("hidden"), optional_out("out")},
-            [](const Context& context, const Arguments& args) {
-              lora_linear(context, args.tensor("input"), args.tensor("weight"), args.optional("bias"), lora_of(args),
-                          args.optional("out"));
-            });
+  // The lists have an entry for each layer.
+  table.add("frozen_layers",
+            {in("input"), in("weights"), optional_in("biases"), optional_in("dropped"), in("downs"), in("ups"),
+             in("scales"), out("hiddens"), optional_out("outs")},
+            [](const Context& context, const Arguments& args) { call_frozen_layers(context, args); });
 
-  table.add("lora_linear_backward",
-            {in("dout"), in("input"), in("weight"), optional_in("dropped"), in("down"), in("up"), in("hidden"),
-             optional_out("dinput"), optional_out("ddropped"), out("ddown"), out("dup")},
-            [](const Context& context, const Arguments& args) {
-              const LoraGradients gradients{args.optional("dinput"), args.optional("ddropped"), args.tensor("ddown"),
-                                            args.tensor("dup")};
-              lora_linear_backward(context, args.tensor("dout"), args.tensor("input"), args.tensor("weight"),
-                                   lora_of(args), gradients);
-            });
+  table.add("frozen_layers_backward",
+            {in("douts"), optional_in("input"), optional_in("function"), optional_in("gain"), in("weights"),
+             optional_in("dropped"), in("downs"), in("ups"), in("scales"), in("hiddens"), optional_out("dinput"),
+             optional_out("dgain"), optional_out("ddropped"), out("ddowns"), out("dups")},
+            [](const Context& context, const Arguments& args) { call_frozen_layers_backward(context, args); });
 }
 
 }  // namespace imbrex::ops

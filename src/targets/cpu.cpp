@@ -2,6 +2,7 @@
 #include "imbrex/tile/cpu/attention/delta_rule.h"
 #include "imbrex/tile/cpu/gemm/peak.h"
 #include "imbrex/tile/cpu/gemm/quantized.h"
+#include "imbrex/tile/cpu/gemm/thin.h"
 #include "imbrex/tile/cpu/own_drivers.h"
 #include "imbrex/tile/cpu/rows/map_list.h"
 #include "imbrex/tile/cpu/schedules.h"
@@ -28,6 +29,7 @@ const imbrex::Target* imbrex_target() {
     all.quantize = cpu::quantize;
     all.dequantize = cpu::dequantize;
     all.multiply_quantized = cpu::multiply_quantized;
+    all.thin_products = cpu::thin_products;
     all.delta_rule = cpu::delta_rule;
     all.delta_rule_backward = cpu::delta_rule_backward;
     all.traits.has_cpu_kernels = true;

@@ -65,12 +65,13 @@ def test_copy_takes_other_types_than_floats(dtype, view):
 @pytest.mark.parametrize("precision", ["highest", "int8"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_an_adapters_hidden_values_have_the_same_bits_without_the_result(precision, dtype):
-    layer = {"input": randn(70, 96).to(dtype), "weight": randn(80, 96), "down": randn(4, 96), "up": randn(80, 4)}
+    x, down = randn(70, 96).to(dtype), randn(4, 96)
+    layer = {"input": x, "weights": [randn(80, 96)], "downs": [down], "ups": [randn(80, 4)], "scales": [0.5]}
     alone, beside = empty(2, 70, 4)
-    run.at(precision)("lora_linear", **layer, hidden=alone)
-    run.at(precision)("lora_linear", **layer, hidden=beside, out=empty(70, 80, dtype=dtype))
+    run.at(precision)("frozen_layers", **layer, hiddens=[alone])
+    run.at(precision)("frozen_layers", **layer, hiddens=[beside], outs=[empty(70, 80, dtype=dtype)])
     assert torch.equal(alone, beside)
-    torch.testing.assert_close(alone, layer["input"].float() @ layer["down"].T, rtol=0, atol=0.05)
+    torch.testing.assert_close(alone, 0.5 * x.float() @ down.T, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("build", [models.llama, models.bert, models.vit])

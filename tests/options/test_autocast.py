@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from contextlib import nullcontext
 from functools import partial
 
 import imbrex
@@ -150,3 +151,58 @@ def test_small_calls_are_fused_only_for_a_caller_who_asks(fused, at_any_size):
     got = torch.compile(lambda x, gain: F.silu(x) * gain, backend=backend)(x, gain)
     assert fused == Counter(gate=at_any_size)
     torch.testing.assert_close(got, F.silu(x) * gain)
+
+
+# Each has a form of the layer, and the same in stock's calls.
+FORMS = {
+    "plain": (imbrex.functional.linear, F.linear),
+    "projections": (
+        lambda x, w, b: sum(replacements.projections(x, w, b, w, None)[:2]),
+        lambda x, w, b: F.linear(x, w, b) + F.linear(x, w),
+    ),
+    "activated": (
+        lambda x, w, b: replacements.activated_linear(imbrex.functional.linear(x, w.detach()), None, "silu", w, b),
+        lambda x, w, b: F.linear(F.silu(F.linear(x, w.detach())), w, b),
+    ),
+    "mlp": (
+        lambda x, w, b: replacements.mlp(x, w, b, "gelu", w, None),
+        lambda x, w, b: F.linear(F.gelu(F.linear(x, w, b)), w),
+    ),
+}
+
+
+@pytest.mark.parametrize("precision", [None, "highest"])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_float32_weight_is_cast_only_at_the_highest_precision(form, precision):
+    ours, stock = FORMS[form]
+    args, saved = [randn(30, 40), randn(40, 40) / 6, randn(40)], []
+    with (
+        imbrex.precision(precision) if precision else nullcontext(),
+        torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor),
+    ):
+        got = both_ways(autocast()(ours), args)
+    assert {tensor.dtype for tensor in saved if tensor.shape == (40, 40)} == {bfloat16 if precision else float32}
+    for results in zip(got, both_ways(autocast()(stock), args), both_ways(stock, map(as_double, args)), strict=True):
+        assert_near(*results)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_layer_with_a_float32_weight_has_a_second_derivative(form):
+    def penalty(function):
+        def of_arguments(*args):
+            found = torch.autograd.grad(autocast()(function)(*args).square().sum(), args, create_graph=True)
+            return torch.cat([gradient.flatten() for gradient in found])
+
+        return of_arguments
+
+    ours, stock = map(penalty, FORMS[form])
+    args = [randn(30, 40), randn(40, 40) / 6, randn(40)]
+    for results in zip(
+        both_ways(ours, args), both_ways(stock, args), both_ways(stock, map(as_double, args)), strict=True
+    ):
+        assert_near(*results)
+
+
+def test_mixed_types_are_an_error_outside_autocast():
+    with imbrex.precision("high"), pytest.raises(RuntimeError, match="dtype"):
+        imbrex.functional.linear(randn(3, 8).bfloat16(), randn(5, 8))

@@ -37,6 +37,14 @@ def attend(q, k, v, dim=-1):
     return (q @ k.transpose(-1, -2) / 3).masked_fill(HIDDEN, -inf).softmax(dim) @ v
 
 
+def adapted(x, weight, down, up):
+    return F.linear(x, weight) + F.linear(F.linear(x, down), up) * 0.7
+
+
+def beside_an_adapter(other, x, weight, down, up):
+    return F.linear(other, weight) * adapted(x, weight, down, up)
+
+
 def repeated(heads, axis):
     shape = (2, 2, 2, 5, 8)
     return heads.unsqueeze(axis).expand(shape).reshape(HEADS)
@@ -92,6 +100,16 @@ CASES = {
     "rotary_by_halves": Case([HEADS], lambda x: by_halves(x, 0), lambda x: by_halves(x, 1)),
     "interleaved": Case([X], lambda x: x[..., ::2] * x[..., 1::2], lambda x: x[..., ::2] * x[..., :4]),
     "gate": Case([X, X], lambda x, gain: F.silu(x) * gain, lambda x, gain: F.silu(x) * gain[0]),
+    "frozen_projections": Case(
+        [X, (3, 8), (8, 3)],
+        lambda x, down, up: beside_an_adapter(x, x, FROZEN.to(x.dtype), down, up),
+        lambda x, down, up: beside_an_adapter(-x, x, FROZEN.to(x.dtype), down, up),
+    ),
+    "activated_frozen": Case(
+        [X, X, (3, 8), (8, 3)],
+        lambda x, gain, down, up: adapted(F.silu(x) * gain, FROZEN.to(x.dtype), down, up),
+        lambda x, gain, down, up: adapted(F.silu(x) + gain, FROZEN.to(x.dtype), down, up),
+    ),
     "mlp": Case(
         [X, WEIGHT, ROW, WEIGHT],
         lambda x, w, b, v: F.linear(F.gelu(F.linear(x, w, b)), v, b),

@@ -6,6 +6,7 @@ import imbrex._padding.rows
 import pytest
 import torch
 import torch.nn.functional as F
+from imbrex._ops.frozen_layers import Layer, flattened
 from imbrex._ops.quantized_format import to_blocks
 from paths import TUTORIALS
 from reference import ATTENTION, assert_same_function
@@ -152,24 +153,21 @@ SAMPLES = {
     "matmul_into": lambda: (randn(3, 5), randn(3, 4), randn(4, 5)),
     "linear": lambda: (trained(2, 3, 4), transposed(4, 5), trained(5)),
     "patch_linear": lambda: (trained(3, 4), trained(5, 4), None),
-    "linear_backward": lambda: (randn(3, 5), randn(3, 4), randn(5, 4), True, False, randn(3, 4), 4),
+    "linear_backward": lambda: (randn(3, 5), randn(3, 4), randn(5, 4), True, False, randn(3, 4), 4, torch.float32),
     "round_input": lambda: (randn(3, 4), randn(5, 4), rounded_input().numel(), "int8"),
     "linear_activate": lambda: (trained(3, 4), trained(5, 4), None, "silu"),
     "activated_linear": lambda: (randn(3, 4), trained(3, 4), trained(3, 4), "silu", trained(5, 4), trained(5)),
     "activated_linear_backward": lambda: (randn(3, 5), randn(3, 4), None, "gelu", randn(5, 4), [True, False]),
     "projections": lambda: (trained(3, 4), trained(5, 4), None, trained(2, 4), trained(2), trained(3, 4), None),
-    "lora_linear": lambda: (
-        trained(3, 4),
-        trained(3, 4),
-        trained(2, 4),
-        trained(5, 2),
-        randn(5, 4),
-        randn(5),
-        torch.float32,
+    "frozen_layers": lambda: (
+        *(trained(3, 4), None, None, "", torch.float32),
+        *flattened(
+            [Layer(randn(5, 4), randn(5), trained(2, 4), trained(5, 2), 0.5, trained(3, 4)), Layer(randn(6, 4))]
+        ),
     ),
-    "lora_linear_backward": lambda: (
-        *(randn(3, 5), randn(3, 2), torch.float32),
-        *(randn(3, 4), None, randn(2, 4), randn(5, 2), randn(5, 4)),
+    "frozen_layers_backward": lambda: (
+        *(randn(3, 5), None, None, randn(3, 2), None, None, randn(3, 4), randn(3, 4), "silu", 4, torch.float32),
+        *flattened([Layer(randn(5, 4), None, randn(2, 4), randn(5, 2), 0.5)]),
     ),
     "dequantize": lambda: (to_blocks(randn(5, 40), 4), 40, torch.bfloat16),
     "frozen_linear": lambda: (trained(3, 40), to_blocks(randn(5, 40), 4), trained(5), torch.float32),
@@ -245,7 +243,7 @@ def test_opcheck(name):
 
 
 def test_opcheck_with_a_rounded_input():
-    arguments = randn(3, 5), rounded_input(), randn(5, 4), True, False, None, 4, "int8"
+    arguments = randn(3, 5), rounded_input(), randn(5, 4), True, False, None, 4, torch.float32, "int8"
     assert set(torch.library.opcheck(torch.ops.imbrex.linear_backward.default, arguments).values()) == {"SUCCESS"}
 
 

@@ -60,9 +60,11 @@ class Operator:
         stock: Callable[..., Any] | None,
         is_call: bool,
         can_be_planned: bool,
+        skippable: Sequence[str],
     ) -> None:
         self.name, self.parameters = schema.partition("(")[0], parameter_names(schema)
         self.function, self.is_call, self.can_be_planned = function, is_call, can_be_planned
+        self.skippable = skippable
         self._has_precision, self._takes_lists = PRECISION in schema, "Tensor[]" in schema
         self._own = slice(len(self.parameters) - self._has_precision)
         own_names = self.parameters[self._own]
@@ -216,6 +218,7 @@ def operator(
     stock: Callable[..., Any] | None = None,
     is_call: bool = True,
     can_be_planned: bool = True,
+    skippable: Sequence[str] = (),
 ) -> Callable[[Callable[..., Any]], Operator]:
     """Registers the decorated `function(run, *args)` as `torch.ops.imbrex.NAME`.
 
@@ -229,8 +232,10 @@ def operator(
     is_call: False for a step of another operator's call, which a profile times but does not count.
     can_be_planned: False if the function does more than allocate through `run`, take views and call `run` with data:
         if it reads a tensor or a result of `run`, or computes with stock's calls.
+    skippable: the parameters of its native call whose tensors may each be left out, with no effect on the other
+        results. A plan leaves out those that nothing reads.
     """
-    return lambda function: Operator(schema, function, counts_as, flops, stock, is_call, can_be_planned)
+    return lambda function: Operator(schema, function, counts_as, flops, stock, is_call, can_be_planned, skippable)
 
 
 def stock_gradients(

@@ -296,6 +296,7 @@ class _Link(ImbrexFunction):
             column_major=False,
             accumulated=None,
             features=input.shape[-1],
+            parameter_type=weight.dtype,
             precision="",
         )
         return None, None, *gradients

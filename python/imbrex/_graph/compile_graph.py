@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule
 from imbrex import _torch_compat as compat
 from imbrex._eager.mode import new_mode, suspension
 from imbrex._graph import lowering
-from imbrex._graph.rules import clean, experts, fusions, idioms, layouts, quantized
+from imbrex._graph.rules import clean, experts, frozen, fusions, idioms, layouts, quantized
 from imbrex._graph.rules.rewrite import Rule, apply
 from imbrex._runtime import counters
 from imbrex._runtime.native import native
@@ -26,14 +26,16 @@ FIRST_RULES: list[Rule] = [
     idioms.attention,
     idioms.attention_with_sinks,
     idioms.repeated_heads,
-    fusions.lora,
+    frozen.lora,
 ]
-# After quantised weights have been put in, which these have no kernels for.
+# These come after quantised weights have been put in. Only the rules for frozen layers match those.
 LATER_RULES: list[Rule] = [
     fusions.rotary,
     fusions.rotary_by_halves,
     fusions.interleaved,
     fusions.gate,
+    frozen.frozen_projections,
+    frozen.activated_frozen,
     fusions.mlp,
     fusions.activated_linear,
     fusions.linear_activate,
@@ -62,6 +64,7 @@ def fuse(module: GraphModule, at_any_size: bool = False) -> None:
         for rule in FIRST_RULES:
             apply(rule, graph, at_any_size=at_any_size)
         quantized.read_blocks(graph)
+        frozen.draw_masks_first(graph)
         for rule in LATER_RULES:
             apply(rule, graph, at_any_size=at_any_size)
         layouts.restore_layouts(graph)

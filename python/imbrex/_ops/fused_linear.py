@@ -80,7 +80,7 @@ def _stock_activated_backward(
     dout: Tensor, input: Tensor, gain: Tensor | None, function: str, weight: Tensor, wanted: list[bool]
 ) -> tuple[Tensor | None, ...]:
     def forward(input: Tensor, weight: Tensor, bias: Tensor, gain: Tensor | None) -> Tensor:
-        return F.linear(activation.stock_activate(input, gain, function), weight, bias)
+        return F.linear(activation.stock_activate(input, gain, function), weight.to(dout.dtype), bias.to(dout.dtype))
 
     wants_weight, wants_bias = wanted
     dinput, dweight, dbias, dgain = stock_gradients(forward, [input, weight, weight.new_zeros(len(weight)), gain], dout)
@@ -98,7 +98,9 @@ def activated_linear_backward(
     run: Run, dout: Tensor, input: Tensor, gain: Tensor | None, function: str, weight: Tensor, wanted: list[bool]
 ) -> tuple[Tensor | None, ...]:
     """Returns the gradients of the input, then of the weight and the bias if they are `wanted`, then of the gain."""
-    dinput, dweight, dbias = empty_gradients(run, input.shape, dout.shape[-1], [True, *wanted], is_column_major(weight))
+    dinput, dweight, dbias = empty_gradients(
+        run, input.shape, dout.shape[-1], [True, *wanted], is_column_major(weight), parameter_type=weight.dtype
+    )
     dgain = None if gain is None else run.empty(gain.shape)
     run(
         "activated_linear_backward",
@@ -138,6 +140,7 @@ _PROJECTIONS = ("weight0", "bias0"), ("weight1", "bias1"), ("weight2", "bias2")
     f" Tensor? weight2, Tensor? bias2, {PRECISION}) -> (Tensor, Tensor, Tensor?)",
     lambda weight2: ["linear"] * (2 if weight2 is None else 3),
     flops=lambda outputs, input: sum(product_flops(out, input) for out in outputs if out is not None),
+    skippable=("outs",),
 )
 def projections(
     run: Run,

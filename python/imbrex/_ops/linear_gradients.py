@@ -29,14 +29,20 @@ def empty_gradients(
     wanted: Sequence[bool],
     column_major: bool,
     dtype: torch.dtype | None = None,
+    parameter_type: torch.dtype | None = None,
 ) -> LayerGradients:
-    """Allocates those that are wanted. A weight's gradient needs the weight's layout, or autograd copies it."""
+    """Allocates those that are wanted. A weight's gradient needs the weight's layout, or autograd copies it.
+
+    The weight's and the bias's have `parameter_type`, if that differs from the input's `dtype`.
+    """
     wants_input, wants_weight, wants_bias = wanted
     strides = (1, outputs) if column_major else None
     return (
         run.empty(input_shape, None, dtype) if wants_input else None,
-        run.empty((outputs, input_shape[-1]), strides, dtype, is_gradient=True) if wants_weight else None,
-        run.empty((outputs,), None, dtype) if wants_bias else None,
+        run.empty((outputs, input_shape[-1]), strides, parameter_type or dtype, is_gradient=True)
+        if wants_weight
+        else None,
+        run.empty((outputs,), None, parameter_type or dtype) if wants_bias else None,
     )
 
 
@@ -53,17 +59,19 @@ def _stock_backward(
     column_major: bool,
     accumulated: Tensor | None,
     features: int,
+    parameter_type: torch.dtype,
 ) -> LayerGradients:
+    dinput = None if weight is None else dout @ weight.to(dout.dtype)
     return (
-        None if weight is None else dout @ weight if accumulated is None else dout @ weight + accumulated,
-        None if input is None else as_matrix(dout).t() @ as_matrix(input),
-        as_matrix(dout).sum(0) if wants_bias else None,
+        dinput if dinput is None or accumulated is None else dinput + accumulated,
+        None if input is None else (as_matrix(dout).t() @ as_matrix(input)).to(parameter_type),
+        as_matrix(dout).sum(0).to(parameter_type) if wants_bias else None,
     )
 
 
 @operator(
     "linear_backward(Tensor dout, Tensor? input, Tensor? weight, bool wants_bias, bool column_major,"
-    f" Tensor? accumulated, SymInt features, {PRECISION}) -> (Tensor?, Tensor?, Tensor?)",
+    f" Tensor? accumulated, SymInt features, ScalarType parameter_type, {PRECISION}) -> (Tensor?, Tensor?, Tensor?)",
     "linear",
     flops=backward_flops,
     stock=_stock_backward,
@@ -77,13 +85,16 @@ def linear_backward(
     column_major: bool,
     accumulated: Tensor | None,
     features: int,
+    parameter_type: torch.dtype,
 ) -> LayerGradients:
     """Each of `input` and `weight` that is given yields the other's gradient. The input's is added to `accumulated`.
 
     `input` may be what `round_input` made of it, which no longer shows that it had `features` columns.
     """
     wanted = weight is not None, input is not None, wants_bias
-    dinput, dweight, dbias = empty_gradients(run, (*dout.shape[:-1], features), dout.shape[-1], wanted, column_major)
+    dinput, dweight, dbias = empty_gradients(
+        run, (*dout.shape[:-1], features), dout.shape[-1], wanted, column_major, parameter_type=parameter_type
+    )
     run(
         "linear_backward",
         dout=dout,
@@ -157,7 +168,7 @@ def save_layers(
     The input serves only the gradients of the `trained` weights, and the weights serve only the input's.
     """
     ctx.features, ctx.input_type, ctx.is_leaf = input.shape[-1], input.dtype, input.is_leaf
-    ctx.column_major = [*map(is_column_major, weights)]
+    ctx.column_major, ctx.weight_types = [*map(is_column_major, weights)], [weight.dtype for weight in weights]
     kept = weights if reads_weights else [None] * len(weights)
     ctx.save_for_backward(input_to_save(input, trained, ctx.precision), *kept, *others)
 
@@ -192,7 +203,15 @@ def layer_gradients(
             " and takes no batched gradients"
         )
     dinput, dweight, dbias = linear_backward(
-        dout, input, weight, wants_bias, ctx.column_major[layer], accumulated, ctx.features, ctx.precision
+        dout,
+        input,
+        weight,
+        wants_bias,
+        ctx.column_major[layer],
+        accumulated,
+        ctx.features,
+        ctx.weight_types[layer],
+        ctx.precision,
     )
     return input_gradient(ctx, dinput), dweight, dbias
 

@@ -29,6 +29,62 @@ TEST_F(Convolution, OfAnyLengthAndStrides) {
   }
 }
 
+using Adapters = OpsTest;
+
+// The middle layer has no adapter, and the last one's has an input of its own.
+TEST_F(Adapters, OnOneInputOfAnySizesAndStrides) {
+  const auto product = [&](const Tensor& a, const Tensor& b) {
+    const Tensor c = unwritten({a.sizes[0], b.sizes[1]});
+    ops::matmul(context(), a, b, c);
+    return c;
+  };
+  const auto is = [](const Tensor& got, const Tensor& expected, double scale = 1) {
+    return matches(got, [&](const Dims& i) { return scale * at(expected, i); }, 1e-5);
+  };
+  for (int trial = 0; trial < 8; ++trial) {
+    const Index rows = up_to(trial == 0 ? 150 : 20), inputs = trial == 1 ? 700 : up_to(120);
+    const Tensor x = random_anyhow({rows, inputs}), dx = unwritten_anyhow(x.sizes);
+    std::vector<ops::FrozenLayer> layers;
+    std::vector<ops::FrozenLayerBackward> backward;
+    for (int number = 0; number < 3; ++number) {
+      const Index outputs = up_to(120), rank = up_to(21);
+      ops::FrozenLayer layer{random({outputs, inputs}), random({outputs}), {}, unwritten_anyhow({rows, outputs})};
+      std::optional<ops::LoraGradients> gradients;
+      if (number != 1) {
+        const Optional dropped = number == 2 ? random_anyhow(x.sizes) : Optional();
+        layer.lora = {dropped, random_anyhow({rank, inputs}), random_anyhow({outputs, rank}), 0.5F,
+                      unwritten({rows, rank})};
+        gradients = {dropped ? unwritten(x.sizes) : Optional(), unwritten_anyhow({rank, inputs}),
+                     unwritten_anyhow({outputs, rank})};
+      }
+      layers.push_back(layer);
+      backward.push_back({layer, random_anyhow({rows, outputs}), gradients});
+    }
+    ops::frozen_layers(context(), x, layers);
+    ops::frozen_layers_backward(context(), {x, dx}, backward);
+
+    const Tensor expected_dx = product(backward[0].dout, layers[0].weight);
+    for (int number = 0; number < 3; ++number) {
+      const auto& [layer, dout, gradients] = backward[number];
+      const Tensor y = unwritten(dout.sizes);
+      ops::linear(context(), x, layer.weight, layer.bias, y);
+      if (number > 0) ops::add(context(), expected_dx, product(dout, layer.weight), 1, expected_dx);
+      if (layer.lora) {
+        const ops::Lora& lora = *layer.lora;
+        const Tensor input = lora.dropped.value_or(x), hidden = product(input, lora.down.transposed());
+        const Tensor dhidden = product(dout, lora.up), dinput = product(dhidden, lora.down);
+        ops::add(context(), y, product(hidden, lora.up.transposed()), lora.scale, y);
+        if (!lora.dropped) ops::add(context(), expected_dx, dinput, lora.scale, expected_dx);
+        ASSERT_TRUE(!lora.dropped || is(*gradients->dropped, dinput, lora.scale));
+        ASSERT_TRUE(is(gradients->down, product(dhidden.transposed(), input), lora.scale));
+        ASSERT_TRUE(is(gradients->up, product(dout.transposed(), hidden), lora.scale));
+      }
+      ASSERT_TRUE(is(*layer.out, y));
+    }
+    ASSERT_TRUE(is(dx, expected_dx));
+  }
+}
+
 class CpuKernels : public OpsTest {
  protected:
   void SetUp() override {

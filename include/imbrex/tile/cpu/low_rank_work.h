@@ -1,15 +1,54 @@
 // What a CPU's own target is asked to do for low-rank adapters. The operators fill these structs in, so this header
-// includes no instruction set.
+// includes no instruction set. A thin matrix is in float32, and its rows are contiguous.
 #pragma once
+
+#include <vector>
 
 #include "imbrex/tile/work.h"
 
 namespace imbrex::tile {
 
-// C gains left (rows by rank) times right (rank by columns). The rows of both are adjacent elements.
+// C gains left (rows by rank) times right (rank by columns). Both are thin.
 struct LowRankUpdate {
   Matrix<const float> left, right;
   Index rank = 0;
+};
+
+// Computes out (rows by rank) = scale * wide thin^T, where `thin` is rank by columns. The result is thin too.
+struct RowProduct {
+  Matrix<const float> thin;
+  Index rank;
+  float scale;
+  Matrix<float> out;
+};
+
+// Computes out (rank by columns) = thin^T wide, where `thin` is rows by rank.
+struct ColumnProduct {
+  Matrix<const float> thin;
+  Index rank;
+  AnyMatrix out;
+};
+
+// All these products share one pass over the wide matrix, which has any strides and format.
+template <class Product>
+struct WidePass {
+  AnyMatrix wide;
+  Index rows, columns;
+  std::vector<Product> products;
+};
+
+// Makes a matrix thin. Each row of `to` has room for whole cache lines.
+struct ThinCopy {
+  AnyMatrix from;
+  Index rows, columns;
+  Matrix<float> to;
+};
+
+// The jobs of one parallel region. None reads what another writes.
+struct ThinWork {
+  std::vector<WidePass<RowProduct>> row_passes;
+  std::vector<WidePass<ColumnProduct>> column_passes;
+  std::vector<ThinCopy> copies;
 };
 
 }  // namespace imbrex::tile

@@ -101,6 +101,15 @@ def used_by_step(step: Step) -> list[Buffer]:
     return [view.buffer for view in views_in(step.arguments if isinstance(step, NativeStep) else step.values)]
 
 
+def _without_dead_results(step: NativeStep, live: set[Buffer]) -> NativeStep:
+    """Leaves out the results that a step can skip and that nothing reads. No profile counts a step that skips all."""
+    skippable = {name: step.arguments[name] for name in (step.origin.operator.skippable if step.origin else ())}
+    if all(view.buffer in live for view in views_in(skippable)):
+        return step
+    wanted = map_tensors(lambda view: view if view.buffer in live else None, skippable, kind=View)
+    return replace(step, arguments=step.arguments | wanted, origin=step.origin if views_in(wanted) else None)
+
+
 def without_dead_steps(steps: list[Step], results: set[Buffer]) -> list[Step]:
     """Drops the steps whose results nothing reads, such as the last matmul of a checkpoint's recomputation.
 
@@ -111,8 +120,8 @@ def without_dead_steps(steps: list[Step], results: set[Buffer]) -> list[Step]:
         written = written_by_step(step)
         if live.isdisjoint(written) and not (isinstance(step, ForeignStep) and (step.draws or not written)):
             continue
-        if isinstance(step, NativeStep) and step.operator == "lora_linear" and step.arguments["out"].buffer not in live:
-            step = replace(step, arguments=step.arguments | {"out": None}, origin=None)  # The adapter's half is left.
+        if isinstance(step, NativeStep):
+            step = _without_dead_results(step, live)
         live.update(used_by_step(step))
         kept.append(step)
     return kept[::-1]

@@ -14,7 +14,6 @@ from imbrex._graph.rules.nodes import (
     equal,
     example,
     is_last_axis,
-    is_number,
     is_tensor,
     linear_arguments,
     match,
@@ -22,7 +21,6 @@ from imbrex._graph.rules.nodes import (
     shape,
 )
 from imbrex._graph.rules.rewrite import Rewrite
-from imbrex._runtime.target import is_gpu
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "neg", "pow", "square", "sqrt", "rsqrt", "exp", "erf", "abs", "clamp"}
 
@@ -119,41 +117,6 @@ def gate(node: Node) -> Rewrite | None:
     return None
 
 
-def _adapter(node: Any) -> tuple[Node, Node, Node, Any] | None:
-    """Returns the input, weights and scale of `linear(linear(x, down), up) * scale`."""
-    for update, scale in [(node, 1), *either_order(node, "mul")]:
-        up = linear_arguments(update) if is_number(scale) else None
-        down = up and linear_arguments(up.input)
-        if down and up and down.bias is None and up.bias is None:
-            return down.input, down.weight, up.weight, scale
-    return None
-
-
-def _is_widened(node: Node, x: Node) -> bool:
-    """Says whether it is a copy of `x` in float32, for one reader."""
-    converted = match(node, "to", device=None, dtype=None) or match(node, "float")
-    return bool(converted and converted[0] is x and example(node).dtype == torch.float32 and len(node.users) == 1)
-
-
-def lora(node: Node) -> Rewrite | None:
-    """Matches a frozen linear layer plus a low-rank adapter, on a CPU. The adapter may see the input after dropout."""
-    for base, update in either_order(node, "add"):
-        layer, adapter = linear_arguments(base), _adapter(update)
-        if (
-            not layer
-            or not adapter
-            or any(t is not None and example(t).requires_grad for t in (layer.weight, layer.bias))
-        ):
-            continue
-        x, (dropped, down, up, scale), dtype = layer.input, adapter, example(node).dtype
-        if dropped is not x and _is_widened(dropped, x):
-            dropped = x
-        if equal(shape(base), shape(update)) and equal(shape(x), shape(dropped)) and not is_gpu(example(x).device):
-            arguments = x, None if dropped is x else dropped, down, up, scale, layer.weight, layer.bias, dtype
-            return Rewrite([node], replacements.lora, arguments, mixes_types=True)
-    return None
-
-
 def mlp(node: Node) -> Rewrite | None:
     """Matches `linear(activation(linear(x)))`."""
     if (second := linear_arguments(node)) is None or (activation := _activation(second.input)) is None:
@@ -164,17 +127,19 @@ def mlp(node: Node) -> Rewrite | None:
     return Rewrite([node], replacements.mlp, (*first, function, second.weight, second.bias), autocasts=True)
 
 
+def activation_before(value: Node) -> tuple[Any, ...] | None:
+    """Returns the input, the gain and the function's name, if `value` is the result of an activation or a gate."""
+    if value.target is replacements.gate:
+        return value.args
+    activation = _activation(value)
+    return activation and (activation[0], None, activation[1])
+
+
 def activated_linear(node: Node) -> Rewrite | None:
     """Matches `linear(activation(x))` or `linear(gate(x, gain))`, so that the layer's input need not be saved."""
-    if (layer := linear_arguments(node)) is None:
+    if (layer := linear_arguments(node)) is None or (activated := activation_before(layer.input)) is None:
         return None
-    if layer.input.target is replacements.gate:
-        x, gain, function = layer.input.args
-    elif activation := _activation(layer.input):
-        (x, function), gain = activation, None
-    else:
-        return None
-    return Rewrite([node], replacements.activated_linear, (x, gain, function, layer.weight, layer.bias), autocasts=True)
+    return Rewrite([node], replacements.activated_linear, (*activated, layer.weight, layer.bias), autocasts=True)
 
 
 def linear_activate(node: Node) -> Rewrite | None:

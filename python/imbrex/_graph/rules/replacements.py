@@ -1,5 +1,6 @@
 """Holds the calls that the rules put into a graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from imbrex._ops import grouped_mm as grouping
 from imbrex._ops import rotary as turning
 from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
-from imbrex._ops.linear import linear
-from imbrex._ops.lora import lora_linear
+from imbrex._ops.frozen_layers import DROPPED_PLACES, Layer, flattened, frozen_layers, layers_in
+from imbrex._ops.linear import autocast_layer, autocast_parameters, linear
 from imbrex._ops.quantized import frozen_linear
 from imbrex._runtime.linear_precision import linear_precision, precision_for_result, uses_fp8
 from imbrex._runtime.precision import current_precision, without_fp8
@@ -84,7 +85,7 @@ def gate(x: Tensor, gain: Tensor, function: str) -> Any:
 
 
 def linear_activate(x: Tensor, weight: Tensor, bias: Tensor | None, function: str) -> Any:
-    x, weight, bias = autocast(x, weight, bias)
+    x, weight, bias = autocast_layer(x, weight, bias)
     if uses_fp8(x):  # FP8 has no fused forms.
         return activation.activate(call_routed(F.linear, x, weight, bias), None, function)
     return fused_linear.linear_activate(x, weight, bias, function, linear_precision(x))[1]
@@ -93,7 +94,7 @@ def linear_activate(x: Tensor, weight: Tensor, bias: Tensor | None, function: st
 def _next_layer(
     value: Tensor, x: Tensor, gain: Tensor | None, function: str, weight: Tensor, bias: Tensor | None
 ) -> Any:
-    _, weight, bias = autocast(value, weight, bias)
+    weight, bias = autocast_parameters(value, weight, bias)
     if x.requires_grad or (gain is not None and gain.requires_grad):
         return fused_linear.activated_linear(value.detach(), x, gain, function, weight, bias, linear_precision(x))
     return linear(value, weight, bias, linear_precision(x))
@@ -108,20 +109,39 @@ def activated_linear(x: Tensor, gain: Tensor | None, function: str, weight: Tens
 def mlp(x: Tensor, weight1: Tensor, bias1: Tensor | None, function: str, weight2: Tensor, bias2: Tensor | None) -> Any:
     if uses_fp8(x):
         return call_routed(F.linear, linear_activate(x, weight1, bias1, function), weight2, bias2)
-    x, weight1, bias1 = autocast(x, weight1, bias1)
+    x, weight1, bias1 = autocast_layer(x, weight1, bias1)
     hidden, value = fused_linear.linear_activate(x, weight1, bias1, function, linear_precision(x))
     return _next_layer(value, hidden, None, function, weight2, bias2)
 
 
 def projections(x: Tensor, *weights_and_biases: Tensor | None) -> Any:
-    x, *parameters = autocast(x, *weights_and_biases)
-    layers = list(zip(parameters[::2], parameters[1::2], strict=True))
+    (x,) = autocast(x)
+    layers = [
+        autocast_parameters(x, *layer) for layer in zip(weights_and_biases[::2], weights_and_biases[1::2], strict=True)
+    ]
+    parameters = [parameter for layer in layers for parameter in layer]
     if uses_fp8(x):
         return [call_routed(F.linear, x, *layer) for layer in layers]
     trained = [any(t is not None and t.requires_grad for t in layer) for layer in layers]
     if x.requires_grad or len(set(trained)) == 1:
         return fused_linear.projections(x, *parameters, *[None] * (6 - len(parameters)), linear_precision(x))
     return [linear(x, *layer, linear_precision(x)) for layer in layers]  # Some results need no gradient.
+
+
+def _frozen(
+    x: Tensor, layers: Sequence[Layer], dtype: torch.dtype, activated: tuple[Any, ...] = (None, None, "")
+) -> Sequence[Tensor]:
+    """Treats each frozen layer just as it is treated alone, so that an adapter of zeros changes no bit."""
+    if layers[0].is_quantized:
+        precision = precision_for_result(x, dtype=autocast_type(x) or x.dtype)
+    else:
+        (x,) = autocast(x)
+        layers = [Layer(*autocast_parameters(x, layer.weight, layer.bias), *layer[2:]) for layer in layers]
+        precision = linear_precision(x, has_fp8=False)
+    if x.requires_grad or len({layer.requires_grad for layer in layers}) == 1:
+        return frozen_layers(x, *activated, dtype, *flattened(layers), precision)[: len(layers)]  # type: ignore[no-any-return]
+    # Some results need no gradient.
+    return [frozen_layers(x, *activated, dtype, *flattened([layer]), precision)[0] for layer in layers]
 
 
 def lora(
@@ -134,14 +154,18 @@ def lora(
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Any:
-    """Treats the frozen layer just as it is treated alone, so that an adapter of zeros changes no bit."""
-    if weight.dtype == torch.uint8:
-        precision = precision_for_result(x, dtype=autocast_type(x) or x.dtype)
-    else:
-        x, weight, bias = autocast(x, weight, bias)
-        precision = linear_precision(x, has_fp8=False)
-    up = up if scale == 1 else up * scale
-    return lora_linear(x, dropped, down, up, weight, bias, dtype, precision)[0]
+    return _frozen(x, [Layer(weight, bias, down, up, scale, dropped)], dtype)[0]
+
+
+def frozen_projections(x: Tensor, dtype: torch.dtype, *fields: Any) -> Any:
+    return _frozen(x, layers_in(fields), dtype)
+
+
+def activated_frozen(x: Tensor, gain: Tensor | None, function: str, dtype: torch.dtype, *fields: Any) -> Any:
+    value = activation.activate.constant(x, gain, function)
+    if x.requires_grad or (gain is not None and gain.requires_grad):
+        return _frozen(value.detach(), layers_in(fields), dtype, activated=(x, gain, function))[0]
+    return _frozen(value, layers_in(fields), dtype)[0]
 
 
 def quantized_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
@@ -165,13 +189,15 @@ def add_norm(
 
 # This gives the family of kernels of each call that is not a "vector" one.
 FAMILIES: dict[Any, str] = {
-    **dict.fromkeys((linear_activate, activated_linear, mlp, projections, lora), "gemm"),
+    **dict.fromkeys((linear_activate, activated_linear, mlp, projections), "gemm"),
+    **dict.fromkeys((lora, frozen_projections, activated_frozen), "gemm"),
     **dict.fromkeys((attention, attention_with_sinks), "attention"),
 }
 
 # These calls compute each token's row from that row alone. Each has the places of its arguments that have such rows.
 ROW_ARGUMENTS: dict[Any, list[int]] = {
     **{function: [0] for function in (rms_norm, linear_activate, mlp, projections, quantized_linear)},
-    **{function: [0, 1] for function in (gate, activated_linear, lora)},
+    **{function: [0, 1] for function in (gate, activated_linear, lora, activated_frozen)},
+    frozen_projections: [0, *(2 + place for place in DROPPED_PLACES)],
     add_norm: [0, 2],
 }

@@ -33,6 +33,7 @@ class Rewrite:
     kept: tuple[Node, ...] = ()  # The arguments were made from these, which the old nodes use too.
     mixes_types: bool = False  # The function takes this mixture of types, and gives the outputs theirs.
     autocasts: bool = False  # The function casts its arguments as autocast does, and computes in the outputs' type.
+    blocks: tuple[Node, ...] = ()  # These arguments are quantised weights, whose bytes the function takes.
 
 
 Rule = Callable[[Node], Rewrite | None]
@@ -99,7 +100,7 @@ def _place(rewrite: Rewrite, at_any_size: bool) -> tuple[Node, set[Node]] | None
         return None
     replaced = _replaced(rewrite, inputs)
     results = [example(node) for node in replaced if is_tensor(node)]
-    values = results + [example(node) for node in inputs if is_tensor(node)]
+    values = results + [example(node) for node in inputs if is_tensor(node) and node not in rewrite.blocks]
     family, computed = replacements.FAMILIES.get(rewrite.function, "vector"), results if rewrite.autocasts else values
     if not _suits(rewrite, values, computed):
         return None

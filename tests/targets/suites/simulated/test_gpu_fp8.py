@@ -84,7 +84,7 @@ def test_a_model_follows_the_switch(compiled, monkeypatch):
 def test_opcheck():
     x, weight = torch.randn(2, 8, 16)
     torch.library.opcheck(
-        torch.ops.imbrex.linear_backward, (torch.randn(8, 8), x, weight, True, False, None, 16, "e5m2")
+        torch.ops.imbrex.linear_backward, (torch.randn(8, 8), x, weight, True, False, None, 16, torch.float32, "e5m2")
     )
     torch.library.opcheck(torch.ops.imbrex.linear, (x.clone().requires_grad_(), weight, None, "e4m3"))
 

@@ -6,41 +6,44 @@
 
 namespace imbrex::tile::cpu {
 
-// Only the last vector of a tile may be partial, and then `Whole` is false.
+// A tile that is not `Whole` has one vector, of which `lanes` lie inside C.
 template <int Rows, int Vectors, bool Whole>
-IMBREX_FLATTEN void update_tile(const LowRankUpdate& update, Matrix<float> c, Index column, int last_lanes) {
-  const auto each = [](auto visit) {
-    unrolled<Rows>([&](auto i) { unrolled<Vectors>([&](auto j) { visit(i, j); }); });
-  };
-  const auto cursor = [&](auto j) {
-    return Cursor<Whole || (decltype(j)::value < Vectors - 1)>{j * width, last_lanes};
-  };
+IMBREX_FLATTEN void update_tile(const LowRankUpdate& update, Matrix<float> c, Index column, int lanes) {
   Floats sums[Rows][Vectors];
-  each([&](auto i, auto j) { sums[i][j] = 0.F; });
-  const float* left = update.left.data;
-  const float* right = update.right.data + column;
-#pragma GCC unroll 2
-  for (Index k = 0; k < update.rank; ++k, ++left, right += update.right.row_stride) {
+  unrolled<Rows>([&](auto i) { unrolled<Vectors>([&](auto j) { sums[i][j] = 0.F; }); });
+  const float *left = update.left.data, *right = update.right.data + column;
+  const Index left_stride = update.left.row_stride, right_stride = update.right.row_stride;
+#pragma GCC unroll 1
+  for (const float* end = left + update.rank; left != end; ++left, right += right_stride) {
     Floats columns[Vectors];  // NOLINT(misc-const-correctness)
-    unrolled<Vectors>([&](auto j) { columns[j] = cursor(j).load(right); });
+    unrolled<Vectors>([&](auto j) { columns[j] = Cursor<Whole>{j * width, lanes}.load(right); });
     unrolled<Rows>([&](auto i) {
-      const Floats element = left[i * update.left.row_stride];
+      const Floats element = left[i * left_stride];
       unrolled<Vectors>([&](auto j) { isa::accumulate(sums[i][j].raw, element.raw, columns[j].raw); });
     });
     unrolled<Vectors>([&](auto j) { isa::keep_alive(columns[j].raw); });
   }
-  // Subtracting a zero keeps the sign of a zero in C, which adding one would not.
-  each([&](auto i, auto j) {
-    float* row = c.data + i * c.row_stride + column;
-    cursor(j).store(row, cursor(j).load(row) - (Floats(0.F) - sums[i][j]));
+  float* row = c.data + column;
+  unrolled<Rows>([&](auto i) {
+    unrolled<Vectors>([&](auto j) {
+      // Subtracting a zero keeps the sign of a zero in C, which adding one would not.
+      const Cursor<Whole> at{j * width, lanes};
+      at.store(row, at.load(row) - (Floats(0.F) - sums[i][j]));
+    });
+    row += c.row_stride;
+    hide(row);
   });
 }
 
+// A tile has as many accumulators as the float32 micro-kernel, in the shape that suits the rows that are at hand.
+constexpr int most_update_rows = std::max(micro_rows, isa::int8_rows);
+
 template <int Rows>
-[[gnu::noinline]] void update_rows(const LowRankUpdate update, Matrix<float> c, Index columns) {
+[[gnu::noinline]] IMBREX_FLATTEN void update_rows(const LowRankUpdate update, Matrix<float> c, Index columns) {
+  constexpr int vectors = micro_rows * micro_vectors / std::max(Rows, 4);
   Index column = 0;
-  for (; column + panel_columns <= columns; column += panel_columns)
-    update_tile<Rows, micro_vectors, true>(update, c, column, width);
+  for (; column + Index{vectors} * width <= columns; column += Index{vectors} * width)
+    update_tile<Rows, vectors, true>(update, c, column, width);
   for (; column + width <= columns; column += width) update_tile<Rows, 1, true>(update, c, column, width);
   if (column < columns) update_tile<Rows, 1, false>(update, c, column, static_cast<int>(columns - column));
 }
@@ -52,8 +55,8 @@ constexpr auto update_rows_table(std::integer_sequence<int, Number...> /*numbers
 
 // Each element gains one chain of multiply-adds from zero, so its bits do not depend on how C is cut into parts.
 inline void add_update(const LowRankUpdate& update, Matrix<float> c, Span rows, Span columns) {
-  static constexpr auto kernels = update_rows_table(std::make_integer_sequence<int, micro_rows>{});
-  for (Index row = rows.first, tiles = ceil_div(rows.count, micro_rows); tiles > 0; --tiles) {
+  static constexpr auto kernels = update_rows_table(std::make_integer_sequence<int, most_update_rows>{});
+  for (Index row = rows.first, tiles = ceil_div(rows.count, most_update_rows); tiles > 0; --tiles) {
     const Index count = ceil_div(rows.end() - row, tiles);
     kernels[count - 1]({update.left.from(row, 0), update.right.from(0, columns.first), update.rank},
                        c.from(row, columns.first), columns.count);

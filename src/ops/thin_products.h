@@ -1,0 +1,36 @@
+// Collects the thin products of low-rank adapters, so that a CPU computes them in one parallel region.
+#pragma once
+
+#include "imbrex/tile/cpu/low_rank_work.h"
+#include "ops/layout.h"
+
+namespace imbrex::ops {
+
+// All tensors are matrices. A result is there only after `run`, so no job may read that of another in the same run.
+// Jobs that follow each other with the same wide matrix read it once. Other targets than a CPU's own use `gemm`.
+class ThinProducts {
+ public:
+  explicit ThinProducts(const Context& context);
+
+  // Computes out = scale * wide thin^T. The result must be float32, with contiguous rows.
+  void multiply_rows(const Tensor& wide, const Tensor& thin, float scale, const Tensor& out);
+
+  // Computes out = thin^T wide.
+  void multiply_columns(const Tensor& wide, const Tensor& thin, const Tensor& out);
+
+  // Returns the matrix in the form that products read in place. It lasts as long as this object.
+  Tensor prepared(const Tensor& matrix);
+
+  void run();
+
+ private:
+  const Context& context_;
+  bool has_kernels_;
+  Staging staging_;
+  tile::ThinWork work_;
+};
+
+// Returns a view of the matrix in float32 with contiguous rows, which may be a copy.
+tile::Matrix<const float> thin_matrix(Staging& staging, const Tensor& matrix);
+
+}  // namespace imbrex::ops
