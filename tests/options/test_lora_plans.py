@@ -34,7 +34,7 @@ def calls_of(operator, steps):
     ("targets", "dropout", "bits", "expected"),
     [
         ("all-linear", 0.0, None, [3, 1, 2, 1]),
-        (["q_proj", "v_proj"], 0.2, None, [3]),
+        slow(["q_proj", "v_proj"], 0.2, None, [3]),
         slow(["q_proj", "v_proj"], 0.0, 4, [3, 2, 1]),
         slow("all-linear", 0.2, 8, [3, 1, 2, 1]),
     ],

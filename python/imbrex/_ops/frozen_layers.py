@@ -38,7 +38,8 @@ class Layer(NamedTuple):
 
 # Autograd differentiates no tensor in a list, so each layer has parameters of its own: weight0, bias0 and so on.
 _SLOTS = range(MOST_LAYERS)
-DROPPED_PLACES = [slot * len(Layer._fields) + Layer._fields.index("dropped") for slot in _SLOTS]  # in `flattened`
+# The result of `flattened` has the adapters' own inputs at these places.
+DROPPED_PLACES = [slot * len(Layer._fields) + Layer._fields.index("dropped") for slot in _SLOTS]
 _TYPES = {field: "float" if field == "scale" else "Tensor?" for field in Layer._fields}
 _LAYERS = ", ".join(f"{type} {field}{slot}" for slot in _SLOTS for field, type in _TYPES.items())
 

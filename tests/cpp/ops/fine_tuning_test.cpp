@@ -51,10 +51,10 @@ TEST_F(Adapters, OnOneInputOfAnySizesAndStrides) {
       ops::FrozenLayer layer{random({outputs, inputs}), random({outputs}), {}, unwritten_anyhow({rows, outputs})};
       std::optional<ops::LoraGradients> gradients;
       if (number != 1) {
-        const Optional dropped = number == 2 ? random_anyhow(x.sizes) : Optional();
+        const ops::Optional dropped = number == 2 ? random_anyhow(x.sizes) : ops::Optional();
         layer.lora = {dropped, random_anyhow({rank, inputs}), random_anyhow({outputs, rank}), 0.5F,
                       unwritten({rows, rank})};
-        gradients = {dropped ? unwritten(x.sizes) : Optional(), unwritten_anyhow({rank, inputs}),
+        gradients = {dropped ? unwritten(x.sizes) : ops::Optional(), unwritten_anyhow({rank, inputs}),
                      unwritten_anyhow({outputs, rank})};
       }
       layers.push_back(layer);

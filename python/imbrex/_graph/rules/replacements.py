@@ -136,7 +136,8 @@ def _frozen(
         precision = precision_for_result(x, dtype=autocast_type(x) or x.dtype)
     else:
         (x,) = autocast(x)
-        layers = [Layer(*autocast_parameters(x, layer.weight, layer.bias), *layer[2:]) for layer in layers]
+        parameters = [autocast_parameters(x, layer.weight, layer.bias) for layer in layers]
+        layers = [layer._replace(weight=w, bias=b) for layer, (w, b) in zip(layers, parameters, strict=True)]
         precision = linear_precision(x, has_fp8=False)
     if x.requires_grad or len({layer.requires_grad for layer in layers}) == 1:
         return frozen_layers(x, *activated, dtype, *flattened(layers), precision)[: len(layers)]  # type: ignore[no-any-return]
