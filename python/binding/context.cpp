@@ -44,6 +44,7 @@ CallContext::CallContext(const Device* device, std::string_view precision) {
   set_precision(context_, precision);
   if (device == nullptr) {
     context_.workspace = &host_workspace;
+    context_.weight_cache = &resident_weights();
     return;
   }
   device_workspace_.empty = device->empty;
@@ -58,6 +59,12 @@ void use_torch_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threa
   torch_parallel_for = reinterpret_cast<decltype(torch_parallel_for)>(parallel_for);
   torch_get_num_threads = reinterpret_cast<decltype(torch_get_num_threads)>(get_num_threads);
   // NOLINTEND(performance-no-int-to-ptr)
+}
+
+// It is never destroyed, since other threads may still be at work when the process exits.
+ResidentWeights& resident_weights() {
+  static auto* const weights = new ResidentWeights();
+  return *weights;
 }
 
 void release_host_workspace() { host_workspace.release(); }

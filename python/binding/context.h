@@ -5,6 +5,7 @@
 
 #include <string_view>
 
+#include "imbrex/resident_weights.h"
 #include "imbrex/tile/context.h"
 #include "torch_workspace.h"
 
@@ -40,6 +41,9 @@ void set_precision(Context& context, std::string_view name);
 
 // Takes the addresses of two functions of PyTorch's stable C interface, so that nothing links against PyTorch.
 void use_torch_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threads);
+
+// Returns the packed weights of the whole process.
+ResidentWeights& resident_weights();
 
 // Frees the temporary memory that this thread keeps between calls.
 void release_host_workspace();

@@ -82,6 +82,14 @@ void define_runtime(nb::module_& module) {
       "run_at_peak", [](std::string_view precision) { return run_at_peak(CallContext(nullptr, precision).get()); },
       nb::arg("precision"));
   module.def("release_workspace", release_host_workspace);
+  nb::class_<ResidentWeights::Statistics>(module, "ResidentStatistics")
+      .def_ro("bytes", &ResidentWeights::Statistics::bytes)
+      .def_ro("uses", &ResidentWeights::Statistics::uses)
+      .def_ro("published", &ResidentWeights::Statistics::published)
+      .def_ro("found", &ResidentWeights::Statistics::found);
+  module.def("resident_statistics", [] { return resident_weights().statistics(); });
+  module.def("set_resident_share", [](double share) { resident_weights().set_share(share); });
+  module.def("drop_resident_weights", [] { resident_weights().clear(); });
   module.def("page_out", [](std::uintptr_t address, std::size_t bytes) {
     page_out(reinterpret_cast<void*>(address), bytes);  // NOLINT(performance-no-int-to-ptr)
   });

@@ -1,5 +1,4 @@
-// Multiplies by a quantised weight. In float32, the product's workers widen it as they pack it. A narrower format has
-// to inspect its operands first, so there the weight is widened a panel of rows at a time, which stays in cache.
+// Multiplies by a layer's weight, which may be quantised. The product's workers decode such a one as they pack it.
 #include "ops/frozen_weight.h"
 
 #include <algorithm>
@@ -33,25 +32,16 @@ void check_blocks(const Context& context, const Check& check, const Tensor& bloc
 // Calls visit(first row, their blocks, room for them as dense floats). There is at least one panel.
 template <class Visit>
 void each_panel(const Context& context, const Tensor& blocks, Visit visit) {
-  constexpr Index most_floats = 1 << 20, fewest_rows = 192;  // a multiple of every micro-kernel's columns
+  constexpr Index most_floats = 1 << 20;
   const Index rows = blocks.sizes[0], columns = matrix_of(blocks).padded_columns();
   const Index panels = std::max<Index>(1, ceil_div(rows * columns, most_floats));
-  const Index size = round_up(std::max<Index>(1, ceil_div(rows, panels)), fewest_rows);
+  const Index size = std::max<Index>(1, ceil_div(rows, panels));
   Staging staging(context);
   const Tensor room = staging.empty({std::min(size, rows), columns});
   for (Index first = 0; first == 0 || first < rows; first += size) {
     const Index count = std::min(size, rows - first);
     visit(first, matrix_of(blocks.narrowed(0, first, count)), room.narrowed(0, 0, count));
   }
-}
-
-// Calls visit(first row, those rows of the weight as floats).
-template <class Visit>
-void each_widened_panel(const Context& context, const Tensor& blocks, Index columns, Visit visit) {
-  each_panel(context, blocks, [&](Index first, const QuantizedMatrix& matrix, const Tensor& room) {
-    target_of(context).dequantize(context, matrix, static_cast<float*>(room.data));
-    visit(first, room.narrowed(1, 0, columns));
-  });
 }
 
 void copy_with_zeros_after(const Context& context, const Tensor& matrix, const Tensor& wider) {
@@ -75,31 +65,22 @@ void product_of_few_rows(const Context& context, const Tensor& x, const WeightPr
   if (product.update) gemm(context, {product.update->left, product.update->right, product.out, total});
 }
 
-// B is the weight or its transpose.
-void product_in_float(const Context& context, const Tensor& a, const WeightProduct& product, bool transposes,
-                      const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{}, Operands operands = {}) {
-  const QuantizedMatrix matrix = matrix_of(product.weight);
+// Returns the product of `a` with the weight's transpose in the forward direction, and otherwise with the weight.
+Gemm gemm_of(const Context& context, const Tensor& a, const WeightProduct& product, bool is_forward) {
   Gemm whole{a, Tensor::dense(nullptr, {a.sizes[1], product.out.sizes[1]}), product.out, product.bias_or_c};
-  whole.quantized_b = &matrix;
-  whole.transposes_quantized_b = transposes;
-  whole.update = product.update;
-  gemm(context, whole, epilogue, operands);
-}
-
-void multiply_forward(const Context& context, const Tensor& x, const WeightProduct& product) {
-  if (!(product.weight.dtype == uint8)) {
-    Gemm whole = forward_product(x, product.weight, product.out, product.bias_or_c, linear_format(context));
-    whole.update = product.update;
-    return gemm(context, whole);
+  if (product.weight.dtype == uint8) {
+    whole.quantized_b = matrix_of(product.weight);
+    whole.transposes_quantized_b = is_forward;
+  } else {
+    whole.b = is_forward ? product.weight.transposed() : product.weight;
   }
-  if (x.sizes[0] <= most_decoded_rows) return product_of_few_rows(context, x, product);
-  if (context.precision == Precision::highest) return product_in_float(context, x, product, /*transposes=*/true);
-  each_widened_panel(context, product.weight, x.sizes[1], [&](Index first, const Tensor& panel) {
-    const auto part = [&](const Tensor& tensor) { return tensor.narrowed(tensor.rank() - 1, first, panel.sizes[0]); };
-    WeightProduct columns{panel, product.bias_or_c ? part(*product.bias_or_c) : Optional(), part(product.out)};
-    if (product.update) columns.update = {product.update->left, part(product.update->right)};
-    multiply_forward(context, x, columns);
-  });
+  whole.format = linear_format(context);
+  if (context.fp8 != NumberFormat::float32 && product.has_fp8)
+    whole.format = is_forward ? NumberFormat::e4m3 : context.fp8;
+  whole.is_forward = is_forward;
+  whole.b_is_weight = true;
+  whole.update = product.update;
+  return whole;
 }
 
 void check_weight(const Context& context, const Check& check, const Tensor& weight, const Tensor& blocks) {
@@ -119,27 +100,24 @@ Index check_frozen_layer(const Context& context, const Check& check, const Tenso
   return weight.sizes[0];
 }
 
+void forward_product(const Context& context, const Tensor& x, const WeightProduct& product,
+                     const Kernel<tile::GemmWork>& epilogue, Operands operands) {
+  if (product.weight.dtype == uint8 && x.sizes[0] <= most_decoded_rows && operands.size() == 0)
+    return product_of_few_rows(context, x, product);
+  gemm(context, gemm_of(context, x, product, /*is_forward=*/true), epilogue, operands);
+}
+
 void forward_products(const Context& context, const Tensor& x, const std::vector<WeightProduct>& products) {
-  for (const WeightProduct& product : products) multiply_forward(context, x, product);
+  const auto multiply = [&](const Context& sharing) {
+    for (const WeightProduct& product : products) forward_product(sharing, x, product);
+  };
+  if (products.size() < 2) return multiply(context);
+  share_input(context, gemm_of(context, x, products.front(), /*is_forward=*/true), multiply);
 }
 
 void backward_product(const Context& context, const Tensor& dy, const WeightProduct& product,
                       const Kernel<tile::GemmWork>& epilogue, Operands operands) {
-  if (!(product.weight.dtype == uint8)) {
-    Gemm whole{dy, product.weight, product.out, product.bias_or_c, {}, nullptr, linear_format(context)};
-    whole.update = product.update;
-    return gemm(context, whole, epilogue, operands);
-  }
-  if (context.precision == Precision::highest)
-    return product_in_float(context, dy, product, /*transposes=*/false, epilogue, operands);
-  Staging staging(context);
-  const Tensor total = product.out.is_half() ? staging.empty(product.out.sizes) : product.out;
-  each_widened_panel(context, product.weight, total.sizes[1], [&](Index first, const Tensor& panel) {
-    const Tensor some_dy = dy.narrowed(1, first, panel.sizes[0]);
-    const Optional so_far = first > 0 ? total : product.bias_or_c;
-    if (first + panel.sizes[0] < dy.sizes[1]) return backward_product(context, some_dy, {panel, so_far, total});
-    backward_product(context, some_dy, {panel, so_far, product.out, product.update}, epilogue, operands);
-  });
+  gemm(context, gemm_of(context, dy, product, /*is_forward=*/false), epilogue, operands);
 }
 
 void quantize(const Context& context, const Tensor& weight, const Tensor& blocks) {
@@ -152,8 +130,9 @@ void quantize(const Context& context, const Tensor& weight, const Tensor& blocks
 
 void dequantize(const Context& context, const Tensor& blocks, const Tensor& weight) {
   check_weight(context, Check("dequantize"), weight, blocks);
-  each_widened_panel(context, blocks, weight.sizes[1], [&](Index first, const Tensor& panel) {
-    copy(context, panel, weight.narrowed(0, first, panel.sizes[0]));
+  each_panel(context, blocks, [&](Index first, const QuantizedMatrix& matrix, const Tensor& room) {
+    target_of(context).dequantize(context, matrix, static_cast<float*>(room.data));
+    copy(context, room.narrowed(1, 0, weight.sizes[1]), weight.narrowed(0, first, matrix.rows));
   });
 }
 
@@ -164,7 +143,7 @@ void frozen_linear(const Context& context, const Tensor& input, const Tensor& we
   check.shape("out", out, input.sizes.without_last(1) + Dims{outputs});
   Staging staging(context);
   const Tensor x = staging.as_matrix(input);
-  forward_products(context, x, {{weight, bias, staging.as_output_matrix(out)}});
+  forward_product(context, x, {weight, bias, staging.as_output_matrix(out)});
   staging.finish();
 }
 

@@ -18,9 +18,14 @@ struct WeightProduct {
   Optional bias_or_c;  // may be `out`
   Tensor out;
   std::optional<LowRankUpdate> update = {};
+  bool has_fp8 = false;  // Only a plain layer follows `Context::fp8`.
 };
 
-// Computes out = x weight^T + bias or C + update, for each of the layers that read x.
+// Computes out = x weight^T + bias or C + update, followed by an epilogue as in `gemm`.
+void forward_product(const Context& context, const Tensor& x, const WeightProduct& product,
+                     const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{}, Operands operands = {});
+
+// Does the same for each of the layers that read x, which is rounded once for all of them.
 void forward_products(const Context& context, const Tensor& x, const std::vector<WeightProduct>& products);
 
 // Computes out = dy weight + bias or C + update, followed by an epilogue as in `gemm`.

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "imbrex/runtime.h"
+#include "imbrex/tile/cpu/low_rank_work.h"
+#include "imbrex/tile/cpu/shared_input_work.h"
 #include "ops/thin_products.h"
 
 namespace imbrex::ops {
@@ -47,7 +49,7 @@ Pair<NumberFormat> operand_formats(const Context& context, NumberFormat of_a, bo
 
 // C^T = B^T A^T, so an output that lies by columns needs no copy.
 bool is_flipped(const Gemm& product) {
-  if (product.quantized_b != nullptr) return false;
+  if (product.quantized_b) return false;
   return !product.bias_or_c && !has_dense_rows(product.c) && has_dense_rows(product.c.transposed());
 }
 
@@ -57,11 +59,12 @@ tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) 
   work.result.seed = product.seed;
   work.size_k = product.a.sizes[-1];
   work.a = view_of(flips ? product.b.transposed() : product.a);
-  if (product.quantized_b == nullptr) work.b = view_of(flips ? product.a.transposed() : product.b);
-  work.quantized_b = product.quantized_b;
+  if (!product.quantized_b) work.b = view_of(flips ? product.a.transposed() : product.b);
+  work.quantized_b = product.quantized_b ? &*product.quantized_b : nullptr;
   work.transposes_quantized_b = product.transposes_quantized_b;
   work.sums_b = flips;
   work.is_forward = product.is_forward && !flips;
+  work.b_is_weight = product.b_is_weight && !flips;
   work.formats = operand_formats(context, product.format, flips);
   work.packed_a = flips ? product.packed_b : product.packed_a;
   work.packed_b = flips ? product.packed_a : product.packed_b;
@@ -80,6 +83,12 @@ Index packed_bytes(const Context& context, const Gemm& product, bool of_a) {
 
 void pack_ahead(const Context& context, const Gemm& product) {
   target_of(context).pack_ahead(context, work_of(context, product, is_flipped(product)));
+}
+
+void share_input(const Context& context, const Gemm& product, const std::function<void(const Context&)>& use) {
+  const auto share = target_of(context).share_input;
+  if (share == nullptr || product.c.elements() == 0) return use(context);
+  share(context, {work_of(context, product, is_flipped(product)), use});
 }
 
 void map(const Context& context, const Kernel<tile::Work>& kernel, Operands operands, const std::uint64_t* seed) {

@@ -1,6 +1,8 @@
 // Runs a kernel on checked tensors, with the target's schedule.
 #pragma once
 
+#include <functional>
+
 #include "ops/layout.h"
 #include "targets/target.h"
 
@@ -72,23 +74,21 @@ struct Gemm {
   NumberFormat format = NumberFormat::float32;  // to round A to. Beside either kind of FP8, B goes to e4m3
   tile::PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // packed ahead for int8, in place of the tensor's data
   bool is_forward = false;                                       // of a linear layer
+  bool b_is_weight = false;                                      // of a linear layer, so it may be kept packed
 
   // If this is set, it holds B's elements, or their transpose, and `b` gives only the sizes.
-  const tile::QuantizedMatrix* quantized_b = nullptr;
+  std::optional<tile::QuantizedMatrix> quantized_b = {};
   bool transposes_quantized_b = false;
 
   std::optional<LowRankUpdate> update = {};  // is added before the epilogue, and not to a batch
 };
 
-// y = x weight^T + bias or C.
-inline Gemm forward_product(const Tensor& x, const Tensor& weight, const Tensor& y, const Optional& bias_or_c,
-                            NumberFormat format) {
-  return {x, weight.transposed(), y, bias_or_c, {}, nullptr, format, nullptr, nullptr, true};
-}
-
 // The epilogue's operands after the product have c's shape.
 void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{},
           Operands operands = {});
+
+// Calls `use` with a context in which products round the A of this one only once. It must not write to that A.
+void share_input(const Context& context, const Gemm& product, const std::function<void(const Context&)>& use);
 
 // These keep A or B of a product as int8 packs it. The bytes are zero if the product would not be in int8. Only the
 // sizes and strides of the other tensors matter.

@@ -2,20 +2,16 @@
 
 #include "ops/activation.h"
 #include "ops/check.h"
-#include "ops/launch.h"
+#include "ops/frozen_weight.h"
 #include "ops/live_rows.h"
 
 namespace imbrex::ops {
 namespace {
 
-// Returns the product, whose C is a stand-in if `out` is no matrix.
-Gemm linear_product(const Context& context, Staging& staging, const Tensor& input, const Tensor& weight,
-                    const Optional& bias, const Tensor& out) {
+void check_forward(const Tensor& input, const Tensor& weight, const Optional& bias, const Tensor& out) {
   const Check check("linear");
   const Index features = check.layer(input, weight, bias);
   check.shape("out", out, input.sizes.without_last(1) + Dims{features});
-  const Tensor x = staging.as_matrix(input);
-  return forward_product(x, weight, staging.as_output_matrix(out), bias, linear_format(context));
 }
 
 void check_backward(const Check& check, const Tensor& dout, const Optional& input, const Optional& weight,
@@ -95,22 +91,18 @@ void matmul(const Context& context, const Tensor& input, const Tensor& other, co
 
 void linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
             const Tensor& out) {
-  Staging staging(context);
-  Gemm product = linear_product(context, staging, input, weight, bias, out);
-  if (context.fp8 != NumberFormat::float32) product.format = NumberFormat::e4m3;
-  gemm(context, product);
-  staging.finish();
+  projections(context, input, {{weight, bias, out}});
 }
 
 void projections(const Context& context, const Tensor& input, const std::vector<Projection>& layers) {
-  for (const Projection& layer : layers) {
-    const Index features = Check("linear").layer(input, layer.weight, layer.bias);
-    Check("linear").shape("out", layer.out, input.sizes.without_last(1) + Dims{features});
-  }
+  for (const Projection& layer : layers) check_forward(input, layer.weight, layer.bias, layer.out);
   Staging staging(context);
   const Tensor x = staging.as_matrix(input);
+  std::vector<WeightProduct> products;
+  products.reserve(layers.size());
   for (const Projection& layer : layers)
-    linear(context, x, layer.weight, layer.bias, staging.as_output_matrix(layer.out));
+    products.push_back({layer.weight, layer.bias, staging.as_output_matrix(layer.out), {}, /*has_fp8=*/true});
+  forward_products(context, x, products);
   staging.finish();
 }
 
@@ -134,11 +126,14 @@ bool round_input(const Context& context, const Tensor& input, const Tensor& weig
 
 void linear_activate(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
                      Activation activation, const Tensor& out, const Tensor& activated) {
-  Staging staging(context);
-  const Gemm product = linear_product(context, staging, input, weight, bias, out);
+  check_forward(input, weight, bias, out);
   Check("linear").shape("activated", activated, out.sizes);
+  Staging staging(context);
+  const Tensor x = staging.as_matrix(input);
+  const WeightProduct product{weight, bias, staging.as_output_matrix(out)};
   with_function(activation, [&](auto function) {
-    gemm(context, product, kernels::Activate<float, decltype(function)>{}, {staging.as_output_matrix(activated)});
+    forward_product(context, x, product, kernels::Activate<float, decltype(function)>{},
+                    {staging.as_output_matrix(activated)});
   });
   staging.finish();
 }
@@ -159,7 +154,9 @@ void linear_backward(const Context& context, const Tensor& dout, const Optional&
   {
     LiveRows live(context, all_dy, all_x);
     const Tensor dy = live.input(all_dy);
-    if (dx) gemm(context, {dy, *weight, live.output(*dx), live.skips() ? Optional() : addend, {}, nullptr, format});
+    if (dx)
+      backward_product(context, dy,
+                       {*weight, live.skips() ? Optional() : addend, live.output(*dx), {}, /*has_fp8=*/true});
     parameter_gradients(context, dy, all_x ? live.input(*all_x) : Optional(), gradients, format);
     live.finish();
     if (dx && addend && live.skips()) add(context, *dx, *addend, 1, *dx);
@@ -182,12 +179,14 @@ void activated_linear_backward(const Context& context, const Tensor& dout, const
     LiveRows live(context, all_dy, all_x);
     const Tensor dy = live.input(all_dy), x = live.input(all_x);
     const Optional value = gradients.weight ? live.empty(x.sizes[1], x.dtype) : Optional();
-    const Gemm product{dy, weight, live.output(*all_dx), {}, {}, nullptr, linear_format(context)};
+    const WeightProduct product{weight, {}, live.output(*all_dx)};
     with_function(activated.function, [&](auto function) {
       using Function = decltype(function);
-      if (!dgain) return gemm(context, product, kernels::ActivateBackward<float, Function>{}, {x, value, product.c});
-      gemm(context, product, kernels::GateBackward<float, Function>{},
-           {x, live.input(*all_gain), value, live.output(*all_dgain), product.c});
+      if (!dgain)
+        return backward_product(context, dy, product, kernels::ActivateBackward<float, Function>{},
+                                {x, value, product.out});
+      backward_product(context, dy, product, kernels::GateBackward<float, Function>{},
+                       {x, live.input(*all_gain), value, live.output(*all_dgain), product.out});
     });
     parameter_gradients(context, dy, value, gradients, linear_format(context));
     live.finish();

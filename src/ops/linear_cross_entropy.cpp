@@ -3,6 +3,7 @@
 
 #include "ops/check.h"
 #include "ops/cross_entropy.h"
+#include "ops/frozen_weight.h"
 #include "ops/indices.h"
 #include "ops/launch.h"
 #include "ops/linear.h"
@@ -112,7 +113,7 @@ class LayerGradients {
 
   void add_chunk(Index first, const Tensor& x, const Tensor& dlogits) const {
     const NumberFormat format = linear_format(context_);
-    if (dx_) gemm(context_, {dlogits, weight_, dx_->narrowed(0, first, x.sizes[0]), {}, {}, nullptr, format});
+    if (dx_) backward_product(context_, dlogits, {weight_, {}, dx_->narrowed(0, first, x.sizes[0])});
     if (dweight_) {
       const Optional so_far = first > 0 ? dweight_ : Optional();
       gemm(context_, {dlogits.transposed(), x, *dweight_, so_far, chunk_dbias_, nullptr, format});

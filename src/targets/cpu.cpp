@@ -30,6 +30,7 @@ const imbrex::Target* imbrex_target() {
     all.dequantize = cpu::dequantize;
     all.multiply_quantized = cpu::multiply_quantized;
     all.thin_products = cpu::thin_products;
+    all.share_input = cpu::share_input;
     all.delta_rule = cpu::delta_rule;
     all.delta_rule_backward = cpu::delta_rule_backward;
     all.traits.has_cpu_kernels = true;

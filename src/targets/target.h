@@ -45,6 +45,7 @@ struct Services {
   void (*dequantize)(const Context&, const tile::QuantizedMatrix&, float* weights) = nullptr;
   void (*multiply_quantized)(const Context&, const float* x, Index rows, const tile::QuantizedMatrix&,
                              float* y) = nullptr;
+  void (*share_input)(const Context&, const tile::SharedInputWork&) = nullptr;
   void (*thin_products)(const Context&, const tile::ThinWork&) = nullptr;
   void (*delta_rule)(const Context&, const tile::DeltaRuleWork&) = nullptr;
   void (*delta_rule_backward)(const Context&, const tile::DeltaRuleWork&) = nullptr;

@@ -73,7 +73,7 @@ def test_a_weight_whose_rows_share_a_large_mean():
 
 
 def test_the_guard_takes_over_where_a_row_would_be_too_wrong():
-    x, weight = randn(256, 512), randn(256, 512)
+    x, weight = randn(512, 256).T, randn(256, 512)  # An input that lies by rows would be spared the guard.
     x[5, 7], weight[:, 7] = 1e6, 0  # it takes all the digits of its block, and adds nothing
     with imbrex.profile() as profile:
         assert error(in_int8(x, weight), F.linear(x, weight), dim=1) < 0.05

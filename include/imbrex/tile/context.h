@@ -40,6 +40,12 @@ struct PrecisionCounts {
 // What a matrix unit multiplies. e4m3 and e5m2 are the 8-bit floats, by their bits of exponent and of mantissa.
 enum class NumberFormat : std::uint8_t { float32 = 0, e4m3 = 1, e5m2 = 2, bfloat16 = 3, int16 = 4, int8 = 5 };
 
+class WeightCache;
+
+namespace tile::cpu {
+class RoundedInput;
+}
+
 struct Context {
   Workspace* workspace = nullptr;
   Threads threads;
@@ -52,6 +58,8 @@ struct Context {
   bool forces_int8 = false;  // Precision::int8 rounds to 8 bits even where that is no faster
   bool is_deterministic =
       true;  // otherwise Hopper's attention adds up the queries' gradient in any order, and is faster
+  WeightCache* weight_cache = nullptr;  // keeps weights that a CPU has packed in a narrow format, if there is one
+  tile::cpu::RoundedInput* rounded_input = nullptr;  // the library sets it, for products that share their input
 };
 
 // Workspace that lasts to the end of a scope.

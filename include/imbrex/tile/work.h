@@ -43,6 +43,8 @@ struct QuantizedMatrix {
 struct LowRankUpdate;
 struct ThinWork;
 
+struct SharedInputWork;  // cpu/shared_input_work.h defines it
+
 // C = A B + bias or C, followed by an epilogue: a `map` body whose first operand is the product.
 struct GemmWork {
   Work result;  // the epilogue's shape and operands; the first is C, which on a CPU has adjacent floats
@@ -60,8 +62,9 @@ struct GemmWork {
   Pair<NumberFormat> formats{};
   PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // for int8
   bool is_forward = false;                                 // for int8's guard: the rows of A are tokens' activations
+  bool b_is_weight = false;                                // of a layer, so it may be worth keeping packed
 
-  // If this is set, B is this matrix or its transpose, and `b` is absent. The product is then in float32, and has no
+  // If this is set, B is this matrix or its transpose, and `b` is absent. The product then has no
   // batch. Only a target with TargetTraits::has_cpu_kernels is given one.
   const QuantizedMatrix* quantized_b = nullptr;
   bool transposes_quantized_b = false;

@@ -2,6 +2,7 @@
 
 import threading
 import warnings
+import weakref
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -27,6 +28,7 @@ class ModelState:
         self.hooks: dict[object, tuple[int, list[Any]]] = {}  # Each module's list goes with a count of `Changes`.
         self.draws_in_eval: bool | None = None
         self._warned: set[str] = set()
+        weakref.finalize(self, native.drop_resident_weights)  # Other models' weights are simply packed again.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()  # The copies of the modules share this dict, and `options_of` puts their new state into it.

@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import os
+import re
 import warnings
 from typing import Any
 
@@ -47,5 +48,13 @@ def _why_off() -> str:
     return ""
 
 
+def _limit_resident_weights() -> None:
+    if share := os.environ.get("IMBREX_RESIDENT_SHARE", "").strip():
+        if not re.fullmatch(r"0|0?\.\d+", share):
+            raise ValueError(f"IMBREX_RESIDENT_SHARE must be a number from 0 to under 1, as 0.25, but is {share!r}")
+        native.set_resident_share(float(share))
+
+
+_limit_resident_weights()
 WHY_OFF = _why_off()
 IS_OFF = bool(WHY_OFF)

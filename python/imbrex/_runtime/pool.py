@@ -268,3 +268,4 @@ def empty_cache() -> None:
     pool.clear()
     _arenas[0] = _Arena()
     native.release_workspace()
+    native.drop_resident_weights()

@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
+#include "imbrex/tile/cpu/gemm/stored_weight.h"
 #include "imbrex/tile/cpu/stage.h"
 #include "imbrex/tile/cpu/tasks.h"
 
@@ -20,25 +20,24 @@ inline void subtract_centre(Matrix<float> x, Index rows, Index columns, const fl
   }
 }
 
-// Returns the mean of some of B's rows in memory, if it has far more rows than they are long, or else null. The mean
-// ends with a block of zeros.
-inline const float* centre_of(const Context& context, Temporaries& temporaries, Operand b, Index size_k) {
+// A centre ends with a block of zeros.
+inline Index centre_floats(Index length) { return round_up(length, scale_k) + scale_k; }
+
+// Returns the mean of some of B's rows in memory, if it has far more rows than they are long, or else null.
+inline const float* centre_of(const Context& context, Temporaries& temporaries, const StoredWeight& b) {
   constexpr Index least_ratio = 8, samples = 256;
-  const bool by_steps = b.has_adjacent_lines();
-  const AnyMatrix x = by_steps ? b.matrix : b.matrix.transposed();
-  const Index rows = by_steps ? size_k : b.lines, length = by_steps ? b.lines : size_k;
-  if (x.column_stride != 1 || rows < least_ratio * std::max(length, samples)) return nullptr;
-  const Index padded = round_up(length, scale_k) + scale_k;
-  auto* centre = temporaries.take<float>(padded);
-  std::fill_n(centre, padded, 0.F);
+  const Index rows = b.rows(), length = b.columns();
+  if (rows < least_ratio * std::max(length, samples)) return nullptr;
+  auto* centre = temporaries.take<float>(centre_floats(length));
+  std::fill_n(centre, centre_floats(length), 0.F);
   for_each_span(context, length, 8 * line_floats, samples, [&](Span part) {
-    with_elements(x, [&](auto matrix) {
-      for (Index sample = 0; sample < samples; ++sample) {
-        const auto* row = matrix.at(sample * (rows / samples), 0);
-        for_each_cursor(part.first, part.end(),
-                        [&](auto at) { at.store(centre, fma(at.load(row), 1.F / samples, at.load(centre))); });
-      }
-    });
+    for (Index sample = 0; sample < samples; ++sample) {
+      b.read_pieces(sample * (rows / samples), part, [&](Span piece, const float* values) {
+        float* sums = centre + piece.first;
+        for_each_cursor(0, piece.count,
+                        [&](auto at) { at.store(sums, fma(at.load(values), 1.F / samples, at.load(sums))); });
+      });
+    }
   });
   for_each_cursor(0, length, [&](auto at) {  // an infinity must stay where it is
     at.store(centre, where(abs(at.load(centre)) < infinity, at.load(centre), 0.F));

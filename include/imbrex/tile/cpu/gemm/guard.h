@@ -5,7 +5,6 @@
 #pragma once
 
 #include <cfloat>
-#include <cstring>
 
 #include "imbrex/tile/cpu/gemm/balance.h"
 #include "imbrex/tile/functions.h"
@@ -72,9 +71,10 @@ inline void guard_int8(const Context& context, const PackedMatrix& own) {
   });
 }
 
-// Flags the few tokens that are far larger than the rest, such as a language model's first. One layer adds their
+// Visits the few tokens that are far larger than the rest, such as a language model's first. One layer adds their
 // massive activations and a later one cancels them, which leaves their rounding errors beside values of the usual size.
-inline void flag_outlying_tokens(const Context& context, const PackedMatrix& tokens) {
+template <class Visit>
+void for_each_outlying_token(const Context& context, const PackedMatrix& tokens, Visit visit) {
   constexpr float least_deviations = 6, least_excess = 0.4F;  // of the logarithm of a token's signal
   const Index count = tokens.source.lines;
   Temporaries temporaries(context);
@@ -92,16 +92,13 @@ inline void flag_outlying_tokens(const Context& context, const PackedMatrix& tok
   const float counted = total(1.F), mean = total(size) / counted, deviation = total(abs(size - mean)) / counted;
   const float limit = mean + std::max(least_deviations * deviation, least_excess);
   for (Index token = 0; token < count; ++token) {
-    if (sizes[token] > limit) std::fill_n(&tokens.flag(token, 0), tokens.blocks, 1);
+    if (sizes[token] > limit) visit(token);
   }
 }
 
 // Returns the share of a product's tiles and blocks that either operand has flagged.
 inline double share_in_float(const PackedMatrix& a, const PackedMatrix& b) {
-  const auto has_flags = [](const PackedMatrix& side) {
-    return std::memchr(side.in_float, 1, ceil_div(side.source.lines, side.panel_lines) * side.blocks) != nullptr;
-  };
-  if (!has_flags(a) && !has_flags(b)) return 0;  // the usual case is found without counting
+  if (!a.has_flags() && !b.has_flags()) return 0;  // the usual case is found without counting
   double total = 0;
   for (Index block = 0; block < a.blocks; ++block) {
     const auto unflagged = [&](const PackedMatrix& side) {

@@ -55,7 +55,8 @@ class LineSample {
 };
 
 // Holds each step's sum of squares over both operands' samples, where every line counts as if its norm were one.
-// Sums along K are taken in pieces of a fixed length, so the bits are the same however the work is shared.
+// Sums along K are taken in pieces of a fixed length, so the bits are the same however the work is shared. B may have
+// no lines.
 class SampledSquares {
  public:
   SampledSquares(const Context& context, Temporaries& temporaries, Pair<Operand> operands, Index size_k)
@@ -174,7 +175,7 @@ class SampledSquares {
     float* b_roots = a_roots + pieces_;
     for_each_span(context, size_k_, piece_k, runs_ + 8, [&](Span steps) {
       a_roots[steps.first / piece_k] = add_runs({0, a_.runs()}, steps);
-      b_roots[steps.first / piece_k] = add_runs({a_.runs(), b_.runs()}, steps);
+      b_roots[steps.first / piece_k] = b_.runs() > 0 ? add_runs({a_.runs(), b_.runs()}, steps) : 0;
     });
     const auto scale = [&](const float* roots) {
       const float root = std::accumulate(roots, roots + pieces_, 0.F) / static_cast<float>(size_k_);

@@ -29,6 +29,12 @@ struct Scaling {
   const float* sum_weights = nullptr;  // of the steps in `PackedMatrix::sums`, if not one. For int8
 };
 
+// One block of a group of lines.
+struct PackTask {
+  Span lines;
+  Index block;
+};
+
 // An operand cut into panels of MR or NR lines. A panel is a run of blocks along K, in the micro-kernel's own layout.
 struct PackedMatrix {
   Operand source;
@@ -49,12 +55,24 @@ struct PackedMatrix {
   Index k_of(Index block) const { return std::min(block_k, size_k - block * block_k); }
   char* at(Index line, Index block) const { return data + line / panel_lines * panel_bytes() + block * block_bytes; }
   std::uint8_t& flag(Index line, Index block) const { return in_float[line / panel_lines * blocks + block]; }
-};
+  Index flag_count() const { return stride / panel_lines * blocks; }
+  bool has_flags() const { return std::memchr(in_float, 1, flag_count()) != nullptr; }
+  void clear_flags() const { std::fill_n(in_float, flag_count(), 0); }
 
-// One block of a group of lines.
-struct PackTask {
-  Span lines;
-  Index block;
+  // Returns a matrix whose first lines and block are those of the task, and whose source is a copy of just those.
+  PackedMatrix part(PackTask task, AnyMatrix copy) const {
+    const Index k = task.block * block_k, line = task.lines.first;
+    const auto from = [](auto* array, Index first) { return array != nullptr ? array + first : nullptr; };
+    PackedMatrix part = *this;
+    part.source = {copy, task.lines.count, from(source.centre, source.has_adjacent_lines() ? line : k)};
+    part.scaling = {from(scaling.factors, k), from(scaling.weights, k), scaling.unit, from(scaling.sum_weights, k)};
+    part.size_k = k_of(task.block);
+    part.data = at(line, task.block);
+    part.in_float = &flag(line, task.block);
+    for (float** array : {&part.squares, &part.steps, &part.signal, &part.sums})
+      *array = from(*array, task.block * stride + line);
+    return part;
+  }
 };
 
 struct Packing {

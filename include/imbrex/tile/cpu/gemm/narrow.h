@@ -6,11 +6,14 @@
 
 namespace imbrex::tile::cpu {
 
+constexpr Index fewest_narrow_steps = 64;
+
 // Packing an element costs what some dozens of its products save. Batches are attention's products, whose small
 // probabilities would all round to zero.
 inline bool packing_pays(const Shape& shape, Index size_k, Index products_per_element) {
   const Index rows = shape.rows(), columns = shape.columns();
-  return shape.batch() == 1 && size_k >= 64 && rows * columns >= products_per_element * (rows + columns);
+  return shape.batch() == 1 && size_k >= fewest_narrow_steps &&
+         rows * columns >= products_per_element * (rows + columns);
 }
 
 // Returns the int8 micro-kernel if a product of these sizes would use it, given the permission. Otherwise null.
@@ -48,7 +51,7 @@ inline void pack_ahead(const Context& context, const GemmWork& work) {
   std::fill(unused, packed.data + layout.bytes(), 0);
   pack_operands(context, {&layout.packing, &packed});
   guard_int8(context, packed);
-  kept.is_filled = std::count(packed.in_float, packed.in_float + layout.flags, 1) == 0;
+  kept.is_filled = !packed.has_flags();
 }
 
 class NarrowGemm {
@@ -82,8 +85,8 @@ class NarrowGemm {
         kept != nullptr ? static_cast<float*>(kept->data) : temporaries_.take<float>(Int8Factors::floats(size_k)),
         size_k);
     Operand& source_b = operands_.second;
-    if (kept == nullptr && work_.bias_gradient == nullptr)
-      source_b.centre = centre_of(context_, temporaries_, source_b, size_k);
+    if (kept == nullptr && work_.bias_gradient == nullptr && StoredWeight::can_read(work_))
+      source_b.centre = centre_of(context_, temporaries_, StoredWeight(work_));
     if (kept == nullptr) balance_by_sample(context_, operands_, size_k, factors);
     Scaling of_a = factors.of_a();
     if (!source_b.has_adjacent_lines()) of_a.sum_weights = source_b.centre;
@@ -93,7 +96,8 @@ class NarrowGemm {
                   {work_.packed_b == nullptr ? &kernel.b : nullptr, &b});
     if (kept == nullptr) {
       guard_int8(context_, a);
-      if (work_.is_forward) flag_outlying_tokens(context_, a);
+      const auto flag = [&](Index token) { std::fill_n(&a.flag(token, 0), a.blocks, 1); };
+      if (work_.is_forward) for_each_outlying_token(context_, a, flag);
       guard_int8(context_, b);
     }
     // A flagged tile costs six others, and int16 two and more packing.

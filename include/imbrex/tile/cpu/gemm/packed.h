@@ -19,6 +19,13 @@ inline Pair<Operand> operands_of(const GemmWork& work) {
   return {{work.a.any_matrix(shape, 0).transposed(), shape.rows()}, {work.b.any_matrix(shape, 0), shape.columns()}};
 }
 
+// Returns the view of a matrix of floats whose rows are adjacent elements.
+inline View view_of_rows(float* data, Index row_stride) {
+  View view{data};
+  view.strides[row_axis] = row_stride, view.strides[column_axis] = 1;
+  return view;
+}
+
 // The memory of a packed operand: its blocks, and then their flags.
 struct PackedLayout {
   PackedLayout(const MicroKernel& kernel, const Packing& packing, Index lines, Index size_k)
@@ -34,28 +41,33 @@ struct PackedLayout {
   Index block_k, blocks, stride, flags;
 };
 
-// Lays an operand out in `memory`, or in the temporaries if that is null.
+// Describes an operand that lies in `memory`, with no room for statistics.
+inline PackedMatrix packed_view(const PackedLayout& layout, Operand source, Index size_k, char* memory) {
+  PackedMatrix packed{};
+  packed.source = source;
+  packed.size_k = size_k, packed.block_k = layout.block_k, packed.blocks = layout.blocks;
+  packed.panel_lines = layout.packing.panel_lines, packed.block_bytes = layout.packing.block_bytes(layout.block_k);
+  packed.data = memory;
+  packed.in_float = reinterpret_cast<std::uint8_t*>(memory + layout.flags * packed.block_bytes);
+  packed.stride = layout.stride;
+  return packed;
+}
+
+// Lays out an operand that is to be packed into `memory`, or into the temporaries if that is null.
 inline PackedMatrix packed_matrix(Temporaries& temporaries, const PackedLayout& layout, Operand source, Index size_k,
                                   Scaling scaling, bool sums, char* memory = nullptr) {
-  const Index block_bytes = layout.packing.block_bytes(layout.block_k), each = layout.blocks * layout.stride;
-  char* data = memory != nullptr ? memory : temporaries.take<char>(layout.bytes());
-  auto* flags = reinterpret_cast<std::uint8_t*>(data + layout.flags * block_bytes);
+  if (memory == nullptr) memory = temporaries.take<char>(layout.bytes());
+  PackedMatrix packed = packed_view(layout, source, size_k, memory);
+  const Index each = layout.blocks * layout.stride;
   auto* floats = temporaries.take<float>(4 * each);
-  return {source,
-          scaling,
-          size_k,
-          layout.block_k,
-          layout.blocks,
-          layout.packing.panel_lines,
-          block_bytes,
-          data,
-          flags,
-          layout.stride,
-          floats,
-          floats + each,
-          floats + 2 * each,
-          sums ? floats + 3 * each : nullptr};
+  packed.scaling = scaling;
+  packed.squares = floats, packed.steps = floats + each, packed.signal = floats + 2 * each;
+  packed.sums = sums ? floats + 3 * each : nullptr;
+  return packed;
 }
+
+// Returns the floats that one task of packing needs.
+inline Index packing_scratch(Index group_lines) { return scale_k * (group_lines + 2 * line_floats); }
 
 struct PackJob {
   const Packing* packing;  // or null, for no job
@@ -87,7 +99,7 @@ inline void pack_operands(const Context& context, PackJob first, PackJob second 
     if (job.packing == nullptr) continue;
     elements += job.packed->source.lines * job.packed->size_k;
     most_lines = std::max(most_lines, job.packing->group_lines);
-    std::fill_n(job.packed->in_float, job.packed->stride / job.packed->panel_lines * job.packed->blocks, 0);
+    job.packed->clear_flags();
   }
   Temporaries temporaries(context);
   // Long groups read memory best, so they are cut only if a team would have fewer than two tasks for each worker.
@@ -95,7 +107,7 @@ inline void pack_operands(const Context& context, PackJob first, PackJob second 
   if (team > 1) first.pieces = second.pieces = std::min<Index>(ceil_div(2 * team, whole), 6);
   const Index first_tasks = first.tasks(), tasks = first_tasks + second.tasks();
   const int workers = workers_for(context, tasks, elements);
-  const WorkerScratch scratch(temporaries, workers, scale_k * (most_lines + 2 * line_floats));
+  const WorkerScratch scratch(temporaries, workers, packing_scratch(most_lines));
   for_each_task(context, tasks, workers, [&](Index number, int worker) {
     const PackJob& job = number < first_tasks ? first : second;
     const Index own = number < first_tasks ? number : number - first_tasks;
@@ -106,10 +118,11 @@ inline void pack_operands(const Context& context, PackJob first, PackJob second 
 class PackedGemm {
  public:
   PackedGemm(const Context& context, const Epilogue& epilogue, const GemmWork& work, const MicroKernel& kernel,
-             const PackedMatrix& a, const PackedMatrix& b)
-      : context_(context), epilogue_(epilogue), work_(work), kernel_(kernel), a_(a), b_(b) {}
+             const PackedMatrix& a, const PackedMatrix& b, const FloatParts* float_parts = nullptr)
+      : context_(context), epilogue_(epilogue), work_(work), kernel_(kernel), a_(a), b_(b), float_parts_(float_parts) {}
 
-  void run() const {
+  // Returns the checksum of `checked`, which it reads as it goes, if that is given.
+  std::uint64_t run(const CheckedBytes* checked = nullptr) const {
     // A panel's run of blocks stays in L1, and a task's C in L2 from one run to the next.
     constexpr Index most_a_bytes = 26 << 10, most_rows = 384;
     const Index rows = a_.source.lines, columns = b_.source.lines, blocks = a_.blocks;
@@ -130,15 +143,22 @@ class PackedGemm {
     };
     Temporaries temporaries(context_);
     const WorkerScratch scratch(temporaries, workers, edge_floats() + 2 * scale_k * edge_stride());
-    for_each_task(context_, across * down, workers, [&](Index task, int worker) {
+    const Index tasks = across * down;
+    const CheckedBytes bytes = checked != nullptr ? *checked : CheckedBytes(nullptr, 0);
+    std::atomic<std::uint64_t> checksum = 0;
+    for_each_task(context_, tasks, workers, [&](Index task, int worker) {
       const Span some_rows = part(rows, a_.panel_lines, down, task % down);
       const Span some_columns = part(columns, b_.panel_lines, across, task / down);
+      const Index panels = ceil_div(blocks, run) * ceil_div(some_rows.count, a_.panel_lines);
+      ChecksumInSlices slices(bytes, part(bytes.pieces(), 1, tasks, task), panels);
       if (kernel_.enter != nullptr) kernel_.enter();
       for (Index block = 0; block < blocks; block += run)
-        multiply_part(some_rows, some_columns, {block, std::min(run, blocks - block)}, scratch[worker]);
+        multiply_part(some_rows, some_columns, {block, std::min(run, blocks - block)}, scratch[worker], slices);
       if (kernel_.leave != nullptr) kernel_.leave();
+      checksum.fetch_add(slices.total(), std::memory_order_relaxed);
     });
     if (work_.bias_gradient != nullptr) add_sums(work_.sums_b ? b_ : a_);
+    return checksum;
   }
 
  private:
@@ -167,12 +187,13 @@ class PackedGemm {
             blocks.first > 0 ? c : work_.bias_or_c.matrix<const float>(shape, 0).from(row, column)};
   }
 
-  void multiply_part(Span rows, Span columns, Span blocks, float* scratch) const {
+  void multiply_part(Span rows, Span columns, Span blocks, float* scratch, ChecksumInSlices& slices) const {
     const Index tile_rows = a_.panel_lines, tile_columns = b_.panel_lines;
     const bool finishes = blocks.end() == a_.blocks, b_is_flagged = is_flagged(b_, columns, blocks);
     for (Index row = rows.first; row < rows.end(); row += tile_rows) {
       const Span panel{row, std::min(tile_rows, rows.end() - row)};
       Prefetcher prefetcher;
+      slices.look_ahead(prefetcher);
       if (const Index ahead = std::min(tile_rows, a_.source.lines - panel.end()); ahead > 0) {
         const PanelProduct next = product_at(panel.end(), columns.first, 0, blocks);
         prefetcher.add(any(next.c), ahead, columns.count);
@@ -185,10 +206,16 @@ class PackedGemm {
       for (Index column = columns.first + plain_tiles * tile_columns; column < columns.end(); column += tile_columns)
         multiply_edge_tile(panel, {column, std::min(tile_columns, columns.end() - column)}, blocks, scratch,
                            prefetcher);
-      if (finishes && b_.source.centre != nullptr)
-        add_centre(a_, b_.source, panel, columns, work_.result.operands[0].matrix<float>(work_.result.shape, 0));
-      if (finishes) epilogue_(0, panel, columns);
+      if (finishes) finish(panel, columns);
+      slices.read_slice();
     }
+  }
+
+  void finish(Span rows, Span columns) const {
+    const Matrix<float> c = work_.result.operands[0].matrix<float>(work_.result.shape, 0);
+    if (b_.source.centre != nullptr) add_centre(a_, b_.source, rows, columns, c);
+    if (float_parts_ != nullptr) float_parts_->write(c, rows, columns);
+    epilogue_(0, rows, columns);
   }
 
   // Multiplies a tile that is not whole, or may have a flagged block.
@@ -234,6 +261,7 @@ class PackedGemm {
   const GemmWork& work_;
   const MicroKernel& kernel_;
   const PackedMatrix &a_, &b_;
+  const FloatParts* float_parts_;
 };
 
 }  // namespace imbrex::tile::cpu

@@ -11,6 +11,14 @@
 
 namespace imbrex::tile::cpu {
 
+// Returns what both operands' steps from `first_step` on are multiplied by before the Hadamard transform. The signs are
+// fixed and irregular, so that the transform does not gather a smooth line into one output.
+inline Floats rotation_factors(Index first_step) {
+  Bits mixed = (Bits::lane_numbers() + static_cast<std::uint32_t>(first_step + 1)) * 0x9e3779b1U;
+  mixed = (mixed ^ (mixed >> 15)) * 0x85ebca6bU;
+  return from_bits((mixed & 0x80000000U) | to_bits(Floats(1 / hadamard_gain)));
+}
+
 // The arrays of both operands' Scaling, in one piece of memory.
 class Int8Factors {
  public:
@@ -36,7 +44,7 @@ class Int8Factors {
     for_each_span(context, size_k_, 16 * line_floats, cost, [&](Span steps) {
       for_each_cursor(steps.first, steps.end(), [&](auto at) {
         const auto [factor, a_squares, b_squares] = balance(at);
-        const Floats sign = signs(Bits::lane_numbers() + static_cast<std::uint32_t>(at.column)) * (1 / hadamard_gain);
+        const Floats sign = rotation_factors(at.column);
         at.store(memory_, sign * factor);
         at.store(memory_ + stride_, sign / factor);
         at.store(memory_ + 2 * stride_, b_squares / (factor * factor));
@@ -46,13 +54,6 @@ class Int8Factors {
   }
 
  private:
-  // The signs are fixed and irregular, so that the transform does not gather a smooth line into one output.
-  static Floats signs(Bits k) {
-    Bits mixed = (k + 1U) * 0x9e3779b1U;
-    mixed = (mixed ^ (mixed >> 15)) * 0x85ebca6bU;
-    return from_bits((mixed & 0x80000000U) | to_bits(Floats(1.F)));
-  }
-
   float* memory_;
   Index size_k_, stride_;
 };

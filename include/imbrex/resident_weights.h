@@ -1,0 +1,65 @@
+// Keeps packed weights between calls, within a limit. Put one in `Context::weight_cache`.
+#pragma once
+
+#include <chrono>
+#include <map>
+#include <mutex>
+
+#include "imbrex/tensor.h"
+#include "imbrex/weight_cache.h"
+
+namespace imbrex {
+
+// Returns the memory that Linux could still give this process, within the limits of its control groups. It is zero on
+// other systems.
+IMBREX_API Index free_memory_bytes();
+
+// A weight is kept once it has been met twice with the same values. So a weight that changes after each use, as in
+// plain training, takes no memory. One that is read again before it changes, as under checkpointing or gradient
+// accumulation, is kept from its first use in every later step.
+class IMBREX_API ResidentWeights final : public WeightCache {
+ public:
+  struct Statistics {
+    Index bytes = 0;      // that are kept now
+    Index uses = 0;       // of any weight that could be kept, so far
+    Index published = 0;  // counts the times that a weight was packed into kept memory
+    Index found = 0;      // counts the uses that were given a packed weight
+  };
+
+  // It takes at most `share` of the memory that would be free without it. If the rest of the program then grows until
+  // that is twice as much, it drops weights.
+  explicit ResidentWeights(double share = 0.25, Index (*free_bytes)() = free_memory_bytes)
+      : share_(share), free_bytes_(free_bytes) {}
+
+  Found find(const WeightKey& key, std::uint64_t fingerprint) override;
+  Memory reserve(const WeightKey& key, Index bytes) override;
+  void publish(const WeightKey& key, const Memory& memory) override;
+
+  void set_share(double share);  // also clears it
+  void clear();
+  Statistics statistics() const;
+
+ private:
+  struct Entry {
+    std::uint64_t fingerprint = 0;
+    Index last_use = 0;
+    bool was_reused = false;  // with the present fingerprint
+    bool is_published = false;
+    Memory memory;
+    Index bytes = 0;
+  };
+
+  Index most_bytes();
+  void free(Entry& entry);
+  void sweep();
+
+  mutable std::mutex mutex_;
+  std::map<WeightKey, Entry> entries_;
+  double share_;
+  Index (*free_bytes_)();
+  Index most_bytes_ = 0;
+  std::chrono::steady_clock::time_point limit_expires_;
+  Statistics statistics_;
+};
+
+}  // namespace imbrex

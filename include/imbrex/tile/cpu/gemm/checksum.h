@@ -1,0 +1,127 @@
+// Finds out whether a weight still has the values that were packed.
+//
+// PyTorch does not tell: a write through `.data` or NumPy changes neither address nor version. So every use of a kept
+// weight reads its source once. Each step of the checksum can be undone, so a change of any one word always shows.
+// Other changes go unseen about once in 2^32 at worst.
+#pragma once
+
+#include <atomic>
+
+#include "imbrex/tile/cpu/prefetcher.h"
+#include "imbrex/tile/cpu/tasks.h"
+
+namespace imbrex::tile::cpu {
+
+// The sum of its pieces' checksums is a source's checksum, so threads may take the pieces in any order.
+class CheckedBytes {
+ public:
+  static constexpr Index piece_bytes = 8 << 10;
+
+  CheckedBytes(const void* data, Index bytes) : data_(static_cast<const char*>(data)), bytes_(bytes) {}
+
+  const void* data() const { return data_; }
+  Index pieces() const { return ceil_div(bytes_, piece_bytes); }
+
+  std::uint64_t checksum_of(Span pieces) const {
+    std::uint64_t total = 0;
+    for (Index piece = pieces.first; piece < pieces.end(); ++piece) total += checksum_of_piece(piece);
+    return total;
+  }
+
+  std::uint64_t checksum(const Context& context) const {
+    std::atomic<std::uint64_t> total = 0;
+    for_each_span(context, pieces(), 8, piece_bytes / 8,
+                  [&](Span some) { total.fetch_add(checksum_of(some), std::memory_order_relaxed); });
+    return total;
+  }
+
+  // Reads a few words from all over the source, which an optimiser's step will have changed.
+  std::uint64_t fingerprint() const {
+    constexpr Index places = 8;
+    std::uint64_t total = 0;
+    for (Index place = 0; place < places; ++place) {
+      std::uint64_t words[8] = {};
+      const Index first = bytes_ / (2 * places) * (2 * place + 1);
+      std::memcpy(words, data_ + first, std::min<Index>(sizeof words, bytes_ - first));
+      for (const std::uint64_t word : words) total = scrambled(total + word);
+    }
+    return total;
+  }
+
+  void look_ahead(Prefetcher& prefetcher, Span pieces) const {
+    const Index first = pieces.first * piece_bytes;
+    if (pieces.count > 0) prefetcher.add_bytes(data_ + first, std::min(bytes_, pieces.end() * piece_bytes) - first);
+  }
+
+ private:
+  static constexpr Index chains = 8, group_bytes = chains * sizeof(isa::Bits);
+
+  static std::uint64_t scrambled(std::uint64_t x) {
+    x *= 0xd1342543de82ef95U;
+    return (x ^ x >> 29) * 0xaf251af3b0f025b5U;
+  }
+
+  // A multiplication carries a change only upwards, so a rotation between the two brings the top bits down.
+  static Bits absorbed(Bits state, Bits words) {
+    state = state + words * 0x9e3779b1U;
+    return (state << 15 | state >> 17) * 0x2c9277b5U;
+  }
+
+  IMBREX_FLATTEN std::uint64_t checksum_of_piece(Index piece) const {
+    const char* next = data_ + piece * piece_bytes;
+    Index left = std::min(piece_bytes, bytes_ - piece * piece_bytes);
+    isa::Bits states[chains] = {};
+    const auto absorb_group = [&](const char* group) {
+      unrolled<chains>([&](auto i) {
+        isa::Bits words;
+        std::memcpy(&words, group + i * sizeof words, sizeof words);
+        states[i] = absorbed(states[i], words).raw;
+      });
+    };
+    for (; left >= group_bytes; left -= group_bytes, next += group_bytes) absorb_group(next);
+    if (left > 0) {
+      char last[group_bytes] = {};
+      std::memcpy(last, next, left);
+      absorb_group(last);
+    }
+    Bits lanes = 0U;
+    unrolled<chains>([&](auto i) { lanes = absorbed(lanes, states[i]); });
+    std::uint64_t words[width / 2], total = scrambled(piece + 1);
+    std::memcpy(words, &lanes.raw, sizeof words);
+    for (const std::uint64_t word : words) total = scrambled(total + word);
+    return total;
+  }
+
+  const char* data_;
+  Index bytes_;
+};
+
+// One task's share of a checksum, which it takes in slices between the panels of its product. A product hardly uses
+// memory, so a slice that is fetched during one panel and read after it costs little.
+class ChecksumInSlices {
+ public:
+  ChecksumInSlices(const CheckedBytes& source, Span pieces, Index slices)
+      : source_(source), pieces_(pieces), slices_(slices) {}
+
+  void look_ahead(Prefetcher& prefetcher) const { source_.look_ahead(prefetcher, slice()); }
+
+  void read_slice() {
+    total_ += source_.checksum_of(slice());
+    ++done_;
+  }
+
+  std::uint64_t total() const { return total_; }
+
+ private:
+  Span slice() const {
+    const Index first = share(pieces_.count, slices_, done_);
+    return {pieces_.first + first, share(pieces_.count, slices_, done_ + 1) - first};
+  }
+
+  const CheckedBytes& source_;
+  Span pieces_;
+  Index slices_, done_ = 0;
+  std::uint64_t total_ = 0;
+};
+
+}  // namespace imbrex::tile::cpu

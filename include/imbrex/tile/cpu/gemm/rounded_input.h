@@ -1,0 +1,130 @@
+// Rounds and packs the input of a weight's product, and sets aside what has to stay in float.
+//
+// A packed weight cannot be balanced against each input. So the few features that are far larger than the rest are left
+// out here, and are multiplied in float. So are the few tokens that the format would spoil.
+#pragma once
+
+#include "imbrex/tile/cpu/gemm/guard.h"
+#include "imbrex/tile/cpu/gemm/packed_weight.h"
+
+namespace imbrex::tile::cpu {
+
+class RoundedInput {
+ public:
+  // It only takes the memory, which lasts as long as it does.
+  RoundedInput(const Context& context, const MicroKernel& kernel, const GemmWork& work)
+      : kernel_(kernel),
+        temporaries_(context),
+        is_forward_(work.is_forward),
+        scaling_(temporaries_, kernel.format, work.size_k),
+        packed_(packed_matrix(temporaries_, {kernel, kernel.a, work.result.shape.rows(), work.size_k},
+                              operands_of(work).first, work.size_k, scaling_.get(), /*sums=*/true)),
+        room_for_sums_(packed_.sums),
+        exact_rows_(temporaries_.take<Index>(rows())),
+        outlier_values_(temporaries_.take<float>(rows() * most_outliers())) {}
+
+  bool is_of(const MicroKernel& kernel, const GemmWork& work) const {
+    const AnyMatrix own = packed_.source.matrix, other = operands_of(work).first.matrix;
+    return &kernel == &kernel_ && own.data == other.data && own.column_stride == other.column_stride &&
+           own.format == other.format && rows() == work.result.shape.rows() && packed_.size_k == work.size_k &&
+           is_forward_ == work.is_forward;
+  }
+
+  // Does nothing if it already holds what this weight needs.
+  void round_for(const Context& context, const PackedWeight& weight, bool centre_runs_along_k) {
+    if (std::exchange(is_plain_, weight.recipe().is_plain()) && is_plain_) return;
+    const float* sizes = weight.step_sizes();
+    packed_.sums = weight.centre() != nullptr ? room_for_sums_ : nullptr;
+    packed_.scaling.sum_weights = centre_runs_along_k ? weight.centre() : nullptr;
+    if (kernel_.format == NumberFormat::bfloat16) return pack_operands(context, {&kernel_.a, &packed_});
+    scaling_.fill([&](auto at) { return sizes != nullptr ? at.load(sizes) : Floats(1.F); });
+    choose_outliers(context, sizes);
+    pack_operands(context, {&kernel_.a, &packed_});
+    gather_outliers(context);
+    find_exact_rows(context);
+  }
+
+  const PackedMatrix& packed() const { return packed_; }
+  Indices exact_rows() const { return {exact_rows_, exact_count_}; }
+  Indices outliers() const { return {outliers_, outlier_count_}; }
+  Matrix<const float> outlier_values() const { return {outlier_values_, outlier_count_, 1}; }  // rows by outliers
+
+ private:
+  static constexpr Index outliers_at_any_size = 32;
+
+  Index rows() const { return packed_.source.lines; }
+
+  // A feature in float costs as much as four in int8, so these add a twelfth at most.
+  Index most_outliers() const { return std::clamp<Index>(packed_.size_k / 48, 4, outliers_at_any_size); }
+
+  // Takes the largest of the features whose mean square, in a sample of the rows, is many times the usual one.
+  void choose_outliers(const Context& context, const float* sizes) {
+    constexpr float least_ratio = 12;
+    const Index size_k = packed_.size_k;
+    Temporaries temporaries(context);
+    auto* squares = temporaries.take<float>(size_k);
+    const SampledSquares sample(context, temporaries, {packed_.source, {}}, size_k);
+    for_each_cursor(0, size_k, [&](auto at) {
+      at.store(squares, sample.of_a(at) * (sizes != nullptr ? at.load(sizes) * at.load(sizes) : 1.F));
+    });
+    const float least = least_ratio * usual_square(squares, size_k);
+    outlier_count_ = 0;
+    if (!(row_max(make_row(RowWalk{size_k}, squares)) > least)) return;
+    auto* candidates = temporaries.take<Index>(size_k);
+    Index* end = candidates;
+    for (Index k = 0; k < size_k; ++k) {
+      if (squares[k] > least) *end++ = k;
+    }
+    outlier_count_ = std::min<Index>(end - candidates, most_outliers());
+    std::partial_sort_copy(candidates, end, outliers_, outliers_ + outlier_count_, [&](Index a, Index b) {
+      return squares[a] != squares[b] ? squares[a] > squares[b] : a < b;
+    });
+    for (const Index k : outliers()) scaling_.leave_out(k);
+  }
+
+  void gather_outliers(const Context& context) const {
+    if (outlier_count_ == 0) return;
+    for_each_span(context, rows(), 64, line_floats * outlier_count_, [&](Span some) {
+      with_elements(packed_.source.matrix, [&](auto source) {
+        float* to = outlier_values_ + some.first * outlier_count_;
+        for (Index row = some.first; row < some.end(); ++row) {
+          for (const Index k : outliers()) *to++ = static_cast<float>(*source.at(k, row));
+        }
+      });
+    });
+  }
+
+  // int8 gives a row that is not finite a step of NaN. int16 needs each row's squares, so it has a narrower range.
+  void find_exact_rows(const Context& context) {
+    exact_count_ = 0;
+    const auto add = [&](Index row) { exact_rows_[exact_count_++] = row; };
+    if (kernel_.format == NumberFormat::int8) {
+      if (is_forward_) for_each_outlying_token(context, packed_, add);
+      return;
+    }
+    const auto squares_of = [&](Index block) { return packed_.squares + block * packed_.stride; };
+    float total = 0;
+    for (Index block = 0; block < packed_.blocks; ++block)
+      total += row_sum(make_row(RowWalk{rows()}, squares_of(block)));
+    if (std::isfinite(total) && !packed_.has_flags()) return;
+    for (Index row = 0; row < rows(); ++row) {
+      bool fits = true;
+      for (Index block = 0; block < packed_.blocks; ++block)
+        fits &= packed_.flag(row, block) == 0 && std::isfinite(squares_of(block)[row]);
+      if (!fits) add(row);
+    }
+    packed_.clear_flags();
+  }
+
+  const MicroKernel& kernel_;
+  Temporaries temporaries_;
+  bool is_forward_, is_plain_ = false;
+  FixedScaling scaling_;
+  PackedMatrix packed_;
+  float* room_for_sums_;
+  Index *exact_rows_, exact_count_ = 0;
+  Index outliers_[outliers_at_any_size] = {}, outlier_count_ = 0;
+  float* outlier_values_;
+};
+
+}  // namespace imbrex::tile::cpu

@@ -1,0 +1,109 @@
+// Reads the weight of a product as it lies in memory, in floats or in quantised blocks.
+#pragma once
+
+#include <optional>
+
+#include "imbrex/tile/cpu/gemm/checksum.h"
+#include "imbrex/tile/cpu/gemm/float_parts.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
+#include "imbrex/tile/cpu/gemm/pack_quantized.h"
+#include "imbrex/weight_cache.h"
+
+namespace imbrex::tile::cpu {
+
+// A row is a run of adjacent elements. In a linear layer's forward product the rows are B's lines, and in its backward
+// product they are the steps of K.
+class StoredWeight {
+ public:
+  static constexpr Index spare_floats = 2 * QuantizedMatrix::block_size;  // that `read` needs beyond what it returns
+
+  static bool can_read(const GemmWork& work) {
+    return work.quantized_b != nullptr || work.b.column_stride() == 1 || work.b.row_stride() == 1;
+  }
+
+  explicit StoredWeight(const GemmWork& work)
+      : quantized_(work.quantized_b),
+        rows_are_lines_(quantized_ != nullptr ? work.transposes_quantized_b : work.b.column_stride() != 1),
+        size_k_(work.size_k),
+        lines_(work.result.shape.columns()),
+        matrix_(work.b.any_matrix(work.result.shape, 0)) {
+    if (rows_are_lines_) matrix_ = matrix_.transposed();
+  }
+
+  bool is_quantized() const { return quantized_ != nullptr; }
+  bool rows_are_lines() const { return rows_are_lines_; }
+  Index size_k() const { return size_k_; }
+  Index lines() const { return lines_; }
+  Index rows() const { return rows_are_lines_ ? lines_ : size_k_; }
+  Index columns() const { return rows_are_lines_ ? size_k_ : lines_; }
+
+  // A quantised weight's operand has the right orientation, and no data.
+  Operand operand(const float* centre) const {
+    const AnyMatrix by_rows = is_quantized() ? AnyMatrix{nullptr, columns(), 1} : matrix_;
+    return {rows_are_lines_ ? by_rows.transposed() : by_rows, lines_, centre};
+  }
+
+  // Returns some of a row as floats, which are put into `scratch` unless they lie so already.
+  const float* read(Index row, Span columns, float* scratch) const {
+    if (is_quantized()) return widen_columns(*quantized_, row, columns, scratch);
+    if (matrix_.is_float()) return matrix_.as<const float>().at(row, columns.first);
+    stage(matrix_.from(row, columns.first), 1, columns.count, scratch, columns.count);
+    return scratch;
+  }
+
+  float at(Index k, Index line) const {
+    const Index row = rows_are_lines_ ? line : k, column = rows_are_lines_ ? k : line;
+    if (!is_quantized() && matrix_.is_float()) return *matrix_.as<const float>().at(row, column);
+    alignas(64) float scratch[spare_floats];
+    return *read(row, {column, 1}, scratch);
+  }
+
+  // Copies some lines of each of the steps to a row of `to`, at the same columns.
+  void gather_steps(Indices steps, Span lines, Matrix<float> to) const {
+    if (rows_are_lines_) {
+      for (Index line = lines.first; line < lines.end(); ++line) {
+        for (Index number = 0; number < steps.count; ++number) *to.at(number, line) = at(steps.first[number], line);
+      }
+      return;
+    }
+    for (Index number = 0; number < steps.count; ++number)
+      read_pieces(steps.first[number], lines, [&](Span piece, const float* values) {
+        std::copy_n(values, piece.count, to.at(number, piece.first));
+      });
+  }
+
+  // Calls visit(some of the columns, their values) until all are visited.
+  template <class Visit>
+  void read_pieces(Index row, Span columns, Visit visit) const {
+    constexpr Index longest = 8 * line_floats;
+    alignas(64) float scratch[longest + spare_floats];
+    for (Index first = columns.first; first < columns.end(); first += longest) {
+      const Span piece{first, std::min(longest, columns.end() - first)};
+      visit(piece, read(row, piece, scratch));
+    }
+  }
+
+  // Returns its memory, unless that has gaps.
+  std::optional<CheckedBytes> bytes() const {
+    if (is_quantized()) {
+      const Index count = quantized_->rows * quantized_->blocks * QuantizedMatrix::block_bytes(quantized_->bits);
+      return CheckedBytes(quantized_->data, count);
+    }
+    if (matrix_.row_stride != columns()) return std::nullopt;
+    return CheckedBytes(matrix_.data, rows() * columns() * matrix_.element_bytes());
+  }
+
+  WeightKey key(NumberFormat packed_as) const {
+    const int source = is_quantized() ? quantized_->bits : static_cast<int>(matrix_.format);
+    const int form = (source * 16 + static_cast<int>(packed_as)) * 2 + static_cast<int>(rows_are_lines_);
+    return {is_quantized() ? quantized_->data : matrix_.data, rows(), columns(), form};
+  }
+
+ private:
+  const QuantizedMatrix* quantized_;
+  bool rows_are_lines_;
+  Index size_k_, lines_;
+  AnyMatrix matrix_;  // by rows
+};
+
+}  // namespace imbrex::tile::cpu

@@ -1,0 +1,117 @@
+#include "imbrex/resident_weights.h"
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+#include <utility>
+
+#include "imbrex/runtime.h"
+
+namespace imbrex {
+namespace {
+
+WeightCache::Memory allocate(Index bytes) {
+  static constexpr std::align_val_t alignment{64};
+  void* memory = ::operator new(bytes, alignment, std::nothrow);
+  if (memory == nullptr) return nullptr;
+  advise_huge_pages(memory, bytes);
+  return {memory, [](void* allocated) { ::operator delete(allocated, alignment); }};
+}
+
+}  // namespace
+
+WeightCache::Found ResidentWeights::find(const WeightKey& key, std::uint64_t fingerprint) {
+  constexpr Index uses_between_sweeps = 256;
+  const std::lock_guard<std::mutex> lock(mutex_);
+  if (++statistics_.uses % uses_between_sweeps == 0) sweep();
+  const auto [place, is_new] = entries_.try_emplace(key);
+  Entry& entry = place->second;
+  entry.last_use = statistics_.uses;
+  if (!is_new && entry.fingerprint == fingerprint) {
+    entry.was_reused = true;
+    statistics_.found += entry.is_published ? 1 : 0;
+    return {entry.is_published ? entry.memory : nullptr, true};
+  }
+  const bool expects_reuse = std::exchange(entry.was_reused, false);
+  entry.fingerprint = fingerprint;
+  entry.is_published = false;
+  if (!expects_reuse) free(entry);
+  return {nullptr, expects_reuse};
+}
+
+// A full cache refuses the newcomer. Every step reads the weights in one order, so a cache that dropped its oldest
+// would never find one.
+WeightCache::Memory ResidentWeights::reserve(const WeightKey& key, Index bytes) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  const auto place = entries_.find(key);
+  if (place == entries_.end()) return nullptr;
+  Entry& entry = place->second;
+  entry.is_published = false;
+  // Fresh memory costs a page fault for each page, but another thread may still be reading the old.
+  if (entry.bytes == bytes && entry.memory.use_count() == 1) {
+    std::atomic_thread_fence(std::memory_order_acquire);
+    return entry.memory;
+  }
+  free(entry);
+  if (statistics_.bytes + bytes > most_bytes()) return nullptr;
+  entry.memory = allocate(bytes);
+  entry.bytes = entry.memory ? bytes : 0;
+  statistics_.bytes += entry.bytes;
+  return entry.memory;
+}
+
+void ResidentWeights::publish(const WeightKey& key, const Memory& memory) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  const auto place = entries_.find(key);
+  if (place == entries_.end() || place->second.memory != memory) return;
+  place->second.is_published = true;
+  ++statistics_.published;
+}
+
+void ResidentWeights::set_share(double share) {
+  {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    share_ = share;
+  }
+  clear();
+}
+
+void ResidentWeights::clear() {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  entries_.clear();
+  statistics_.bytes = 0;
+  limit_expires_ = {};
+}
+
+ResidentWeights::Statistics ResidentWeights::statistics() const {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  return statistics_;
+}
+
+// Asking the system takes as long as a small matmul, so an answer serves for a while.
+Index ResidentWeights::most_bytes() {
+  if (const auto now = std::chrono::steady_clock::now(); now >= limit_expires_) {
+    most_bytes_ = static_cast<Index>(share_ * static_cast<double>(free_bytes_() + statistics_.bytes));
+    limit_expires_ = now + std::chrono::milliseconds(250);
+  }
+  return most_bytes_;
+}
+
+void ResidentWeights::free(Entry& entry) {
+  statistics_.bytes -= std::exchange(entry.bytes, 0);
+  entry.memory = nullptr;
+  entry.is_published = false;
+}
+
+// Nothing tells the cache that a weight was freed. One is taken to be gone once all the others could have been used
+// several times. The upper bound holds the records of weights that are never seen again.
+void ResidentWeights::sweep() {
+  const Index patience = std::clamp<Index>(8 * static_cast<Index>(entries_.size()), 1 << 10, 1 << 16);
+  for (auto place = entries_.begin(); place != entries_.end();) {
+    const bool is_idle = statistics_.uses - place->second.last_use > patience;
+    if (is_idle || (statistics_.bytes > 0 && statistics_.bytes > 2 * most_bytes())) free(place->second);
+    place = is_idle ? entries_.erase(place) : std::next(place);
+  }
+}
+
+}  // namespace imbrex
