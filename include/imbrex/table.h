@@ -31,6 +31,10 @@ struct Operator {
   std::vector<Parameter> parameters;
   Value (*function)(const Context& context, const Arguments& arguments);
 
+  // It computes each row of "out" from that row of these parameters alone, unless it is given a "seed".
+  std::vector<std::string_view> row_parameters = {};
+  bool takes_pending_input = false;  // Its "input" may be left for it to compute, as `PendingRows` describes.
+
   // Returns a parameter's place in `parameters`. Throws ArgumentError if there is none of that name.
   std::size_t place_of(std::string_view parameter) const;
 

@@ -42,9 +42,12 @@ enum class NumberFormat : std::uint8_t { float32 = 0, e4m3 = 1, e5m2 = 2, bfloat
 
 class WeightCache;
 
-namespace tile::cpu {
+namespace tile {
+class PendingInput;
+namespace cpu {
 class RoundedInput;
 }
+}  // namespace tile
 
 struct Context {
   Workspace* workspace = nullptr;
@@ -59,7 +62,10 @@ struct Context {
   bool is_deterministic =
       true;  // otherwise Hopper's attention adds up the queries' gradient in any order, and is faster
   WeightCache* weight_cache = nullptr;  // keeps weights that a CPU has packed in a narrow format, if there is one
-  tile::cpu::RoundedInput* rounded_input = nullptr;  // the library sets it, for products that share their input
+
+  // The library sets these for itself, round the products that read one input.
+  tile::PendingInput* pending_input = nullptr;
+  tile::cpu::RoundedInput* rounded_input = nullptr;
 };
 
 // Workspace that lasts to the end of a scope.
