@@ -231,6 +231,12 @@ struct Attention {
   bool grouped = false;  // several query heads may share a key and value head
   Dropout dropout = {};
   BoundKernel modifier = {};  // of the scores, from imbrex/kernel.h
+
+  // If this int64 [batch, length] tensor is there, the padding has been left out: query, key and value are
+  // [1, heads, rows, size], and it has each token's row, or -1 for padding. The rows are in the tokens' order, and no
+  // sequence has padding between two real tokens. A token attends only to the real tokens of its own sequence. The mask
+  // and dropout still go by the padded shape. It needs a CPU's own target, and takes no modifier.
+  Optional places = {};
 };
 
 struct AttentionGradients {

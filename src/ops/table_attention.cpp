@@ -11,6 +11,7 @@ Attention attention_of(const Arguments& args) {
   problem.grouped = args.flag("grouped");
   problem.dropout = {args.number("p"), args.optional("seed")};
   problem.modifier = args.kernel("modifier");
+  problem.places = args.optional("places");
   return problem;
 }
 
@@ -22,17 +23,18 @@ DeltaRule delta_rule_of(const Arguments& args) {
 }  // namespace
 
 void add_attention_operators(Table& table) {
-  table.add("attention",
-            {in("query"), in("key"), in("value"), optional_in("mask"), in("scale"), in("causal"), in("grouped"),
-             in("p"), optional_in("seed"), optional_in("modifier"), out("out"), out("statistics")},
-            [](const Context& context, const Arguments& args) {
-              attention(context, attention_of(args), args.tensor("out"), args.tensor("statistics"));
-            });
+  table.add(
+      "attention",
+      {in("query"), in("key"), in("value"), optional_in("mask"), in("scale"), in("causal"), in("grouped"), in("p"),
+       optional_in("seed"), optional_in("modifier"), optional_in("places"), out("out"), out("statistics")},
+      [](const Context& context, const Arguments& args) {
+        attention(context, attention_of(args), args.tensor("out"), args.tensor("statistics"));
+      });
 
   table.add("attention_backward",
             {in("query"), in("key"), in("value"), optional_in("mask"), in("scale"), in("causal"), in("grouped"),
-             in("p"), optional_in("seed"), optional_in("modifier"), in("out"), in("statistics"), in("dout"),
-             out("dquery"), out("dkey"), out("dvalue"), optional_out("dmask")},
+             in("p"), optional_in("seed"), optional_in("modifier"), optional_in("places"), in("out"), in("statistics"),
+             in("dout"), out("dquery"), out("dkey"), out("dvalue"), optional_out("dmask")},
             [](const Context& context, const Arguments& args) {
               const AttentionGradients gradients{args.tensor("dquery"), args.tensor("dkey"), args.tensor("dvalue"),
                                                  args.optional("dmask")};

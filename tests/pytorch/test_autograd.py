@@ -143,7 +143,7 @@ def rounded_input():
 
 
 MEAN = "mean", torch.float32
-ATTENTION_OPTIONS = 0.5, True, False, 0.1
+ATTENTION_OPTIONS = None, 0.5, True, False, 0.1
 SAMPLES = {
     "contiguous": lambda: (transposed(3, 4),),
     "add": lambda: (transposed(3, 4), trained(3), 2.0),

@@ -35,14 +35,14 @@ _backward = backward_of("flex_attention", NAME)
 
 @_forward.gradient(save, outputs=2)
 def _(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
-    out, statistics, query, key, value, mask, seed = ctx.saved_tensors
+    out, statistics, query, key, value, mask, seed, places = ctx.saved_tensors
     dout, size = torch.zeros_like(out) if dout is None else dout, value.shape[-1]
     if dlse is not None:
         # A score's gradient is its weight times (dout . value - dout . out + dlse). One more column adds that term.
         dout = torch.cat([dout, dlse[..., None].to(dout.dtype)], -1)
         out, value = F.pad(out, (0, 1)), F.pad(value, (0, 1), value=1)
     dquery, dkey, dvalue, dmask = _backward(
-        dout, out, statistics, ctx.needs.mask, query, key, value, mask, seed, **ctx.options
+        dout, out, statistics, ctx.needs.mask, query, key, value, mask, seed, places, **ctx.options
     )
     return {"query": dquery, "key": dkey, "value": dvalue[..., :size], "mask": dmask}
 
@@ -113,7 +113,9 @@ def flex_attention_on_cpu(
         except NoModifierError as error:
             reason = str(error)
         else:
-            out, lse, statistics = _forward(query, key, value, bias, None, scale, False, enable_gqa, 0.0, *modifier)
+            out, lse, statistics = _forward(
+                query, key, value, bias, None, None, scale, False, enable_gqa, 0.0, *modifier
+            )
             return out, lse, statistics[..., 0, :]
     record_fallback(NAME, reason)
     return _written_out(query, key, value, score_mod, mask, scale)

@@ -68,7 +68,7 @@ class ScoreModifier(Kernel):
         check_arguments(self._source.name, tensors, None, None, members)
         seed = draw_seed(query.device) if dropout_p > 0 else None
         options = scale_of(query, scale), is_causal, enable_gqa, dropout_p
-        return _attention(query, key, value, attn_mask, seed, *options, *self.as_arguments(members))[0]
+        return _attention(query, key, value, attn_mask, seed, None, *options, *self.as_arguments(members))[0]
 
     def as_arguments(self, members: dict[str, float]) -> tuple[str, str, list[float]]:
         """Returns the arguments that MODIFIER declares."""

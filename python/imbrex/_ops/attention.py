@@ -13,17 +13,19 @@ from imbrex._dispatch.eligibility import (
     unsupported_option,
     unsupported_reason,
 )
-from imbrex._dispatch.operator import Gradients, Operator, operator, stock_gradients
+from imbrex._dispatch.operator import PRECISION, Gradients, Operator, operator, stock_gradients
 from imbrex._dispatch.routes import Result, is_recorded, route
 from imbrex._dispatch.run import Run
 from imbrex._dispatch.strides import broadcast, strides_like, without_repeats
 from imbrex._ops.arithmetic import contiguous
 from imbrex._ops.dropout import draw_seed
 from imbrex._runtime.gpu.traits import largest_head
+from imbrex._runtime.precision import current_precision, without_fp8
+from imbrex._runtime.target import has_cpu_kernels
 
 NAME = "scaled_dot_product_attention"
 PROBLEM = (
-    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed,"
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? seed, Tensor? places,"
     " float scale, bool causal, bool grouped, float dropout"
 )
 
@@ -49,6 +51,7 @@ class Problem(NamedTuple):
     value: Tensor
     mask: Tensor | None
     seed: Tensor | None
+    places: Tensor | None  # If the tokens are packed, it has the row of each in the padded batch, or -1.
     scale: float
     causal: bool
     grouped: bool
@@ -62,6 +65,8 @@ class Problem(NamedTuple):
 
     def flops(self) -> int:
         queries, keys = self.query.shape[-2], self.key.shape[-2]
+        if self.places is not None:  # The lengths are data, so this takes them to be equal.
+            keys //= max(1, self.places.shape[0])
         seen = min(queries, keys)
         pairs = seen * (seen + 1) // 2 + (queries - seen) * keys if self.causal else queries * keys
         return 2 * math.prod(self.heads()) * pairs * (self.query.shape[-1] + self.value.shape[-1])
@@ -70,9 +75,16 @@ class Problem(NamedTuple):
         return is_recorded((self.query, self.key, self.value, self.mask), {})
 
     def for_native(self) -> dict[str, Any]:
-        query, key, value, mask, seed, scale, causal, grouped, dropout = self
-        tensors = {"query": query, "key": key, "value": value, "mask": mask, "seed": seed}
+        query, key, value, mask, seed, places, scale, causal, grouped, dropout = self
+        tensors = {"query": query, "key": key, "value": value, "mask": mask, "seed": seed, "places": places}
         return tensors | {"scale": scale, "causal": causal, "grouped": grouped, "p": dropout}
+
+
+def _precision(query: Tensor) -> str:
+    """Returns attention's precision. Stock rounds the weights of bfloat16 operands, which "high" allows a CPU too."""
+    if not has_cpu_kernels(query.device):
+        return "highest"
+    return without_fp8(current_precision()) or ("high" if query.dtype is torch.bfloat16 else "highest")
 
 
 def _flops(**arguments: Any) -> int:
@@ -92,7 +104,7 @@ def attend(run: Run, problem: Problem, modifier: Any = None) -> tuple[Tensor, Te
     return out, statistics
 
 
-@operator(f"attention({PROBLEM}) -> (Tensor, Tensor)", NAME, flops=_flops)
+@operator(f"attention({PROBLEM}, {PRECISION}) -> (Tensor, Tensor)", NAME, flops=_flops)
 def attention(run: Run, *problem: Any) -> tuple[Tensor, Tensor]:
     return attend(run, Problem(*problem))
 
@@ -103,10 +115,10 @@ def _dropout_factors(problem: Problem) -> Tensor:
     query = torch.zeros(*problem.heads(), queries, 1, dtype=torch.float32, device=problem.query.device)
     key, value = query.new_zeros(keys, 1), torch.eye(keys, dtype=torch.float32, device=query.device)
     parts = [
-        Problem(query, key, part, None, problem.seed, scale=1.0, causal=False, grouped=False, dropout=problem.dropout)
+        problem._replace(query=query, key=key, value=part, mask=None, scale=1.0, causal=False, grouped=False)
         for part in value.split(largest_head(query.device) or 256, 1)
     ]
-    return torch.cat([attention.constant(*part)[0] for part in parts], -1) * keys
+    return torch.cat([attention.constant(*part, "highest")[0] for part in parts], -1) * keys
 
 
 def masked_softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,19 +128,33 @@ def masked_softmax(scores: Tensor) -> tuple[Tensor, Tensor]:
     return scores.softmax(-1).masked_fill(is_masked, 0), scores.logsumexp(-1).masked_fill(is_masked[..., 0], -math.inf)
 
 
+def _written_out(problem: Problem, is_real: Tensor | None = None) -> Tensor:
+    """Computes attention in plain PyTorch. `is_real` says which tokens of a padded batch take part."""
+    query, key, value, mask, _, places, *_ = problem
+    if places is not None:
+        query, key, value = (x[0, :, places.clamp(min=0)].transpose(0, 1) for x in (query, key, value))
+        out = _written_out(problem._replace(query=query, key=key, value=value, places=None), places >= 0)
+        return out.transpose(0, 1)[None, :, places >= 0]
+    if problem.grouped:
+        key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
+    scores = query @ key.mT * problem.scale
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if problem.causal:
+        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    if is_real is not None:
+        scores = scores.masked_fill(~is_real[:, None, None], -math.inf)
+    weights, _ = masked_softmax(scores)
+    return (weights * _dropout_factors(problem) if problem.dropout else weights).to(value.dtype) @ value
+
+
 def _stock_backward(dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *args: Any) -> Any:
     problem = Problem(*args)
 
     def forward(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
-        if problem.grouped:
-            key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-        scores = query @ key.mT * problem.scale
-        if (mask := bias if mask_wanted else problem.mask) is not None:
-            scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-        if problem.causal:
-            scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-        weights, _ = masked_softmax(scores)
-        return (weights * _dropout_factors(problem) if problem.dropout else weights).to(value.dtype) @ value
+        return _written_out(
+            problem._replace(query=query, key=key, value=value, mask=bias if mask_wanted else problem.mask)
+        )
 
     return stock_gradients(
         forward, [problem.query, problem.key, problem.value, problem.mask if mask_wanted else None], dout
@@ -157,7 +183,12 @@ def attend_backward(
     return dquery, dkey, dvalue, dmask
 
 
-@operator(backward_schema("attention", PROBLEM), NAME, flops=lambda **given: 2 * _flops(**given), stock=_stock_backward)
+@operator(
+    backward_schema("attention", f"{PROBLEM}, {PRECISION}"),
+    NAME,
+    flops=lambda **given: 2 * _flops(**given),
+    stock=_stock_backward,
+)
 def attention_backward(
     run: Run, dout: Tensor, out: Tensor, statistics: Tensor, mask_wanted: bool, *problem: Any
 ) -> tuple[Tensor | None, ...]:
@@ -172,11 +203,12 @@ def save(
     value: Tensor,
     mask: Tensor | None,
     seed: Tensor | None,
+    places: Tensor | None,
     **options: Any,
 ) -> None:
     """Saves for any operator that takes PROBLEM, and whose first and last outputs are the result and the statistics."""
     (out, *_, statistics), ctx.options = outputs, options
-    ctx.save_for_backward(out, statistics, query, key, value, mask, seed)
+    ctx.save_for_backward(out, statistics, query, key, value, mask, seed, places)
 
 
 def pair(forward: Operator, backward: Operator) -> None:
@@ -185,7 +217,8 @@ def pair(forward: Operator, backward: Operator) -> None:
     @forward.gradient(save)
     def _(ctx: Any, dout: Tensor) -> Gradients:
         out, statistics, *tensors = ctx.saved_tensors
-        dquery, dkey, dvalue, dmask = backward(dout, out, statistics, ctx.needs.mask, *tensors, **ctx.options)
+        options = ctx.options | ({"precision": ctx.precision} if "precision" in backward.parameters else {})
+        dquery, dkey, dvalue, dmask = backward(dout, out, statistics, ctx.needs.mask, *tensors, **options)
         return {"query": dquery, "key": dkey, "value": dvalue, "mask": dmask}
 
 
@@ -222,11 +255,16 @@ def _snapshot(mask: Tensor) -> Tensor:
 
 def try_unedited_attention(*args: Any, **options: Any) -> Result:
     """Serves a caller who edits nothing but the mask afterwards, and does not mind the result's layout."""
+    return try_packed_attention(None, *args, **options)
+
+
+def try_packed_attention(places: Tensor | None, *args: Any, **options: Any) -> Result:
+    """Does the same on [1, heads, rows, size] operands, if there are `places`. `ops::Attention` describes those."""
     problem = _problem_of(*args, **options)
     if isinstance(problem, str):
         return problem
     mask = _snapshot(problem.mask) if problem.mask is not None and problem.is_recorded() else problem.mask
-    return attention(*problem._replace(mask=mask))[0]
+    return attention(*problem._replace(mask=mask, places=places), _precision(problem.query))[0]
 
 
 @route(NAME, [F.scaled_dot_product_attention], 1 << 19, _work, "attention", draws=_draws)
@@ -242,7 +280,7 @@ def try_attention(*args: Any, **options: Any) -> Result:
         mask = _snapshot(mask)
     if is_saved and not is_fused:
         query, key, value = contiguous(query), contiguous(key), value if value.is_contiguous() else contiguous(value)
-    out, _ = attention(query, key, value, mask, *others)
+    out, _ = attention(query, key, value, mask, *others, _precision(query))
     return out if is_fused or (not is_saved and out.is_contiguous()) else contiguous(out)
 
 
@@ -276,6 +314,5 @@ def _problem_of(
     if enable_gqa and key.shape[-3:-2] != value.shape[-3:-2]:
         return "no kernel for keys and values with different numbers of heads"
     seed = draw_seed(query.device) if dropout_p > 0 else None
-    return Problem(
-        query, key, value, attn_mask, seed, scale_of(query, scale), bool(is_causal), bool(enable_gqa), float(dropout_p)
-    )
+    settings = scale_of(query, scale), bool(is_causal), bool(enable_gqa), float(dropout_p)
+    return Problem(query, key, value, attn_mask, seed, None, *settings)

@@ -1,3 +1,7 @@
+#include <array>
+#include <string>
+
+#include "imbrex/tile/half.h"
 #include "support.h"
 
 namespace imbrex::test {
@@ -47,8 +51,8 @@ struct Reference {
   }
 };
 
-testing::AssertionResult matches_rows(const Tensor& tensor, const std::vector<double>& exact) {
-  return matches(tensor, [&](const Dims& index) { return exact[index[0] * tensor.sizes[1] + index[1]]; });
+testing::AssertionResult matches_rows(const Tensor& tensor, const std::vector<double>& exact, double tolerance = 2e-6) {
+  return matches(tensor, [&](const Dims& index) { return exact[index[0] * tensor.sizes[1] + index[1]]; }, tolerance);
 }
 
 TEST_F(Attention, BothWaysOverAnyStrides) {
@@ -76,6 +80,99 @@ TEST_F(Attention, BothWaysOverAnyStrides) {
     ASSERT_TRUE(matches_rows(gradients.query, exact.dquery));
     ASSERT_TRUE(matches_rows(gradients.key, exact.dkey));
     ASSERT_TRUE(matches_rows(gradients.value, exact.dvalue));
+  }
+}
+
+// A copy in bfloat16 of a dense matrix of floats. Making it rounds those too.
+class Halves {
+ public:
+  explicit Halves(const Tensor& floats) : floats_(floats), bits_(floats.elements()) {
+    const auto* data = static_cast<const float*>(floats.data);
+    std::transform(data, data + floats.elements(), bits_.begin(), tile::BFloat16::narrow<float>);
+    widened();
+  }
+
+  Tensor tensor() { return Tensor::dense(bits_.data(), floats_.sizes, bfloat16); }
+
+  const Tensor& widened() const {
+    std::transform(bits_.begin(), bits_.end(), static_cast<float*>(floats_.data), tile::BFloat16::widen<std::uint32_t>);
+    return floats_;
+  }
+
+ private:
+  Tensor floats_;
+  std::vector<std::uint16_t> bits_;
+};
+
+// The target `wide` emulates both units, so there the results must show that they ran.
+class NarrowAttention : public OpsTest {
+ protected:
+  ops::Attention random_problem(int trial) {
+    const Index queries = 63 + up_to(90), keys = 63 + up_to(trial % 2 == 0 ? 300 : 40);
+    const Index size = trial % 3 == 0 ? 32 : 31 + up_to(40), value_size = trial % 3 == 0 ? 64 : 31 + up_to(40);
+    ops::Attention problem{
+        random({queries, size}), random({keys, size}), random({keys, value_size}), {}, 0.2F, trial % 4 < 2};
+    if (trial < 3) return problem;
+    problem.mask = random({queries, keys});
+    for_each(problem.mask->sizes, [&](const Dims& index) {
+      if (index[1] < index[0] / 3) at(*problem.mask, index) = -std::numeric_limits<float>::infinity();
+    });
+    return problem;
+  }
+
+  void run(Precision precision, int threads, const ops::Attention& problem, const Tensor& dout, const Tensor& out,
+           const ops::AttentionGradients& gradients) {
+    Context context = on_threads(threads);
+    context.precision = precision;
+    const Tensor statistics = unwritten({2, out.sizes[0]});
+    ops::attention(context, problem, out, statistics);
+    ops::attention_backward(context, problem, out, statistics, dout, gradients);
+  }
+
+  // `results(precision, threads)` returns the output and the three gradients, as floats.
+  template <class Results>
+  static void expect_near(const Reference& exact, Precision precision, double tolerance, Results results) {
+    const auto values_of = [](const std::array<Tensor, 4>& all) { return values({all[0], all[1], all[2], all[3]}); };
+    const std::array<Tensor, 4> narrow = results(precision, 1);
+    EXPECT_TRUE(matches_rows(narrow[0], exact.out, tolerance));
+    EXPECT_TRUE(matches_rows(narrow[1], exact.dquery, tolerance));
+    EXPECT_TRUE(matches_rows(narrow[2], exact.dkey, tolerance));
+    EXPECT_TRUE(matches_rows(narrow[3], exact.dvalue, tolerance));
+    EXPECT_TRUE(values_of(results(precision, 7)) == values_of(narrow));
+    if (target_name() == std::string("wide")) {
+      EXPECT_FALSE(values_of(results(Precision::highest, 1)) == values_of(narrow));
+    }
+  }
+};
+
+TEST_F(NarrowAttention, InPairsOfInt16) {
+  for (int trial = 0; trial < 6; ++trial) {
+    SCOPED_TRACE(trial);
+    const ops::Attention problem = random_problem(trial);
+    const Tensor dout = random_anyhow({problem.query.sizes[0], problem.value.sizes[1]});
+    expect_near(Reference(problem, dout), Precision::int8, 2e-3, [&](Precision precision, int threads) {
+      const std::array all{unwritten(dout.sizes), unwritten_anyhow(problem.query.sizes), unwritten(problem.key.sizes),
+                           unwritten_anyhow(problem.value.sizes)};
+      run(precision, threads, problem, dout, all[0], {all[1], all[2], all[3], {}});
+      return all;
+    });
+  }
+}
+
+TEST_F(NarrowAttention, InPairsOfBFloat16) {
+  for (int trial = 0; trial < 6; ++trial) {
+    SCOPED_TRACE(trial);
+    const ops::Attention wide = random_problem(trial);
+    const Tensor wide_dout = random({wide.query.sizes[0], wide.value.sizes[1]});
+    Halves query(wide.query), key(wide.key), value(wide.value), dout(wide_dout);
+    const ops::Attention problem{query.tensor(), key.tensor(), value.tensor(), wide.mask, wide.scale, wide.causal};
+    expect_near(Reference(wide, wide_dout), Precision::high, 3e-3, [&](Precision precision, int threads) {
+      Halves out(unwritten(wide_dout.sizes)), dquery(unwritten(wide.query.sizes)), dkey(unwritten(wide.key.sizes)),
+          dvalue(unwritten(wide.value.sizes));
+      run(precision, threads, problem, dout.tensor(), out.tensor(),
+          {dquery.tensor(), dkey.tensor(), dvalue.tensor(), {}});
+      return std::array{out.widened(), dquery.widened(), dkey.widened(), dvalue.widened()};
+    });
   }
 }
 

@@ -13,50 +13,71 @@
 namespace imbrex::tile::cpu {
 
 template <class Body>
-class AttentionBackwardTask {
+class alignas(64) AttentionBackwardWorker {
  public:
-  enum class Wanted : std::uint8_t { all, of_queries, of_keys };
-
-  static Index floats(const AttentionWork& work) {
-    return ScoreTile<Body>::floats(work) +
-           tile_queries * (2 * tile_keys + 2 * padded(work.head_size) + 3 * padded(work.value_size));
-  }
-
-  AttentionBackwardTask(const Body& body, const AttentionBackwardWork& work, const BlockMask<Body>& mask, Index head,
-                        Wanted wanted, float* scratch)
+  AttentionBackwardWorker(ScratchCutter& scratch, const Context& context, const Body& body,
+                          const AttentionBackwardWork& work, const AttentionPass& pass, const BlockMask<Body>& mask)
       : body_(body),
         work_(work),
         mask_(mask),
-        head_(head),
-        of_queries_(wanted != Wanted::of_keys),
-        of_keys_(wanted != Wanted::of_queries),
-        key_(matrix(work.key)),
-        value_(matrix(work.value)),
-        dkey_(matrix(work.dkey)),
-        dvalue_(matrix(work.dvalue)),
-        tile_memory_(scratch) {
-    scratch += ScoreTile<Body>::floats(work);
-    const auto take = [&](Index rows) { return std::exchange(scratch, scratch + rows * tile_queries); };
-    dscores_ = take(tile_keys);
-    dquery_t_ = take(padded(work.head_size));
-    dout_t_ = take(padded(work.value_size));
-    out_t_ = take(padded(work.value_size));
-    query_ = {take(padded(work.head_size)), padded(work.head_size), 1};
-    dout_ = {take(padded(work.value_size)), padded(work.value_size), 1};
-    slopes_ = take(tile_keys);
+        tile_(scratch, context, body, pass),
+        dkey_(scratch, pass.most_keys, work.dkey, work.head_size),
+        dvalue_(scratch, pass.most_keys, work.dvalue, work.value_size),
+        dquery_(scratch.take_rows(tile_queries, work.head_size)),
+        dscores_(scratch.take(floats_in_tile)),
+        slopes_(scratch.take(body.modifier.run == nullptr ? 0 : floats_in_tile)) {}
+
+  // Writes the gradients of some keys and their values, and if wanted those of every query.
+  void run_keys(const Head& head, Span keys, bool also_of_queries) {
+    of_keys_ = true, of_queries_ = also_of_queries;
+    tile_.start_head(head);
+    if (also_of_queries) look_ahead_to_head();
+    const QueryBlocks blocks(head.queries);  // These fix the order of the sums over queries.
+    with_scaling([&] {
+      dkey_.start(head, keys);
+      dvalue_.start(head, keys);
+      for (Index block = 0; block < blocks.count(); ++block) run(blocks[block], blocks[block + 1], keys);
+      is_finite_ &= dkey_.finish(keys, unscale_ * body_.scale);
+      is_finite_ &= dvalue_.finish(keys, unscale_);
+    });
   }
 
-  // The gradients of some keys and their values. If wanted, also of every query.
-  void run_keys(const QueryBlocks& blocks, Span keys) {
-    with_scaling([&] { main_loop(blocks, keys); });
-  }
-
-  // The gradients of some queries.
-  void run_queries(Span queries) {
-    with_scaling([&] { run(queries, {0, work_.scores.columns()}); });
+  // Writes the gradients of some queries.
+  void run_queries(const Head& head, Span queries) {
+    of_keys_ = false, of_queries_ = true;
+    tile_.start_head(head);
+    with_scaling([&] { run(queries, {0, 0}, {0, head.keys}); });
   }
 
  private:
+  // Sums the gradient of a head's keys or values. A large one is summed in its place, if that holds floats.
+  struct KeySums {
+    KeySums(ScratchCutter& scratch, Index keys, const View& view, Index size) : view(view), size(size) {
+      is_in_place = has_whole_vectors(view, size) && !is_small_head(keys, size);
+      sums = scratch.take_rows(is_in_place ? 0 : keys, size);
+    }
+
+    void start(const Head& head, Span keys) {
+      result = head.rows(view);
+      if (is_in_place) sums = result.as<float>();
+      clear_rows(sums.from(keys.first, 0), keys.count, size);
+    }
+
+    bool finish(Span keys, float factor) const {
+      return write_scaled(sums.from(keys.first, 0), keys.count, size, result.from(keys.first, 0), factor);
+    }
+
+    const View& view;
+    Index size;
+    bool is_in_place;
+    Matrix<float> sums;
+    AnyMatrix result;
+  };
+
+  static bool write_scaled(Matrix<float> sums, Index rows, Index size, AnyMatrix to, float factor) {
+    return write_rows(sums, rows, size, to, [factor](Index /*row*/) { return factor; });
+  }
+
   template <class Pass>
   void with_scaling(Pass pass) {
     for (const float factor : {0x1p48F, 1.F}) {
@@ -67,185 +88,127 @@ class AttentionBackwardTask {
     }
   }
 
-  // Scales results down, and notes whether any overflowed.
-  void unscale(Matrix<float> results, Index rows, Index columns) {
-    const Floats factor = unscale_;
-    Floats overflows = 0.F;
-    for (Index row = 0; row < rows; ++row) {
-      float* data = results.at(row, 0);
-      for_each_cursor(0, columns, [&](auto at) {
-        const Floats x = at.load(data);
-        overflows = where(abs(x) < infinity, overflows, Floats(1.F));
-        at.store(data, x * factor);
-      });
-    }
-    is_finite_ &= fold_lanes(SumFold{}, overflows) == 0;
-  }
-
-  void main_loop(const QueryBlocks& blocks, Span keys) {
-    cleared_ = keys.first;
-    for (Index block = 0; block < blocks.count(); ++block) {
-      const bool last = block + 1 == blocks.count();
-      const Index next_head = last ? head_ + 1 : head_;
-      const Span next = blocks[last ? 0 : block + 1];
-      prefetcher_.clear();
-      look_ahead_to_block(next_head, mask_.keys_of(next_head, next).next(keys.first, keys.end()));
-      look_ahead_to_queries(next_head, next);
-      run(blocks[block], keys);
-    }
-    clear_up_to(keys.end());
-    unscale(dkey_.from(keys.first, 0), keys.count, work_.head_size);
-    unscale(dvalue_.from(keys.first, 0), keys.count, work_.value_size);
-  }
-
-  IMBREX_FLATTEN void run(Span queries, Span keys) {
-    const Index end = std::min(keys.end(), body_.visible_keys(queries.end(), work_.scores.columns()));
-    VisibleKeys visible = mask_.keys_of(head_, queries);
+  [[gnu::noinline]] IMBREX_FLATTEN void run(Span queries, Span next_queries, Span keys) {
+    const Head& head = tile_.head();
+    const Index end = std::min(keys.end(), body_.visible_keys(queries.end(), head.keys));
+    VisibleKeys visible = mask_.keys_of(head, queries);
     if (!of_queries_ && visible.with_lowest_float().next(keys.first, end).count == 0) return;
-    ScoreTile<Body> tile(body_, work_, head_, queries, tile_memory_);
-    prepare(tile, queries);
-    if (mask_.lets_lowest_float_count(maxima_, queries.count)) visible = visible.with_lowest_float();
-    for (Span block = visible.next(keys.first, end), next{}; block.count > 0; block = next) {
-      next = visible.next(block.end(), end);
-      look_ahead_to_block(head_, next);
-      tile.compute(block, visible, prefetcher_, slopes_);
-      differentiate(tile, queries, block);
-    }
-    if (!of_queries_) return;
-    if (!dquery_started_) std::fill_n(dquery_t_, work_.head_size * tile_queries, 0.F);
-    tile.for_each_vector(dquery_t_, work_.head_size, [&](Floats x, Index /*lane*/) { return x * body_.scale; });
-    unscale({dquery_t_, tile_queries, 1}, work_.head_size, queries.count);
-    tile.unstage_transposed(dquery_t_, work_.head_size, work_.dquery);
-  }
-
-  static Index padded(Index size) { return round_up(size, line_floats); }
-  Matrix<float> matrix(const View& view) const { return view.matrix<float>(work_.scores, head_); }
-
-  void look_ahead_to_queries(Index head, Span queries) {
-    look_ahead_to(prefetcher_, work_, work_.dquery, head, queries, of_queries_ ? work_.head_size : 0);
-    look_ahead_to(prefetcher_, work_, work_.query, head, queries, work_.head_size);
-    look_ahead_to(prefetcher_, work_, work_.out, head, queries, work_.value_size);
-    look_ahead_to(prefetcher_, work_, work_.dout, head, queries, work_.value_size);
-  }
-
-  void look_ahead_to_block(Index head, Span keys) {
-    look_ahead_to(prefetcher_, work_, work_.dkey, head, keys, of_keys_ ? work_.head_size : 0);
-    look_ahead_to(prefetcher_, work_, work_.dvalue, head, keys, of_keys_ ? work_.value_size : 0);
-    look_ahead_to_keys(prefetcher_, work_, head, keys);
-  }
-
-  // Just before their first use, when they have been fetched.
-  void clear_up_to(Index end) {
-    for (; cleared_ < end; ++cleared_) {
-      for_each_cursor(0, work_.head_size, [&](auto at) { at.store(dkey_.at(cleared_, 0), 0.F); });
-      for_each_cursor(0, work_.value_size, [&](auto at) { at.store(dvalue_.at(cleared_, 0), 0.F); });
-    }
-  }
-
-  void prepare(const ScoreTile<Body>& tile, Span queries) {
-    tile.stage_transposed(work_.dout, work_.value_size, dout_t_);
-    tile.stage_transposed(work_.out, work_.value_size, out_t_);
-    const Matrix<const float> statistics = matrix(work_.statistics).from(0, queries.first);
+    tile_.start_queries(queries, out_dot_dout_);
+    look_ahead_to_queries(queries, next_queries);
+    const Matrix<const float> statistics = head.statistics(work_).from(0, queries.first);
     stage(statistics, 1, queries.count, maxima_, 0);
     stage(statistics.from(1, 0), 1, queries.count, sums_, 0);
-    for (Index lane = 0; lane < tile.lanes(); lane += width) {
-      // The micro-kernel's own chain, so that a query with one key gets a gradient of exactly zero.
-      Floats dot = 0.F;
-      for (Index at = lane; at < work_.value_size * tile_queries; at += tile_queries)
-        dot = fma(load(out_t_ + at), load(dout_t_ + at), dot);
-      store(out_dot_dout_ + lane, dot);
-    }
-    dquery_started_ = false;
-    if (!of_keys_) return;
-    stage<float>(matrix(work_.dout).from(queries.first, 0), queries.count, work_.value_size, dout_.data,
-                 dout_.row_stride);
-    stage<float>(matrix(work_.query).from(queries.first, 0), queries.count, work_.head_size, query_.data,
-                 query_.row_stride);
-    for (Index row = 0; row < queries.count; ++row) {
-      for (Index column = 0; column < work_.head_size; column += width)
-        store(query_.at(row, column), load(query_.at(row, column)) * body_.scale);
-    }
-  }
-
-  void differentiate(const ScoreTile<Body>& tile, Span queries, Span keys) {
-    const Matrix<float> weights{tile.scores(), tile_queries, 1}, dscores{dscores_, tile_queries, 1},
-        dquery{dquery_t_, tile_queries, 1};
-    const Matrix<float> dkey = dkey_.from(keys.first, 0), dvalue = dvalue_.from(keys.first, 0);
-    const Index head_size = work_.head_size, value_size = work_.value_size;
-    multiply_with_tile({value_.from(keys.first, 0), {dout_t_, tile_queries, 1}, dscores, value_size}, keys.count,
-                       tile.lanes(), prefetcher_);
-    const auto dropout = body_.dropout_of(head_);
-    for (Index lane = 0; lane < tile.lanes(); lane += width) {
-      Body::differentiate(tile.strip(weights.data, lane), tile.strip(dscores_, lane), load(maxima_ + lane),
-                          load(sums_ + lane) * unscale_, load(out_dot_dout_ + lane), dropout, tile.positions(lane));
-      if (body_.modifier.run == nullptr) continue;
-      const auto gradients = tile.strip(dscores_, lane);
-      store(gradients = Body::through_slope(gradients, tile.strip(slopes_, lane)));
-    }
-    if (of_keys_) {
-      clear_up_to(keys.end());
-      multiply<Known<tile_queries, 1, 0>>({weights, dout_, dvalue, queries.count, dvalue}, keys.count, value_size,
-                                          prefetcher_);
-      multiply<Known<tile_queries, 1, 0>>({dscores, query_, dkey, queries.count, dkey}, keys.count, head_size,
-                                          prefetcher_);
+    if (mask_.lets_lowest_float_count(maxima_, queries.count)) visible = visible.with_lowest_float();
+    if (of_queries_) clear_rows(dquery_, queries.count, work_.head_size);
+    for (Span block = visible.next(keys.first, end), next{}; block.count > 0; block = next) {
+      next = visible.next(block.end(), end);
+      if (tile_.is_large()) look_ahead_to_keys(next.count > 0 ? next : visible.next(keys.first, end));
+      tile_.compute(block, visible, prefetcher_, slopes_);
+      differentiate(tile_.part());
     }
     if (!of_queries_) return;
-    multiply_with_tile({key_.from(keys.first, 0).transposed(), dscores, dquery, keys.count,
-                        std::exchange(dquery_started_, true) ? dquery : Matrix<float>{}},
-                       head_size, tile.lanes(), prefetcher_);
-    if (work_.dmask.data != nullptr) {
-      unscale(dscores, keys.count, queries.count);
-      unstage(dscores_, tile_queries, keys.count, queries.count,
-              matrix(work_.dmask).from(queries.first, keys.first).transposed());
+    is_finite_ &= write_scaled(dquery_, queries.count, work_.head_size, head.rows(work_.dquery).from(queries.first, 0),
+                               unscale_ * body_.scale);
+  }
+
+  void look_ahead_to_head() {
+    const Head &head = tile_.head(), next = Head(work_, head.number + 1);
+    prefetcher_.clear();
+    if (tile_.is_large()) return;
+    look_ahead_to(prefetcher_, head, work_.dkey, {0, head.keys}, work_.head_size);
+    look_ahead_to(prefetcher_, head, work_.dvalue, {0, head.keys}, work_.value_size);
+    look_ahead_to(prefetcher_, next, work_.out, {0, std::min(tile_queries, next.queries)}, work_.value_size);
+    look_ahead_to(prefetcher_, next, work_.dout, {0, next.queries}, work_.value_size);
+    tile_.look_ahead_to_head(prefetcher_, next);
+  }
+
+  void look_ahead_to_queries(Span queries, Span next) {
+    const Head& head = tile_.head();
+    if (tile_.is_large()) {
+      prefetcher_.clear();
+      look_ahead_to(prefetcher_, head, work_.dout, next, work_.value_size);
     }
+    if (tile_.streams_queries()) look_ahead_to(prefetcher_, head, work_.query, next, work_.head_size);
+    look_ahead_to(prefetcher_, head, work_.out, next, work_.value_size);
+    if (of_queries_) look_ahead_to(prefetcher_, head, work_.dquery, queries, work_.head_size);
+  }
+
+  void look_ahead_to_keys(Span keys) {
+    if (of_keys_) {
+      for (const KeySums* each : {&dkey_, &dvalue_})
+        prefetcher_.add(any(each->sums.from(keys.first, 0)), keys.count, each->size);
+    }
+    tile_.products().look_ahead_to(keys, prefetcher_);
+  }
+
+  void differentiate(const Staircase& part) {
+    AttentionProducts& products = tile_.products();
+    products.compute_weight_gradients(part, dscores_, prefetcher_);
+    const auto dropout = body_.dropout_of(tile_.head().number);
+    for (Index lane = 0; lane < part.queries.count; lane += width) {
+      const auto gradients = tile_.strip(dscores_, lane);
+      Body::differentiate(tile_.strip(tile_.scores(), lane), gradients, load(maxima_ + lane),
+                          load(sums_ + lane) * unscale_, load(out_dot_dout_ + lane), dropout, tile_.positions(lane),
+                          ExpBelowMaximum{});
+      if (body_.modifier.run != nullptr) store(gradients = Body::through_slope(gradients, tile_.strip(slopes_, lane)));
+    }
+    if (of_keys_) {
+      products.add_to_keys(part, tile_.scores(), dscores_, dvalue_.sums.from(part.keys.first, 0),
+                           dkey_.sums.from(part.keys.first, 0), prefetcher_);
+    }
+    if (!of_queries_) return;
+    products.add_to_queries(part, dscores_, dquery_, prefetcher_);
+    if (work_.dmask.data == nullptr) return;
+    const Matrix<float> dmask = tile_.head().template by_scores<float>(work_.dmask);
+    part.for_each_run_of_queries([&](Span lanes, Index keys) {
+      is_finite_ &=
+          write_scaled({dscores_ + lanes.first, tile_stride, 1}, keys, lanes.count,
+                       any(dmask.from(part.queries.first + lanes.first, part.keys.first).transposed()), unscale_);
+    });
   }
 
   const Body& body_;
   const AttentionBackwardWork& work_;
   const BlockMask<Body>& mask_;
-  Index head_;
-  bool of_queries_, of_keys_, dquery_started_ = false, is_finite_ = true;
+  ScoreTile<Body> tile_;
+  KeySums dkey_, dvalue_;
+  Matrix<float> dquery_;
+  float *dscores_, *slopes_;
+  bool of_queries_ = true, of_keys_ = true, is_finite_ = true;
   float unscale_ = 1;
-  Index cleared_ = 0;
   Prefetcher prefetcher_;
-  Matrix<const float> key_, value_;
-  Matrix<float> dkey_, dvalue_, query_, dout_;
-  float *tile_memory_, *dscores_, *slopes_, *dquery_t_, *dout_t_, *out_t_;  // _t: transposed
   float maxima_[tile_queries] = {}, sums_[tile_queries] = {}, out_dot_dout_[tile_queries] = {};
 };
 
-// The rows of `dkey` and `dvalue` are adjacent elements.
 template <class Body>
 void attention_backward(const Context& context, const Body& body, const AttentionBackwardWork& work) {
-  using Task = AttentionBackwardTask<Body>;
-  using Wanted = typename Task::Wanted;
-  const Index heads = work.scores.batch(), keys = work.scores.columns();
-  const int workers = attention_workers(context, work);
-  const QueryBlocks blocks(work.scores.rows());  // these fix the order of the sums over queries
+  const Index heads = work.scores.batch();
+  const int count = attention_workers(context, work);
   Temporaries temporaries(context);
-  const WorkerScratch scratch(temporaries, workers, Task::floats(work));
   const BlockMask<Body> mask(context, temporaries, work);
-  const auto stream_queries = [&](Index head, Wanted wanted, Span some_keys, int worker) {
-    Task(body, work, mask, head, wanted, scratch[worker]).run_keys(blocks, some_keys);
-  };
+  const AttentionPass pass(work, body.scale, &work.dout);
+  auto* workers = make_workers<AttentionBackwardWorker<Body>>(temporaries, count, context, body, work, pass, mask);
 
+  // The heads that are left after whole rounds take two passes, if one would leave too many workers idle.
   constexpr Index one_pass_products = 5, two_pass_products = 7;
-  if (ceil_div(heads, workers) * workers * one_pass_products <= heads * two_pass_products) {
-    for_each_task(context, heads, workers,
-                  [&](Index head, int worker) { stream_queries(head, Wanted::all, {0, keys}, worker); });
-    return;
-  }
-  const Index parts = ceil_div(Index{2} * workers, heads);
-  const QueryBlocks query_parts(work.scores.rows(), parts);
-  const Index part_keys = round_up(ceil_div(std::max<Index>(keys, 1), parts), Index{2} * micro_rows),
-              key_parts = ceil_div(keys, part_keys);
-  const Index per_head = key_parts + query_parts.count();
-  for_each_task(context, heads * per_head, workers, [&](Index number, int worker) {
-    const Index head = number / per_head, part = number % per_head;
-    if (part < key_parts) {
-      stream_queries(head, Wanted::of_keys, {part * part_keys, std::min(part_keys, keys - part * part_keys)}, worker);
-    } else {
-      Task(body, work, mask, head, Wanted::of_queries, scratch[worker]).run_queries(query_parts[per_head - 1 - part]);
+  const Index left = heads % count, split = left * two_pass_products < count * one_pass_products ? left : 0;
+  for_each_task(context, heads - split, heads > split ? count : 1, [&](Index number, int worker) {
+    if (const Head head(work, number); head.queries > 0) workers[worker].run_keys(head, {0, head.keys}, true);
+  });
+  if (split == 0) return;
+
+  const Index parts = ceil_div(Index{2} * count, split);
+  const Index query_parts = QueryBlocks(pass.most_queries, parts).count();
+  for_each_task(context, split * (parts + query_parts), count, [&](Index number, int worker) {
+    const Head head(work, heads - split + number / (parts + query_parts));
+    const Index part = number % (parts + query_parts);
+    if (part < parts) {
+      const Index part_keys = round_up(ceil_div(head.keys, parts), Index{2} * micro_rows);
+      const Span keys = intersection({part * part_keys, part_keys}, {0, head.keys});
+      if (keys.count > 0) workers[worker].run_keys(head, keys, false);
+    } else if (const Span queries = QueryBlocks(head.queries, parts)[parts + query_parts - 1 - part];
+               queries.count > 0) {
+      workers[worker].run_queries(head, queries);
     }
   });
 }

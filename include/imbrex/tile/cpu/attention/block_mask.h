@@ -2,10 +2,10 @@
 // and read the mask only where it changes a score. Heads that share a mask share its summary.
 #pragma once
 
+#include "imbrex/tile/cpu/attention/head.h"
 #include "imbrex/tile/cpu/attention/strip_walk.h"
 #include "imbrex/tile/cpu/stage.h"
 #include "imbrex/tile/cpu/tasks.h"
-#include "imbrex/tile/work.h"
 
 namespace imbrex::tile::cpu {
 
@@ -19,6 +19,8 @@ inline Span hull(Span a, Span b) {
   if (a.count == 0 || b.count == 0) return a.count == 0 ? b : a;
   return span_between(std::min(a.first, b.first), std::max(a.end(), b.end()));
 }
+
+constexpr Index group_queries = 16;  // They share a summary.
 
 // The keys of one block, for some queries.
 struct MaskBlock {
@@ -45,12 +47,22 @@ struct VisibleKeys {
     return {end, 0};
   }
 
-  // The part of what `next` gave that needs no mask.
-  Span unmasked(Span keys) const {
-    Span part = keys;
-    for (Index group = 0; group < groups; ++group)
-      part = intersection(part, blocks[group * stride + keys.first / tile_keys].unmasked);
+  // Returns where the keys of one group of queries end, among those that `next` gave.
+  Index end_for(Index group, Span keys) const {
+    if (groups == 0) return keys.end();
+    const Span part = intersection(keys, block_of(group, keys).*seen);
+    return part.count > 0 ? part.end() : keys.first;
+  }
+
+  // Returns the part of those keys that needs no mask.
+  Span unmasked(Index group, Span keys) const {
+    const Span part = groups == 0 ? keys : intersection(keys, block_of(group, keys).unmasked);
     return part.count > 0 ? part : Span{keys.first, 0};
+  }
+
+  // A mask that is the same for all queries has one group.
+  const MaskBlock& block_of(Index group, Span keys) const {
+    return blocks[std::min(group, groups - 1) * stride + keys.first / tile_keys];
   }
 
   // Counts the keys under a mask of the lowest float as visible too. A query with no ordinary score needs them.
@@ -87,11 +99,15 @@ class BlockMask {
  public:
   BlockMask(const Context& context, Temporaries& temporaries, const AttentionWork& work) : work_(work) {
     if (work.mask_kind == MaskKind::none) return;
-    Index matrices = 1;
-    for (int axis = row_axis - 1; axis >= 0; --axis) {
-      if (work.mask.strides[axis] == 0) continue;
-      distinct_.sizes[axis] = work.scores.sizes[axis];
-      numbering_.strides[axis] = std::exchange(matrices, matrices * distinct_.sizes[axis]);
+    Shape distinct;   // the batch of masks, without the axes along which they broadcast
+    View first_head;  // from a mask in that batch to the first head that has it
+    Index matrices = 1, heads = 1;
+    for (int axis = row_axis - 1; axis >= 0; heads *= work.scores.sizes[axis--]) {
+      const bool counts_sequences = work.sequences != nullptr && heads >= work.heads;  // Each has its own part.
+      if (work.mask.strides[axis] == 0 && !counts_sequences) continue;
+      distinct.sizes[axis] = work.scores.sizes[axis];
+      first_head.strides[axis] = heads;
+      numbering_.strides[axis] = std::exchange(matrices, matrices * distinct.sizes[axis]);
     }
     rows_ = work.mask.row_stride() == 0 ? 1 : work.scores.rows();
     groups_ = ceil_div(rows_, group_queries);
@@ -99,21 +115,22 @@ class BlockMask {
     stride_ = ceil_div(keys, tile_keys);
     blocks_ = temporaries.take<MaskBlock>(std::max<Index>(tasks * stride_, 1));
     for_each_task(context, tasks, workers_for(context, tasks, matrices * rows_ * keys), [&](Index task, int) {
-      const Span queries = intersection({task % groups_ * group_queries, group_queries}, {0, rows_});
-      for (Index block = 0; block < stride_; ++block) {
-        const Span some = intersection({block * tile_keys, tile_keys}, {0, keys});
+      const Head head(work, first_head.offset(distinct, task / groups_));
+      const Span queries =
+          intersection({task % groups_ * group_queries, group_queries}, {0, std::min(rows_, head.queries)});
+      for (Index block = 0; queries.count > 0 && block * tile_keys < head.keys; ++block) {
+        const Span some = intersection({block * tile_keys, tile_keys}, {0, head.keys});
         blocks_[task * stride_ + block] = work.mask_kind == MaskKind::boolean
-                                              ? summarise<std::uint8_t>(task / groups_, queries, some)
-                                              : summarise<float>(task / groups_, queries, some);
+                                              ? summarise<std::uint8_t>(head, queries, some)
+                                              : summarise<float>(head, queries, some);
       }
     });
   }
 
-  // Past the last head, which only a prefetch asks for, there is no mask.
-  VisibleKeys keys_of(Index head, Span queries) const {
-    if (blocks_ == nullptr || head >= work_.scores.batch()) return {};
+  VisibleKeys keys_of(const Head& head, Span queries) const {
+    if (blocks_ == nullptr) return {};
     if (rows_ == 1) queries = {0, 1};
-    const Index first = queries.first / group_queries, matrix = numbering_.offset(work_.scores, head);
+    const Index first = queries.first / group_queries, matrix = head.offset(numbering_);
     return {blocks_ + (matrix * groups_ + first) * stride_, ceil_div(queries.end(), group_queries) - first, stride_};
   }
 
@@ -124,23 +141,21 @@ class BlockMask {
   }
 
  private:
-  static constexpr Index group_queries = 16;
-
   template <class T>
-  IMBREX_FLATTEN MaskBlock summarise(Index matrix, Span queries, Span keys) const {
-    const auto mask = work_.mask.matrix<const T>(distinct_, matrix).from(queries.first, keys.first);
+  IMBREX_FLATTEN MaskBlock summarise(const Head& head, Span queries, Span keys) const {
+    const auto mask = head.by_scores<const T>(work_.mask).from(queries.first, keys.first);
     // A bias that hides nothing, such as ALiBi's, is not worth reading twice.
     if constexpr (std::is_same_v<T, float>) {
       const float first = *mask.at(0, 0), last = *mask.at(0, keys.count - 1);
       if (first != last && std::min(first, last) > Body::least_ordinary_score) return {keys, keys, {keys.first, 0}};
     }
     KeyBounds visible, finite, unmasked;
-    alignas(64) float tile[group_queries * tile_queries];  // with a key to a lane
+    alignas(64) float tile[group_queries * tile_stride];  // with a key to a lane
     for_each_cursor(0, keys.count, [&](auto at) {
       const Index lane = at.column % tile_queries;
       if (lane == 0)
         stage(mask.from(0, at.column), queries.count, std::min(tile_queries, keys.count - at.column), tile,
-              tile_queries);
+              tile_stride);
       const auto strip = make_row(StripWalk{queries.count}, tile + lane);
       const Floats numbers = to_floats(at.load(Counter{0, 1})), nonzero = row_sum(where(strip == 0.F, 0.F, 1.F));
       const Mask inside = first_lanes(at.count);
@@ -158,8 +173,7 @@ class BlockMask {
   }
 
   const AttentionWork& work_;
-  Shape distinct_;  // the batch of masks, without the axes along which they broadcast
-  View numbering_;  // from a head to its mask in that batch
+  View numbering_;  // from a head to its mask's summary
   Index rows_ = 0, groups_ = 0, stride_ = 0;
   MaskBlock* blocks_ = nullptr;
 };

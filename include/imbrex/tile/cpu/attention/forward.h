@@ -2,7 +2,6 @@
 #pragma once
 
 #include "imbrex/tile/cpu/attention/score_tile.h"
-#include "imbrex/tile/cpu/tasks.h"
 
 namespace imbrex::tile::cpu {
 
@@ -11,80 +10,96 @@ inline int attention_workers(const Context& context, const AttentionWork& work) 
                      work.scores.elements() * (work.head_size + work.value_size + 16) / 8);
 }
 
-inline void look_ahead_to_keys(Prefetcher& prefetcher, const AttentionWork& work, Index head, Span keys) {
-  look_ahead_to(prefetcher, work, work.value, head, keys, work.value_size);
-  look_ahead_to(prefetcher, work, work.key, head, keys, work.head_size);
-}
-
 template <class Body>
-IMBREX_FLATTEN void attend(const Body& body, const AttentionWork& work, const BlockMask<Body>& mask, Index head,
-                           Span queries, float* scratch, Prefetcher& prefetcher) {
-  float* mixed = scratch + ScoreTile<Body>::floats(work);  // the output, transposed and not yet normalised
-  ScoreTile<Body> tile(body, work, head, queries, scratch);
+class alignas(64) AttentionWorker {
+ public:
+  AttentionWorker(ScratchCutter& scratch, const Context& context, const Body& body, const AttentionPass& pass,
+                  const BlockMask<Body>& mask)
+      : body_(body),
+        work_(pass.work),
+        mask_(mask),
+        tile_(scratch, context, body, pass),
+        mixed_(scratch.take_rows(tile_queries, work_.value_size)) {}
 
-  const Matrix<const float> value = work.value.matrix<const float>(work.scores, head);
-  const auto dropout = body.dropout_of(head);
-  float maxima[tile_queries], sums[tile_queries], factors[tile_queries];
-  const auto rescale = [&](Floats x, Index lane) { return x * load(factors + lane); };
+  // `next` are the queries that are likely to follow, if any.
+  IMBREX_FLATTEN void attend(const Head& head, Span queries, Span next) {
+    const bool is_new = tile_.start_head(head);
+    tile_.start_queries(queries);
+    if (is_new || tile_.is_large()) prefetcher_.clear();
+    if (is_new) tile_.look_ahead_to_head(prefetcher_, Head(work_, head.number + 1));
+    if (tile_.streams_queries()) look_ahead_to(prefetcher_, head, work_.query, next, work_.head_size);
+    look_ahead_to(prefetcher_, head, work_.out, queries, work_.value_size);
 
-  const Matrix<float> out{mixed, tile_queries, 1};
-  const Index end = tile.visible_keys();
-  const VisibleKeys usual = mask.keys_of(head, queries);
-  // Again with more keys, if a query finds no ordinary score among the usual ones.
-  for (const VisibleKeys& visible : {usual, usual.with_lowest_float()}) {
-    std::fill_n(maxima, tile_queries, -infinity);
-    std::fill_n(sums, tile_queries, 0.F);
-    bool started = false;
-    for (Span keys = visible.next(0, end), next{}; keys.count > 0; keys = next) {
-      next = visible.next(keys.end(), end);
-      look_ahead_to_keys(prefetcher, work, head, next);
-      tile.compute(keys, visible, prefetcher);
-      for (Index lane = 0; lane < tile.lanes(); lane += width) {
-        Floats maximum = load(maxima + lane), sum = load(sums + lane);
-        store(factors + lane,
-              Body::online_softmax_step(tile.strip(tile.scores(), lane), maximum, sum, dropout, tile.positions(lane)));
-        store(maxima + lane, maximum);
-        store(sums + lane, sum);
-      }
-      if (started) tile.for_each_vector(mixed, work.value_size, rescale);
-      multiply_with_tile({value.from(keys.first, 0).transposed(),
-                          {tile.scores(), tile_queries, 1},
-                          out,
-                          keys.count,
-                          started ? out : Matrix<float>{}},
-                         work.value_size, tile.lanes(), prefetcher);
-      started = true;
+    const VisibleKeys usual = mask_.keys_of(head, queries);
+    // It goes again with more keys, if a query finds no ordinary score among the usual ones.
+    for (const VisibleKeys& visible : {usual, usual.with_lowest_float()}) {
+      mix_values(visible, queries);
+      if (!mask_.lets_lowest_float_count(maxima_, queries.count)) break;
     }
-    if (!started) std::fill_n(mixed, work.value_size * tile_queries, 0.F);
-    if (!mask.lets_lowest_float_count(maxima, queries.count)) break;
+
+    const Matrix<float> statistics = head.statistics(work_).from(0, queries.first);
+    for_each_cursor(0, queries.count, [&](auto at) {
+      const Floats sum = load(sums_ + at.column);
+      at.store(statistics.at(0, 0), load(maxima_ + at.column));
+      at.store(statistics.at(1, 0), sum);
+      store(factors_ + at.column, Body::inverse_sum(sum));
+    });
+    write_mixed(queries.count, head.rows(work_.out).from(queries.first, 0));
   }
 
-  const Matrix<float> statistics = work.statistics.matrix<float>(work.scores, head).from(0, queries.first);
-  std::copy_n(maxima, queries.count, statistics.at(0, 0));
-  std::copy_n(sums, queries.count, statistics.at(1, 0));
-  for (Index lane = 0; lane < tile.lanes(); lane += width) store(factors + lane, Body::inverse_sum(load(sums + lane)));
-  tile.for_each_vector(mixed, work.value_size, rescale);
-  tile.unstage_transposed(mixed, work.value_size, work.out);
-}
+ private:
+  void write_mixed(Index rows, AnyMatrix to) const {
+    write_rows(mixed_, rows, work_.value_size, to, [factors = factors_](Index row) { return factors[row]; });
+  }
+
+  void mix_values(const VisibleKeys& visible, Span queries) {
+    std::fill_n(maxima_, tile_queries, -infinity);
+    std::fill_n(sums_, tile_queries, 0.F);
+    clear_rows(mixed_, queries.count, work_.value_size);
+    const auto dropout = body_.dropout_of(tile_.head().number);
+    const Index end = body_.visible_keys(queries.end(), tile_.head().keys);
+    bool has_started = false;
+    for (Span keys = visible.next(0, end), next{}; keys.count > 0; keys = next) {
+      next = visible.next(keys.end(), end);
+      if (tile_.is_large()) tile_.products().look_ahead_to(next, prefetcher_);
+      tile_.compute(keys, visible, prefetcher_);
+      for (Index lane = 0; lane < queries.count; lane += width) {
+        Floats maximum = load(maxima_ + lane), sum = load(sums_ + lane);
+        store(factors_ + lane, Body::online_softmax_step(tile_.strip(tile_.scores(), lane), maximum, sum, dropout,
+                                                         tile_.positions(lane), ExpBelowMaximum{}));
+        store(maxima_ + lane, maximum);
+        store(sums_ + lane, sum);
+      }
+      if (std::exchange(has_started, true)) write_mixed(queries.count, any(mixed_));
+      tile_.products().add_to_queries(tile_.part(), tile_.scores(), mixed_, prefetcher_);
+    }
+  }
+
+  const Body& body_;
+  const AttentionWork& work_;
+  const BlockMask<Body>& mask_;
+  ScoreTile<Body> tile_;
+  Matrix<float> mixed_;  // the output, not yet normalised
+  Prefetcher prefetcher_;
+  float maxima_[tile_queries] = {}, sums_[tile_queries] = {}, factors_[tile_queries] = {};
+};
 
 template <class Body>
 void attention(const Context& context, const Body& body, const AttentionWork& work) {
   const Index heads = work.scores.batch();
-  const int workers = attention_workers(context, work);
-  const QueryBlocks blocks(work.scores.rows(), ceil_div(2 * workers - 1, heads));
+  const int count = attention_workers(context, work);
   Temporaries temporaries(context);
-  const WorkerScratch scratch(temporaries, workers, ScoreTile<Body>::floats(work) + work.value_size * tile_queries);
   const BlockMask<Body> mask(context, temporaries, work);
-  // Last queries first: under a causal mask they take the longest.
-  const auto queries_of = [&](Index task) { return blocks[blocks.count() - 1 - task % blocks.count()]; };
-  for_each_task(context, heads * blocks.count(), workers, [&](Index task, int worker) {
-    const Index head = task / blocks.count(), next_head = (task + 1) / blocks.count();
-    Prefetcher prefetcher;
-    look_ahead_to_keys(prefetcher, work, next_head,
-                       mask.keys_of(next_head, queries_of(task + 1)).next(0, work.scores.columns()));
-    look_ahead_to(prefetcher, work, work.query, next_head, queries_of(task + 1), work.head_size);
-    look_ahead_to(prefetcher, work, work.out, head, queries_of(task), work.value_size);
-    attend(body, work, mask, head, queries_of(task), scratch[worker], prefetcher);
+  const AttentionPass pass(work, body.scale);
+  auto* workers = make_workers<AttentionWorker<Body>>(temporaries, count, context, body, pass, mask);
+  const Index wanted = ceil_div(2 * count - 1, heads);
+  const Index most_blocks = QueryBlocks(pass.most_queries, wanted).count();
+  for_each_task(context, heads * most_blocks, count, [&](Index task, int worker) {
+    const Head head(work, task / most_blocks);
+    const QueryBlocks blocks(head.queries, wanted);
+    // The last queries go first, since under a causal mask they take the longest.
+    const Index block = blocks.count() - 1 - task % most_blocks;
+    if (block >= 0) workers[worker].attend(head, blocks[block], block > 0 ? blocks[block - 1] : Span{0, 0});
   });
 }
 

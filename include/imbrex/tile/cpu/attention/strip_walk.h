@@ -6,9 +6,14 @@
 
 namespace imbrex::tile::cpu {
 
-constexpr Index tile_queries = std::max<Index>(panel_columns, 32);  // also the stride of every transposed tile
+constexpr Index tile_queries = std::max<Index>(panel_columns, 32);
 // Tiles that fit L1 measured slower than these, which stream from L2 and make for fewer, deeper products.
 constexpr Index tile_keys = 240;
+
+// A tile has a row for each key, and a lane for each query. Its rows are an odd number of cache lines apart, so that a
+// strip of one vector's width spreads over all of L1's sets.
+constexpr Index tile_stride = tile_queries + line_floats;
+constexpr Index floats_in_tile = tile_keys * tile_stride;
 
 using LaneCounter = LanesCounter<Bits>;
 
@@ -21,9 +26,9 @@ struct StripWalk {
     using Floats = cpu::Floats;
     Index column;
 
-    Floats load(const float* strip) const { return cpu::load(strip + column * tile_queries); }
+    Floats load(const float* strip) const { return cpu::load(strip + column * tile_stride); }
     Bits load(LaneCounter counter) const { return counter.at(column); }
-    void store(float* strip, Floats x) const { cpu::store(strip + column * tile_queries, x); }
+    void store(float* strip, Floats x) const { cpu::store(strip + column * tile_stride, x); }
   };
 
   template <class Visit>
@@ -46,6 +51,21 @@ struct StripWalk {
       }
     });
     return {{total}};
+  }
+};
+
+// Computes `exp` for a score less its row's maximum. That is never positive, so fewer instructions will do.
+struct ExpBelowMaximum {
+  template <class X>
+  auto operator()(X x) const {
+    if constexpr (is_expression<X>) {
+      return elementwise(*this, x);
+    } else {
+      constexpr float log2_e = 1.44269504F, ln2 = 0.693147181F;
+      const X bounded = max(X(-87.3F), x);  // The power of two is zero there, and a NaN passes.
+      const X shifted = fma(bounded, X(log2_e), X(exponent_rounder));
+      return scaled_exp(shifted, fma(shifted - exponent_rounder, X(-ln2), bounded));
+    }
   }
 };
 
