@@ -1,21 +1,19 @@
 """Makes a version of a block's graph whose row-wise calls run on packed rows.
 
 A call is packed only if the analysis has marked every skipped row of its result, so leaving those rows out cannot
-change anything that is read. Any other call gets its operands unpacked.
+change anything that is read. Attention joins them where `packed_heads` finds a way. Any other call gets its operands
+unpacked.
 """
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from imbrex import _torch_compat as compat
-from imbrex._dispatch.eligibility import FLOATS
 from imbrex._graph.block_call import BlockGraph
 from imbrex._graph.compile_graph import parts_of, runner
 from imbrex._graph.lowering import is_checkpoint
@@ -23,78 +21,20 @@ from imbrex._graph.plan.symbols import Labels, labels_of
 from imbrex._graph.rules import replacements
 from imbrex._graph.rules.nodes import (
     dropout_arguments,
-    equal,
     example,
-    has_kernels,
-    is_last_axis,
-    is_row_major,
     is_tensor,
     is_tuple,
     name_of,
     shape,
 )
 from imbrex._ops.dropout import draw_seed, dropout
-from imbrex._padding import rules
 from imbrex._padding.analysis import Analysis
 from imbrex._padding.marks import DIFFERS
-from imbrex._padding.rows import Padding, Rows
+from imbrex._padding.packed_heads import HeadCalls, PackedHeads
+from imbrex._padding.row_calls import RESHAPES, is_edited, is_part, row_operands
+from imbrex._padding.rows import Packing, Padding, Rows
 
-_ELEMENTWISE = f"{rules.ACTIVATIONS} {rules.ARITHMETIC} {rules.CONVERSIONS} add mul".split()
-_ALONG_ROWS = dict.fromkeys(rules.REDUCTIONS.split(), 1) | {"chunk": 2, "split": 2}  # Each has the place of its `dim`.
-_RESHAPES = "view", "reshape", "flatten"
-_LAYOUTS = *_RESHAPES, "transpose", "permute", "contiguous"
-
-
-def _results(node: Node) -> Sequence[Any]:
-    return example(node) if is_tuple(node) else [example(node)]
-
-
-def _is_part(node: Node) -> bool:
-    return node.target is operator.getitem and is_tuple(node.args[0]) and isinstance(node.args[1], int)
-
-
-def _is_edited(node: Node) -> bool:
-    is_set = any(name_of(user).endswith("_") for user in node.users)  # `requires_grad_` makes no new version.
-    return is_set or any(isinstance(value, Tensor) and compat.version_of(value) > 0 for value in _results(node))
-
-
-def _row_places(node: Node) -> list[int]:
-    """Returns the places of the arguments that have a row for each of the result's, if the call is row-wise."""
-    name, args = name_of(node), node.args
-    if node.target in replacements.ROW_ARGUMENTS:
-        return [place for place in replacements.ROW_ARGUMENTS[node.target] if args[place] is not None]
-    if not args or any(len(shape(value)) > 1 for value in node.kwargs.values()):
-        return []
-    if name in _ELEMENTWISE:
-        return [place for place, arg in enumerate(args) if len(shape(arg)) > 1]
-    if name in _ALONG_ROWS:
-        dim = node.kwargs.get("dim", args[_ALONG_ROWS[name]] if len(args) > _ALONG_ROWS[name] else None)
-        return [0] * is_last_axis(dim, args[0])  # type: ignore[arg-type]
-    if name in ("layer_norm", "rms_norm"):
-        return [0] * (len(args) > 1 and isinstance(args[1], tuple | list) and len(args[1]) == 1)
-    if name == "addmm":
-        return [1] * (len(args) == 3 and len(shape(args[0])) <= 1)
-    return [0] * (name in ("linear", *_RESHAPES) or dropout_arguments(node) is not None)
-
-
-def _row_operands(node: Node) -> list[Node]:
-    """Returns those arguments, if the call could run on packed rows and no one could tell."""
-    if _is_part(node):
-        return node.all_input_nodes if _row_operands(node.all_input_nodes[0]) else []
-    places = _row_places(node)
-    operands: list[Any] = [node.args[place] for place in places]
-    values = [*_results(node), *map(example, operands)]
-    if not operands or not all(isinstance(v, Tensor) and has_kernels(v) and v.dtype in FLOATS for v in values):
-        return []
-    keeps_layout = name_of(node) in ("chunk", "split") or all(map(is_row_major, _results(node)))
-    if not keeps_layout or _is_edited(node) or (is_tuple(node) and not all(map(_is_part, node.users))):
-        return []
-    if name_of(node) in _RESHAPES:
-        return (
-            operands if equal(shape(node)[-1:], shape(operands[0])[-1:]) and values[0].dtype == values[1].dtype else []
-        )
-    is_also_whole = any(arg in operands for place, arg in enumerate(node.args) if place not in places)
-    return operands if not is_also_whole and all(equal(v.shape[:-1], values[0].shape[:-1]) for v in values) else []
+_LAYOUTS = *RESHAPES, "transpose", "permute", "contiguous"
 
 
 def _differs_in_rows(marks: Tensor, result: Tensor, is_skipped: Tensor) -> bool:
@@ -105,13 +45,6 @@ def _differs_in_rows(marks: Tensor, result: Tensor, is_skipped: Tensor) -> bool:
 
 def _mask_of(node: Node) -> Any:
     return node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-
-
-class Packing(NamedTuple):
-    """What a packed graph takes as its first argument."""
-
-    rows: Rows
-    masks: dict[str, Tensor]  # Under these, an attention's skipped queries see no key, and so cost nothing.
 
 
 def _pack(packing: Packing, x: Tensor) -> Tensor:
@@ -145,30 +78,44 @@ class Packer:
         self._fused, self._lowered, self._planner = graph.fused, graph.lowered, graph.planner
         self._labels = [labels_of(example(node)) for node in graph.fused.graph.find_nodes(op="placeholder")]
         nodes = [node for part in parts_of(graph.fused) for node in part.graph.nodes]
-        self._operands = {node: operands for node in nodes if (operands := _row_operands(node))}
+        self._operands = {node: operands for node in nodes if (operands := row_operands(node))}
         self._attentions = {
             node: f"{number}" for number, node in enumerate(nodes) if node.target is F.scaled_dot_product_attention
         }
-        self._built: dict[tuple[frozenset[Node], tuple[str, ...]], Callable[..., Any]] = {}
+        self._heads: dict[tuple[frozenset[Node], bool], PackedHeads] = {}
+        self._built: dict[tuple[frozenset[Node], PackedHeads, tuple[str, ...]], Callable[..., Any]] = {}
 
     def pack(self, analysis: Analysis, padding: Padding, tokens: int) -> Callable[..., Any] | None:
         """Returns a function that runs the graph packed, unless there is no call to pack. `tokens` is their place."""
         packed = {node for node in self._operands if self._is_skipped_anyway(node, analysis, padding.is_skipped)}
-        packed -= {node for node in packed if _is_part(node) and node.args[0] not in packed}
+        packed -= {node for node in packed if is_part(node) and node.args[0] not in packed}
+        if not packed:
+            return None
+        heads = self._packed_heads(frozenset(packed), padding.has_holes)
         masks = {
             name: mask
             for node, name in self._attentions.items()
-            if self._ends_packed(node, packed) and (mask := self._thinned_mask(node, analysis, padding)) is not None
+            if node not in heads.axes
+            and self._ends_packed(node, packed)
+            and (mask := self._thinned_mask(node, analysis, padding)) is not None
         }
-        if not packed:
-            return None
-        if (key := (frozenset(packed), tuple(masks))) not in self._built:
+        if (key := (frozenset(packed), heads, tuple(masks))) not in self._built:
             self._built[key] = self._planned(*key, token_labels=self._labels[tokens][:2])
         return partial(self._built[key], *padding.rows, *masks.values())
 
-    def _planned(self, packed: frozenset[Node], masked: tuple[str, ...], token_labels: Labels) -> Callable[..., Any]:
+    def _packed_heads(self, packed: frozenset[Node], has_holes: bool) -> PackedHeads:
+        if (key := (packed, has_holes)) not in self._heads:
+            operands = {node: self._operands[node] for node in packed}
+            self._heads[key] = PackedHeads(() if has_holes else self._attentions, operands)
+        return self._heads[key]
+
+    def _planned(
+        self, packed: frozenset[Node], heads: PackedHeads, masked: tuple[str, ...], token_labels: Labels
+    ) -> Callable[..., Any]:
         """Returns the packed graph as plans. Its inputs are the indices, the masks, and those of the whole graph."""
-        run = runner(self._build(self._fused, self._lowered.module, packed, frozenset(masked)), self._lowered.left)
+        run = runner(
+            self._build(self._fused, self._lowered.module, packed, heads, frozenset(masked)), self._lowered.left
+        )
         first_mask = len(Rows._fields)
 
         def run_packed(*inputs: Any) -> Any:
@@ -177,14 +124,14 @@ class Packer:
 
         can_change = any(label is not None for label in token_labels)
         of_masks = [[(name, axis) if can_change else None for axis in range(4)] for name in masked]
-        labels = [["rows"], ["rows"], token_labels, token_labels, *of_masks, *self._labels]
+        labels = [["rows"], ["rows"], ["rows"], token_labels, token_labels, *of_masks, *self._labels]
         return self._planner.plan(self._lowered.module, run_packed, labels)
 
     def _is_skipped_anyway(self, node: Node, analysis: Analysis, is_skipped: Tensor) -> bool:
         if analysis.proven_rows is not None:
             return node in analysis.proven_rows
         results = analysis.stand_in(node)
-        operands = [] if _is_part(node) else list(map(analysis.stand_in, self._operands[node]))
+        operands = [] if is_part(node) else list(map(analysis.stand_in, self._operands[node]))
         results = results if isinstance(results, tuple) else [results]
         if any(value.shape[:-1] not in (is_skipped.shape, (is_skipped.numel(),)) for value in (*results, *operands)):
             return False
@@ -200,21 +147,27 @@ class Packer:
 
     @staticmethod
     def _thinned_mask(node: Node, analysis: Analysis, padding: Padding) -> Tensor | None:
-        if not is_tensor(mask := _mask_of(node)) or example(mask).dtype != torch.bool or _is_edited(mask):
+        if not is_tensor(mask := _mask_of(node)) or example(mask).dtype != torch.bool or is_edited(mask):
             return None
         values, result = analysis.flow.values(analysis.stand_in(mask)), analysis.stand_in(node)
-        if values is None or values.dim() != 4 or result.dim() != 4 or _is_edited(node):
+        if values is None or values.dim() != 4 or result.dim() != 4 or is_edited(node):
             return None
         unread = (analysis.flow.marks(result) == DIFFERS).all(-1, keepdim=True).all(1, keepdim=True)
         return values & ~unread
 
     def _build(
-        self, module: GraphModule, lowered: GraphModule, packed: frozenset[Node], masked: frozenset[str]
+        self,
+        module: GraphModule,
+        lowered: GraphModule,
+        packed: frozenset[Node],
+        heads: PackedHeads,
+        masked: frozenset[str],
     ) -> GraphModule:
         graph, inner = Graph(), {}
         packing = graph.placeholder("imbrex_packing")
         whole: dict[Node, Node] = {}
         rows: dict[Node, Node] = {}
+        head_calls = HeadCalls(heads, graph, packing, whole, rows)
 
         def reads_packed(user: Node, node: Node) -> bool:
             return user in packed and node in self._operands[user]
@@ -226,22 +179,25 @@ class Packer:
 
         def finish(node: Node, copy: Node) -> None:
             """Converts a result at once, so that gradients are on or off just as they were for its call."""
-            readers = {reads_packed(user, node) for user in node.users}
             if node in packed:
                 rows[node] = copy
-                if False in readers:
+                if any(not reads_packed(user, node) and heads.reads_whole(user, node) for user in node.users):
                     whole[node] = graph.call_function(_unpack, (packing, copy))
             else:
                 whole[node] = copy
-                if True in readers and not _is_edited(node):
+                if any(reads_packed(user, node) for user in node.users) and not is_edited(node):
                     rows[node] = graph.call_function(_pack, (packing, copy))
 
         for node, low in zip(module.graph.nodes, lowered.graph.nodes, strict=True):
+            if node in heads.axes:
+                rows[node] = head_calls.add(node, low)
+                if node not in heads.also_whole:
+                    continue
             args, kwargs = map_arg((node.args, node.kwargs), partial(operand, node))
             op, target, kwargs = low.op, low.target, dict(kwargs)
             if is_checkpoint(node):
                 name, args = node.args[0].target, (args[0], packing, *args[1:])
-                inner[name] = self._build(getattr(module, name), getattr(lowered, name), packed, masked)
+                inner[name] = self._build(getattr(module, name), getattr(lowered, name), packed, heads, masked)
             elif self._attentions.get(node) in masked:
                 mask = graph.call_function(_own_mask, (packing, self._attentions[node]))
                 args, kwargs = (
@@ -259,7 +215,7 @@ class Packer:
     @staticmethod
     def _packed_call(node: Node, packing: Node, args: Any, operand: Callable[[Node], Node]) -> tuple[Any, Any] | None:
         """Returns another function and its arguments, for the calls that have to know of the packing."""
-        if name_of(node) in _RESHAPES:
+        if name_of(node) in RESHAPES:
             return _with_rank, (args[0], len(shape(node)))
         if dropping := dropout_arguments(node):
             return _dropout, (packing, args[0], map_arg(dropping[1], operand))

@@ -45,6 +45,7 @@ class Rows(NamedTuple):
     """
 
     live: Tensor  # It has the number of each row that is computed.
+    positions: Tensor  # It has the index of each of those along the second axis.
     skipped_before: Tensor  # It counts the rows that were left out before each of those.
     places: Tensor  # It has each row's place among the packed ones, or -1.
     sources: Tensor  # It is the same, but has for a skipped row the place of its stand-in.
@@ -58,9 +59,21 @@ class Rows(NamedTuple):
             return gather_rows(x, self.sources.flatten(), self.places.flatten(), self.live)  # type: ignore[no-any-return]
         return gather_rows(x, self.sources, self.places, self.live[None])  # type: ignore[no-any-return]
 
+    def pack_table(self, table: Tensor) -> Tensor:
+        """Packs a constant of shape [batch, length, features], or [1, length, features] if all sequences share it."""
+        indices = (self.positions if table.shape[0] == 1 else self.live)[None]
+        return gather_rows(table, indices, indices, self.places)  # type: ignore[no-any-return]
+
     def skipped_rows(self, packed: Tensor) -> Tensor:
         """Returns what dropout needs to draw the mask of the padded tensor."""
         return self.skipped_before if packed.dim() == 2 else self.skipped_before[None]
+
+
+class Packing(NamedTuple):
+    """What a packed graph takes as its first argument."""
+
+    rows: Rows
+    masks: dict[str, Tensor]  # Under these, an unpacked attention's skipped queries see no key, and so cost nothing.
 
 
 class Padding:
@@ -73,7 +86,11 @@ class Padding:
         places = is_live.cumsum(0).mul(is_live).sub(1).view(is_skipped.shape)
         first = places.gather(length_axis, is_skipped.to(torch.uint8).argmin(length_axis, keepdim=True))
         sources = torch.where(is_skipped, first, places).contiguous()
-        self.rows = Rows(live, live - torch.arange(len(live), device="cpu"), places, sources)
+        self.rows = Rows(
+            live, live % is_skipped.shape[1], live - torch.arange(len(live), device="cpu"), places, sources
+        )
+        runs = (is_skipped[:, :-1] > is_skipped[:, 1:]).sum(1) + ~is_skipped[:, 0]
+        self.has_holes = int(runs.max()) > 1  # Some skipped row lies between two real ones, along the second axis.
 
 
 @operator("nonzero_rows(Tensor input) -> Tensor", NAME, is_call=False)
