@@ -23,7 +23,7 @@ struct Int8Words {
   static constexpr Index first = Int8Block<Lines>::quads;
 
   static Index block_k(Index size_k) { return int8_block_k(size_k); }
-  static Index count(Index block_k, Index /*size_k*/) { return block_k / steps; }
+  static Index count(Index size_k) { return int8_quads(size_k); }
 };
 
 struct BFloat16Words {
@@ -36,14 +36,13 @@ struct BFloat16Words {
   static constexpr Index first = offsetof(PairBlock<Lines>, pairs) / sizeof(float);
 
   static Index block_k(Index size_k) { return pair_block_k(size_k); }
-  static Index count(Index /*block_k*/, Index size_k) { return ceil_div(size_k, steps); }
+  static Index count(Index size_k) { return ceil_div(size_k, steps); }
 };
 
 // A BlockProduct whose format and tile are known.
 template <class Words, Index Rows, Index Columns>
 struct WordProduct : BlockProduct {
-  Index words;  // of each line
-
+  Index words() const { return Words::count(size_k); }  // of each line
   const float* a_words() const { return a + Words::template first<Rows>; }
   const float* b_words() const { return b + Words::template first<Columns>; }
 
@@ -75,7 +74,7 @@ struct ArrangedPacker {
 
   static void pack(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
     plain.pack(packed, task, next, scratch);
-    const Index count = Words::count(packed.block_k, packed.k_of(task.block));
+    const Index count = Words::count(packed.k_of(task.block));
     for (Index line = task.lines.first; line < task.lines.end(); line += Lines) {
       float* words = reinterpret_cast<float*>(packed.at(line, task.block)) + Words::template first<Lines>;
       std::fill(words + count * Lines, words + round_up(count, Kernel::k_words) * Lines, 0.F);
@@ -97,7 +96,7 @@ BlockWalk<Kernel::rows, Kernel::columns> block_walk_of(Index block_k) {
 template <class Kernel>
 void multiply_blocks(const PanelProduct& product, Prefetcher& prefetcher) {
   block_walk_of<Kernel>(product.block_k).run(product, [&](const BlockProduct& block) {
-    Kernel::multiply({block, Kernel::Words::count(product.block_k, block.size_k)}, prefetcher);
+    Kernel::multiply({block}, prefetcher);
   });
 }
 

@@ -16,7 +16,7 @@ constexpr Index int8_panel_rows = std::max(width, isa::int8_rows),
 
 // Multiplies `isa::int8_rows` rows of a block, from `first_row` on.
 template <class Atom>
-IMBREX_FLATTEN void int8_kernel(const BlockProduct& block, Index first_row, Index quads, Prefetcher& prefetcher) {
+IMBREX_FLATTEN void int8_kernel(const BlockProduct& block, Index first_row, Prefetcher& prefetcher) {
   const float *a = block.a + first_row, *b = block.b;
   constexpr Index rows = isa::int8_rows, vectors = isa::int8_vectors, unroll = 2;
   using A = Int8Block<int8_panel_rows>;
@@ -29,7 +29,7 @@ IMBREX_FLATTEN void int8_kernel(const BlockProduct& block, Index first_row, Inde
 
   const float *a_quads = a + A::quads, *b_quads = b + B::quads;
   Prefetcher::Run run = prefetcher.resume();
-  const float* const end = a_quads + quads * int8_panel_rows;
+  const float* const end = a_quads + int8_quads(block.size_k) * int8_panel_rows;
   while (a_quads != end) {
     prefetcher.step(run);
     unrolled<unroll>([&](auto /*number*/) {
@@ -72,7 +72,7 @@ IMBREX_FLATTEN void multiply_int8(const PanelProduct& product, Prefetcher& prefe
   BlockWalk<rows, columns> walk(Int8Block<rows>::bytes(block_k), Int8Block<columns>::bytes(block_k));
   walk.run(product, [&](const BlockProduct& block) {
 #pragma GCC unroll 1
-    for (Index row = 0; row < block.rows; row += isa::int8_rows) int8_kernel<Atom>(block, row, block_k / 4, prefetcher);
+    for (Index row = 0; row < block.rows; row += isa::int8_rows) int8_kernel<Atom>(block, row, prefetcher);
   });
 }
 

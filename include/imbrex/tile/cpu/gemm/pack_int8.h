@@ -1,8 +1,9 @@
 // Scales, rotates and rounds operands to int8 as it packs them.
 //
-// A block has 16 S steps of K, for an S of at most 16. Steps k, k + S, ... k + 15 S go through a Hadamard transform,
-// which spreads outliers and changes no product. Whichever way an operand lies, those steps are in 16 different
-// vectors, so the transform needs no shuffle. Its outputs make the quads 4 k to 4 k + 3: four bytes of one line each.
+// A block has 16 S steps of K, for the least S that holds them. Steps k, k + S, ... k + 15 S go through a Hadamard
+// transform, which spreads outliers and changes no product. Whichever way an operand lies, those steps are in 16
+// different vectors, so the transform needs no shuffle. Its outputs make the quads 4 k to 4 k + 3: four bytes of one
+// line each.
 #pragma once
 
 #include <cfloat>
@@ -20,6 +21,9 @@ constexpr float hadamard_gain = 4;  // of a vector's norm
 // Nearly equal blocks, so that little of the last is padding.
 inline Index int8_block_k(Index size_k) { return round_up(ceil_div(size_k, ceil_div(size_k, scale_k)), hadamard_size); }
 
+// Returns how many quads a line has in a block with this many steps.
+inline Index int8_quads(Index size_k) { return round_up(size_k, hadamard_size) / 4; }
+
 // A panel's block, in words of four bytes: each line's step, each line's offset, and the quads with their lines
 // adjacent.
 template <Index Lines>
@@ -35,15 +39,16 @@ enum class Bytes : std::uint8_t { plain, shifted, with_offsets };
 template <Index Lines, Bytes Kind, class Atom>
 class Int8Packer {
  public:
-  // A step of an operand whose lines are adjacent is read in runs of this many, which the prefetchers can follow.
-  static constexpr Index group = round_up(192, Lines);
+  // A step of an operand whose lines are adjacent is fetched in runs of this many. L2 holds two tasks' values.
+  static constexpr Index group = round_up(std::max(96, 12 * width), Lines);
 
   static constexpr Packing packing() { return {Lines, group, Block::bytes, pack}; }
 
   // NOLINTNEXTLINE(readability-non-const-parameter)
   static void pack(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch) {
     const Int8Packer packer(packed, task, scratch);
-    packed.source.has_adjacent_lines() ? packer.pack_across_lines(next) : packer.pack_along_lines(next);
+    if (!packed.source.has_adjacent_lines()) return packer.pack_along_lines(next);
+    with_elements(packer.source_, [&](auto source) { packer.pack_across_lines(source, next); });
   }
 
  private:
@@ -68,7 +73,7 @@ class Int8Packer {
         lines_(task.lines),
         block_(task.block),
         size_k_(packed.k_of(task.block)),
-        spacing_(packed.block_k / hadamard_size),
+        spacing_(ceil_div(size_k_, hadamard_size)),
         scratch_(scratch) {}
 
   // Balances and transforms sixteen steps in place.
@@ -112,6 +117,9 @@ class Int8Packer {
   static Floats scale_for(Floats largest) { return top / not_tiny(largest); }
 
   Index first_step() const { return block_ * packed_.block_k; }
+  AnyMatrix source_of(PackTask task) const {
+    return packed_.source.matrix.from(task.block * packed_.block_k, task.lines.first);
+  }
 
   float* words(Index line) const {
     return reinterpret_cast<float*>(packed_.at(lines_.first + line, block_)) + line % Lines;
@@ -140,6 +148,7 @@ class Int8Packer {
         if constexpr (Kind == Bytes::with_offsets) Atom::accumulate(sums[j], Bits(0x80808080U).raw, to_bits(bytes).raw);
       });
     }
+    for (Index k = 4 * spacing_; k < packed_.block_k / 4; ++k, to += Lines) store(to, 0.F);  // so that all is defined
     store(words(line) + Block::offsets, from_bits(Bits(-(sums[0] + sums[1] + sums[2] + sums[3]))));
   }
 
@@ -151,65 +160,83 @@ class Int8Packer {
     }
   }
 
-  // A vector holds one step of several lines. The scratch holds the rotated block until its scales are known.
-  void pack_across_lines(PackTask next) const {
-    const Index vectors = ceil_div(lines_.count, width);
-    Statistics statistics[group / width];
-    const AnyMatrix ahead = packed_.source.matrix.from(next.block * packed_.block_k, next.lines.first);
-    with_elements(source_, [&](auto source) { rotate_across_lines(source, ahead.data, statistics); });
-    for (Index vector = 0; vector < vectors; ++vector) round_across_lines(vector, statistics[vector]);
-    clear_from(vectors * width);
-  }
+  // Each transform of a block takes these rows of the source, and these multipliers.
+  template <class T>
+  struct StepTables {
+    const T* rows[scale_k / hadamard_size][hadamard_size];
+    Multipliers<float> by[scale_k / hadamard_size];
+  };
 
   template <class T>
-  [[gnu::noinline]] IMBREX_FLATTEN void rotate_across_lines(Matrix<T> source, const void* next_task,
-                                                            Statistics* statistics) const {
+  void fill(StepTables<T>& tables, Matrix<T> source) const {
     static constexpr T zeros[group] = {};
     const Scaling scaling = packed_.scaling;
-    const float* centres = packed_.source.centre;
-    const bool sums = packed_.sums != nullptr;
-    const Index spacing = spacing_;
-    for (Index k = 0; k < spacing; ++k) {
-      Multipliers<float> by{};
-      const T* rows[hadamard_size];
+    for (Index k = 0; k < spacing_; ++k) {
+      Multipliers<float>& by = tables.by[k];
       for (Index i = 0; i < hadamard_size; ++i) {
-        const Index own = k + i * spacing, step = first_step() + own;
-        rows[i] = own < size_k_ ? source.at(own, 0) : zeros;
-        if (own >= size_k_) continue;
-        by.factors[i] = scaling.factors[step], by.weights[i] = scaling.weights[step];
-        by.sum_weights[i] = scaling.sum_weights != nullptr ? scaling.sum_weights[step] : 1;
+        const Index own = k + i * spacing_, step = first_step() + own;
+        const bool exists = own < size_k_;
+        tables.rows[k][i] = exists ? source.at(own, 0) : zeros;
+        by.factors[i] = exists ? scaling.factors[step] : 0;
+        by.weights[i] = exists ? scaling.weights[step] : 0;
+        by.sum_weights[i] = !exists ? 0 : scaling.sum_weights != nullptr ? scaling.sum_weights[step] : 1;
       }
-      // The rows that come next are fetched meanwhile. After the last, they are the next task's first.
-      const Index ahead = k + 1 < spacing ? source.row_stride : static_cast<const T*>(next_task) - source.at(k, 0);
-      for_each_cursor(0, lines_.count, [&](auto at) {
-        Steps v;
-        unrolled<hadamard_size>([&](auto i) {
-          const T* row = rows[i];
-          hide(row);
-          prefetch(row, ahead + at.column);
-          v[i] = at.load(row);
-        });
-        if (centres != nullptr) {
-          const Floats centre = at.load(centres + lines_.first);
-          unrolled<hadamard_size>([&](auto i) { v[i] = v[i] - centre; });
-        }
-        const auto* multipliers = &by;
-        hide(multipliers);  // or the compiler would broadcast them all before the loop, and spill them
-        rotate(v, *multipliers, sums, statistics[at.column / width]);
-        float* to = scratch_ + (at.column * spacing + k * width) * hadamard_size;
-        unrolled<hadamard_size>([&](auto i) { store(to + i * width, v[i]); });
-      });
     }
   }
 
-  IMBREX_FLATTEN void round_across_lines(Index vector, const Statistics& statistics) const {
-    record(vector * width, statistics);
-    const Floats scales = scale_for(statistics.largest);
-    const float* rotated = scratch_ + vector * width * spacing_ * hadamard_size;
-    write_quads(vector * width, [&](Index k, Index j) {
-      const auto output = [&](Index i) { return load(rotated + (k * hadamard_size + 4 * j + i) * width); };
-      return round_quad(output(0), output(1), output(2), output(3), scales);
+  // A vector holds one step of several lines. They are taken in strips of one cache line, so that the rotated values
+  // stay in L1 until their scales are known. Meanwhile the next task's rows are fetched, in the order of memory.
+  template <class T>
+  [[gnu::noinline]] IMBREX_FLATTEN void pack_across_lines(Matrix<T> source, PackTask next) const {
+    constexpr Index strip = 64 / sizeof(T), cache_lines = hadamard_size * width / strip;  // that a transform reads
+    StepTables<T> tables;
+    fill(tables, source);
+    Prefetcher ahead;
+    ahead.add(source_of(next), packed_.k_of(next.block), next.lines.count);
+    for (Index first = 0; first < lines_.count; first += strip) {
+      const Index end = std::min(first + strip, lines_.count);
+      const auto rotated = [&](Index line, Index k) {
+        return scratch_ + ((line - first) * spacing_ + k * width) * hadamard_size;
+      };
+      Statistics statistics[strip / width];
+      for (Index k = 0; k < spacing_; ++k) {
+        for_each_cursor(first, end, [&](auto at) {
+          ahead.fetch(cache_lines - cache_lines / 8);
+          rotate_across_lines(at, tables, k, statistics[(at.column - first) / width], rotated(at.column, k));
+        });
+      }
+      for (Index line = first; line < end; line += width) {
+        const Statistics& own = statistics[(line - first) / width];
+        record(line, own);
+        const Floats scales = scale_for(own.largest);
+        const float* from = rotated(line, 0);
+        write_quads(line, [&](Index k, Index j) {
+          if (j == 0) ahead.fetch(ceil_div(cache_lines, 4));
+          const auto output = [&](Index i) { return load(from + (k * hadamard_size + 4 * j + i) * width); };
+          return round_quad(output(0), output(1), output(2), output(3), scales);
+        });
+      }
+    }
+    clear_from(round_up(lines_.count, width));
+  }
+
+  template <class Cursor, class T>
+  IMBREX_DISSOLVE void rotate_across_lines(Cursor at, const StepTables<T>& tables, Index k, Statistics& statistics,
+                                           float* to) const {
+    Steps v;
+    unrolled<hadamard_size>([&](auto i) {
+      const T* row = tables.rows[k][i];
+      hide(row);  // or the compiler would load them all before the loop, and spill them
+      v[i] = at.load(row);
     });
+    if (const float* centres = packed_.source.centre; centres != nullptr) {
+      const Floats centre = at.load(centres + lines_.first);
+      unrolled<hadamard_size>([&](auto i) { v[i] = v[i] - centre; });
+    }
+    const Multipliers<float>* by = &tables.by[k];
+    hide(by);
+    rotate(v, *by, packed_.sums != nullptr, statistics);
+    unrolled<hadamard_size>([&](auto i) { store(to + i * width, v[i]); });
   }
 
   // A vector holds several steps of one line, so a line's block takes at most this many transforms.
@@ -238,7 +265,7 @@ class Int8Packer {
 
   void pack_along_lines(PackTask next) const {
     const AnyMatrix source = source_.transposed();
-    const Index block_k = packed_.block_k;
+    const Index padded = spacing_ * hadamard_size;
     LineTables tables;
     fill(tables);
     Index line = 0;
@@ -248,15 +275,14 @@ class Int8Packer {
       if (line + width < lines_.count) {
         ahead.add(source.from(line + width, 0), lanes_from(line + width, lines_.count), size_k_);
       } else {
-        ahead.add(packed_.source.matrix.from(next.block * block_k, next.lines.first), packed_.k_of(next.block),
-                  lanes_from(0, next.lines.count));
+        ahead.add(source_of(next), packed_.k_of(next.block), lanes_from(0, next.lines.count));
       }
-      Matrix<const float> lines{scratch_, block_k, 1};
-      if (source.is_float() && source.column_stride == 1 && size_k_ == block_k) {
+      Matrix<const float> lines{scratch_, padded, 1};
+      if (source.is_float() && source.column_stride == 1 && size_k_ == padded) {
         lines = source.from(line, 0).as<const float>();
       } else {
-        if (size_k_ < block_k) std::fill_n(scratch_, count * block_k, 0.F);
-        stage(source.from(line, 0), count, size_k_, scratch_, block_k);
+        if (size_k_ < padded) std::fill_n(scratch_, count * padded, 0.F);
+        stage(source.from(line, 0), count, size_k_, scratch_, padded);
       }
       pack_vector_of_lines(lines, {line, count}, tables, ahead);
     }

@@ -67,7 +67,6 @@ struct AmxInt8 : Amx<NumberFormat::int8> {
   // The vector units scale one block's sums while the tiles multiply the next block.
   IMBREX_FLATTEN static void multiply(const PanelProduct& product, Prefetcher& prefetcher) {
     using Block = WordProduct<Words, rows, columns>;
-    const Index rounds = ceil_div(product.block_k, side * Words::steps), rows_per_round = ceil_div(rows, rounds);
     alignas(64) float sums[rows][columns];
     Block waiting{};  // whose sums are in `sums`
     const auto finish = [&](Index first_row, Index end) {
@@ -76,7 +75,8 @@ struct AmxInt8 : Amx<NumberFormat::int8> {
     };
     auto walk = block_walk_of<AmxInt8>(product.block_k);
     walk.run(product, [&](const BlockProduct& next) {
-      const Block block{next, product.block_k / Words::steps};
+      const Block block{next};
+      const Index rounds = ceil_div(block.words(), side), rows_per_round = ceil_div(rows, rounds);
       unrolled<4>([](auto tile) { isa::zero_tile<decltype(tile)::value>(); });
       const float *a = block.a_words(), *b = block.b_words();
       for (Index round = 0; round < rounds; ++round, a += side * rows, b += side * columns) {

@@ -37,7 +37,7 @@ struct Mmla {
 
     const float *a = block.a_words(), *b = block.b_words();
     Prefetcher::Run run = prefetcher.resume();
-    for (Index left = block.words; left > 0; left -= k_words) {
+    for (Index left = block.words(); left > 0; left -= k_words) {
       prefetcher.step(run);
       unrolled<k_words / 2>([&](auto /*number*/) {
         isa::Bits of_a[down];  // NOLINT(misc-const-correctness)

@@ -29,7 +29,7 @@ struct Sdot {
 
     const float *a = block.a_words(), *b = block.b_words();
     Prefetcher::Run run = prefetcher.resume();
-    for (Index left = block.words; left > 0; left -= k_words) {
+    for (Index left = block.words(); left > 0; left -= k_words) {
       prefetcher.step(run);
       unrolled<k_words>([&](auto /*number*/) {
         const isa::Bits of_a[] = {to_bits(load(a)).raw, to_bits(load(a + width)).raw};
