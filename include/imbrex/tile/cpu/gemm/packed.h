@@ -126,7 +126,9 @@ class PackedGemm {
     // A panel's run of blocks stays in L1, and a task's C in L2 from one run to the next.
     constexpr Index most_a_bytes = 26 << 10, most_rows = 384;
     const Index rows = a_.source.lines, columns = b_.source.lines, blocks = a_.blocks;
-    const Index most_blocks = kernel_.format == NumberFormat::int8 ? most_a_bytes / a_.block_bytes : 2;
+    Index most_blocks = most_a_bytes / a_.block_bytes;
+    if (kernel_.format != NumberFormat::int8)  // B's blocks are twice as large, and L2 has to hold several panels
+      most_blocks = std::clamp<Index>(most_blocks, 2, kernel_.format == NumberFormat::bfloat16 ? 4 : 2);
     const Index run = ceil_div(blocks, ceil_div(blocks, most_blocks));
     const Index row_panels = ceil_div(rows, a_.panel_lines), column_panels = ceil_div(columns, b_.panel_lines);
     const Index widest = std::max<Index>(1, packed_block_bytes() / (run * b_.block_bytes));
@@ -184,7 +186,8 @@ class PackedGemm {
             size_k,
             a_.block_k,
             c,
-            blocks.first > 0 ? c : work_.bias_or_c.matrix<const float>(shape, 0).from(row, column)};
+            blocks.first > 0 ? c : work_.bias_or_c.matrix<const float>(shape, 0).from(row, column),
+            a_.source.lines - row};
   }
 
   void multiply_part(Span rows, Span columns, Span blocks, float* scratch, ChecksumInSlices& slices) const {
@@ -200,7 +203,7 @@ class PackedGemm {
         prefetcher.add_bytes(next.a, blocks.count * a_.block_bytes);
       }
       if (finishes) epilogue_.look_ahead(prefetcher, 0, panel, columns);
-      const bool is_plain = panel.count == tile_rows && !b_is_flagged && !is_flagged(a_, panel, blocks);
+      const bool is_plain = !b_is_flagged && !is_flagged(a_, panel, blocks);
       const Index plain_tiles = is_plain ? columns.count / tile_columns : 0;
       kernel_.multiply(product_at(row, columns.first, plain_tiles, blocks), prefetcher);
       for (Index column = columns.first + plain_tiles * tile_columns; column < columns.end(); column += tile_columns)
@@ -218,7 +221,7 @@ class PackedGemm {
     epilogue_(0, rows, columns);
   }
 
-  // Multiplies a tile that is not whole, or may have a flagged block.
+  // Multiplies a tile that lacks columns, or may have a flagged block.
   void multiply_edge_tile(Span rows, Span columns, Span blocks, float* scratch, Prefetcher& prefetcher) const {
     const Index stride = edge_stride();
     const Matrix<float> tile{scratch, stride, 1};
@@ -229,8 +232,9 @@ class PackedGemm {
     for (Index block = blocks.first; block < blocks.end(); ++block) {
       const Index k = block * a_.block_k, size_k = a_.k_of(block);
       if (a_.flag(rows.first, block) == 0 && b_.flag(columns.first, block) == 0) {
-        kernel_.multiply({a_.at(rows.first, block), b_.at(columns.first, block), 0, 1, size_k, a_.block_k, tile, tile},
-                         prefetcher);
+        kernel_.multiply(
+            {a_.at(rows.first, block), b_.at(columns.first, block), 0, 1, size_k, a_.block_k, tile, tile, rows.count},
+            prefetcher);
         continue;
       }
       stage(b_.source.matrix.from(k, columns.first), size_k, columns.count, staged_b, stride);
