@@ -19,6 +19,8 @@ template <class Atom>
 IMBREX_FLATTEN void int8_kernel(const BlockProduct& block, Index first_row, Prefetcher& prefetcher) {
   const float *a = block.a + first_row, *b = block.b;
   constexpr Index rows = isa::int8_rows, vectors = isa::int8_vectors, unroll = 2;
+  // One line is fetched for every 24 products, or 12 cycles. At half that rate, a K of 192 outruns the fetching of C.
+  constexpr Index prefetches = ceil_div(unroll * rows * vectors, 24);
   using A = Int8Block<int8_panel_rows>;
   using B = Int8Block<int8_panel_columns>;
   isa::Bits sums[rows][vectors];
@@ -31,7 +33,7 @@ IMBREX_FLATTEN void int8_kernel(const BlockProduct& block, Index first_row, Pref
   Prefetcher::Run run = prefetcher.resume();
   const float* const end = a_quads + int8_quads(block.size_k) * int8_panel_rows;
   while (a_quads != end) {
-    prefetcher.step(run);
+    unrolled<prefetches>([&](auto /*number*/) { prefetcher.step(run); });
     unrolled<unroll>([&](auto /*number*/) {
       isa::Bits columns[vectors];  // NOLINT(misc-const-correctness)
       unrolled<vectors>([&](auto j) { columns[j] = to_bits(load(b_quads + j * width)).raw; });

@@ -300,7 +300,7 @@ class Int8Packer {
       const LineTables* tables = &line_tables;
       hide(tables);  // or the compiler would load them all before the loop, and spill them
       Statistics statistics;
-      Steps rotated[parts];
+      Steps rotated[parts];  // NOLINT(misc-const-correctness)
       for (Index part = 0; part < used_parts; ++part) {
         const int count = lanes_from(part * width, spacing);
         const float* from = source.at(line, 0) + part * width;

@@ -116,31 +116,42 @@ class PairPacker {
   // A vector holds several steps of one line.
   template <class T>
   [[gnu::noinline]] IMBREX_FLATTEN void pack_along_lines(Matrix<T> source) {
-    const Index size_k = size_k_, cache_lines = ceil_div(size_k * Index{sizeof(T)}, 64) + 1;
+    const Index cache_lines = ceil_div(size_k_ * Index{sizeof(T)}, 64) + 1;
     for (Index first = 0; first < group; first += width) {
       const Index count = std::clamp<Index>(lines_.count - first, 0, width);
       const auto row = [&](Index i) -> const T* { return source.at(first + i, 0); };
       if (packed_.sums != nullptr) sum_along_lines(row, first, count);
-      [[maybe_unused]] Floats scales = 0.F;
+      Floats scales = 0.F;  // NOLINT(misc-const-correctness)
       if constexpr (is_scaled) scales = balance_along_lines(row, first, count, cache_lines / 2);
       for (Index i = 0; i < width; ++i) {
         float* pairs = Order == PairOrder::by_line ? pairs_of(first + i) : tile_ + i * scale_k;
-        auto* to = reinterpret_cast<BFloat16*>(pairs);
-        const Index steps = i < count ? size_k : 0;
         prefetcher_.fetch(is_scaled ? cache_lines - cache_lines / 2 : cache_lines);
-        if constexpr (is_scaled) {
-          const float *from = tile_ + i * scale_k, scale = scales.raw[i];
-          for (Index k = 0; k < steps; k += width) isa::store_shorts(to + k, to_int16(load(from + k), scale).raw);
-        } else if constexpr (std::is_same_v<T, BFloat16>) {
-          if (steps > 0) std::memcpy(to, row(i), steps * sizeof(T));
+        if (i >= count) {
+          std::fill_n(pairs, pairs_, 0.F);
+        } else if constexpr (is_scaled) {
+          write_line(tile_ + i * scale_k, scales.raw[i], pairs);
         } else {
-          for_each_cursor(0, steps, [&](auto at) { store(to + at.column, at.load(row(i))); });
+          write_line(row(i), 1, pairs);
         }
-        if (steps < 2 * pairs_) std::memset(to + steps, 0, (2 * pairs_ - steps) * sizeof(BFloat16));
       }
       if constexpr (Order == PairOrder::by_step)
         stage<float>({tile_, 1, scale_k}, pairs_, width, first_->pairs + first, Lines);
     }
+  }
+
+  // Rounds one line and pads it. Only int16 takes the scale, and its pairs may replace its values.
+  template <class T>
+  void write_line(const T* from, [[maybe_unused]] float scale, float* pairs) const {
+    auto* to = reinterpret_cast<BFloat16*>(pairs);
+    const Index size_k = size_k_;
+    if constexpr (is_scaled) {
+      for (Index k = 0; k < size_k; k += width) isa::store_shorts(to + k, to_int16(load(from + k), scale).raw);
+    } else if constexpr (std::is_same_v<T, BFloat16>) {
+      std::memcpy(to, from, size_k * sizeof(T));
+    } else {
+      for_each_cursor(0, size_k, [&](auto at) { store(to + at.column, at.load(from)); });
+    }
+    if (size_k < 2 * pairs_) std::memset(to + size_k, 0, (2 * pairs_ - size_k) * sizeof(BFloat16));
   }
 
   template <class Row>

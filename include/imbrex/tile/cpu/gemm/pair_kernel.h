@@ -28,7 +28,7 @@ class PairSums {
 
   // Adds the products of one block, which has at least one step.
   IMBREX_DISSOLVE void accumulate(const A& block_a, const B& block_b, Index size_k, Prefetcher& prefetcher) {
-    static_assert(pair_padding % (2 * isa::micro_unroll) == 0);
+    static_assert(pair_padding % (Index{2} * isa::micro_unroll) == 0);
     const float *a = block_a.pairs, *b = block_b.pairs, *const end = a + (size_k + 1) / 2;
     Prefetcher::Run run = prefetcher.resume();
     do {
