@@ -37,6 +37,6 @@ const imbrex::Target* imbrex_target() {
     return all;
   }();
   static const imbrex::Target target =
-      with_map_lists({cpu::Schedules<drivers>{}, services}, imbrex::kernels::Updates<float>{});
+      with_map_lists({cpu::Schedules<drivers, true>{}, services}, imbrex::kernels::Updates<float>{});
   return &target;
 }

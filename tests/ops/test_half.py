@@ -164,3 +164,22 @@ def test_adamw_keeps_updates_that_are_too_small_to_move_a_weight(dtype):
     torch.testing.assert_close(
         after_steps(imbrex.optim.AdamW, dtype), after_steps(torch.optim.AdamW, torch.float32), rtol=0.1, atol=0
     )
+
+
+@pytest.mark.parametrize("copies", [1, 23])  # The larger result is streamed.
+def test_bfloat16_is_rounded_as_stock_rounds_it(copies):
+    """Every bfloat16 number is tried with the low bits at which rounding turns, subnormal numbers included."""
+    low = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], dtype=torch.int32)
+    x = ((torch.arange(1 << 16, dtype=torch.int32)[:, None] << 16) | low).view(torch.float32).flatten().repeat(copies)
+    out = torch.empty_like(x, dtype=torch.bfloat16)
+    imbrex._runtime.native.native.call("copy", {"input": x, "out": out}, None, "highest", None)
+    assert torch.equal(out.isnan(), x.isnan())
+    assert torch.equal(*(each.nan_to_num(0).view(torch.int16) for each in (out, x.bfloat16())))
+
+
+@pytest.mark.parametrize("name", ["add", "mul"])
+@pytest.mark.parametrize("other", [torch.float32, *HALVES])
+def test_bfloat16_beside_any_type_gives_stocks_bits(name, other):
+    a, b = randn(5, 117).bfloat16()[:, 3:], randn(5, 114).to(other)
+    with native(name):
+        assert torch.equal(getattr(functional, name)(a, b), getattr(torch, name)(a, b))

@@ -6,16 +6,17 @@
 
 namespace imbrex::tile::cpu {
 
-template <const Drivers& (*Find)()>
+// A user's kernel is compiled without `WithMixed`, in half the time, and has its bfloat16 operands staged.
+template <const Drivers& (*Find)(), bool WithMixed = false>
 struct Schedules {
   template <class Body>
   static void map(const Context& context, const Body& body, const Work& work) {
-    Find().map(context, tile_function(seeded(body, work.seed), typename Body::Operands{}), work);
+    Find().map(context, tile_function<WithMixed>(seeded(body, work.seed), typename Body::Operands{}), work);
   }
 
   template <class Body>
   static void rows(const Context& context, const Body& body, const Work& work) {
-    Find().rows(context, chunk_function(seeded(body, work.seed), typename Body::Operands{}), work);
+    Find().rows(context, chunk_function<WithMixed>(seeded(body, work.seed), typename Body::Operands{}), work);
   }
 
   template <class Body>
@@ -24,7 +25,7 @@ struct Schedules {
       Find().gemm(context, nullptr, work);
     } else {
       const Body ready = seeded(body, work.result.seed);
-      const TileFunction function = tile_function(ready, typename Body::Operands{});
+      const TileFunction function = tile_function<WithMixed>(ready, typename Body::Operands{});
       Find().gemm(context, &function, work);
     }
   }

@@ -1,4 +1,4 @@
-// The `map` schedule: tiles of elements. Operands that are not rows of adjacent floats are staged through L1.
+// The `map` schedule: tiles of elements. Operands that a body cannot use where they lie are staged through L1.
 #pragma once
 
 #include <array>
@@ -24,36 +24,34 @@ struct TileOperand {
     return {data, offset + row * row_stride + column * column_stride, row_stride, column_stride, format, streams};
   }
 
-  bool needs_staging() const { return data != nullptr && (column_stride != 1 || format != Format::float32); }
   AnyMatrix matrix() const {
     return {AnyMatrix{data, 0, 1, format}.from(0, offset).data, row_stride, column_stride, format};
   }
 
-  template <class Tag>
+  template <class Tag, bool IsMixed>
   auto row(Index number) const {
     const Index start = offset + number * row_stride;
-    [[maybe_unused]] auto* floats = static_cast<float*>(data);
+    [[maybe_unused]] const Format own = IsMixed ? format : Format::float32;
+    [[maybe_unused]] const auto first = [&]() -> void* { return static_cast<char*>(data) + start * bytes_of(own); };
     if constexpr (Tag::role == Role::position) {
       return Counter{static_cast<std::uint32_t>(start), static_cast<std::uint32_t>(column_stride)};
     } else if constexpr (Tag::role == Role::out) {
-      return Output<float>{floats + start, streams};
+      return output_at<IsMixed>(first(), own, streams);
     } else if constexpr (Tag::role == Role::in) {
-      return Input<float>{floats + start, read_ahead};
+      return input_at<IsMixed>(first(), own, usual_read_ahead(own));
     } else {
-      return floats + start;
+      return static_cast<float*>(first());
     }
   }
-
-  static constexpr Index read_ahead = 512;  // covers memory's latency, and the page boundaries where hardware stops
 };
 
-template <class Body, class... Tags, std::size_t... I>
+template <bool IsMixed, class Body, class... Tags, std::size_t... I>
 IMBREX_FLATTEN void map_tile(const Body body, List<Tags...> tags, std::index_sequence<I...> /*numbers*/,
                              const TileOperand* operands, Index rows, Index columns) {
   for (Index row = 0; row < rows; ++row) {
     [&](auto... pointers) {
       for_each_wide_cursor(0, columns, [&](auto cursor) { map_elements(body, tags, cursor, pointers...); });
-    }(operands[I].template row<Tags>(row)...);
+    }(operands[I].template row<Tags, IsMixed>(row)...);
   }
 }
 
@@ -61,37 +59,57 @@ constexpr Index staged_elements = 2048;  // a few such buffers fit L1
 
 // Runs a body on a tile. This is also a GEMM's epilogue.
 struct TileFunction {
-  void (*run)(const void* body, const TileOperand* operands, Index rows, Index columns);
+  using Run = void (*)(const void* body, const TileOperand* operands, Index rows, Index columns);
+
+  Run run;
   const void* body;
   int operands;
   std::array<Role, max_operands> roles;
+  Run run_mixed = nullptr;  // It also takes bfloat16. Without it, those operands are staged.
+
+  bool needs_staging(int number, const TileOperand& operand) const {
+    const bool format_suits = operand.format == Format::float32 ||
+                              (run_mixed != nullptr && converts_in_registers(roles[number], operand.format));
+    return operand.data != nullptr && (operand.column_stride != 1 || !format_suits);
+  }
 
   // `buffer` has `staged_elements` for each operand that needs staging, and if any does, they hold the tile.
   void operator()(const TileOperand* memory, Index rows, Index columns, float* buffer) const {
     const Index stride = round_up(columns, width);
     TileOperand tile[max_operands];
+    bool is_mixed = false;
     for (int i = 0; i < operands; ++i) {
       tile[i] = memory[i];
-      if (!memory[i].needs_staging()) continue;
+      if (!needs_staging(i, memory[i])) {
+        if (memory[i].data == nullptr) tile[i].format = Format::float32;
+        is_mixed |= tile[i].format != Format::float32;
+        continue;
+      }
       tile[i] = {buffer, 0, stride, 1, Format::float32, false};
       if (roles[i] != Role::out) stage(memory[i].matrix(), rows, columns, buffer, stride);
       buffer += staged_elements;
     }
-    run(body, tile, rows, columns);
+    (is_mixed ? run_mixed : run)(body, tile, rows, columns);
     for (int i = 0; i < operands; ++i) {
-      if (memory[i].needs_staging() && roles[i] != Role::in)
+      if (needs_staging(i, memory[i]) && roles[i] != Role::in)
         unstage(static_cast<float*>(tile[i].data), stride, rows, columns, memory[i].matrix());
     }
   }
 };
 
-template <class Body, class... Tags>
+template <bool IsMixed, class Body, class... Tags>
+void run_on_tile(const void* body, const TileOperand* operands, Index rows, Index columns) {
+  map_tile<IsMixed>(*static_cast<const Body*>(body), List<Tags...>{}, std::index_sequence_for<Tags...>{}, operands,
+                    rows, columns);
+}
+
+// `WithMixed` compiles the body a second time, for mixed formats. Its branches would slow float32 down.
+template <bool WithMixed = false, class Body, class... Tags>
 TileFunction tile_function(const Body& body, List<Tags...> /*operands*/) {
-  const auto run = [](const void* erased, const TileOperand* operands, Index rows, Index columns) {
-    map_tile(*static_cast<const Body*>(erased), List<Tags...>{}, std::index_sequence_for<Tags...>{}, operands, rows,
-             columns);
-  };
-  return {run, &body, sizeof...(Tags), {Tags::role...}};
+  TileFunction function{run_on_tile<false, Body, Tags...>, &body, sizeof...(Tags), {Tags::role...}};
+  if constexpr (WithMixed && ((Tags::role != Role::in_out) && ...))
+    function.run_mixed = run_on_tile<true, Body, Tags...>;
+  return function;
 }
 
 class MapSchedule {
@@ -100,7 +118,7 @@ class MapSchedule {
     bool transposes = false;
     for (int i = 0; i < function.operands; ++i) {
       const View& view = work.operands[i];
-      const bool staged = TileOperand::of(view, work.shape, 0).needs_staging();
+      const bool staged = function.needs_staging(i, TileOperand::of(view, work.shape, 0));
       streams_[i] = function.roles[i] == Role::out && should_stream(work.shape, view);
       transposes |= staged && view.row_stride() == 1 && view.column_stride() > 1;
       buffers_ += static_cast<int>(staged);

@@ -27,20 +27,22 @@ struct ChunkOperand {
   Index offset, row_stride, ahead;
   bool streams;
   Format format;
-  float* buffer;  // for one row, if the format is not float
+  float* buffer;  // It holds one row, if the body cannot use the operand in its own format.
 
   AnyMatrix matrix() const { return {AnyMatrix{data, 0, 1, format}.from(0, offset).data, row_stride, 1, format}; }
 
-  template <class Tag>
+  template <class Tag, bool IsMixed>
   decltype(auto) row(RowWalk walk, Index number) const {
     using T = typename Tag::Element;
     const Index start = offset + number * row_stride;
+    [[maybe_unused]] const Format own = IsMixed ? format : Format::float32;
+    [[maybe_unused]] const auto first = [&]() -> void* { return static_cast<char*>(data) + start * bytes_of(own); };
     if constexpr (Tag::role == Role::position) {
       return make_row(walk, Counter{static_cast<std::uint32_t>(start), 1});
     } else if constexpr (Tag::role == Role::in) {
-      return make_row(walk, Input<T>{static_cast<const T*>(data) + start, ahead});
+      return make_row(walk, input_at<IsMixed>(first(), own, ahead));
     } else if constexpr (Tag::role == Role::out) {
-      return make_row(walk, Output<T>{static_cast<T*>(data) + start, streams});
+      return make_row(walk, output_at<IsMixed>(first(), own, streams));
     } else if constexpr (Tag::role == Role::table && std::is_same_v<T, float>) {
       return ConvertedRows{walk, matrix(), buffer};
     } else if constexpr (Tag::role == Role::table) {
@@ -53,10 +55,10 @@ struct ChunkOperand {
   }
 };
 
-template <class Body, class... Tags, std::size_t... I>
+template <bool IsMixed, class Body, class... Tags, std::size_t... I>
 IMBREX_FLATTEN void run_chunk(const Body body, List<Tags...> /*operands*/, std::index_sequence<I...> /*numbers*/,
                               const ChunkOperand* operands, Index rows, Index columns) {
-  for (Index row = 0; row < rows; ++row) body(operands[I].template row<Tags>(RowWalk{columns}, row)...);
+  for (Index row = 0; row < rows; ++row) body(operands[I].template row<Tags, IsMixed>(RowWalk{columns}, row)...);
 }
 
 // Adds up `count` rows of partial sums by halves, which keeps the rounding error small.
@@ -73,19 +75,29 @@ Floats sum_partials(At cursor, const float* partials, Index stride, Index count)
 
 // Runs a body on a chunk.
 struct ChunkFunction {
-  void (*run)(const void* body, const ChunkOperand* operands, Index rows, Index columns);
+  using Run = void (*)(const void* body, const ChunkOperand* operands, Index rows, Index columns);
+
+  Run run;
   const void* body;
   int operands;
   Role roles[max_operands];
+  Run run_mixed = nullptr;  // It also takes bfloat16. Without it, those operands pass through a buffer.
 };
 
-template <class Body, class... Tags>
+template <bool IsMixed, class Body, class... Tags>
+void run_on_chunk(const void* body, const ChunkOperand* operands, Index rows, Index columns) {
+  run_chunk<IsMixed>(*static_cast<const Body*>(body), List<Tags...>{}, std::index_sequence_for<Tags...>{}, operands,
+                     rows, columns);
+}
+
+// `WithMixed` compiles the body a second time, for mixed formats. A body with a table is left out, since it may add the
+// table's rows up in its output, which then has to be in float.
+template <bool WithMixed = false, class Body, class... Tags>
 ChunkFunction chunk_function(const Body& body, List<Tags...> /*operands*/) {
-  const auto run = [](const void* erased, const ChunkOperand* operands, Index rows, Index columns) {
-    run_chunk(*static_cast<const Body*>(erased), List<Tags...>{}, std::index_sequence_for<Tags...>{}, operands, rows,
-              columns);
-  };
-  return {run, &body, sizeof...(Tags), {Tags::role...}};
+  ChunkFunction function{run_on_chunk<false, Body, Tags...>, &body, sizeof...(Tags), {Tags::role...}};
+  if constexpr (WithMixed && ((Tags::role != Role::table) && ...))
+    function.run_mixed = run_on_chunk<true, Body, Tags...>;
+  return function;
 }
 
 class RowsSchedule {
@@ -105,8 +117,10 @@ class RowsSchedule {
     const int workers = workers_for(context, tasks, shape.elements());
 
     Temporaries temporaries(context);
-    converted_ = std::count_if(work_.operands, work_.operands + operands_,
-                               [](const View& view) { return view.format != Format::float32; });
+    for (int i = 0; i < operands_; ++i) {
+      converted_ += static_cast<Index>(needs_buffer(i));
+      if (work_.operands[i].format != Format::float32 && !needs_buffer(i)) run_ = function_.run_mixed;
+    }
     const WorkerScratch scratch(temporaries, workers, (count(Role::scratch) + converted_) * padded_columns_);
     for (int i = 0; i < operands_; ++i) {
       if (roles_[i] == Role::column_sum) partials_[i] = temporaries.take<float>(tasks * padded_columns_);
@@ -118,9 +132,15 @@ class RowsSchedule {
  private:
   Index count(Role role) const { return std::count(roles_, roles_ + operands_, role); }
 
+  bool needs_buffer(int operand) const {
+    const Format format = work_.operands[operand].format;
+    return format != Format::float32 &&
+           (function_.run_mixed == nullptr || !converts_in_registers(roles_[operand], format));
+  }
+
   // Prefetching reaches into the next row, so that memory stays busy during the passes that only use the cache.
   Index read_ahead(const View& view) const {
-    constexpr Index longest_row = 2048, distance = 512;  // a few operands' next rows must fit L1
+    const Index distance = usual_read_ahead(view.format), longest_row = 4 * distance;  // a few next rows must fit L1
     const Index columns = std::max<Index>(work_.shape.columns(), 1);
     return columns > longest_row ? distance : ceil_div(distance, columns) * view.row_stride();
   }
@@ -131,7 +151,7 @@ class RowsSchedule {
     ChunkOperand chunk[max_operands] = {};
     for (int i = 0; i < operands_; ++i) {
       const View& view = work_.operands[i];
-      const bool needs_room = roles_[i] == Role::scratch || view.format != Format::float32;
+      const bool needs_room = roles_[i] == Role::scratch || needs_buffer(i);
       float* room = needs_room ? std::exchange(scratch, scratch + padded_columns_) : nullptr;
       if (roles_[i] == Role::scratch) {
         chunk[i].data = room;
@@ -151,7 +171,7 @@ class RowsSchedule {
       }
     }
     const Index rows = std::min(chunk_rows_, shape.rows() - first);
-    if (converted_ == 0) return function_.run(function_.body, chunk, rows, shape.columns());
+    if (converted_ == 0) return run_(function_.body, chunk, rows, shape.columns());
     for (Index row = 0; row < rows; ++row) run_converted_row(chunk, row);
   }
 
@@ -166,7 +186,7 @@ class RowsSchedule {
       if (roles_[i] == Role::in) stage(row[i].matrix(), 1, columns, chunk[i].buffer, 0);
       row[i] = {chunk[i].buffer, 0, 0, 0, false, Format::float32, nullptr};
     }
-    function_.run(function_.body, row, 1, columns);
+    run_(function_.body, row, 1, columns);
     for (int i = 0; i < operands_; ++i) {
       if (roles_[i] == Role::out && chunk[i].buffer != nullptr)
         unstage(chunk[i].buffer, 0, 1, columns, chunk[i].matrix().from(number, 0));
@@ -211,7 +231,8 @@ class RowsSchedule {
   const Role* roles_;
   float* partials_[max_operands] = {};
   Index padded_columns_ = 0, chunk_rows_ = 0, chunks_ = 0;
-  Index converted_ = 0;  // how many operands are not in float32
+  Index converted_ = 0;  // how many operands pass through a buffer
+  ChunkFunction::Run run_ = function_.run;
 };
 
 inline void rows(const Context& context, const ChunkFunction& function, const Work& work) {
