@@ -107,6 +107,8 @@ FORMS = {
     "plain": lambda logits: logits,
     "scaled": lambda logits: 3 * logits / 0.7,
     "capped": lambda logits: torch.tanh(logits / 0.3) * -2.0 / 0.7,
+    "biased": lambda logits: torch.linspace(-1, 2, 5).to(logits.dtype) + logits * -2 + torch.arange(5.0)[None] % 2,
+    "biased and capped": lambda logits: torch.tanh(logits + torch.linspace(-1, 2, 5)) * 3,
 }
 
 
@@ -135,3 +137,56 @@ def test_another_use_of_capped_log_probabilities_computes_them(use):
     model = models.mlp()
     prepare, loss = partial(imbrex.optimize, fuse_loss=model[-1]), lambda z: use(-FORMS["capped"](z).log_softmax(-1))
     assert_model(model, {"input": torch.randn(3, 8, 12)}, prepare=prepare, loss=loss)
+
+
+class Biased(nn.Module):
+    def __init__(self, shape):
+        super().__init__()
+        self.head, self.added = nn.Linear(12, 5, bias=False), nn.Parameter(torch.randn(shape))
+
+    def forward(self, input):
+        return self.head(input) + self.added
+
+
+def fuse_head(model):
+    return imbrex.optimize(model, fuse_loss=model.head)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loss", LOSSES)
+def test_an_added_bias_gets_its_gradient(loss):
+    loss = partial(LOSSES[loss], labels=torch.randint(5, (3, 8)))
+    assert_model(Biased((1, 5)), {"input": torch.randn(3, 8, 12)}, "linear_cross_entropy", prepare=fuse_head, loss=loss)
+
+
+@pytest.mark.filterwarnings("ignore:imbrex")
+@pytest.mark.parametrize("shape", [(5,), (8, 5), (8, 1), (), (1, 1, 1, 5)])
+@pytest.mark.parametrize("use", [lambda t: t.cos().sum(), lambda t: Double.apply(t).cos().sum()])
+def test_other_sums_and_other_uses_compute_the_logits(shape, use):
+    assert_model(Biased(shape), {"input": torch.randn(3, 8, 12)}, prepare=fuse_head, loss=use)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_barts_bias_is_fused():
+    sizes = {
+        f"{part}_{size}": 2 for part in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")
+    }
+    model = transformers.BartForConditionalGeneration(
+        transformers.BartConfig(vocab_size=50, d_model=8, dropout=0.0, **sizes)
+    )
+    model.final_logits_bias.normal_()
+    batch = {"input_ids": torch.randint(3, 50, (2, 7)), "labels": torch.randint(3, 50, (2, 5))}
+    expected = gradients(copy.deepcopy(model), lambda m: m(**batch).loss)
+    with native("linear_cross_entropy"):
+        torch.testing.assert_close(gradients(FUSED(model), lambda m: m(**batch).loss), expected)
+
+
+@pytest.mark.parametrize("loss", [LOSSES["cross-entropy"], by_logsumexp])
+def test_an_added_bias_is_read_at_once_and_not_rounded_under_autocast(loss):
+    model, x, labels = Biased(5), torch.randn(3, 8, 12), torch.randint(1, 5, (3, 8))
+    model.added.data = torch.tensor([-torch.inf, 1000.0, 1001.0, 1002.0, 1003.0])
+    with torch.autocast("cpu"):
+        expected, logits = loss(model(x), labels), fuse_head(model)(x)
+        nn.init.zeros_(model.added)
+        with native("linear_cross_entropy"):
+            torch.testing.assert_close(loss(logits, labels), expected, rtol=0, atol=0.02)

@@ -1,9 +1,9 @@
 """Defers a model's logits, which are computed only if something other than their cross-entropy wants them.
 
 An output layer returns a tensor that only remembers the layer's arguments. Reshaping it or cutting its rows
-is done to the layer's input instead, and a scale, a soft cap or a log-softmax is only noted. Its cross-entropy, and
-each token's log-probability, come from `linear_cross_entropy`. Any other use computes the real logits,
-unless the weights may have changed since: then it is an error.
+is done to the layer's input instead, and a bias is added to the layer's. A scale, a soft cap or a log-softmax is only
+noted. Its cross-entropy, and each token's log-probability, come from `linear_cross_entropy`. Any other use computes the
+real logits, unless the weights may have changed since: then it is an error.
 """
 
 import weakref
@@ -18,11 +18,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from imbrex import _torch_compat as compat
-from imbrex._dispatch.eligibility import autocast, mismatch, unsupported_reason
+from imbrex._dispatch.eligibility import FLOATS, autocast, mismatch, unsupported_reason
 from imbrex._dispatch.operator import ImbrexFunction, stock_gradients
 from imbrex._dispatch.routes import call_routed
 from imbrex._eager.options import ModelState, Options
-from imbrex._fused_loss.logit_forms import REDUCING, Form, Reductions
+from imbrex._fused_loss.logit_forms import ADDING, REDUCING, Form, Reductions
 from imbrex._ops.linear import linear
 from imbrex._ops.linear_gradients import linear_backward
 from imbrex._ops.loss import try_linear_cross_entropy
@@ -136,6 +136,7 @@ _RESHAPING = {
 class LazyLogits(OwnTensor):
     layer: _Layer
     input: Tensor  # It is the layer's input, reshaped to these logits' leading axes.
+    bias: Tensor | None  # It is the layer's own, or in float32 the sum of that and those that were added.
     form: Form
     reductions: Reductions
     parent: "LazyLogits | None"
@@ -147,6 +148,8 @@ class LazyLogits(OwnTensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in ADDING and len(args) == 2 and not kwargs and _is_plain(args[0]):
+            args = args[::-1]
         first = args[0] if args else None
         with compat.without_subclass_overrides():
             if isinstance(first, cls) and first.result is None:
@@ -200,6 +203,8 @@ class LazyLogits(OwnTensor):
             return None if result is None else result.to(kwargs.get("dtype") or self.dtype)
         if func in (Tensor.unbind, torch.unbind) and self.dim() > 2 and (*args, *kwargs.values()) in ((), (0,)):
             return tuple(self._without_computing(Tensor.__getitem__, (row,), {}) for row in range(len(self.outline)))
+        if func in ADDING and len(args) == 1 and not kwargs:
+            return self._plus_bias(*args)
         if (form := self.form.after(func, args, kwargs, self.dim())) is not None:
             outline = func(self.outline, *args, **kwargs)
             return _defer(self.layer, self.input, outline, self, lambda parent: func(parent, *args, **kwargs), form)
@@ -220,6 +225,18 @@ class LazyLogits(OwnTensor):
             input = self.input.reshape(*outline.shape[:-1], self.input.shape[-1])
         return _defer(self.layer, input, outline, self, lambda parent: func(parent, *args, **kwargs))
 
+    def _plus_bias(self, added: Any) -> Tensor | None:
+        """Returns lazy logits, if `added` has one number for each class and no cap or log-softmax comes before it."""
+        if not _is_plain(added) or added.dtype not in FLOATS or unsupported_reason(self.input, added):
+            return None
+        is_row = added.dim() <= self.dim() and added.shape[-1:] == self.shape[-1:] == (added.numel(),)
+        if not is_row or self.form != Form(self.form.scale):
+            return None
+        added = added.clone()  # Stock would have read it now, so a later change must not show.
+        bias = added.reshape(-1).float() / self.form.scale + (0 if self.bias is None else self.bias)
+        outline = self.outline + torch.empty(added.shape, dtype=added.dtype, device="meta")
+        return _defer(self.layer, self.input, outline, self, lambda parent: parent + added, bias=bias)
+
     def _cuts_rows(self, index: Any) -> bool:
         parts = index if isinstance(index, tuple) else (index,)
         if not all(part is Ellipsis or type(part) in (int, slice) for part in parts):
@@ -229,10 +246,10 @@ class LazyLogits(OwnTensor):
 
     def _loss(self, in_float32: bool, /, *args: Any, **kwargs: Any) -> Tensor | None:
         self.layer.check()
-        layer, soft_cap = self.form.for_kernel(self.input, *self.layer.arguments[1:])
+        layer, soft_cap = self.form.for_kernel(self.input, self.layer.arguments[1], self.bias)
         name = _for_each_token(self.layer.precision) if kwargs.get("reduction") == "none" else self.layer.precision
         steps = [setting(precision.of_thread, "of_module", name)]
-        options = {"in_float32": in_float32, "soft_cap": soft_cap, **kwargs}
+        options = {"in_float32": in_float32, "soft_cap": soft_cap, "keeps_bias_type": True, **kwargs}
         loss = native.call_between(steps, try_linear_cross_entropy, (layer, *args), options)
         if isinstance(loss, str):
             record_fallback("linear_cross_entropy", loss)
@@ -247,6 +264,10 @@ def _expiring(layer: _Layer) -> Callable[..., None]:
     """Returns a hook that expires the layer. Once there are gradients, anything may update the weights unseen."""
     reference = weakref.ref(layer)
     return lambda *_: None if (alive := reference()) is None else alive.expire()
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter)
 
 
 def _is_no_conversion(args: Any, device: torch.device) -> bool:
@@ -309,11 +330,14 @@ def _defer(
     parent: LazyLogits | None,
     derive: Callable[[Tensor], Tensor],
     form: Form | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """Makes lazy logits. They have the parent's form unless `form` is given."""
+    """Makes lazy logits. They have the parent's form and bias, unless these are given."""
+    if bias is None:
+        bias = layer.arguments[2] if parent is None else parent.bias
     form = form or (Form() if parent is None else parent.form)
-    logits: LazyLogits = _Link.apply(outline, form, input, *layer.arguments[1:])
-    logits.form, logits.reductions = form, Reductions(form, (input, *layer.arguments[1:]))
+    logits: LazyLogits = _Link.apply(outline, form, input, layer.arguments[1], bias)
+    logits.form, logits.bias, logits.reductions = form, bias, Reductions(form, (input, layer.arguments[1], bias))
     logits.layer, logits.input, logits.outline, logits.parent, logits.derive = layer, input, outline, parent, derive
     logits.result = None
     with compat.without_subclass_overrides():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 _NO_CLASS = -(1 << 62)
 
+ADDING = {Tensor.add, Tensor.__add__, Tensor.__radd__, torch.add}
 _TIMES = {Tensor.mul, Tensor.__mul__, Tensor.__rmul__, torch.mul}
 _OVER = {Tensor.div, Tensor.__truediv__, torch.div}
 _NEGATING = {Tensor.neg, Tensor.__neg__, torch.neg}
@@ -105,18 +106,21 @@ class Reductions:
         self._known = index, loss
         return -loss
 
-    def _first_class(self) -> Tensor:
-        return self.layer[0].new_zeros(self.layer[0].shape[:-1], dtype=torch.int64)  # type: ignore[no-any-return]
+    def _any_class(self) -> Tensor:
+        """Returns a class for each row. It has the largest bias, since a bias may rule others out."""
+        input, _, bias = self.layer
+        classes: Tensor = input.new_zeros(input.shape[:-1], dtype=torch.int64)
+        return classes if bias is None else classes + (bias * self.form.scale).argmax()
 
     def _log_sum(self, fused_loss: Callable[..., Tensor | None]) -> Tensor | None:
         """Returns each row's log-sum-exp, which is any class's logit plus that class's loss."""
         if self._known is None:
-            self._log_probability(fused_loss, self._first_class())
+            self._log_probability(fused_loss, self._any_class())
         return None if self._known is None else self._logit(self._known[0]) + self._known[1]
 
     def _mean_log_probability(self, fused_loss: Callable[..., Tensor | None]) -> Tensor | None:
         if self.form.cap is not None:
-            loss = fused_loss(self._first_class(), reduction="none", label_smoothing=1.0)
+            loss = fused_loss(self._any_class(), reduction="none", label_smoothing=1.0)
             return None if loss is None else -loss
         if (log_sum := self._log_sum(fused_loss)) is None:
             return None

@@ -12,6 +12,13 @@ from torch.utils.checkpoint import checkpoint
 MOST_LOGITS, FEWEST_CLASSES = 1 << 22, 256  # These bound a chunk.
 
 
+def biased_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Does what `linear` does, but a bias of another type is added afterwards, and is not rounded."""
+    if bias is None or bias.dtype == weight.dtype:
+        return F.linear(input, weight, bias)
+    return F.linear(input, weight) + bias
+
+
 def _sums_over_chunk(
     input: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, smoothing: Tensor | None, soft_cap: float
 ) -> Tensor:
@@ -19,7 +26,7 @@ def _sums_over_chunk(
 
     `target` counts from the chunk's first class. Its logit is zero if it lies in another chunk.
     """
-    logits = F.linear(input.to(weight.dtype), weight, bias).float()
+    logits = biased_linear(input.to(weight.dtype), weight, bias).float()
     if soft_cap:
         logits = soft_cap * (logits / soft_cap).tanh()
     is_here = (target >= 0) & (target < len(weight))

@@ -20,7 +20,7 @@ from imbrex._dispatch.operator import PRECISION, Gradients, operator, stock_grad
 from imbrex._dispatch.routes import Result, is_recorded, route
 from imbrex._dispatch.run import Run
 from imbrex._ops.arithmetic import contiguous, mul
-from imbrex._ops.chunked_loss import chunked_linear_cross_entropy
+from imbrex._ops.chunked_loss import biased_linear, chunked_linear_cross_entropy
 from imbrex._ops.linear_gradients import LayerGradients, empty_gradients
 from imbrex._ops.matmul import as_matrix
 from imbrex._runtime.counters import record_fallback
@@ -163,7 +163,7 @@ def _stock_linear_backward(dloss: Tensor, statistics: Tensor, wanted: list[bool]
     by_rows = loss._replace(target=loss.target.flatten())
 
     def forward(*layer: Any) -> Tensor:
-        logits = as_matrix(F.linear(*layer))
+        logits = as_matrix(biased_linear(*layer))
         return by_rows.stock(cap * (logits / cap).tanh() if cap else logits).view(dloss.shape)
 
     gradients = stock_gradients(forward, [loss.input, layer_weight, layer_bias], dloss)
@@ -310,11 +310,20 @@ def _why_in_chunks(input: Tensor, weight: Tensor, bias: Tensor | None, target: T
 
 
 def try_linear_cross_entropy(
-    layer: Sequence[Any], *args: Any, in_float32: bool = False, soft_cap: float = 0, **options: Any
+    layer: Sequence[Any],
+    *args: Any,
+    in_float32: bool = False,
+    soft_cap: float = 0,
+    keeps_bias_type: bool = False,
+    **options: Any,
 ) -> Result:
-    """`layer` holds the arguments of `linear`, and the rest are those of `cross_entropy` after its first."""
-    input, weight, bias = layer = autocast(*layer)
-    reason = unsupported_reason(*layer, family="gemm") or mismatch(*layer)
+    """`layer` holds the arguments of `linear`, and the rest are those of `cross_entropy` after its first.
+
+    `keeps_bias_type` lets the bias be wider than the layer, as one that is added after it is under autocast.
+    """
+    alike = autocast(*layer[: 2 if keeps_bias_type else 3])
+    input, weight, bias = layer = (*alike, *layer[len(alike) :])
+    reason = unsupported_reason(*layer, family="gemm") or mismatch(*alike)
     problem = reason or _loss_problem("linear_cross_entropy", in_float32, input, *args, **options)
     if isinstance(problem, str):
         return problem
