@@ -22,6 +22,11 @@ void copy(const Context& context, const Tensor& input, const Tensor& out);
 void add(const Context& context, const Tensor& input, const Tensor& other, float alpha, const Tensor& out);
 void mul(const Context& context, const Tensor& input, const Tensor& other, const Tensor& out);
 
+// Evaluates a formula of inputs that broadcast to a matrix of `sizes`, on a CPU. Each row of the int64 matrix `steps`
+// holds a tile::FormulaStep: an operation and three operands.
+void evaluate_formula(const Context& context, const std::vector<Tensor>& inputs, const Tensor& steps, const Dims& sizes,
+                      const Tensor& out);
+
 // The reverse of broadcasting: sums over the axes where `out` has size one, or has no axis.
 void sum(const Context& context, const Tensor& input, const Tensor& out);
 
@@ -292,6 +297,16 @@ struct AdamWUpdate {
 // Updates many parameters, in one parallel region on a CPU and in few launches on a GPU. Updates that share memory
 // run in the list's order. If one is refused, none is updated.
 void adamw_all(const Context& context, const AdamWOptions& options, const std::vector<AdamWUpdate>& updates);
+
+// Each step turns X into (a I + b G + c G G) X, where G = X X^T.
+struct NewtonSchulz {
+  float a, b, c;
+  Index steps;
+  float epsilon;  // X is first divided by its norm, or by this if it is larger.
+};
+
+// Runs Muon's iteration in place, on a contiguous batch of float32 matrices. It is not for a GPU.
+void orthogonalise(const Context& context, const NewtonSchulz& options, const Tensor& matrices);
 
 }  // namespace imbrex::ops
 

@@ -72,6 +72,7 @@ DispatchMode: Any = _needed("torch.utils._python_dispatch:TorchDispatchMode")
 without_dispatch_modes = _needed("torch.utils._python_dispatch:_disable_current_modes")
 COPY_TO = _needed("torch:ops.aten._to_copy.default")
 make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass")
+make_subclass: Any = _optional("torch:Tensor._make_subclass")
 BASE_GETTER = _needed("torch:Tensor._base.__get__")
 VERSION_GETTER = _needed("torch:Tensor._version.__get__")
 tree_leaves = _needed("torch.utils._pytree:tree_leaves")
@@ -130,6 +131,7 @@ dynamo_entries = _optional("torch._C:_dynamo.eval_frame._debug_get_cache_entry_l
 empty_on_cpu = _optional("torch._C:_dynamo.guards._empty_strided_cpu")  # It takes sizes, strides and a type.
 _disable_dynamo = _optional("torch._compile:_disable_dynamo")
 
+COMPILED_ENTRY = "compile_wrapper"  # What `torch.compile` returns is a function of this name.
 dynamo_callback: Callable[[], Any] = _get_callback or (lambda: None)  # It gives None unless frames are compiled.
 
 
@@ -385,7 +387,7 @@ def is_tracing_for_imbrex() -> bool:
 def traced_modules() -> list[nn.Module]:
     """Returns, in a back end, the modules whose methods are running, from the traced frame out to the compiled call."""
     found, frame = [getattr(_traced_frame(), "f_locals", {}).get("self")], sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_name != "compile_wrapper":
+    while frame.f_back is not None and frame.f_code.co_name != COMPILED_ENTRY:
         found += [frame.f_locals.get("self")] * (frame.f_code.co_name == "_call_impl")
         frame = frame.f_back
     return [value for value in found if isinstance(value, nn.Module)] if frame.f_back is not None else []

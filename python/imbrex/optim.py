@@ -13,13 +13,17 @@ from torch.optim.adamw import adamw as stock_adamw
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import FLOATS, can_bypass_dispatcher, unsupported_reason
 from imbrex._ops.adamw import adamw_
-from imbrex._ops.muon import orthogonalise
+from imbrex._ops.muon import orthogonalise_
+from imbrex._runtime import pool
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.matrix_units import stock_has_unit, why_left_to_stock
 from imbrex._runtime.native import is_forced
+from imbrex._runtime.precision import current_precision
+from imbrex._runtime.target import is_gpu
 
 __all__ = ["AdamW", "Muon"]
 
+_MOST_IN_A_BATCH = 1 << 24  # Muon holds so many elements of updates at once, or one larger matrix.
 _STOCK_OPTIONS = "lr", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"
 
 
@@ -146,7 +150,7 @@ class AdamW(torch.optim.AdamW):
 
 
 class Muon(torch.optim.Muon):
-    """Runs `torch.optim.Muon` in float32 where stock would emulate bfloat16. Either loads the other's `state_dict`."""
+    """Does the step of `torch.optim.Muon` in fewer and finer products. Either loads the other's `state_dict`."""
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         if None in (compat.muon_operands, compat.stock_muon, compat.muon_rate):
@@ -154,26 +158,46 @@ class Muon(torch.optim.Muon):
         loss = _evaluate(closure)
         with torch.no_grad():
             for group in self.param_groups:
-                columns: list[list[Tensor]] = [[], [], []]
-                compat.muon_operands(self, group, *columns)
-                for parameter, gradient, momentum in zip(*columns, strict=True):
-                    self._update(group, parameter, gradient, momentum)
+                self._step_group(group)
         return loss
 
-    def _update(self, group: dict[str, Any], parameter: Tensor, gradient: Tensor, momentum: Tensor) -> None:
-        if reason := unsupported_reason(parameter, gradient, momentum) or self._why_stock(group, parameter):
-            record_fallback("muon", reason)
-            options = {name: group[name] for name in self.defaults if name != "differentiable"}
-            compat.stock_muon([parameter], [gradient], [momentum], has_complex=False, **options)
-            return
-        momentum.lerp_(gradient, 1 - group["momentum"])
-        update = gradient.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum
-        update = orthogonalise(update.float(), list(group["ns_coefficients"]), group["ns_steps"], group["eps"])
+    def _step_group(self, group: dict[str, Any]) -> None:
+        columns: list[list[Tensor]] = [[], [], []]
+        compat.muon_operands(self, group, *columns)
+        by_shape: dict[torch.Size, list[tuple[Tensor, Tensor, Tensor]]] = {}
+        for parameter, gradient, momentum in zip(*columns, strict=True):
+            if reason := unsupported_reason(parameter, gradient, momentum) or self._why_stock(group, parameter):
+                record_fallback("muon", reason)
+                options = {name: group[name] for name in self.defaults if name != "differentiable"}
+                compat.stock_muon([parameter], [gradient], [momentum], has_complex=False, **options)
+            else:
+                by_shape.setdefault(parameter.shape, []).append((parameter, gradient, momentum))
+        threads = torch.get_num_threads()
+        for shape, rows in by_shape.items():
+            size = _MOST_IN_A_BATCH // max(1, shape.numel())
+            size = size - size % threads or max(1, size)  # Threads can then take whole matrices, and finish together.
+            for first in range(0, len(rows), size):
+                self._update(group, shape, rows[first : first + size])
+
+    def _update(self, group: dict[str, Any], shape: torch.Size, rows: list[tuple[Tensor, Tensor, Tensor]]) -> None:
+        """Each row holds a parameter of this shape, its gradient and its momentum."""
+        updates = pool.empty((len(rows), *shape), None, torch.float32)
+        for (_, gradient, momentum), update in zip(rows, updates, strict=True):
+            momentum.lerp_(gradient, 1 - group["momentum"])
+            if group["nesterov"]:
+                torch.lerp(gradient.float(), momentum.float(), group["momentum"], out=update)
+            else:
+                update.copy_(momentum)
+        # Stock iterates in bfloat16, which is far coarser than "high".
+        precision = "highest" if current_precision() == "highest" else "high"
+        orthogonalise_(updates, list(group["ns_coefficients"]), group["ns_steps"], group["eps"], precision)
         rate = float(group["lr"])
-        parameter.mul_(1 - rate * group["weight_decay"])
-        parameter.add_(update, alpha=-compat.muon_rate(rate, group["adjust_lr_fn"], parameter.shape))
+        for (parameter, *_), update in zip(rows, updates, strict=True):
+            parameter.mul_(1 - rate * group["weight_decay"])
+            parameter.add_(update, alpha=-compat.muon_rate(rate, group["adjust_lr_fn"], shape))
 
     def _why_stock(self, group: dict[str, Any], parameter: Tensor) -> str:
         if parameter.dim() != 2 or len(group["ns_coefficients"]) != 3 or group["ns_steps"] >= 100:
             return "stock refuses these arguments"
-        return "stock has a matrix unit for bfloat16" if parameter.is_cuda or stock_has_unit(torch.bfloat16) else ""
+        has_unit = is_gpu(parameter.device) or stock_has_unit(torch.bfloat16)
+        return "stock has a matrix unit for bfloat16" if has_unit else ""

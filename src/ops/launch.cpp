@@ -63,6 +63,7 @@ tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) 
   work.quantized_b = product.quantized_b ? &*product.quantized_b : nullptr;
   work.transposes_quantized_b = product.transposes_quantized_b;
   work.sums_b = flips;
+  work.is_lower_triangle = product.is_lower_triangle && !flips;
   work.is_forward = product.is_forward && !flips;
   work.b_is_weight = product.b_is_weight && !flips;
   work.formats = operand_formats(context, product.format, flips);

@@ -81,6 +81,8 @@ struct Gemm {
   bool transposes_quantized_b = false;
 
   std::optional<LowRankUpdate> update = {};  // is added before the epilogue, and not to a batch
+
+  bool is_lower_triangle = false;  // What lies above the diagonal of c may be left as it was.
 };
 
 // The epilogue's operands after the product have c's shape.

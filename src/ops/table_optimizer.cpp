@@ -1,4 +1,4 @@
-// Holds the table's entry for AdamW, which updates a whole group of parameters and advances their step counts.
+// Holds the table's entries for the optimisers. AdamW's updates a group of parameters and advances their step counts.
 #include <algorithm>
 
 #include "ops/table.h"
@@ -65,6 +65,14 @@ void add_optimizer_operators(Table& table) {
       {out("parameters"), in("gradients"), out("exp_avgs"), out("exp_avg_sqs"), out("max_exp_avg_sqs"), steps,
        out("compensations"), in("rate"), in("beta1"), in("beta2"), in("epsilon"), in("weight_decay"), in("maximize")},
       [](const Context& context, const Arguments& args) { update_group(context, args); });
+
+  table.add("orthogonalise", {out("matrices"), in("a"), in("b"), in("c"), in("steps"), in("epsilon")},
+            [](const Context& context, const Arguments& args) {
+              orthogonalise(
+                  context,
+                  {args.single("a"), args.single("b"), args.single("c"), args.integer("steps"), args.single("epsilon")},
+                  args.tensor("matrices"));
+            });
 }
 
 }  // namespace imbrex::ops

@@ -65,6 +65,12 @@ void add_vector_operators(Table& table) {
                      args.tensor("out"));
             });
 
+  table.add("formula", {in("inputs"), in("steps"), in("sizes"), out("out")},
+            [](const Context& context, const Arguments& args) {
+              evaluate_formula(context, args.tensors("inputs"), args.tensor("steps"), args.sizes("sizes"),
+                               args.tensor("out"));
+            });
+
   table.add("embedding", {in("indices"), in("weight"), out("out")}, [](const Context& context, const Arguments& args) {
     embedding(context, args.tensor("indices"), args.tensor("weight"), args.tensor("out"));
   });

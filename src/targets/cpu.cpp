@@ -4,6 +4,7 @@
 #include "imbrex/tile/cpu/gemm/quantized.h"
 #include "imbrex/tile/cpu/gemm/thin.h"
 #include "imbrex/tile/cpu/own_drivers.h"
+#include "imbrex/tile/cpu/rows/formula.h"
 #include "imbrex/tile/cpu/rows/map_list.h"
 #include "imbrex/tile/cpu/schedules.h"
 #include "targets/target.h"
@@ -33,6 +34,7 @@ const imbrex::Target* imbrex_target() {
     all.share_input = cpu::share_input;
     all.delta_rule = cpu::delta_rule;
     all.delta_rule_backward = cpu::delta_rule_backward;
+    all.evaluate_formula = cpu::evaluate_formula;
     all.traits.has_cpu_kernels = true;
     return all;
   }();

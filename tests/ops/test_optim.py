@@ -241,20 +241,47 @@ def test_muon_steps_as_stock_does_and_shares_its_state(shape, options):
     assert (got - expected).norm() < 0.03 * expected.norm()  # stock iterates in bfloat16
 
 
-@pytest.mark.usefixtures("no_bfloat16_unit")
-@pytest.mark.parametrize("shape", [(64, 64), (48, 300), (300, 48)])
-@pytest.mark.parametrize("decades", [0, 6])
-def test_muon_orthogonalises_as_float64_does(shape, decades):
+def muon_error(kind, shape, decades):
+    """Compares a step with the exact iteration, on a gradient whose singular values span so many decades."""
     left, _, right = torch.linalg.svd(randn(shape).double(), full_matrices=False)
     values = torch.logspace(0, -decades, min(shape)).double()
     parameter = nn.Parameter(torch.zeros(shape))
     parameter.grad = ((left * values) @ right).float()
-    imbrex.optim.Muon([parameter], lr=1, momentum=0).step()
+    kind([parameter], lr=1, momentum=0).step()
     values = values / values.norm()
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     exact = -(left * values) @ right * max(1, shape[0] / shape[1]) ** 0.5
-    assert (parameter - exact).norm() < 1e-4 * exact.norm()
+    return (parameter - exact).norm() / exact.norm()
+
+
+@pytest.mark.usefixtures("no_bfloat16_unit")
+@pytest.mark.parametrize("shape", [(64, 64), (48, 300), (300, 48)])
+@pytest.mark.parametrize("decades", [0, 6])
+def test_muon_orthogonalises_as_float64_does(shape, decades):
+    assert muon_error(imbrex.optim.Muon, shape, decades) < 1e-4
+
+
+@pytest.mark.usefixtures("no_bfloat16_unit")
+@pytest.mark.parametrize("shape", [(203, 203), (190, 400), (400, 190)])
+@pytest.mark.parametrize("decades", [0, 3, 100])
+def test_muon_in_narrow_products_errs_less_than_stock(shape, decades):
+    assert muon_error(imbrex.optim.Muon, shape, decades) < muon_error(torch.optim.Muon, shape, decades) / 2
+
+
+@pytest.mark.usefixtures("no_bfloat16_unit")
+def test_muon_gives_the_same_bits_alone_and_in_a_batch_on_any_threads():
+    def stepped(gradients, threads):
+        torch.set_num_threads(threads)
+        parameters = [nn.Parameter(torch.zeros_like(gradient)) for gradient in gradients]
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        imbrex.optim.Muon(parameters).step()
+        return parameters
+
+    gradients = [randn(shape) for shape in [(300, 190), (7, 33), (5, 1)] * 3] + [randn(190, 300).T]
+    expected = [stepped([gradient], 1)[0] for gradient in gradients]
+    torch.testing.assert_close(stepped(gradients, 3), expected, rtol=0, atol=0)
 
 
 def test_muon_hands_float64_to_stock():

@@ -211,7 +211,8 @@ SAMPLES = {
     "flex_attention_backward": lambda: SAMPLES["modified_attention_backward"](),
     "grouped_mm": lambda: (trained(7, 4), transposed(2, 5, 4), torch.tensor([2, 6], dtype=torch.int32)),
     "grouped_mm_backward": lambda: (randn(7, 5), *(t.detach() for t in SAMPLES["grouped_mm"]()), [True, True]),
-    "orthogonalise": lambda: (randn(9, 4), [3.4, -4.8, 2.0], 5, 1e-7),
+    "orthogonalise_": lambda: (randn(2, 9, 4), [3.4, -4.8, 2.0], 5, 1e-7),
+    "formula": lambda: (randn(3, 4), [randn(3, 4), randn(3, 1)], [1, 0, 1, 0], 4),
     "user_kernel": lambda: (DROPOUT._key, [randn(3, 4)], SEED, "p", [0.25], True, [], []),
     "user_kernel_backward": lambda: (DROPOUT._key, [randn(3, 4)], [randn(3, 4)], [0], SEED, "p", [0.25]),
     "user_operator": lambda: (

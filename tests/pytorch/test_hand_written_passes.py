@@ -1,20 +1,10 @@
 """Calls in another library's autograd.Function, as a chunked loss makes them."""
 
-import imbrex
-import models
 import pytest
 import torch
+from models import inside_a_function
 from reference import assert_near, native
 from torch import randn
-
-
-def inside_a_function(body, *args):
-    class Passing(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, *args):
-            return body(*args)
-
-    return imbrex.optimize(models.Formula(Passing.apply))(*args)
 
 
 @pytest.mark.parametrize("by_columns", [False, True])
@@ -28,26 +18,6 @@ def test_products_into_given_memory(dtype, by_columns):
     exact = a.double() @ b.double()
     torch.testing.assert_close(buffer, torch.cat([exact.to(dtype), buffer.new_ones(40, 6)], 1))
     torch.testing.assert_close(total, 1 + 2 * exact.float())
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        lambda x: (x - x.amax(-1, keepdim=True)).exp().neg() / 3.0,
-        lambda x: torch.where(x > 0, x, -x.tanh()).masked_fill(x[0] > 1, -torch.inf),
-        lambda x: torch.zeros_like(x) + x.bfloat16()[:, 1:].float().sum(),
-        lambda x: x.T.exp(),
-        lambda x: x.bfloat16().masked_fill(x > 0, 1.0) - 1.0,
-        lambda x: x[:, :1].masked_fill(x[:, :1] > 0, 2) - x.double(),
-        lambda x: (x > 0).float() / (x < 0),
-        lambda x: ~(torch.arange(2048) < x.argmax(1, keepdim=True)) == torch.ge(x, x[0]),
-        lambda x: ~(x[:, 0] != x.T) & (x == x).T,
-        lambda x: ~x.long(),
-    ],
-)
-def test_large_results_from_the_pool_are_stocks(body):
-    x = randn(2100, 2048)
-    torch.testing.assert_close(inside_a_function(body, x), body(x), check_stride=True, equal_nan=True)
 
 
 @pytest.mark.parametrize("sizes", [(800, 8, 9000), (800, 9000, 3)])

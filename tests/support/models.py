@@ -1,5 +1,6 @@
 """Small models with random weights, each with a batch. Dropout is off unless it is asked for."""
 
+import imbrex
 import timm
 import torch
 import transformers
@@ -64,3 +65,14 @@ def t5():
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 56, "num_layers": 2, "num_heads": 4, "vocab_size": WORDS}
     config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0, use_cache=False)
     return transformers.T5ForConditionalGeneration(config), padded_text()
+
+
+def inside_a_function(body, *args):
+    """Runs `body` as the forward pass of another library's autograd.Function, in an optimised model."""
+
+    class Passing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *args):
+            return body(*args)
+
+    return imbrex.optimize(Formula(Passing.apply))(*args)

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import ORDINARY_TYPES
 from imbrex._dispatch.routes import ROUTES, Route, is_recorded
-from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
+from imbrex._eager.formulas.deferred import STARTING, Deferred, make_plain, note_product, try_formula
 from imbrex._eager.scope import Reach, Scope, of_thread
 from imbrex._profile.stock_timing import timed
 from imbrex._runtime import counters, precision
+from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import OwnMode, OwnTensor, active_modes, callers_modes, unwatched
 from imbrex._runtime.native import native
 from imbrex._runtime.open_functions import has_function_begun, open_functions
@@ -22,7 +23,7 @@ from imbrex._runtime.steps import Step, popping, pushing, setting
 OPENED: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: compat.without_override_check(F.multi_head_attention_forward)
 }
-_WATCHED = {**ROUTES, **OPENED, **WITH_MEMORY}
+_WATCHED = {**dict.fromkeys(STARTING), **ROUTES, **OPENED}
 _IN_DOUBT = "it is in an autograd.Function or under hooks on saved tensors, outside any module"
 
 
@@ -42,22 +43,30 @@ class RoutingMode(OwnMode):
         scope, route = of_thread.scope, ROUTES.get(func)
         if scope is None:
             return func(*args, **kwargs)
+        if Deferred in types and func not in STARTING:
+            make_plain(tensors_in((args, kwargs)))
+            types = [*map(type, tensors_in((args, kwargs)))]
         if kinds := [kind for kind in types if kind not in ORDINARY_TYPES]:  # Even to ask its size could be a call.
             is_own = any(issubclass(kind, OwnTensor) for kind in kinds)
             if route is not None and route.applies is None and not is_own:
                 counters.record_fallback(route.name, f"no kernel for a {kinds[0].__name__}")
             return func(*args, **kwargs)
-        if func in WITH_MEMORY:
-            if compat.is_forward_ad_enabled() and scope.most is Reach.ALL:
-                return func(*args, **kwargs)
-            return call_with_pooled_result(func, args, kwargs)
+        is_hand_written = scope.most is not Reach.ALL or has_function_begun()
+        if is_hand_written and func in STARTING and (result := try_formula(func, args, kwargs)) is not None:
+            self.saw_function = True
+            return result
         if route is None:
-            return native.call_between([pushing(self)], OPENED[func], args, kwargs)
+            if func in OPENED:
+                return native.call_between([pushing(self)], OPENED[func], args, kwargs)
+            return func(*args, **kwargs)
         if route.applies is not None and not route.applies(*args, **kwargs):
             return func(*args, **kwargs)
         if not compat.is_forward_ad_enabled():
             self.saw_function = True
-        return _take(route, scope, func, args, kwargs)
+        result = _take(route, scope, func, args, kwargs)
+        if is_hand_written and route.family == "gemm":
+            note_product(result)
+        return result
 
 
 def _can_open(operator: Any) -> bool:

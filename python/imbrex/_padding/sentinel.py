@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 from imbrex import _torch_compat as compat
+from imbrex._runtime.calls import may_read_memory
 from imbrex._runtime.modes import Observer, OwnDispatchMode, active_observer
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import Step, setting
@@ -26,14 +27,12 @@ _OTHER_THREAD = "a call that may hand them to another thread"
 _QUEUE_PUT = queue.Queue.put.__code__  # Its item can be taken before it touches a lock of the kind below.
 _WAKING_TYPES = {type(threading.Lock()), queue.SimpleQueue}  # Events, conditions, futures and pools are built on these.
 _WAKING_FUNCTIONS = "start_new_thread", "start_joinable_thread", "sleep", "fork"
-_SEEN_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "optree", "imbrex"}  # They go through the modes.
 
 
 @cache
 def _reader_named(module: str, name: str) -> str:
     """Returns the reader that a function written in C may be, or "" if it can only use a tensor through the modes."""
-    package = module.partition(".")[0]
-    if package not in _SEEN_PACKAGES or (package == "torch" and "to_dlpack" in name):
+    if may_read_memory(module, name):
         return f"`{module}.{name}`, which may read their memory"
     return _OTHER_THREAD if name in _WAKING_FUNCTIONS else ""
 

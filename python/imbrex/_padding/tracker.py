@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from imbrex import _torch_compat as compat
+from imbrex._eager.formulas.deferred import Deferred
 from imbrex._eager.module_call import call_as
 from imbrex._eager.replay import is_recomputed_alike
 from imbrex._eager.scope import is_in_function
@@ -34,7 +35,7 @@ from imbrex._runtime.open_functions import open_functions
 _HARMLESS = {*DESCRIBING, Tensor.stride, Tensor.is_contiguous, Tensor.element_size, compat.VERSION_GETTER}
 _FREEING = "untyped_storage", "_typed_storage"  # FSDP frees a block's weights through these.
 _LENDING = *_FREEING, "numpy", "__array__"  # They hand a tensor's memory out, and so count as writes.
-_KNOWN_TYPES = {Tensor, nn.Parameter, LazyLogits, QuantizedWeight}
+_KNOWN_TYPES = {Tensor, nn.Parameter, Deferred, LazyLogits, QuantizedWeight}
 
 Finish = Callable[[Any], None]
 

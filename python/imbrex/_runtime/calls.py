@@ -1,6 +1,8 @@
 """Says what a call that reaches `__torch_function__` does with its tensors: only describes them, or writes to them."""
 
+import sys
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,6 +29,16 @@ _FLAGGED |= dict.fromkeys(
     ("threshold", "hardtanh", "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"), 4
 )
 _FLAGGED["rrelu"] = 5
+
+
+_SEEN_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "optree", "imbrex"}  # They go through the modes.
+
+
+@cache
+def may_read_memory(module: str, name: str) -> bool:
+    """Says whether a function that is written in C may use a tensor without any mode or subclass being told."""
+    package = module.partition(".")[0]
+    return package not in _SEEN_PACKAGES or (package == "torch" and "to_dlpack" in name)
 
 
 def is_flagged_in_place(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:

@@ -181,11 +181,14 @@ class GemmSchedule {
     Prefetcher prefetcher = prefetcher_from(worker, first_row);
     for (Index row = first_row; row < first_row + rows; row += micro_rows) {
       const Index tile_rows = std::min<Index>(micro_rows, block.rows - row);
+      const Span columns =
+          wanted_columns(work_, {block.first_row + row, tile_rows}, {block.first_column, block.columns}, panel_columns);
+      if (columns.count == 0) continue;
       const auto panel =
           packs_a ? Matrix<const float>{packed_a.panel(row - first_row), 1, micro_rows} : a.from(row - first_row, 0);
       across(
           {panel, {packed_b.data, panel_columns, 1}, block.c.from(row, 0), block.size_k, block.bias_or_c.from(row, 0)},
-          tile_rows, block.columns, packed_b.stride(), prefetcher);
+          tile_rows, columns.count, packed_b.stride(), prefetcher);
       if (block.finishes)
         epilogue_(block.entry, {block.first_row + row, tile_rows}, {block.first_column, block.columns});
     }

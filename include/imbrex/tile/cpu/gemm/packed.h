@@ -190,11 +190,13 @@ class PackedGemm {
             a_.source.lines - row};
   }
 
-  void multiply_part(Span rows, Span columns, Span blocks, float* scratch, ChecksumInSlices& slices) const {
+  void multiply_part(Span rows, Span all_columns, Span blocks, float* scratch, ChecksumInSlices& slices) const {
     const Index tile_rows = a_.panel_lines, tile_columns = b_.panel_lines;
-    const bool finishes = blocks.end() == a_.blocks, b_is_flagged = is_flagged(b_, columns, blocks);
+    const bool finishes = blocks.end() == a_.blocks, b_is_flagged = is_flagged(b_, all_columns, blocks);
     for (Index row = rows.first; row < rows.end(); row += tile_rows) {
       const Span panel{row, std::min(tile_rows, rows.end() - row)};
+      const Span columns = wanted_columns(work_, panel, all_columns, tile_columns);
+      if (columns.count == 0) continue;
       Prefetcher prefetcher;
       slices.look_ahead(prefetcher);
       if (const Index ahead = std::min(tile_rows, a_.source.lines - panel.end()); ahead > 0) {

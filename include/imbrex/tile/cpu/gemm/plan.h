@@ -105,4 +105,11 @@ inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
   return best;
 }
 
+// Returns those of `columns` that `rows` of C need, in whole tiles. A lower triangle needs none past its diagonal.
+inline Span wanted_columns(const GemmWork& work, Span rows, Span columns, Index tile_columns) {
+  if (!work.is_lower_triangle) return columns;
+  return {columns.first,
+          std::min(columns.count, round_up(std::max<Index>(rows.end() - columns.first, 0), tile_columns))};
+}
+
 }  // namespace imbrex::tile::cpu
