@@ -238,6 +238,8 @@ class Run {
 
  private:
   void run_step(const Context& context, const Step& step);
+  void run_feeding(const Context& context, std::size_t producer);
+  void set_values(const Step& step);
   void keep_input(const Context& context, std::size_t output);
   const Tensor& allocate_output(std::size_t number, const Tensor& form);
   ops::Value value_of(const Argument& argument) const;

@@ -6,6 +6,7 @@
 #include "ops/activation.h"
 #include "ops/frozen_weight.h"
 #include "ops/live_rows.h"
+#include "ops/pending_rows.h"
 #include "ops/thin_products.h"
 
 namespace imbrex::ops {
@@ -148,6 +149,11 @@ void backward_on_live_rows(const Context& context, const FrozenInput& input,
   live.finish();
 }
 
+bool products_follow(const std::vector<FrozenLayer>& layers) {
+  return std::any_of(layers.begin(), layers.end(),
+                     [](const FrozenLayer& layer) { return layer.out && layer.out->elements() > 0; });
+}
+
 }  // namespace
 
 void frozen_layers(const Context& context, const Tensor& input, const std::vector<FrozenLayer>& layers) {
@@ -158,16 +164,31 @@ void frozen_layers(const Context& context, const Tensor& input, const std::vecto
   Staging staging(context);
   ThinProducts thin(context);
   const Tensor x = staging.as_matrix(input);
+  PendingRows* pending = products_follow(layers) ? PendingRows::of(context) : nullptr;
+  if (pending == nullptr) tile::complete_input(context);
+  std::vector<Lora> in_bands;  // These adapters read each band of a pending input while it is in the cache.
   std::vector<WeightProduct> products;
   for (const FrozenLayer& layer : layers) {
     if (layer.out) products.push_back({layer.weight, layer.bias, staging.as_output_matrix(*layer.out)});
     if (!layer.lora) continue;
     const Lora& lora = *layer.lora;
     const Tensor hidden = staging.as_output_matrix(lora.hidden);
-    thin.multiply_rows(lora.dropped ? staging.as_matrix(*lora.dropped) : x, lora.down, lora.scale, hidden);
+    if (pending != nullptr && !lora.dropped) {
+      in_bands.push_back({{}, staging.in_float(lora.down), lora.up, lora.scale, hidden});
+    } else {
+      thin.multiply_rows(lora.dropped ? staging.as_matrix(*lora.dropped) : x, lora.down, lora.scale, hidden);
+    }
     if (layer.out) products.back().update = {hidden, thin.prepared(lora.up.transposed())};
   }
   thin.run();
+  if (!in_bands.empty()) {
+    pending->set_reader([in_bands](const Context& worker, tile::Span rows, const Tensor& band) {
+      ThinProducts of_band(worker);
+      for (const Lora& lora : in_bands)
+        of_band.multiply_rows(band, lora.down, lora.scale, lora.hidden.narrowed(0, rows.first, rows.count));
+      of_band.run();
+    });
+  }
   if (!products.empty()) forward_products(context, x, products);
   staging.finish();
 }

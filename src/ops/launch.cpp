@@ -144,6 +144,7 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
   }
   Staging staging(context);
   const bool flips = operands.size() == 0 && is_flipped(product);
+  if (flips) tile::complete_input(context);
   const Tensor out = flips ? c.transposed() : c, a = flips ? product.b.transposed() : product.a;
   const bool narrows =
       operands.size() == 0 && out.is_half() && !target_of(context).traits.converts_all_operands;  // in an epilogue

@@ -5,6 +5,15 @@
 namespace imbrex::ops {
 namespace {
 
+// A plan may run one of the first operators inside one of the second. pending_rows.h says how.
+void allow_pending_inputs(Table& table) {
+  table["activate"].row_parameters = {"input", "gain", "out"};
+  table["norm"].row_parameters = {"input", "mean", "rstd", "out"};
+  table["add_norm"].row_parameters = {"input", "residual", "mean", "rstd", "total", "out"};
+  for (const char* name : {"linear", "projections", "linear_activate", "frozen_linear", "frozen_layers"})
+    table[name].takes_pending_input = true;
+}
+
 std::vector<Operator> sorted_operators() {
   Table table;
   add_vector_operators(table);
@@ -12,6 +21,7 @@ std::vector<Operator> sorted_operators() {
   add_attention_operators(table);
   add_loss_operators(table);
   add_optimizer_operators(table);
+  allow_pending_inputs(table);
   std::sort(table.operators.begin(), table.operators.end(),
             [](const Operator& a, const Operator& b) { return a.name < b.name; });
   return std::move(table.operators);

@@ -1,6 +1,7 @@
 // Declares the entries of the operator table. Each family of operators has a file of them, table_FAMILY.cpp.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 
 #include "ops/arguments.h"
@@ -21,6 +22,11 @@ class Table {
     static const Function kept = function;  // Each lambda has a type of its own, and so a variable of its own.
     const auto call = [](const Context& context, const Arguments& args) { return result_of(kept, context, args); };
     operators.push_back({name, std::move(parameters), call});
+  }
+
+  // Returns an entry that was added before.
+  Operator& operator[](std::string_view name) {
+    return *std::find_if(operators.begin(), operators.end(), [&](const Operator& entry) { return entry.name == name; });
   }
 
   std::vector<Operator> operators;

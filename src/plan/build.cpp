@@ -29,18 +29,33 @@ bool has_buffer_of(const Definition& definition, const View& view) {
   }
 }
 
+// Says whether a step could run inside the next, if their tensors turn out to suit. Only a narrow matmul gains by it.
+bool may_feed(const Step& producer, const Step& consumer) {
+  if (producer.callee == nullptr || producer.callee->row_parameters.empty()) return false;
+  if (consumer.callee == nullptr || !consumer.callee->takes_pending_input) return false;
+  const auto* result = std::get_if<View>(&producer.arguments[producer.callee->place_of("out")].value);
+  const auto* input = std::get_if<View>(&consumer.arguments[consumer.callee->place_of("input")].value);
+  return consumer.precision != Precision::highest && result != nullptr && input != nullptr &&
+         result->buffer.role == input->buffer.role && result->buffer.number == input->buffer.number;
+}
+
 // Also extends the lifetimes of the step's temporaries to it.
 void add_step(Definition& definition, Step step) {
   for_each_view(step.arguments, [&](const View& view) {
     check_form(view);
     if (!has_buffer_of(definition, view)) fail(step.name + " takes " + text_of(view) + ", which is of another plan");
   });
-  for_each_view(step.arguments, [&](const View& view) {
+  const auto use = [&](const View& view) {
     if (view.buffer.role != Role::temporary) return;
     Temporary& temporary = definition.temporaries[view.buffer.number];
     temporary.last_step = definition.steps.size();
     if (!std::exchange(temporary.is_used, true)) temporary.first_step = temporary.last_step;
-  });
+  };
+  for_each_view(step.arguments, use);
+  if (!definition.steps.empty() && may_feed(definition.steps.back(), step)) {
+    definition.steps.back().feeds_next = true;
+    for_each_view(definition.steps.back().arguments, use);
+  }
   definition.steps.push_back(std::move(step));
 }
 

@@ -42,7 +42,8 @@ struct Step {
   const ops::Operator* callee = nullptr;
   Precision precision = Precision::highest;
   NumberFormat fp8 = NumberFormat::float32;
-  std::size_t number = 0;  // This is the output of `keep_input`, or a foreign step's number among the foreign ones.
+  std::size_t number = 0;   // This is the output of `keep_input`, or a foreign step's number among the foreign ones.
+  bool feeds_next = false;  // It may run inside the next step, which reads its result.
 };
 
 struct Definition {

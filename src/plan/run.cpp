@@ -3,6 +3,7 @@
 
 #include "imbrex/ops.h"
 #include "imbrex/runtime.h"
+#include "ops/pending_rows.h"
 #include "plan/definition.h"
 #include "runtime/model.h"
 
@@ -105,9 +106,33 @@ void Run::keep_input(const Context& context, std::size_t output) {
   ops::copy(context, input, allocate_output(output, Tensor::dense(nullptr, input.sizes, input.dtype)));
 }
 
-void Run::run_step(const Context& context, const Step& step) {
+void Run::set_values(const Step& step) {
   values_.clear();
   for (const Argument& argument : step.arguments) values_.push_back(value_of(argument));
+}
+
+// Runs the step with this number and the next, which computes the first one's rows as it needs them.
+void Run::run_feeding(const Context& context, std::size_t producer) {
+  const Definition& definition = *layout_.definition_;
+  const Step &first = definition.steps[producer], &second = definition.steps[producer + 1];
+  const Buffer result = std::get<View>(first.arguments[first.callee->place_of("out")].value).buffer;
+  const bool is_read_later =
+      result.role != Buffer::Role::temporary || definition.temporaries[result.number].last_step > producer + 1;
+  set_values(first);
+  ops::PendingRows pending(*first.callee, std::move(values_), is_read_later);
+  set_values(second);
+  Context feeding = context_for(second, context);
+  if (target_traits(context).has_cpu_kernels && pending.can_feed(*second.callee, values_)) {
+    feeding.pending_input = &pending;
+  } else {
+    pending.complete(context);
+  }
+  second.callee->call(feeding, values_);
+  if (pending.state == ops::PendingRows::State::waiting) pending.complete(context);
+}
+
+void Run::run_step(const Context& context, const Step& step) {
+  set_values(step);
   switch (step.kind) {
     case Step::Kind::call: step.callee->call(context, values_); break;
     case Step::Kind::keep_input: keep_input(context, step.number); break;
@@ -118,9 +143,13 @@ void Run::run_step(const Context& context, const Step& step) {
 void Run::run_steps(const Context& context, std::vector<StepReport>* report) {
   const std::vector<Step>& steps = layout_.definition_->steps;
   if (report == nullptr) {
-    for (const Step& step : steps) run_step(context_for(step, context), step);
+    for (std::size_t number = 0; number < steps.size(); number += steps[number].feeds_next ? 2 : 1) {
+      const Step& step = steps[number];
+      step.feeds_next ? run_feeding(context, number) : run_step(context_for(step, context), step);
+    }
     return;
   }
+  // A report times each step by itself. The results have the same bits.
   const auto now = target_traits(context).is_modelled ? modelled_seconds : wall_seconds;
   for (const Step& step : steps) {
     StepReport entry;

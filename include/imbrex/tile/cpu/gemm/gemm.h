@@ -9,6 +9,7 @@ namespace imbrex::tile::cpu {
 inline void gemm(const Context& context, const TileFunction* function, const GemmWork& work) {
   const Epilogue epilogue(function, work.result, work.update);
   if (multiply_by_weight(context, epilogue, work)) return;
+  complete_input(context);
   if (work.quantized_b == nullptr && multiply_narrow(context, epilogue, work)) return;
   float_gemm(context, epilogue, work);
 }

@@ -28,16 +28,26 @@ class LineSample {
   // The stride is an odd number of cache lines, which spreads the rows over the cache's sets.
   static Index scratch_stride(Index size_k) { return round_up(size_k, line_floats) | line_floats; }
 
+  struct Choice {
+    Span lines;  // Its count is that of the lines that are read.
+    Index spacing;
+  };
+
+  Choice choice(Index run) const {
+    const Index first = share(operand_.lines, runs_, run), available = share(operand_.lines, runs_, run + 1) - first;
+    const Index count = std::min(available, run_lines);
+    if (operand_.has_adjacent_lines()) return {{first / run_lines * run_lines, count}, 1};
+    // Lines that share no cache line may as well be spread out. An odd spacing avoids a batch's period.
+    return {{first, count}, (std::max<Index>(1, available / run_lines) - 1) | 1};
+  }
+
   // Returns some steps of one run as rows of floats. They are copied to `scratch` unless they lie so already.
   Run read(Index run, Span steps, float* scratch) const {
-    const Index end = share(operand_.lines, runs_, run + 1);
-    Index first = share(operand_.lines, runs_, run);
-    const Index count = std::min(end - first, run_lines);
+    const Choice chosen = choice(run);
+    const Index first = chosen.lines.first, count = chosen.lines.count;
     const bool is_adjacent = operand_.has_adjacent_lines();
-    if (is_adjacent) first = first / run_lines * run_lines;
     AnyMatrix lines = operand_.matrix.from(steps.first, first).transposed();
-    // Lines that share no cache line may as well be spread out. An odd spacing avoids a batch's period.
-    if (!is_adjacent) lines.row_stride *= (std::max<Index>(1, (end - first) / run_lines) - 1) | 1;
+    lines.row_stride *= chosen.spacing;
     if (lines.is_float() && lines.column_stride == 1 && operand_.centre == nullptr)
       return {lines.as<const float>(), count};
     const Index stride = scratch_stride(steps.count);

@@ -10,7 +10,7 @@
 #include "imbrex/tile/cpu/gemm/epilogue.h"
 #include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
 #include "imbrex/tile/cpu/gemm/pack.h"
-#include "imbrex/tile/cpu/gemm/plan.h"
+#include "imbrex/tile/cpu/gemm/packed_tiling.h"
 
 namespace imbrex::tile::cpu {
 
@@ -123,39 +123,18 @@ class PackedGemm {
 
   // Returns the checksum of `checked`, which it reads as it goes, if that is given.
   std::uint64_t run(const CheckedBytes* checked = nullptr) const {
-    // A panel's run of blocks stays in L1, and a task's C in L2 from one run to the next.
-    constexpr Index most_a_bytes = 26 << 10, most_rows = 384;
-    const Index rows = a_.source.lines, columns = b_.source.lines, blocks = a_.blocks;
-    Index most_blocks = most_a_bytes / a_.block_bytes;
-    if (kernel_.format != NumberFormat::int8)  // B's blocks are twice as large, and L2 has to hold several panels
-      most_blocks = std::clamp<Index>(most_blocks, 2, kernel_.format == NumberFormat::bfloat16 ? 4 : 2);
-    const Index run = ceil_div(blocks, ceil_div(blocks, most_blocks));
-    const Index row_panels = ceil_div(rows, a_.panel_lines), column_panels = ceil_div(columns, b_.panel_lines);
-    const Index widest = std::max<Index>(1, packed_block_bytes() / (run * b_.block_bytes));
-    const int workers = workers_for(context_, context_.threads.count, rows * columns * work_.size_k / 32);
-    const Index wanted = workers == 1 ? 1 : Index{4} * workers;
-    const Index across =
-        std::max(ceil_div(column_panels, widest), std::min(column_panels, ceil_div(wanted, row_panels)));
-    Index down = std::max(ceil_div(rows, most_rows), ceil_div(wanted, across));
-    while (across * down % workers != 0 && across * down < 4 * wanted) ++down;  // a few tasks should divide evenly
-    down = std::min(down, row_panels);
-    const auto part = [](Index size, Index unit, Index parts, Index number) {
-      const Index units = ceil_div(size, unit), first = share(units, parts, number) * unit;
-      return Span{first, std::min(size, share(units, parts, number + 1) * unit) - first};
-    };
+    const PackedTiling tiling(context_, kernel_.format, a_, b_);
     Temporaries temporaries(context_);
-    const WorkerScratch scratch(temporaries, workers, edge_floats() + 2 * scale_k * edge_stride());
-    const Index tasks = across * down;
+    const WorkerScratch scratch(temporaries, tiling.workers(), edge_floats() + 2 * scale_k * edge_stride());
     const CheckedBytes bytes = checked != nullptr ? *checked : CheckedBytes(nullptr, 0);
     std::atomic<std::uint64_t> checksum = 0;
-    for_each_task(context_, tasks, workers, [&](Index task, int worker) {
-      const Span some_rows = part(rows, a_.panel_lines, down, task % down);
-      const Span some_columns = part(columns, b_.panel_lines, across, task / down);
-      const Index panels = ceil_div(blocks, run) * ceil_div(some_rows.count, a_.panel_lines);
-      ChecksumInSlices slices(bytes, part(bytes.pieces(), 1, tasks, task), panels);
+    for_each_task(context_, tiling.tasks(), tiling.workers(), [&](Index task, int worker) {
+      const Span rows = tiling.rows(task), columns = tiling.columns(task);
+      const Index panels = tiling.runs() * ceil_div(rows.count, a_.panel_lines);
+      ChecksumInSlices slices(bytes, tiling.share_of(bytes.pieces(), task), panels);
       if (kernel_.enter != nullptr) kernel_.enter();
-      for (Index block = 0; block < blocks; block += run)
-        multiply_part(some_rows, some_columns, {block, std::min(run, blocks - block)}, scratch[worker], slices);
+      for (Index run = 0; run < tiling.runs(); ++run)
+        multiply_part(rows, columns, tiling.blocks(run), tiling.b_after(task, run), slices, scratch[worker]);
       if (kernel_.leave != nullptr) kernel_.leave();
       checksum.fetch_add(slices.total(), std::memory_order_relaxed);
     });
@@ -190,15 +169,20 @@ class PackedGemm {
             a_.source.lines - row};
   }
 
-  void multiply_part(Span rows, Span all_columns, Span blocks, float* scratch, ChecksumInSlices& slices) const {
+  void multiply_part(Span rows, Span all_columns, Span blocks, const PackedTiling::Words& next_b,
+                     ChecksumInSlices& slices, float* scratch) const {
     const Index tile_rows = a_.panel_lines, tile_columns = b_.panel_lines;
     const bool finishes = blocks.end() == a_.blocks, b_is_flagged = is_flagged(b_, all_columns, blocks);
+    const Index b_slice = round_up(ceil_div(next_b.length, ceil_div(rows.count, tile_rows)), line_floats);
+    Index b_fetched = 0;
     for (Index row = rows.first; row < rows.end(); row += tile_rows) {
       const Span panel{row, std::min(tile_rows, rows.end() - row)};
       const Span columns = wanted_columns(work_, panel, all_columns, tile_columns);
       if (columns.count == 0) continue;
       Prefetcher prefetcher;
       slices.look_ahead(prefetcher);
+      if (const Index words = std::min(b_slice, next_b.length - b_fetched); words > 0)
+        prefetcher.add(next_b.matrix.from(0, std::exchange(b_fetched, b_fetched + words)), next_b.panels, words);
       if (const Index ahead = std::min(tile_rows, a_.source.lines - panel.end()); ahead > 0) {
         const PanelProduct next = product_at(panel.end(), columns.first, 0, blocks);
         prefetcher.add(any(next.c), ahead, columns.count);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "imbrex/tile/cpu/gemm/guard.h"
+#include "imbrex/tile/cpu/gemm/pack_pending.h"
 #include "imbrex/tile/cpu/gemm/packed_weight.h"
 
 namespace imbrex::tile::cpu {
@@ -36,11 +37,10 @@ class RoundedInput {
     const float* sizes = weight.step_sizes();
     packed_.sums = weight.centre() != nullptr ? room_for_sums_ : nullptr;
     packed_.scaling.sum_weights = centre_runs_along_k ? weight.centre() : nullptr;
-    if (kernel_.format == NumberFormat::bfloat16) return pack_operands(context, {&kernel_.a, &packed_});
+    if (kernel_.format == NumberFormat::bfloat16) return pack(context);
     scaling_.fill([&](auto at) { return sizes != nullptr ? at.load(sizes) : Floats(1.F); });
     choose_outliers(context, sizes);
-    pack_operands(context, {&kernel_.a, &packed_});
-    gather_outliers(context);
+    pack(context);
     find_exact_rows(context);
   }
 
@@ -63,6 +63,12 @@ class RoundedInput {
     const Index size_k = packed_.size_k;
     Temporaries temporaries(context);
     auto* squares = temporaries.take<float>(size_k);
+    if (const PendingInput* missing = missing_input(context)) {
+      const LineSample lines(packed_.source);
+      for_each_span(context, lines.runs(), 1, LineSample::run_lines * size_k, [&](Span run) {
+        missing->compute(lines.choice(run.first).lines, lines.choice(run.first).spacing);
+      });
+    }
     const SampledSquares sample(context, temporaries, {packed_.source, {}}, size_k);
     for_each_cursor(0, size_k, [&](auto at) {
       at.store(squares, sample.of_a(at) * (sizes != nullptr ? at.load(sizes) * at.load(sizes) : 1.F));
@@ -82,15 +88,23 @@ class RoundedInput {
     for (const Index k : outliers()) scaling_.leave_out(k);
   }
 
-  void gather_outliers(const Context& context) const {
+  void pack(const Context& context) const {
+    const auto gather = [&](Span rows, AnyMatrix values) { gather_outliers(rows, values); };
+    if (PendingInput* missing = missing_input(context))
+      return pack_pending(context, *missing, kernel_.a, packed_, gather);
+    pack_operands(context, {&kernel_.a, &packed_});
     if (outlier_count_ == 0) return;
-    for_each_span(context, rows(), 64, line_floats * outlier_count_, [&](Span some) {
-      with_elements(packed_.source.matrix, [&](auto source) {
-        float* to = outlier_values_ + some.first * outlier_count_;
-        for (Index row = some.first; row < some.end(); ++row) {
-          for (const Index k : outliers()) *to++ = static_cast<float>(*source.at(k, row));
-        }
-      });
+    for_each_span(context, rows(), 64, line_floats * outlier_count_,
+                  [&](Span some) { gather(some, packed_.source.matrix.from(0, some.first)); });
+  }
+
+  // `values` has the steps of just these rows.
+  void gather_outliers(Span rows, AnyMatrix values) const {
+    with_elements(values, [&](auto source) {
+      float* to = outlier_values_ + rows.first * outlier_count_;
+      for (Index row = 0; row < rows.count; ++row) {
+        for (const Index k : outliers()) *to++ = static_cast<float>(*source.at(k, row));
+      }
     });
   }
 

@@ -122,7 +122,10 @@ class WeightGemm {
     const Index stride = round_up(work_.size_k, line_floats);
     const Matrix<float> a{temporaries.take<float>(rows.count * stride), stride, 1};
     const AnyMatrix all = work_.a.any_matrix(work_.result.shape, 0);
-    for (Index i = 0; i < rows.count; ++i) stage(all.from(rows.first[i], 0), 1, work_.size_k, a.at(i, 0), stride);
+    for (Index i = 0; i < rows.count; ++i) {
+      if (const PendingInput* missing = missing_input(context_)) missing->compute({rows.first[i], 1}, 1);
+      stage(all.from(rows.first[i], 0), 1, work_.size_k, a.at(i, 0), stride);
+    }
     GemmWork thin;
     thin.b = work_.b;
     thin.quantized_b = work_.quantized_b;
@@ -134,6 +137,7 @@ class WeightGemm {
   ExactLines exact_columns(Temporaries& temporaries, const PackedWeight& packed) const {
     const Indices columns{packed.recipe().exact_lines, packed.recipe().exact_count};
     if (columns.count == 0) return {};
+    complete_input(context_);
     GemmWork thin;
     thin.b = work_.a;
     std::swap(thin.b.strides[row_axis], thin.b.strides[column_axis]);
