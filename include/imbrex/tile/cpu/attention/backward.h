@@ -114,7 +114,6 @@ class alignas(64) AttentionBackwardWorker {
   void look_ahead_to_head() {
     const Head &head = tile_.head(), next = Head(work_, head.number + 1);
     prefetcher_.clear();
-    if (tile_.is_large()) return;
     look_ahead_to(prefetcher_, head, work_.dkey, {0, head.keys}, work_.head_size);
     look_ahead_to(prefetcher_, head, work_.dvalue, {0, head.keys}, work_.value_size);
     look_ahead_to(prefetcher_, next, work_.out, {0, std::min(tile_queries, next.queries)}, work_.value_size);
@@ -124,10 +123,7 @@ class alignas(64) AttentionBackwardWorker {
 
   void look_ahead_to_queries(Span queries, Span next) {
     const Head& head = tile_.head();
-    if (tile_.is_large()) {
-      prefetcher_.clear();
-      look_ahead_to(prefetcher_, head, work_.dout, next, work_.value_size);
-    }
+    if (tile_.is_large()) look_ahead_to(prefetcher_, head, work_.dout, next, work_.value_size);
     if (tile_.streams_queries()) look_ahead_to(prefetcher_, head, work_.query, next, work_.head_size);
     look_ahead_to(prefetcher_, head, work_.out, next, work_.value_size);
     if (of_queries_) look_ahead_to(prefetcher_, head, work_.dquery, queries, work_.head_size);

@@ -25,8 +25,10 @@ class alignas(64) AttentionWorker {
   IMBREX_FLATTEN void attend(const Head& head, Span queries, Span next) {
     const bool is_new = tile_.start_head(head);
     tile_.start_queries(queries);
-    if (is_new || tile_.is_large()) prefetcher_.clear();
-    if (is_new) tile_.look_ahead_to_head(prefetcher_, Head(work_, head.number + 1));
+    if (is_new) {
+      prefetcher_.clear();
+      tile_.look_ahead_to_head(prefetcher_, Head(work_, head.number + 1));
+    }
     if (tile_.streams_queries()) look_ahead_to(prefetcher_, head, work_.query, next, work_.head_size);
     look_ahead_to(prefetcher_, head, work_.out, queries, work_.value_size);
 

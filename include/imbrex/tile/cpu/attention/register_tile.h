@@ -105,7 +105,9 @@ void register_tile(const TileProduct& product, Index row, Index column, Prefetch
 template <class Unit, SumOver Over, int Rows, int Vectors>
 [[gnu::noinline]] IMBREX_FLATTEN void multiply_panel(const TileProduct& product, Index row, Index rows, Index column,
                                                      Prefetcher& prefetcher) {
-  for (; row + Rows <= rows; row += Rows) register_tile<Unit, Over, Rows, Vectors>(product, row, column, prefetcher);
+  // Two tiles of four rows hide the instructions' latency, which one of two rows does not.
+  const Index end = Rows == 6 && rows % 6 == 2 ? rows - 8 : rows;
+  for (; row + Rows <= end; row += Rows) register_tile<Unit, Over, Rows, Vectors>(product, row, column, prefetcher);
   if constexpr (Rows > 1) {
     constexpr int lower = Rows > 4 ? 4 : Rows / 2;
     if (row < rows) multiply_panel<Unit, Over, lower, Vectors>(product, row, rows, column, prefetcher);

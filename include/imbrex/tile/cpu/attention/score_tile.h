@@ -53,9 +53,9 @@ class ScoreTile {
   // Says whether the head's keys leave L2 between one block of queries and the next.
   bool is_large() const { return !is_small_head(head_.keys, work_.head_size + work_.value_size); }
 
-  // Asks for the next head's keys, values and queries, unless they would push this head's out of L2.
+  // Asks for the next head's keys, values and queries. A large head's get no nearer than the last cache.
   void look_ahead_to_head(Prefetcher& prefetcher, const Head& next) const {
-    if (next.queries == 0 || is_large()) return;
+    if (next.queries == 0) return;
     look_ahead_to(prefetcher, next, work_.query, {0, next.queries}, work_.head_size);
     if (next.rows(work_.key).data == head_.rows(work_.key).data) return;
     look_ahead_to(prefetcher, next, work_.value, {0, next.keys}, work_.value_size);
