@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import pydoc_data.topics
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -60,6 +61,7 @@ def text(args: argparse.Namespace) -> None:
     ids = sequences(args.model, args.text)
     held_out, training, half = ids[:HELD_OUT], ids[HELD_OUT:], LENGTH // 2
     other_future = torch.cat([held_out[:, :half], held_out[:, half:].roll(HELD_OUT // 2, 0)], 1)
+    losses = []
     for seed in range(args.seeds):
         exact = loss_of(fine_tuned(args, training, "highest", seed), held_out, "highest")
         model = fine_tuned(args, training, "int8", seed)
@@ -71,6 +73,9 @@ def text(args: argparse.Namespace) -> None:
         print(
             f"  first halves in int8: {own:.4f} before their own second halves, {other:.4f} before others", flush=True
         )
+        losses.append((exact, rounded))
+    exact, rounded = map(statistics.mean, zip(*losses, strict=True))
+    print(f"mean: {exact:.4f} after fp32, {rounded:.4f} after int8 ({rounded / exact - 1:+.2%})")
 
 
 def accuracy(folder: Path, precision: str, seed: int) -> float:
@@ -89,12 +94,12 @@ def images(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=3)
     jobs = parser.add_subparsers(required=True)
     of_text = jobs.add_parser("text", help="fine-tune a causal language model")
     of_text.add_argument("--model", default="distilbert/distilgpt2")
     of_text.add_argument("--text", type=Path, help="by default, Python's own reference manual")
-    of_text.add_argument("--steps", type=int, default=200)
+    of_text.add_argument("--steps", type=int, default=300)
     of_text.add_argument("--batch", type=int, default=2)
     of_text.set_defaults(job=text)
     of_images = jobs.add_parser("images", help="one epoch of `imbrex train`")

@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "imbrex/tensor.h"
-#include "imbrex/weight_cache.h"
+#include "imbrex/tile/weight_cache.h"
 
 namespace imbrex {
 

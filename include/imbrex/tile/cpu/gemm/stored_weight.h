@@ -7,7 +7,7 @@
 #include "imbrex/tile/cpu/gemm/float_parts.h"
 #include "imbrex/tile/cpu/gemm/micro_kernel_record.h"
 #include "imbrex/tile/cpu/gemm/pack_quantized.h"
-#include "imbrex/weight_cache.h"
+#include "imbrex/tile/weight_cache.h"
 
 namespace imbrex::tile::cpu {
 
