@@ -27,7 +27,7 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   };
 
   // It takes at most `share` of the memory that would be free without it. If the rest of the program then grows until
-  // that is twice as much, it drops weights.
+  // that is twice as much, it drops weights. Quantised weights are kept only within an eighth of the share.
   explicit ResidentWeights(double share = 0.25, Index (*free_bytes)() = free_memory_bytes)
       : share_(share), free_bytes_(free_bytes) {}
 

@@ -4,10 +4,11 @@
 #include <algorithm>
 
 #include "ops/activation.h"
-#include "ops/frozen_weight.h"
 #include "ops/live_rows.h"
 #include "ops/pending_rows.h"
+#include "ops/quantized_weight.h"
 #include "ops/thin_products.h"
+#include "ops/weight_products.h"
 
 namespace imbrex::ops {
 namespace {
@@ -155,6 +156,32 @@ bool products_follow(const std::vector<FrozenLayer>& layers) {
 }
 
 }  // namespace
+
+void frozen_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
+                   const Tensor& out) {
+  const Check check("linear");
+  const Index outputs = check_frozen_layer(context, check, input, weight, bias);
+  check.shape("out", out, input.sizes.without_last(1) + Dims{outputs});
+  Staging staging(context);
+  const Tensor x = staging.as_matrix(input);
+  forward_product(context, x, {weight, bias, staging.as_output_matrix(out)});
+  staging.finish();
+}
+
+void frozen_linear_backward(const Context& context, const Tensor& dout, const Tensor& weight, const Tensor& dinput) {
+  const Check check("linear backward");
+  const Index outputs = check_frozen_layer(context, check, dinput, weight, {});
+  check.shape("dout", dout, dinput.sizes.without_last(1) + Dims{outputs});
+  Staging staging(context);
+  const Tensor all_dy = staging.as_matrix(dout), all_dx = staging.as_output_matrix(dinput);
+  {
+    LiveRows live(context, all_dy, Optional());
+    const Tensor dy = live.input(all_dy);
+    backward_product(context, dy, {weight, {}, live.output(all_dx)});
+    live.finish();
+  }
+  staging.finish();
+}
 
 void frozen_layers(const Context& context, const Tensor& input, const std::vector<FrozenLayer>& layers) {
   const Check check("linear");

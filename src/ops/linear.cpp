@@ -2,8 +2,8 @@
 
 #include "ops/activation.h"
 #include "ops/check.h"
-#include "ops/frozen_weight.h"
 #include "ops/live_rows.h"
+#include "ops/weight_products.h"
 
 namespace imbrex::ops {
 namespace {

@@ -3,11 +3,11 @@
 
 #include "ops/check.h"
 #include "ops/cross_entropy.h"
-#include "ops/frozen_weight.h"
 #include "ops/indices.h"
 #include "ops/launch.h"
 #include "ops/linear.h"
 #include "ops/live_rows.h"
+#include "ops/weight_products.h"
 
 namespace imbrex::ops {
 namespace {

@@ -53,7 +53,8 @@ WeightCache::Memory ResidentWeights::reserve(const WeightKey& key, Index bytes) 
     return entry.memory;
   }
   free(entry);
-  if (statistics_.bytes + bytes > most_bytes()) return nullptr;
+  // People quantise to save memory, and packed weights are several times as large as the blocks.
+  if (statistics_.bytes + bytes > most_bytes() / (key.is_quantized ? 8 : 1)) return nullptr;
   entry.memory = allocate(bytes);
   entry.bytes = entry.memory ? bytes : 0;
   statistics_.bytes += entry.bytes;

@@ -215,6 +215,46 @@ def rows_of_every_size(x, weight):
     x[:4] *= torch.tensor([1e-17, 1e-12, 1e12, 1e15])[:, None]
 
 
+def many_large_features_that_some_lines_ignore(x, weight):
+    x[:, :64] *= 100
+    weight[:128, :64] = 0
+
+
+def lines_that_live_where_the_input_is_empty(x, weight):
+    x[:, 1::2] = 0
+    weight[:128, ::2] /= 100
+    weight[128:, 1::2] /= 100
+
+
+def one_massive_activation_on_pruned_weights(x, weight):
+    x[201, 7] = 1e5
+    weight *= torch.rand_like(weight) < 0.5
+
+
+def test_an_infinity_stays_one_at_int8():
+    x, weight = randn(256, 512), randn(256, 512)
+    x[3, 5] = torch.inf
+    assert torch.equal(linear("int8", x, weight)[3], F.linear(x, weight)[3])
+
+
+@EACH_PRECISION
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        many_large_features_that_some_lines_ignore,
+        lines_that_live_where_the_input_is_empty,
+        one_massive_activation_on_pruned_weights,
+    ],
+)
+def test_no_column_loses_its_signal(precision, spoil):
+    x, weight = randn(256, 512), randn(256, 512)
+    spoil(x, weight)
+    size = (x.double().square() @ weight.double().square().T).sum(0).sqrt()
+    for _ in range(3):
+        error = (linear(precision, x, weight) - x.double() @ weight.double().T).norm(dim=0)
+        assert (error / size).max() < {"int8": 0.05, "high": 5.9e-4}[precision]
+
+
 @EACH_PRECISION
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize(

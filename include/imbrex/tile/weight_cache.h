@@ -13,6 +13,7 @@ struct WeightKey {
   const void* data;
   Index rows, columns;
   int form;  // tells apart the types of the source, the directions of the product, and the packed formats
+  bool is_quantized;
 
   bool operator<(const WeightKey& other) const {
     return std::tuple(reinterpret_cast<std::uintptr_t>(data), rows, columns, form) <

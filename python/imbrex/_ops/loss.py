@@ -331,8 +331,8 @@ def try_linear_cross_entropy(
         record_fallback("linear_cross_entropy", reason)
         return chunked_linear_cross_entropy(weight, bias, *problem, soft_cap)
     precision = linear_precision(input, has_fp8=False)
-    # In 16 bits, a gradient could underflow before it met its factor.
-    is_plain = input.dtype == torch.float32 and not is_gpu(input.device) and not torch.compiler.is_compiling()
+    # In float16, a gradient could underflow before it met its factor.
+    is_plain = input.dtype != torch.float16 and not is_gpu(input.device) and not torch.compiler.is_compiling()
     if is_plain and problem.reduction != "none" and is_recorded(layer, {}):
         wanted = [tensor is not None and tensor.requires_grad for tensor in layer]
         return linear_cross_entropy_with_gradients(weight, bias, *problem, float(soft_cap), wanted, precision)[0]

@@ -73,9 +73,11 @@ inline void guard_int8(const Context& context, const PackedMatrix& own) {
 
 // Visits the few tokens that are far larger than the rest, such as a language model's first. One layer adds their
 // massive activations and a later one cancels them, which leaves their rounding errors beside values of the usual size.
+// Such a token has at least `least_ratio` times the usual signal. A token that is not finite is visited too.
 template <class Visit>
-void for_each_outlying_token(const Context& context, const PackedMatrix& tokens, Visit visit) {
-  constexpr float least_deviations = 6, least_excess = 0.4F;  // of the logarithm of a token's signal
+void for_each_outlying_token(const Context& context, const PackedMatrix& tokens, Visit visit,
+                             float least_ratio = 1.5F) {
+  constexpr float least_deviations = 6;  // of the logarithm of a token's signal
   const Index count = tokens.source.lines;
   Temporaries temporaries(context);
   auto* sizes = temporaries.take<float>(count);
@@ -90,9 +92,9 @@ void for_each_outlying_token(const Context& context, const PackedMatrix& tokens,
   const auto size = make_row(RowWalk{count}, sizes);
   const auto total = [&](auto value) { return row_sum(where(abs(size) < infinity, value, 0.F)); };  // not of zeros
   const float counted = total(1.F), mean = total(size) / counted, deviation = total(abs(size - mean)) / counted;
-  const float limit = mean + std::max(least_deviations * deviation, least_excess);
+  const float limit = mean + std::max(least_deviations * deviation, std::log(least_ratio));
   for (Index token = 0; token < count; ++token) {
-    if (sizes[token] > limit) visit(token);
+    if (sizes[token] > limit || !(sizes[token] < infinity)) visit(token);
   }
 }
 

@@ -62,6 +62,7 @@ class PackedWeight {
   const WeightRecipe& recipe() const { return head().recipe; }
   const float* centre() const { return recipe().is_centred ? floats_at(places_.centre) : nullptr; }
   const float* step_sizes() const { return recipe().is_equalised ? floats_at(places_.step_sizes) : nullptr; }
+  const float* line_squares() const { return floats_at(places_.line_squares); }  // of an integer format
 
   // Each row is one of the recipe's exact lines, with the weight's own values.
   Matrix<float> exact_lines() const { return {floats_at(places_.exact_lines), weight_.size_k(), 1}; }
@@ -80,11 +81,12 @@ class PackedWeight {
       constexpr Index each = sizeof(float);
       centre = next(recipe.is_centred ? each * centre_floats(weight.columns()) : 0);
       step_sizes = next(recipe.is_equalised ? each * weight.size_k() : 0);
+      line_squares = next(kernel.format != NumberFormat::bfloat16 ? each * weight.lines() : 0);
       exact_lines = next(each * recipe.exact_count * weight.size_k());
       panels = next(PackedLayout(kernel, kernel.b, weight.lines(), weight.size_k()).bytes());
     }
 
-    Index centre, step_sizes, exact_lines, panels, end = sizeof(Head);
+    Index centre, step_sizes, line_squares, exact_lines, panels, end = sizeof(Head);
   };
 
   float* floats_at(Index place) const { return reinterpret_cast<float*>(memory_ + place); }
@@ -94,6 +96,8 @@ class PackedWeight {
     const Index size_k = weight_.size_k();
     if (recipe().is_centred) std::copy_n(choice.centre, centre_floats(weight_.columns()), floats_at(places_.centre));
     if (recipe().is_equalised) std::copy_n(choice.step_sizes, size_k, floats_at(places_.step_sizes));
+    if (choice.line_squares != nullptr)
+      std::copy_n(choice.line_squares, weight_.lines(), floats_at(places_.line_squares));
     for (Index number = 0; number < recipe().exact_count; ++number) {
       for (Index k = 0; k < size_k; ++k) *exact_lines().at(number, k) = weight_.at(k, recipe().exact_lines[number]);
     }

@@ -21,6 +21,7 @@ class RoundedInput {
         packed_(packed_matrix(temporaries_, {kernel, kernel.a, work.result.shape.rows(), work.size_k},
                               operands_of(work).first, work.size_k, scaling_.get(), /*sums=*/true)),
         room_for_sums_(packed_.sums),
+        step_squares_(temporaries_.take<float>(work.size_k)),
         exact_rows_(temporaries_.take<Index>(rows())),
         outlier_values_(temporaries_.take<float>(rows() * most_outliers())) {}
 
@@ -40,6 +41,7 @@ class RoundedInput {
     if (kernel_.format == NumberFormat::bfloat16) return pack(context);
     scaling_.fill([&](auto at) { return sizes != nullptr ? at.load(sizes) : Floats(1.F); });
     choose_outliers(context, sizes);
+    look_for_weak_steps();
     pack(context);
     find_exact_rows(context);
   }
@@ -48,6 +50,11 @@ class RoundedInput {
   Indices exact_rows() const { return {exact_rows_, exact_count_}; }
   Indices outliers() const { return {outliers_, outlier_count_}; }
   Matrix<const float> outlier_values() const { return {outlier_values_, outlier_count_, 1}; }  // rows by outliers
+
+  // These come from a sample of the rows, after the weight's step sizes. The mean leaves the outliers out.
+  const float* step_squares() const { return step_squares_; }
+  float rounded_mean() const { return rounded_mean_; }
+  bool has_weak_steps() const { return has_weak_steps_; }
 
  private:
   static constexpr Index outliers_at_any_size = 32;
@@ -62,7 +69,7 @@ class RoundedInput {
     constexpr float least_ratio = 12;
     const Index size_k = packed_.size_k;
     Temporaries temporaries(context);
-    auto* squares = temporaries.take<float>(size_k);
+    float* squares = step_squares_;
     if (const PendingInput* missing = missing_input(context)) {
       const LineSample lines(packed_.source);
       for_each_span(context, lines.runs(), 1, LineSample::run_lines * size_k, [&](Span run) {
@@ -88,6 +95,16 @@ class RoundedInput {
     for (const Index k : outliers()) scaling_.leave_out(k);
   }
 
+  // A line of the weight may have all its size on a part of the steps, but not on a tenth. So unless more than that
+  // share is weak in the input, no column can lose much of its signal.
+  void look_for_weak_steps() {
+    const auto size_k = static_cast<float>(packed_.size_k);
+    const auto squares = make_row(RowWalk{packed_.size_k}, step_squares_);
+    const auto is_rounded = make_row(RowWalk{packed_.size_k}, packed_.scaling.factors) != 0.F;
+    rounded_mean_ = row_sum(where(is_rounded, squares, 0.F)) / size_k;
+    has_weak_steps_ = row_sum(where(is_rounded && squares < rounded_mean_ / 12, 1.F, 0.F)) > size_k / 10;
+  }
+
   void pack(const Context& context) const {
     const auto gather = [&](Span rows, AnyMatrix values) { gather_outliers(rows, values); };
     if (PendingInput* missing = missing_input(context))
@@ -108,25 +125,25 @@ class RoundedInput {
     });
   }
 
-  // int8 gives a row that is not finite a step of NaN. int16 needs each row's squares, so it has a narrower range.
+  // A token as large as all the others together would spoil each column in which its own terms are small.
   void find_exact_rows(const Context& context) {
-    exact_count_ = 0;
     const auto add = [&](Index row) { exact_rows_[exact_count_++] = row; };
-    if (kernel_.format == NumberFormat::int8) {
-      if (is_forward_) for_each_outlying_token(context, packed_, add);
-      return;
+    exact_count_ = 0;
+    if (kernel_.format == NumberFormat::int8 && is_forward_) {
+      for_each_outlying_token(context, packed_, add);
+    } else {
+      for_each_outlying_token(context, packed_, add, /*least_ratio=*/static_cast<float>(rows()));
     }
-    const auto squares_of = [&](Index block) { return packed_.squares + block * packed_.stride; };
-    float total = 0;
-    for (Index block = 0; block < packed_.blocks; ++block)
-      total += row_sum(make_row(RowWalk{rows()}, squares_of(block)));
-    if (std::isfinite(total) && !packed_.has_flags()) return;
+    if (!packed_.has_flags()) return;
+    // int16 flags the panels in which some row is too small for its squares.
+    const Index outlying = exact_count_;
     for (Index row = 0; row < rows(); ++row) {
-      bool fits = true;
-      for (Index block = 0; block < packed_.blocks; ++block)
-        fits &= packed_.flag(row, block) == 0 && std::isfinite(squares_of(block)[row]);
-      if (!fits) add(row);
+      const std::uint8_t* flags = &packed_.flag(row, 0);
+      if (std::count(flags, flags + packed_.blocks, 1) > 0 &&
+          !std::binary_search(exact_rows_, exact_rows_ + outlying, row))
+        add(row);
     }
+    std::inplace_merge(exact_rows_, exact_rows_ + outlying, exact_rows_ + exact_count_);
     packed_.clear_flags();
   }
 
@@ -136,6 +153,9 @@ class RoundedInput {
   FixedScaling scaling_;
   PackedMatrix packed_;
   float* room_for_sums_;
+  float* step_squares_;
+  float rounded_mean_ = 0;
+  bool has_weak_steps_ = false;
   Index *exact_rows_, exact_count_ = 0;
   Index outliers_[outliers_at_any_size] = {}, outlier_count_ = 0;
   float* outlier_values_;

@@ -96,7 +96,7 @@ class StoredWeight {
   WeightKey key(NumberFormat packed_as) const {
     const int source = is_quantized() ? quantized_->bits : static_cast<int>(matrix_.format);
     const int form = (source * 16 + static_cast<int>(packed_as)) * 2 + static_cast<int>(rows_are_lines_);
-    return {is_quantized() ? quantized_->data : matrix_.data, rows(), columns(), form};
+    return {is_quantized() ? quantized_->data : matrix_.data, rows(), columns(), form, is_quantized()};
   }
 
  private:

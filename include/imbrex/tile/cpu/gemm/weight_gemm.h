@@ -78,11 +78,34 @@ class WeightGemm {
     return suits(packed) && multiply(packed);
   }
 
-  // Rounds the input, and says whether few enough of its rows have to be computed in float.
+  // Rounds the input, and says whether the two operands suit each other well enough.
   bool suits(const PackedWeight& packed) const {
     if (!packed.recipe().is_usable) return false;
     input_.round_for(context_, packed, /*centre_runs_along_k=*/weight_.rows_are_lines());
-    return input_.exact_rows().count <= rows() / 5;
+    return input_.exact_rows().count <= rows() / 5 && (!input_.has_weak_steps() || columns_keep_their_signal(packed));
+  }
+
+  // A column's error follows its line's size times the input's. Its signal follows the sizes of the steps that meet.
+  bool columns_keep_their_signal(const PackedWeight& packed) const {
+    Temporaries temporaries(context_);
+    auto* input_sizes = temporaries.take<float>(work_.size_k);
+    for_each_cursor(0, work_.size_k, [&](auto at) {
+      const Floats size = packed.step_sizes() != nullptr ? at.load(packed.step_sizes()) : 1.F;
+      at.store(input_sizes, where(size > 0.F, sqrt(at.load(input_.step_squares())) / size, 0.F));
+    });
+    const WeightSurvey survey(temporaries, weight_, packed.centre());
+    survey.measure(context_, input_sizes);
+    const float least = input_.rounded_mean() / (most_growth * most_growth);
+    const Indices exact = exact_lines(packed);
+    for (Index line = 0; line < weight_.lines(); ++line) {
+      const bool is_weak = !(survey.lines().squares[line] >= least * packed.line_squares()[line]);
+      if (is_weak && !std::binary_search(exact.begin(), exact.end(), line)) return false;
+    }
+    return true;
+  }
+
+  static Indices exact_lines(const PackedWeight& packed) {
+    return {packed.recipe().exact_lines, packed.recipe().exact_count};
   }
 
   // Returns false if `unchecked` is given and has changed. The result is then wrong.
@@ -135,7 +158,7 @@ class WeightGemm {
 
   // Some columns of C are some rows of its transpose.
   ExactLines exact_columns(Temporaries& temporaries, const PackedWeight& packed) const {
-    const Indices columns{packed.recipe().exact_lines, packed.recipe().exact_count};
+    const Indices columns = exact_lines(packed);
     if (columns.count == 0) return {};
     complete_input(context_);
     GemmWork thin;

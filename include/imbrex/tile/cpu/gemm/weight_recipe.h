@@ -4,8 +4,8 @@
 // weight's steps are given one size, unless they have nearly that already. Every step of an input then counts alike, so
 // each row of the result has the usual relative error, whatever the row holds. No guard has to look at the input.
 //
-// A column has that error too, unless the input is large where the weight's line is small. rounded_input.h sees to
-// large features of the input. A line that is small nearly everywhere but in a few places is computed in float.
+// A column has that error too, unless the input is large where the weight's line is small. So a line whose size lies in
+// a few places is computed in float, as are the input's largest features. weight_gemm.h checks what remains.
 #pragma once
 
 #include <cmath>
@@ -14,6 +14,9 @@
 #include "imbrex/tile/cpu/gemm/weight_survey.h"
 
 namespace imbrex::tile::cpu {
+
+// An error may grow by this factor over the usual one. At "high" that is twice TF32's error.
+constexpr float most_growth = 4;
 
 // Returns the square whose fourth root is the mean of all the fourth roots. Outliers hardly move it.
 inline float usual_square(const float* squares, Index count) {
@@ -50,17 +53,16 @@ class RecipeChoice {
       live_steps = equalise(temporaries, survey.steps().squares);
       survey.measure(context, inverse_sizes);
     }
+    line_squares = survey.lines().squares;
     find_uneven_lines(survey.lines(), live_steps);
   }
 
   WeightRecipe recipe;
   const float* centre = nullptr;
+  const float* line_squares = nullptr;                    // as they are rounded
   float *step_sizes = nullptr, *inverse_sizes = nullptr;  // multiply the input and the weight, if it is equalised
 
  private:
-  // An error may grow by this factor over the usual one. At "high" that is twice TF32's error.
-  static constexpr float most_growth = 4;
-
   auto steps(const float* values) const { return make_row(RowWalk{weight_.size_k()}, values); }
   float mean(const float* squares) const { return row_sum(steps(squares)) / static_cast<float>(weight_.size_k()); }
 

@@ -1,16 +1,12 @@
-// The products of a weight that gets no gradient, and so may be quantised.
+// The two products that read a layer's weight, which may be quantised. Every form of the layer goes through these, so
+// all have the same bits, and share what a CPU keeps packed.
 #pragma once
 
 #include <vector>
 
-#include "ops/check.h"
 #include "ops/launch.h"
 
 namespace imbrex::ops {
-
-// As `Check::layer`.
-Index check_frozen_layer(const Context& context, const Check& check, const Tensor& input, const Tensor& weight,
-                         const Optional& bias);
 
 // One product of a layer's weight. All its tensors but a bias or a quantised weight are matrices.
 struct WeightProduct {
