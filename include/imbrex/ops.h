@@ -81,7 +81,8 @@ void depthwise_conv_backward(const Context& context, const Tensor& dout, const T
 // The axes before the last two broadcast.
 void matmul(const Context& context, const Tensor& input, const Tensor& other, const Tensor& out);
 
-// out = input weight^T + bias
+// out = input weight^T + bias. Below Precision::highest, a CPU may round the weight to bfloat16 if the input has that
+// type, and keeps it packed if the context has a weight cache. That holds for every form of the layer.
 void linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias, const Tensor& out);
 
 struct Projection {
