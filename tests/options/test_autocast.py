@@ -206,3 +206,35 @@ def test_a_layer_with_a_float32_weight_has_a_second_derivative(form):
 def test_mixed_types_are_an_error_outside_autocast():
     with imbrex.precision("high"), pytest.raises(RuntimeError, match="dtype"):
         imbrex.functional.linear(randn(3, 8).bfloat16(), randn(5, 8))
+
+
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_a_float32_buffer_may_be_updated_before_the_backward_pass(is_inference):
+    def input_gradient(linear):
+        with torch.inference_mode(is_inference):
+            bank = start.clone()
+        y = autocast()(linear)(x, bank[:30])
+        with torch.inference_mode(is_inference):
+            bank.zero_()
+        return torch.autograd.grad(y.square().sum(), x)[0]
+
+    x, start = randn(20, 40, requires_grad=True), randn(50, 40)
+    exact = 2 * x.double() @ start[:30].double().t() @ start[:30].double()
+    assert_near(input_gradient(imbrex.functional.linear), input_gradient(F.linear), exact)
+
+
+def test_an_optimizer_may_step_inside_the_backward_pass():
+    def step(weight):
+        with torch.no_grad():
+            weight -= weight.grad
+
+    def twice(linear, x, weight):
+        x, weight = x.clone().requires_grad_(), torch.nn.Parameter(weight.clone())
+        weight.register_post_accumulate_grad_hook(step)
+        autocast()(lambda: linear(linear(x, weight), weight))().square().sum().backward()
+        return x.grad, weight.detach()
+
+    args = randn(30, 40), randn(40, 40) / 6
+    ours, stock = twice(imbrex.functional.linear, *args), twice(F.linear, *args)
+    for results in zip(ours, stock, twice(F.linear, *map(as_double, args)), strict=True):
+        assert_near(*results)

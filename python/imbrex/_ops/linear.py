@@ -9,13 +9,13 @@ from torch import Tensor
 
 from imbrex._dispatch.eligibility import autocast, autocast_type, mismatch, unsupported_option, unsupported_reason
 from imbrex._dispatch.operator import PRECISION, Gradients, operator
-from imbrex._dispatch.routes import Result, route
+from imbrex._dispatch.routes import Result, is_recorded, route
 from imbrex._dispatch.run import Run
 from imbrex._ops.linear_gradients import layer_gradients, save_layer, saved_layers
 from imbrex._ops.matmul import LEAST_PRODUCT, as_matrix, biased_product_work, product_flops, product_work
 from imbrex._runtime.linear_precision import linear_precision
 from imbrex._runtime.target import has_cpu_kernels
-from imbrex._torch_compat import is_any_autocast_enabled
+from imbrex._torch_compat import base_of, is_any_autocast_enabled
 
 SIGNATURE = f"(Tensor input, Tensor weight, Tensor? bias, {PRECISION}) -> Tensor"
 
@@ -49,6 +49,18 @@ def autocast_layer(input: Any, weight: Any, bias: Any) -> Sequence[Any]:
     return input, *autocast_parameters(input, weight, bias)
 
 
+def _safe_to_save(input: Tensor, weight: Tensor) -> Tensor:
+    """Copies an uncast weight that is no parameter, or that autograd may not save.
+
+    Autocast would have saved a copy. So a program may update a buffer, such as a memory bank, before its backward pass.
+    """
+    if weight.dtype is input.dtype or not is_recorded((input,), {}) or torch.compiler.is_compiling():
+        return weight
+    owner = weight if (base := base_of(weight)) is None else base
+    is_buffer = type(owner) is Tensor and not owner.requires_grad
+    return weight.clone() if is_buffer or weight.is_inference() else weight
+
+
 @operator(f"linear{SIGNATURE}", "linear", flops=product_flops)
 def linear(run: Run, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     out = empty_result(run, input, weight)
@@ -80,7 +92,7 @@ def try_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **opti
         return "no kernel for a weight that is a vector, or a bias that broadcasts"
     if not input.is_contiguous() and input.dim() > 2:  # stock saves this view or copy, and so allows edits of the input
         input = as_matrix(input).view(input.shape)
-    return linear(input, weight, bias, linear_precision(input))
+    return linear(input, _safe_to_save(input, weight), bias, linear_precision(input))
 
 
 @route("linear", [torch.addmm, Tensor.addmm], LEAST_PRODUCT, biased_product_work, "gemm")
