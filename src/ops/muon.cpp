@@ -3,6 +3,9 @@
 // A step multiplies X by P = a I + b G + c G G, where G = X X^T. That turns G into P G P, so for a wide X several steps
 // are taken on the small G alone, and their P are multiplied together. All of these matrices are polynomials of the
 // first G. Their products are therefore symmetric, and only one triangle of each is computed.
+//
+// A narrow product scales a block by its largest element. Beside P's large diagonal it would round the other elements
+// coarsely, and all the same way if the rows of X are alike. So P is held as a multiple of I plus the rest.
 #include <algorithm>
 #include <atomic>
 #include <cmath>
@@ -48,9 +51,7 @@ class Iteration {
         polynomial_(empty_square()),
         total_(empty_square()),
         spare_(empty_square()),
-        a_(staging_.filled({}, options.a)),
-        b_(staging_.filled({}, options.b)),
-        c_(staging_.filled({}, options.c)) {}
+        b_(staging_.filled({}, options.b)) {}
 
   void run() {
     normalise();
@@ -77,32 +78,46 @@ class Iteration {
     map(context_, kernels::Div<float>{}, {x_, factor, x_});
   }
 
+  // The latest P is `shift` I + polynomial_, and the product of all so far is `total_shift` I + total_.
   void take_steps(Index count) {
     symmetric_product(x_, x_.transposed(), gram_);
-    polynomial_of_gram(total_);
+    float shift = polynomial_of_gram(total_), total_shift = shift;
     for (Index step = 1; step < count; ++step) {
       const Tensor& latest = step == 1 ? total_ : polynomial_;
-      symmetric_product(latest, gram_, spare_);
-      symmetric_product(spare_, latest, gram_);
-      polynomial_of_gram(polynomial_);
-      symmetric_product(polynomial_, total_, spare_);
+      shifted_product(shift, latest, gram_, spare_);
+      shifted_product(shift, latest, spare_, gram_);
+      shift = polynomial_of_gram(polynomial_);
+      shifted_product(shift, polynomial_, total_, spare_);
+      add(context_, spare_, polynomial_, total_shift, spare_);
       std::swap(total_, spare_);
+      total_shift = total_shift * shift + remove_mean_of_diagonal(total_);
     }
     gemm(context_, {total_, x_, next_x_});
+    add(context_, next_x_, x_, total_shift, next_x_);
     std::swap(x_, next_x_);
   }
 
-  // Computes G (c G + b I) + a I, so that two of the three terms meet only on a diagonal.
-  void polynomial_of_gram(const Tensor& out) const {
-    mul(context_, gram_, c_, spare_);
-    add_to_diagonal(spare_, b_);
-    symmetric_product(gram_, spare_, out);
-    add_to_diagonal(out, a_);
+  // Returns the multiple of I that has to be added to `out` to make P.
+  float polynomial_of_gram(const Tensor& out) const {
+    symmetric_product(gram_, gram_, spare_);
+    mul(context_, gram_, b_, out);
+    add(context_, out, spare_, options_.c, out);
+    return options_.a + remove_mean_of_diagonal(out);
   }
 
-  void add_to_diagonal(const Tensor& square, const Tensor& number) const {
-    const Tensor diagonal{square.data, float32, {size_}, {square.strides[0] + 1}};
-    add(context_, diagonal, number, 1, diagonal);
+  float remove_mean_of_diagonal(const Tensor& square) const {
+    const tile::Matrix<float> matrix{static_cast<float*>(square.data), square.strides[0], 1};
+    double trace = 0;
+    for (Index row = 0; row < size_; ++row) trace += static_cast<double>(*matrix.at(row, row));
+    const auto mean = static_cast<float>(trace / static_cast<double>(size_));
+    for (Index row = 0; row < size_; ++row) *matrix.at(row, row) -= mean;
+    return mean;
+  }
+
+  // Computes (shift I + left) right.
+  void shifted_product(float shift, const Tensor& left, const Tensor& right, const Tensor& out) const {
+    symmetric_product(left, right, out);
+    add(context_, out, right, shift, out);
   }
 
   void symmetric_product(const Tensor& left, const Tensor& right, const Tensor& out) const {
@@ -116,7 +131,7 @@ class Iteration {
   const NewtonSchulz& options_;
   Staging staging_;
   Index size_;
-  Tensor result_, x_, next_x_, gram_, polynomial_, total_, spare_, a_, b_, c_;
+  Tensor result_, x_, next_x_, gram_, polynomial_, total_, spare_, b_;
 };
 
 // Gives each thread whole matrices, which then stay in its own cache and need no barrier between their products.

@@ -270,6 +270,19 @@ def test_muon_in_narrow_products_errs_less_than_stock(shape, decades):
 
 
 @pytest.mark.usefixtures("no_bfloat16_unit")
+@pytest.mark.parametrize("shape", [(300, 300), (192, 384), (600, 300)])
+def test_muon_is_accurate_when_all_rows_are_alike(shape):
+    """The mean of a layer's outputs has such a gradient. Its one singular value is 1 once it is normalised."""
+    parameter, value = nn.Parameter(torch.zeros(shape)), 1.0
+    parameter.grad = (randn(1, shape[1]) if shape[0] <= shape[1] else randn(shape[0], 1)) * torch.ones(shape)
+    exact = -parameter.grad / parameter.grad.double().norm() * max(1, shape[0] / shape[1]) ** 0.5
+    imbrex.optim.Muon([parameter], lr=1, momentum=0).step()
+    for _ in range(5):
+        value = 3.4445 * value - 4.775 * value**3 + 2.0315 * value**5
+    assert (parameter - exact * value).norm() < 1e-3 * (exact * value).norm()
+
+
+@pytest.mark.usefixtures("no_bfloat16_unit")
 def test_muon_gives_the_same_bits_alone_and_in_a_batch_on_any_threads():
     def stepped(gradients, threads):
         torch.set_num_threads(threads)
