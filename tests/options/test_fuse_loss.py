@@ -190,3 +190,15 @@ def test_an_added_bias_is_read_at_once_and_not_rounded_under_autocast(loss):
         nn.init.zeros_(model.added)
         with native("linear_cross_entropy"):
             torch.testing.assert_close(loss(logits, labels), expected, rtol=0, atol=0.02)
+
+
+@pytest.mark.filterwarnings("ignore:imbrex")
+def test_a_bias_after_a_vanishing_scale_stays_finite():
+    def loss(logits):
+        for _ in range(9):
+            logits = logits * 1e-5
+        return LOSSES["cross-entropy"](logits + torch.arange(5.0), labels)
+
+    model, x, labels = Biased(5), torch.randn(3, 8, 12), torch.randint(5, (3, 8))
+    expected = loss(model(x))
+    torch.testing.assert_close(loss(fuse_head(model)(x)), expected)

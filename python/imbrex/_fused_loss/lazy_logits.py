@@ -232,6 +232,8 @@ class LazyLogits(OwnTensor):
         is_row = added.dim() <= self.dim() and added.shape[-1:] == self.shape[-1:] == (added.numel(),)
         if not is_row or self.form != Form(self.form.scale):
             return None
+        if not 1e-6 < abs(self.form.scale) < 1e6:  # The bias is divided by it, and could overflow or underflow.
+            return None
         added = added.clone()  # Stock would have read it now, so a later change must not show.
         bias = added.reshape(-1).float() / self.form.scale + (0 if self.bias is None else self.bias)
         outline = self.outline + torch.empty(added.shape, dtype=added.dtype, device="meta")
