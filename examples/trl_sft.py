@@ -33,7 +33,7 @@ model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torc
 
 # The two lines that differ from plain TRL.
 model = imbrex.quantize(model, bits=args.bits) if args.bits else model
-model = imbrex.optimize(model, skip_padding=True)
+model = imbrex.optimize(model, skip_padding=True, fuse_loss=True)
 
 settings = trl.SFTConfig(args.out, max_steps=args.steps, learning_rate=5e-4, logging_steps=5, use_cpu=True)
 adapters = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")

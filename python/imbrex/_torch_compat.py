@@ -311,6 +311,10 @@ def _can_count_references() -> bool:
     return not is_held_by_view and bool(held_by_python(tensors))
 
 
+def is_held_by_cpp(tensor: Tensor) -> bool:
+    return bool(_use_count(tensor) > 1)
+
+
 # It exchanges what two Python objects stand for. Whatever C++ holds stays as it was.
 swap_tensors: Callable[[Tensor, Tensor], None] | None = _optional("torch._C:_swap_tensor_impl")
 outside_transforms = _optional("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")

@@ -1,10 +1,11 @@
-"""Large element-wise calls in another library's autograd.Function are fused, and nothing can see a missing value."""
+"""Under `fuse_loss`, large element-wise calls in another library's autograd.Function are fused, and filled in time."""
 
 import copy
 import cProfile
 import ctypes
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import imbrex
 import markupsafe
@@ -15,11 +16,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from imbrex._eager.formulas import deferred
 from imbrex._eager.formulas.deferred import Deferred
-from imbrex._ops.formula import OPERATIONS, formula_into
-from models import inside_a_function
+from imbrex._ops.formula import OPERATIONS, formula_into, values_of
 from reference import assert_near, gradients, native
 from torch import randn
+from torch.utils.checkpoint import checkpoint
 from trl.trainer.utils import add_fused_lm_head
+
+inside_a_function = partial(models.inside_a_function, fuse_loss=True)
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -131,8 +134,22 @@ def test_a_write_to_an_operand_does_not_change_an_earlier_result():
 
 
 def by_a_thread(y):
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(y.cos).result().acos().cos()
+    with ThreadPoolExecutor(4) as pool:
+        return torch.stack([*pool.map(torch.cos, [y] * 4)]).mean(0)
+
+
+def by_assigning(name, y):
+    holder = torch.zeros(5, 40)
+    setattr(holder, name, y)
+    assert name == "data" or holder.grad is y
+    return getattr(holder, name).cos()
+
+
+def as_a_gradient(y):
+    leaf = torch.zeros(5, 40, requires_grad=True)
+    with torch.enable_grad():
+        (leaf + 0).backward(y)
+    return leaf.grad.cos()
 
 
 def by_torchscript(y):
@@ -151,7 +168,10 @@ def by_an_extension(y):
 @pytest.mark.parametrize(
     "cosine",
     [
-        *(by_a_thread, by_torchscript, by_an_extension),
+        *(by_a_thread, by_torchscript, by_an_extension, as_a_gradient),
+        *(partial(by_assigning, name) for name in ("data", "grad")),
+        lambda y: torch.func.grad(lambda y: y.sin().sum())(y),
+        lambda y: torch.func.grad(lambda z: (z * y.cos()).sum())(torch.zeros(5, 40)),
         lambda y: torch.from_dlpack(torch.utils.dlpack.to_dlpack(y)).cos(),
         lambda y: torch.tensor(y.numpy()).cos(),
         lambda y: torch.nn.Parameter(y.detach()).cos(),
@@ -184,10 +204,55 @@ def test_what_a_function_returns_or_saves_is_plain_and_differentiable():
             return ((dout * scaled) @ weight.T) / 1.5, None
 
     x, weight = randn(5, 8, requires_grad=True), randn(8, 9) / 3
-    got, stock = imbrex.optimize(models.Formula(Exponential.apply))(x, weight), (x @ weight).exp()
+    got, stock = models.optimized_function(Exponential, fuse_loss=True)(x, weight), (x @ weight).exp()
     both = [(y, *torch.autograd.grad(y.sum(), x)) for y in (got, stock)]
     assert {type(tensor) for tensor in both[0]} == {torch.Tensor}
     torch.testing.assert_close(*both)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_checkpoint_computes_the_same_bits_again(use_reentrant):
+    class Exponential(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(y := x.exp())
+            seen.append(y.detach())
+            return y
+
+        @staticmethod
+        def backward(ctx, dout):
+            return dout * ctx.saved_tensors[0]
+
+    block, head, seen = models.Formula(Exponential.apply), torch.nn.Linear(1, 1), []
+    model = models.Formula(lambda block, _, x: checkpoint(block, x, use_reentrant=use_reentrant), block, head)
+    imbrex.optimize(model, fuse_loss=head)(randn(5, 400, requires_grad=True)).sum().backward()
+    assert len(seen) == 2
+    assert torch.equal(*seen)
+
+
+def test_an_operand_of_another_layout_gives_stocks_strides():
+    def body(x):
+        return x[..., 0].T.contiguous().T[..., None] - x
+
+    x = randn(3, 4, 40)
+    torch.testing.assert_close(after_a_product(body, x), body(x), check_stride=True)
+
+
+def test_a_very_long_row_is_summed_accurately():
+    x = torch.full((1, 1 << 23), 0.1)
+    torch.testing.assert_close(inside_a_function(lambda x: x.sum(-1), x), x.double().sum(-1).float())
+
+
+def test_a_sum_of_many_matrices_does_not_keep_them_all():
+    def body(x):
+        total = x * 2
+        for _ in range(20):
+            total += torch.ones(5, 40)
+            assert getattr(total, "formula", None) is None or len(values_of(total.formula)) < 12
+        return total
+
+    x = randn(5, 40)
+    torch.testing.assert_close(after_a_product(body, x), body(x))
 
 
 def test_the_bits_are_the_same_when_a_profiler_prevents_deferring():
@@ -205,7 +270,7 @@ def test_trls_loss_and_metrics_are_stocks(skip_padding):
 
     (stock, batch), seen = models.llama(), []
     names = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
-    ours = imbrex.optimize(copy.deepcopy(stock), skip_padding=skip_padding)
+    ours = imbrex.optimize(copy.deepcopy(stock), skip_padding=skip_padding, fuse_loss=True)
     for model in stock, ours:
         add_fused_lm_head(model, temperature=0.7, outputs=names)
     expected = gradients(stock, loss)

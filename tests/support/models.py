@@ -67,7 +67,7 @@ def t5():
     return transformers.T5ForConditionalGeneration(config), padded_text()
 
 
-def inside_a_function(body, *args):
+def inside_a_function(body, *args, fuse_loss=False):
     """Runs `body` as the forward pass of another library's autograd.Function, in an optimised model."""
 
     class Passing(torch.autograd.Function):
@@ -75,4 +75,10 @@ def inside_a_function(body, *args):
         def forward(ctx, *args):
             return body(*args)
 
-    return imbrex.optimize(Formula(Passing.apply))(*args)
+    return optimized_function(Passing, fuse_loss)(*args)
+
+
+def optimized_function(function, fuse_loss):
+    """Returns an optimised model that applies an autograd.Function. Its idle output layer is for `fuse_loss`."""
+    model = Formula(lambda head, *args: function.apply(*args), nn.Linear(1, 1))
+    return imbrex.optimize(model, fuse_loss=fuse_loss and model.parts[0])

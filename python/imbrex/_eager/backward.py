@@ -23,7 +23,7 @@ def _nodes(outputs: Any, first_number: int) -> Iterator[Any]:
             yield node
 
 
-def hook_nodes(outputs: Any, first_number: int, routes: bool, times: bool) -> None:
+def hook_nodes(outputs: Any, first_number: int, routes: bool, times: bool, fuses_loss: bool) -> None:
     """Hooks the nodes that were made from `first_number` on.
 
     `routes` sends the matmuls in other people's autograd.Functions to imbrex, and `times` times all nodes but ours.
@@ -35,4 +35,4 @@ def hook_nodes(outputs: Any, first_number: int, routes: bool, times: bool) -> No
         if times:
             time_node(node)
         if routes and is_python and not compat.is_reentrant_checkpoint(node):
-            route_backward_pass(node)
+            route_backward_pass(node, fuses_loss)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import ORDINARY_TYPES
 from imbrex._dispatch.routes import ROUTES, Route, is_recorded
-from imbrex._eager.formulas.deferred import STARTING, Deferred, make_plain, note_product, try_formula
+from imbrex._eager.formulas.deferred import ASSIGNING, STARTING, Deferred, make_plain, note_product, try_formula
+from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
 from imbrex._eager.scope import Reach, Scope, of_thread
 from imbrex._profile.stock_timing import timed
 from imbrex._runtime import counters, precision
@@ -23,12 +24,13 @@ from imbrex._runtime.steps import Step, popping, pushing, setting
 OPENED: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: compat.without_override_check(F.multi_head_attention_forward)
 }
-_WATCHED = {**dict.fromkeys(STARTING), **ROUTES, **OPENED}
+_WATCHED = {*ASSIGNING, *STARTING, *WITH_MEMORY, *ROUTES, *OPENED}
 _IN_DOUBT = "it is in an autograd.Function or under hooks on saved tensors, outside any module"
 
 
 class RoutingMode(OwnMode):
     saw_function = False  # Someone else's autograd.Function has called an operator that has a route.
+    fuses_loss = False  # The backward passes of those Functions get formulas.
 
     @compat.never_compiled(nor_callees=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,20 +43,22 @@ class RoutingMode(OwnMode):
         if torch.compiler.is_dynamo_compiling():
             return _traced(func, args, kwargs)
         scope, route = of_thread.scope, ROUTES.get(func)
-        if scope is None:
-            return func(*args, **kwargs)
-        if Deferred in types and func not in STARTING:
+        if func in ASSIGNING or (Deferred in types and func not in STARTING):
             make_plain(tensors_in((args, kwargs)))
             types = [*map(type, tensors_in((args, kwargs)))]
+        if scope is None:
+            return func(*args, **kwargs)
         if kinds := [kind for kind in types if kind not in ORDINARY_TYPES]:  # Even to ask its size could be a call.
             is_own = any(issubclass(kind, OwnTensor) for kind in kinds)
             if route is not None and route.applies is None and not is_own:
                 counters.record_fallback(route.name, f"no kernel for a {kinds[0].__name__}")
             return func(*args, **kwargs)
-        is_hand_written = scope.most is not Reach.ALL or has_function_begun()
-        if is_hand_written and func in STARTING and (result := try_formula(func, args, kwargs)) is not None:
+        takes_formulas = scope.fuses_loss and (scope.most is not Reach.ALL or has_function_begun())
+        if takes_formulas and func in STARTING and (result := try_formula(func, args, kwargs)) is not None:
             self.saw_function = True
             return result
+        if func in WITH_MEMORY and (scope.most is not Reach.ALL or not compat.is_forward_ad_enabled()):
+            return call_with_pooled_result(func, args, kwargs)
         if route is None:
             if func in OPENED:
                 return native.call_between([pushing(self)], OPENED[func], args, kwargs)
@@ -64,7 +68,7 @@ class RoutingMode(OwnMode):
         if not compat.is_forward_ad_enabled():
             self.saw_function = True
         result = _take(route, scope, func, args, kwargs)
-        if is_hand_written and route.family == "gemm":
+        if takes_formulas and route.family == "gemm":
             note_product(result)
         return result
 
@@ -103,7 +107,7 @@ def _take_draws_in_backward(scope: Scope) -> bool:
         return True
     contexts = open_functions(since=scope.entry)
     for context in contexts:
-        route_backward_pass(context)
+        route_backward_pass(context, scope.fuses_loss)
     return bool(contexts)
 
 
@@ -138,9 +142,9 @@ class TimingMode(RoutingMode):
 class _BackwardMode(RoutingMode):
     """Runs a Function's backward pass. Outside any module it takes only draws, and products that are not recorded."""
 
-    def __init__(self) -> None:
+    def __init__(self, fuses_loss: bool) -> None:
         super().__init__()
-        self._own_scope = Scope.here(None, Reach.DRAWS)
+        self._own_scope = Scope.here(None, Reach.DRAWS, fuses_loss)
 
     def scope(self) -> Scope:
         inner = of_thread.scope
@@ -151,11 +155,11 @@ class _BackwardMode(RoutingMode):
         return native.call_between(steps, super().__torch_function__, (func, types, args, kwargs), {})
 
 
-def route_backward_pass(node: Any) -> None:
+def route_backward_pass(node: Any, fuses_loss: bool) -> None:
     """Switches a mode on for a Function's backward pass. Autograd restores the modes after each node."""
     if "imbrex_routes" not in vars(node):
         node.imbrex_routes = True
-        node.register_prehook(lambda _: compat.push_mode(_BackwardMode()))
+        node.register_prehook(lambda _: compat.push_mode(_BackwardMode(fuses_loss)))
 
 
 def active_mode() -> RoutingMode | None:

@@ -145,7 +145,9 @@ def _prepare(
     if is_fused or (is_small and (is_compiling or options.model.draws_in_eval is False)):
         return [*suspension(), setting(of_thread, "stands_aside", True)], call, None
 
-    scope, mode = Scope.here(call_as.__code__), None
+    # A reentrant checkpoint repeats a module's call outside the model's, and has to get the same bits both times.
+    inherits = (outer := of_thread.scope) is not None and outer.fuses_loss and not is_in_function()
+    scope, mode = Scope.here(call_as.__code__, fuses_loss=options.fuses_loss or inherits), None
     steps = [
         setting(of_thread, "scope", scope),
         setting(of_thread, "stands_aside", is_small),
@@ -156,6 +158,7 @@ def _prepare(
         steps.append((partial(compat.set_forward_ad_enabled, True), partial(compat.set_forward_ad_enabled, False)))
     if active_mode() is None:
         mode, pushes = new_mode(is_compiling)
+        mode.fuses_loss = scope.fuses_loss
         steps += pushes
         for prepare in before_routing:
             prepare()
@@ -167,7 +170,9 @@ def _prepare(
 @compat.never_compiled(nor_callees=True)
 def _finish(outputs: Any, mode: RoutingMode, first_node: int) -> None:
     if torch.is_grad_enabled() and (mode.saw_function or counters.active):
-        hook_nodes(outputs, first_node, routes=mode.saw_function, times=bool(counters.active))
+        hook_nodes(
+            outputs, first_node, routes=mode.saw_function, times=bool(counters.active), fuses_loss=mode.fuses_loss
+        )
 
 
 @compat.never_compiled(nor_callees=False)

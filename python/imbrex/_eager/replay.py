@@ -21,11 +21,12 @@ class Ambient:
     def __init__(self) -> None:
         scope = current_scope()
         self.is_on, self.reach = scope is not None, Reach.NONE if scope is None else scope.reach()
+        self._fuses_loss = scope is not None and scope.fuses_loss
         self._of_block, self._of_module = precision.precision_of_caller(), precision.of_thread.of_module
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         steps = [
-            setting(of_thread, "scope", Scope.here(Ambient.call.__code__, self.reach)),
+            setting(of_thread, "scope", Scope.here(Ambient.call.__code__, self.reach, self._fuses_loss)),
             setting(precision.of_thread, "of_module", self._of_module),
             *precision.entering_block(self._of_block),
         ]

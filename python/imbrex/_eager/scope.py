@@ -69,10 +69,12 @@ class Scope(NamedTuple):
     in_function: bool  # It is in the forward pass of an autograd.Function, which a reentrant checkpoint is.
     entry: CodeType | None  # The function that entered it.
     most: Reach = Reach.ALL
+    fuses_loss: bool = False  # The element-wise calls in other libraries' Functions become formulas.
 
     @classmethod
-    def here(cls, entry: CodeType | None, most: Reach = Reach.ALL) -> "Scope":
-        return cls(compat.top_saved_tensors_hooks(True), compat.backward_pass_id(), is_in_function(), entry, most)
+    def here(cls, entry: CodeType | None, most: Reach = Reach.ALL, fuses_loss: bool = False) -> "Scope":
+        hooks = compat.top_saved_tensors_hooks(True)
+        return cls(hooks, compat.backward_pass_id(), is_in_function(), entry, most, fuses_loss)
 
     def reach(self) -> Reach:
         if compat.backward_pass_id() != self.backward_pass:

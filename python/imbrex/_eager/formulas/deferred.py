@@ -20,9 +20,13 @@ from imbrex._runtime.calls import DESCRIBING, tensors_in
 from imbrex._runtime.modes import OwnTensor
 
 LEAST_ELEMENTS, FEWEST_COLUMNS = 1 << 20, 256  # Below either, Python or the set-up of each row costs what is saved.
+_MOST_COLUMNS = 1 << 19  # A reduction adds a row's blocks one by one, so a longer row's sum would lose accuracy.
+_MOST_MATRICES = 4  # A formula keeps a copy of each input, so one that accumulates whole matrices has to end.
 
 _CONVERSIONS = {Tensor.float: torch.float32, Tensor.bfloat16: torch.bfloat16, Tensor.half: torch.float16}
 STARTING = {*RULES, *REDUCTIONS, *_CONVERSIONS, Tensor.to}  # These calls may start a formula of plain tensors.
+# These assignments take a tensor's memory, and do not ask its class first.
+ASSIGNING = {getattr(Tensor, name).__set__ for name in ("data", "grad")}
 
 
 class Deferred(OwnTensor):
@@ -32,7 +36,7 @@ class Deferred(OwnTensor):
     """
 
     formula: Formula | None = None  # It is None once the tensor is filled.
-    plain: Tensor  # This is the same memory.
+    plain: Tensor  # This is the same memory. The attribute is there until `make_plain` has seen the tensor.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -49,39 +53,49 @@ class Deferred(OwnTensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Handles an operator that is called from outside Python, as by TorchScript."""
-        for tensor in tensors_in((args, kwargs)):
+        for tensor in filter(_is_waiting, tensors_in((args, kwargs))):
             _fill(tensor)
         return super().__torch_dispatch__(func, types, args, kwargs or {})
 
 
-_TYPES = Tensor, torch.nn.Parameter, Deferred
+_PLAIN_TYPES = Tensor, torch.nn.Parameter
+_TYPES = *_PLAIN_TYPES, Deferred
+_filling = threading.RLock()  # Several threads may read one tensor at once.
 
 
 def _formula_of(value: Any) -> Formula | None:
     return value.formula if type(value) is Deferred else None
 
 
+def _is_waiting(value: Any) -> bool:
+    return _formula_of(value) is not None
+
+
 def _fill(tensor: Tensor) -> None:
-    if type(tensor) is not Deferred or tensor.formula is None:
-        return
-    with compat.without_overrides(), compat.without_dispatch_modes():
+    with _filling, compat.without_overrides(), compat.without_dispatch_modes(), compat.outside_transforms():
+        if type(tensor) is not Deferred or tensor.formula is None:
+            return
         out = _as_matrix(tensor.plain)
         numbers = out if out.dtype in FLOATS else pool.empty(out.shape, None, torch.bfloat16)
         evaluate(tensor.formula, out.shape[1], numbers)
         if numbers is not out:
             with torch.inference_mode(out.is_inference()):
                 torch.ne(numbers, 0, out=out)
-    tensor.formula = None
+        tensor.formula = None
 
 
 def make_plain(tensors: Sequence[Tensor]) -> None:
-    """Fills those that are deferred, and turns each into a plain tensor in the place of the same Python object."""
-    for tensor in tensors:
-        _fill(tensor)
-        with compat.without_overrides():
-            if type(tensor) is Deferred and not tensor.requires_grad and compat.swap_tensors is not None:
-                plain = vars(tensor).pop("plain")
-                del tensor.formula
+    """Fills those that are deferred, and turns each into a plain tensor in the place of the same Python object.
+
+    One that PyTorch's C++ holds too keeps its class, or that holder would be left with another object.
+    """
+    for tensor in [tensor for tensor in tensors if type(tensor) is Deferred]:
+        with _filling, compat.without_overrides():
+            _fill(tensor)
+            if type(tensor) is not Deferred or (plain := vars(tensor).pop("plain", None)) is None:
+                continue
+            del tensor.formula
+            if compat.swap_tensors is not None and not tensor.requires_grad and not compat.is_held_by_cpp(tensor):
                 compat.swap_tensors(tensor, plain)
                 tensor.__class__, plain.__class__ = Tensor, Deferred  # type: ignore[assignment]
 
@@ -93,7 +107,7 @@ class _OfThread(threading.local):
 
     def waiting(self) -> list[Deferred]:
         alive = [each for reference in self.deferred if (each := reference()) is not None]
-        alive = [each for each in alive if _formula_of(each) is not None]
+        alive = [each for each in alive if _is_waiting(each)]
         self.deferred = [*map(weakref.ref, alive)]
         return alive
 
@@ -126,15 +140,17 @@ def _is_operand(tensor: Tensor, shape: torch.Size) -> bool:
     own = (1,) * (len(shape) - tensor.dim()) + tuple(tensor.shape)
     if own[:-1] not in (shape[:-1], (1,) * (len(shape) - 1)) or own[-1] not in (shape[-1], 1):
         return False
+    if (own == shape or tensor.dim() > 2) and not _is_row_major(tensor):
+        return False
     if tensor.dtype is torch.int64 and own != shape:
         return is_exact_in_float(int(tensor.min())) and is_exact_in_float(int(tensor.max()))
-    return (tensor.dtype in FLOATS or tensor.dtype is torch.bool) and (own != shape or _is_row_major(tensor))
+    return tensor.dtype in FLOATS or tensor.dtype is torch.bool
 
 
 def _common_shape(args: Sequence[Any]) -> torch.Size | None:
     """Returns the shape of the result, if it is large and a formula can have all of these as its operands."""
     tensors = [arg for arg in args if isinstance(arg, Tensor)]
-    if not tensors or not all(type(tensor) in _TYPES and not tensor.is_nested for tensor in tensors):
+    if not tensors or not all(_is_waiting(t) or (type(t) in _PLAIN_TYPES and not t.is_nested) for t in tensors):
         return None
     rank = max(map(Tensor.dim, tensors))
     shape = torch.Size(max(t.shape[axis] if t.dim() >= -axis else 1 for t in tensors) for axis in range(-rank, 0))
@@ -150,7 +166,7 @@ def _read(value: Any, copies: bool = False) -> Formula:
         return torch.full((1, 1), value, dtype=torch.float32, device="cpu")
     if (formula := _formula_of(value)) is not None:
         return formula
-    matrix = _as_matrix(value.plain if type(value) is Deferred else value)
+    matrix = _as_matrix(value)
     if matrix.dtype in FLOATS and not copies:
         return matrix
     dtype = {torch.bool: torch.bfloat16, torch.int64: torch.float32}.get(matrix.dtype, matrix.dtype)
@@ -170,7 +186,7 @@ def _should_defer(args: Sequence[Any], shape: torch.Size) -> bool:
         is_broadcast = all(tensor.shape != shape for tensor in tensors)
         if not (is_broadcast and any(each.shape == shape for each in _of_thread.waiting())):
             return False
-    return compat.make_subclass is not None and _watch.begin()
+    return compat.make_subclass is not None and compat.CAN_REPLACE_TENSORS and _watch.begin()
 
 
 def _elementwise(rule: Rule, args: Sequence[Any], in_place: bool = False) -> Tensor | None:
@@ -184,7 +200,9 @@ def _elementwise(rule: Rule, args: Sequence[Any], in_place: bool = False) -> Ten
     ):
         return None
     formula = rule.formula(partial(_read, copies=defers), *args)
-    if len(values_of(formula)) >= MOST_VALUES:  # One more may be needed, for a reduction.
+    values = values_of(formula)
+    matrices = sum(isinstance(value, Tensor) and value.numel() == shape.numel() for value in values)
+    if len(values) >= MOST_VALUES or matrices > _MOST_MATRICES:  # One more value may be needed, for a reduction.
         return None
     if not defers:
         return _evaluated(formula, shape[-1], shape, dtype)
@@ -204,7 +222,7 @@ def _is_last_axis(dim: Any, input: Tensor) -> bool:
 def _reduced(operation: str, input: Tensor, dim: Any = None, keepdim: Any = False, *more: Any, **options: Any) -> Any:
     if more or options or type(keepdim) is not bool or not _is_last_axis(dim, input) or input.dtype != torch.float32:
         return None
-    if (shape := _common_shape([input])) is None:
+    if (shape := _common_shape([input])) is None or shape[-1] > _MOST_COLUMNS:
         return None
     out = torch.empty(shape[:-1] + (1,) * keepdim, dtype=torch.float32, device="cpu")
     evaluate(Step(operation, (_read(input),)), shape[-1], out.view(-1, 1))
@@ -248,7 +266,7 @@ def try_formula(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tenso
     """Returns a call's result, or None if stock has to take it. Overrides of subclasses must be off."""
     if torch.is_grad_enabled() or not args or type(first := args[0]) not in _TYPES:
         return None
-    is_deferred = _formula_of(first) is not None
+    is_deferred = _is_waiting(first)
     if func in REDUCTIONS:
         return _reduced(REDUCTIONS[func], *args, **kwargs)  # type: ignore[no-any-return]
     if func in (Tensor.gather, torch.gather) and is_deferred:
@@ -259,7 +277,7 @@ def try_formula(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tenso
         return _converted(first, _CONVERSIONS[func])
     if func is Tensor.to and len(args) == 2 and type(args[1]) is torch.dtype:
         return _converted(*args)
-    if func is Tensor.copy_ and len(args) == 2 and _formula_of(args[1]) is not None:
+    if func is Tensor.copy_ and len(args) == 2 and _is_waiting(args[1]):
         return _copied(*args)
     if func in IN_PLACE and is_deferred:
         return _elementwise(IN_PLACE[func], args, in_place=True)
