@@ -32,12 +32,16 @@ class IMBREX_API ResidentWeights final : public WeightCache {
       : share_(share), free_bytes_(free_bytes) {}
 
   Found find(const WeightKey& key, std::uint64_t fingerprint) override;
-  Memory reserve(const WeightKey& key, Index bytes) override;
+  Memory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) override;
   void publish(const WeightKey& key, const Memory& memory) override;
 
   void set_share(double share);  // also clears it
   void clear();
   Statistics statistics() const;
+
+  // A process that may fork holds the cache from before a fork until after it, in both parent and child.
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
 
  private:
   struct Entry {

@@ -1,5 +1,7 @@
 #include "context.h"
 
+#include <pthread.h>
+
 #include <cstdlib>
 
 #include "imbrex/runtime.h"
@@ -63,7 +65,11 @@ void use_torch_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threa
 
 // It is never destroyed, since other threads may still be at work when the process exits.
 ResidentWeights& resident_weights() {
-  static auto* const weights = new ResidentWeights();
+  static ResidentWeights* const weights = [] {
+    const auto unlock = [] { resident_weights().unlock(); };
+    pthread_atfork([] { resident_weights().lock(); }, unlock, unlock);
+    return new ResidentWeights();
+  }();
   return *weights;
 }
 

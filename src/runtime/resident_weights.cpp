@@ -41,7 +41,7 @@ WeightCache::Found ResidentWeights::find(const WeightKey& key, std::uint64_t fin
 
 // A full cache refuses the newcomer. Every step reads the weights in one order, so a cache that dropped its oldest
 // would never find one.
-WeightCache::Memory ResidentWeights::reserve(const WeightKey& key, Index bytes) {
+WeightCache::Memory ResidentWeights::reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) {
   const std::lock_guard<std::mutex> lock(mutex_);
   const auto place = entries_.find(key);
   if (place == entries_.end()) return nullptr;
@@ -54,7 +54,7 @@ WeightCache::Memory ResidentWeights::reserve(const WeightKey& key, Index bytes) 
   }
   free(entry);
   // People quantise to save memory, and packed weights are several times as large as the blocks.
-  if (statistics_.bytes + bytes > most_bytes() / (key.is_quantized ? 8 : 1)) return nullptr;
+  if (statistics_.bytes + bytes > most_bytes() / (is_larger_than_source ? 8 : 1)) return nullptr;
   entry.memory = allocate(bytes);
   entry.bytes = entry.memory ? bytes : 0;
   statistics_.bytes += entry.bytes;

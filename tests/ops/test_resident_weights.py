@@ -1,9 +1,11 @@
 """A weight is rounded by its own values and kept packed. Nothing but speed may show whether it was kept."""
 
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import imbrex
@@ -180,6 +182,30 @@ def test_threads_may_share_a_weight_while_the_cache_is_emptied():
 
     with ThreadPoolExecutor(4) as threads:
         assert all(threads.map(work, range(200)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_can_multiply_though_another_thread_was_in_the_cache_at_the_fork():
+    def work():
+        while not stop.is_set():
+            native.drop_resident_weights()
+            linear("int8", x, weight), linear("int8", x, weight)
+
+    torch.set_num_threads(1)
+    x, weight, stop = randn(2, 64), randn(2, 64), threading.Event()
+    with ThreadPoolExecutor(1) as threads:
+        threads.submit(work)
+        try:
+            for _ in range(20):
+                child = multiprocessing.get_context("fork").Process(
+                    target=linear, args=("int8", x, weight), daemon=True
+                )
+                child.start()
+                child.join(60)
+                assert child.exitcode == 0
+        finally:
+            stop.set()
 
 
 def cancelled_features(x, weight):

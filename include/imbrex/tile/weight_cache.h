@@ -13,7 +13,6 @@ struct WeightKey {
   const void* data;
   Index rows, columns;
   int form;  // tells apart the types of the source, the directions of the product, and the packed formats
-  bool is_quantized;
 
   bool operator<(const WeightKey& other) const {
     return std::tuple(reinterpret_cast<std::uintptr_t>(data), rows, columns, form) <
@@ -39,7 +38,7 @@ class WeightCache {
 
   // Returns memory for the weight, in place of any that it had, or null if there is no room. `find` gives it out only
   // after `publish`.
-  virtual Memory reserve(const WeightKey& key, Index bytes) = 0;
+  virtual Memory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) = 0;
   virtual void publish(const WeightKey& key, const Memory& memory) = 0;
 };
 

@@ -70,6 +70,25 @@ TEST_F(Weights, StayWithinTheirShareOfTheFreeMemory) {
   EXPECT_EQ(statistics.found, 2 * statistics.published);  // No weight has displaced another.
 }
 
+TEST_F(Weights, KeepOnlyTheirRecipeIfTheyAreQuantisedAndRoomIsShort) {
+  ResidentWeights cache(0.25, [] { return Index{400} << 10; });
+  const Tensor x = random({tokens, features}), weight = random({outputs, features});
+  const Tensor blocks = Tensor::dense(unwritten(weight.sizes).data, {outputs, features / 32, 18}, uint8);
+  const auto product = [&](WeightCache* used) {
+    const Tensor y = unwritten({tokens, outputs});
+    ops::frozen_linear(narrow(Precision::int8, used), x, blocks, {}, y);
+    return values({y});
+  };
+  for (Index row = 0; row < outputs; ++row) at(weight, {row, 9}) = 0;
+  for (int version = 0; version < 2; ++version) {
+    at(weight, {1, 1}) += 3;
+    ops::quantize(context(), weight, blocks);
+    for (int call = 0; call < 3; ++call) EXPECT_EQ(product(&cache), product(nullptr));
+  }
+  EXPECT_GE(cache.statistics().found, 3);
+  EXPECT_LT(cache.statistics().bytes, outputs * features / 8);
+}
+
 // Adds a step of each kind that can run inside a matmul, and returns its result.
 View add_producer(plan::Plan& plan, const std::string& name, const View& x, bool is_returned) {
   const View out = is_returned ? plan.output(x.dtype, x.sizes) : plan.temporary(x.dtype, x.sizes);

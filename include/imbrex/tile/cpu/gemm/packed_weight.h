@@ -33,29 +33,51 @@ inline void pack_decoding(const Context& context, const StoredWeight& weight, co
   });
 }
 
-// The memory holds a head, the arrays that the recipe needs, and the panels.
+// One piece of memory holds a head and the arrays that the recipe needs. The panels follow it, or lie elsewhere.
 class PackedWeight {
  public:
   struct alignas(64) Head {
     WeightRecipe recipe;
-    std::uint64_t checksum = 0;    // of the source, if the memory is kept
+    bool has_panels = true;
     bool changes_quietly = false;  // it has once changed where its fingerprint did not
+    std::uint64_t checksum = 0;    // of the source, if the memory is kept
   };
 
+  // Reads memory that `describe` has filled.
   PackedWeight(const StoredWeight& weight, const MicroKernel& kernel, void* memory)
-      : weight_(weight), kernel_(kernel), memory_(static_cast<char*>(memory)), places_(weight, kernel, head().recipe) {}
+      : weight_(weight),
+        kernel_(kernel),
+        memory_(static_cast<char*>(memory)),
+        places_(weight, kernel, head().recipe),
+        panels_(head().has_panels ? memory_ + places_.panels : nullptr) {}
 
-  static Index bytes(const StoredWeight& weight, const MicroKernel& kernel, const WeightRecipe& recipe) {
-    return Places(weight, kernel, recipe).end;
+  static Index bytes(const StoredWeight& weight, const MicroKernel& kernel, const Head& head) {
+    const Places places(weight, kernel, head.recipe);
+    return head.has_panels ? places.end : places.panels;
   }
 
-  // Fills `memory`, which has as many bytes as the choice's recipe needs.
-  static PackedWeight pack(const Context& context, const StoredWeight& weight, const MicroKernel& kernel,
-                           const RecipeChoice& choice, void* memory) {
-    new (memory) Head{choice.recipe};
+  // Fills all of the memory but the panels.
+  static PackedWeight describe(const StoredWeight& weight, const MicroKernel& kernel, const RecipeChoice& choice,
+                               const Head& head, void* memory) {
+    new (memory) Head(head);
     const PackedWeight packed(weight, kernel, memory);
-    if (choice.recipe.is_usable) packed.fill(context, choice);
+    if (head.recipe.is_usable) packed.copy_arrays(choice);
     return packed;
+  }
+
+  // Fills the panels, which go into the temporaries if the memory has no room for them. Returns false if some line is
+  // too small for its squares.
+  bool pack(const Context& context, Temporaries& temporaries) {
+    if (!head().has_panels) panels_ = temporaries.take<char>(layout().bytes());
+    Temporaries passing(context);
+    const FixedScaling scaling(passing, kernel_.format, weight_.size_k());
+    const float* sizes = step_sizes();
+    scaling.fill([&](auto at) { return sizes != nullptr ? inverse_size(at.load(sizes)) : Floats(1.F); });
+    const PackedMatrix packed = packed_matrix(passing, layout(), weight_.operand(centre()), weight_.size_k(),
+                                              scaling.get(), /*sums=*/false, panels_);
+    weight_.is_quantized() ? pack_decoding(context, weight_, kernel_.b, packed)
+                           : pack_operands(context, {&kernel_.b, &packed});
+    return !packed.has_flags();
   }
 
   Head& head() const { return *reinterpret_cast<Head*>(memory_); }
@@ -68,9 +90,7 @@ class PackedWeight {
   Matrix<float> exact_lines() const { return {floats_at(places_.exact_lines), weight_.size_k(), 1}; }
 
   // The result has no statistics.
-  PackedMatrix matrix() const {
-    return packed_view(layout(), weight_.operand(centre()), weight_.size_k(), memory_ + places_.panels);
-  }
+  PackedMatrix matrix() const { return packed_view(layout(), weight_.operand(centre()), weight_.size_k(), panels_); }
 
  private:
   struct Places {
@@ -92,7 +112,7 @@ class PackedWeight {
   float* floats_at(Index place) const { return reinterpret_cast<float*>(memory_ + place); }
   PackedLayout layout() const { return {kernel_, kernel_.b, weight_.lines(), weight_.size_k()}; }
 
-  void fill(const Context& context, const RecipeChoice& choice) const {
+  void copy_arrays(const RecipeChoice& choice) const {
     const Index size_k = weight_.size_k();
     if (recipe().is_centred) std::copy_n(choice.centre, centre_floats(weight_.columns()), floats_at(places_.centre));
     if (recipe().is_equalised) std::copy_n(choice.step_sizes, size_k, floats_at(places_.step_sizes));
@@ -101,21 +121,13 @@ class PackedWeight {
     for (Index number = 0; number < recipe().exact_count; ++number) {
       for (Index k = 0; k < size_k; ++k) *exact_lines().at(number, k) = weight_.at(k, recipe().exact_lines[number]);
     }
-
-    Temporaries temporaries(context);
-    const FixedScaling scaling(temporaries, kernel_.format, size_k);
-    scaling.fill([&](auto at) { return recipe().is_equalised ? at.load(choice.inverse_sizes) : Floats(1.F); });
-    const PackedMatrix packed = packed_matrix(temporaries, layout(), weight_.operand(centre()), size_k, scaling.get(),
-                                              /*sums=*/false, memory_ + places_.panels);
-    weight_.is_quantized() ? pack_decoding(context, weight_, kernel_.b, packed)
-                           : pack_operands(context, {&kernel_.b, &packed});
-    if (packed.has_flags()) head().recipe.is_usable = false;  // Some line is too small for its squares.
   }
 
   const StoredWeight& weight_;
   const MicroKernel& kernel_;
   char* memory_;
   Places places_;
+  char* panels_;
 };
 
 }  // namespace imbrex::tile::cpu

@@ -61,7 +61,11 @@ class StoredWeight {
   // Copies some lines of each of the steps to a row of `to`, at the same columns.
   void gather_steps(Indices steps, Span lines, Matrix<float> to) const {
     if (rows_are_lines_) {
+      constexpr Index lines_ahead = 6;  // The elements are far apart, and usually in no cache yet.
       for (Index line = lines.first; line < lines.end(); ++line) {
+        if (!is_quantized() && line + lines_ahead < lines_) {
+          for (const Index k : steps) __builtin_prefetch(matrix_.from(line + lines_ahead, k).data);
+        }
         for (Index number = 0; number < steps.count; ++number) *to.at(number, line) = at(steps.first[number], line);
       }
       return;
@@ -96,7 +100,7 @@ class StoredWeight {
   WeightKey key(NumberFormat packed_as) const {
     const int source = is_quantized() ? quantized_->bits : static_cast<int>(matrix_.format);
     const int form = (source * 16 + static_cast<int>(packed_as)) * 2 + static_cast<int>(rows_are_lines_);
-    return {is_quantized() ? quantized_->data : matrix_.data, rows(), columns(), form, is_quantized()};
+    return {is_quantized() ? quantized_->data : matrix_.data, rows(), columns(), form};
   }
 
  private:

@@ -47,13 +47,14 @@ class WeightGemm {
     if (context_.weight_cache == nullptr || !source_) return pack_and_multiply(/*keeps=*/false);
     WeightCache::Found found = context_.weight_cache->find(weight_.key(kernel_.format), source_->fingerprint());
     if (found.packed == nullptr) return pack_and_multiply(found.is_worth_keeping);
-    const PackedWeight kept(weight_, kernel_, found.packed.get());
+    PackedWeight kept(weight_, kernel_, found.packed.get());
     // A product hides the time of reading the source, so it goes ahead if it can be done again and seldom has to be.
     const bool overwrites_addend = work_.bias_or_c.data == work_.result.operands[0].data;
-    if (!overwrites_addend && !kept.head().changes_quietly && suits(kept)) {
+    if (kept.head().has_panels && !overwrites_addend && !kept.head().changes_quietly && suits(kept)) {
       if (multiply(kept, &*source_)) return true;
     } else if (source_->checksum(context_) == kept.head().checksum) {
-      return suits(kept) && multiply(kept);
+      Temporaries temporaries(context_);
+      return suits(kept) && (kept.head().has_panels || kept.pack(context_, temporaries)) && multiply(kept);
     }
     found.packed = nullptr;  // Its memory may now be used again.
     return pack_and_multiply(/*keeps=*/true, /*changed_quietly=*/true);
@@ -65,17 +66,28 @@ class WeightGemm {
   bool pack_and_multiply(bool keeps, bool changed_quietly = false) const {
     Temporaries temporaries(context_);
     const RecipeChoice choice(context_, temporaries, weight_, kernel_.format);
-    const Index bytes = PackedWeight::bytes(weight_, kernel_, choice.recipe);
-    const WeightKey key = weight_.key(kernel_.format);
-    const WeightCache::Memory kept = keeps ? context_.weight_cache->reserve(key, bytes) : nullptr;
-    void* memory = kept != nullptr ? kept.get() : temporaries.take<char>(bytes);
-    const PackedWeight packed = PackedWeight::pack(context_, weight_, kernel_, choice, memory);
+    PackedWeight::Head head{choice.recipe, /*has_panels=*/true, changed_quietly};
+    const WeightCache::Memory kept = keeps ? reserve(head) : nullptr;
+    void* memory = kept != nullptr ? kept.get() : temporaries.take<char>(PackedWeight::bytes(weight_, kernel_, head));
+    PackedWeight packed = PackedWeight::describe(weight_, kernel_, choice, head, memory);
+    const bool is_packed = head.recipe.is_usable && packed.pack(context_, temporaries);
+    if (!is_packed && head.has_panels) packed.head().recipe.is_usable = false;
     if (kept != nullptr) {
       packed.head().checksum = source_->checksum(context_);
-      packed.head().changes_quietly = changed_quietly;
-      context_.weight_cache->publish(key, kept);
+      context_.weight_cache->publish(weight_.key(kernel_.format), kept);
     }
-    return suits(packed) && multiply(packed);
+    return is_packed && suits(packed) && multiply(packed);
+  }
+
+  // A quantised weight whose panels find no room still keeps its recipe, which takes about as long to choose.
+  WeightCache::Memory reserve(PackedWeight::Head& head) const {
+    const auto room = [&] {
+      return context_.weight_cache->reserve(weight_.key(kernel_.format), PackedWeight::bytes(weight_, kernel_, head),
+                                            /*is_larger_than_source=*/weight_.is_quantized() && head.has_panels);
+    };
+    if (WeightCache::Memory memory = room(); memory != nullptr || !weight_.is_quantized()) return memory;
+    head.has_panels = false;
+    return room();
   }
 
   // Rounds the input, and says whether the two operands suit each other well enough.

@@ -15,14 +15,17 @@
 
 namespace imbrex::tile::cpu {
 
-// An error may grow by this factor over the usual one. At "high" that is twice TF32's error.
-constexpr float most_growth = 4;
+// An error may grow by this factor over the usual one. At "high" that is a little under twice TF32's error.
+constexpr float most_growth = 3.5F;
 
 // Returns the square whose fourth root is the mean of all the fourth roots. Outliers hardly move it.
 inline float usual_square(const float* squares, Index count) {
   const float root = row_sum(sqrt(sqrt(make_row(RowWalk{count}, squares)))) / static_cast<float>(count);
   return root * root * root * root;
 }
+
+// A step of zeros stays so.
+inline Floats inverse_size(Floats size) { return where(size > 0.F, 1.F / size, 0.F); }
 
 // It is the head of a packed weight's memory, so it holds no pointer.
 struct WeightRecipe {
@@ -51,7 +54,7 @@ class RecipeChoice {
     Index live_steps = weight.size_k();
     if (!are_even(survey.steps().squares)) {
       live_steps = equalise(temporaries, survey.steps().squares);
-      survey.measure(context, inverse_sizes);
+      survey.measure(context, inverse_sizes_);
     }
     line_squares = survey.lines().squares;
     find_uneven_lines(survey.lines(), live_steps);
@@ -59,8 +62,8 @@ class RecipeChoice {
 
   WeightRecipe recipe;
   const float* centre = nullptr;
-  const float* line_squares = nullptr;                    // as they are rounded
-  float *step_sizes = nullptr, *inverse_sizes = nullptr;  // multiply the input and the weight, if it is equalised
+  const float* line_squares = nullptr;  // as they are rounded
+  float* step_sizes = nullptr;          // multiply the input and divide the weight, if it is equalised
 
  private:
   auto steps(const float* values) const { return make_row(RowWalk{weight_.size_k()}, values); }
@@ -82,12 +85,12 @@ class RecipeChoice {
   Index equalise(Temporaries& temporaries, const float* squares) {
     recipe.is_equalised = true;
     step_sizes = temporaries.take<float>(weight_.size_k());
-    inverse_sizes = temporaries.take<float>(weight_.size_k());
+    inverse_sizes_ = temporaries.take<float>(weight_.size_k());
     const float average = mean(squares);
     for_each_cursor(0, weight_.size_k(), [&](auto at) {
       const Floats size = sqrt(at.load(squares) / average);
       at.store(step_sizes, size);
-      at.store(inverse_sizes, where(size > 0.F, 1.F / size, 0.F));
+      at.store(inverse_sizes_, inverse_size(size));
     });
     return weight_.size_k() - std::count(squares, squares + weight_.size_k(), 0.F);
   }
@@ -106,6 +109,7 @@ class RecipeChoice {
   }
 
   const StoredWeight& weight_;
+  float* inverse_sizes_ = nullptr;
 };
 
 }  // namespace imbrex::tile::cpu
