@@ -10,8 +10,8 @@ std::vector<tile::PackedSequence> packed_sequences(const Check& check, const Ten
   const auto* data = static_cast<const Index*>(places.data);
   Index row = 0;
   for (Index entry = 0; entry < places.sizes[0]; ++entry) {
-    auto& [first_row, tokens] = sequences[entry];
-    first_row = row;
+    sequences[entry].first_row = row;
+    tile::Span& tokens = sequences[entry].tokens;
     for (Index token = 0; token < places.sizes[1]; ++token) {
       const Index place = data[entry * places.strides[0] + token * places.strides[1]];
       if (place == -1) continue;

@@ -72,6 +72,20 @@ tile::GemmWork work_of(const Context& context, const Gemm& product, bool flips) 
   return work;
 }
 
+// Makes `work` add the product's update to `result`. `room` has to last as long as the work.
+void add_update(const Context& context, Staging& staging, const Gemm& product, bool flips, const Tensor& result,
+                tile::GemmWork& work, tile::LowRankUpdate& room) {
+  const Tensor left = flips ? product.update->right.transposed() : product.update->left;
+  const Tensor right = flips ? product.update->left.transposed() : product.update->right;
+  if (target_of(context).traits.has_cpu_kernels) {
+    room = {thin_matrix(staging, left), thin_matrix(staging, right), left.sizes[1]};
+    work.update = &room;
+  } else {  // The thin product writes the result first, and the large one adds to it.
+    gemm(context, {left, right, result, product.bias_or_c});
+    work.bias_or_c = view_of(result);
+  }
+}
+
 }  // namespace
 
 Index packed_bytes(const Context& context, const Gemm& product, bool of_a) {
@@ -158,17 +172,7 @@ void gemm(const Context& context, const Gemm& product, const Kernel<tile::GemmWo
     work.bias_or_c = dense_rows(context, staging, *product.bias_or_c, c.sizes[-1], Role::per_column);
   if (work.size_k == 0) work.a = work.b = {};
   tile::LowRankUpdate update;
-  if (product.update) {
-    const Tensor left = flips ? product.update->right.transposed() : product.update->left;
-    const Tensor right = flips ? product.update->left.transposed() : product.update->right;
-    if (target_of(context).traits.has_cpu_kernels) {
-      update = {thin_matrix(staging, left), thin_matrix(staging, right), left.sizes[1]};
-      work.update = &update;
-    } else {  // The thin product writes the result first, and the large one adds to it.
-      gemm(context, {left, right, result, product.bias_or_c});
-      work.bias_or_c = view_of(result);
-    }
-  }
+  if (product.update) add_update(context, staging, product, flips, result, work, update);
   if (product.a_row_sums) {
     work.bias_gradient =
         static_cast<float*>(dense_rows(context, staging, *product.a_row_sums, c.sizes[-2], Role::column_sum).data);

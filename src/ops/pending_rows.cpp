@@ -48,7 +48,7 @@ PendingRows::PendingRows(const Operator& producer, std::vector<Value> arguments,
     const std::size_t place = producer.place_of(name);
     const auto* tensor = std::get_if<Tensor>(&arguments_[place]);
     if (tensor == nullptr) continue;
-    const Index more_axes = tensor->rank() - rows.rank();
+    const int more_axes = tensor->rank() - rows.rank();
     const bool has_the_rows =
         rows.rank() > 0 && (more_axes == 0 || more_axes == 1) && tensor->sizes.without_last(more_axes) == rows;
     by_rows_.emplace_back(place, has_the_rows ? merged(*tensor, 0, rows.rank()) : Optional());

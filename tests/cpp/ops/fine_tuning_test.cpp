@@ -29,7 +29,22 @@ TEST_F(Convolution, OfAnyLengthAndStrides) {
   }
 }
 
-using Adapters = OpsTest;
+class Adapters : public OpsTest {
+ protected:
+  ops::FrozenLayerBackward random_layer(const Tensor& x, bool has_adapter, bool has_own_input) {
+    const Index rows = x.sizes[0], inputs = x.sizes[1], outputs = up_to(120), rank = up_to(21);
+    ops::FrozenLayer layer{random({outputs, inputs}), random({outputs}), {}, unwritten_anyhow({rows, outputs})};
+    std::optional<ops::LoraGradients> gradients;
+    if (has_adapter) {
+      const ops::Optional dropped = has_own_input ? random_anyhow(x.sizes) : ops::Optional();
+      layer.lora = {dropped, random_anyhow({rank, inputs}), random_anyhow({outputs, rank}), 0.5F,
+                    unwritten({rows, rank})};
+      gradients = {dropped ? unwritten(x.sizes) : ops::Optional(), unwritten_anyhow({rank, inputs}),
+                   unwritten_anyhow({outputs, rank})};
+    }
+    return {layer, random_anyhow({rows, outputs}), gradients};
+  }
+};
 
 // The middle layer has no adapter, and the last one's has an input of its own.
 TEST_F(Adapters, OnOneInputOfAnySizesAndStrides) {
@@ -47,18 +62,8 @@ TEST_F(Adapters, OnOneInputOfAnySizesAndStrides) {
     std::vector<ops::FrozenLayer> layers;
     std::vector<ops::FrozenLayerBackward> backward;
     for (int number = 0; number < 3; ++number) {
-      const Index outputs = up_to(120), rank = up_to(21);
-      ops::FrozenLayer layer{random({outputs, inputs}), random({outputs}), {}, unwritten_anyhow({rows, outputs})};
-      std::optional<ops::LoraGradients> gradients;
-      if (number != 1) {
-        const ops::Optional dropped = number == 2 ? random_anyhow(x.sizes) : ops::Optional();
-        layer.lora = {dropped, random_anyhow({rank, inputs}), random_anyhow({outputs, rank}), 0.5F,
-                      unwritten({rows, rank})};
-        gradients = {dropped ? unwritten(x.sizes) : ops::Optional(), unwritten_anyhow({rank, inputs}),
-                     unwritten_anyhow({outputs, rank})};
-      }
-      layers.push_back(layer);
-      backward.push_back({layer, random_anyhow({rows, outputs}), gradients});
+      backward.push_back(random_layer(x, /*has_adapter=*/number != 1, /*has_own_input=*/number == 2));
+      layers.push_back(backward.back().layer);
     }
     ops::frozen_layers(context(), x, layers);
     ops::frozen_layers_backward(context(), {x, dx}, backward);
@@ -72,10 +77,10 @@ TEST_F(Adapters, OnOneInputOfAnySizesAndStrides) {
       if (layer.lora) {
         const ops::Lora& lora = *layer.lora;
         const Tensor input = lora.dropped.value_or(x), hidden = product(input, lora.down.transposed());
-        const Tensor dhidden = product(dout, lora.up), dinput = product(dhidden, lora.down);
+        const Tensor dhidden = product(dout, lora.up), through_adapter = product(dhidden, lora.down);
         ops::add(context(), y, product(hidden, lora.up.transposed()), lora.scale, y);
-        if (!lora.dropped) ops::add(context(), expected_dx, dinput, lora.scale, expected_dx);
-        ASSERT_TRUE(!lora.dropped || is(*gradients->dropped, dinput, lora.scale));
+        if (!lora.dropped) ops::add(context(), expected_dx, through_adapter, lora.scale, expected_dx);
+        ASSERT_TRUE(!lora.dropped || is(*gradients->dropped, through_adapter, lora.scale));
         ASSERT_TRUE(is(gradients->down, product(dhidden.transposed(), input), lora.scale));
         ASSERT_TRUE(is(gradients->up, product(dout.transposed(), hidden), lora.scale));
       }

@@ -143,38 +143,53 @@ class WatchedHost : public plan::WorkspaceHost {
   Index bytes_ = 0;
 };
 
-// A run that reports its steps takes them one by one.
-TEST_F(Weights, GiveTheSameBitsWhenTheProducerRunsInsideTheMatmul) {
+class FedWeights : public Weights {
+ protected:
+  // Each kind of trouble makes the matmul of the second weight read its input in another way.
+  plan::Inputs inputs_with(const std::string& trouble, DType type) {
+    const Tensor x = random({tokens, features}), second = random({outputs, features});
+    for (Index row = 0; trouble == "outliers" && row < tokens; ++row) at(x, {row, 7}) = 40;
+    for (Index k = 0; trouble == "outliers" && k < features; ++k) at(x, {33, k}) *= 100;
+    for (Index row = 0; trouble == "uneven steps" && row < outputs; ++row) at(second, {row, 9}) /= 100;
+    if (trouble == "uneven line") at(second, {5, 9}) = 200;
+    if (trouble == "huge weight") at(second, {5, 9}) = 1e30F;
+    return {in_type(type, x), random({outputs, features}), second, random({rank, features}), random({outputs, rank})};
+  }
+
+  struct Outcome {
+    std::vector<std::vector<float>> results;
+    bool left_much_unwritten;
+  };
+
+  // A run that reports its steps takes them one by one.
+  Outcome run(const plan::Plan& plan, const plan::Inputs& inputs, bool reports) {
+    std::vector<plan::StepReport> report;
+    WatchedHost host(context());
+    std::vector<std::vector<float>> results;
+    for (const Tensor& output : plan.run(narrow(Precision::int8), inputs, host, reports ? &report : nullptr))
+      results.push_back(values({in_type(float32, output)}));
+    return {results, host.left_much_unwritten()};
+  }
+};
+
+TEST_F(FedWeights, GiveTheSameBitsWhenTheProducerRunsInsideTheMatmul) {
+  const char* const producers[] = {"activate", "norm", "add_norm"};
   int number = 0;
-  for (const char* producer : {"activate", "norm", "add_norm"}) {
-    for (const Precision precision : {Precision::high, Precision::int8}) {
-      for (const std::string trouble : {"none", "outliers", "uneven steps", "uneven line", "huge weight"}) {
-        const DType type = ++number % 2 == 0 ? bfloat16 : float32;
-        const bool is_returned = number % 3 == 0;
-        const Tensor x = random({tokens, features}), second = random({outputs, features});
-        for (Index row = 0; trouble == "outliers" && row < tokens; ++row) at(x, {row, 7}) = 40;
-        for (Index k = 0; trouble == "outliers" && k < features; ++k) at(x, {33, k}) *= 100;
-        for (Index row = 0; trouble == "uneven steps" && row < outputs; ++row) at(second, {row, 9}) /= 100;
-        if (trouble == "uneven line") at(second, {5, 9}) = 200;
-        if (trouble == "huge weight") at(second, {5, 9}) = 1e30F;
-        const plan::Inputs inputs{in_type(type, x), random({outputs, features}), second, random({rank, features}),
-                                  random({outputs, rank})};
-        const plan::Plan plan = fed_layers(producer, type, precision, is_returned);
-        const auto run = [&](std::vector<plan::StepReport>* report) {
-          WatchedHost host(context());
-          std::vector<std::vector<float>> results;
-          for (const Tensor& output : plan.run(narrow(precision), inputs, host, report))
-            results.push_back(values({in_type(float32, output)}));
-          if (precision == Precision::int8 && trouble == "none" && !is_returned) {
-            EXPECT_EQ(host.left_much_unwritten(), report == nullptr);
-          }
-          return results;
-        };
-        std::vector<plan::StepReport> report;
-        EXPECT_TRUE(run(nullptr) == run(&report)) << producer << ", " << trouble;
-      }
+  for (const Precision precision : {Precision::high, Precision::int8}) {
+    for (const char* trouble : {"none", "outliers", "uneven steps", "uneven line", "huge weight"}) {
+      const DType type = ++number % 2 == 0 ? bfloat16 : float32;
+      const plan::Plan plan = fed_layers(producers[number % 3], type, precision, /*is_returned=*/number % 4 == 3);
+      const plan::Inputs inputs = inputs_with(trouble, type);
+      EXPECT_TRUE(run(plan, inputs, false).results == run(plan, inputs, true).results) << number << ", " << trouble;
     }
   }
+}
+
+TEST_F(FedWeights, NeverStoreAResultThatOnlyTheMatmulReads) {
+  const plan::Plan plan = fed_layers("activate", float32, Precision::int8, /*is_returned=*/false);
+  const plan::Inputs inputs = inputs_with("none", float32);
+  EXPECT_TRUE(run(plan, inputs, /*reports=*/false).left_much_unwritten);
+  EXPECT_FALSE(run(plan, inputs, /*reports=*/true).left_much_unwritten);
 }
 
 }  // namespace

@@ -77,13 +77,14 @@ template <class T>
   const Matrix<const float> tile{from, from_stride, 1};
   if (to.column_stride == 1) {
     for (Index row = 0; row < rows; ++row) {
-      const Index pairs_end = columns / (2 * width) * (2 * width);
-      for (Index column = 0; column < pairs_end; column += Index{2} * width) {
+      constexpr Index step = Index{2} * width;
+      const Index rest_begins = columns / step * step;
+      for (Index column = 0; column < rest_begins; column += step) {
         prefetch_next_tile(to.at(row, column));
         const WideCursor at(column);
         at.store(to.at(row, 0), at.load(tile.at(row, 0)));
       }
-      for_each_cursor(pairs_end, columns, [&](auto at) { at.store(to.at(row, 0), at.load(tile.at(row, 0))); });
+      for_each_cursor(rest_begins, columns, [&](auto at) { at.store(to.at(row, 0), at.load(tile.at(row, 0))); });
     }
   } else if (to.row_stride == 1) {
     for (Index column = 0; column < columns; column += width) {

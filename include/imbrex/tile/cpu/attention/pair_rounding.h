@@ -118,7 +118,7 @@ class RoundedRows {
   [[gnu::noinline]] IMBREX_FLATTEN void round_group(Matrix<const T> from, Span rows, Extremes& all) const {
     Extremes extremes = all;
     const Index columns = size, ahead = width * from.row_stride;
-    float factors[width + 1] = {};
+    float factors[width + 1] = {};  // NOLINT(misc-const-correctness)
     if constexpr (Halves::is_scaled) {
       const Floats norms = sqrt(sums_of_lanes(rows.count, [&](Index row) {
         Floats squares = 0.F;
@@ -174,7 +174,7 @@ template <class Halves>
   Floats factor = 1.F;
   if constexpr (Halves::is_scaled) {
     // The first key is even, so leaving hidden keys out does not change the order of these sums.
-    Floats totals[4] = {0.F, 0.F, 0.F, 0.F};
+    Floats totals[4] = {0.F, 0.F, 0.F, 0.F};  // NOLINT(misc-const-correctness)
     for (Index key = 0; key < keys; key += 4)
       unrolled<4>(
           [&](auto i) { totals[i] = fma(abs(load(strip + (key + i) * tile_stride)), steps[key + i], totals[i]); });
@@ -201,7 +201,7 @@ template <class Halves>
     for (Index first = 0; first < keys; first += width) {
       const Index count = std::min<Index>(width, keys - first);
       const float* rows = tile + first * tile_stride;
-      float factors[width] = {};
+      float factors[width] = {};  // NOLINT(misc-const-correctness)
       if constexpr (Halves::is_scaled) {
         const Floats totals = sums_of_lanes(count, [&](Index key) {
           Floats total = 0.F;

@@ -48,6 +48,18 @@ struct PairUnit {
   static Floats finish(Sum sum) { return Format == NumberFormat::int16 ? to_floats(sum) : from_bits(Bits(sum)); }
 };
 
+// Sums over the features replace what C held, and the others are added to it.
+template <class Unit, SumOver Over>
+void write_sums(const TileProduct& product, Floats sums, Floats row_scale, Index column, float* c) {
+  constexpr bool has_row_scales = Unit::format == NumberFormat::int16;
+  if constexpr (Over == SumOver::features) {
+    const Floats scaled = Unit::format != NumberFormat::float32 ? sums * load(product.lane_scales + column) : sums;
+    store(c, has_row_scales ? scaled * row_scale : scaled);
+  } else {
+    store(c, has_row_scales ? fma(sums, row_scale, load(c)) : sums + load(c));
+  }
+}
+
 template <class Unit, SumOver Over, int Rows, int Vectors>
 void register_tile(const TileProduct& product, Index row, Index column, Prefetcher& prefetcher) {
   const Index a_row = Over == SumOver::features ? product.stride : Over == SumOver::keys ? 1 : tile_stride;
@@ -85,16 +97,9 @@ void register_tile(const TileProduct& product, Index row, Index column, Prefetch
   const Index c_row = Over == SumOver::features ? tile_stride : product.c.row_stride;
   float* c = product.c.data + row * c_row + column;
   unrolled<Rows>([&](auto i) {
-    constexpr bool has_row_scales = Unit::format == NumberFormat::int16;
-    const Floats row_scale = has_row_scales ? product.row_scales[row + i] : 1.F;
+    const Floats row_scale = Unit::format == NumberFormat::int16 ? product.row_scales[row + i] : 1.F;
     unrolled<Vectors>([&](auto j) {
-      Floats x = Unit::finish(sums[i][j]);
-      if constexpr (Over == SumOver::features) {
-        if constexpr (Unit::format != NumberFormat::float32) x = x * load(product.lane_scales + column + j * width);
-        store(c + j * width, has_row_scales ? x * row_scale : x);
-      } else {
-        store(c + j * width, has_row_scales ? fma(x, row_scale, load(c + j * width)) : x + load(c + j * width));
-      }
+      write_sums<Unit, Over>(product, Unit::finish(sums[i][j]), row_scale, column + j * width, c + j * width);
     });
     c += c_row;
     hide(c);

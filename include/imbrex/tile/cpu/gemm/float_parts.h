@@ -18,12 +18,11 @@ struct ExactLines {
   Indices numbers;
   Matrix<float> values;
 
-  // Overwrites those of them that are among `rows`.
-  void write(Matrix<float> c, Span rows, Span columns) const {
-    const Index* row = std::lower_bound(numbers.begin(), numbers.end(), rows.first);
-    for (; row != numbers.end() && *row < rows.end(); ++row) {
-      for (Index column = columns.first; column < columns.end(); ++column)
-        *c.at(*row, column) = *values.at(row - numbers.first, column);
+  // Overwrites a part of each of them that is among `lines`. A line is a row of `c`.
+  void write(Matrix<float> c, Span lines, Span along) const {
+    const Index* line = std::lower_bound(numbers.begin(), numbers.end(), lines.first);
+    for (; line != numbers.end() && *line < lines.end(); ++line) {
+      for (Index i = along.first; i < along.end(); ++i) *c.at(*line, i) = *values.at(line - numbers.first, i);
     }
   }
 };

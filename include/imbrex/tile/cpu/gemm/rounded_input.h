@@ -143,7 +143,7 @@ class RoundedInput {
           !std::binary_search(exact_rows_, exact_rows_ + outlying, row))
         add(row);
     }
-    std::inplace_merge(exact_rows_, exact_rows_ + outlying, exact_rows_ + exact_count_);
+    std::sort(exact_rows_, exact_rows_ + exact_count_);
     packed_.clear_flags();
   }
 

@@ -77,6 +77,14 @@ void multiply_ranks(Tile<T> tile, Index ranks) {
   take(std::integral_constant<int, 1>{});
 }
 
+// Returns a step with `step_columns` adjacent columns, which is a copy in `staged` unless it lies so already.
+inline AnyMatrix whole_step(AnyMatrix step, Index rows, Index columns, float* staged) {
+  if (step.column_stride == 1 && columns == step_columns) return step;
+  if (columns < step_columns) std::fill_n(staged, rows * step_columns, 0.F);
+  stage(step, rows, columns, staged, /*to_stride=*/step_columns);
+  return {staged, step_columns, 1};
+}
+
 // Computes at most `most_task_columns` columns of all the pass's results.
 inline void multiply(const WidePass<ColumnProduct>& pass, Span columns, float* scratch) {
   float *staged = scratch, *totals = scratch + step_rows * step_columns;
@@ -85,12 +93,7 @@ inline void multiply(const WidePass<ColumnProduct>& pass, Span columns, float* s
     const Index rows = std::min(step_rows, pass.rows - row);
     for (Index column = columns.first; column < columns.end(); column += step_columns) {
       const Index count = std::min(step_columns, columns.end() - column);
-      const AnyMatrix step = pass.wide.from(row, column);
-      const bool is_read_in_place = step.column_stride == 1 && count == step_columns;
-      if (count < step_columns) std::fill_n(staged, rows * step_columns, 0.F);
-      if (!is_read_in_place) stage(step, rows, count, staged, step_columns);
-      const AnyMatrix source = is_read_in_place ? step : AnyMatrix{staged, step_columns, 1};
-
+      const AnyMatrix step = pass.wide.from(row, column), source = whole_step(step, rows, count, staged);
       const AnyMatrix next = column + count < columns.end()
                                  ? step.from(0, count)
                                  : pass.wide.from(std::min(row + rows, pass.rows - 1), columns.first);

@@ -38,7 +38,7 @@ template <class T>
 [[gnu::noinline]] IMBREX_FLATTEN void multiply_tile(const Tile<T>& tile) {
   const T* wide[tile_rows];
   const float* thin[tile_ranks];
-  Floats sums[tile_rows][tile_ranks];
+  Floats sums[tile_rows][tile_ranks];  // NOLINT(misc-const-correctness)
   unrolled<tile_rows>([&](auto i) { wide[i] = tile.wide.at(std::min<Index>(i, tile.rows - 1), 0); });
   unrolled<tile_ranks>([&](auto j) { thin[j] = tile.thin.at(std::min<Index>(j, tile.ranks - 1), 0); });
   unrolled<tile_rows>([&](auto i) { unrolled<tile_ranks>([&](auto j) { sums[i][j] = 0.F; }); });
@@ -68,6 +68,24 @@ template <class T>
   });
 }
 
+// `wide` has just these rows and columns. Each call of `row_to_fetch` gives another row of the next step.
+template <class T, class RowToFetch>
+void multiply_step(const RowProduct& product, Matrix<T> wide, Span rows, Span columns, RowToFetch row_to_fetch) {
+  for (Index rank = 0; rank < product.rank; rank += tile_ranks) {
+    for (Index i = 0; i < rows.count; i += tile_rows) {
+      multiply_tile<T>({wide.from(i, 0),
+                        product.thin.from(rank, columns.first),
+                        product.out.from(rows.first + i, rank),
+                        std::min<Index>(tile_rows, rows.count - i),
+                        std::min<Index>(tile_ranks, product.rank - rank),
+                        columns.count,
+                        product.scale,
+                        columns.first > 0,
+                        {row_to_fetch(), row_to_fetch()}});
+    }
+  }
+}
+
 // Computes some rows of all the pass's results. The columns are cut in a way that depends only on their number.
 inline void multiply(const WidePass<RowProduct>& pass, Span rows, float* scratch) {
   const Index parts = std::max<Index>(1, ceil_div(pass.columns, most_step_columns));
@@ -89,22 +107,8 @@ inline void multiply(const WidePass<RowProduct>& pass, Span rows, float* scratch
         return static_cast<const float*>(pass.wide.from(ahead, next_column).data);
       };
       with_elements(source, [&](auto wide) {
-        for (const RowProduct& product : pass.products) {
-          for (Index rank = 0; rank < product.rank; rank += tile_ranks) {
-            for (Index i = 0; i < count; i += tile_rows) {
-              multiply_tile<std::remove_pointer_t<decltype(wide.data)>>(
-                  {wide.from(i, 0),
-                   product.thin.from(rank, column),
-                   product.out.from(row + i, rank),
-                   std::min<Index>(tile_rows, count - i),
-                   std::min<Index>(tile_ranks, product.rank - rank),
-                   columns,
-                   product.scale,
-                   part > 0,
-                   {row_to_fetch(), row_to_fetch()}});
-            }
-          }
-        }
+        for (const RowProduct& product : pass.products)
+          multiply_step(product, wide, {row, count}, {column, columns}, row_to_fetch);
       });
     }
   }
