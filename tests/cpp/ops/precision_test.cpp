@@ -50,7 +50,8 @@ TEST_F(Precision, HighOnRaggedSizesWithSomeBlocksInFloat) {
     const Index m = 180 + up_to(40), n = 400 + up_to(70), k = trial == 0 ? 790 : 64 + up_to(300);
     const Tensor x = trial % 2 == 0 ? random({m, k}) : random({k, m}).transposed(), bias = random({n});
     const Tensor w = trial / 2 == 0 ? random({n, k}) : random({k, n}).transposed();
-    for (Index i = 0; i < k; ++i) (trial % 2 == 0 ? at(x, {m - 1, i}) : at(w, {n - 1, i})) *= 1e-17F;
+    for (Index i = 0; i < k; ++i)
+      (trial % 2 == 0 ? at(x, {m - 1, i}) : at(w, {n - 1, i})) *= 1e-22F;  // too small for int16
     const Tensor y = unwritten_anyhow({m, n}), expected = unwritten({m, n});
     counts = {};
     ops::linear(high(context()), x, w, bias, y);
