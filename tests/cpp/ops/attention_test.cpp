@@ -160,6 +160,7 @@ TEST_F(NarrowAttention, InPairsOfInt16) {
 }
 
 TEST_F(NarrowAttention, InPairsOfBFloat16) {
+  if (!target_traits(context()).takes_16_bit_floats) GTEST_SKIP();
   for (int trial = 0; trial < 6; ++trial) {
     SCOPED_TRACE(trial);
     const ops::Attention wide = random_problem(trial);
