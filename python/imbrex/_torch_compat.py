@@ -11,7 +11,7 @@ import sys
 import types
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import compress
 from operator import attrgetter, sub
 from typing import Any, TypeVar
@@ -236,10 +236,9 @@ def watch_checkpoints(on_start: Callable[[Any, Callable[..., None]], Callable[..
     vars(torch.utils.checkpoint)["_checkpoint_hook"] = CheckpointHooks
 
 
-def storage_holders(storage: UntypedStorage) -> Callable[[], int]:
-    """Returns a function that counts the tensors and Python references that hold a storage, from some base."""
-    handle = storage._cdata
-    return lambda: _storage_use_count(handle) + sys.getrefcount(storage)
+def storage_users(storage: UntypedStorage) -> Callable[[], int]:
+    """Returns a function that counts the tensors that hold a storage, from some base. The storage has to outlive it."""
+    return partial(_storage_use_count, storage._cdata)
 
 
 def unused_storages(storages: Collection[Any]) -> list[UntypedStorage]:
@@ -249,7 +248,11 @@ def unused_storages(storages: Collection[Any]) -> list[UntypedStorage]:
 
 def _can_count_holders() -> bool:
     """Tries that count out. If it changed its meaning, the pool would hand out memory that is in use."""
-    count = storage_holders(storage := UntypedStorage(8))
+    users = storage_users(storage := UntypedStorage(8))
+
+    def count() -> int:
+        return users() + sys.getrefcount(storage)
+
     base = count()
     tensor = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     with_tensor = count()

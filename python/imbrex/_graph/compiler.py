@@ -53,7 +53,7 @@ def _with_no_dispatch_mode() -> list[Step]:
 
 def _with_no_mode() -> list[Step]:
     """Takes our modes away, since Dynamo would trace them too, and would run no graph under a dispatch mode."""
-    return [*suspension(), *_with_no_dispatch_mode()]
+    return suspension() + _with_no_dispatch_mode() if compat.dispatch_mode_count() else suspension()
 
 
 def is_on_usual_cpu(args: Any, kwargs: dict[str, Any]) -> bool:

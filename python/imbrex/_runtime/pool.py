@@ -14,6 +14,7 @@ to be in use spends one. A training step finds most blocks at once, and so saves
 import bisect
 import math
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -36,18 +37,19 @@ _CPU = torch.device("cpu")
 
 
 class _Block:
-    __slots__ = ("address", "base", "for_gradients", "holders", "room", "size", "storage")
+    __slots__ = ("address", "base", "for_gradients", "room", "size", "storage", "users")
 
     def __init__(self, size: int, for_gradients: bool) -> None:
         self.storage = torch.empty(size, dtype=torch.uint8, device=_CPU).untyped_storage()
         self.size, self.address, self.for_gradients = size, self.storage.data_ptr(), for_gradients
-        self.holders = compat.storage_holders(self.storage)
-        self.base = self.holders()
+        self.users = compat.storage_users(self.storage)
+        self.base = self.users() + sys.getrefcount(self.storage)
         self.room = 0  # So many bytes are left for more sub-allocations.
         native.advise_huge_pages(self.address, size)
 
     def is_free(self) -> bool:
-        return self.holders() == self.base
+        """Says whether no more tensors and Python references hold the storage than when it was made."""
+        return self.users() + sys.getrefcount(self.storage) == self.base
 
     def is_intact(self) -> bool:
         """Says whether its last user left it alone: did not resize it, share it, or fix its size for NumPy."""

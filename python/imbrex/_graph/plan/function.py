@@ -125,9 +125,10 @@ class PlanFunction(ImbrexFunction):
         values = [*inputs, *outputs]
         ctx.save_for_backward(*map(values.__getitem__, ctx.saved_places))
         ctx.held, ctx.variables = held + [None] * passes.output_count, layout.variables
-        ctx.versions = {
-            place: compat.version_of(held[place]) for place in passes.tensor_inputs if held[place] is not None
-        }
+        versions = ctx.versions = {}
+        for place in passes.tensor_inputs:
+            if held[place] is not None:
+                versions[place] = compat.version_of(held[place])
         ctx.set_materialize_grads(False)
         if passes.constant_results:
             ctx.mark_non_differentiable(*map(outputs.__getitem__, passes.constant_results))
