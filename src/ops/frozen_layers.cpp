@@ -95,14 +95,9 @@ Optional input_gradient(const Context& context, LiveRows& live, const FrozenInpu
   if (!input.function) return x;
   Optional value = wants_value ? live.empty(x->sizes[1]) : Optional();
   if (value) value->dtype = x->dtype;
-  with_function(*input.function, [&](auto function) {
-    using Function = decltype(function);
-    if (!input.gain)
-      return backward_product(context, dys.back(), products.back(), kernels::ActivateBackward<float, Function>{},
-                              {x, value, dx});
-    backward_product(context, dys.back(), products.back(), kernels::GateBackward<float, Function>{},
-                     {x, live.input(*input.gain), value, live.output(*input.dgain), dx});
-  });
+  const Optional gain = input.gain ? live.input(*input.gain) : Optional();
+  const Optional dgain = input.gain ? live.output(*input.dgain) : Optional();
+  activated_backward_product(context, dys.back(), products.back(), {*input.function, *x, gain}, value, dgain);
   return value;
 }
 
@@ -159,13 +154,7 @@ bool products_follow(const std::vector<FrozenLayer>& layers) {
 
 void frozen_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
                    const Tensor& out) {
-  const Check check("linear");
-  const Index outputs = check_frozen_layer(context, check, input, weight, bias);
-  check.shape("out", out, input.sizes.without_last(1) + Dims{outputs});
-  Staging staging(context);
-  const Tensor x = staging.as_matrix(input);
-  forward_product(context, x, {weight, bias, staging.as_output_matrix(out)});
-  staging.finish();
+  frozen_layers(context, input, {{weight, bias, {}, out}});
 }
 
 void frozen_linear_backward(const Context& context, const Tensor& dout, const Tensor& weight, const Tensor& dinput) {

@@ -180,14 +180,9 @@ void activated_linear_backward(const Context& context, const Tensor& dout, const
     const Tensor dy = live.input(all_dy), x = live.input(all_x);
     const Optional value = gradients.weight ? live.empty(x.sizes[1], x.dtype) : Optional();
     const WeightProduct product{weight, {}, live.output(*all_dx)};
-    with_function(activated.function, [&](auto function) {
-      using Function = decltype(function);
-      if (!dgain)
-        return backward_product(context, dy, product, kernels::ActivateBackward<float, Function>{},
-                                {x, value, product.out});
-      backward_product(context, dy, product, kernels::GateBackward<float, Function>{},
-                       {x, live.input(*all_gain), value, live.output(*all_dgain), product.out});
-    });
+    const Optional gain = dgain ? live.input(*all_gain) : Optional();
+    const Optional live_dgain = dgain ? live.output(*all_dgain) : Optional();
+    activated_backward_product(context, dy, product, {activated.function, x, gain}, value, live_dgain);
     parameter_gradients(context, dy, value, gradients, linear_format(context));
     live.finish();
   }

@@ -1,5 +1,6 @@
 #include "ops/weight_products.h"
 
+#include "ops/activation.h"
 #include "ops/linear.h"
 #include "ops/quantized_weight.h"
 
@@ -59,6 +60,18 @@ void forward_products(const Context& context, const Tensor& x, const std::vector
 void backward_product(const Context& context, const Tensor& dy, const WeightProduct& product,
                       const Kernel<tile::GemmWork>& epilogue, Operands operands) {
   gemm(context, gemm_of(context, dy, product, /*is_forward=*/false), epilogue, operands);
+}
+
+void activated_backward_product(const Context& context, const Tensor& dy, const WeightProduct& product,
+                                const Activated& activated, const Optional& value, const Optional& dgain) {
+  with_function(activated.function, [&](auto function) {
+    using Function = decltype(function);
+    if (!dgain)
+      return backward_product(context, dy, product, kernels::ActivateBackward<float, Function>{},
+                              {activated.input, value, product.out});
+    backward_product(context, dy, product, kernels::GateBackward<float, Function>{},
+                     {activated.input, activated.gain, value, dgain, product.out});
+  });
 }
 
 }  // namespace imbrex::ops

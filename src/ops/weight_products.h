@@ -28,4 +28,9 @@ void forward_products(const Context& context, const Tensor& x, const std::vector
 void backward_product(const Context& context, const Tensor& dy, const WeightProduct& product,
                       const Kernel<tile::GemmWork>& epilogue = kernels::NoEpilogue{}, Operands operands = {});
 
+// Does the same, and takes the gradient on through the activation before the layer, in the epilogue. `value` gets the
+// activation's result again, if it is given. A gate needs `dgain`.
+void activated_backward_product(const Context& context, const Tensor& dy, const WeightProduct& product,
+                                const Activated& activated, const Optional& value, const Optional& dgain);
+
 }  // namespace imbrex::ops
