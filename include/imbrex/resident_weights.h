@@ -35,6 +35,10 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   Memory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) override;
   void publish(const WeightKey& key, const Memory& memory) override;
 
+  // Starts a period on the calling thread, and returns the number of the one before. The caller promises that within a
+  // period no weight changes in only a few places, so a source's checksum is taken once. Zero promises nothing.
+  static Index set_period(Index number);
+
   void set_share(double share);  // also clears it
   void clear();
   Statistics statistics() const;

@@ -10,6 +10,8 @@
 namespace imbrex {
 namespace {
 
+thread_local Index period = 0;
+
 WeightCache::Memory allocate(Index bytes) {
   static constexpr std::align_val_t alignment{64};
   void* memory = ::operator new(bytes, alignment, std::nothrow);
@@ -68,6 +70,8 @@ void ResidentWeights::publish(const WeightKey& key, const Memory& memory) {
   place->second.is_published = true;
   ++statistics_.published;
 }
+
+Index ResidentWeights::set_period(Index number) { return std::exchange(period, number); }
 
 void ResidentWeights::set_share(double share) {
   {
