@@ -23,6 +23,7 @@ _old_pickles.install()
 if not IS_OFF:
     module_call.install()
     module_call.wrappers += [deferring, tracing, policy.tracking]
+    module_call.wrappers_when_small.append(tracing)
     module_call.before_routing.append(partial(redirect_stock, functional.flex_attention))
     module_call.Blocks.run = run_block
     BlockCall.graph_runner = policy.run_graph

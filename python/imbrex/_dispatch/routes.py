@@ -33,6 +33,11 @@ def larger(a: Any, b: Any) -> Any:
     return max(a, b) if type(a) is type(b) is int else torch.sym_max(a, b)
 
 
+def is_never_below(work: Any, least_work: int) -> bool:
+    """Stands for the comparison in `Route.why_stock_is_faster`, for a caller who takes calls of any size."""
+    return False
+
+
 def _is_usual_float32(first: Tensor, family: str) -> bool:
     """Says whether a call is in float32, on a CPU where no matrix unit or unusual target has a say."""
     is_float32 = first.dtype is torch.float32 and not is_any_autocast_enabled()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import ORDINARY_TYPES
-from imbrex._dispatch.routes import ROUTES, Route, is_recorded
+from imbrex._dispatch.routes import ROUTES, TOO_SMALL, Route, is_recorded
 from imbrex._eager.formulas.deferred import ASSIGNING, STARTING, Deferred, make_plain, note_product, try_formula
 from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
 from imbrex._eager.scope import Reach, Scope, of_thread
@@ -84,14 +84,17 @@ def _can_open(operator: Any) -> bool:
 
 
 def _take(route: Route, scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if reason := route.why_stock_is_faster(args, kwargs):
+    reason = route.why_stock_is_faster(args, kwargs)
+    if reason and not (reason is TOO_SMALL and scope.takes_any_layer and route.name == "linear"):
         return route.run(func, args, kwargs, reason)
     reach = scope.reach()
     if route.is_drawing(args, kwargs):
         can_redraw = reach is Reach.ALL or (reach is Reach.DRAWS and _take_draws_in_backward(scope))
         return route.run(func, args, kwargs, "" if can_redraw else _IN_DOUBT)
-    if of_thread.stands_aside:
-        return func(*args, **kwargs)
+    if of_thread.is_small:  # The mode is often off in such a step, and the other results must not depend on that.
+        if route.family != "gemm":
+            return route.run(func, args, kwargs, TOO_SMALL)
+        of_thread.took_matmul = True
     if reach is Reach.ALL:
         return route.run(func, args, kwargs)
     if (route.family != "gemm" and route.name not in ("add", "mul")) or is_recorded(args, kwargs):

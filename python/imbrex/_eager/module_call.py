@@ -12,13 +12,14 @@ from types import MethodType
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from imbrex import _torch_compat as compat
+from imbrex._eager import small_inference
 from imbrex._eager.backward import hook_nodes
 from imbrex._eager.mode import RoutingMode, active_mode, new_mode, suspension
-from imbrex._eager.options import KEY, ModelState, Options, mark, options_of
+from imbrex._eager.options import KEY, Options, mark, options_of
 from imbrex._eager.replay import watch_checkpoints
 from imbrex._eager.scope import Reach, Scope, is_in_checkpoint, is_in_function, of_thread
 from imbrex._runtime import counters, precision
@@ -30,7 +31,9 @@ Call = Callable[..., Any]
 
 # Each option that has a part in a module's call adds a function here. It is given the module, its options, the call
 # and whether `torch.compile` is at work, and returns what to call instead.
-wrappers: list[Callable[[nn.Module, Options, Call, bool], Call]] = []
+Wrapper = Callable[[nn.Module, Options, Call, bool], Call]
+wrappers: list[Wrapper] = []
+wrappers_when_small: list[Wrapper] = []  # A small step of inference gets these in their place.
 before_routing: list[Callable[[], None]] = []  # These run whenever a call switches the routing mode on.
 
 
@@ -38,8 +41,6 @@ class Blocks:
     run: ClassVar[Call]  # Tracing puts the function here that stands for the `forward` of a block.
 
 
-_MOST_DECODED = 32  # tokens in a step of inference that is left to stock
-_FEW_ELEMENTS = 1 << 13
 _HAVE_FAST_PATHS = nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
 
 
@@ -71,6 +72,9 @@ class _CallOverride:
             return compiled
         if options.is_traced and compiled is None:
             return MethodType(_call_block, module)
+        if of_thread.is_small and not (options.is_root or options.is_traced or module.training):
+            is_linear = compiled is None and isinstance(module, nn.Linear)
+            return MethodType(small_inference.call_linear, module) if is_linear else compiled
         scope = of_thread.scope
         if (
             scope is not None
@@ -90,14 +94,6 @@ class _CallOverride:
         del vars(module)[compat.CALL_OVERRIDE]
 
 
-def _is_too_small(args: Any, kwargs: dict[str, Any]) -> bool:
-    """Decoding makes some thousand calls for each token, and all are too small for imbrex to gain."""
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    if any(t.dim() == 2 and t.dtype == torch.int64 and t.numel() <= _MOST_DECODED for t in tensors):
-        return all(t.numel() < _FEW_ELEMENTS or not t.is_floating_point() for t in tensors)
-    return bool(tensors) and all(t.is_floating_point() and t.numel() < _FEW_ELEMENTS for t in tensors)
-
-
 def _has_fast_path(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool:
     """Stock's fused inference turns off under any mode, and gives other results at padded positions."""
     attention = next(
@@ -108,17 +104,12 @@ def _has_fast_path(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> bool
     return not (torch.is_grad_enabled() and compat.any_requires_grad(*args, *kwargs.values(), *module.parameters()))
 
 
-def _is_small_inference(args: Any, kwargs: dict[str, Any]) -> bool:
-    is_inference = not torch.is_grad_enabled() and not is_in_function()
-    return is_inference and of_thread.scope is None and not native.is_forced() and _is_too_small(args, kwargs)
-
-
-def _noting_draws(model: ModelState, call: Call, /, *args: Any, **kwargs: Any) -> Any:
-    """Learns whether a model draws random numbers in `eval()`. If so, its masks must be ours in small calls too."""
-    before = torch.get_rng_state()
-    outputs = call(*args, **kwargs)
-    model.draws_in_eval = model.draws_in_eval or not before.equal(torch.get_rng_state())
-    return outputs
+def _small_call(module: nn.Module, options: Options, call: Call) -> Call:
+    for wrap in wrappers_when_small:
+        call = wrap(module, options, call, False)
+    if not options.is_traced:  # A block asks for the mode only if it runs untraced.
+        call = partial(small_inference.call_with_mode_if_needed, module, options, call)
+    return call if of_thread.is_small else partial(small_inference.noting_draws, options.model, call)
 
 
 @compat.never_compiled(nor_callees=True)
@@ -135,25 +126,29 @@ def _prepare(
         return [], call, None
     with compat.without_overrides():
         is_fused = not module.training and isinstance(module, _HAVE_FAST_PATHS) and _has_fast_path(module, args, kwargs)
-        is_small = not module.training and _is_small_inference(args, kwargs)
+        is_small = not module.training and small_inference.is_small(args, kwargs)
     if is_fused:
         counters.record_note(f"{type(module).__name__} ran on stock's fused inference path")
         announce_read(type(module).__name__, (args, kwargs))
-    elif is_small:
-        counters.record_note("A step of inference was too small to gain, and ran wholly on stock PyTorch")
-        call = call if is_compiling else partial(_noting_draws, options.model, call)
-    if is_fused or (is_small and (is_compiling or options.model.draws_in_eval is False)):
+    elif is_small and is_compiling:
+        counters.record_note("A compiled step of inference was too small to gain, and ran wholly on stock PyTorch")
+    if is_fused or (is_small and is_compiling):
         return [*suspension(), setting(of_thread, "stands_aside", True)], call, None
 
-    # A reentrant checkpoint repeats a module's call outside the model's, and has to get the same bits both times.
-    inherits = (outer := of_thread.scope) is not None and outer.fuses_loss and not is_in_function()
-    scope, mode = Scope.here(call_as.__code__, fuses_loss=options.fuses_loss or inherits), None
     steps = [
-        setting(of_thread, "scope", scope),
-        setting(of_thread, "stands_aside", is_small),
+        setting(of_thread, "stands_aside", False),
+        setting(of_thread, "is_small", is_small),
         setting(precision.of_thread, "of_module", options.precision),
         *precision.entering_block(precision.precision_of_caller()),
     ]
+    if is_small:
+        return steps, _small_call(module, options, call), None
+
+    # A reentrant checkpoint repeats a module's call outside the model's, and has to get the same bits both times.
+    inherits = (outer := of_thread.scope) is not None and outer.fuses_loss and not is_in_function()
+    takes_any_layer = not torch.is_grad_enabled() and options.traces_at_once() and not is_in_function()
+    scope, mode = Scope.here(call_as.__code__, Reach.ALL, options.fuses_loss or inherits, takes_any_layer), None
+    steps.append(setting(of_thread, "scope", scope))
     if scope.in_function and not compat.is_forward_ad_enabled() and not compat.is_transforming():
         steps.append((partial(compat.set_forward_ad_enabled, True), partial(compat.set_forward_ad_enabled, False)))
     if active_mode() is None:
@@ -162,7 +157,7 @@ def _prepare(
         steps += pushes
         for prepare in before_routing:
             prepare()
-    for wrap in () if is_small else wrappers:
+    for wrap in wrappers:
         call = wrap(module, options, call, is_compiling)
     return steps, call, mode
 
@@ -188,15 +183,17 @@ def _call_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     has_own_part = options.is_implied or options.is_root or options.defers_logits or of_thread.stands_aside
     if (
         compat.dynamo_callback()
-        or scope is None
         or has_own_part
         or options.precision != precision.of_thread.of_module
         or (not block.training and isinstance(block, _HAVE_FAST_PATHS))
         or compat.has_hooks(block)
         or compat.is_jit_tracing()
-        or scope.reach() is not Reach.ALL
+        or ((block.training or torch.is_grad_enabled()) if of_thread.is_small else scope is None)
+        or (scope is not None and scope.reach() is not Reach.ALL)
     ):
         return _call(block, *args, **kwargs)
+    if (decoder := options.model.decoder) is not None and not torch.is_grad_enabled():
+        return decoder.run_bare(block, args, kwargs)
     return Blocks.run(block, *args, **kwargs)
 
 

@@ -27,6 +27,8 @@ class ModelState:
         self.habits: dict[object, Any] = {}  # They say what each kind of call does with its padding.
         self.hooks: dict[object, tuple[int, list[Any]]] = {}  # Each module's list goes with a count of `Changes`.
         self.draws_in_eval: bool | None = None
+        self.multiplies_by_itself: dict[int, bool] = {}  # It says which modules have matmuls outside `nn.Linear`.
+        self.decoder: Any = None  # It runs the blocks that read a KV cache, once one has been traced.
         self._warned: set[str] = set()
         weakref.finalize(self, native.drop_resident_weights)  # Other models' weights are simply packed again.
 
@@ -51,6 +53,7 @@ class Options:
     is_traced: bool = False  # It is a block that runs as a graph.
     holds_traced: bool = False  # It is such a block, or has one inside it.
     block_count: int = 0  # It has so many such blocks inside it.
+    place: int = 0  # It is such a block, with so many others before it in its list.
     compile: bool | None = None  # This and the next are as `optimize` took them.
     skip_padding: bool | None = None
     is_implied: bool = False  # The compile back end set it, for the calls that Dynamo leaves out.

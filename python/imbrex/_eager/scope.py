@@ -70,11 +70,14 @@ class Scope(NamedTuple):
     entry: CodeType | None  # The function that entered it.
     most: Reach = Reach.ALL
     fuses_loss: bool = False  # The element-wise calls in other libraries' Functions become formulas.
+    takes_any_layer: bool = False  # No linear layer is left to stock for being small.
 
     @classmethod
-    def here(cls, entry: CodeType | None, most: Reach = Reach.ALL, fuses_loss: bool = False) -> "Scope":
+    def here(
+        cls, entry: CodeType | None, most: Reach = Reach.ALL, fuses_loss: bool = False, takes_any_layer: bool = False
+    ) -> "Scope":
         hooks = compat.top_saved_tensors_hooks(True)
-        return cls(hooks, compat.backward_pass_id(), is_in_function(), entry, most, fuses_loss)
+        return cls(hooks, compat.backward_pass_id(), is_in_function(), entry, most, fuses_loss, takes_any_layer)
 
     def reach(self) -> Reach:
         if compat.backward_pass_id() != self.backward_pass:
@@ -91,7 +94,9 @@ class Scope(NamedTuple):
 
 class _OfThread(threading.local):
     scope: Scope | None = None  # It is None while stock has all calls.
-    stands_aside = False
+    stands_aside = False  # A module's whole call is left to stock.
+    is_small = False  # It is a step of inference that `small_inference.py` runs.
+    took_matmul = False  # The mode has taken a matmul in such a step.
 
 
 of_thread = _OfThread()

@@ -12,6 +12,8 @@ from imbrex import _torch_compat as compat
 from imbrex._eager.module_call import Call, with_forward
 from imbrex._eager.options import KEY, Changes, ModelState, Options, implied_options, mark, options_of
 from imbrex._eager.replay import is_recomputed_alike, notes_on_call
+from imbrex._eager.scope import of_thread
+from imbrex._eager.small_inference import call_with_mode_if_needed
 from imbrex._graph import readiness
 from imbrex._graph.block_call import BlockCall
 from imbrex._graph.compiler import ONLY_WHEN_ASKED, BlockCompiler, Untraced, is_on_usual_cpu
@@ -93,7 +95,10 @@ def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
     if counters.active:
         what = "is not traced yet" if reason is _WAITING else "was not traced whole" if is_whole else "was not compiled"
         counters.record_note(f"{type(block).__name__} {what}: {reason}")
-    outputs = block.forward(*call.args, **call.kwargs)
+    if of_thread.is_small and not is_whole:
+        outputs = call_with_mode_if_needed(block, options, block.forward, *call.args, **call.kwargs)
+    else:
+        outputs = block.forward(*call.args, **call.kwargs)
     if on_success is not None:
         on_success()
     return outputs

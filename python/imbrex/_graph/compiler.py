@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from imbrex import _torch_compat as compat
 from imbrex._eager.mode import RoutingMode, suspension
 from imbrex._eager.options import ModelState
+from imbrex._eager.scope import of_thread
 from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._graph.dynamo import NotTraced, Trace, Tracer
 from imbrex._graph.failures import FAILURES, is_of_graph
@@ -20,7 +21,7 @@ from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import unwatched
 from imbrex._runtime.native import native
 from imbrex._runtime.precision import current_precision
-from imbrex._runtime.steps import Step, popping
+from imbrex._runtime.steps import Step, popping, setting
 from imbrex._runtime.target import is_unusual_host
 
 _MOST_GRAPHS_FOR_LIKE_CALLS = 3
@@ -177,6 +178,7 @@ class BlockCompiler:
 
         untraced = partial(arguments["function"], *arguments["arguments"])
         steps = [*unwatched(), *_with_no_dispatch_mode()]  # The trial is no read of skipped rows.
+        steps.append(setting(of_thread, "took_matmul", False))  # Nor does it show that the model needs the mode.
         reason: str = native.call_between(steps, why_unfaithful, (traced, untraced, inputs, graph.fused), {})
         return reason or (graph.planner.why_no_plans() if self._is_whole else "")  # Its blocks' plans are then faster.
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from imbrex._dispatch.routes import ROUTES, Route
+from imbrex._dispatch.routes import ROUTES, Route, is_never_below
 from imbrex._eager.mode import OPENED, new_mode
 from imbrex._eager.scope import Scope, of_thread
 from imbrex._graph.rules.layouts import is_private
@@ -101,7 +101,7 @@ def reroute(graph: Graph, at_any_size: bool) -> list[tuple[str, str]]:
             swaps = stock in _OPERATORS and not is_tensor(node.args[0])  # a number comes first
             args, options = map_arg((node.args[::-1] if swaps else node.args, node.kwargs), example)
             is_free = at_any_size and not is_gpu(example(node).device)
-            reason = route.why_stock_is_faster(args, dict(options), (lambda *_: False) if is_free else _is_known_below)
+            reason = route.why_stock_is_faster(args, dict(options), is_never_below if is_free else _is_known_below)
             if reason:
                 left += [(route.name, reason)] * (route.applies is None)
             else:

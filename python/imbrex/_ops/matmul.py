@@ -15,6 +15,11 @@ from imbrex._ops.arithmetic import add, save_factors, sum_to
 from imbrex._runtime.precision import current_precision, without_fp8
 
 LEAST_PRODUCT = 1 << 21  # It counts multiply-adds.
+_FEW_ROWS = 16  # Up to here, reading a weight takes longer than multiplying by it, on any unit.
+
+
+def has_few_rows(input: Tensor) -> bool:
+    return input.dim() > 0 and input.numel() <= _FEW_ROWS * input.shape[-1]
 
 
 def product_flops(outputs: Tensor, input: Tensor) -> int:

@@ -14,15 +14,13 @@ from imbrex._dispatch.run import Run
 from imbrex._ops.arithmetic import sum_to
 from imbrex._ops.linear import empty_result
 from imbrex._ops.linear_gradients import input_gradient, save_layers, saved_layers
-from imbrex._ops.matmul import product_flops
+from imbrex._ops.matmul import has_few_rows, product_flops
 from imbrex._ops.quantized_format import stock_dequantize
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.linear_precision import precision_for_result
 from imbrex._runtime.matrix_units import why_left_to_stock
 from imbrex._runtime.native import IS_OFF, is_forced
 from imbrex._runtime.target import has_cpu_kernels
-
-_FEW_ROWS = 16  # Up to here, reading the weight takes longer than multiplying by it, on any unit.
 
 
 @operator("dequantize(Tensor blocks, SymInt columns, ScalarType dtype) -> Tensor", "dequantize")
@@ -90,16 +88,12 @@ class _WidenedLinear(ImbrexFunction):
         return dinput, None, dout.reshape(-1, dout.shape[-1]).sum(0) if needs_bias else None
 
 
-def _has_few_rows(input: Tensor) -> bool:
-    return input.numel() <= _FEW_ROWS * input.shape[-1]
-
-
 def frozen_linear(input: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype, precision: str) -> Tensor:
     """Multiplies by the blocks, unless stock has a matrix unit for `dtype`, which is faster than our float32 one."""
     # Decoding skips the question. A compiler asks it first, since a look at the sizes ties its graph to them.
-    is_decoding = not is_dynamo_compiling() and _has_few_rows(input)
+    is_decoding = not is_dynamo_compiling() and has_few_rows(input)
     reason = "" if is_decoding else why_left_to_stock(input.device, "gemm", dtype)
-    if not reason or precision == "int8" or is_forced() or _has_few_rows(input):
+    if not reason or precision == "int8" or is_forced() or has_few_rows(input):
         return _on_blocks(input, blocks, bias, dtype, precision)  # type: ignore[no-any-return]
     record_fallback("linear", reason)
     return _WidenedLinear.apply(input.to(dtype), blocks, None if bias is None else bias.to(dtype))  # type: ignore[no-any-return]
