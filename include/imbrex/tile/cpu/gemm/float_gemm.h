@@ -11,6 +11,7 @@
 #include "imbrex/tile/cpu/gemm/pack_quantized.h"
 #include "imbrex/tile/cpu/gemm/plan.h"
 #include "imbrex/tile/cpu/gemm/skinny.h"
+#include "imbrex/tile/cpu/gemm/swapped.h"
 
 namespace imbrex::tile::cpu {
 
@@ -223,8 +224,9 @@ class GemmSchedule {
 };
 
 inline void float_gemm(const Context& context, const Epilogue& epilogue, const GemmWork& work) {
-  const bool reads_b_in_place = work.quantized_b == nullptr && is_skinny(work);
-  reads_b_in_place ? skinny_gemm(context, epilogue, work) : GemmSchedule(context, epilogue, work).run();
+  if (work.quantized_b == nullptr && is_skinny(work)) return skinny_gemm(context, epilogue, work);
+  if (SwappedGemm::suits(context, work)) return SwappedGemm(epilogue, work).run(context);
+  GemmSchedule(context, epilogue, work).run();
 }
 
 }  // namespace imbrex::tile::cpu

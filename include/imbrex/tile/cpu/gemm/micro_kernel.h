@@ -37,6 +37,7 @@ void hide(T*& pointer) {
 template <Index ARow, Index AStep, Index BStep>
 struct Known {
   static constexpr Index a_row = ARow, a_step = AStep, b_step = BStep;
+  static constexpr Index prefetches = 1;  // lines in each turn of the unrolled loop
 };
 
 using NothingKnown = Known<0, 0, 0>;
@@ -70,7 +71,7 @@ IMBREX_FLATTEN void micro_kernel(const Product& product, int last_lanes, Prefetc
   Prefetcher::Run run = prefetcher.resume();
   Index left = product.size_k;
   for (; left >= isa::micro_unroll; left -= isa::micro_unroll) {
-    prefetcher.step(run);
+    unrolled<Strides::prefetches>([&](auto /*number*/) { prefetcher.step(run); });
     unrolled<isa::micro_unroll>(step);
   }
 #pragma GCC unroll 1

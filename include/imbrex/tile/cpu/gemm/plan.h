@@ -65,12 +65,17 @@ inline Index blocks_in_a_run(const Shape& shape, Index k_blocks) {
   return ceil_div(k_blocks, std::max<Index>(1, std::min(most_copies, k_blocks / fewest_blocks)));
 }
 
+// Returns the steps of K in a block. The blocks are nearly equal.
+inline Index float_block_k(Index size_k) {
+  return round_up(ceil_div(size_k, ceil_div(size_k, isa::gemm_k)), line_floats);
+}
+
 inline GemmPlan plan_gemm(const GemmWork& work, const Context& context) {
   const Shape& shape = work.result.shape;
   const Index size_k = std::max<Index>(work.size_k, 1);
   const Index row_panels = ceil_div(shape.rows(), micro_rows), column_panels = ceil_div(shape.columns(), panel_columns);
   GemmPlan plan;
-  plan.block_k = round_up(ceil_div(size_k, ceil_div(size_k, isa::gemm_k)), line_floats);
+  plan.block_k = float_block_k(size_k);
   plan.k_blocks = ceil_div(size_k, plan.block_k);
   const Index run_blocks = plan.job_blocks = blocks_in_a_run(shape, plan.k_blocks);
   const Index widest = packed_block_bytes() / (plan.block_k * panel_columns * Index{sizeof(float)});
