@@ -101,9 +101,9 @@ void projections(const Context& context, const Tensor& input, const std::vector<
 Index rounded_input_bytes(const Context& context, const Tensor& input, const Tensor& weight);
 bool round_input(const Context& context, const Tensor& input, const Tensor& weight, const Tensor& rounded);
 
-// Also applies the activation, in the epilogue.
+// Also applies the activation, in the epilogue. Only a backward pass needs `out`, the result before the activation.
 void linear_activate(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
-                     Activation activation, const Tensor& out, const Tensor& activated);
+                     Activation activation, const Optional& out, const Tensor& activated);
 
 // Only the gradients that are given are computed.
 struct LinearGradients {
@@ -185,9 +185,9 @@ struct NormGradients {
 
 void norm(const Context& context, const Norm& norm, const Tensor& out);
 
-// total = dropout(input) + residual, and out = norm(total)
+// total = dropout(input) + residual, and out = norm(total). The total is stored only if it is given.
 void add_norm(const Context& context, const Norm& norm, const Dropout& dropout, const Tensor& residual,
-              const Tensor& total, const Tensor& out);
+              const Optional& total, const Tensor& out);
 
 // After `add_norm`, the input is its `total`, and `dskip` is the gradient of the total's other uses.
 void norm_backward(const Context& context, const Norm& norm, const Dropout& dropout, const Tensor& dout,

@@ -125,15 +125,14 @@ bool round_input(const Context& context, const Tensor& input, const Tensor& weig
 }
 
 void linear_activate(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
-                     Activation activation, const Tensor& out, const Tensor& activated) {
-  check_forward(input, weight, bias, out);
-  Check("linear").shape("activated", activated, out.sizes);
+                     Activation activation, const Optional& out, const Tensor& activated) {
+  check_forward(input, weight, bias, out.value_or(activated));
+  if (out) Check("linear").shape("activated", activated, out->sizes);
   Staging staging(context);
-  const Tensor x = staging.as_matrix(input);
-  const WeightProduct product{weight, bias, staging.as_output_matrix(out)};
+  const Tensor x = staging.as_matrix(input), y = staging.as_output_matrix(activated);
+  const WeightProduct product{weight, bias, out ? staging.as_output_matrix(*out) : y};
   with_function(activation, [&](auto function) {
-    forward_product(context, x, product, kernels::Activate<float, decltype(function)>{},
-                    {staging.as_output_matrix(activated)});
+    forward_product(context, x, product, kernels::Activate<float, decltype(function)>{}, {y});
   });
   staging.finish();
 }

@@ -74,7 +74,7 @@ void norm(const Context& context, const Norm& norm, const Tensor& out) {
 }
 
 void add_norm(const Context& context, const Norm& norm, const Dropout& dropout, const Tensor& residual,
-              const Tensor& total, const Tensor& out) {
+              const Optional& total, const Tensor& out) {
   const Check check = check_norm(norm);
   check.shape("residual", residual, norm.input.sizes);
   check.shape("total", total, norm.input.sizes);

@@ -94,10 +94,10 @@ void add_linear_operators(Table& table) {
             });
 
   table.add("linear_activate",
-            {in("input"), in("weight"), optional_in("bias"), in("function"), out("out"), out("activated")},
+            {in("input"), in("weight"), optional_in("bias"), in("function"), optional_out("out"), out("activated")},
             [](const Context& context, const Arguments& args) {
               linear_activate(context, args.tensor("input"), args.tensor("weight"), args.optional("bias"),
-                              args.activation("function"), args.tensor("out"), args.tensor("activated"));
+                              args.activation("function"), args.optional("out"), args.tensor("activated"));
             });
 
   table.add("rounded_input_bytes", {in("input"), in("weight")}, [](const Context& context, const Arguments& args) {

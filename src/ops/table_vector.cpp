@@ -111,10 +111,10 @@ void add_vector_operators(Table& table) {
   table.add("add_norm",
             {in("input"), in("shape"), optional_in("weight"), optional_in("bias"), in("epsilon"), in("centred"),
              in("p"), optional_in("seed"), optional_in("skipped_rows"), in("residual"), out("mean"), out("rstd"),
-             out("total"), out("out")},
+             optional_out("total"), out("out")},
             [](const Context& context, const Arguments& args) {
               add_norm(context, norm_of(args, args.optional("bias")), dropout_of(args), args.tensor("residual"),
-                       args.tensor("total"), args.tensor("out"));
+                       args.optional("total"), args.tensor("out"));
             });
 
   table.add("norm_backward",

@@ -27,6 +27,7 @@ from imbrex._runtime.target import is_gpu
     f"linear_activate(Tensor input, Tensor weight, Tensor? bias, str function, {PRECISION}) -> (Tensor, Tensor)",
     lambda function: ["linear", *activation.names(None, function)],
     flops=lambda input, weight: 2 * input.numel() * weight.shape[0],
+    skippable=("out",),
 )
 def linear_activate(
     run: Run, input: Tensor, weight: Tensor, bias: Tensor | None, function: str

@@ -58,6 +58,7 @@ def norm(
 @operator(
     f"add_norm({_NORM}, Tensor residual, {_DROPOUT}) -> (Tensor, Tensor, Tensor, Tensor)",
     lambda p, centred: [*["dropout"] * (p > 0), "add", *_names(centred)],
+    skippable=("total",),
 )
 def add_norm(
     run: Run,

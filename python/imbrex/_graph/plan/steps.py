@@ -102,12 +102,16 @@ def used_by_step(step: Step) -> list[Buffer]:
 
 
 def _without_dead_results(step: NativeStep, live: set[Buffer]) -> NativeStep:
-    """Leaves out the results that a step can skip and that nothing reads. No profile counts a step that skips all."""
+    """Leaves out the results that a step can skip and that nothing reads.
+
+    No profile counts a step that skips all its layers, whose results are its `outs`.
+    """
     skippable = {name: step.arguments[name] for name in (step.origin.operator.skippable if step.origin else ())}
     if all(view.buffer in live for view in views_in(skippable)):
         return step
     wanted = map_tensors(lambda view: view if view.buffer in live else None, skippable, kind=View)
-    return replace(step, arguments=step.arguments | wanted, origin=step.origin if views_in(wanted) else None)
+    skips_all_layers = "outs" in wanted and not views_in(wanted)
+    return replace(step, arguments=step.arguments | wanted, origin=None if skips_all_layers else step.origin)
 
 
 def without_dead_steps(steps: list[Step], results: set[Buffer]) -> list[Step]:
