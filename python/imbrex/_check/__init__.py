@@ -1,1 +1,1 @@
-"""Implements `imbrex.check`, which compares an optimised training step with stock PyTorch's."""
+"""Implements `imbrex.check`, which compares a model's training or inference with stock PyTorch's."""

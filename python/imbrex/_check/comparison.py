@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -34,7 +34,33 @@ def with_same_parameters(model: nn.Module) -> Any:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
 
 
-def _relative_error(ours: list[Tensor | None], stock: list[Tensor | None]) -> float:
+def precision_to_check(model: nn.Module, precision: str | None) -> str | None:
+    """Returns the precision that was asked for, or else the model's own."""
+    if precision is None and (options := options_of(model)) is not None and options.precision in TOLERANCES:
+        return options.precision
+    if precision is not None and precision not in TOLERANCES:
+        raise ValueError(f"check: precision must be one of {', '.join(TOLERANCES)}, but is {precision!r}")
+    return precision
+
+
+def options_for(precision: str | None) -> dict[str, Any]:
+    """Returns the options of `optimize` for a precision. "bf16" needs none, since it means autocast."""
+    return {} if precision in (None, "bf16") else {"precision": precision}
+
+
+def require_cpu(model: nn.Module) -> None:
+    if not all(parameter.is_cpu for parameter in model.parameters()):
+        raise ValueError("check: the model must be on the CPU, where its time and memory are measured")
+
+
+def call(model: nn.Module, batch: Any) -> Any:
+    """Calls a model on a mapping of keyword arguments, a tuple of positional ones, or its only argument."""
+    if isinstance(batch, Mapping):
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
+
+
+def relative_error(ours: Sequence[Tensor | None], stock: Sequence[Tensor | None]) -> float:
     """Returns the relative error of the worst tensor.
 
     A small tensor may be all rounding, so its error is measured against at least a hundredth of the norm of them all.
@@ -51,14 +77,10 @@ class Comparison:
     """Compares optimised copies of a model with a stock copy. Take its steps inside `running`."""
 
     def __init__(self, model: nn.Module, batch: Any, loss: Loss, precision: str | None) -> None:
-        if precision is None and (options := options_of(model)) is not None and options.precision in TOLERANCES:
-            precision = options.precision
-        if precision is not None and precision not in TOLERANCES:
-            raise ValueError(f"check: precision must be one of {', '.join(TOLERANCES)}, but is {precision!r}")
+        precision = precision_to_check(model, precision)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise ValueError("check: the model has no parameters to train")
-        if not all(parameter.is_cpu for parameter in model.parameters()):
-            raise ValueError("check: the model must be on the CPU, where its time and memory are measured")
+        require_cpu(model)
         self.stock, self.precision = restore(copy.deepcopy(model)), precision
         self.tolerance = TOLERANCES[precision or "highest"]
         self.stock_errors = 0.0, 0.0  # Stock has errors of its own under autocast.
@@ -85,7 +107,7 @@ class Comparison:
     @property
     def options(self) -> dict[str, Any]:
         """Returns the options that every optimised copy gets."""
-        return {} if self.precision in (None, "bf16") else {"precision": self.precision}
+        return options_for(self.precision)
 
     def optimized(self, options: dict[str, Any]) -> nn.Module:
         """Returns a copy that is traced at once or never, since tracing must not begin in a step that is timed."""
@@ -95,7 +117,7 @@ class Comparison:
     def errors(self, model: nn.Module) -> tuple[float, float]:
         """Returns the relative errors of the loss and of the gradients."""
         got = self._without_dropout(model)
-        return _relative_error(got[:1], self._expected[:1]), _relative_error(got[1:], self._expected[1:])
+        return relative_error(got[:1], self._expected[:1]), relative_error(got[1:], self._expected[1:])
 
     def seconds(self, model: nn.Module) -> float:
         """Times one step in training mode, and leaves no gradients behind."""
@@ -115,11 +137,7 @@ class Comparison:
         return [self._step(model, autocasts), *(parameter.grad for parameter in model.parameters())]
 
     def _step(self, model: nn.Module, autocasts: bool) -> Tensor:
-        batch = self._batch
         with torch.autocast("cpu", torch.bfloat16) if autocasts and self.precision == "bf16" else nullcontext():
-            if isinstance(batch, Mapping):
-                value = self._loss(model(**batch))
-            else:
-                value = self._loss(model(*batch) if isinstance(batch, tuple | list) else model(batch))
+            value = self._loss(call(model, self._batch))
         torch.autograd.backward(value, inputs=[weight for weight in model.parameters() if weight.requires_grad])
         return value.detach()

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal, overload
 
 from torch import nn
 
 from imbrex._check.comparison import TOLERANCES, Comparison, Loss, own_loss
+from imbrex._check.inference import InferenceComparison, InferenceReport
 from imbrex._check.memory import peak_growth
 from imbrex._profile.report import Profile, profile
 
@@ -70,14 +71,33 @@ def report_of(
     return Report(*errors, *seconds, *memory, comparison.padding, remainder, record, comparison.tolerance)
 
 
-def check(model: nn.Module, batch: Any, loss: Loss = own_loss, *, precision: str | None = None) -> Report:
+@overload
+def check(
+    model: nn.Module, batch: Any, loss: Loss = ..., *, precision: str | None = ..., inference: Literal[False] = ...
+) -> Report: ...
+@overload
+def check(
+    model: nn.Module, batch: Any, *, precision: str | None = ..., inference: Literal[True]
+) -> InferenceReport: ...
+def check(
+    model: nn.Module, batch: Any, loss: Loss = own_loss, *, precision: str | None = None, inference: bool = False
+) -> Report | InferenceReport:
     """Runs forward and backward passes on a copy of `model`, with and without imbrex. Print the result.
 
     `batch` is a mapping of keyword arguments, a tuple of positional ones, or the only argument. `loss` takes
     the model's output, and by default is its `loss`. `precision` is "highest", "high" or "int8", as for `optimize`,
     or "bf16" for autocast, under which stock is then timed too. By default it is the model's own, and
     otherwise both sides follow PyTorch's switch.
+
+    With `inference=True` there is no backward pass. A model that can generate continues the prompts in `batch`, which
+    holds arguments of `generate`. Any other model is called on `batch`, and its outputs are compared.
     """
+    if not isinstance(inference, bool):
+        raise TypeError(f"check: inference must be True or False, but is {inference!r}")
+    if inference:
+        if loss is not own_loss:
+            raise ValueError("check: inference=True compares the model's outputs, and takes no loss")
+        return InferenceComparison(model, batch, precision).reports()[0]
     comparison = Comparison(model, batch, loss, precision)
     with comparison.running():
         models = comparison.optimized(comparison.options), comparison.stock

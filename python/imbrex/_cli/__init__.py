@@ -36,7 +36,7 @@ def _seed(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="imbrex", description="Fast Transformer training operators.")
+    parser = argparse.ArgumentParser(prog="imbrex", description="Fast Transformer operators.")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print the target, threads and versions")
 
@@ -71,6 +71,9 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--checkpointing", action="store_true", help="with gradient checkpointing")
     check.add_argument(
         "--precision", choices=["highest", "high", "int8", "bf16"], help="bf16 means autocast (default: highest)"
+    )
+    check.add_argument(
+        "--inference", action="store_true", help="check generation, or encoding if the model cannot generate"
     )
     bench = commands.add_parser("bench", help="time operators and models beside stock PyTorch and the ceilings")
     bench.add_argument("--quick", action="store_true", help="a few workloads and no compilers, in under a minute")

@@ -16,8 +16,10 @@ from imbrex._graph.structure import repeated_blocks
 from imbrex._runtime.native import native
 
 ROUNDS = 3
-_LEAST_GAIN = 1.03  # A smaller gain may be noise, and is not worth an option.
-_INT8 = {"precision": "int8"}
+LEAST_GAIN = 1.03  # A smaller gain may be noise, and is not worth an option.
+INT8 = {"precision": "int8"}
+DO_NOT_USE = "Do not use imbrex on this model, and please report this."
+NO_GAIN = "At stock's precision, imbrex gains nothing on this model and batch."
 
 
 @dataclass
@@ -38,8 +40,12 @@ def _arguments(options: dict[str, Any]) -> list[str]:
     return [f"{name}={value!r}".replace("'", '"') for name, value in options.items()]
 
 
-def _line(trial: Trial) -> str:
-    return f"    model = imbrex.optimize({', '.join(['model', *_arguments(trial.options)])})"
+def row_name(option: dict[str, Any]) -> str:
+    return " ".join(["+", *_arguments(option)]) if option else "imbrex.optimize"
+
+
+def line_to_paste(options: dict[str, Any]) -> str:
+    return f"    model = imbrex.optimize({', '.join(['model', *_arguments(options)])})"
 
 
 def _row(name: str, trial: Trial, stock: Trial) -> str:
@@ -59,18 +65,22 @@ class Advice:
     report: Report  # It describes the best trial.
 
     def __str__(self) -> str:
-        names = [" ".join(["+", *_arguments(t.option)]) if t.option else "imbrex.optimize" for t in self.trials]
+        names = [row_name(trial.option) for trial in self.trials]
         rows = [_row(*pair, self.stock) for pair in zip(["stock", *names], [self.stock, *self.trials], strict=True)]
         lines = [str(self.report), "", f"{'':22}{'step':>12}{'speed':>9}{'memory':>12}{'gradient error':>16}"]
         lines += [*rows, ""]
         if not self.report.agrees:
-            return "\n".join([*lines, "Do not use imbrex on this model, and please report this."])
+            return "\n".join([*lines, DO_NOT_USE])
         last = self.trials[-1]
-        if last.option == _INT8 and last.speedup > max(1, self.best.speedup) * _LEAST_GAIN:
-            lines += [f"For {last.speedup:.2f}x, if a gradient error of {last.errors[1]:.1%} will do:", _line(last), ""]
-        if self.best.speedup < _LEAST_GAIN:
-            return "\n".join([*lines, "At stock's precision, imbrex gains nothing on this model and batch."])
-        return "\n".join([*lines, f"For {self.best.speedup:.2f}x, add this line:", _line(self.best)])
+        if last.option == INT8 and last.speedup > max(1, self.best.speedup) * LEAST_GAIN:
+            lines += [
+                f"For {last.speedup:.2f}x, if a gradient error of {last.errors[1]:.1%} will do:",
+                line_to_paste(last.options),
+                "",
+            ]
+        if self.best.speedup < LEAST_GAIN:
+            return "\n".join([*lines, NO_GAIN])
+        return "\n".join([*lines, f"For {self.best.speedup:.2f}x, add this line:", line_to_paste(self.best.options)])
 
 
 def _has_int8() -> bool:
@@ -81,7 +91,7 @@ def options_that_apply(comparison: Comparison, has_token_loss: bool) -> list[dic
     has_blocks = next(repeated_blocks(comparison.stock), None) is not None
     applies = {"compile": has_blocks, "skip_padding": has_blocks and comparison.padding, "fuse_loss": has_token_loss}
     offers_int8 = comparison.precision in (None, "highest", "bf16") and _has_int8()
-    return [{}, *({name: True} for name, does in applies.items() if does), *[_INT8] * offers_int8]
+    return [{}, *({name: True} for name, does in applies.items() if does), *[INT8] * offers_int8]
 
 
 def steps_for(options: list[dict[str, Any]]) -> int:
@@ -106,7 +116,7 @@ def _try(
         trial.refusal = str(error).strip().partition("\n")[0]
         return trial
     notes = [text for warning in caught if (text := str(warning.message)).startswith("imbrex: ")]
-    if not max(trial.errors) <= max(comparison.tolerance, TOLERANCES["int8"] * (option == _INT8)) and option:
+    if not max(trial.errors) <= max(comparison.tolerance, TOLERANCES["int8"] * (option == INT8)) and option:
         trial.refusal = f"its error is {max(trial.errors):.1e}"
     elif own := [note for note in notes if any(name in note for name in option)]:
         trial.refusal = own[0].removeprefix("imbrex: ")
@@ -133,7 +143,7 @@ def advise(comparison: Comparison, options: list[dict[str, Any]], took_step: Cal
         best = working[0]
         # If plain imbrex is wrong, no option is advised, since it might only hide the fault.
         for trial in working if max(best.errors) <= comparison.tolerance else []:
-            best = trial if trial.option != _INT8 and trial.speedup > best.speedup * _LEAST_GAIN else best
+            best = trial if trial.option != INT8 and trial.speedup > best.speedup * LEAST_GAIN else best
         seconds, memory = median(stock.times), (best.memory_bytes, stock.memory_bytes)
         comparison.seconds(best.model)  # This step fills the pool again.
         report = report_of(comparison, best.model, best.errors, (seconds / best.speedup, seconds), memory)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from imbrex._check.inference_tasks import NEW_TOKENS
 from imbrex._cli.check.tokenizing import load_tokenizer, tokenised
 from imbrex._cli.errors import UsageError
 
@@ -83,6 +84,21 @@ def batch_for(model: Any, name: str, count: int, length: int, texts: Path | None
             raise UsageError(f"--texts is for a model that takes one text. {OWN_BATCH}")
         inputs = tokenised(texts, tokenizer, count, _within_limit(config, length))
     return inputs | _labels(model, inputs, count)
+
+
+def inference_batch_for(model: Any, name: str, count: int, length: int, texts: Path | None) -> dict[str, Any]:
+    """Returns a batch with no labels. Prompts leave room for the new tokens within the model's positions."""
+    if not model.can_generate():
+        batch = batch_for(model, name, count, length, texts)
+        return {key: value for key, value in batch.items() if key not in ("labels", "return_loss")}
+    config = model.config.get_text_config()
+    new_tokens = max(2, _within_limit(config, 2 * NEW_TOKENS) // 2)
+    batch = batch_for(model, name, count, _within_limit(config, length + new_tokens) - new_tokens, texts)
+    prompts = {key: value for key, value in batch.items() if key not in ("labels", "decoder_input_ids")}
+    if "attention_mask" in prompts and not model.config.is_encoder_decoder:  # A decoder's padding goes on the left.
+        order = prompts["attention_mask"].argsort(dim=1, stable=True)
+        prompts = {key: value.gather(1, order) for key, value in prompts.items()}
+    return prompts | {"max_new_tokens": new_tokens, "pad_token_id": config.pad_token_id}
 
 
 def loss_of(output: Any, mask: Tensor | None) -> Tensor:

@@ -35,5 +35,5 @@ def tokenised(path: Path, tokenizer: Any, count: int, length: int) -> dict[str, 
     except Exception as error:  # A chat template may raise anything.
         raise UsageError(f"{path} cannot be tokenised: {cause_of(error)}") from error
     if cut := sum(whole > length for whole in lengths):
-        print(f"{cut} of {count} texts were cut to {length} tokens. Set --length to the limit that you train with.")
+        print(f"{cut} of {count} texts were cut to {length} tokens. Set --length to your own limit.")
     return {key: tokens[key] for key in ("input_ids", "attention_mask")}
