@@ -9,6 +9,7 @@ import torch
 from imbrex._cli import main
 from imbrex._cli.bench import WORKLOADS, cpu, jobs, workloads
 from imbrex._cli.bench.measure import Result, _beside_int8, _warmed_up
+from imbrex._cli.bench.workloads import OPERATORS
 from imbrex._runtime import measured
 from reference import ATTENTION, native
 from torch import nn
@@ -58,10 +59,10 @@ def test_the_page_gives_each_mode_of_a_job_against_the_fastest_rival(tmp_path, m
     assert (tmp_path / "my results.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("workload", [w for w in WORKLOADS if w.flops < 2e9 and w.elements < 1e7], ids=lambda w: w.name)
+@pytest.mark.parametrize("workload", [w for w in OPERATORS if w.flops < 2e9 and w.elements < 1e7], ids=lambda w: w.name)
 def test_a_workload_runs_the_operator_that_it_names(workload):
     with native(workload.name.split()[0]):
-        workload.build("imbrex", torch.float32)()
+        workload.build("imbrex", "fp32")()
 
 
 @pytest.mark.parametrize(

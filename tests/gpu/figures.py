@@ -76,7 +76,7 @@ def loss(new, rows, classes):
 def adamw(device, layers, width):
     workload = workloads.adamw(layers, width)
     with device:
-        ours, stock = (workload.build(name, torch.float32) for name in ("imbrex", "stock"))
+        ours, stock = (workload.build(name, "fp32") for name in ("imbrex", "stock"))
     return race(ours, {"fused AdamW": stock}, 4 * workload.elements, "TB/s")
 
 

@@ -6,11 +6,14 @@ import os
 import platform
 from dataclasses import asdict
 from functools import partial
+from itertools import groupby
 
 import torch
 
 from imbrex._cli import files
 from imbrex._cli.bench import cpu, gpu, modelled
+from imbrex._cli.bench.decoding import DECODING_OPERATORS
+from imbrex._cli.bench.inference_jobs import INFERENCE_JOBS
 from imbrex._cli.bench.jobs import ALL_OPTIONS, JOBS
 from imbrex._cli.bench.measure import Result, measure
 from imbrex._cli.bench.timing import Effort, Probe, Step, arithmetic_probe, memory_probe, ratio, take_turns
@@ -21,7 +24,7 @@ from imbrex._runtime.gpu.self_test import architecture
 from imbrex._runtime.pool import empty_cache
 from imbrex._runtime.target import host_traits, name_of, target
 
-WORKLOADS = [*OPERATORS, *JOBS]
+WORKLOADS = [*OPERATORS, *JOBS, *DECODING_OPERATORS, *INFERENCE_JOBS]
 QUICK, FULL = Effort(5, 0.05, 2.5), Effort(5, 0.05, 45)
 _COLUMNS = "stock", "stock-compile", "imbrex", ALL_OPTIONS
 _LEGEND = f"""\
@@ -55,15 +58,24 @@ def _gpu(name: str) -> torch.device | None:
     return device
 
 
-def _row(result: Result) -> str:
+def _header(is_inference: bool) -> str:
+    title = "ms, inference" if is_inference else "ms, forward and backward"
+    columns = "".join(f"{name:>15}" for name in _COLUMNS)
+    return f"{title:39}{columns}  ceiling speed-up  vs first  {'rate' if is_inference else 'other rivals'}"
+
+
+def _row(workload: Workload, result: Result) -> str:
     times = "".join(
         f"{result.seconds[name] * 1e3:15.2f}" if name in result.seconds else f"{'':15}" for name in _COLUMNS
     )
     others = "".join(
         f"  {name} {seconds * 1e3:.2f}" for name, seconds in result.seconds.items() if name not in _COLUMNS
     )
+    if workload.is_inference:
+        count, unit = workload.output if workload.is_model else (result.bytes / 1e9, "GB")
+        others = f"  {count / result.seconds['imbrex']:,.1f} {unit}/s"
     ratios = f"{result.share:9.0%}{result.speedup:8.2f}x{result.over_fp32:9.2f}x"
-    return f"{result.workload:32}{result.type:5}{times}{ratios}{others}"
+    return f"{result.workload:33}{result.type:6}{times}{ratios}{others}"
 
 
 def _ceilings(probes: dict[str, Probe], effort: Effort) -> dict[str, float]:
@@ -87,7 +99,7 @@ def _scaling(effort: Effort) -> dict[str, dict[int, float]]:
     counts = sorted({most, *(1 << power for power in range(most.bit_length()))})
     speedups = {}
     for name in "linear 3152x768x192", "attention 8x12x197x64", "layer_norm 16384x1024":
-        step = next(workload for workload in WORKLOADS if workload.name == name).build("imbrex", torch.float32)
+        step = next(workload for workload in WORKLOADS if workload.name == name).build("imbrex", "fp32")
         step()
 
         try:
@@ -132,16 +144,16 @@ def run(args: argparse.Namespace) -> int:
         "torch": torch.__version__,
     }
     title = "{cpu}, target {target}, {threads} threads, PyTorch {torch}".format_map(machine)
-    print(f"{title}\nceilings: {_rates(ceilings)}\n\n{_LEGEND}\n")
-    columns = "".join(f"{name:>15}" for name in _COLUMNS)
-    print(f"{'ms, forward and backward':37}{columns}  ceiling speed-up  vs first  other rivals")
+    print(f"{title}\nceilings: {_rates(ceilings)}\n\n{_LEGEND}")
 
     results: list[Result] = []
-    for workload in workloads:
-        for result in measure(workload, arithmetic if workload.flops else memory, effort, compiles=not args.quick):
-            results.append(result)
-            print(_row(result), flush=True)
-        empty_cache()
+    for is_inference, section in groupby(workloads, key=lambda workload: workload.is_inference):
+        print(f"\n{_header(is_inference)}")
+        for workload in section:
+            for result in measure(workload, arithmetic if workload.flops else memory, effort, compiles=not args.quick):
+                results.append(result)
+                print(_row(workload, result), flush=True)
+            empty_cache()
     ceilings = {name: max(rate, ceilings[name]) for name, rate in _ceilings(probes, effort).items()}
     scaling = {} if args.only or device else _scaling(effort)
     if scaling:

@@ -31,9 +31,9 @@ def _family(name: str) -> str:
     return next((family for start, family in _FAMILIES.items() if name.startswith(start)), "vector")
 
 
-def _built_on(device: torch.device, workload: Workload, implementation: str, dtype: torch.dtype) -> Step:
+def _built_on(device: torch.device, workload: Workload, implementation: str, kind: str) -> Step:
     with device:
-        return workload.build(implementation, dtype)
+        return workload.build(implementation, kind)
 
 
 def placed(workload: Workload, device: torch.device) -> Workload:

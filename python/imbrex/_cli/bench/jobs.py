@@ -18,9 +18,11 @@ from imbrex._graph.structure import repeated_blocks
 Batch = dict[str, Tensor]
 Make = Callable[[], tuple[Any, Batch]]
 ALL_OPTIONS = "imbrex-all"
+MINILM_SIZES: dict[str, Any] = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+LLAMA_BLOCK_WEIGHTS, LLAMA_HEAD_WEIGHTS = 30 * 576 * (2 * 576 + 2 * 192 + 3 * 1536), 576 * 49152
 
 
-def _padded(lengths: list[int], words: int) -> Batch:
+def padded_batch(lengths: list[int], words: int) -> Batch:
     is_real = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     return {"input_ids": torch.randint(words, is_real.shape), "attention_mask": is_real.long()}
 
@@ -37,7 +39,7 @@ def _encoder(lengths: list[int], **sizes: Any) -> tuple[Any, Batch]:
     import transformers
 
     model = transformers.BertForSequenceClassification(transformers.BertConfig(**sizes))
-    return model, _padded(lengths, model.config.vocab_size) | {"labels": torch.randint(2, (len(lengths),))}
+    return model, padded_batch(lengths, model.config.vocab_size) | {"labels": torch.randint(2, (len(lengths),))}
 
 
 def _gpt2() -> tuple[Any, Batch]:
@@ -49,19 +51,22 @@ def _gpt2() -> tuple[Any, Batch]:
     return model, {"input_ids": ids, "labels": ids}
 
 
+def llama_135m() -> Any:
+    import transformers
+
+    settings: dict[str, Any] = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+    settings |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
+    return transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(**settings, tie_word_embeddings=True, use_cache=False)
+    )
+
+
 def _llama(weights: str = "") -> tuple[Any, Batch]:
     """Makes a Llama with LoRA. `weights` names the library that stores its weights in 4 bits, if any."""
     import peft
     import transformers
 
-    sizes: dict[str, Any] = {
-        "hidden_size": 576,
-        "intermediate_size": 1536,
-        "num_hidden_layers": 30,
-        "vocab_size": 49152,
-    }
-    sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True, "use_cache": False}
-    base: Any = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes))
+    base = llama_135m()
     if weights == "imbrex":
         imbrex.quantize(base, bits=4)
     elif weights:
@@ -71,7 +76,7 @@ def _llama(weights: str = "") -> tuple[Any, Batch]:
             nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")  # type: ignore[no-untyped-call]
             base = type(base).from_pretrained(folder, quantization_config=nf4, device_map="cpu")
     enable_checkpointing(base)
-    batch = _padded([160, 60, 112, 82], sizes["vocab_size"])
+    batch = padded_batch([160, 60, 112, 82], base.config.vocab_size)
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     return peft.get_peft_model(base, peft.LoraConfig(r=16, target_modules="all-linear")), batch
 
@@ -84,7 +89,7 @@ def _shared(make: Make) -> tuple[Any, Batch, dict[bool, torch.optim.Optimizer]]:
     return model, batch, {False: torch.optim.AdamW(trained, 1e-5, fused=True), True: imbrex.optim.AdamW(trained, 1e-5)}
 
 
-def _training_step(make: Make, make_rival: Make, implementation: str, _: torch.dtype) -> Step:
+def _training_step(make: Make, make_rival: Make, implementation: str, _: str) -> Step:
     is_ours = implementation.startswith("imbrex")
     original, batch, optimizers = _shared(make if is_ours else make_rival)
     model = with_same_parameters(original).train()
@@ -109,7 +114,9 @@ def _training_step(make: Make, make_rival: Make, implementation: str, _: torch.d
 def _job(name: str, description: str, flops: float, make: Make, make_rival: Make | None = None) -> Workload:
     rivals = ("bitsandbytes",) if make_rival else ("stock", "stock-compile")
     build, is_quick = partial(_training_step, make, make_rival or make), name == "vit-tiny, 2 layers"
-    return Workload(name, build, flops, 0, ("fp32", "int8"), is_quick, rivals=rivals, description=description)
+    return Workload(
+        name, build, flops, 0, ("fp32", "int8"), is_quick, rivals=rivals, description=description, is_model=True
+    )
 
 
 def _block_flops(width: int, length: int) -> int:
@@ -119,8 +126,8 @@ def _block_flops(width: int, length: int) -> int:
 
 _SENTENCES = [64, *(7 + 5 * number % 26 for number in range(31))]
 _PARAGRAPHS = [128, 90, 72, 56, 45, 33, 25, 12]
-_MINILM = partial(_encoder, _SENTENCES, hidden_size=384, num_hidden_layers=6, intermediate_size=1536)
-_LORA_FLOPS = 640 * 576 * (6 * 30 * (2 * 576 + 2 * 192 + 3 * 1536) + 4 * 49152)
+_MINILM = partial(_encoder, _SENTENCES, **MINILM_SIZES)
+_LORA_FLOPS = 640 * (6 * LLAMA_BLOCK_WEIGHTS + 4 * LLAMA_HEAD_WEIGHTS)
 
 JOBS = [
     _job("minilm, padded", "MiniLM on 32 short sentences", 2048 * 6 * _block_flops(384, 64), _MINILM),

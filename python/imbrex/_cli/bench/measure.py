@@ -12,7 +12,7 @@ import torch
 from imbrex import _torch_compat as compat
 from imbrex._cli.bench.jobs import ALL_OPTIONS
 from imbrex._cli.bench.timing import Effort, Probe, Step, ratio, take_turns
-from imbrex._cli.bench.workloads import AUTOCAST, BACKENDS, DTYPES, ONEDNN_INT8, Workload
+from imbrex._cli.bench.workloads import AUTOCAST, BACKENDS, INT8_TYPES, ONEDNN_INT8, Workload
 from imbrex._runtime.matrix_units import has_cpu_instructions
 from imbrex._runtime.precision import matmul_precision, precision
 
@@ -25,7 +25,7 @@ class Result:
     bytes: float
     seconds: dict[str, float]  # It has a time for each implementation.
     share: float  # The faster form of imbrex reaches this share of the fp32 ceiling, or else of memory's.
-    speedup: float  # It is over the fastest rival in the same type. The rivals of int8 run in fp32 or under autocast.
+    speedup: float  # It is over the fastest rival in the same type. `_rival_types` has the exceptions.
     over_fp32: float  # It is the speed-up over the fastest rival in fp32.
     rival: str = ""  # `speedup` is measured against this rival.
     rival_seconds: float = 0
@@ -44,6 +44,11 @@ def _beside_int8() -> list[str]:
 def _implementations(workload: Workload, kind: str, compiles: bool) -> list[str]:
     if workload.on_gpu:  # Triton's tuning takes a while, so it gets one type.
         return ["stock", *["triton"] * (compiles and kind == "bf16"), "imbrex"]
+    if workload.is_inference:  # Without bf16 instructions, stock would take minutes over a model in bf16.
+        has_rival = kind == "fp32" or (
+            kind == "bf16" and (has_cpu_instructions(torch.bfloat16) or not workload.is_model)
+        )
+        return [*["stock"] * has_rival, "imbrex"]
     if not workload.is_model:
         compiles &= kind == "fp32" and not workload.flops  # Inductor's matmuls and attention are stock's own.
         rivals = {"int8": _beside_int8(), "high": []}.get(kind, workload.rivals[: 1 + compiles])
@@ -56,9 +61,16 @@ def _implementations(workload: Workload, kind: str, compiles: bool) -> list[str]
     return [first, *[f"{first}-autocast"] * autocasts, *others * compiles, "imbrex", ALL_OPTIONS]
 
 
+def _rival_types(workload: Workload, kind: str) -> list[str]:
+    """Returns the other types whose rivals count for this one too, since their numbers are at least as wide."""
+    if workload.is_inference and kind != "fp32":
+        return ["fp32", "bf16"]
+    return ["fp32"] if kind in ("high", "int8") else []
+
+
 def _warmed_up(workload: Workload, kind: str, implementation: str) -> Step | None:
     def step() -> object:
-        rounding = precision("int8") if kind == "int8" else nullcontext()
+        rounding = precision("int8") if kind in INT8_TYPES else nullcontext()
         with matmul_precision("high" if kind == "high" else "highest"), rounding:
             return work()
 
@@ -66,8 +78,9 @@ def _warmed_up(workload: Workload, kind: str, implementation: str) -> Step | Non
         if implementation == "zentorch":
             importlib.import_module("zentorch")
         torch.manual_seed(0)
-        work = workload.build(implementation, DTYPES[kind])
-        step()
+        work = workload.build(implementation, kind)
+        for _ in range(workload.warm_up_steps):
+            step()
     except Exception as error:  # A rival's compiler may raise anything.
         if implementation not in BACKENDS:
             raise
@@ -90,16 +103,17 @@ def measure(workload: Workload, ceiling: Probe, effort: Effort, compiles: bool) 
         return {name: times[key] for other, name in entries if other == kind and (key := f"{kind} {name}") in times}
 
     def fastest(kind: str, ours: bool) -> tuple[str, list[float]]:
-        # That rival is only three matmuls, and not a layer.
-        steps = {name: seconds for name, seconds in of_type(kind).items() if name != ONEDNN_INT8}
-        found = [(name, seconds) for name, seconds in steps.items() if name.startswith("imbrex") == ours]
-        if not found or (kind == "int8" and not ours):
-            found.append(fastest("fp32", ours))
+        found = [
+            (f"{name}-bf16" if each == "bf16" and workload.is_inference else name, seconds)
+            for each in [kind, *([] if ours else _rival_types(workload, kind))]
+            for name, seconds in of_type(each).items()
+            if name.startswith("imbrex") == ours and name != ONEDNN_INT8  # That is only three matmuls, and not a layer.
+        ]
         return min(found, key=lambda entry: median(entry[1]))
 
     results = []
     for kind in workload.types:
-        moved, (_, ours) = workload.elements * DTYPES[kind].itemsize, fastest(kind, ours=True)
+        moved, (_, ours) = workload.bytes_moved(kind), fastest(kind, ours=True)
         share = ratio(times["ceiling"], ours) * (workload.flops or moved) / ceiling.amount
         seconds = {name: median(values) for name, values in of_type(kind).items()}
         rival, theirs = fastest(kind, ours=False)

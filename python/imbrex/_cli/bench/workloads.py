@@ -1,4 +1,4 @@
-"""Defines the operators that are timed, forward and backward."""
+"""Says what a workload is, and defines the operators of training, which are timed forward and backward."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,7 +16,9 @@ from imbrex._runtime.matrix_units import stock_has_unit
 from imbrex._torch_compat import int8_product
 
 ATTENTION = "scaled_dot_product_attention"
-DTYPES = {**dict.fromkeys(("fp32", "high", "int8"), torch.float32), "bf16": torch.bfloat16, "fp16": torch.float16}
+QUANTIZED_BITS = {"8-bit": 8, "4-bit": 4}
+INT8_TYPES = "int8", *QUANTIZED_BITS  # These run under precision="int8".
+DTYPES = dict.fromkeys(("fp32", "high", *INT8_TYPES), torch.float32) | {"bf16": torch.bfloat16, "fp16": torch.float16}
 AUTOCAST, ONEDNN_INT8 = "stock-autocast", "onednn-int8"
 BACKENDS = {"stock-compile": "inductor", "triton": "inductor", "zentorch": "zentorch"}
 _TRITON_PRODUCTS: dict[str, Any] = {"max_autotune_gemm": True, "max_autotune_gemm_backends": "TRITON"}
@@ -25,18 +27,29 @@ _TRITON_PRODUCTS: dict[str, Any] = {"max_autotune_gemm": True, "max_autotune_gem
 @dataclass(frozen=True)
 class Workload:
     name: str
-    build: Callable[[str, torch.dtype], Step]  # It makes the step of one implementation.
+    build: Callable[[str, str], Step]  # It makes the step of one implementation, in one of the types.
     flops: float  # It is the textbook count, or 0 where memory sets the pace.
-    elements: float  # It counts each element that is read or written once, and is 0 for a model.
+    elements: float  # It counts each element that is read or written once, and is 0 for most models.
     types: tuple[str, ...]
     quick: bool = False
     on_gpu: bool = False
     rivals: tuple[str, ...] = ("stock", "stock-compile")
     description: str = ""  # Only a model's job has one.
+    is_model: bool = False
+    is_inference: bool = False  # It has no backward pass.
+    warm_up_steps: int = 1
+    output: tuple[int, str] = (1, "steps")  # A step gets through so many of these, such as tokens.
 
-    @property
-    def is_model(self) -> bool:
-        return self.elements == 0
+    def bytes_moved(self, kind: str) -> float:
+        """Counts a training step's operands as they are given, and the weights of inference as they are kept."""
+        return self.elements * (element_bytes(kind) if self.is_inference else DTYPES[kind].itemsize)
+
+
+def element_bytes(kind: str) -> float:
+    """Returns the size of one weight in memory. A quantised one also has half a bit of its block's scale."""
+    if kind in QUANTIZED_BITS:
+        return (QUANTIZED_BITS[kind] + 0.5) / 8
+    return 1 if kind == "int8" else DTYPES[kind].itemsize
 
 
 def under_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,7 +57,7 @@ def under_autocast(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _operator_step(
-    name: str, arguments: Callable[..., list[Any]], options: dict[str, Any], implementation: str, dtype: torch.dtype
+    name: str, arguments: Callable[..., list[Any]], options: dict[str, Any], implementation: str, kind: str
 ) -> Step:
     stock = getattr(F, name, None) or getattr(torch, name)
     function = getattr(imbrex.functional, name) if implementation == "imbrex" else stock
@@ -53,15 +66,15 @@ def _operator_step(
         function = torch.compile(lambda *a, **k: stock(*a, **k), backend=BACKENDS[implementation], options=settings)
     if implementation == AUTOCAST:
         function = under_autocast(function)
-    args = arguments(lambda *shape: torch.randn(shape).to(dtype).requires_grad_())
+    args = arguments(lambda *shape: torch.randn(shape).to(DTYPES[kind]).requires_grad_())
     inputs = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     upstream = torch.randn_like(function(*args, **options))
     return lambda: torch.autograd.grad(function(*args, **options), inputs, upstream)
 
 
-def _linear_step(m: int, n: int, k: int, implementation: str, dtype: torch.dtype) -> Step:
+def _linear_step(m: int, n: int, k: int, implementation: str, kind: str) -> Step:
     if implementation != ONEDNN_INT8:
-        return _operator_step("linear", lambda new: [new(m, k), new(n, k), new(n)], {}, implementation, dtype)
+        return _operator_step("linear", lambda new: [new(m, k), new(n, k), new(n)], {}, implementation, kind)
     # This rival runs the layer's three matmuls alone, on operands that are int8 already and laid out as oneDNN likes.
     new = partial(torch.randint, -127, 128, dtype=torch.int8)
     pairs = [(new((rows, inner)), new((inner, columns))) for rows, columns, inner in ((m, n, k), (m, k, n), (n, k, m))]
@@ -114,8 +127,8 @@ def passes_over(rows: int, columns: int, quick: bool) -> Iterator[Workload]:
         yield Workload(f"{name} {rows}x{columns}", build, 0, passes * rows * columns, ("fp32", "bf16"), is_quick)
 
 
-def _adamw_step(shapes: list[tuple[int, ...]], implementation: str, dtype: torch.dtype) -> Step:
-    parameters = [torch.nn.Parameter(torch.randn(shape).to(dtype)) for shape in shapes]
+def _adamw_step(shapes: list[tuple[int, ...]], implementation: str, kind: str) -> Step:
+    parameters = [torch.nn.Parameter(torch.randn(shape).to(DTYPES[kind])) for shape in shapes]
     for parameter in parameters:
         parameter.grad = torch.randn_like(parameter)
     is_ours = implementation == "imbrex"
