@@ -65,6 +65,15 @@ def test_trl_sft(tmp_path, monkeypatch):
     assert all(parameter.any() for name, parameter in adapted.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.slow
+def test_trl_grpo(tmp_path, monkeypatch):
+    save_with_tokenizer(model := models.llama(vocab_size=258)[0], tmp_path)
+    calls = run(monkeypatch, "trl_grpo.py", "--model", tmp_path, "--steps", 2, "--out", tmp_path / "out")
+    assert calls["scaled_dot_product_attention"] > 2 * 64  # Generation runs on imbrex too.
+    adapted = peft.PeftModel.from_pretrained(model, tmp_path / "out")
+    assert all(parameter.any() for name, parameter in adapted.named_parameters() if "lora_B" in name)
+
+
 def test_sentence_embeddings(tmp_path, monkeypatch):
     save_with_tokenizer(transformers.BertModel(transformers.BertConfig(**models.SIZES, vocab_size=258)), tmp_path)
     (tmp_path / "pairs").write_text(
