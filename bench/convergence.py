@@ -26,9 +26,13 @@ from torch import Tensor
 LENGTH, HELD_OUT = 128, 32  # tokens in a sequence, and sequences
 
 
-def sequences(model: str, file: Path | None) -> Tensor:
+def read_tokens(model: str, file: Path | None) -> Tensor:
     text = file.read_text("utf-8-sig") if file else " ".join("".join(pydoc_data.topics.topics.values()).split())
-    ids = torch.tensor(transformers.AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids)
+    return torch.tensor(transformers.AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids)
+
+
+def sequences(model: str, file: Path | None) -> Tensor:
+    ids = read_tokens(model, file)
     if len(ids) < 2 * HELD_OUT * LENGTH:
         sys.exit(f"The text has {len(ids):,} tokens, and needs {2 * HELD_OUT * LENGTH:,}")
     return ids.unfold(0, LENGTH, LENGTH)

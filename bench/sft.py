@@ -7,14 +7,14 @@ python bench/sft.py bitsandbytes bitsandbytes:fp32 imbrex-4 --steps 30
 """
 
 import argparse
-import multiprocessing
 import tempfile
-import time
 from multiprocessing.connection import Connection
 from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import median
 from typing import Any
+
+import turns
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WARM_UP = 2  # steps, since a second length traces the blocks again
@@ -44,30 +44,20 @@ def train(name: str, steps: int, referee: Connection) -> None:
     import transformers
     import trl
 
-    class TakeTurns(transformers.TrainerCallback):
-        def on_step_begin(self, *_: Any, **__: Any) -> None:
-            referee.recv()
-            self.start = time.perf_counter()
-
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            referee.send(time.perf_counter() - self.start)
-
     datasets.disable_progress_bars()
     transformers.set_seed(0)
     notes = {part: topic for topic, text in topics.items() for part in text.split("\n\n") if 150 < len(part) < 900}
-    turns = [[("user", f"Tell me about {topic} in Python."), ("assistant", part)] for part, topic in notes.items()]
-    chats = datasets.Dataset.from_dict({"messages": [[{"role": r, "content": c} for r, c in chat] for chat in turns]})
+    talks = [[("user", f"Tell me about {topic} in Python."), ("assistant", part)] for part, topic in notes.items()]
+    chats = datasets.Dataset.from_dict({"messages": [[{"role": r, "content": c} for r, c in chat] for chat in talks]})
     train_set, held_out = chats.train_test_split(HELD_OUT, seed=0).values()
     contestant, _, precision = name.partition(":")
     with tempfile.TemporaryDirectory() as folder:
-        quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
-        settings = trl.SFTConfig(folder, max_steps=steps, learning_rate=5e-4, use_cpu=True, bf16=not precision, **quiet)
+        settings = trl.SFTConfig(
+            folder, max_steps=steps, learning_rate=5e-4, use_cpu=True, bf16=not precision, **turns.QUIET
+        )
         adapters = peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
         trainer = trl.SFTTrainer(load(contestant), settings, None, train_set, held_out, peft_config=adapters)
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.add_callback(TakeTurns())
-        referee.send(None)
-        trainer.train()
+        turns.train_in_turns(trainer, referee, lambda start, end: end - start)
         status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
         referee.recv()
         referee.send((int(status["VmHWM"].split()[0]) >> 10, trainer.evaluate()["eval_loss"]))
@@ -80,22 +70,11 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     args = parser.parse_args()
 
-    lines = {}
-    for name in args.contestants:
-        lines[name], theirs = multiprocessing.Pipe()
-        multiprocessing.get_context("spawn").Process(target=train, args=(name, args.steps, theirs), daemon=True).start()
-        theirs.close()
-        lines[name].recv()
-
-    def turn(name: str) -> Any:
-        time.sleep(0.25)  # for the last one's threads to stop spinning
-        lines[name].send(None)
-        return lines[name].recv()
-
-    rounds = [{name: turn(name) for name in lines} for _ in range(args.steps)]
-    for name in lines:
+    contestants = {name: turns.start(train, name, args.steps) for name in args.contestants}
+    rounds = [{name: turn() for name, turn in contestants.items()} for _ in range(args.steps)]
+    for name, turn in contestants.items():
         seconds, first = median(each[name] for each in rounds[WARM_UP:]), args.contestants[0]
-        ratio, (peak, loss) = median(each[first] / each[name] for each in rounds[WARM_UP:]), turn(name)
+        ratio, (peak, loss) = median(each[first] / each[name] for each in rounds[WARM_UP:]), turn()
         total = sum(each[name] for each in rounds)
         print(f"{name:18} {seconds:6.2f} s a step {ratio:6.2f}x {total:6.1f} s in all {peak:6} MB  held-out {loss:.4f}")
 
