@@ -7,4 +7,5 @@ NB_MODULE(_native, module) {           // NOLINT(performance-unnecessary-value-p
   imbrex::binding::define_jit(module);
   imbrex::binding::define_operators(module);
   imbrex::binding::define_plan(module);
+  imbrex::binding::define_sameness(module);
 }

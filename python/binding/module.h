@@ -9,5 +9,6 @@ void define_runtime(nanobind::module_& module);
 void define_jit(nanobind::module_& module);
 void define_operators(nanobind::module_& module);
 void define_plan(nanobind::module_& module);
+void define_sameness(nanobind::module_& module);
 
 }  // namespace imbrex::binding

@@ -14,6 +14,7 @@ from imbrex._flex_attention.redirect import redirect_stock
 from imbrex._fused_loss.lazy_logits import deferring
 from imbrex._graph.block_call import BlockCall
 from imbrex._graph.blocks import mark_blocks, run_block, tracing
+from imbrex._graph.decoding.weight_periods import in_period
 from imbrex._padding import policy
 from imbrex._runtime.native import IS_OFF, unsuited_pytorch
 from imbrex._runtime.precision import checked_precision
@@ -22,8 +23,8 @@ from imbrex._runtime.target import target
 _old_pickles.install()
 if not IS_OFF:
     module_call.install()
-    module_call.wrappers += [deferring, tracing, policy.tracking]
-    module_call.wrappers_when_small.append(tracing)
+    module_call.wrappers += [deferring, tracing, policy.tracking, in_period]
+    module_call.wrappers_when_small += [tracing, in_period]
     module_call.before_routing.append(partial(redirect_stock, functional.flex_attention))
     module_call.Blocks.run = run_block
     BlockCall.graph_runner = policy.run_graph

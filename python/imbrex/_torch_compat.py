@@ -265,6 +265,10 @@ def _can_count_holders() -> bool:
 
 CAN_COUNT_HOLDERS = _storage_use_count is not None and hasattr(UntypedStorage, "_cdata") and _can_count_holders()
 
+# It takes a tensor, sizes, strides and a further offset. The result shares the memory, but is no view to autograd.
+alias_of: Callable[..., Tensor] = _optional("torch._C:_dynamo.guards._reinterpret_tensor")
+CAN_EXTEND_CACHES = CAN_COUNT_HOLDERS and alias_of is not None
+
 
 def _find_resizable_flag() -> int | None:
     """Returns the place in a C++ storage of the flag that allows resizing, if it is where it should be.
@@ -438,7 +442,13 @@ _BLOCK_SETTINGS = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
     "optimize_ddp": False,
 }
-_FOR_TRACING = "config.patch", "config.recompile_limit", "maybe_mark_dynamic", "source.ConstantSource"
+_FOR_TRACING = (
+    "config.patch",
+    "config.recompile_limit",
+    "config.specialize_int",
+    "maybe_mark_dynamic",
+    "source.ConstantSource",
+)
 
 
 @cache
@@ -472,9 +482,10 @@ def unreported() -> Iterator[None]:
             _enable_record_function(True)
 
 
-def block_settings(most_graphs: int) -> Any:
-    """Returns a context in which Dynamo is set up for blocks."""
-    return torch._dynamo.config.patch({**_BLOCK_SETTINGS, "recompile_limit": most_graphs})
+def block_settings(most_graphs: int, fixes_ints: bool) -> Any:
+    """Returns a context in which Dynamo is set up for blocks. If it `fixes_ints`, only sizes can become variables."""
+    more = {"specialize_int": True} if fixes_ints else {}
+    return torch._dynamo.config.patch({**_BLOCK_SETTINGS, "recompile_limit": most_graphs, **more})
 
 
 def mark_as_changing(tensor: Tensor, axis: int) -> None:

@@ -17,7 +17,9 @@ from imbrex._eager.small_inference import call_with_mode_if_needed
 from imbrex._graph import readiness
 from imbrex._graph.block_call import BlockCall
 from imbrex._graph.compiler import ONLY_WHEN_ASKED, BlockCompiler, Untraced, is_on_usual_cpu
-from imbrex._graph.structure import repeated_blocks
+from imbrex._graph.decoding.decoder import Decoder
+from imbrex._graph.kv_cache import find_filling
+from imbrex._graph.structure import places_in_lists, repeated_blocks
 from imbrex._runtime import counters
 from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import callers_modes, has_callers_dispatch_mode
@@ -31,10 +33,12 @@ _OBJECTIONS = compat.is_functorch_active, compat.has_dual_level, compat.is_jit_t
 def mark_blocks(model: nn.Module, is_implied: bool = False, or_itself: bool = False) -> bool:
     """Marks the blocks to be traced, and returns whether there were any."""
     blocks, shared = set(repeated_blocks(model)) or ({model} if or_itself else set()), ModelState()
+    places = places_in_lists(model)
     for block in blocks:
         options = options_of(block) or replace(implied_options() if is_implied else Options(), model=shared)
         if not options.is_traced or (is_implied and not options.compile):
-            mark(block, replace(options, is_traced=True, holds_traced=True, compile=is_implied or options.compile))
+            compile, place = is_implied or options.compile, places.get(block, 0)
+            mark(block, replace(options, is_traced=True, holds_traced=True, place=place, compile=compile))
     for module in () if is_implied else model.modules():
         if (above := options_of(module)) is not None and (inside := blocks.intersection(module.modules())):
             mark(module, replace(above, holds_traced=True, block_count=len(inside)))
@@ -84,11 +88,15 @@ def _run_whole(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any)
 def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
     block, on_success = call.block, None
     if not (reason := call.notes["why_untraced"]):
-        if (compiler := options.model.compilers.get(key := (type(block), is_whole))) is None:
-            compiler = options.model.compilers[key] = BlockCompiler(type(block).__name__, options.model, is_whole)
+        model, is_asked = options.model, bool(options.compile or options.skip_padding)
         try:
-            changing_axes = partial(_changing_axes, call, options.model, is_whole)
-            return compiler.run(call, changing_axes, is_asked=bool(options.compile or options.skip_padding))
+            if type(filling := find_filling(block, call.args, call.kwargs)) is str:
+                if is_whole or torch.is_grad_enabled():
+                    raise Untraced(filling)
+                return _decoder_of(model).run(call, is_asked)
+            if (compiler := model.compilers.get(key := (type(block), is_whole))) is None:
+                compiler = model.compilers[key] = BlockCompiler(type(block).__name__, model, is_whole)
+            return compiler.run(call, filling, partial(_changing_axes, call, model, is_whole), is_asked)
         except Untraced as untraced:
             reason = call.notes["why_untraced"] = untraced.reason
             on_success = untraced.on_success
@@ -102,6 +110,12 @@ def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
     if on_success is not None:
         on_success()
     return outputs
+
+
+def _decoder_of(model: ModelState) -> Decoder:
+    if model.decoder is None:
+        model.decoder = Decoder(model, run_block, partial(_why_not_now, model=model))
+    return model.decoder  # type: ignore[no-any-return]
 
 
 def _readiness_of(model: ModelState) -> readiness.Readiness:

@@ -16,7 +16,7 @@ from imbrex._eager.scope import of_thread
 from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._graph.dynamo import NotTraced, Trace, Tracer
 from imbrex._graph.failures import FAILURES, is_of_graph
-from imbrex._graph.kv_cache import READS_CACHE, Filling, call_filling, find_filling, side_results_of
+from imbrex._graph.kv_cache import READS_CACHE, Filling, call_with_stand_in, side_results_of
 from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import unwatched
 from imbrex._runtime.native import native
@@ -57,6 +57,10 @@ def _with_no_mode() -> list[Step]:
     return suspension() + _with_no_dispatch_mode() if compat.dispatch_mode_count() else suspension()
 
 
+def precisions_now() -> tuple[str, str]:
+    return current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
+
+
 def is_on_usual_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
     """Says whether plans can run a call, and so pay for tracing it."""
     first = args[:1] if args and type(args[0]) is Tensor else tensors_in((args, kwargs))[:1]
@@ -65,37 +69,29 @@ def is_on_usual_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 class BlockCompiler:
-    """Serves the blocks of one class in one model. If it `is_whole`, it serves the model itself."""
+    """Serves the blocks of one class in one model. If it `is_whole`, it serves the model itself.
 
-    def __init__(self, name: str, model: ModelState, is_whole: bool) -> None:
-        self._name, self._model, self._is_whole = name, model, is_whole
+    If it `decodes`, its graphs serve the calls that read a KV cache.
+    """
+
+    def __init__(self, name: str, model: ModelState, is_whole: bool = False, decodes: bool = False) -> None:
+        self._name, self._model, self._is_whole, self._decodes = name, model, is_whole, decodes
         self._traces_left = _MOST_TRACES_OF_WHOLE if is_whole else None
         self._tracers: dict[object, Tracer[BlockGraph]] = {}  # There is one for each precision.
         self._latest_notes: defaultdict[int, dict[str, Any]] = defaultdict(lambda: {"trace": None})
         self._traces_by_signature: Counter[object] = Counter()
         self._failures: dict[object, str] = {}  # They go by the signature without its tensors.
 
-    def run(self, call: BlockCall, changing_axes: ChangingAxes, is_asked: bool) -> Any:
+    def run(self, call: BlockCall, filling: Filling | None, changing_axes: ChangingAxes, is_asked: bool) -> Any:
         """Returns the block's result, or raises Untraced. `is_asked` says whether an option has asked for tracing."""
-        filling = find_filling(call.block, call.args, call.kwargs)
-        if isinstance(filling, str):
-            raise Untraced(filling)
         if filling is None:
             arguments = {"function": _call_forward, "arguments": (call.block, call.args, call.kwargs)}
         elif call.is_in_function:
             raise Untraced("it fills a KV cache inside a reentrant checkpoint")
         else:
-            arguments, generator = {"function": call_filling, "arguments": filling.arguments}, torch.get_rng_state()
-        precisions = current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
-        if (tracer := self._tracers.get(precisions)) is None:
-            tracer = self._tracers[precisions] = Tracer(partial(BlockGraph, self._name))
-
-        result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
-        if result is _NO_TRACE:
-            call.notes["trace"] = self._trace(tracer, call, arguments, changing_axes, is_asked)
-            result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
-        if result is _NO_TRACE:
-            raise Untraced("it changes what Dynamo's guards look at")
+            arguments = {"function": call_with_stand_in, "arguments": filling.arguments}
+            generator = torch.get_rng_state()
+        result = self.run_traced(call, arguments, changing_axes, is_asked)
         is_right = True
         if filling is not None:
             result, uses = result
@@ -106,6 +102,24 @@ class BlockCompiler:
             torch.set_rng_state(generator)
             raise Untraced(READS_CACHE)
         return result
+
+    def run_traced(
+        self, call: BlockCall, arguments: dict[str, Any], changing_axes: ChangingAxes, is_asked: bool
+    ) -> Any:
+        """Does what `arguments["function"]` does, through a graph that is traced now if none fits."""
+        if (tracer := self._tracers.get(precisions := precisions_now())) is None:
+            tracer = self._tracers[precisions] = Tracer(partial(BlockGraph, self._name), fixes_ints=self._decodes)
+        result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
+        if result is _NO_TRACE:
+            call.notes["trace"] = self._trace(tracer, call, arguments, changing_axes, is_asked)
+            result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
+        if result is _NO_TRACE:
+            raise Untraced("it changes what Dynamo's guards look at")
+        return result
+
+    def fits(self, trace: Trace, arguments: dict[str, Any]) -> bool:
+        """Says whether the guards of a trace at the present precision hold. No mode may be on."""
+        return self._tracers[precisions_now()].find(arguments, first=trace) is trace
 
     def _run_known(self, tracer: Tracer[BlockGraph], call: BlockCall, arguments: dict[str, Any]) -> Any:
         """A recomputation prefers the trace of its forward pass, and any other call the block's latest one."""
@@ -139,11 +153,12 @@ class BlockCompiler:
         """Traces a call, and tries the new graph out beside the block."""
         values = *call.args, *call.kwargs.values()
         state = call.block.training, torch.is_grad_enabled(), compat.is_any_autocast_enabled()
-        kind = *state, *map(type, values)
+        kind = *state, torch.is_inference_mode_enabled(), *map(type, values)
         if reason := self._failures.get(kind) or self._why_not_traceable(call, is_asked):
             raise Untraced(reason)
         with compat.without_overrides():
-            signature = kind, *((x.shape, x.dtype, x.requires_grad) for x in values if type(x) is Tensor)
+            tensors = tensors_in(arguments["arguments"]) if self._decodes else values
+            signature = kind, *((x.shape, x.dtype, x.requires_grad) for x in tensors if type(x) is Tensor)
         if self._traces_left is not None:
             self._traces_left -= 1
         try:
@@ -170,7 +185,7 @@ class BlockCompiler:
         from imbrex._graph.faithful import why_unfaithful
 
         graph = trace.graph
-        if arguments["function"] is call_filling:
+        if arguments["function"] is call_with_stand_in:
             graph.side_results = side_results_of(partial(trace.run, arguments=arguments), graph.result_count)
 
         def traced() -> Any:

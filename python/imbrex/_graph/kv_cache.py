@@ -3,7 +3,7 @@
 Dynamo would tie a graph to the layer's own place in the cache. But while that place is empty, the cache only keeps what
 it is given and hands it back. So the block is traced with a stand-in that does just this, and that notes each use.
 Afterwards the real cache confirms the answers, and gets the writes.
-A block that asks the stand-in for anything else is not traced.
+A block that asks the stand-in for anything else is not traced here. `decoding/` takes those that read the cache.
 """
 
 import sys
@@ -21,7 +21,10 @@ from imbrex import _torch_compat as compat
 _SELF, _CROSS, _FLAGS = "self_attention_cache", "cross_attention_cache", "is_updated"
 _ATTRIBUTES = {"layers", "layer_class_to_replicate", "offloading"}
 
+LIBRARY = "transformers.cache_utils"
 READS_CACHE = "it reads a KV cache"
+
+Place = int | str  # It is that of a positional argument, or the name of a keyword.
 
 _UPDATE, _LENGTH, _FLAG, _IS_FLAGGED = "update", "length", "flag", "is flagged"
 Use = tuple[Any, ...]  # It has one of those actions, the part of the cache, the layer's index, and any values.
@@ -81,16 +84,17 @@ def _classes(library: Any) -> Any:
 
     return SimpleNamespace(
         stand_ins={library.DynamicCache: Plain, library.EncoderDecoderCache: Pair},
-        base=library.Cache,
         plain=library.DynamicCache,
         layers={library.DynamicLayer, library.DynamicSlidingWindowLayer},
     )
 
 
-def call_filling(block: nn.Module, args: Any, kwargs: dict[str, Any], place: int | str, stand_in: type) -> Any:
+def call_with_stand_in(
+    block: nn.Module, args: Any, kwargs: dict[str, Any], place: Place, stand_in: type, *held: Any
+) -> Any:
     """Calls a block with a stand-in at this place among its arguments. Returns its result and the uses."""
     uses: list[Use] = []
-    given = stand_in(uses)
+    given = stand_in(uses, *held)
     names = None if torch.compiler.is_dynamo_compiling() else set(vars(given))
     if isinstance(place, str):
         result = block.forward(*args, **{**kwargs, place: given})
@@ -112,7 +116,7 @@ def _check_unwatched(cached: list[Any], gradients: Any) -> None:
 
 
 def side_results_of(run_trace: Callable[[Callable[..., Any]], Any], count: int) -> set[int]:
-    """Returns the places of a graph's results that go into the cache. `run_trace` runs `call_filling`'s trace."""
+    """Returns the places of a graph's results that go into the cache. `run_trace` runs `call_with_stand_in`'s trace."""
     stand_ins = [object() for _ in range(count)]
     _, uses = run_trace(lambda *inputs: stand_ins)
     return {place for place, stand_in in enumerate(stand_ins) if any(each is stand_in for use in uses for each in use)}
@@ -122,7 +126,7 @@ class Filling(NamedTuple):
     """A call of a block that is given a cache."""
 
     cache: Any
-    arguments: tuple[Any, ...]  # These are for `call_filling`.
+    arguments: tuple[Any, ...]  # These are for `call_with_stand_in`.
     classes: Any
 
     def apply(self, uses: list[Use]) -> bool:
@@ -157,22 +161,37 @@ class Filling(NamedTuple):
         return part.layer_class_to_replicate in self.classes.layers
 
 
+def find_cache(args: Any, kwargs: dict[str, Any]) -> list[tuple[Place, Any]]:
+    """Returns the caches among a call's arguments, with their places."""
+    if (library := sys.modules.get(LIBRARY)) is None:
+        return []
+    base = library.Cache
+    return [item for item in (*enumerate(args), *kwargs.items()) if base in type(item[1]).__mro__]
+
+
+def without_cache(args: Any, kwargs: dict[str, Any], place: Place) -> tuple[Any, dict[str, Any]]:
+    """Puts None in the cache's place, so that Dynamo never sees the real one."""
+    if isinstance(place, str):
+        return args, {**kwargs, place: None}
+    return (*args[:place], None, *args[place + 1 :]), kwargs
+
+
+def has_usual_attributes(part: Any) -> bool:
+    return {*part.__dict__} == _ATTRIBUTES and not part.offloading
+
+
 def find_filling(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Filling | str | None:
     """Returns the call with a stand-in, or why there can be none, or None if the block is given no cache."""
-    if (library := sys.modules.get("transformers.cache_utils")) is None:
+    if not (found := find_cache(args, kwargs)):
         return None
-    classes = _classes(library)
-    found = [item for item in (*enumerate(args), *kwargs.items()) if classes.base in type(item[1]).__mro__]
-    if not found:
-        return None
-    place: Any
+    classes = _classes(sys.modules[LIBRARY])
     place, kv_cache = found[0]
     if len(found) > 1 or type(kv_cache) not in classes.stand_ins:
         return f"it is given a {type(kv_cache).__name__}"
     is_plain = type(kv_cache) is classes.plain
     parts = [kv_cache] if is_plain else [kv_cache.self_attention_cache, kv_cache.cross_attention_cache]
     for part in parts:
-        if type(part) is not classes.plain or part.offloading or {*part.__dict__} != _ATTRIBUTES:
+        if type(part) is not classes.plain or not has_usual_attributes(part):
             return "its KV cache is of an unusual kind"
     # The first layer holds nothing, or only this call's tokens. That is a guess, which `Filling.apply` checks.
     for layer in parts[0].layers[:1]:
@@ -181,8 +200,5 @@ def find_filling(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Filling
                 cached = layer.cumulative_length if layer.is_sliding else layer.keys.shape[-2]
                 if not (args and type(args[0]) is Tensor and cached in args[0].shape[1:2]):
                     return READS_CACHE
-    if isinstance(place, str):
-        kwargs = {**kwargs, place: None}
-    else:
-        args = (*args[:place], None, *args[place + 1 :])
-    return Filling(kv_cache, (block, args, kwargs, place, classes.stand_ins[type(kv_cache)]), classes)
+    stand_in = classes.stand_ins[type(kv_cache)]
+    return Filling(kv_cache, (block, *without_cache(args, kwargs, place), place, stand_in), classes)

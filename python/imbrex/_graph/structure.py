@@ -21,6 +21,11 @@ def repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from repeated_blocks(child)
 
 
+def places_in_lists(model: nn.Module) -> dict[nn.Module, int]:
+    """Says how many modules come before each one among its parent's."""
+    return {child: place for parent in model.modules() for place, child in enumerate(parent.children())}
+
+
 def _holds_like_blocks(container: nn.Module) -> bool:
     """As a stage of a hierarchical model does, but not a list of experts, whose blocks have no norm."""
     blocks = [child for child in container.children() if any(p.dim() == 1 for p in child.parameters())]

@@ -24,6 +24,7 @@ from imbrex._graph.plan.steps import (
 )
 from imbrex._graph.plan.stock_operators import LOWERINGS
 from imbrex._ops.dropout import SEED_LIMIT
+from imbrex._ops.write_cache import write_cache_
 from imbrex._runtime.calls import map_tensors, tensors_in
 from imbrex._runtime.modes import PlanRecorder
 
@@ -99,7 +100,8 @@ class Recorder(PlanRecorder):
         return View(buffer, tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
 
     def add(self, step: Step) -> None:
-        if any(buffer.is_input for buffer in written_by_step(step)):
+        writes_cache = isinstance(step, NativeStep) and step.origin and step.origin.operator is write_cache_
+        if not writes_cache and any(buffer.is_input for buffer in written_by_step(step)):
             raise NoPlan("it changes one of its inputs or buffers in place")
         self.steps.append(step)
 

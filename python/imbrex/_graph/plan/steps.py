@@ -122,7 +122,8 @@ def without_dead_steps(steps: list[Step], results: set[Buffer]) -> list[Step]:
     live, kept = set(results), []
     for step in reversed(steps):
         written = written_by_step(step)
-        if live.isdisjoint(written) and not (isinstance(step, ForeignStep) and (step.draws or not written)):
+        is_unread = live.isdisjoint(written) and not any(buffer.is_input for buffer in written)
+        if is_unread and not (isinstance(step, ForeignStep) and (step.draws or not written)):
             continue
         if isinstance(step, NativeStep):
             step = _without_dead_results(step, live)

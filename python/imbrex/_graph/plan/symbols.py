@@ -59,10 +59,10 @@ class Symbols:
         explained: dict[int, Any] = {0: 0, 1: 1}
         for axis in sorted(range(len(sizes)), key=lambda axis: (tensor.stride(axis), -axis)):
             stride = tensor.stride(axis)
-            if stride not in explained:
-                can_change = tensor.shape[axis] > 1 and any(isinstance(size, SymInt) for size in sizes)
+            if stride not in explained and tensor.shape[axis] > 1:
+                can_change = any(isinstance(size, SymInt) for size in sizes)
                 explained[stride] = self.size(stride, object() if can_change else None)
-            strides[axis] = explained[stride]
+            strides[axis] = explained.get(stride, stride)
             if stride and tensor.shape[axis] > 1:
                 explained[stride * tensor.shape[axis]] = strides[axis] * sizes[axis]
         return strides
