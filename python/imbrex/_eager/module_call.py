@@ -56,6 +56,10 @@ def _options_of_wrapped(module: nn.Module) -> Options | None:
     return options
 
 
+def _is_plain_inference(module: nn.Module, options: Options) -> bool:
+    return not (torch.is_grad_enabled() or options.is_root or isinstance(module, _HAVE_FAST_PATHS))
+
+
 class _CallOverride:
     @compat.never_compiled(nor_callees=True)
     def __get__(self, module: nn.Module | None, owner: Any = None) -> Callable[..., Any] | None:
@@ -72,16 +76,15 @@ class _CallOverride:
             return compiled
         if options.is_traced and compiled is None:
             return MethodType(_call_block, module)
-        if of_thread.is_small and not (options.is_root or options.is_traced or module.training):
+        if of_thread.is_small and not (options.is_root or options.is_traced or options.may_be_whole or module.training):
             is_linear = compiled is None and isinstance(module, nn.Linear)
             return MethodType(small_inference.call_linear, module) if is_linear else compiled
         scope = of_thread.scope
         if (
             scope is not None
-            and module.training
+            and (torch.is_grad_enabled() if module.training else _is_plain_inference(module, options))
             and not options.has_own_part()
             and options.precision == precision.of_thread.of_module
-            and torch.is_grad_enabled()
             and scope.covers_call()
         ):
             return compiled  # An outer module has seen to everything.

@@ -25,6 +25,7 @@ class ModelState:
         self.ready: set[object] = set()  # These kinds of call have done enough of that work.
         self.mixes_precisions: dict[int, tuple[int, bool]] = {}  # Each block's answer goes with a count of `Changes`.
         self.habits: dict[object, Any] = {}  # They say what each kind of call does with its padding.
+        self.may_skip_padding = False  # Some call has had padding that nothing read.
         self.hooks: dict[object, tuple[int, list[Any]]] = {}  # Each module's list goes with a count of `Changes`.
         self.draws_in_eval: bool | None = None
         self.multiplies_by_itself: dict[int, bool] = {}  # It says which modules have matmuls outside `nn.Linear`.
@@ -54,6 +55,7 @@ class Options:
     is_traced: bool = False  # It is a block that runs as a graph.
     holds_traced: bool = False  # It is such a block, or has one inside it.
     block_count: int = 0  # It has so many such blocks inside it.
+    may_be_whole: bool = False  # It may be traced whole in the place of the root, which is given no tensors.
     place: int = 0  # It is such a block, with so many others before it in its list.
     compile: bool | None = None  # This and the next are as `optimize` took them.
     skip_padding: bool | None = None
@@ -66,7 +68,7 @@ class Options:
 
     def has_own_part(self) -> bool:
         """Says whether a call of the module needs more than what an outer module has set up."""
-        return self.defers_logits or self.is_traced or (self.holds_traced and self.is_root)
+        return self.defers_logits or self.is_traced or (self.holds_traced and (self.is_root or self.may_be_whole))
 
     def traces_at_once(self) -> bool:
         return bool(self.compile or self.skip_padding)

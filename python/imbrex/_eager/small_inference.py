@@ -5,6 +5,7 @@ Such a step makes thousands of calls, and only its matmuls are large enough to g
 shows that in its first call, and gets the mode from then on. Traced blocks run their plans as usual.
 """
 
+from collections import UserDict
 from collections.abc import Callable
 from operator import lt
 from typing import Any
@@ -37,6 +38,8 @@ def is_small(args: Any, kwargs: dict[str, Any]) -> bool:
     if of_thread.is_small or of_thread.scope is not None or native.is_forced():
         return of_thread.is_small
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    if not tensors and args and isinstance(args[0], dict | UserDict):  # A tokeniser's result is passed as it is.
+        tensors = [value for value in args[0].values() if isinstance(value, Tensor)]
     if any(t.dim() == 2 and t.dtype == torch.int64 and t.numel() <= _MOST_TOKENS for t in tensors):
         return all(t.numel() < _FEW_ELEMENTS or not t.is_floating_point() for t in tensors)
     return bool(tensors) and all(t.is_floating_point() and t.numel() < _FEW_ELEMENTS for t in tensors)

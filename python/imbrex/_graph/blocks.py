@@ -52,7 +52,7 @@ def tracing(module: nn.Module, options: Options, call: Call, is_compiling: bool)
     is_bare = call == compat.call_module(module) and not (compat.has_hooks(module) or is_compiling)
     if options.is_traced:
         return partial(run_block, module) if is_bare else partial(_call_with_hooks, module, call)
-    may_be_whole = options.is_root and is_bare and not options.traces_at_once()
+    may_be_whole = (options.is_root or options.may_be_whole) and is_bare and not options.traces_at_once()
     return partial(_run_whole, module, options) if may_be_whole else call
 
 
@@ -76,13 +76,28 @@ _run_block_outside_dynamo = compat.outside_dynamo(run_block)
 def _run_whole(model: nn.Module, options: Options, /, *args: Any, **kwargs: Any) -> Any:
     notes = notes_on_call(model)
     if "why_untraced" not in notes:
-        kind = model.training, torch.is_grad_enabled()
-        is_time = _readiness_of(options.model).count_whole(model, kind, blocks=options.block_count)
-        is_time = is_time and is_recomputed_alike()
+        is_time = _is_time_for_whole(model, options, args, kwargs) and is_recomputed_alike()
         notes["why_untraced"] = _why_not_now(model, options.model) if is_time else _WAITING
     if notes["why_untraced"]:
         return model.forward(*args, **kwargs)
     return _run(BlockCall(model, args, kwargs, notes), options, is_whole=True)
+
+
+def _is_time_for_whole(model: nn.Module, options: Options, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Counts the call. A root that gets its tensors inside an object leaves its turn to an inner module."""
+    known, kind = _readiness_of(options.model), (model.training, torch.is_grad_enabled())
+    if not known.may_be_whole(kind, blocks=options.block_count):
+        return False
+    tensors = tensors_in((args, kwargs))
+    if known.is_first_call(model):
+        for inner in map(options_of, model.modules()):
+            if inner and inner is not options and inner.block_count == options.block_count and not inner.is_traced:
+                inner.may_be_whole = not tensors
+    if not tensors:
+        return False
+    with compat.without_overrides():
+        elements = max(map(Tensor.numel, tensors))
+    return known.count_whole(model, kind, elements, may_skip_padding=options.model.may_skip_padding)
 
 
 def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:

@@ -18,6 +18,10 @@ CALLS_BEFORE_WHOLE = 96
 _MOST_BLOCKS_IN_WHOLE = 8
 _MOST_WORK_OF_SMALL_BLOCK = 1 << 27
 
+# Inference has no backward plan to record, and a third of the work for each call of Python. So it allows larger models.
+_MOST_BLOCKS_IN_INFERENCE = 12
+_MOST_WORK_IN_INFERENCE = 1 << 32
+
 Kind = tuple[bool, bool]  # It says whether the model is training, and whether gradients are on.
 
 
@@ -33,8 +37,12 @@ class Readiness:
     def __init__(self) -> None:
         self._work: Counter[Kind] = Counter()
         self._calls: Counter[tuple[int, Kind]] = Counter()
+        self._whole_calls: Counter[tuple[int, Kind, bool]] = Counter()  # Small calls are counted apart.
         self._blocks: dict[int, _History] = {}
-        self._most_work, self._has_cache = 0, False
+        self._models: set[int] = set()
+        self._has_cache = False
+        self._elements = 0  # The largest tensor in the model's latest call had so many.
+        self._work_per_element = 0.0  # The largest block does so much for each of them.
 
     def observe(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> int:
         """Notes the shape of a call's tokens. Returns about how many multiply-adds its forward pass takes."""
@@ -47,7 +55,8 @@ class Readiness:
         history.has_changed_shape |= shape != history.shape
         history.calls += 1
         work = math.prod(shape[:-1]) * history.weights
-        self._most_work = max(self._most_work, work)
+        if self._elements:
+            self._work_per_element = max(self._work_per_element, work / self._elements)
         return work
 
     def count(self, block: nn.Module, kind: Kind, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -57,12 +66,26 @@ class Readiness:
         self._calls[id(block), kind] += 1
         return self._work[kind] >= ENOUGH_WORK or self._calls[id(block), kind] >= ENOUGH_CALLS
 
-    def count_whole(self, model: nn.Module, kind: Kind, blocks: int) -> bool:
-        """Counts a call of the whole model, and says whether it is time to trace that."""
-        self._calls[id(model), kind] += 1
-        is_small = blocks <= _MOST_BLOCKS_IN_WHOLE and 0 < self._most_work <= _MOST_WORK_OF_SMALL_BLOCK
-        is_time = is_small and self._calls[id(model), kind] > CALLS_BEFORE_WHOLE
-        return is_time and not self._has_cache  # Each tensor of a returned KV cache would need an autograd node.
+    def may_be_whole(self, kind: Kind, blocks: int) -> bool:
+        """Says whether any call may be traced whole. Each tensor of a returned KV cache would need an autograd node."""
+        return not self._has_cache and blocks <= (_MOST_BLOCKS_IN_WHOLE if any(kind) else _MOST_BLOCKS_IN_INFERENCE)
+
+    def is_first_call(self, model: nn.Module) -> bool:
+        is_first = id(model) not in self._models
+        self._models.add(id(model))
+        return is_first
+
+    def count_whole(self, model: nn.Module, kind: Kind, elements: int, may_skip_padding: bool) -> bool:
+        """Counts a call of the whole model, whose largest tensor has so many elements. Says whether to run it whole.
+
+        A whole model computes its padding, which only a small call can afford if its blocks would have skipped that.
+        """
+        self._elements, work = elements, elements * self._work_per_element
+        is_small = work <= _MOST_WORK_OF_SMALL_BLOCK
+        if not is_small and (any(kind) or may_skip_padding or work > _MOST_WORK_IN_INFERENCE):
+            return False
+        self._whole_calls[id(model), kind, is_small] += 1
+        return work > 0 and self._whole_calls[id(model), kind, is_small] > CALLS_BEFORE_WHOLE
 
     def has_kept_its_shape(self, block: nn.Module) -> bool | None:
         """Says whether a block's tokens have always had one shape. It is None until there have been two calls."""

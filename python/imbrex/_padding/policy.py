@@ -138,6 +138,7 @@ def _call_outermost(
             habit.learn(tracker)
         raise
     habit.learn(tracker)
+    options.model.may_skip_padding |= habit.unread > 0
     if reason := tracker.why_not_skipped:
         counters.record_note(note := f"The padding was computed, because of {reason}")
         if is_promised and module.training:
