@@ -226,8 +226,14 @@ pair(attention, attention_backward)
 
 
 def _work(query: Tensor, key: Tensor, *_: Any, **__: Any) -> int:
-    """A few queries leave most lanes of a vector idle."""
-    return query.numel() * key.shape[-2] * torch.sym_min(1, query.shape[-2] // 8)  # type: ignore[return-value]
+    """Counts the scores' multiply-adds, and weighs those of under eight queries by what the target gains on them.
+
+    A CPU has a schedule for so few, which is far ahead of stock's in 16 bits. Elsewhere they leave most lanes idle.
+    """
+    products: int = query.numel() * key.shape[-2]
+    has_many: int = torch.sym_min(1, query.shape[-2] // 8)  # type: ignore[assignment]
+    of_few = (products * 4 if query.element_size() == 2 else products // 2) if has_cpu_kernels(query.device) else 0
+    return has_many * products + (1 - has_many) * of_few
 
 
 def _draws(query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0.0, *_: Any, **__: Any) -> bool:

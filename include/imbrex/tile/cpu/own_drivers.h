@@ -1,7 +1,7 @@
 // Compiles the drivers.
 #pragma once
 
-#include "imbrex/tile/cpu/attention/backward.h"
+#include "imbrex/tile/cpu/attention/attention.h"
 #include "imbrex/tile/cpu/drivers.h"
 #include "imbrex/tile/cpu/gemm/gemm.h"
 
@@ -18,11 +18,11 @@ const Drivers& own_drivers() {
   using Body = WithModifier<Attention>;
   const auto forward = [](const Context& context, const void* plain, ScoreFunction modifier,
                           const AttentionWork& work) {
-    attention(context, Body{*static_cast<const Attention*>(plain), modifier}, work);
+    run_attention(context, Body{*static_cast<const Attention*>(plain), modifier}, work);
   };
   const auto backward = [](const Context& context, const void* plain, ScoreFunction modifier,
                            const AttentionBackwardWork& work) {
-    attention_backward(context, Body{*static_cast<const Attention*>(plain), modifier}, work);
+    run_attention_backward(context, Body{*static_cast<const Attention*>(plain), modifier}, work);
   };
   static const Drivers drivers{map, rows, gemm, forward, backward, stage, unstage, multiply_tiles};
   return drivers;

@@ -89,6 +89,15 @@ Floats fold_each(Fold fold, Floats (&vectors)[width]) {
   return total;
 }
 
+// Returns the sum of vector i's lanes in lane i.
+inline Floats sums_of_four(const Floats (&x)[4]) {
+  const auto zipped_sum = [](Floats a, Floats b) { return shuffle<Zip<0>>(a, b) + shuffle<Zip<1>>(a, b); };
+  Floats sums = zipped_sum(zipped_sum(x[0], x[2]), zipped_sum(x[1], x[3]));
+  if constexpr (width > 8) sums = sums + shuffle<Swap<8 % width>>(sums, sums);
+  if constexpr (width > 4) sums = sums + shuffle<Swap<4 % width>>(sums, sums);
+  return sums;
+}
+
 template <int Distance = 1>
 Floats running_sums(Floats x) {
   if constexpr (Distance == width) {

@@ -13,15 +13,6 @@ constexpr int tile_ranks = 4, tile_rows = micro_rows * micro_vectors / tile_rank
 constexpr Index step_rows = 6, most_step_columns = 640;  // A step stays in L1, beside a tile's rows of the thin matrix.
 constexpr Index scratch_floats = step_rows * most_step_columns;
 
-// Returns the sums of the lanes of four vectors, in the first four lanes.
-inline Floats sum_lanes(const Floats (&x)[tile_ranks]) {
-  const auto zip_and_add = [](Floats a, Floats b) { return shuffle<Zip<0>>(a, b) + shuffle<Zip<1>>(a, b); };
-  Floats sums = zip_and_add(zip_and_add(x[0], x[2]), zip_and_add(x[1], x[3]));
-  if constexpr (width > 8) sums = sums + shuffle<Swap<8 % width>>(sums, sums);
-  if constexpr (width > 4) sums = sums + shuffle<Swap<4 % width>>(sums, sums);
-  return sums;
-}
-
 template <class T>
 struct Tile {
   Matrix<T> wide;
@@ -59,7 +50,7 @@ template <class T>
     if (i >= tile.rows) return;
     float* out = tile.out.data + i * tile.out.row_stride;
     alignas(64) float lanes[width];
-    store(lanes, sum_lanes(sums[i]) * tile.scale);
+    store(lanes, sums_of_four(sums[i]) * tile.scale);
     const auto write = [&](Index ranks) {
       if (!tile.continues) return static_cast<void>(std::copy_n(lanes, ranks, out));
       for (Index j = 0; j < ranks; ++j) out[j] += lanes[j];
