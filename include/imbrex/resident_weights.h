@@ -2,8 +2,8 @@
 #pragma once
 
 #include <chrono>
-#include <map>
 #include <mutex>
+#include <unordered_map>
 
 #include "imbrex/tensor.h"
 #include "imbrex/tile/weight_cache.h"
@@ -34,6 +34,8 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   Found find(const WeightKey& key, std::uint64_t fingerprint) override;
   Memory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) override;
   void publish(const WeightKey& key, const Memory& memory) override;
+  bool remembers_checksums() const override;
+  void note_checksum(const WeightKey& key, std::uint64_t checksum) override;
 
   // Starts a period on the calling thread, and returns the number of the one before. The caller promises that within a
   // period no weight changes in only a few places, so a source's checksum is taken once. Zero promises nothing.
@@ -49,7 +51,9 @@ class IMBREX_API ResidentWeights final : public WeightCache {
 
  private:
   struct Entry {
-    std::uint64_t fingerprint = 0;
+    WeightKey key{};
+    std::uint64_t fingerprint = 0, checksum = 0;
+    Index checked_in = 0;  // says when the period began in which the checksum was taken
     Index last_use = 0;
     bool was_reused = false;  // with the present fingerprint
     bool is_published = false;
@@ -57,12 +61,15 @@ class IMBREX_API ResidentWeights final : public WeightCache {
     Index bytes = 0;
   };
 
+  Entry* entry_of(const WeightKey& key);
+  std::optional<std::uint64_t> known_checksum(const WeightKey& key, std::uint64_t fingerprint) const;
   Index most_bytes();
   void free(Entry& entry);
   void sweep();
 
   mutable std::mutex mutex_;
-  std::map<WeightKey, Entry> entries_;
+  std::unordered_multimap<const void*, Entry> entries_;  // by the source's address
+  Index time_ = 0;  // counts the uses whose checksum was not known, so that a whole period is like one step
   double share_;
   Index (*free_bytes_)();
   Index most_bytes_ = 0;

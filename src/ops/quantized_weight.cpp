@@ -61,15 +61,6 @@ Index check_frozen_layer(const Context& context, const Check& check, const Tenso
   return weight.sizes[0];
 }
 
-void multiply_decoding(const Context& context, const Tensor& x, const Tensor& blocks, const Tensor& out) {
-  const QuantizedMatrix matrix = matrix_of(blocks);
-  Staging staging(context);
-  const Tensor padded = staging.empty({x.sizes[0], matrix.padded_columns()});
-  copy_with_zeros_after(context, x, padded);
-  target_of(context).multiply_quantized(context, static_cast<const float*>(padded.data), x.sizes[0], matrix,
-                                        static_cast<float*>(out.data));
-}
-
 void quantize(const Context& context, const Tensor& weight, const Tensor& blocks) {
   check_weight(context, Check("quantize"), weight, blocks);
   each_panel(context, blocks, [&](Index first, const QuantizedMatrix& matrix, const Tensor& room) {

@@ -14,7 +14,4 @@ tile::QuantizedMatrix matrix_of(const Tensor& blocks);
 Index check_frozen_layer(const Context& context, const Check& check, const Tensor& input, const Tensor& weight,
                          const Optional& bias);
 
-// Computes out = x weight^T, and decodes the weight in registers. That suits few rows. `out` is contiguous float32.
-void multiply_decoding(const Context& context, const Tensor& x, const Tensor& blocks, const Tensor& out);
-
 }  // namespace imbrex::ops

@@ -1,25 +1,43 @@
 #include "ops/weight_products.h"
 
+#include "imbrex/tile/cpu/few_rows_work.h"
 #include "ops/activation.h"
 #include "ops/linear.h"
 #include "ops/quantized_weight.h"
+#include "ops/thin_products.h"
 
 namespace imbrex::ops {
 namespace {
 
-constexpr Index most_decoded_rows = 12;  // of x, for which it is faster to decode in registers, again for each four
+tile::AnyMatrix any_matrix(const Tensor& matrix) {
+  return {matrix.data, matrix.strides[0], matrix.strides[1], format_of(matrix)};
+}
 
-void product_of_few_rows(const Context& context, const Tensor& x, const WeightProduct& product) {
+// Offers the products to a CPU's kernels for few rows, which take them all in one parallel region. Returns whether they
+// did. `gemm` would reach the same kernels, at a cost that is large beside the matmul of one token.
+bool multiply_few_rows(const Context& context, const Tensor& x, const WeightProduct* products, std::size_t count) {
+  const auto multiply = target_of(context).multiply_few_rows;
+  if (multiply == nullptr || x.sizes[0] > tile::FewRowsWork::most_rows || context.fp8 != NumberFormat::float32)
+    return false;
   Staging staging(context);
-  const Tensor sums = staging.empty(product.out.sizes);
-  multiply_decoding(context, x, product.weight, sums);
-  const Tensor total = product.update ? sums : product.out;
-  if (product.bias_or_c) {
-    add(context, sums, *product.bias_or_c, 1, total);
-  } else if (!product.update) {
-    copy(context, sums, total);
+  auto* layers = staging.take<tile::FewRowsLayer>(static_cast<Index>(count));
+  for (std::size_t i = 0; i < count; ++i) {
+    const WeightProduct& product = products[i];
+    tile::FewRowsLayer& layer = *new (layers + i) tile::FewRowsLayer{product.out.sizes[1], any_matrix(product.out)};
+    if (is_quantized(product.weight)) {
+      layer.quantized = matrix_of(product.weight);
+    } else {
+      layer.b = any_matrix(product.weight).transposed();
+    }
+    if (product.bias_or_c) {
+      const tile::View bias = view_of(*product.bias_or_c);
+      layer.bias_or_c = {bias.data, bias.row_stride(), bias.column_stride(), bias.format};
+    }
+    if (const auto& update = product.update)
+      layer.update = {thin_matrix(staging, update->left), thin_matrix(staging, update->right), update->left.sizes[1]};
   }
-  if (product.update) gemm(context, {product.update->left, product.update->right, product.out, total});
+  const bool allows_int8 = linear_format(context) == NumberFormat::int8;
+  return multiply(context, {any_matrix(x), x.sizes[0], x.sizes[1], layers, static_cast<Index>(count), allows_int8});
 }
 
 // Returns the product of `a` with the weight's transpose in the forward direction, and otherwise with the weight.
@@ -44,8 +62,7 @@ Gemm gemm_of(const Context& context, const Tensor& a, const WeightProduct& produ
 
 void forward_product(const Context& context, const Tensor& x, const WeightProduct& product,
                      const Kernel<tile::GemmWork>& epilogue, Operands operands) {
-  if (is_quantized(product.weight) && x.sizes[0] <= most_decoded_rows && operands.size() == 0)
-    return product_of_few_rows(context, x, product);
+  if (operands.size() == 0 && multiply_few_rows(context, x, &product, 1)) return;
   gemm(context, gemm_of(context, x, product, /*is_forward=*/true), epilogue, operands);
 }
 
@@ -54,6 +71,7 @@ void forward_products(const Context& context, const Tensor& x, const std::vector
     for (const WeightProduct& product : products) forward_product(sharing, x, product);
   };
   if (products.size() < 2) return multiply(context);
+  if (multiply_few_rows(context, x, products.data(), products.size())) return;
   share_input(context, gemm_of(context, x, products.front(), /*is_forward=*/true), multiply);
 }
 

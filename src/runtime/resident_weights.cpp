@@ -10,7 +10,15 @@
 namespace imbrex {
 namespace {
 
-thread_local Index period = 0;
+// A checksum holds for a thread if it was taken in a period that began no earlier than the thread's own. So threads
+// that generate with one model at once do not undo each other's checks.
+struct Period {
+  Index number = 0;
+  Index latest_number = 0, began = 0;  // A thread may leave its latest period, and come back to it.
+};
+
+thread_local Period period;
+std::atomic<Index> periods_begun = 0;
 
 WeightCache::Memory allocate(Index bytes) {
   static constexpr std::align_val_t alignment{64};
@@ -25,29 +33,34 @@ WeightCache::Memory allocate(Index bytes) {
 WeightCache::Found ResidentWeights::find(const WeightKey& key, std::uint64_t fingerprint) {
   constexpr Index uses_between_sweeps = 256;
   const std::lock_guard<std::mutex> lock(mutex_);
-  if (++statistics_.uses % uses_between_sweeps == 0) sweep();
-  const auto [place, is_new] = entries_.try_emplace(key);
-  Entry& entry = place->second;
-  entry.last_use = statistics_.uses;
-  if (!is_new && entry.fingerprint == fingerprint) {
+  ++statistics_.uses;
+  const std::optional<std::uint64_t> checksum = known_checksum(key, fingerprint);
+  time_ += checksum ? 0 : 1;
+  if (checksum ? statistics_.uses % (64 * uses_between_sweeps) == 0 : time_ % uses_between_sweeps == 0) sweep();
+  Entry* const known = entry_of(key);
+  Entry& entry = known != nullptr ? *known : entries_.emplace(key.data, Entry{})->second;
+  entry.last_use = time_;
+  if (known != nullptr && entry.fingerprint == fingerprint) {
     entry.was_reused = true;
     statistics_.found += entry.is_published ? 1 : 0;
-    return {entry.is_published ? entry.memory : nullptr, true};
+    return {entry.is_published ? entry.memory : nullptr, true, checksum};
   }
   const bool expects_reuse = std::exchange(entry.was_reused, false);
+  entry.key = key;
   entry.fingerprint = fingerprint;
+  entry.checked_in = 0;
   entry.is_published = false;
   if (!expects_reuse) free(entry);
-  return {nullptr, expects_reuse};
+  return {nullptr, expects_reuse, checksum};
 }
 
 // A full cache refuses the newcomer. Every step reads the weights in one order, so a cache that dropped its oldest
 // would never find one.
 WeightCache::Memory ResidentWeights::reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  const auto place = entries_.find(key);
-  if (place == entries_.end()) return nullptr;
-  Entry& entry = place->second;
+  Entry* const known = entry_of(key);
+  if (known == nullptr) return nullptr;
+  Entry& entry = *known;
   entry.is_published = false;
   // Fresh memory costs a page fault for each page, but another thread may still be reading the old.
   if (entry.bytes == bytes && entry.memory.use_count() == 1) {
@@ -65,13 +78,30 @@ WeightCache::Memory ResidentWeights::reserve(const WeightKey& key, Index bytes, 
 
 void ResidentWeights::publish(const WeightKey& key, const Memory& memory) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  const auto place = entries_.find(key);
-  if (place == entries_.end() || place->second.memory != memory) return;
-  place->second.is_published = true;
+  Entry* const entry = entry_of(key);
+  if (entry == nullptr || entry->memory != memory) return;
+  entry->is_published = true;
   ++statistics_.published;
 }
 
-Index ResidentWeights::set_period(Index number) { return std::exchange(period, number); }
+bool ResidentWeights::remembers_checksums() const { return period.number != 0; }
+
+void ResidentWeights::note_checksum(const WeightKey& key, std::uint64_t checksum) {
+  if (period.number == 0) return;
+  const std::lock_guard<std::mutex> lock(mutex_);
+  Entry* const entry = entry_of(key);
+  if (entry == nullptr) return;
+  for (auto [place, end] = entries_.equal_range(key.data); place != end; ++place) {
+    if (place->second.key.has_source_of(key)) place->second.checked_in = 0;  // The latest checksum is the one to give.
+  }
+  entry->checksum = checksum;
+  entry->checked_in = period.began;
+}
+
+Index ResidentWeights::set_period(Index number) {
+  if (number != 0 && std::exchange(period.latest_number, number) != number) period.began = ++periods_begun;
+  return std::exchange(period.number, number);
+}
 
 void ResidentWeights::set_share(double share) {
   {
@@ -91,6 +121,23 @@ void ResidentWeights::clear() {
 ResidentWeights::Statistics ResidentWeights::statistics() const {
   const std::lock_guard<std::mutex> lock(mutex_);
   return statistics_;
+}
+
+ResidentWeights::Entry* ResidentWeights::entry_of(const WeightKey& key) {
+  for (auto [place, end] = entries_.equal_range(key.data); place != end; ++place) {
+    if (place->second.key.has_source_of(key) && place->second.key.form == key.form) return &place->second;
+  }
+  return nullptr;
+}
+
+std::optional<std::uint64_t> ResidentWeights::known_checksum(const WeightKey& key, std::uint64_t fingerprint) const {
+  if (period.number == 0) return std::nullopt;
+  for (auto [place, end] = entries_.equal_range(key.data); place != end; ++place) {
+    const Entry& entry = place->second;
+    if (entry.checked_in >= period.began && entry.fingerprint == fingerprint && entry.key.has_source_of(key))
+      return entry.checksum;
+  }
+  return std::nullopt;
 }
 
 // Asking the system takes as long as a small matmul, so an answer serves for a while.
@@ -113,7 +160,7 @@ void ResidentWeights::free(Entry& entry) {
 void ResidentWeights::sweep() {
   const Index patience = std::clamp<Index>(8 * static_cast<Index>(entries_.size()), 1 << 10, 1 << 16);
   for (auto place = entries_.begin(); place != entries_.end();) {
-    const bool is_idle = statistics_.uses - place->second.last_use > patience;
+    const bool is_idle = time_ - place->second.last_use > patience;
     if (is_idle || (statistics_.bytes > 0 && statistics_.bytes > 2 * most_bytes())) free(place->second);
     place = is_idle ? entries_.erase(place) : std::next(place);
   }

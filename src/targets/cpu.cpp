@@ -29,7 +29,7 @@ const imbrex::Target* imbrex_target() {
     all.pack_ahead = cpu::pack_ahead;
     all.quantize = cpu::quantize;
     all.dequantize = cpu::dequantize;
-    all.multiply_quantized = cpu::multiply_quantized;
+    all.multiply_few_rows = cpu::multiply_few_rows;
     all.thin_products = cpu::thin_products;
     all.share_input = cpu::share_input;
     all.delta_rule = cpu::delta_rule;

@@ -13,8 +13,9 @@
 namespace imbrex {
 
 namespace tile {
+struct FewRowsWork;
 struct FormulaWork;
-}
+}  // namespace tile
 
 template <class Body, class Work>
 using Launch = void (*)(const Context&, const Body&, const Work&);
@@ -43,8 +44,7 @@ struct Services {
   // A target has these if TargetTraits::has_cpu_kernels is set.
   void (*quantize)(const Context&, const float* weights, const tile::QuantizedMatrix&) = nullptr;
   void (*dequantize)(const Context&, const tile::QuantizedMatrix&, float* weights) = nullptr;
-  void (*multiply_quantized)(const Context&, const float* x, Index rows, const tile::QuantizedMatrix&,
-                             float* y) = nullptr;
+  bool (*multiply_few_rows)(const Context&, const tile::FewRowsWork&) = nullptr;  // says whether the work suited it
   void (*share_input)(const Context&, const tile::SharedInputWork&) = nullptr;
   void (*thin_products)(const Context&, const tile::ThinWork&) = nullptr;
   void (*delta_rule)(const Context&, const tile::DeltaRuleWork&) = nullptr;

@@ -157,7 +157,7 @@ def test_packed_weights_go_with_empty_cache_with_their_model_and_when_idle():
         assert native.resident_statistics().bytes > 0
         return model
 
-    x = randn(64, 128)
+    x = randn(80, 128)
     model = kept_model()
     imbrex.empty_cache()
     assert native.resident_statistics().bytes == 0
@@ -167,7 +167,7 @@ def test_packed_weights_go_with_empty_cache_with_their_model_and_when_idle():
     assert native.resident_statistics().bytes == 0
     _alive, changing = kept_model(), randn(2, 64)
     for _ in range(1300):
-        linear("int8", x[:2, :64], changing.normal_())
+        linear("int8", x[:, :64], changing.normal_())
     assert native.resident_statistics().bytes == 0
 
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <memory>
-#include <tuple>
+#include <optional>
 
 #include "imbrex/tile/base.h"
 
@@ -14,13 +14,13 @@ struct WeightKey {
   Index rows, columns;
   int form;  // tells apart the types of the source, the directions of the product, and the packed formats
 
-  bool operator<(const WeightKey& other) const {
-    return std::tuple(reinterpret_cast<std::uintptr_t>(data), rows, columns, form) <
-           std::tuple(reinterpret_cast<std::uintptr_t>(other.data), other.rows, other.columns, other.form);
+  bool has_source_of(const WeightKey& other) const {
+    return data == other.data && rows == other.rows && columns == other.columns;
   }
 };
 
-// The cache only holds memory. It is the matmul that checks, at every use, that the source is still what was packed.
+// The cache only holds memory. It is the matmul that checks that the source is still what was packed. It takes the
+// source's checksum at every use, unless the cache knows it.
 // All its functions may be called from several threads at once.
 class WeightCache {
  public:
@@ -29,6 +29,7 @@ class WeightCache {
   struct Found {
     Memory packed;  // or null
     bool is_worth_keeping = false;
+    std::optional<std::uint64_t> checksum = {};  // of the source, if one that was noted still holds
   };
 
   virtual ~WeightCache() = default;
@@ -40,6 +41,11 @@ class WeightCache {
   // after `publish`.
   virtual Memory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) = 0;
   virtual void publish(const WeightKey& key, const Memory& memory) = 0;
+
+  // These let one checksum serve later uses of a source, in any form, if the caller has promised that it stays as it
+  // is.
+  virtual bool remembers_checksums() const = 0;
+  virtual void note_checksum(const WeightKey& key, std::uint64_t checksum) = 0;
 };
 
 }  // namespace imbrex

@@ -156,9 +156,9 @@ inline void dequantize(const Context& context, const QuantizedMatrix& matrix, fl
   });
 }
 
-// One row of the matrix, decoded in registers, with `Rows` rows of x.
+// One row of the matrix, decoded in registers, meets `Rows` rows of x. The results are a column of y.
 template <class Codes, int Rows>
-IMBREX_FLATTEN void dot_with_codes(const float* x, const QuantizedMatrix& matrix, Index row, float* y) {
+IMBREX_FLATTEN void dot_with_codes(const float* x, const QuantizedMatrix& matrix, Index row, Matrix<float> y) {
   const Index stride = matrix.padded_columns();
   const std::uint8_t* bytes = matrix.block(row * matrix.blocks);
   Floats sums[Rows][2];
@@ -172,21 +172,19 @@ IMBREX_FLATTEN void dot_with_codes(const float* x, const QuantizedMatrix& matrix
           [&](auto i) { sums[i][j % 2] = fma(load(x + i * stride + j * width), values[j], sums[i][j % 2]); });
     });
   }
-  float* result = y + row;
-  unrolled<Rows>([&](auto i) { result[i * matrix.rows] = fold_lanes(SumFold{}, sums[i][0] + sums[i][1]); });
+  unrolled<Rows>([&](auto i) { *y.at(i, 0) = fold_lanes(SumFold{}, sums[i][0] + sums[i][1]); });
 }
 
-// y = x matrix^T, for the few rows of x that decoding has.
-inline void multiply_quantized(const Context& context, const float* x, Index rows, const QuantizedMatrix& matrix,
-                               float* y) {
-  for_each_band(context, matrix, [&](auto codes, Index first, Index end) {
+// Computes y = x lines^T, for some lines of the matrix and the few rows of x that decoding has.
+inline void multiply_quantized(const float* x, Index rows, const QuantizedMatrix& matrix, Span lines, Matrix<float> y) {
+  with_codes(matrix, [&](auto codes) {
     using Codes = decltype(codes);
     constexpr std::array kernels{dot_with_codes<Codes, 1>, dot_with_codes<Codes, 2>, dot_with_codes<Codes, 3>,
                                  dot_with_codes<Codes, 4>};
-    for (Index done = 0; done < rows; done += 4) {
-      const auto kernel = kernels[std::min<Index>(4, rows - done) - 1];
-      for (Index row = first; row < end; ++row)
-        kernel(x + done * matrix.padded_columns(), matrix, row, y + done * matrix.rows);
+    for (Index line = 0; line < lines.count; ++line) {
+      for (Index done = 0; done < rows; done += 4)
+        kernels[std::min<Index>(4, rows - done) - 1](x + done * matrix.padded_columns(), matrix, lines.first + line,
+                                                     y.from(done, line));
     }
   });
 }

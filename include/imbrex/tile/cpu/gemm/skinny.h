@@ -8,60 +8,130 @@
 
 namespace imbrex::tile::cpu {
 
-// A's rows and B's columns are adjacent elements.
-template <int Rows, int Columns, class T>
-IMBREX_FLATTEN void dot_tile(const Product& product, Matrix<T> all_b, Index row, Index column) {
-  constexpr Index block = Index{64} * width;  // bounds the length of a chain
-  const Matrix<const float> a = product.a.from(row, 0);
-  const Matrix<const T> b = all_b.from(0, column).transposed();
-  Floats totals[Rows][Columns], sums[Rows][Columns];
-  const auto each = [](auto visit) {
-    unrolled<Rows>([&](auto i) { unrolled<Columns>([&](auto j) { visit(i, j); }); });
-  };
-  each([&](auto i, auto j) { totals[i][j] = 0.F; });
-  for (Index k = 0; k < product.size_k; k += block) {
-    each([&](auto i, auto j) { sums[i][j] = 0.F; });
-    for_each_cursor(k, std::min(k + block, product.size_k), [&](auto at) {
-      unrolled<Columns>([&](auto j) { prefetch(b.data, (j + Columns) * b.row_stride + at.column); });
-      each([&](auto i, auto j) {
-        sums[i][j] = fma(at.load(a.data + i * a.row_stride), at.load(b.data + j * b.row_stride), sums[i][j]);
-      });
-    });
-    each([&](auto i, auto j) { totals[i][j] = totals[i][j] + sums[i][j]; });
-  }
-  each([&](auto i, auto j) {
-    const float bias_or_c = product.bias_or_c.data != nullptr ? *product.bias_or_c.at(row + i, column + j) : 0.F;
-    *product.c.at(row + i, column + j) = fold_lanes(SumFold{}, totals[i][j]) + bias_or_c;
-  });
+// A core reads memory half as fast again in several long streams as in one, since its prefetcher follows each. So a
+// tile's columns are not neighbours: each comes from its own part of B, and the next tile goes on from there.
+constexpr Index dot_streams = 4;
+constexpr int most_dot_rows = micro_rows * micro_vectors / dot_streams;
+
+// Lane j of the result is the sum of vector j's lanes.
+inline Floats sum_each(const Floats (&x)[dot_streams]) {
+  const auto add_halves = [](Floats a, Floats b) { return shuffle<Zip<0>>(a, b) + shuffle<Zip<1>>(a, b); };
+  Floats sums = add_halves(add_halves(x[0], x[2]), add_halves(x[1], x[3]));
+  if constexpr (width > 4) sums = sums + shuffle<Swap<4 % width>>(sums, sums);
+  if constexpr (width > 8) sums = sums + shuffle<Swap<8 % width>>(sums, sums);
+  return sums;
 }
 
+// Some rows of A meet one column of B from each stream.
+template <class T>
+struct DotTile {
+  Matrix<const float> a;
+  const T* b;
+  Index stream_stride, size_k;
+  const char* ahead;  // is where the first stream is prefetched
+  Index ahead_step;   // in bytes, for each `line_floats` steps of K
+  Matrix<float> c;    // has a column for each stream, and is added to
+};
+
+template <int Rows, class T>
+[[gnu::noinline]] IMBREX_FLATTEN void dot_tile(const DotTile<T>& tile) {
+  constexpr Index block = Index{256} * width;  // bounds the length of a chain
+  const Index a_stride = tile.a.row_stride, b_stride = tile.stream_stride;
+  const char* ahead = tile.ahead;
+  for (Index first = 0; first < tile.size_k; first += block) {
+    Floats sums[Rows][dot_streams];
+    unrolled<Rows>([&](auto i) { unrolled<dot_streams>([&](auto j) { sums[i][j] = 0.F; }); });
+    const float* a = tile.a.data + first;
+    const T* b = tile.b + first;
+    const auto step = [&](auto at) {
+      Floats rows[Rows];  // NOLINT(misc-const-correctness)
+      unrolled<Rows>([&](auto i) { rows[i] = at.load(a + i * a_stride); });
+      unrolled<dot_streams>([&](auto j) {
+        const Floats column = at.load(b + j * b_stride);
+        unrolled<Rows>([&](auto i) { isa::accumulate(sums[i][j].raw, rows[i].raw, column.raw); });
+        isa::keep_alive(column.raw);
+      });
+    };
+    Index left = std::min(block, tile.size_k - first);
+    for (; left >= line_floats; left -= line_floats, a += line_floats, b += line_floats, ahead += tile.ahead_step) {
+      unrolled<dot_streams>([&](auto j) { prefetch(ahead, j * b_stride * Index{sizeof(T)}); });
+      unrolled<line_floats / width>([&](auto v) { step(Cursor<true>{v * width, width}); });
+      hide(a);
+      hide(b);
+    }
+    for (Index k = 0; k < left; k += width) step(Cursor<false>{k, lanes_from(k, left)});
+    unrolled<Rows>([&](auto i) {
+      const Floats totals = sum_each(sums[i]);
+      // Columns that are one and the same get the sum once.
+      for (Index j = 0; j < (tile.c.column_stride != 0 ? dot_streams : 1); ++j) *tile.c.at(i, j) += totals.raw[j];
+    });
+  }
+}
+
+template <class T, int... Number>
+constexpr auto dot_tile_table(std::integer_sequence<int, Number...> /*numbers*/) {
+  return std::array{&dot_tile<Number + 1, T>...};
+}
+
+// Sets C to the bias, or to zeros if there is none.
+inline void start_from_bias(const Product& product, Index rows, Index columns) {
+  for (Index row = 0; row < rows; ++row) {
+    for_each_cursor(0, columns, [&](auto at) {
+      at.store(product.c.at(row, 0), product.bias_or_c.data != nullptr ? at.load(product.bias_or_c.at(row, 0)) : 0.F);
+    });
+  }
+}
+
+// A's rows and B's columns are adjacent elements. An element's bits do not depend on the tile that it is in.
 template <class T>
 void multiply_by_dots(const Product& product, Matrix<T> b, Index rows, Index columns) {
-  const auto each_row = [&](auto count, Index column) {
-    Index row = 0;
-    for (; row + 2 <= rows; row += 2) dot_tile<2, count>(product, b, row, column);
-    if (row < rows) dot_tile<1, count>(product, b, row, column);
+  static constexpr auto kernels = dot_tile_table<T>(std::make_integer_sequence<int, most_dot_rows>{});
+  constexpr Index element_bytes = sizeof(T), near_bytes = 512;
+  const Index passes = ceil_div(rows, most_dot_rows), ahead_step = line_floats * element_bytes / passes;
+  start_from_bias(product, rows, columns);
+  const auto each_pass = [&](Index column, Index apart) {
+    for (Index pass = 0, row = 0; pass < passes; ++pass) {
+      const Index count = ceil_div(rows - row, passes - pass);
+      // Several passes over a tile share out the fetching of the next one, so that memory never waits for them.
+      const Index ahead = passes == 1 ? near_bytes : (b.column_stride + product.size_k * pass / passes) * element_bytes;
+      kernels[count - 1]({product.a.from(row, 0),
+                          b.at(0, column),
+                          apart * b.column_stride,
+                          product.size_k,
+                          reinterpret_cast<const char*>(b.at(0, column)) + ahead,
+                          ahead_step,
+                          {product.c.at(row, column), product.c.row_stride, apart}});
+      row += count;
+    }
   };
-  Index column = 0;
-  for (; column + 4 <= columns; column += 4) each_row(std::integral_constant<int, 4>{}, column);
-  for (; column < columns; ++column) each_row(std::integral_constant<int, 1>{}, column);
+  const Index length = columns / dot_streams;
+  for (Index column = 0; column < length; ++column) each_pass(column, length);
+  for (Index column = length * dot_streams; column < columns; ++column) each_pass(column, 0);
 }
 
 // B's rows are adjacent elements. A band of them is few enough streams for the hardware to prefetch.
-inline void multiply_by_bands(const Product& product, Index rows, Index columns) {
-  constexpr Index band = 24;
-  const Index whole = columns / width * width;
-  alignas(64) float edge[band * width];
+inline void multiply_by_bands(const Product& product, AnyMatrix b, Index rows, Index columns) {
+  constexpr Index band = 24, most_staged = 4 * panel_columns;
+  const Index in_place = b.is_float() ? columns / width * width : 0;
+  alignas(64) float staged[band * most_staged];
   Prefetcher prefetcher;
   for (Index k = 0; k < product.size_k; k += band) {
-    const Product part{product.a.from(0, k), product.b.from(k, 0), product.c, std::min(band, product.size_k - k),
-                       k == 0 ? product.bias_or_c : product.c};
-    multiply(part, rows, whole, prefetcher);
-    if (whole == columns) continue;
-    stage(part.b.from(0, whole), part.size_k, columns - whole, edge, width);
-    multiply({part.a, {edge, width, 1}, part.c.from(0, whole), part.size_k, part.bias_or_c.from(0, whole)}, rows,
-             columns - whole, prefetcher);
+    Product part{product.a.from(0, k), b.from(k, 0).as<const float>(), product.c, std::min(band, product.size_k - k),
+                 k == 0 ? product.bias_or_c : product.c};
+    multiply(part, rows, in_place, prefetcher);
+    for (Index first = in_place; first < columns; first += most_staged) {
+      const Index count = std::min(most_staged, columns - first);
+      stage(b.from(k, first), part.size_k, count, staged, most_staged);
+      multiply({part.a, {staged, most_staged, 1}, part.c.from(0, first), part.size_k, part.bias_or_c.from(0, first)},
+               rows, count, prefetcher);
+    }
   }
+}
+
+// Takes B from `b` and not from the product. One of its axes has adjacent elements.
+inline void multiply_in_place(const Product& product, AnyMatrix b, bool by_bands, Index rows, Index columns) {
+  if (by_bands) return multiply_by_bands(product, b, rows, columns);
+  with_elements(b, [&](auto matrix) { multiply_by_dots(product, matrix, rows, columns); });
 }
 
 // It changes the order of the sums, so it depends on shapes and strides alone.
@@ -81,17 +151,16 @@ inline void skinny_gemm(const Context& context, const Epilogue& epilogue, const 
   const bool by_bands = work.b.column_stride() == 1;
   const int workers = workers_for(context, context.threads.count, shape.batch() * shape.columns() * work.size_k / 2);
   const Index widest = round_up(ceil_div(shape.columns(), ceil_div(workers, shape.batch())), line_floats);
-  const Index columns = std::min<Index>(widest, by_bands ? 1024 : 64), parts = ceil_div(shape.columns(), columns);
+  const Index columns = std::min<Index>(widest, by_bands ? 1024 : 256), parts = ceil_div(shape.columns(), columns);
   for_each_task(context, shape.batch() * parts, workers, [&](Index task, int /*worker*/) {
     const Index entry = task / parts, first = task % parts * columns,
                 count = std::min(columns, shape.columns() - first);
-    const AnyMatrix b = work.b.any_matrix(shape, entry).from(0, first);
     const Product product{work.a.matrix<const float>(shape, entry),
-                          by_bands ? b.as<const float>() : Matrix<const float>{},
-                          work.result.operands[0].matrix<float>(shape, entry).from(0, first), work.size_k,
+                          {},
+                          work.result.operands[0].matrix<float>(shape, entry).from(0, first),
+                          work.size_k,
                           work.bias_or_c.matrix<const float>(shape, entry).from(0, first)};
-    by_bands ? multiply_by_bands(product, shape.rows(), count)
-             : with_elements(b, [&](auto matrix) { multiply_by_dots(product, matrix, shape.rows(), count); });
+    multiply_in_place(product, work.b.any_matrix(shape, entry).from(0, first), by_bands, shape.rows(), count);
     epilogue(entry, {0, shape.rows()}, {first, count});
   });
 }

@@ -22,13 +22,17 @@ class StoredWeight {
   }
 
   explicit StoredWeight(const GemmWork& work)
-      : quantized_(work.quantized_b),
-        rows_are_lines_(quantized_ != nullptr ? work.transposes_quantized_b : work.b.column_stride() != 1),
-        size_k_(work.size_k),
-        lines_(work.result.shape.columns()),
-        matrix_(work.b.any_matrix(work.result.shape, 0)) {
-    if (rows_are_lines_) matrix_ = matrix_.transposed();
-  }
+      : StoredWeight(work.b.any_matrix(work.result.shape, 0), work.size_k, work.result.shape.columns(),
+                     work.quantized_b,
+                     work.quantized_b != nullptr ? work.transposes_quantized_b : work.b.column_stride() != 1) {}
+
+  // `b` is K by the lines, and is absent if the weight is quantised.
+  StoredWeight(AnyMatrix b, Index size_k, Index lines, const QuantizedMatrix* quantized, bool rows_are_lines)
+      : quantized_(quantized),
+        rows_are_lines_(rows_are_lines),
+        size_k_(size_k),
+        lines_(lines),
+        matrix_(rows_are_lines ? b.transposed() : b) {}
 
   bool is_quantized() const { return quantized_ != nullptr; }
   bool rows_are_lines() const { return rows_are_lines_; }
@@ -97,9 +101,11 @@ class StoredWeight {
     return CheckedBytes(matrix_.data, rows() * columns() * matrix_.element_bytes());
   }
 
-  WeightKey key(NumberFormat packed_as) const {
+  // A format has one form for large products, and one `for_few_rows`.
+  WeightKey key(NumberFormat packed_as, bool for_few_rows = false) const {
     const int source = is_quantized() ? quantized_->bits : static_cast<int>(matrix_.format);
-    const int form = (source * 16 + static_cast<int>(packed_as)) * 2 + static_cast<int>(rows_are_lines_);
+    const int form =
+        (source * 16 + static_cast<int>(packed_as) + (for_few_rows ? 8 : 0)) * 2 + static_cast<int>(rows_are_lines_);
     return {is_quantized() ? quantized_->data : matrix_.data, rows(), columns(), form};
   }
 

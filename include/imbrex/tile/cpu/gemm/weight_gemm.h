@@ -1,7 +1,7 @@
 // Multiplies by a layer's weight in a narrow format, and keeps the packed weight if the context has a cache.
 //
-// A packed weight is a function of the weight's values alone, and its checksum is compared at every use. So a result
-// has the same bits whether the weight was kept or not, and whatever came before.
+// A packed weight is a function of the weight's values alone, and its checksum is compared before it is used. So a
+// result has the same bits whether the weight was kept or not, and whatever came before.
 #pragma once
 
 #include "imbrex/tile/cpu/gemm/float_gemm.h"
@@ -43,16 +43,17 @@ class WeightGemm {
         source_(weight_.bytes()) {}
 
   // Returns whether it computed the product. If not, the operands do not suit the format.
-  bool run() const {
+  bool run() {
     if (context_.weight_cache == nullptr || !source_) return pack_and_multiply(/*keeps=*/false);
     WeightCache::Found found = context_.weight_cache->find(weight_.key(kernel_.format), source_->fingerprint());
+    checksum_ = found.checksum;
     if (found.packed == nullptr) return pack_and_multiply(found.is_worth_keeping);
     PackedWeight kept(weight_, kernel_, found.packed.get());
     // A product hides the time of reading the source, so it goes ahead if it can be done again and seldom has to be.
     const bool overwrites_addend = work_.bias_or_c.data == work_.result.operands[0].data;
-    if (kept.head().has_panels && !overwrites_addend && !kept.head().changes_quietly && suits(kept)) {
+    if (!checksum_ && kept.head().has_panels && !overwrites_addend && !kept.head().changes_quietly && suits(kept)) {
       if (multiply(kept, &*source_)) return true;
-    } else if (source_->checksum(context_) == kept.head().checksum) {
+    } else if (checksum() == kept.head().checksum) {
       Temporaries temporaries(context_);
       return suits(kept) && (kept.head().has_panels || kept.pack(context_, temporaries)) && multiply(kept);
     }
@@ -63,7 +64,17 @@ class WeightGemm {
  private:
   Index rows() const { return work_.result.shape.rows(); }
 
-  bool pack_and_multiply(bool keeps, bool changed_quietly = false) const {
+  std::uint64_t checksum() {
+    if (!checksum_) note_checksum(source_->checksum(context_));
+    return *checksum_;
+  }
+
+  void note_checksum(std::uint64_t checksum) {
+    checksum_ = checksum;
+    context_.weight_cache->note_checksum(weight_.key(kernel_.format), checksum);
+  }
+
+  bool pack_and_multiply(bool keeps, bool changed_quietly = false) {
     Temporaries temporaries(context_);
     const RecipeChoice choice(context_, temporaries, weight_, kernel_.format);
     PackedWeight::Head head{choice.recipe, /*has_panels=*/true, changed_quietly};
@@ -73,7 +84,8 @@ class WeightGemm {
     const bool is_packed = head.recipe.is_usable && packed.pack(context_, temporaries);
     if (!is_packed && head.has_panels) packed.head().recipe.is_usable = false;
     if (kept != nullptr) {
-      packed.head().checksum = source_->checksum(context_);
+      checksum_.reset();  // It must be that of the values which were packed.
+      packed.head().checksum = checksum();
       context_.weight_cache->publish(weight_.key(kernel_.format), kept);
     }
     return is_packed && suits(packed) && multiply(packed);
@@ -121,13 +133,14 @@ class WeightGemm {
   }
 
   // Returns false if `unchecked` is given and has changed. The result is then wrong.
-  bool multiply(const PackedWeight& packed, const CheckedBytes* unchecked = nullptr) const {
+  bool multiply(const PackedWeight& packed, const CheckedBytes* unchecked = nullptr) {
     Temporaries temporaries(context_);
     const FloatParts parts{outlier_share(temporaries, packed), exact_rows(temporaries),
                            exact_columns(temporaries, packed)};
     const PackedMatrix b = packed.matrix();
     const std::uint64_t checksum =
         PackedGemm(context_, epilogue_, work_, kernel_, input_.packed(), b, &parts).run(unchecked);
+    if (unchecked != nullptr) note_checksum(checksum);
     if (unchecked != nullptr && checksum != packed.head().checksum) return false;
     count(parts);
     return true;
@@ -211,6 +224,7 @@ class WeightGemm {
   RoundedInput& input_;
   StoredWeight weight_;
   std::optional<CheckedBytes> source_;
+  std::optional<std::uint64_t> checksum_;  // of the source, once it is known
 };
 
 // Returns whether it computed the product.

@@ -54,6 +54,20 @@ inline void store_shorts(void* to, Bits x) {
                    _mm_packus_epi32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1)));
 }
 
+// Each group of four lanes gets 16 bytes, which lie `stride` bytes after those of the group before.
+inline Bits load_groups(const std::uint8_t* from, Index stride) {
+  const auto group = [&](Index number) {
+    return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + number * stride));
+  };
+  return reinterpret_cast<Bits>(_mm256_inserti128_si256(_mm256_castsi128_si256(group(0)), group(1), 1));
+}
+
+// Each byte of `numbers` is under 16, and chooses a byte of its own group of four lanes in `table`.
+inline Bits look_up_bytes(Bits table, Bits numbers) {
+  return reinterpret_cast<Bits>(
+      _mm256_shuffle_epi8(reinterpret_cast<__m256i>(table), reinterpret_cast<__m256i>(numbers)));
+}
+
 inline Floats load_float16(const void* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(static_cast<const __m128i*>(from)));
 }
@@ -111,6 +125,21 @@ struct SignedQuads {
   }
 };
 
+// See byte_kernel.h.
+struct BytePairs {
+  static constexpr const char* name = "AVX2 byte pairs";
+  static constexpr bool takes_unsigned_a = true;
+  static bool is_supported() { return true; }
+  static bool pays() { return true; }
+  static Bits multiply_pairs(Bits a, Bits b) {
+    return reinterpret_cast<Bits>(_mm256_maddubs_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
+  }
+  static Bits add_halves(Bits x) {
+    return reinterpret_cast<Bits>(_mm256_madd_epi16(reinterpret_cast<__m256i>(x), _mm256_set1_epi16(1)));
+  }
+};
+
+using FewRowsAtoms = List<VnniQuads, BytePairs>;
 using Int8Atoms = List<VnniQuads, SignedQuads>;
 using Int16Atoms = List<Vnni, MultiplyThenAdd>;
 using BFloat16Atoms = List<>;

@@ -54,6 +54,21 @@ inline void store_shorts(void* to, Bits x) {
   _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi32_epi16(reinterpret_cast<__m512i>(x)));
 }
 
+// Each group of four lanes gets 16 bytes, which lie `stride` bytes after those of the group before.
+inline Bits load_groups(const std::uint8_t* from, Index stride) {
+  const auto group = [&](Index number) {
+    return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + number * stride));
+  };
+  const __m512i half = _mm512_inserti32x4(_mm512_castsi128_si512(group(0)), group(1), 1);
+  return reinterpret_cast<Bits>(_mm512_inserti32x4(_mm512_inserti32x4(half, group(2), 2), group(3), 3));
+}
+
+// Each byte of `numbers` is under 16, and chooses a byte of its own group of four lanes in `table`.
+inline Bits look_up_bytes(Bits table, Bits numbers) {
+  return reinterpret_cast<Bits>(
+      _mm512_shuffle_epi8(reinterpret_cast<__m512i>(table), reinterpret_cast<__m512i>(numbers)));
+}
+
 inline Floats load_float16(const void* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(static_cast<const __m256i*>(from)));
 }
@@ -95,6 +110,21 @@ struct VnniQuads {
   }
 };
 
+// See byte_kernel.h.
+struct BytePairs {
+  static constexpr const char* name = "AVX-512 byte pairs";
+  static constexpr bool takes_unsigned_a = true;
+  static bool is_supported() { return true; }
+  static bool pays() { return true; }
+  static Bits multiply_pairs(Bits a, Bits b) {
+    return reinterpret_cast<Bits>(_mm512_maddubs_epi16(reinterpret_cast<__m512i>(a), reinterpret_cast<__m512i>(b)));
+  }
+  static Bits add_halves(Bits x) {
+    return reinterpret_cast<Bits>(_mm512_madd_epi16(reinterpret_cast<__m512i>(x), _mm512_set1_epi16(1)));
+  }
+};
+
+using FewRowsAtoms = List<VnniQuads, BytePairs>;
 using Int8Atoms = List<VnniQuads>;
 using Int16Atoms = List<Vnni>;
 using BFloat16Atoms = List<DotBFloat16>;

@@ -11,6 +11,7 @@ constexpr int int8_rows = 2, int8_vectors = 2;
 constexpr int usual_l2_bytes = 256 << 10;
 constexpr int gemm_k = 256;
 
+using FewRowsAtoms = List<>;
 using Int8Atoms = List<>;
 using Int16Atoms = List<>;
 using BFloat16Atoms = List<>;

@@ -33,6 +33,11 @@ inline void store_float16(void* to, Floats x) {
   vst1_u8(static_cast<std::uint8_t*>(to), vreinterpret_u8_f16(vcvt_f16_f32(x)));
 }
 
+// Each byte of `numbers` is under 16, and chooses a byte of `table`.
+inline Bits look_up_bytes(Bits table, Bits numbers) {
+  return reinterpret_cast<Bits>(vqtbl1q_u8(reinterpret_cast<uint8x16_t>(table), reinterpret_cast<uint8x16_t>(numbers)));
+}
+
 // A widening multiply-add of int16 makes four products, as one of floats does.
 using Int16Atoms = List<>;
 

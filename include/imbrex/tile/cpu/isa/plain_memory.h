@@ -47,6 +47,14 @@ inline void store_shorts(void* to, Bits x) {
   std::memcpy(to, &shorts, sizeof shorts);
 }
 
+// Each group of four lanes gets 16 bytes, which lie `stride` bytes after those of the group before.
+inline Bits load_groups(const std::uint8_t* from, Index stride) {
+  Bits x = {};
+  for (Index group = 0; group < width / 4; ++group)
+    std::memcpy(reinterpret_cast<char*>(&x) + 16 * group, from + group * stride, 16);
+  return x;
+}
+
 inline void stream(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
 inline void finish_streaming() {}
 

@@ -47,4 +47,19 @@ struct Sdot {
   }
 };
 
+// See byte_kernel.h.
+struct SdotQuads {
+  static constexpr const char* name = "SDOT quads";
+  static constexpr bool takes_unsigned_a = false;
+  static bool is_supported() { return isa::processor().dotprod; }
+  static bool pays() { return true; }
+
+  // sdot sum.4s, a.16b, b.16b
+  static void accumulate(isa::Bits& sum, isa::Bits a, isa::Bits b) { isa::accumulate_by<0x4e809400U>(sum, a, b); }
+};
+
+namespace isa {
+using FewRowsAtoms = List<SdotQuads>;
+}
+
 }  // namespace imbrex::tile::cpu

@@ -1,0 +1,31 @@
+// What a CPU's own target is asked to do for linear layers that read one input of few rows, as in decoding. The
+// operators fill these structs in, so this header includes no instruction set.
+#pragma once
+
+#include "imbrex/tile/cpu/low_rank_work.h"
+
+namespace imbrex::tile {
+
+// Computes out = A B + bias or C + update. The matrices have any strides and formats.
+struct FewRowsLayer {
+  Index outputs;
+  AnyMatrix out;
+  AnyMatrix b = {};                // is the weight's transpose, unless that is quantised
+  QuantizedMatrix quantized = {};  // has data if it is the weight
+  AnyMatrix bias_or_c = {};        // may be absent, or `out`
+  LowRankUpdate update = {};       // is absent if its rank is zero
+
+  bool is_quantized() const { return quantized.data != nullptr; }
+};
+
+struct FewRowsWork {
+  static constexpr Index most_rows = 64;  // No target takes more.
+
+  AnyMatrix a;
+  Index rows, size_k;
+  const FewRowsLayer* layers;
+  Index count;
+  bool allows_int8;
+};
+
+}  // namespace imbrex::tile

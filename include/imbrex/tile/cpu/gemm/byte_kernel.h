@@ -1,0 +1,238 @@
+// Multiplies few rows of bytes by a weight in bytes. Each lane has one output, so no sum crosses lanes.
+//
+// A panel is `width` outputs. One block of it stays in registers while the rows pass by, and their sums stay in L1. So
+// one kernel serves any number of rows, and a result's bits do not depend on its lane or on where the block came from.
+//
+// An atom is an instruction. It either has `accumulate(sum, a, b)`, as in int8_kernel.h, or has `multiply_pairs(a, b)`,
+// which gives two sums of 16 bits in each lane, and `add_halves`, which widens them.
+#pragma once
+
+#include "imbrex/tile/cpu/gemm/byte_blocks.h"
+#include "imbrex/tile/cpu/gemm/int8_kernel.h"
+#include "imbrex/tile/cpu/gemm/quantized.h"
+
+#ifdef IMBREX_NEON
+#include "imbrex/tile/cpu/isa/sdot.h"
+#endif
+
+namespace imbrex::tile::cpu {
+
+template <class Atom, class = void>
+inline constexpr bool sums_in_halves = false;
+
+template <class Atom>
+inline constexpr bool sums_in_halves<Atom, decltype(void(Atom::add_halves(isa::Bits{})))> = true;
+
+template <class Atom>
+inline constexpr ByteUnit unit_of{sums_in_halves<Atom>, Atom::takes_unsigned_a};
+
+template <class Atom, WeightBytes Weights>
+isa::Bits sum_of_products(const Quads& weights, const InputBlock& input) {
+  isa::Bits sum = Bits(input.offset).raw;
+  unrolled<block_quads>([&](auto quad) {
+    const isa::Bits inputs = Bits(input.quads[quad]).raw;
+    if constexpr (!sums_in_halves<Atom>) {
+      Atom::accumulate(sum, Atom::takes_unsigned_a ? weights[quad] : weights[quad] ^ 0x80808080U, inputs);
+    } else if constexpr (block_fits_halves(Weights)) {  // The halves may wrap round on the way.
+      sum = reinterpret_cast<isa::Bits>(reinterpret_cast<detail::Halves>(sum) +
+                                        reinterpret_cast<detail::Halves>(Atom::multiply_pairs(weights[quad], inputs)));
+    } else {
+      sum += Atom::add_halves(Atom::multiply_pairs(weights[quad], inputs));
+    }
+  });
+  if constexpr (sums_in_halves<Atom> && block_fits_halves(Weights)) sum = Atom::add_halves(sum);
+  return sum;
+}
+
+// Adds one block's products to a panel's sums, which are a vector for each row.
+template <class Atom, WeightBytes Weights>
+void accumulate_block(const Quads& weights, Floats scales, const InputBlock* input, Index rows, float* sums) {
+  const InputBlock* const end = input + rows;
+  do {
+    store(sums, fma(to_floats(sum_of_products<Atom, Weights>(weights, *input)), scales * input->scale, load(sums)));
+    sums += width;
+  } while (++input != end);
+}
+
+// A float weight's panels, rounded and kept. Each block is spread over four planes, with its scales in a fifth, because
+// a core reads several streams faster than one.
+class BytePanels {
+ public:
+  static constexpr Index planes = 4, plane_quads = block_quads / planes;
+
+  static Index bytes(Index count) { return planes * plane_bytes(count) + count * width * Index{sizeof(BFloat16)}; }
+
+  // It holds `count` blocks, panel after panel.
+  BytePanels(void* memory, Index count) : data_(static_cast<char*>(memory)), plane_bytes_(plane_bytes(count)) {}
+
+  isa::Bits* quads(Index block, Index plane) const {
+    return reinterpret_cast<isa::Bits*>(data_ + plane * plane_bytes_) + block * plane_quads;
+  }
+  BFloat16* scales(Index block) const {
+    return reinterpret_cast<BFloat16*>(data_ + planes * plane_bytes_) + block * width;
+  }
+
+  void write(Index block, const Quads& from, Floats scale) const {
+    unrolled<block_quads>([&](auto i) { quads(block, i / plane_quads)[i % plane_quads] = from[i]; });
+    isa::store_shorts(scales(block), (to_bits(scale) >> 16).raw);
+  }
+
+ private:
+  // The planes fall into different sets of the caches.
+  static Index plane_bytes(Index count) { return round_up(count * plane_quads * Index{sizeof(isa::Bits)}, 1024) | 512; }
+
+  char* data_;
+  Index plane_bytes_;
+};
+
+template <class Atom>
+IMBREX_FLATTEN void multiply_kept(const BytePanels weight, Span panels, const InputBytes input, float* sums) {
+  constexpr Index blocks_ahead = 1024 / (BytePanels::plane_quads * sizeof(isa::Bits)) / 2;
+  const Index rows = input.all_rows();
+  for (Index block = panels.first * input.blocks, end = panels.end() * input.blocks; block < end;
+       sums += rows * width) {
+    for (const InputBlock *inputs = input.data, *last = input.at(input.blocks); inputs != last;
+         inputs += rows, ++block) {
+      Quads quads;
+      unrolled<block_quads>([&](auto i) {
+        const isa::Bits* from = weight.quads(block, i / BytePanels::plane_quads) + i % BytePanels::plane_quads;
+        if (i % BytePanels::plane_quads * sizeof(isa::Bits) % 64 == 0)
+          prefetch(from, blocks_ahead * BytePanels::plane_quads);
+        quads[i] = *from;
+      });
+      prefetch(weight.scales(block), 16 * width);
+      accumulate_block<Atom, WeightBytes::rotated>(quads, load(weight.scales(block)), inputs, rows, sums);
+    }
+  }
+}
+
+template <class Atom>
+IMBREX_FLATTEN void multiply_rounded(const Quads& quads, Floats scales, const InputBlock* input, Index rows,
+                                     float* sums) {
+  accumulate_block<Atom, WeightBytes::rotated>(quads, scales, input, rows, sums);
+}
+
+// Reads a panel of a quantised weight where it lies. Lane i has the row that starts `i * stride` bytes on.
+class QuantizedLanes {
+ public:
+  QuantizedLanes(const std::uint8_t* first, Index stride) : first_(first), stride_(stride) {}
+
+  void advance(Index bytes) {
+    first_ += bytes;
+    hide(first_);
+  }
+
+  // Gives four quads, from 16 bytes of each row.
+  void read(Index offset, isa::Bits* quads) const {
+    const Floats rows[] = {group(0, offset), group(1, offset), group(2, offset), group(3, offset)};
+    const Floats low02 = shuffle<Zip<0>>(rows[0], rows[2]), high02 = shuffle<Zip<1>>(rows[0], rows[2]);
+    const Floats low13 = shuffle<Zip<0>>(rows[1], rows[3]), high13 = shuffle<Zip<1>>(rows[1], rows[3]);
+    quads[0] = to_bits(shuffle<Zip<0>>(low02, low13)).raw;
+    quads[1] = to_bits(shuffle<Zip<1>>(low02, low13)).raw;
+    quads[2] = to_bits(shuffle<Zip<0>>(high02, high13)).raw;
+    quads[3] = to_bits(shuffle<Zip<1>>(high02, high13)).raw;
+  }
+
+  // A block's scale is the upper half of its last four bytes.
+  Floats scales(Index block_bytes) const {
+    isa::Bits quads[4];
+    read(block_bytes - 16, quads);
+    return from_bits(Bits(quads[3]) & 0xffff0000U);
+  }
+
+ private:
+  Floats group(Index row, Index offset) const {
+    return from_bits(Bits(isa::load_groups(first_ + row * stride_ + offset, 4 * stride_)));
+  }
+
+  const std::uint8_t* first_;
+  Index stride_;
+};
+
+// Multiplies `count` panels, each of which starts one row after the last.
+template <class Atom, int BitCount>
+IMBREX_FLATTEN void multiply_codes(QuantizedLanes lanes, Index count, const InputBytes input, float* sums) {
+  constexpr Index block_bytes = QuantizedMatrix::block_bytes(BitCount);
+  constexpr WeightBytes weights = BitCount == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits;
+  const isa::Bits levels = isa::load_groups(four_bit_bytes, 0);
+  const Index rows = input.all_rows();
+  for (; count > 0; --count, sums += rows * width) {
+    for (const InputBlock *inputs = input.data, *last = input.at(input.blocks); inputs != last; inputs += rows) {
+      Quads quads;
+      const Floats scales = lanes.scales(block_bytes);
+      lanes.read(0, quads);
+      if constexpr (BitCount == 8) {
+        lanes.read(16, quads + 4);
+      } else {
+        unrolled<4>([&](auto i) {
+          quads[4 + i] = isa::look_up_bytes(levels, quads[i] >> 4 & 0x0f0f0f0fU);
+          quads[i] = isa::look_up_bytes(levels, quads[i] & 0x0f0f0f0fU);
+        });
+      }
+      accumulate_block<Atom, weights>(quads, scales, inputs, rows, sums);
+      lanes.advance(block_bytes);
+    }
+  }
+}
+
+// The kernels of one atom. Each adds to sums that lie by panel, then by row, then by lane.
+struct ByteKernel {
+  const char* name;
+  ByteUnit unit;
+  bool (*is_supported)();
+  bool (*pays)();
+  void (*kept)(BytePanels weight, Span panels, InputBytes input, float* sums);
+  void (*rounded)(const Quads& quads, Floats scales, const InputBlock* input, Index rows, float* sums);
+  void (*eight_bits)(QuantizedLanes lanes, Index count, InputBytes input, float* sums);
+  void (*four_bits)(QuantizedLanes lanes, Index count, InputBytes input, float* sums);
+};
+
+template <class... Atoms>
+constexpr auto byte_kernels_of(List<Atoms...> /*atoms*/) {
+  return std::array{ByteKernel{Atoms::name, unit_of<Atoms>, Atoms::is_supported, Atoms::pays, multiply_kept<Atoms>,
+                               multiply_rounded<Atoms>, multiply_codes<Atoms, 8>, multiply_codes<Atoms, 4>}...};
+}
+
+// The fastest comes first.
+inline constexpr auto byte_kernels = byte_kernels_of(Joined<isa::FewRowsAtoms, List<EmulatedQuads>>{});
+
+// Compares one block of a quantised panel, in both widths, with plain arithmetic.
+inline bool passes_self_test(const ByteKernel& kernel) {
+  alignas(64) float x[byte_block], weights[byte_block], sums[width];
+  std::uint8_t blocks[width * QuantizedMatrix::block_bytes(8)];
+  for (Index k = 0; k < byte_block; ++k) x[k] = static_cast<float>(k * k % 23 - 11);
+  for (const int bits : {8, 4}) {
+    const Index bytes = QuantizedMatrix::block_bytes(bits);
+    for (Index i = 0; i < width * bytes; ++i) blocks[i] = i % bytes == bytes - 1 ? 0x3f : (i * i + 7 * i) % 251;
+    InputBlock rounded{};
+    const InputBytes input{&rounded, 1, 1, 1};
+    round_input(kernel.unit, bits == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits, x, {0, 1}, input);
+    std::fill_n(sums, width, 0.F);
+    (bits == 4 ? kernel.four_bits : kernel.eight_bits)({blocks, bytes}, 1, input, sums);
+    for (Index lane = 0; lane < width; ++lane) {
+      (bits == 4 ? decode_blocks<FourBits> : decode_blocks<EightBits>)(blocks + lane * bytes, 1, weights);
+      float exact = 0, size = 0;
+      for (Index k = 0; k < byte_block; ++k) exact += x[k] * weights[k], size += std::abs(x[k] * weights[k]);
+      if (!(std::abs(sums[lane] - exact) <= 0.02F * size)) return false;
+    }
+  }
+  return true;
+}
+
+// Returns the first that is supported and sound, or null. Unless it is `Forced`, it must also pay.
+template <bool Forced>
+const ByteKernel* choose_byte_kernel() {
+  static const ByteKernel* const chosen = []() -> const ByteKernel* {
+    for (const ByteKernel& kernel : byte_kernels) {
+      if (kernel.is_supported() && (Forced || kernel.pays()) && passes_self_test(kernel)) return &kernel;
+    }
+    return nullptr;
+  }();
+  return chosen;
+}
+
+inline const ByteKernel* byte_kernel_for(const Context& context) {
+  return context.forces_int8 ? choose_byte_kernel<true>() : choose_byte_kernel<false>();
+}
+
+}  // namespace imbrex::tile::cpu
