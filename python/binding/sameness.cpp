@@ -1,5 +1,6 @@
 // Tells quickly that Python's objects are as they were, so that Dynamo's guards need not be asked again.
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 
 #include <algorithm>
 #include <cstring>
@@ -11,6 +12,7 @@
 #include "tensors.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 
 namespace imbrex::binding {
 namespace {
@@ -25,8 +27,9 @@ traverseproc traverse_of(PyObject* object) {
 // could take an address of theirs.
 class Snapshot {
  public:
-  // It does not look into instances of the `opaque` types, nor into a function's globals.
-  Snapshot(nb::handle root, const nb::tuple& opaque) {
+  // It does not look into instances of the `opaque` types, into a dict's values for the `unread` keys, or into a
+  // function's globals.
+  Snapshot(nb::handle root, const nb::tuple& opaque, const nb::tuple& unread) {
     std::vector<PyObject*> waiting{root.ptr()};
     std::unordered_set<PyObject*> seen{root.ptr()};
     held_.push_back(nb::borrow(root));
@@ -35,6 +38,9 @@ class Snapshot {
       waiting.pop_back();
       const std::size_t first = referents_.size();
       note(object, opaque);
+      for (const nb::handle key : unread) {
+        if (PyDict_CheckExact(object)) seen.insert(PyDict_GetItem(object, key.ptr()));
+      }
       const bool is_function = Py_TYPE(object) == function_type();
       for (std::size_t place = first; place < referents_.size(); ++place) {
         PyObject* const referent = referents_[place];
@@ -45,11 +51,16 @@ class Snapshot {
     }
   }
 
-  // A snapshot of too many objects never holds.
-  bool is_complete() const { return referents_.size() <= most_referents; }
+  // Says whether it has reached all these objects. One of too many objects has reached none, and never holds.
+  bool has_all(const nb::tuple& objects) const {
+    bool has = referents_.size() <= most_referents;
+    for (const nb::handle object : objects)
+      has = has && std::find(referents_.begin(), referents_.end(), object.ptr()) != referents_.end();
+    return has;
+  }
 
   bool holds() const {
-    if (!is_complete()) return false;
+    if (referents_.size() > most_referents) return false;
     for (const Owner& owner : owners_) __builtin_prefetch(owner.object);  // Weights have pushed them out of the cache.
     for (PyObject* const dict : empty_dicts_) __builtin_prefetch(dict);
     const auto is_empty = [](PyObject* dict) { return PyDict_Size(dict) == 0; };
@@ -116,7 +127,10 @@ class Snapshot {
 // Describes nested arguments in numbers. Two calls with one signature differ at most in their tensors' values.
 class Signature {
  public:
-  // Returns false if the value has a part that is no plain tensor, constant, tuple, list or dict.
+  // The object `apart` is described by its type alone.
+  explicit Signature(nb::handle apart) : apart_(apart) {}
+
+  // Returns false if the value has another part that is no plain tensor, constant, tuple, list or dict.
   bool add(nb::handle value, int depth = 0) {
     PyObject* const object = value.ptr();
     numbers_.push_back(reinterpret_cast<std::intptr_t>(Py_TYPE(object)));
@@ -133,12 +147,18 @@ class Signature {
     } else if (PyBool_Check(object)) {
       numbers_.push_back(static_cast<Index>(object == Py_True));
     } else {
-      return value.is_none();
+      return value.is_none() || value.is(apart_);
     }
     return true;
   }
 
   nb::bytes bytes() const { return nb::bytes(numbers_.data(), numbers_.size() * sizeof(Index)); }
+
+  nb::tuple tensors() const {
+    nb::list list;
+    for (PyObject* const tensor : tensors_) list.append(nb::handle(tensor));
+    return nb::tuple(list);
+  }
 
  private:
   static constexpr int deepest = 8;
@@ -171,13 +191,16 @@ class Signature {
     return true;
   }
 
+  nb::handle apart_;
   std::vector<Index> numbers_;
   std::vector<PyObject*> tensors_;
 };
 
-std::optional<nb::bytes> signature_of(nb::handle value) {
-  Signature signature;
-  return signature.add(value) ? signature.bytes() : std::optional<nb::bytes>();
+// Returns the signature, and each of the tensors once.
+std::optional<std::pair<nb::bytes, nb::tuple>> signature_of(nb::handle value, nb::handle apart) {
+  Signature signature(apart);
+  if (!signature.add(value)) return std::nullopt;
+  return std::pair(signature.bytes(), signature.tensors());
 }
 
 }  // namespace
@@ -185,10 +208,10 @@ std::optional<nb::bytes> signature_of(nb::handle value) {
 void define_sameness(nb::module_& module) {
   static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Snapshot::visit_held)}, {0, nullptr}};
   nb::class_<Snapshot>(module, "Snapshot", nb::type_slots(slots))
-      .def(nb::init<nb::handle, const nb::tuple&>(), nb::arg("root"), nb::arg("opaque"))
-      .def("is_complete", &Snapshot::is_complete)
+      .def(nb::init<nb::handle, const nb::tuple&, const nb::tuple&>(), "root"_a, "opaque"_a, "unread"_a)
+      .def("has_all", &Snapshot::has_all, "objects"_a)
       .def("holds", &Snapshot::holds);
-  module.def("signature_of", signature_of, nb::arg("value"));
+  module.def("signature_of", signature_of, "value"_a, "apart"_a);
 }
 
 }  // namespace imbrex::binding

@@ -109,6 +109,11 @@ _use_count = _optional("torch:Tensor._use_count")
 CHILDREN, CALL_OVERRIDE = "_modules", "_compiled_call_impl"
 _needed(f"torch.nn:Module.{CALL_OVERRIDE}")
 _needed("torch.nn:Module._call_impl")
+UNREAD_IN_INFERENCE = (  # These attributes have no say in a call without gradients, while there is no forward hook.
+    *("_backward_hooks", "_backward_pre_hooks", "_non_persistent_buffers_set"),
+    *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"),
+    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
+)
 has_global_hooks: Callable[[], bool] = _needed("torch.nn.modules.module:_has_any_global_hook")
 
 # Optimisers.

@@ -183,6 +183,9 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _call_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Goes straight to a block's graph if an outer module has seen to everything, and the block has no hooks."""
     options, scope = block.__dict__[KEY], of_thread.scope
+    decoder = options.model.decoder
+    if decoder is not None and (result := decoder.take_shortcut(block, args, kwargs)) is not NotImplemented:
+        return result
     has_own_part = options.is_implied or options.is_root or options.defers_logits or of_thread.stands_aside
     if (
         compat.dynamo_callback()
@@ -195,8 +198,6 @@ def _call_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         or (scope is not None and scope.reach() is not Reach.ALL)
     ):
         return _call(block, *args, **kwargs)
-    if (decoder := options.model.decoder) is not None and not torch.is_grad_enabled():
-        return decoder.run_bare(block, args, kwargs)
     return Blocks.run(block, *args, **kwargs)
 
 

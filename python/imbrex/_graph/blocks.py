@@ -129,7 +129,7 @@ def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
 
 def _decoder_of(model: ModelState) -> Decoder:
     if model.decoder is None:
-        model.decoder = Decoder(model, run_block, partial(_why_not_now, model=model))
+        model.decoder = Decoder(model)
     return model.decoder  # type: ignore[no-any-return]
 
 

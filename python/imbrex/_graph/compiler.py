@@ -57,10 +57,6 @@ def _with_no_mode() -> list[Step]:
     return suspension() + _with_no_dispatch_mode() if compat.dispatch_mode_count() else suspension()
 
 
-def precisions_now() -> tuple[str, str]:
-    return current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
-
-
 def is_on_usual_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
     """Says whether plans can run a call, and so pay for tracing it."""
     first = args[:1] if args and type(args[0]) is Tensor else tensors_in((args, kwargs))[:1]
@@ -107,7 +103,8 @@ class BlockCompiler:
         self, call: BlockCall, arguments: dict[str, Any], changing_axes: ChangingAxes, is_asked: bool
     ) -> Any:
         """Does what `arguments["function"]` does, through a graph that is traced now if none fits."""
-        if (tracer := self._tracers.get(precisions := precisions_now())) is None:
+        precisions = current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
+        if (tracer := self._tracers.get(precisions)) is None:
             tracer = self._tracers[precisions] = Tracer(partial(BlockGraph, self._name), fixes_ints=self._decodes)
         result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
         if result is _NO_TRACE:
@@ -116,10 +113,6 @@ class BlockCompiler:
         if result is _NO_TRACE:
             raise Untraced("it changes what Dynamo's guards look at")
         return result
-
-    def fits(self, trace: Trace, arguments: dict[str, Any]) -> bool:
-        """Says whether the guards of a trace at the present precision hold. No mode may be on."""
-        return self._tracers[precisions_now()].find(arguments, first=trace) is trace
 
     def _run_known(self, tracer: Tracer[BlockGraph], call: BlockCall, arguments: dict[str, Any]) -> Any:
         """A recomputation prefers the trace of its forward pass, and any other call the block's latest one."""

@@ -43,10 +43,6 @@ class Trace:
         """Does what the function would do, with `run_graph` for all of its work on tensors."""
         return FunctionType(self.code, {**self._names, self._name_of_graph: run_graph})(**arguments)
 
-    def bound_to(self, run_graph: Callable[..., Any]) -> Callable[..., Any]:
-        """Returns what `run` calls, for a caller who keeps it. It takes the function and the tuple of its arguments."""
-        return FunctionType(self.code, {**self._names, self._name_of_graph: run_graph})
-
 
 class NewTrace(NamedTuple):
     trace: Trace

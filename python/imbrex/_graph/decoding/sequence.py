@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from imbrex._graph.decoding.shortcut import Approval, Shortcut
 from imbrex._graph.decoding.slots import Slot, has_own_update, slot_for
 from imbrex._graph.decoding.stand_ins import stand_in_for
 from imbrex._graph.kv_cache import LIBRARY, has_usual_attributes
@@ -43,17 +44,15 @@ class Sequence:
     """Serves the batch of sequences that one cache holds."""
 
     def __init__(self, kv_cache: Any) -> None:
-        self._is_pair = type(kv_cache) is sys.modules[LIBRARY].EncoderDecoderCache
+        self.is_pair = type(kv_cache) is sys.modules[LIBRARY].EncoderDecoderCache
         self._slots: dict[int, Slot | None] = {}
-        self.snapshots: dict[int, tuple[object, Any]] = {}  # Each block has a trace whose guards held, and its state.
-        self.refusals: dict[tuple[int, bool], str] = {}  # They go by the block, and whether it got a single token.
-        self.approved: set[tuple[object, bytes]] = (
-            set()
-        )  # The guards of these traces held in this step, for such calls.
+        self.shortcuts: dict[int, Shortcut] = {}  # They go by the block.
+        self.approvals: dict[object, Approval] = {}  # They are of this step, and go by signature and thread state.
         self.next_index = -1  # The step goes on if this layer comes next.
+        self.refusals: dict[object, str] = {}  # They say why some kind of call of some block is not traced.
 
     def slot(self, kv_cache: Any, index: int) -> Slot | None:
-        layers = (kv_cache.self_attention_cache if self._is_pair else kv_cache).layers
+        layers = (kv_cache.self_attention_cache if self.is_pair else kv_cache).layers
         if index >= len(layers):
             return None
         if (slot := self._slots.get(index)) is None or slot.layer is not layers[index]:
@@ -62,7 +61,7 @@ class Sequence:
 
     def cross_states(self, kv_cache: Any, index: int) -> tuple[Tensor, Tensor] | None:
         """Returns a layer's keys and values for cross-attention, if it has them."""
-        if not (self._is_pair and kv_cache.is_updated.get(index)):
+        if not (self.is_pair and kv_cache.is_updated.get(index)):
             return None
         layer = kv_cache.cross_attention_cache.layers[index]
         return layer.keys.detach(), layer.values.detach()  # A static layer's own would fix their sizes in a graph.

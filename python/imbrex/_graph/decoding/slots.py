@@ -5,7 +5,7 @@ unwritten. The graph writes those. Only `commit` then lets the layer know of the
 """
 
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,10 +17,8 @@ from imbrex._runtime.native import native
 _LEAST_SPARE_TOKENS = 64
 
 
-class Opened(NamedTuple):
-    keys: Tensor
-    values: Tensor
-    filled: Tensor | None = None  # It is the keys up to the last new one, if more positions follow.
+# It has the keys and the values. If more positions follow the new ones, the third is the keys up to the last of those.
+Opened = tuple[Tensor, Tensor, Tensor | None]
 
 
 class Slot:
@@ -103,11 +101,11 @@ class _GrowingSlot(Slot):
         if not (is_ours and self._holders() == self._own_holders) and not self._move(count):
             return None
         start, end = self._start, self._end + count
-        return Opened(self._of_keys.part(start, end), self._of_values.part(start, end))
+        return self._of_keys.part(start, end), self._of_values.part(start, end), None
 
     def commit(self, opened: Opened, count: int) -> None:
         self._end += count
-        self._give(opened.keys, opened.values)
+        self.layer.keys, self.layer.values, _ = self._keys, self._values, _ = opened
 
 
 class _SlidingSlot(_GrowingSlot):
@@ -146,7 +144,7 @@ class _StaticSlot(Slot):
             return None
         # The layer's own tensors carry a mark that would fix their sizes in a graph.
         filled = compat.alias_of(keys, (batch, heads, start + count, features), keys.stride(), 0)
-        return Opened(keys.detach(), self.layer.values.detach(), filled)
+        return keys.detach(), self.layer.values.detach(), filled
 
     def commit(self, opened: Opened, count: int) -> None:
         self.layer.cumulative_length.add_(count)
@@ -169,12 +167,12 @@ class _StaticSlidingSlot(_StaticSlot):
         if count > 1:
             return None
         keys = self.layer.keys.roll(-1, 2)
-        return Opened(keys, self.layer.values.roll(-1, 2), keys.detach())
+        return keys, self.layer.values.roll(-1, 2), keys.detach()
 
     def commit(self, opened: Opened, count: int) -> None:
         if self._is_full():
-            self.layer.keys.copy_(opened.keys)
-            self.layer.values.copy_(opened.values)
+            self.layer.keys.copy_(opened[0])
+            self.layer.values.copy_(opened[1])
         else:
             super().commit(opened, count)
         self.layer.cumulative_length_int += count

@@ -49,6 +49,14 @@ class Planned:
             return results
         return self._run_one_by_one(inputs, reason or "its plan does not fit its inputs")
 
+    def bound_to_sizes(self, inputs: tuple[Any, ...]) -> Callable[[tuple[Any, ...]], list[Tensor]] | None:
+        """Returns a function that runs a plan on inputs of just these sizes, if one needs no autograd and no seeds."""
+        for passes in (plans.passes for plans in self.plans):
+            constants, program = tuple(passes.constants), passes.forward
+            if not (passes.is_differentiable or passes.draws) and (layout := program.match(inputs + constants)):
+                return lambda given: program.run(layout, given + constants)
+        return None
+
     def _run_one_by_one(self, inputs: tuple[Any, ...], reason: str) -> Any:
         counters.record_note(f"{self._name} ran operator by operator: {reason}")
         with blame_graph():
