@@ -7,7 +7,7 @@
 namespace imbrex::tile::cpu {
 
 // A task takes some rows past some columns, in one or more runs of blocks along K. Tasks that follow each other have
-// the same columns for as long as they can.
+// the same columns, down to the end of a band of rows. There is one band, or one for each worker.
 class PackedTiling {
  public:
   PackedTiling(const Context& context, NumberFormat format, const PackedMatrix& a, const PackedMatrix& b)
@@ -28,15 +28,21 @@ class PackedTiling {
     across_ = std::max(ceil_div(column_panels, widest), std::min(column_panels, ceil_div(wanted, row_panels)));
     down_ = std::max(ceil_div(a.source.lines, most_rows), ceil_div(wanted, across_));
     while (tasks() % workers_ != 0 && tasks() < 4 * wanted) ++down_;  // a few tasks should divide evenly
-    down_ = std::min(down_, row_panels);
+    down_ = band_ = std::min(down_, row_panels);
+    if (pays_to_own_rows()) {
+      band_ = std::min(ceil_div(down_, workers_), row_panels / workers_);
+      down_ = band_ * workers_;
+    }
   }
 
   int workers() const { return workers_; }
   Index tasks() const { return across_ * down_; }
   Index runs() const { return ceil_div(a_.blocks, run_); }
 
-  Span rows(Index task) const { return part(a_.source.lines, a_.panel_lines, down_, task % down_); }
-  Span columns(Index task) const { return part(b_.source.lines, b_.panel_lines, across_, task / down_); }
+  Span rows(Index task) const {
+    return part(a_.source.lines, a_.panel_lines, down_, task / (band_ * across_) * band_ + task % band_);
+  }
+  Span columns(Index task) const { return part(b_.source.lines, b_.panel_lines, across_, task / band_ % across_); }
   Span blocks(Index run) const { return {run * run_, std::min(run_, a_.blocks - run * run_)}; }
 
   // Returns a task's share of some other work.
@@ -51,7 +57,7 @@ class PackedTiling {
   // Returns the part of B that follows this one on its thread, or nothing if that is the same.
   Words b_after(Index task, Index run) const {
     if (++run == runs()) run = 0, ++task;
-    if (task == tasks() || (runs() == 1 && task % down_ != 0)) return {};
+    if (task == tasks() || (runs() == 1 && (across_ == 1 || task % band_ != 0))) return {};
     constexpr Index word = sizeof(float);
     return {{b_.at(columns(task).first, blocks(run).first), b_.panel_bytes() / word, 1},
             ceil_div(columns(task).count, b_.panel_lines),
@@ -59,6 +65,14 @@ class PackedTiling {
   }
 
  private:
+  // Says whether each worker should take all the columns of its own rows. It then reads all of B, but finds its rows of
+  // A in its own caches, and leaves those of C there for the next operator, which is shared out by rows too.
+  bool pays_to_own_rows() const {
+    constexpr Index fewest_rows = 192;  // hide the time that it takes to fetch a part of B
+    const Index rows = a_.source.lines, columns = b_.source.lines;
+    return rows >= fewest_rows * workers_ && a_.size_k * columns <= rows * (a_.size_k + 4 * columns / workers_);
+  }
+
   static Span part(Index size, Index unit, Index parts, Index number) {
     const Index units = ceil_div(size, unit), first = share(units, parts, number) * unit;
     return {first, std::min(size, share(units, parts, number + 1) * unit) - first};
@@ -67,6 +81,7 @@ class PackedTiling {
   const PackedMatrix &a_, &b_;
   int workers_;
   Index run_, across_, down_;
+  Index band_;  // is the number of parts down in a band
 };
 
 }  // namespace imbrex::tile::cpu
