@@ -205,6 +205,28 @@ def test_attention_whose_weights_are_also_used_stays_apart(fired):
     assert not fired["attention"]
 
 
+def test_attention_takes_a_position_bias_and_a_mask(fired):
+    def with_two_biases(q, k, v, positions, mask):
+        scores = q @ k.mT / 3
+        scores += positions
+        return (scores + mask).softmax(-1) @ v
+
+    assert_compiles(with_two_biases, [HEADS, HEADS, HEADS, (4, 5, 5), (2, 1, 1, 5)])
+    assert fired["attention"]
+
+
+@pytest.mark.parametrize("join", [lambda x: x.transpose(1, 2).reshape(2, 5, -1), lambda x: x.view(2, -1), lambda x: x])
+def test_attention_without_gradients_has_stocks_layout_where_that_shows(join, fired):
+    def on_split_heads(*tokens):
+        return join(attend(*(x.transpose(1, 2) for x in tokens)))
+
+    tokens = randn(3, 2, 5, 4, 8).unbind()
+    with torch.no_grad():
+        got = torch.compile(on_split_heads, backend="imbrex", fullgraph=True)(*tokens)
+    torch.testing.assert_close(got, on_split_heads(*tokens), check_stride=True)
+    assert fired["attention"]
+
+
 def test_fused_dropout_draws_the_mask_of_dropout_alone(fired):
     def block(dropout):
         return lambda x, skip, weight: F.layer_norm(dropout(x, 0.4) + skip, ROW, weight)

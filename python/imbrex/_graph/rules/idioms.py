@@ -110,8 +110,25 @@ def _maskings(node: Node) -> list[tuple[Any, Any, Any]]:
     return [reading for reading in readings if equal(shape(reading[0]), shape(node))]
 
 
+def _with_summed_biases(node: Node) -> tuple[tuple[Any, ...], Node] | None:
+    """Reads `node` as `product + first + second`. Returns the product's operands, and a new node for the sum."""
+    for inner, second, _ in _maskings(node):
+        for scores, first, _ in _maskings(inner) if second is not None else ():
+            if first is None or not (product := _scaled_product(scores)):
+                continue
+            if example(first).dtype == example(second).dtype == example(node).dtype:
+                with node.graph.inserting_before(node):
+                    total = node.graph.call_function(operator.add, (first, second))
+                total.meta["example_value"] = example(first) + example(second)
+                return product, total
+    return None
+
+
 def attention(node: Node) -> Rewrite | None:
-    """Matches `dropout(softmax(query @ key_t * scale + mask, -1)) @ value`, where nothing else wants the weights."""
+    """Matches `dropout(softmax(query @ key_t * scale + mask, -1)) @ value`, where nothing else wants the weights.
+
+    The mask may come in two parts, as when one is a bias for relative positions.
+    """
     mixing = match(node, "matmul", "input other")
     if mixing is None or len(shape(mixing[1])) < 2:
         return None
@@ -122,6 +139,11 @@ def attention(node: Node) -> Rewrite | None:
     for scores, bias, hidden in _maskings(softmax[0]):
         if product := _scaled_product(scores):
             return Rewrite([node], replacements.attention, (*product, mixing[1], bias, hidden, p))
+    if summed := _with_summed_biases(softmax[0]):
+        product, bias = summed
+        return Rewrite(
+            [node], replacements.attention, (*product, mixing[1], bias, None, p), kept=tuple(bias.all_input_nodes)
+        )
     return None
 
 

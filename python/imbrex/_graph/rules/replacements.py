@@ -46,11 +46,13 @@ def attention(
     mask = bias if hidden is None else ~hidden
     mask = None if mask is None else torch.atleast_2d(mask)
     # The calls that this replaces save neither the mask nor the result, which is contiguous.
-    stock = F.scaled_dot_product_attention
-    out = ROUTES[stock].run(
-        stock, (query, key_t.mT, value, mask if mask is None else mask.clone(), p), {"scale": factor / divisor}
-    )
-    return contiguous(out)
+    stock, saves = F.scaled_dot_product_attention, torch.is_grad_enabled()
+    mask = mask.clone() if mask is not None and saves else mask
+    out = ROUTES[stock].run(stock, (query, key_t.mT, value, mask, p), {"scale": factor / divisor})
+    is_laid_out_later = (
+        query.dim() == out.dim() and not query.is_contiguous()
+    )  # `restore_layouts` knows of such a query.
+    return out if is_laid_out_later and not saves else contiguous(out)
 
 
 def attention_with_sinks(
