@@ -111,6 +111,7 @@ struct Argument {
 using NamedArguments = std::vector<std::pair<std::string, Argument>>;
 
 struct Definition;
+class Calls;
 
 // The sizes of a plan for one set of values of its variables, and the place of each temporary in the arena.
 class Layout {
@@ -126,9 +127,14 @@ class Layout {
 
   Layout(std::shared_ptr<const Definition> definition, std::vector<Index> variables);
 
+  // Says whether each input is what the plan declares for these variables.
+  bool fits(const std::vector<ops::Value>& inputs) const;
+
   std::shared_ptr<const Definition> definition_;
   std::vector<Index> variables_, offsets_;
   Index arena_bytes_ = 0;
+  std::vector<ops::Value> input_forms_;
+  mutable std::shared_ptr<Calls> idle_calls_;  // A run borrows these, or makes its own while another has them.
 };
 
 // What the caller lends to a run. The memory must be where the context's operators can reach it.
@@ -208,7 +214,7 @@ class Plan {
   // Returns a line for each input, requirement, output, temporary and step.
   std::string text() const;
 
-  // Returns null if the inputs do not fit. Memory is planned only if the variables differ from the last match's.
+  // Returns null if the inputs do not fit. Memory is planned only if they fit neither of the last two layouts.
   std::shared_ptr<const Layout> match(const Inputs& inputs) const;
 
   bool is_plan_of(const Layout& layout) const { return layout.definition_ == definition_; }
@@ -221,10 +227,9 @@ class Plan {
   Definition& editable();
 
   std::shared_ptr<Definition> definition_;
-  mutable std::shared_ptr<const Layout> last_layout_;
+  // Layers of two kinds may take turns, as when one has a sliding window.
+  mutable std::shared_ptr<const Layout> last_layout_, earlier_layout_;
 };
-
-struct Step;
 
 // `Plan::run` in two parts, for a caller that holds a lock while it allocates, as Python does. The layout, the inputs
 // and the host must outlive it.
@@ -232,25 +237,26 @@ class Run {
  public:
   // Checks that the inputs fit the layout, and allocates the arena and every output whose form is known.
   Run(const Layout& layout, const Inputs& inputs, Host& host);
+  Run(const Run&) = delete;
+  Run& operator=(const Run&) = delete;
+  ~Run();
 
   void run_steps(const Context& context, std::vector<StepReport>* report = nullptr);
   const std::vector<Tensor>& outputs() const { return outputs_; }
 
  private:
-  void run_step(const Context& context, const Step& step);
+  void run_step(const Context& context, std::size_t number);
   void run_feeding(const Context& context, std::size_t producer);
-  void set_values(const Step& step);
-  void keep_input(const Context& context, std::size_t output);
+  const std::vector<ops::Value>& values_of(std::size_t step);
+  void keep_input(const Context& context, const std::vector<ops::Value>& values, std::size_t output);
   const Tensor& allocate_output(std::size_t number, const Tensor& form);
-  ops::Value value_of(const Argument& argument) const;
-  Tensor tensor_of(const View& view) const;
 
   const Layout& layout_;
   const Inputs& inputs_;
   Host& host_;
   char* arena_ = nullptr;
   std::vector<Tensor> outputs_;
-  std::vector<ops::Value> values_;  // These are the current step's arguments.
+  std::shared_ptr<Calls> calls_;
 };
 
 }  // namespace imbrex::plan

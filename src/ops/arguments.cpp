@@ -52,16 +52,10 @@ Optional Arguments::optional(std::string_view name) const {
 
 std::vector<Tensor> Arguments::tensors(std::string_view name) const {
   const char* expected = "a list of tensors";
+  const auto& items = as<Values>(value(name), name, expected);
   std::vector<Tensor> found;
-  for (const Value& item : as<Values>(value(name), name, expected)) found.push_back(as<Tensor>(item, name, expected));
-  return found;
-}
-
-std::vector<Optional> Arguments::optionals(std::string_view name) const {
-  const char* expected = "a list of optional tensors";
-  std::vector<Optional> found;
-  for (const Value& item : as<Values>(value(name), name, expected))
-    found.push_back(holds<std::monostate>(item) ? Optional() : as<Tensor>(item, name, expected));
+  found.reserve(items.size());
+  for (const Value& item : items) found.push_back(as<Tensor>(item, name, expected));
   return found;
 }
 
@@ -78,10 +72,22 @@ double Arguments::number(std::string_view name) const {
   return holds<Index>(given) ? static_cast<double>(std::get<Index>(given)) : as<double>(given, name, "a number");
 }
 
+std::size_t Arguments::length(std::string_view name) const { return as<Values>(value(name), name, "a list").size(); }
+
+const Tensor* Arguments::tensor_in(std::string_view name, std::size_t place) const {
+  const char* expected = "a list of optional tensors";
+  const Value& given = value(name);
+  if (holds<std::monostate>(given)) return nullptr;
+  const Value& item = as<Values>(given, name, expected).at(place);
+  return holds<std::monostate>(item) ? nullptr : &as<Tensor>(item, name, expected);
+}
+
 std::vector<double> Arguments::numbers(std::string_view name) const {
   const char* expected = "a list of numbers";
+  const auto& items = as<Values>(value(name), name, expected);
   std::vector<double> found;
-  for (const Value& item : as<Values>(value(name), name, expected))
+  found.reserve(items.size());
+  for (const Value& item : items)
     found.push_back(holds<Index>(item) ? static_cast<double>(std::get<Index>(item)) : as<double>(item, name, expected));
   return found;
 }

@@ -17,7 +17,10 @@ class Arguments {
   const Tensor& tensor(std::string_view name) const;
   Optional optional(std::string_view name) const;
   std::vector<Tensor> tensors(std::string_view name) const;
-  std::vector<Optional> optionals(std::string_view name) const;
+
+  // These read a list without copying it. The tensor is null if it is left out, or if the whole list is.
+  std::size_t length(std::string_view name) const;
+  const Tensor* tensor_in(std::string_view name, std::size_t place) const;
 
   bool flag(std::string_view name) const;  // An integer counts as true unless it is zero.
   Index integer(std::string_view name) const;

@@ -93,7 +93,13 @@ Tensor Staging::empty(const Dims& sizes, DType beside) {
 
 Tensor Staging::filled(const Dims& sizes, float value, DType beside) {
   const Tensor tensor = empty(sizes, beside);
-  fill(context_, tensor, value);
+  // A norm fills one row for each call, which takes less time than a kernel's launch.
+  constexpr Index longest_row = 16 << 10;
+  if (target_of(context_).traits.has_cpu_kernels && tensor.elements() <= longest_row) {
+    std::fill_n(static_cast<float*>(tensor.data), tensor.elements(), value);
+  } else {
+    fill(context_, tensor, value);
+  }
   return tensor;
 }
 

@@ -85,13 +85,12 @@ bool PendingRows::shares_memory_with(const Operator& consumer, const std::vector
 }
 
 bool PendingRows::can_feed(const Operator& consumer, const std::vector<Value>& arguments) const {
-  constexpr Index fewest_rows = 32;  // A matmul of fewer may copy its input.
   const auto& input = std::get<Tensor>(arguments[consumer.place_of("input")]);
   const auto& result = std::get<Tensor>(arguments_[result_place_]);
   const bool is_the_result = input.data == result.data && input.dtype == result.dtype && input.rank() > 1 &&
                              result.rank() > 1 && is_contiguous(input) && is_contiguous(result) &&
                              as_matrix(input).sizes == as_matrix(result).sizes;
-  if (!is_the_result || as_matrix(input).sizes[0] < fewest_rows) return false;
+  if (!is_the_result || !has_enough_rows(result)) return false;
   if (!works_on_single_rows() || shares_memory_with(consumer, arguments)) return false;
   compute({0, 0}, 1);
   return true;

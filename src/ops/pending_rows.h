@@ -17,6 +17,11 @@ class PendingRows final : public tile::PendingInput {
   // `producer` has row parameters. `is_read_later` says whether anything but the matmul needs its result.
   PendingRows(const Operator& producer, std::vector<Value> arguments, bool is_read_later);
 
+  // Says whether a producer's result is long enough to be left pending. A matmul of fewer rows may copy its input.
+  static bool has_enough_rows(const Tensor& result) {
+    return result.rank() > 1 && result.sizes.without_last(1).product() >= 32;
+  }
+
   // Says whether the consumer's input is the producer's whole result, and the two can run at once in bands of rows.
   // Throws if the producer refuses its arguments, which it must not do later, on another thread.
   bool can_feed(const Operator& consumer, const std::vector<Value>& arguments) const;

@@ -30,6 +30,11 @@ std::vector<Operator> sorted_operators() {
 }  // namespace
 
 std::size_t Operator::place_of(std::string_view parameter) const {
+  // An entry's function mostly asks with the very literal that declared the parameter, so no character has to be read.
+  for (std::size_t place = 0; place < parameters.size(); ++place) {
+    const std::string_view declared = parameters[place].name;
+    if (declared.data() == parameter.data() && declared.size() == parameter.size()) return place;
+  }
   for (std::size_t place = 0; place < parameters.size(); ++place) {
     if (parameters[place].name == parameter) return place;
   }

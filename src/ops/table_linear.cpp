@@ -8,52 +8,56 @@ LinearGradients gradients_of(const Arguments& args) {
   return {args.optional("dinput"), args.optional("dweight"), args.optional("dbias")};
 }
 
-// Returns a list that has an entry for each layer. One that is left out has no tensors.
-std::vector<Optional> for_each_layer(const Arguments& args, std::string_view name) {
-  const std::size_t layers = args.optionals("weights").size();
-  std::vector<Optional> list = args.has(name) ? args.optionals(name) : std::vector<Optional>(layers);
-  if (list.size() != layers) args.fail(name, "must be as long as weights");
-  return list;
+Optional copy_of(const Tensor* tensor) { return tensor == nullptr ? Optional() : *tensor; }
+
+// Returns the number of layers. Each of the lists that is given must have an entry for each.
+std::size_t count_layers(const Arguments& args, std::initializer_list<std::string_view> lists) {
+  const std::size_t layers = args.length("weights");
+  for (const std::string_view name : lists) {
+    if (args.has(name) && args.length(name) != layers) args.fail(name, "must be as long as weights");
+  }
+  return layers;
 }
 
 // A layer has an adapter if `downs` has a tensor for it.
 std::vector<FrozenLayer> frozen_layers_of(const Arguments& args) {
-  const std::vector<Optional> dropped = for_each_layer(args, "dropped"), downs = for_each_layer(args, "downs");
-  const std::vector<Optional> ups = for_each_layer(args, "ups"), hiddens = for_each_layer(args, "hiddens");
+  const std::size_t count = count_layers(args, {"dropped", "downs", "ups", "hiddens", "scales"});
   const std::vector<double> scales = args.numbers("scales");
-  if (scales.size() != downs.size()) args.fail("scales", "must be as long as weights");
   std::vector<FrozenLayer> layers;
-  for (const Tensor& weight : args.tensors("weights")) {
-    const std::size_t i = layers.size();
-    layers.push_back({weight, {}, {}});
-    const Optional &down = downs[i], &up = ups[i], &hidden = hiddens[i];
-    if (!down) continue;
-    if (!up || !hidden) args.fail(up ? "hiddens" : "ups", "must have a tensor for each of downs");
-    layers.back().lora = Lora{dropped[i], *down, *up, static_cast<float>(scales[i]), *hidden};
+  layers.reserve(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const Tensor *weight = args.tensor_in("weights", i), *down = args.tensor_in("downs", i);
+    if (weight == nullptr) args.fail("weights", "must be a list of tensors, but got nothing");
+    layers.push_back({*weight, {}, {}});
+    if (down == nullptr) continue;
+    const Tensor *up = args.tensor_in("ups", i), *hidden = args.tensor_in("hiddens", i);
+    if (up == nullptr || hidden == nullptr)
+      args.fail(up != nullptr ? "hiddens" : "ups", "must have a tensor for each of downs");
+    layers.back().lora = Lora{copy_of(args.tensor_in("dropped", i)), *down, *up, static_cast<float>(scales[i]), *hidden};
   }
   return layers;
 }
 
 void call_frozen_layers(const Context& context, const Arguments& args) {
   std::vector<FrozenLayer> layers = frozen_layers_of(args);
-  const std::vector<Optional> biases = for_each_layer(args, "biases"), outs = for_each_layer(args, "outs");
+  count_layers(args, {"biases", "outs"});
   for (std::size_t i = 0; i < layers.size(); ++i) {
-    layers[i].bias = biases[i];
-    layers[i].out = outs[i];
+    layers[i].bias = copy_of(args.tensor_in("biases", i));
+    layers[i].out = copy_of(args.tensor_in("outs", i));
   }
   frozen_layers(context, args.tensor("input"), layers);
 }
 
 void call_frozen_layers_backward(const Context& context, const Arguments& args) {
-  const std::vector<Optional> douts = for_each_layer(args, "douts"), ddropped = for_each_layer(args, "ddropped");
-  const std::vector<Optional> ddowns = for_each_layer(args, "ddowns"), dups = for_each_layer(args, "dups");
+  count_layers(args, {"douts", "ddropped", "ddowns", "dups"});
   std::vector<FrozenLayerBackward> layers;
   for (const FrozenLayer& layer : frozen_layers_of(args)) {
     const std::size_t i = layers.size();
-    const Optional &dout = douts[i], &ddown = ddowns[i], &dup = dups[i];
-    if (!dout) args.fail("douts", "must have a tensor for each of weights");
+    const Tensor *dout = args.tensor_in("douts", i), *ddown = args.tensor_in("ddowns", i), *dup = args.tensor_in("dups", i);
+    if (dout == nullptr) args.fail("douts", "must have a tensor for each of weights");
     layers.push_back({layer, *dout, {}});
-    if (ddown && dup) layers.back().gradients = LoraGradients{ddropped[i], *ddown, *dup};
+    if (ddown != nullptr && dup != nullptr)
+      layers.back().gradients = LoraGradients{copy_of(args.tensor_in("ddropped", i)), *ddown, *dup};
   }
   FrozenInput input{args.optional("input"), args.optional("dinput"), {}, args.optional("gain"), args.optional("dgain")};
   if (args.has("function")) input.function = args.activation("function");
@@ -62,16 +66,14 @@ void call_frozen_layers_backward(const Context& context, const Arguments& args) 
 
 // A layer whose result is left out is not computed.
 std::vector<Projection> projections_of(const Arguments& args) {
-  const std::vector<Optional> weights = args.optionals("weights"), biases = args.optionals("biases");
-  const std::vector<Optional> outs = args.optionals("outs");
-  if (biases.size() != weights.size()) args.fail("biases", "must be as long as weights");
-  if (outs.size() != weights.size()) args.fail("outs", "must be as long as weights");
+  const std::size_t count = count_layers(args, {"biases", "outs"});
   std::vector<Projection> layers;
-  for (std::size_t i = 0; i < weights.size(); ++i) {
-    const Optional &weight = weights[i], &result = outs[i];
-    if (!result) continue;
-    if (!weight) args.fail("weights", "must have a tensor for each of outs");
-    layers.push_back({*weight, biases[i], *result});
+  layers.reserve(count);
+  for (std::size_t i = 0; i < count; ++i) {
+    const Tensor *weight = args.tensor_in("weights", i), *result = args.tensor_in("outs", i);
+    if (result == nullptr) continue;
+    if (weight == nullptr) args.fail("weights", "must have a tensor for each of outs");
+    layers.push_back({*weight, copy_of(args.tensor_in("biases", i)), *result});
   }
   return layers;
 }

@@ -46,35 +46,51 @@ bool holds(const Requirement& requirement, const std::vector<Index>& variables) 
   }
 }
 
-bool fits(const Input& input, const ops::Value& value, const std::vector<Index>& variables) {
-  const auto* tensor = std::get_if<Tensor>(&value);
-  const auto* number = std::get_if<Index>(&value);
-  switch (input.kind) {
-    case Input::Kind::tensor: return tensor != nullptr && has_form(*tensor, form_of(input.view, variables));
-    case Input::Kind::number: return number != nullptr && *number == input.number.value(variables);
-    case Input::Kind::as_given: return tensor != nullptr;
-    default: return true;
-  }
+bool has_form_of(const ops::Value& form, const ops::Value& input) {
+  const auto* tensor = std::get_if<Tensor>(&input);
+  const auto* number = std::get_if<Index>(&input);
+  if (const auto* expected = std::get_if<Tensor>(&form)) return tensor != nullptr && has_form(*tensor, *expected);
+  if (const auto* expected = std::get_if<Index>(&form)) return number != nullptr && *number == *expected;
+  return tensor != nullptr || std::holds_alternative<std::monostate>(form);
 }
 
-}  // namespace
+bool have_forms(const Inputs& inputs, const Inputs& forms) {
+  return std::equal(forms.begin(), forms.end(), inputs.begin(), inputs.end(), has_form_of);
+}
 
+// Says whether the requirements hold, and each input is what the plan declares for these values of the variables.
 bool inputs_fit(const Definition& definition, const Inputs& inputs, const std::vector<Index>& variables) try {
   for (const Requirement& requirement : definition.requirements) {
     if (!holds(requirement, variables)) return false;
   }
-  return std::equal(definition.inputs.begin(), definition.inputs.end(), inputs.begin(), inputs.end(),
-                    [&](const Input& input, const ops::Value& value) { return fits(input, value, variables); });
+  return have_forms(inputs, input_forms(definition, variables));
 } catch (const ArgumentError&) {
   return false;  // An expression overflows or divides by zero, so it equals nothing.
 }
 
+}  // namespace
+
+Inputs input_forms(const Definition& definition, const std::vector<Index>& variables) {
+  Inputs forms(definition.inputs.size());
+  for (std::size_t place = 0; place < forms.size(); ++place) {
+    const Input& input = definition.inputs[place];
+    if (input.kind == Input::Kind::tensor) forms[place] = form_of(input.view, variables);
+    if (input.kind == Input::Kind::number) forms[place] = input.number.value(variables);
+    if (input.kind == Input::Kind::as_given) forms[place] = true;
+  }
+  return forms;
+}
+
+bool Layout::fits(const Inputs& inputs) const { return have_forms(inputs, input_forms_); }
+
 std::shared_ptr<const Layout> Plan::match(const Inputs& inputs) const {
+  std::shared_ptr<const Layout> last = std::atomic_load(&last_layout_);
+  if (last && last->fits(inputs)) return last;
+  if (auto earlier = std::atomic_load(&earlier_layout_); earlier && earlier->fits(inputs)) return earlier;
   std::optional<std::vector<Index>> variables = read_variables(*definition_, inputs);
   if (!variables || !inputs_fit(*definition_, inputs, *variables)) return nullptr;
-  std::shared_ptr<const Layout> layout = std::atomic_load(&last_layout_);
-  if (layout && layout->variables() == *variables) return layout;
-  layout = std::make_shared<Layout>(Layout(definition_, std::move(*variables)));
+  std::shared_ptr<const Layout> layout = std::make_shared<Layout>(Layout(definition_, std::move(*variables)));
+  std::atomic_store(&earlier_layout_, std::move(last));
   std::atomic_store(&last_layout_, layout);
   return layout;
 }

@@ -100,6 +100,7 @@ std::vector<Block> placed(std::vector<Block> blocks) {
 
 Layout::Layout(std::shared_ptr<const Definition> definition, std::vector<Index> variables)
     : definition_(std::move(definition)), variables_(std::move(variables)), offsets_(definition_->temporaries.size()) {
+  input_forms_ = input_forms(*definition_, variables_);
   const BufferBytes buffer_bytes(*definition_, variables_);
   for (const Step& step : definition_->steps) check_views(step, buffer_bytes, variables_);
 

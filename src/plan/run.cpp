@@ -4,7 +4,7 @@
 #include "imbrex/ops.h"
 #include "imbrex/runtime.h"
 #include "ops/pending_rows.h"
-#include "plan/definition.h"
+#include "plan/calls.h"
 #include "runtime/model.h"
 
 namespace imbrex::plan {
@@ -51,13 +51,17 @@ Tensor WorkspaceHost::allocate_output(std::size_t /*number*/, const Tensor& form
 Run::Run(const Layout& layout, const Inputs& inputs, Host& host)
     : layout_(layout), inputs_(inputs), host_(host), outputs_(layout.definition_->outputs.size()) {
   const Definition& definition = *layout.definition_;
-  if (!inputs_fit(definition, inputs, layout.variables())) fail("the inputs do not fit the layout");
+  if (!layout.fits(inputs)) fail("the inputs do not fit the layout");
   for (std::size_t number = 0; number < outputs_.size(); ++number) {
     const View& view = definition.outputs[number].view;
     if (!view.is_as_given) allocate_output(number, form_of(view, layout.variables()));
   }
   if (layout.arena_bytes() > 0) arena_ = static_cast<char*>(host.allocate_arena(layout.arena_bytes()));
+  calls_ = std::atomic_exchange(&layout.idle_calls_, std::shared_ptr<Calls>());
+  if (!calls_) calls_ = std::make_shared<Calls>(definition, layout);
 }
+
+Run::~Run() { std::atomic_store(&layout_.idle_calls_, std::move(calls_)); }
 
 const Tensor& Run::allocate_output(std::size_t number, const Tensor& form) {
   const Tensor output = host_.allocate_output(number, form, layout_.definition_->outputs[number].is_gradient);
@@ -67,76 +71,62 @@ const Tensor& Run::allocate_output(std::size_t number, const Tensor& form) {
   return outputs_[number] = output;
 }
 
-Tensor Run::tensor_of(const View& view) const {
-  const Buffer& buffer = view.buffer;
-  char* start = nullptr;
-  if (buffer.role == Buffer::Role::temporary) {
-    start = arena_ + layout_.offset_in_arena(buffer);
-  } else {
+const std::vector<ops::Value>& Run::values_of(std::size_t step) {
+  Calls::Call& call = (*calls_)[step];
+  for (const auto& [tensor, buffer, offset, is_as_given] : call.places) {
+    if (buffer.role == Buffer::Role::temporary) {
+      tensor->data = arena_ + offset;
+      continue;
+    }
     const bool is_input = buffer.role == Buffer::Role::input;
     const Tensor& whole = is_input ? std::get<Tensor>(inputs_[buffer.number]) : outputs_[buffer.number];
-    if (view.is_as_given) return whole;
-    start = static_cast<char*>(whole.data);
+    if (is_as_given) *tensor = whole;
+    tensor->data = static_cast<char*>(whole.data) + offset;
   }
-  Tensor tensor = form_of(view, layout_.variables());
-  tensor.data = tensor.elements() == 0 ? start : start + layout_.value(view.byte_offset);
-  return tensor;
+  return call.values;
 }
 
-ops::Value Run::value_of(const Argument& argument) const {
-  if (const auto* view = std::get_if<View>(&argument.value)) return tensor_of(*view);
-  if (const auto* size = std::get_if<Size>(&argument.value)) return layout_.value(*size);
-  if (const auto* flag = std::get_if<bool>(&argument.value)) return *flag;
-  if (const auto* number = std::get_if<double>(&argument.value)) return *number;
-  if (const auto* name = std::get_if<std::string>(&argument.value)) return *name;
-  const auto* list = std::get_if<std::vector<Argument>>(&argument.value);
-  if (list == nullptr) return {};
-  std::vector<ops::Value> values;
-  values.reserve(list->size());
-  for (const Argument& element : *list) values.push_back(value_of(element));
-  return values;
-}
-
-void Run::keep_input(const Context& context, std::size_t output) {
-  const auto &input = std::get<Tensor>(values_[0]), &weight = std::get<Tensor>(values_[1]);
-  if (const Index bytes = shared_rounded_bytes(context, values_); bytes > 0) {
+void Run::keep_input(const Context& context, const std::vector<ops::Value>& values, std::size_t output) {
+  const auto &input = std::get<Tensor>(values[0]), &weight = std::get<Tensor>(values[1]);
+  if (const Index bytes = shared_rounded_bytes(context, values); bytes > 0) {
     const Tensor& rounded = allocate_output(output, Tensor::dense(nullptr, {bytes}, uint8));
     if (ops::round_input(context, input, weight, rounded)) return;
   }
   ops::copy(context, input, allocate_output(output, Tensor::dense(nullptr, input.sizes, input.dtype)));
 }
 
-void Run::set_values(const Step& step) {
-  values_.clear();
-  for (const Argument& argument : step.arguments) values_.push_back(value_of(argument));
-}
-
 // Runs the step with this number and the next, which computes the first one's rows as it needs them.
 void Run::run_feeding(const Context& context, std::size_t producer) {
   const Definition& definition = *layout_.definition_;
   const Step &first = definition.steps[producer], &second = definition.steps[producer + 1];
-  const Buffer result = std::get<View>(first.arguments[first.callee->place_of("out")].value).buffer;
+  const std::vector<ops::Value> &of_first = values_of(producer), &of_second = values_of(producer + 1);
+  const std::size_t out = first.callee->place_of("out");
+  Context feeding = context_for(second, context);
+  if (!ops::PendingRows::has_enough_rows(std::get<Tensor>(of_first[out]))) {
+    first.callee->call(context, of_first);
+    second.callee->call(feeding, of_second);
+    return;
+  }
+  const Buffer result = std::get<View>(first.arguments[out].value).buffer;
   const bool is_read_later =
       result.role != Buffer::Role::temporary || definition.temporaries[result.number].last_step > producer + 1;
-  set_values(first);
-  ops::PendingRows pending(*first.callee, std::move(values_), is_read_later);
-  set_values(second);
-  Context feeding = context_for(second, context);
-  if (target_traits(context).has_cpu_kernels && pending.can_feed(*second.callee, values_)) {
+  ops::PendingRows pending(*first.callee, of_first, is_read_later);
+  if (target_traits(context).has_cpu_kernels && pending.can_feed(*second.callee, of_second)) {
     feeding.pending_input = &pending;
   } else {
     pending.complete(context);
   }
-  second.callee->call(feeding, values_);
+  second.callee->call(feeding, of_second);
   if (pending.state == ops::PendingRows::State::waiting) pending.complete(context);
 }
 
-void Run::run_step(const Context& context, const Step& step) {
-  set_values(step);
+void Run::run_step(const Context& context, std::size_t number) {
+  const Step& step = layout_.definition_->steps[number];
+  const std::vector<ops::Value>& values = values_of(number);
   switch (step.kind) {
-    case Step::Kind::call: step.callee->call(context, values_); break;
-    case Step::Kind::keep_input: keep_input(context, step.number); break;
-    case Step::Kind::foreign: host_.run_foreign_step(step.number, values_); break;
+    case Step::Kind::call: step.callee->call(context, values); break;
+    case Step::Kind::keep_input: keep_input(context, values, step.number); break;
+    case Step::Kind::foreign: host_.run_foreign_step(step.number, values); break;
   }
 }
 
@@ -145,18 +135,18 @@ void Run::run_steps(const Context& context, std::vector<StepReport>* report) {
   if (report == nullptr) {
     for (std::size_t number = 0; number < steps.size(); number += steps[number].feeds_next ? 2 : 1) {
       const Step& step = steps[number];
-      step.feeds_next ? run_feeding(context, number) : run_step(context_for(step, context), step);
+      step.feeds_next ? run_feeding(context, number) : run_step(context_for(step, context), number);
     }
     return;
   }
   // A report times each step by itself. The results have the same bits.
   const auto now = target_traits(context).is_modelled ? modelled_seconds : wall_seconds;
-  for (const Step& step : steps) {
+  for (std::size_t number = 0; number < steps.size(); ++number) {
     StepReport entry;
-    Context counting = context_for(step, context);
+    Context counting = context_for(steps[number], context);
     counting.counts = &entry.counts;
     const double start = now();
-    run_step(counting, step);
+    run_step(counting, number);
     entry.seconds = now() - start;
     report->push_back(entry);
     if (context.counts == nullptr) continue;
