@@ -94,6 +94,12 @@ struct Projection {
 // Several linear layers on one input. Each gives the bits that it gives alone.
 void projections(const Context& context, const Tensor& input, const std::vector<Projection>& layers);
 
+// Multiplies each group of the input's rows by its own matrix of `weight`, which is [groups, inputs, outputs]. The
+// int32 `offsets` say where each group ends. An empty group's matrix is not read, and rows after the last group give
+// zeros. The target must use the host's memory.
+void grouped_mm(const Context& context, const Tensor& input, const Tensor& weight, const Tensor& offsets,
+                const Tensor& out);
+
 // At Precision::int8, a layer's input can be kept for its weight's gradient in a quarter of the room: a dense uint8
 // tensor that stands for it in `linear_backward`. It suits gradients that lie as `weight` does, in this process. Its
 // size is zero where that product would not be in int8. `round_input` returns false if the input has to be kept

@@ -33,7 +33,8 @@ std::vector<FrozenLayer> frozen_layers_of(const Arguments& args) {
     const Tensor *up = args.tensor_in("ups", i), *hidden = args.tensor_in("hiddens", i);
     if (up == nullptr || hidden == nullptr)
       args.fail(up != nullptr ? "hiddens" : "ups", "must have a tensor for each of downs");
-    layers.back().lora = Lora{copy_of(args.tensor_in("dropped", i)), *down, *up, static_cast<float>(scales[i]), *hidden};
+    layers.back().lora =
+        Lora{copy_of(args.tensor_in("dropped", i)), *down, *up, static_cast<float>(scales[i]), *hidden};
   }
   return layers;
 }
@@ -53,7 +54,8 @@ void call_frozen_layers_backward(const Context& context, const Arguments& args) 
   std::vector<FrozenLayerBackward> layers;
   for (const FrozenLayer& layer : frozen_layers_of(args)) {
     const std::size_t i = layers.size();
-    const Tensor *dout = args.tensor_in("douts", i), *ddown = args.tensor_in("ddowns", i), *dup = args.tensor_in("dups", i);
+    const Tensor *dout = args.tensor_in("douts", i), *ddown = args.tensor_in("ddowns", i),
+                 *dup = args.tensor_in("dups", i);
     if (dout == nullptr) args.fail("douts", "must have a tensor for each of weights");
     layers.push_back({layer, *dout, {}});
     if (ddown != nullptr && dup != nullptr)
@@ -93,6 +95,12 @@ void add_linear_operators(Table& table) {
   table.add("projections", {in("input"), in("weights"), in("biases"), out("outs")},
             [](const Context& context, const Arguments& args) {
               projections(context, args.tensor("input"), projections_of(args));
+            });
+
+  table.add("grouped_mm", {in("input"), in("weight"), in("offsets"), out("out")},
+            [](const Context& context, const Arguments& args) {
+              grouped_mm(context, args.tensor("input"), args.tensor("weight"), args.tensor("offsets"),
+                         args.tensor("out"));
             });
 
   table.add("linear_activate",

@@ -27,15 +27,11 @@ def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
     return enumerate(slice(first, end) for first, end in pairwise(ends))
 
 
-@operator(f"grouped_mm({_PRODUCT}, {PRECISION}) -> Tensor", NAME, flops=product_flops, can_be_planned=False)
+@operator(f"grouped_mm({_PRODUCT}, {PRECISION}) -> Tensor", NAME, flops=product_flops)
 def grouped_mm(run: Run, input: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
     """Rows past the last group give zeros, where stock leaves them unwritten."""
     out = run.empty((input.shape[0], weight.shape[2]))
-    if run.has_data:
-        weights = weight.mT.unbind()
-        for group, rows in _groups(offsets):
-            run("linear", input=input[rows], weight=weights[group], out=out[rows])
-        out[int(offsets[-1]) :].zero_()
+    run("grouped_mm", input=input, weight=weight, offsets=offsets, out=out)
     return out
 
 
