@@ -60,6 +60,10 @@ endif()
 
 add_library(imbrex SHARED ${operator_sources})
 target_link_libraries(imbrex PUBLIC $<BUILD_INTERFACE:imbrex_headers> PRIVATE ${CMAKE_DL_LIBS})
+if(NOT APPLE AND NOT WIN32)
+  # Operators call each other directly. A decoding step finds the caches cold, and would miss in the PLT for each call.
+  target_link_options(imbrex PRIVATE LINKER:-Bsymbolic-functions)
+endif()
 include(cmake/install.cmake)
 
 # What follows JIT are the flags with which `imbrex.jit` compiles a kernel for it.

@@ -62,26 +62,32 @@ inline void drain(Index first_worker, Index end_worker, void* state) {
   isa::finish_streaming();
 }
 
+[[gnu::noinline]] inline void run_alone(Index tasks, void (*run)(const void*, Index, int), const void* body) {
+  for (Index task = 0; task < tasks; ++task) run(body, task, 0);
+  isa::finish_streaming();
+}
+
+[[gnu::noinline]] inline void run_crew(const Context& context, Index tasks, Index run_length, Crew crew) {
+  Temporaries temporaries(context);
+  const auto start = [&](int worker) { return share(tasks / run_length, crew.workers, worker) * run_length; };
+  crew.queues = temporaries.take<Queue>(crew.workers);
+  for (int worker = 0; worker < crew.workers; ++worker)
+    new (crew.queues + worker) Queue{{start(worker)}, start(worker + 1)};
+  context.threads.run(crew.workers, drain, &crew);
+}
+
 }  // namespace detail
 
 // Calls body(task, worker) for every task. No result may depend on which worker got a task.
 template <class Body>
 void for_each_task(const Context& context, Index tasks, int workers, const Body& body, TaskOrder order = {}) {
-  Temporaries temporaries(context);
-  const auto start = [&](int worker) { return share(tasks / order.run_length, workers, worker) * order.run_length; };
-  auto* queues = temporaries.take<detail::Queue>(workers);
-  for (int worker = 0; worker < workers; ++worker) {
-    new (queues + worker) detail::Queue{{start(worker)}, start(worker + 1)};
-  }
   const auto run = [](const void* erased, Index task, int worker) {
     (*static_cast<const Body*>(erased))(task, worker);
   };
-  detail::Crew crew{queues, workers, context.threads.are_modelled ? 1 : workers, order.fewest_to_steal, run, &body};
-  if (workers == 1) {
-    detail::drain(0, 1, &crew);
-  } else {
-    context.threads.run(workers, detail::drain, &crew);
-  }
+  if (workers == 1) return detail::run_alone(tasks, run, &body);
+  const int queues_per_worker = context.threads.are_modelled ? 1 : workers;
+  detail::run_crew(context, tasks, order.run_length,
+                   {nullptr, workers, queues_per_worker, order.fewest_to_steal, run, &body});
 }
 
 // Cuts [0, count) into spans of `length`, and calls body(span) for each. One index costs as much as `cost` elements of
@@ -98,7 +104,8 @@ void for_each_span(const Context& context, Index count, Index length, Index cost
 class WorkerScratch {
  public:
   WorkerScratch(Temporaries& temporaries, int workers, Index floats)
-      : stride_(round_up(floats, line_floats)), data_(temporaries.take_for_workers<float>(workers, stride_)) {}
+      : stride_(round_up(floats, line_floats)),
+        data_(floats == 0 ? nullptr : temporaries.take_for_workers<float>(workers, stride_)) {}
 
   float* operator[](int worker) const { return data_ + worker * stride_; }
 
