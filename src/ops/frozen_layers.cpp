@@ -150,6 +150,43 @@ bool products_follow(const std::vector<FrozenLayer>& layers) {
                      [](const FrozenLayer& layer) { return layer.out && layer.out->elements() > 0; });
 }
 
+// A few rows make an adapter's first product like a layer's: all its time goes into reading the weight.
+bool are_few_rows(const Context& context, const Tensor& x, const std::vector<FrozenLayer>& layers) {
+  const auto has_own_input = [](const FrozenLayer& layer) { return layer.lora && layer.lora->dropped; };
+  return x.sizes[0] <= tile::LowRankUpdate::most_rows_by_columns && target_of(context).traits.has_cpu_kernels &&
+         std::none_of(layers.begin(), layers.end(), has_own_input);
+}
+
+// Computes the adapters' hidden values with the matmul for few rows, in float32.
+void project_down(Context context, const Tensor& x, const std::vector<FrozenLayer>& layers) {
+  std::vector<WeightProduct> products;
+  for (const FrozenLayer& layer : layers) {
+    if (!layer.lora) continue;
+    products.reserve(layers.size());
+    products.push_back(
+        {layer.lora->down, {}, Tensor::dense(layer.lora->hidden.data, {x.sizes[0], layer.lora->down.sizes[0]})});
+  }
+  if (products.empty()) return;
+  context.precision = Precision::highest;
+  forward_products(context, x, products);
+  for (const FrozenLayer& layer : layers) {
+    if (!layer.lora) continue;
+    auto* hidden = static_cast<float*>(layer.lora->hidden.data);
+    std::transform(hidden, hidden + layer.lora->hidden.elements(), hidden,
+                   [&](float value) { return value * layer.lora->scale; });
+  }
+}
+
+// Has the adapters read each band of a pending input while it is in the cache.
+void project_down_in_bands(PendingRows& pending, std::vector<Lora> adapters) {
+  pending.set_reader([adapters = std::move(adapters)](const Context& worker, tile::Span rows, const Tensor& band) {
+    ThinProducts of_band(worker);
+    for (const Lora& lora : adapters)
+      of_band.multiply_rows(band, lora.down, lora.scale, lora.hidden.narrowed(0, rows.first, rows.count));
+    of_band.run();
+  });
+}
+
 }  // namespace
 
 void frozen_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
@@ -182,8 +219,11 @@ void frozen_layers(const Context& context, const Tensor& input, const std::vecto
   const Tensor x = staging.as_matrix(input);
   PendingRows* pending = products_follow(layers) ? PendingRows::of(context) : nullptr;
   if (pending == nullptr) tile::complete_input(context);
-  std::vector<Lora> in_bands;  // These adapters read each band of a pending input while it is in the cache.
+  const bool are_few = are_few_rows(context, x, layers);
+  if (are_few) project_down(context, x, layers);
+  std::vector<Lora> in_bands;
   std::vector<WeightProduct> products;
+  products.reserve(layers.size());
   for (const FrozenLayer& layer : layers) {
     if (layer.out) products.push_back({layer.weight, layer.bias, staging.as_output_matrix(*layer.out)});
     if (!layer.lora) continue;
@@ -191,20 +231,15 @@ void frozen_layers(const Context& context, const Tensor& input, const std::vecto
     const Tensor hidden = staging.as_output_matrix(lora.hidden);
     if (pending != nullptr && !lora.dropped) {
       in_bands.push_back({{}, staging.in_float(lora.down), lora.up, lora.scale, hidden});
-    } else {
+    } else if (!are_few) {
       thin.multiply_rows(lora.dropped ? staging.as_matrix(*lora.dropped) : x, lora.down, lora.scale, hidden);
     }
-    if (layer.out) products.back().update = {hidden, thin.prepared(lora.up.transposed())};
+    if (!layer.out) continue;
+    const Tensor up = lora.up.transposed();
+    products.back().update = {hidden, is_read_by_columns(hidden, up) ? up : thin.prepared(up)};
   }
   thin.run();
-  if (!in_bands.empty()) {
-    pending->set_reader([in_bands](const Context& worker, tile::Span rows, const Tensor& band) {
-      ThinProducts of_band(worker);
-      for (const Lora& lora : in_bands)
-        of_band.multiply_rows(band, lora.down, lora.scale, lora.hidden.narrowed(0, rows.first, rows.count));
-      of_band.run();
-    });
-  }
+  if (!in_bands.empty()) project_down_in_bands(*pending, std::move(in_bands));
   if (!products.empty()) forward_products(context, x, products);
   staging.finish();
 }

@@ -78,7 +78,7 @@ void add_update(const Context& context, Staging& staging, const Gemm& product, b
   const Tensor left = flips ? product.update->right.transposed() : product.update->left;
   const Tensor right = flips ? product.update->left.transposed() : product.update->right;
   if (target_of(context).traits.has_cpu_kernels) {
-    room = {thin_matrix(staging, left), thin_matrix(staging, right), left.sizes[1]};
+    room = update_for_cpu(staging, left, right);
     work.update = &room;
   } else {  // The thin product writes the result first, and the large one adds to it.
     gemm(context, {left, right, result, product.bias_or_c});

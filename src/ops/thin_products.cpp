@@ -25,10 +25,23 @@ void add_to_passes(std::vector<tile::WidePass<Product>>& passes, const Tensor& w
   passes.back().products.push_back(product);
 }
 
-}  // namespace
-
+// Returns a view of the matrix in float32 with contiguous rows, which may be a copy.
 tile::Matrix<const float> thin_matrix(Staging& staging, const Tensor& matrix) {
   return rows_of(is_thin(matrix) ? matrix : staging.dense_copy(matrix));
+}
+
+}  // namespace
+
+bool is_read_by_columns(const Tensor& left, const Tensor& right) {
+  using Limits = tile::LowRankUpdate;
+  const bool is_small = left.sizes[0] <= Limits::most_rows_by_columns && left.sizes[1] <= Limits::most_rank_by_columns;
+  return is_small && !right.is_half() && right.strides[0] == 1;
+}
+
+tile::LowRankUpdate update_for_cpu(Staging& staging, const Tensor& left, const Tensor& right) {
+  return {thin_matrix(staging, left),
+          is_read_by_columns(left, right) ? any_matrix(right).as<const float>() : thin_matrix(staging, right),
+          left.sizes[1]};
 }
 
 ThinProducts::ThinProducts(const Context& context)

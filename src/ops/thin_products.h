@@ -30,7 +30,10 @@ class ThinProducts {
   tile::ThinWork work_;
 };
 
-// Returns a view of the matrix in float32 with contiguous rows, which may be a copy.
-tile::Matrix<const float> thin_matrix(Staging& staging, const Tensor& matrix);
+// Says whether a CPU's own target reads the right factor of an update by its columns, so that it needs no copy.
+bool is_read_by_columns(const Tensor& left, const Tensor& right);
+
+// Returns the update as a CPU's own target takes it. The factors may be copies.
+tile::LowRankUpdate update_for_cpu(Staging& staging, const Tensor& left, const Tensor& right);
 
 }  // namespace imbrex::ops

@@ -33,8 +33,7 @@ bool multiply_few_rows(const Context& context, const Tensor& x, const WeightProd
       const tile::View bias = view_of(*product.bias_or_c);
       layer.bias_or_c = {bias.data, bias.row_stride(), bias.column_stride(), bias.format};
     }
-    if (const auto& update = product.update)
-      layer.update = {thin_matrix(staging, update->left), thin_matrix(staging, update->right), update->left.sizes[1]};
+    if (const auto& update = product.update) layer.update = update_for_cpu(staging, update->left, update->right);
   }
   const bool allows_int8 = linear_format(context) == NumberFormat::int8;
   return multiply(context, {any_matrix(x), x.sizes[0], x.sizes[1], layers, static_cast<Index>(count), allows_int8});

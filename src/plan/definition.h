@@ -77,8 +77,8 @@ Tensor form_of(const View& view, const std::vector<Index>& variables);
 // Says whether the tensor has the form's type, sizes and strides. The stride of an axis of size one does not count.
 bool has_form(const Tensor& tensor, const Tensor& form);
 
-// Returns a tensor with no data for each input that has a form, and an Index for each number. One that is taken as given
-// gets `true`, and one that is ignored gets nothing.
+// Returns a tensor with no data for each input that has a form, and an Index for each number. One that is taken as
+// given gets `true`, and one that is ignored gets nothing.
 Inputs input_forms(const Definition& definition, const std::vector<Index>& variables);
 
 std::string text_of(const Buffer& buffer);

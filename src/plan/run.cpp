@@ -99,7 +99,7 @@ void Run::keep_input(const Context& context, const std::vector<ops::Value>& valu
 void Run::run_feeding(const Context& context, std::size_t producer) {
   const Definition& definition = *layout_.definition_;
   const Step &first = definition.steps[producer], &second = definition.steps[producer + 1];
-  const std::vector<ops::Value> &of_first = values_of(producer), &of_second = values_of(producer + 1);
+  const std::vector<ops::Value>&of_first = values_of(producer), &of_second = values_of(producer + 1);
   const std::size_t out = first.callee->place_of("out");
   Context feeding = context_for(second, context);
   if (!ops::PendingRows::has_enough_rows(std::get<Tensor>(of_first[out]))) {

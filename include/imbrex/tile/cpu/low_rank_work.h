@@ -8,8 +8,11 @@
 
 namespace imbrex::tile {
 
-// C gains left (rows by rank) times right (rank by columns). Both are thin.
+// C gains left (rows by rank) times right (rank by columns). Both are thin, but for one case. Up to these limits, the
+// columns of `right` may be contiguous in place of its rows, so that decoding reads an adapter where it lies.
 struct LowRankUpdate {
+  static constexpr Index most_rows_by_columns = 16, most_rank_by_columns = 64;
+
   Matrix<const float> left, right;
   Index rank = 0;
 };

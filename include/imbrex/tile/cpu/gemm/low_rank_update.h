@@ -3,6 +3,7 @@
 
 #include "imbrex/tile/cpu/gemm/micro_kernel.h"
 #include "imbrex/tile/cpu/low_rank_work.h"
+#include "imbrex/tile/cpu/stage.h"
 
 namespace imbrex::tile::cpu {
 
@@ -53,8 +54,7 @@ constexpr auto update_rows_table(std::integer_sequence<int, Number...> /*numbers
   return std::array{&update_rows<Number + 1>...};
 }
 
-// Each element gains one chain of multiply-adds from zero, so its bits do not depend on how C is cut into parts.
-inline void add_update(const LowRankUpdate& update, Matrix<float> c, Span rows, Span columns) {
+inline void add_thin_update(const LowRankUpdate& update, Matrix<float> c, Span rows, Span columns) {
   static constexpr auto kernels = update_rows_table(std::make_integer_sequence<int, most_update_rows>{});
   for (Index row = rows.first, tiles = ceil_div(rows.count, most_update_rows); tiles > 0; --tiles) {
     const Index count = ceil_div(rows.end() - row, tiles);
@@ -62,6 +62,23 @@ inline void add_update(const LowRankUpdate& update, Matrix<float> c, Span rows, 
                        c.from(row, columns.first), columns.count);
     row += count;
   }
+}
+
+// Transposes the right factor into L1, a few register tiles at a time.
+[[gnu::noinline]] inline void add_update_by_columns(const LowRankUpdate& update, Matrix<float> c, Span rows,
+                                                    Span columns) {
+  constexpr Index step = 96;
+  alignas(64) float thin[LowRankUpdate::most_rank_by_columns * step];
+  for (Index first = columns.first; first < columns.end(); first += step) {
+    const Index count = std::min(step, columns.end() - first);
+    stage(update.right.from(0, first), update.rank, count, thin, step);
+    add_thin_update({update.left, {thin, step, 1}, update.rank}, c.from(0, first), rows, {0, count});
+  }
+}
+
+// Each element gains one chain of multiply-adds from zero, so its bits do not depend on how C is cut into parts.
+inline void add_update(const LowRankUpdate& update, Matrix<float> c, Span rows, Span columns) {
+  (update.right.column_stride == 1 ? add_thin_update : add_update_by_columns)(update, c, rows, columns);
 }
 
 }  // namespace imbrex::tile::cpu
