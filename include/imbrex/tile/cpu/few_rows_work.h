@@ -18,9 +18,8 @@ struct FewRowsLayer {
   bool is_quantized() const { return quantized.data != nullptr; }
 };
 
+// The target says whether the rows are few enough.
 struct FewRowsWork {
-  static constexpr Index most_rows = 64;  // No target takes more.
-
   AnyMatrix a;
   Index rows, size_k;
   const FewRowsLayer* layers;

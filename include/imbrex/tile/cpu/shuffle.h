@@ -98,6 +98,17 @@ inline Floats sums_of_four(const Floats (&x)[4]) {
   return sums;
 }
 
+// Each lane of the result is the lane of `table` that its number chooses, modulo the width.
+inline Floats look_up(Floats table, Bits numbers) {
+#ifdef __clang__
+  Floats chosen = 0.F;
+  for (int lane = 0; lane < width; ++lane) chosen.raw[lane] = table.raw[numbers.raw[lane] % width];
+  return chosen;
+#else
+  return __builtin_shuffle(table.raw, numbers.raw);
+#endif
+}
+
 template <int Distance = 1>
 Floats running_sums(Floats x) {
   if constexpr (Distance == width) {

@@ -39,12 +39,23 @@ struct ByteUnit {
   bool takes_unsigned_weights;  // Otherwise it takes them less 128.
 };
 
+// Takes a weight at step k to (weight - centre[k]) * factors[k]. It may be absent.
+struct StepMap {
+  const float *centre = nullptr, *factors = nullptr;
+
+  StepMap from(Index k) const { return factors != nullptr ? StepMap{centre + k, factors + k} : StepMap{}; }
+};
+
 class BlockOfLanes {
  public:
   // Column i of `from` goes to lane i. Whatever is missing is zero.
   BlockOfLanes(AnyMatrix from, Index steps, Index lanes) {
     stage(from, steps, lanes, reinterpret_cast<float*>(values_), width);
     std::fill(values_ + steps, values_ + byte_block, Floats(0.F));
+  }
+
+  void apply(StepMap map) {
+    for (Index k = 0; k < byte_block; ++k) values_[k] = (values_[k] - map.centre[k]) * map.factors[k];
   }
 
   // Makes the values the square root of 32 times as large. The signs keep a block's mean from gathering in one place.
@@ -107,21 +118,15 @@ class BlockOfLanes {
     });
   }
 
-  // Leaves what `round` misses, and returns the sums of the integers in the two halves.
-  Pair<Floats> subtract_rounded(Floats scale) {
+  // Leaves what `round` misses.
+  void subtract_rounded(Floats scale) {
     const Floats inverse = inverse_of(scale);
-    Floats sums[2] = {0.F, 0.F};
-    unrolled<byte_block>([&](auto k) {
-      const Floats integer = fma(values_[k], inverse, rounder) - rounder;
-      sums[k / 2 % 2] = sums[k / 2 % 2] + integer;
-      values_[k] = fma(integer, -scale, values_[k]);
-    });
-    return {sums[0], sums[1]};
+    for (Floats& value : values_) value = fma(fma(value, inverse, rounder) - rounder, -scale, value);
   }
 
+ private:
   static constexpr float rounder = 0x1.8p23F;  // Added to it, an integer lies in a float's last bits.
 
- private:
   static Floats inverse_of(Floats scale) { return where(scale > 0.F, 1.F / scale, 0.F); }
 
   template <Index Count, Index Distance = 1>
@@ -142,74 +147,13 @@ class BlockOfLanes {
 
 // Rounds one block of each of some columns of B. It returns their scales, which bfloat16 holds exactly.
 [[gnu::noinline]] IMBREX_FLATTEN inline Floats round_weights(ByteUnit unit, AnyMatrix b, Index steps, Index columns,
-                                                             Quads& quads) {
+                                                             StepMap map, Quads& quads) {
   BlockOfLanes block(b, steps, columns);
+  if (map.factors != nullptr) block.apply(map);
   block.rotate();
   const Floats scale = from_bits((to_bits(block.least_scale(unit.sums_in_halves)) + 0xffffU) & 0xffff0000U);
   block.round(scale, quads);
   return scale;
-}
-
-// One block of one row of an input, in signed bytes.
-struct InputBlock {
-  std::uint32_t quads[block_quads];
-  std::uint32_t offset;  // starts the sum, or each half of it, and cancels what the weights' zero adds
-  float scale;
-};
-
-// A row is rounded in one pass, or in two, of which the second takes what the first has missed. The kernels treat each
-// pass as a row of its own.
-struct InputBytes {
-  InputBlock* data = nullptr;  // by block of K, then by pass, then by row
-  Index rows = 0, passes = 0, blocks = 0;
-
-  Index all_rows() const { return passes * rows; }
-  InputBlock* at(Index block) const { return data + block * all_rows(); }
-};
-
-// Returns the scale of an input's blocks. It is NaN wherever `least_scale` is.
-inline Floats input_scale(const BlockOfLanes& block, ByteUnit unit, WeightBytes weights) {
-  const Floats scale = block.least_scale(unit.sums_in_halves && weights == WeightBytes::rotated);
-  if (!unit.sums_in_halves) return scale;
-  const Floats other = weights == WeightBytes::four_bits ? block.scale_for_four_bits() : block.scale_for_pairs();
-  return where(other > scale, other, scale);
-}
-
-inline Bits input_offset(Pair<Floats> sums, ByteUnit unit, WeightBytes weights) {
-  const std::uint32_t factor = (unit.takes_unsigned_weights ? 0U : 128U) - zero_of(weights);
-  const auto share_of = [&](Floats sum) {
-    return (to_bits(sum + BlockOfLanes::rounder) - to_bits(Floats(BlockOfLanes::rounder))) * factor;
-  };
-  if (!unit.sums_in_halves || !block_fits_halves(weights)) return share_of(sums.first + sums.second);
-  return (share_of(sums.first) & 0xffffU) | share_of(sums.second) << 16;
-}
-
-// Fills `input` from dense rows of whole blocks. It takes some of their blocks, counted from the start of the first
-// row.
-[[gnu::noinline]] IMBREX_FLATTEN inline void round_input(ByteUnit unit, WeightBytes weights, const float* rows,
-                                                         Span blocks, const InputBytes& input) {
-  const float factor = weights == WeightBytes::rotated     ? 1.F / byte_block
-                       : weights == WeightBytes::four_bits ? four_bit_unit
-                                                           : 1;
-  for (Index first = blocks.first; first < blocks.end(); first += width) {
-    const int lanes = lanes_from(first, blocks.end());
-    BlockOfLanes block(any({rows + first * byte_block, 1, byte_block}), byte_block, lanes);
-    if (weights == WeightBytes::rotated) block.rotate();
-    for (Index pass = 0; pass < input.passes; ++pass) {
-      const Floats scale = input_scale(block, unit, weights), scaled = scale * factor;
-      Quads quads;
-      block.round(scale, quads);
-      const Bits offset = input_offset(block.subtract_rounded(scale), unit, weights);
-      Index row = first / input.blocks, place = first % input.blocks;
-      for (int lane = 0; lane < lanes; ++lane) {
-        InputBlock& to = input.at(place)[pass * input.rows + row];
-        unrolled<block_quads>([&](auto quad) { to.quads[quad] = quads[quad][lane] ^ 0x80808080U; });
-        to.offset = offset.raw[lane];
-        to.scale = scaled.raw[lane];
-        if (++place == input.blocks) place = 0, ++row;
-      }
-    }
-  }
 }
 
 }  // namespace imbrex::tile::cpu

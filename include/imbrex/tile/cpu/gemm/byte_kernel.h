@@ -7,7 +7,7 @@
 // which gives two sums of 16 bits in each lane, and `add_halves`, which widens them.
 #pragma once
 
-#include "imbrex/tile/cpu/gemm/byte_blocks.h"
+#include "imbrex/tile/cpu/gemm/byte_input.h"
 #include "imbrex/tile/cpu/gemm/int8_kernel.h"
 #include "imbrex/tile/cpu/gemm/quantized.h"
 
@@ -44,14 +44,17 @@ isa::Bits sum_of_products(const Quads& weights, const InputBlock& input) {
   return sum;
 }
 
+template <class Atom, WeightBytes Weights>
+Floats plus_products(Floats sums, const Quads& weights, Floats scales, const InputBlock& input) {
+  return fma(to_floats(sum_of_products<Atom, Weights>(weights, input)), scales * input.scale, sums);
+}
+
 // Adds one block's products to a panel's sums, which are a vector for each row.
 template <class Atom, WeightBytes Weights>
-void accumulate_block(const Quads& weights, Floats scales, const InputBlock* input, Index rows, float* sums) {
-  const InputBlock* const end = input + rows;
-  do {
-    store(sums, fma(to_floats(sum_of_products<Atom, Weights>(weights, *input)), scales * input->scale, load(sums)));
-    sums += width;
-  } while (++input != end);
+IMBREX_FLATTEN void accumulate_block(const Quads& weights, Floats scales, const InputBlock* input, Index rows,
+                                     float* sums) {
+  for (const InputBlock* end = input + rows; input != end; ++input, sums += width)
+    store(sums, plus_products<Atom, Weights>(load(sums), weights, scales, *input));
 }
 
 // A float weight's panels, rounded and kept. Each block is spread over four planes, with its scales in a fifth, because
@@ -87,7 +90,7 @@ class BytePanels {
 
 template <class Atom>
 IMBREX_FLATTEN void multiply_kept(const BytePanels weight, Span panels, const InputBytes input, float* sums) {
-  constexpr Index blocks_ahead = 1024 / (BytePanels::plane_quads * sizeof(isa::Bits)) / 2;
+  constexpr Index blocks_ahead = 384 / (BytePanels::plane_quads * sizeof(isa::Bits));
   const Index rows = input.all_rows();
   for (Index block = panels.first * input.blocks, end = panels.end() * input.blocks; block < end;
        sums += rows * width) {
@@ -106,25 +109,43 @@ IMBREX_FLATTEN void multiply_kept(const BytePanels weight, Span panels, const In
   }
 }
 
-template <class Atom>
-IMBREX_FLATTEN void multiply_rounded(const Quads& quads, Floats scales, const InputBlock* input, Index rows,
-                                     float* sums) {
-  accumulate_block<Atom, WeightBytes::rotated>(quads, scales, input, rows, sums);
-}
-
 // Reads a panel of a quantised weight where it lies. Lane i has the row that starts `i * stride` bytes on.
+template <int BitCount>
 class QuantizedLanes {
  public:
-  QuantizedLanes(const std::uint8_t* first, Index stride) : first_(first), stride_(stride) {}
+  static constexpr WeightBytes bytes = BitCount == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits;
 
-  void advance(Index bytes) {
-    first_ += bytes;
-    hide(first_);
+  QuantizedLanes(const std::uint8_t* first, Index stride) : stride_(stride) {
+    unrolled<4>([&](auto i) { rows_[i] = first + i * stride; });
   }
+
+  // Gives the next block, and returns its scales. A scale is the upper half of a block's last four bytes.
+  Floats next(Quads& quads) {
+    read(block_bytes - 16, quads);
+    const Floats scales = from_bits(Bits(quads[3]) & 0xffff0000U);
+    read(0, quads);
+    if constexpr (BitCount == 8) {
+      read(16, quads + 4);
+    } else {
+      unrolled<4>([&](auto i) {
+        quads[4 + i] = isa::look_up_bytes(levels_, quads[i] >> 4 & 0x0f0f0f0fU);
+        quads[i] = isa::look_up_bytes(levels_, quads[i] & 0x0f0f0f0fU);
+      });
+    }
+    unrolled<4>([&](auto i) {
+      rows_[i] += block_bytes;
+      hide(rows_[i]);
+    });
+    return scales;
+  }
+
+ private:
+  static constexpr Index block_bytes = QuantizedMatrix::block_bytes(BitCount);
 
   // Gives four quads, from 16 bytes of each row.
   void read(Index offset, isa::Bits* quads) const {
-    const Floats rows[] = {group(0, offset), group(1, offset), group(2, offset), group(3, offset)};
+    Floats rows[4];
+    unrolled<4>([&](auto i) { rows[i] = from_bits(Bits(isa::load_groups(rows_[i] + offset, 4 * stride_))); });
     const Floats low02 = shuffle<Zip<0>>(rows[0], rows[2]), high02 = shuffle<Zip<1>>(rows[0], rows[2]);
     const Floats low13 = shuffle<Zip<0>>(rows[1], rows[3]), high13 = shuffle<Zip<1>>(rows[1], rows[3]);
     quads[0] = to_bits(shuffle<Zip<0>>(low02, low13)).raw;
@@ -133,44 +154,34 @@ class QuantizedLanes {
     quads[3] = to_bits(shuffle<Zip<1>>(high02, high13)).raw;
   }
 
-  // A block's scale is the upper half of its last four bytes.
-  Floats scales(Index block_bytes) const {
-    isa::Bits quads[4];
-    read(block_bytes - 16, quads);
-    return from_bits(Bits(quads[3]) & 0xffff0000U);
-  }
-
- private:
-  Floats group(Index row, Index offset) const {
-    return from_bits(Bits(isa::load_groups(first_ + row * stride_ + offset, 4 * stride_)));
-  }
-
-  const std::uint8_t* first_;
+  const std::uint8_t* rows_[4];
   Index stride_;
+  isa::Bits levels_ = isa::load_groups(four_bit_bytes, 0);
 };
 
-// Multiplies `count` panels, each of which starts one row after the last.
+// Multiplies `count` panels, each of which starts one row after the last. A single row of 4-bit codes is bound by the
+// number of instructions and not by memory, so it has a loop of its own.
 template <class Atom, int BitCount>
-IMBREX_FLATTEN void multiply_codes(QuantizedLanes lanes, Index count, const InputBytes input, float* sums) {
-  constexpr Index block_bytes = QuantizedMatrix::block_bytes(BitCount);
-  constexpr WeightBytes weights = BitCount == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits;
-  const isa::Bits levels = isa::load_groups(four_bit_bytes, 0);
+IMBREX_FLATTEN void multiply_codes(const std::uint8_t* first, Index stride, Index count, const InputBytes input,
+                                   float* sums) {
+  constexpr WeightBytes weights = QuantizedLanes<BitCount>::bytes;
+  QuantizedLanes<BitCount> lanes(first, stride);
   const Index rows = input.all_rows();
-  for (; count > 0; --count, sums += rows * width) {
-    for (const InputBlock *inputs = input.data, *last = input.at(input.blocks); inputs != last; inputs += rows) {
+  const InputBlock* const end = input.at(input.blocks);
+  for (; count > 0 && BitCount == 4 && rows == 1; --count, sums += width) {
+    Floats total = load(sums);
+    for (const InputBlock* inputs = input.data; inputs != end; ++inputs) {
       Quads quads;
-      const Floats scales = lanes.scales(block_bytes);
-      lanes.read(0, quads);
-      if constexpr (BitCount == 8) {
-        lanes.read(16, quads + 4);
-      } else {
-        unrolled<4>([&](auto i) {
-          quads[4 + i] = isa::look_up_bytes(levels, quads[i] >> 4 & 0x0f0f0f0fU);
-          quads[i] = isa::look_up_bytes(levels, quads[i] & 0x0f0f0f0fU);
-        });
-      }
+      const Floats scales = lanes.next(quads);
+      total = plus_products<Atom, weights>(total, quads, scales, *inputs);
+    }
+    store(sums, total);
+  }
+  for (; count > 0; --count, sums += rows * width) {
+    for (const InputBlock* inputs = input.data; inputs != end; inputs += rows) {
+      Quads quads;
+      const Floats scales = lanes.next(quads);
       accumulate_block<Atom, weights>(quads, scales, inputs, rows, sums);
-      lanes.advance(block_bytes);
     }
   }
 }
@@ -183,14 +194,15 @@ struct ByteKernel {
   bool (*pays)();
   void (*kept)(BytePanels weight, Span panels, InputBytes input, float* sums);
   void (*rounded)(const Quads& quads, Floats scales, const InputBlock* input, Index rows, float* sums);
-  void (*eight_bits)(QuantizedLanes lanes, Index count, InputBytes input, float* sums);
-  void (*four_bits)(QuantizedLanes lanes, Index count, InputBytes input, float* sums);
+  void (*eight_bits)(const std::uint8_t* first, Index stride, Index count, InputBytes input, float* sums);
+  void (*four_bits)(const std::uint8_t* first, Index stride, Index count, InputBytes input, float* sums);
 };
 
 template <class... Atoms>
 constexpr auto byte_kernels_of(List<Atoms...> /*atoms*/) {
   return std::array{ByteKernel{Atoms::name, unit_of<Atoms>, Atoms::is_supported, Atoms::pays, multiply_kept<Atoms>,
-                               multiply_rounded<Atoms>, multiply_codes<Atoms, 8>, multiply_codes<Atoms, 4>}...};
+                               accumulate_block<Atoms, WeightBytes::rotated>, multiply_codes<Atoms, 8>,
+                               multiply_codes<Atoms, 4>}...};
 }
 
 // The fastest comes first.
@@ -208,7 +220,7 @@ inline bool passes_self_test(const ByteKernel& kernel) {
     const InputBytes input{&rounded, 1, 1, 1};
     round_input(kernel.unit, bits == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits, x, {0, 1}, input);
     std::fill_n(sums, width, 0.F);
-    (bits == 4 ? kernel.four_bits : kernel.eight_bits)({blocks, bytes}, 1, input, sums);
+    (bits == 4 ? kernel.four_bits : kernel.eight_bits)(blocks, bytes, 1, input, sums);
     for (Index lane = 0; lane < width; ++lane) {
       (bits == 4 ? decode_blocks<FourBits> : decode_blocks<EightBits>)(blocks + lane * bytes, 1, weights);
       float exact = 0, size = 0;

@@ -4,6 +4,7 @@
 
 #include "imbrex/tile/cpu/few_rows_work.h"
 #include "imbrex/tile/cpu/gemm/byte_kernel.h"
+#include "imbrex/tile/cpu/gemm/output_recipe.h"
 #include "imbrex/tile/cpu/gemm/stored_weight.h"
 
 namespace imbrex::tile::cpu {
@@ -18,48 +19,39 @@ class ByteWeight {
   ByteWeight(const ByteKernel& kernel, const FewRowsLayer& layer, Index size_k)
       : kernel_(kernel), layer_(layer), size_k_(size_k), blocks_(ceil_div(size_k, byte_block)) {}
 
+  ByteUnit unit() const { return kernel_.unit; }
+
   WeightBytes bytes() const {
     if (!layer_.is_quantized()) return WeightBytes::rotated;
     return layer_.quantized.bits == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits;
   }
 
-  // Takes the kept bytes from the context's cache, and first puts them there if that is worth while. To check them at
-  // every use would take as long as to round the weight again, so they are kept only where a checksum is remembered.
-  void look_up(const Context& context) {
-    WeightCache* cache = context.weight_cache;
-    if (layer_.is_quantized() || cache == nullptr || !cache->remembers_checksums()) return;
-    const StoredWeight weight(layer_.b, size_k_, layer_.outputs, nullptr, lies_by_outputs(layer_, size_k_));
-    const std::optional<CheckedBytes> source = weight.bytes();
-    if (!source) return;
-    const WeightKey key = weight.key(NumberFormat::int8, /*for_few_rows=*/true);
-    WeightCache::Found found = cache->find(key, source->fingerprint());
-    const auto take_checksum = [&] {
-      const std::uint64_t checksum = source->checksum(context);
-      cache->note_checksum(key, checksum);
-      return checksum;
-    };
-    if (found.packed != nullptr && (found.checksum ? *found.checksum : take_checksum()) == checksum_in(found.packed)) {
-      kept_ = std::move(found.packed);
-      return;
-    }
-    found.packed = nullptr;  // Its memory may now be used again.
-    if (found.is_worth_keeping)
-      kept_ = cache->reserve(key, head_bytes + BytePanels::bytes(all_blocks()), /*is_larger_than_source=*/false);
-    if (kept_ == nullptr) return;
+  bool has_output_recipe() const { return !layer_.is_quantized() && OutputRecipe::suits(layer_.outputs, size_k_); }
+  OutputRecipe output_recipe() const { return {recipe_, blocks_ * byte_block}; }
+
+  // Begins the reading that `prepare` would otherwise wait for.
+  void prefetch_source(const Context& context) const {
+    if (const std::optional<CheckedBytes> source = source_to_keep(context)) source->prefetch_fingerprint();
+  }
+
+  // Finds a float weight's bytes in the context's cache, or puts them there if that is worth while. Otherwise it rounds
+  // them into temporary memory if they `are_read_again`, and else leaves them to `multiply`.
+  void prepare(const Context& context, Temporaries& temporaries, bool are_read_again) {
+    if (layer_.is_quantized()) return;
+    if (const std::optional<CheckedBytes> source = source_to_keep(context); source && look_up(context, *source)) return;
+    lay_out(temporaries.take<char>(are_read_again ? all_bytes() : head_bytes()), are_read_again);
     fill(context);
-    checksum_in(kept_) = take_checksum();
-    cache->publish(key, kept_);
   }
 
   // Sets `c` to the input times some outputs' weights, which start a panel. It has room for whole panels. `sums` has
   // room for as many columns, and for each pass of each row.
   void multiply(const InputBytes& input, Span outputs, float* sums, Matrix<float> c) const {
-    if (kept_ == nullptr && lies_by_outputs(layer_, size_k_)) return multiply_in_streams(input, outputs, sums, c);
+    if (!panels_ && lies_by_outputs(layer_, size_k_)) return multiply_in_streams(input, outputs, sums, c);
     const Span panels{outputs.first / width, ceil_div(outputs.count, width)};
     const Index rows = input.all_rows();
     std::fill_n(sums, panels.count * rows * width, 0.F);
-    if (kept_ != nullptr) {
-      kernel_.kept(kept_panels(), panels, input, sums);
+    if (panels_) {
+      kernel_.kept(*panels_, panels, input, sums);
     } else {
       round_panels(panels, [&](Index panel, Index block, const Quads& quads, Floats scales) {
         kernel_.rounded(quads, scales, input.at(block), rows, sums + (panel - panels.first) * rows * width);
@@ -73,37 +65,96 @@ class ByteWeight {
   }
 
  private:
-  static constexpr Index head_bytes = 64;  // hold the source's checksum
+  // The memory has a cache line with the source's checksum, then any output layer's recipe, and then the panels.
+  static constexpr Index checksum_bytes = 64;
 
-  static std::uint64_t& checksum_in(const WeightCache::Memory& memory) {
-    return *static_cast<std::uint64_t*>(memory.get());
+  Index head_bytes() const {
+    return checksum_bytes + (has_output_recipe() ? OutputRecipe::bytes(blocks_ * byte_block) : 0);
   }
-
+  Index all_bytes() const { return head_bytes() + BytePanels::bytes(all_blocks()); }
   Index all_blocks() const { return ceil_div(layer_.outputs, width) * blocks_; }
   Index steps_of(Index block) const { return std::min(byte_block, size_k_ - block * byte_block); }
-  BytePanels kept_panels() const { return {static_cast<char*>(kept_.get()) + head_bytes, all_blocks()}; }
+  StoredWeight stored() const { return {layer_.b, size_k_, layer_.outputs, nullptr, lies_by_outputs(layer_, size_k_)}; }
+
+  void lay_out(void* memory, bool has_panels) {
+    if (has_output_recipe()) recipe_ = reinterpret_cast<float*>(static_cast<char*>(memory) + checksum_bytes);
+    if (has_panels) panels_.emplace(static_cast<char*>(memory) + head_bytes(), all_blocks());
+  }
+
+  // To check kept bytes at every use would take nearly as long as to round the weight again. So they are kept only
+  // where a checksum is remembered.
+  std::optional<CheckedBytes> source_to_keep(const Context& context) const {
+    const WeightCache* cache = context.weight_cache;
+    return layer_.is_quantized() || cache == nullptr || !cache->remembers_checksums() ? std::nullopt : stored().bytes();
+  }
+
+  // Returns whether the weight is kept by now.
+  bool look_up(const Context& context, const CheckedBytes& source) {
+    WeightCache& cache = *context.weight_cache;
+    const WeightKey key = stored().key(NumberFormat::int8, /*for_few_rows=*/true);
+    const auto take_checksum = [&] {
+      const std::uint64_t checksum = source.checksum(context);
+      cache.note_checksum(key, checksum);
+      return checksum;
+    };
+    const auto kept_checksum = [&]() -> std::uint64_t& { return *static_cast<std::uint64_t*>(kept_.get()); };
+    WeightCache::Found found = cache.find(key, source.fingerprint());
+    kept_ = std::move(found.packed);
+    if (kept_ != nullptr && (found.checksum ? *found.checksum : take_checksum()) == kept_checksum()) {
+      lay_out(kept_.get(), /*has_panels=*/true);
+      return true;
+    }
+    kept_ = nullptr;  // Its memory may now be used again.
+    if (found.is_worth_keeping) kept_ = cache.reserve(key, all_bytes(), /*is_larger_than_source=*/false);
+    if (kept_ == nullptr) return false;
+    lay_out(kept_.get(), /*has_panels=*/true);
+    fill(context);
+    kept_checksum() = take_checksum();
+    cache.publish(key, kept_);
+    return true;
+  }
+
+  void fill(const Context& context) const {
+    if (recipe_ != nullptr) output_recipe().choose(context, layer_.b, size_k_, layer_.outputs);
+    if (!panels_) return;
+    for_each_span(context, ceil_div(layer_.outputs, width), 128 / width, width * size_k_, [&](Span panels) {
+      round_panels(panels, [&](Index panel, Index block, const Quads& quads, Floats scales) {
+        panels_->write(panel * blocks_ + block, quads, scales);
+      });
+    });
+  }
+
+  // `b` starts at the first step, and has a column for each lane.
+  Floats round_block(AnyMatrix b, Index block, Index lanes, Quads& quads) const {
+    const StepMap map = recipe_ != nullptr ? output_recipe().weight_map().from(block * byte_block) : StepMap{};
+    return round_weights(kernel_.unit, b.from(block * byte_block, 0), steps_of(block), lanes, map, quads);
+  }
+
+  // Asks for what lies `ahead` bytes after a whole block, of which `b` is the corner.
+  static void prefetch_block(AnyMatrix b, bool by_outputs, Index ahead) {
+    const Index element = b.element_bytes(), stride = (by_outputs ? b.column_stride : b.row_stride) * element;
+    for (Index line = 0; line < (by_outputs ? byte_block : width) * element; line += 64) {
+      for (Index run = 0; run < (by_outputs ? width : byte_block); ++run)
+        prefetch(static_cast<const char*>(b.data), ahead + run * stride + line);
+    }
+  }
 
   // Calls use(panel, block, quads, scales) in the order in which the weight lies. A panel's blocks come in their order.
   template <class Use>
   void round_panels(Span panels, Use use) const {
+    const AnyMatrix& b = layer_.b;
     const bool by_outputs = lies_by_outputs(layer_, size_k_);
-    for (Index number = 0; number < panels.count * blocks_; ++number) {
-      const Index panel = panels.first + (by_outputs ? number / blocks_ : number % panels.count);
-      const Index block = by_outputs ? number % blocks_ : number / panels.count;
-      Quads quads;
-      const Floats scales = round_weights(kernel_.unit, layer_.b.from(block * byte_block, panel * width),
-                                          steps_of(block), lanes_from(panel * width, layer_.outputs), quads);
-      use(panel, block, quads, scales);
+    const Index ahead = (by_outputs ? width * b.column_stride : byte_block * b.row_stride) * b.element_bytes();
+    for (Index outer = 0; outer < (by_outputs ? panels.count : blocks_); ++outer) {
+      for (Index inner = 0; inner < (by_outputs ? blocks_ : panels.count); ++inner) {
+        const Index panel = panels.first + (by_outputs ? outer : inner), block = by_outputs ? inner : outer;
+        prefetch_block(b.from(block * byte_block, panel * width), by_outputs, ahead);
+        Quads quads;
+        const Floats scales =
+            round_block(b.from(0, panel * width), block, lanes_from(panel * width, layer_.outputs), quads);
+        use(panel, block, quads, scales);
+      }
     }
-  }
-
-  void fill(const Context& context) const {
-    const BytePanels kept = kept_panels();
-    for_each_span(context, ceil_div(layer_.outputs, width), 16, width * size_k_, [&](Span panels) {
-      round_panels(panels, [&](Index panel, Index block, const Quads& quads, Floats scales) {
-        kept.write(panel * blocks_ + block, quads, scales);
-      });
-    });
   }
 
   static void add_passes(const InputBytes& input, Index panels, float* sums) {
@@ -133,21 +184,17 @@ class ByteWeight {
   // The first lane takes the outputs of `run`, and each other lane those that come `apart` later.
   void multiply_runs(const InputBytes& input, Span run, Index apart, float* sums) const {
     if (const QuantizedMatrix& matrix = layer_.quantized; layer_.is_quantized()) {
-      const QuantizedLanes lanes(matrix.block(run.first * blocks_),
-                                 apart * blocks_ * QuantizedMatrix::block_bytes(matrix.bits));
-      return (matrix.bits == 4 ? kernel_.four_bits : kernel_.eight_bits)(lanes, run.count, input, sums);
+      const auto multiply = matrix.bits == 4 ? kernel_.four_bits : kernel_.eight_bits;
+      const Index stride = apart * blocks_ * QuantizedMatrix::block_bytes(matrix.bits);
+      return multiply(matrix.block(run.first * blocks_), stride, run.count, input, sums);
     }
     for (Index output = run.first; output < run.end(); ++output, sums += input.all_rows() * width) {
       AnyMatrix lanes = layer_.b.from(0, output);
       lanes.column_stride *= apart;
       for (Index block = 0; block < blocks_; ++block) {
-        const AnyMatrix from = lanes.from(block * byte_block, 0);
-        for (Index lane = 0; lane < width; ++lane) {
-          for (Index line = 0; line < byte_block * from.element_bytes(); line += 64)
-            prefetch(static_cast<const char*>(from.from(0, lane).data), 512 + line);
-        }
+        prefetch_block(lanes.from(block * byte_block, 0), /*by_outputs=*/true, 384);
         Quads quads;
-        const Floats scales = round_weights(kernel_.unit, from, steps_of(block), width, quads);
+        const Floats scales = round_block(lanes, block, width, quads);
         kernel_.rounded(quads, scales, input.at(block), input.all_rows(), sums);
       }
     }
@@ -157,6 +204,8 @@ class ByteWeight {
   const FewRowsLayer& layer_;
   Index size_k_, blocks_;
   WeightCache::Memory kept_;
+  float* recipe_ = nullptr;
+  std::optional<BytePanels> panels_;
 };
 
 }  // namespace imbrex::tile::cpu

@@ -1,8 +1,8 @@
 // Finds out whether a weight still has the values that were packed.
 //
-// PyTorch does not tell: a write through `.data` or NumPy changes neither address nor version. So every use of a kept
-// weight reads its source once. Each step of the checksum can be undone, so a change of any one word always shows.
-// Other changes go unseen about once in 2^32 at worst.
+// PyTorch does not tell: a write through `.data` or NumPy changes neither address nor version. So a use of a kept
+// weight reads its source once, unless the cache remembers its checksum. Each step of the checksum can be undone, so a
+// change of any one word always shows. Other changes go unseen about once in 2^32 at worst.
 #pragma once
 
 #include <atomic>
@@ -37,15 +37,23 @@ class CheckedBytes {
 
   // Reads a few words from all over the source, which an optimiser's step will have changed.
   std::uint64_t fingerprint() const {
-    constexpr Index places = 8;
     std::uint64_t total = 0;
-    for (Index place = 0; place < places; ++place) {
-      std::uint64_t words[8] = {};
-      const Index first = bytes_ / (2 * places) * (2 * place + 1);
-      std::memcpy(words, data_ + first, std::min<Index>(sizeof words, bytes_ - first));
-      for (const std::uint64_t word : words) total = scrambled(total + word);
+    for (Index place = 0; place < samples; ++place) {
+      std::uint64_t words[4] = {};
+      if (bytes_ - sample(place) >= Index{sizeof words}) {
+        std::memcpy(words, data_ + sample(place), sizeof words);
+      } else {
+        std::copy(data_ + sample(place), data_ + bytes_, reinterpret_cast<char*>(words));
+      }
+      // The sum has no chain through the words, so the next sample is asked for before this one has come.
+      for (Index i = 0; i < 4; ++i) total += scrambled(words[i] + 4 * place + i);
     }
     return total;
+  }
+
+  // The samples are seldom in a cache, so a caller that has other work can ask for them early.
+  void prefetch_fingerprint() const {
+    for (Index place = 0; place < samples; ++place) prefetch(data_, sample(place));
   }
 
   void look_ahead(Prefetcher& prefetcher, Span pieces) const {
@@ -55,6 +63,10 @@ class CheckedBytes {
 
  private:
   static constexpr Index chains = 8, group_bytes = chains * sizeof(isa::Bits);
+
+  static constexpr Index samples = 4;
+
+  Index sample(Index place) const { return bytes_ / (2 * samples) * (2 * place + 1) / 64 * 64; }
 
   static std::uint64_t scrambled(std::uint64_t x) {
     x *= 0xd1342543de82ef95U;

@@ -2,32 +2,43 @@
 //
 // The layers that read one input share its rounding and one parallel region. Their outputs are laid end to end, and
 // each task takes an equal part. An output is one sum over all of K, so its bits do not depend on those parts.
+//
+// The kernels for bytes are also the fastest for more rows, wherever no int8 micro-kernel pays. They then take the rows
+// in bands.
 #pragma once
 
 #include <optional>
 #include <vector>
 
 #include "imbrex/tile/cpu/gemm/byte_weight.h"
+#include "imbrex/tile/cpu/gemm/narrow.h"
+#include "imbrex/tile/cpu/gemm/plan.h"
 #include "imbrex/tile/cpu/gemm/skinny.h"
 #include "imbrex/tile/cpu/shared_input_work.h"
 
 namespace imbrex::tile::cpu {
 
-// Returns the kernel that multiplies a layer in bytes, or null. A small weight is too quickly read to gain by it, and
-// is often a router or a classifier, which is better exact.
+constexpr Index few_rows = 16;
+
+// Returns the kernel that multiplies a layer in bytes, or null. A small weight gains too little to pay for rounding the
+// input, and is often a router or a classifier, which is better exact.
 inline const ByteKernel* byte_kernel_for(const Context& context, const FewRowsWork& work, const FewRowsLayer& layer) {
-  const bool is_large = work.size_k >= 64 && layer.outputs >= 64;
-  return work.allows_int8 && (is_large || context.forces_int8) ? byte_kernel_for(context) : nullptr;
+  if (!work.allows_int8) return nullptr;
+  if (work.rows > few_rows) {
+    Shape shape;
+    shape.sizes[row_axis] = work.rows, shape.sizes[column_axis] = layer.outputs;
+    if (layer.outputs < 128 || int8_kernel_for(context, shape, work.size_k) != nullptr) return nullptr;
+  }
+  return (work.size_k >= 64 && layer.outputs >= 64) || context.forces_int8 ? byte_kernel_for(context) : nullptr;
 }
 
 // The answer decides the bits, so it depends on nothing but shapes, strides and the precision.
 inline bool suits_few_rows(const Context& context, const FewRowsWork& work, const FewRowsLayer& layer) {
-  constexpr Index most_in_float = 16;
   if (work.rows == 0 || work.size_k == 0 || layer.outputs == 0) return false;
   const bool by_outputs = lies_by_outputs(layer, work.size_k);
   if (!by_outputs && (layer.outputs == 1 || layer.b.column_stride != 1)) return false;
-  if (byte_kernel_for(context, work, layer) != nullptr) return work.rows <= 16;
-  if (work.rows > most_in_float) return false;
+  if (byte_kernel_for(context, work, layer) != nullptr) return true;
+  if (work.rows > few_rows) return false;
   // Only the outputs are shared out, so few of them with a long K need the general schedule, which can split that.
   return layer.is_quantized() || (by_outputs ? work.size_k >= 2 * line_floats : work.size_k <= 16 * layer.outputs);
 }
@@ -40,27 +51,25 @@ class FewRowsGemm {
         work_(work),
         epilogue_(epilogue),
         temporaries_(context),
-        stride_(round_up(work.size_k, byte_block)) {}
+        stride_(round_up(work.size_k, byte_block)),
+        bands_(ceil_div(work.rows, most_band_rows)),
+        layers_(work.count) {}
 
   void run() {
-    stage_input();
-    Index panels = 0;
-    weights_.resize(work_.count);
-    for (Index i = 0; i < work_.count; ++i) {
-      prepare(work_.layers[i], weights_[i]);
-      panels += ceil_div(work_.layers[i].outputs, width);
-    }
-    // Long tasks make long streams. Their sums should stay in L1.
-    const Index most_panels = std::clamp<Index>(4096 / work_.rows, 256, 2048) / width;
-    const int workers = workers_for(context_, panels, panels * width * work_.size_k * (3 + work_.rows) / 8);
-    const Index tasks = round_up(ceil_div(panels, most_panels), workers);
-    const Index c_stride = ceil_div(panels, tasks) * width + line_floats;
-    const WorkerScratch scratch(temporaries_, workers, 3 * work_.rows * c_stride);
-    for_each_task(context_, tasks, workers, [&](Index task, int worker) {
-      Index first = share(panels, tasks, task) * width, end = share(panels, tasks, task + 1) * width;
+    const Index panels = prepare(), band_rows = ceil_div(work_.rows, bands_);
+    // Long tasks make long streams, but their sums should stay in L1. If several bands read the weights, those must fit
+    // L2.
+    const Index most_outputs = bands_ > 1 ? std::clamp<Index>(packed_block_bytes() / stride_, 32, 256)
+                                          : std::clamp<Index>(4096 / band_rows, 256, 2048);
+    const int workers = workers_for(context_, panels * bands_, panels * width * work_.size_k * (3 + work_.rows) / 8);
+    const Index parts = round_up(ceil_div(panels, most_outputs / width), ceil_div(workers, bands_));
+    const Index c_stride = ceil_div(panels, parts) * width + line_floats;
+    const WorkerScratch scratch(temporaries_, workers, 3 * band_rows * c_stride);
+    for_each_task(context_, parts * bands_, workers, [&](Index task, int worker) {
+      Index first = share(panels, parts, task / bands_) * width, end = share(panels, parts, task / bands_ + 1) * width;
       for (Index i = 0; i < work_.count && end > 0; ++i) {
-        const Index outputs = work_.layers[i].outputs, start = std::max<Index>(first, 0);
-        if (start < outputs) multiply(i, {start, std::min(end, outputs) - start}, {scratch[worker], c_stride, 1});
+        const Index outputs = work_.layers[i].outputs, start = std::max<Index>(first, 0), stop = std::min(end, outputs);
+        if (start < stop) multiply(i, band(task % bands_), {start, stop - start}, {scratch[worker], c_stride, 1});
         first -= round_up(outputs, width);
         end -= round_up(outputs, width);
       }
@@ -68,58 +77,126 @@ class FewRowsGemm {
   }
 
  private:
-  // Makes dense rows of floats, with zeros up to a whole block.
-  void stage_input() {
-    complete_input(context_);
-    a_ = temporaries_.take<float>(work_.rows * stride_);
-    for (Index row = 0; stride_ > work_.size_k && row < work_.rows; ++row)
-      std::fill_n(a_ + (row + 1) * stride_ - byte_block, byte_block, 0.F);
-    stage(work_.a, work_.rows, work_.size_k, a_, stride_);
+  static constexpr Index most_band_rows = 24;
+
+  struct RoundedRows {
+    InputBlock* blocks = nullptr;  // band after band
+    Index passes = 1;
+    float* shifts = nullptr;  // An output layer's results gain one for each row.
+  };
+
+  struct Layer {
+    std::optional<ByteWeight> weight;  // A layer without one is multiplied in float.
+    RoundedRows input;
+  };
+
+  Span band(Index number) const {
+    const Index first = share(work_.rows, bands_, number);
+    return {first, share(work_.rows, bands_, number + 1) - first};
   }
 
-  void prepare(const FewRowsLayer& layer, std::optional<ByteWeight>& weight) {
-    const ByteKernel* kernel = byte_kernel_for(context_, work_, layer);
-    if (kernel == nullptr) return;
-    weight.emplace(*kernel, layer, work_.size_k);
-    weight->look_up(context_);
-    if (context_.counts != nullptr) {
-      context_.counts->narrow += work_.rows * work_.size_k * layer.outputs;
-      context_.counts->int8 += work_.rows * work_.size_k * layer.outputs;
+  InputBytes bytes_of(const RoundedRows& input, Span band) const {
+    const Index blocks = stride_ / byte_block;
+    return {input.blocks + band.first * input.passes * blocks, band.count, input.passes, blocks};
+  }
+
+  // Returns the number of panels. The input is rounded while the samples of the weights are on their way.
+  Index prepare() {
+    Index panels = 0;
+    for (Index i = 0; i < work_.count; ++i) {
+      const FewRowsLayer& layer = work_.layers[i];
+      panels += ceil_div(layer.outputs, width);
+      if (const ByteKernel* kernel = byte_kernel_for(context_, work_, layer)) {
+        layers_[i].weight.emplace(*kernel, layer, work_.size_k).prefetch_source(context_);
+        count_in_int8(layer);
+      }
     }
-    const WeightBytes bytes = weight->bytes();
-    InputBytes& input = inputs_[static_cast<int>(bytes)];
-    if (input.data != nullptr) return;
-    // While memory sets the pace, a second pass is free, and it takes away the larger part of the error.
-    input = {nullptr, work_.rows, work_.rows <= 2 && bytes != WeightBytes::four_bits ? 2 : 1, stride_ / byte_block};
-    input.data = temporaries_.take<InputBlock>(input.all_rows() * input.blocks);
-    const Index blocks = input.rows * input.blocks;
-    if (blocks <= 1024) return round_input(kernel->unit, bytes, a_, {0, blocks}, input);
-    for_each_span(context_, blocks, 256, 2 * byte_block,
-                  [&](Span some) { round_input(kernel->unit, bytes, a_, some, input); });
+    stage_input();
+    RoundedRows shared[3];  // for each kind of WeightBytes
+    for (auto& [weight, input] : layers_) {
+      if (!weight) continue;
+      RoundedRows& usual = shared[static_cast<int>(weight->bytes())];
+      if (!weight->has_output_recipe() && usual.blocks == nullptr) usual = round_rows(*weight);
+      weight->prepare(context_, temporaries_, /*are_read_again=*/bands_ > 1);
+      input = weight->has_output_recipe() ? round_rows(*weight) : usual;
+    }
+    return panels;
+  }
+
+  void count_in_int8(const FewRowsLayer& layer) const {
+    if (context_.counts == nullptr) return;
+    const Index products = work_.rows * work_.size_k * layer.outputs;
+    context_.counts->narrow += products;
+    context_.counts->int8 += products;
+  }
+
+  // Makes dense rows of floats, with zeros up to a whole block, unless the input has them already.
+  void stage_input() {
+    complete_input(context_);
+    const AnyMatrix& a = work_.a;
+    a_ = static_cast<const float*>(a.data);
+    if (a.is_float() && a.column_stride == 1 && work_.size_k == stride_ && (a.row_stride == stride_ || work_.rows == 1))
+      return;
+    auto* dense = temporaries_.take<float>(work_.rows * stride_);
+    for_each_span(context_, work_.rows, few_rows, stride_, [&](Span rows) {
+      for (Index row = rows.first; stride_ > work_.size_k && row < rows.end(); ++row)
+        std::fill_n(dense + (row + 1) * stride_ - byte_block, byte_block, 0.F);
+      stage(a.from(rows.first, 0), rows.count, work_.size_k, dense + rows.first * stride_, stride_);
+    });
+    a_ = dense;
+  }
+
+  RoundedRows round_rows(const ByteWeight& weight) {
+    RoundedRows input;
+    // While memory sets the pace, a second pass is free, and it takes away the input's share of the error.
+    input.passes = work_.rows <= 2 && weight.bytes() != WeightBytes::four_bits ? 2 : 1;
+    input.blocks = temporaries_.take<InputBlock>(work_.rows * input.passes * stride_ / byte_block);
+    float* scaled = nullptr;
+    if (weight.has_output_recipe()) {
+      input.shifts = temporaries_.take<float>(work_.rows);
+      scaled = temporaries_.take<float>(work_.rows * stride_);
+    }
+    // Rounding an element costs as much as four of a simple kernel. A single band is shared out by its rows.
+    const int workers = workers_for(context_, work_.rows, 4 * work_.rows * stride_);
+    const Index pieces = bands_ > 1 ? 1 : workers;
+    for_each_task(context_, bands_ * pieces, workers, [&](Index task, int /*worker*/) {
+      const Span all = band(task / pieces);
+      const Index first = share(all.count, pieces, task % pieces), end = share(all.count, pieces, task % pieces + 1);
+      for (Index row = all.first + first; scaled != nullptr && row < all.first + end; ++row)
+        input.shifts[row] = weight.output_recipe().scale_input(a_ + row * stride_, scaled + row * stride_);
+      round_input(weight.unit(), weight.bytes(), (scaled != nullptr ? scaled : a_) + all.first * stride_,
+                  {first, end - first}, bytes_of(input, all));
+    });
+    return input;
   }
 
   // `c` is scratch memory, which goes on for twice as many rows again.
-  void multiply(Index number, Span outputs, Matrix<float> c) const {
+  void multiply(Index number, Span rows, Span outputs, Matrix<float> c) const {
     const FewRowsLayer& layer = work_.layers[number];
-    const Matrix<float> spare = c.from(work_.rows, 0);
-    if (const std::optional<ByteWeight>& weight = weights_[number]) {
-      weight->multiply(inputs_[static_cast<int>(weight->bytes())], outputs, spare.data, c);
-      for (Index row = 0; row < work_.rows; ++row) mend(layer, row, outputs, c.at(row, 0), spare);
+    const Matrix<float> spare = c.from(rows.count, 0);
+    if (const auto& [weight, input] = layers_[number]; weight) {
+      weight->multiply(bytes_of(input, rows), outputs, spare.data, c);
+      for (Index row = rows.first; row < rows.end(); ++row)
+        finish_row(layer, row, input.shifts != nullptr ? input.shifts[row] : 0.F, outputs, c.at(row - rows.first, 0),
+                   spare);
     } else {
-      multiply_in_float(layer, {0, work_.rows}, outputs, c);
+      multiply_in_float(layer, rows, outputs, c);
     }
     if (layer.bias_or_c.data != nullptr) {
-      stage(layer.bias_or_c.from(0, outputs.first), work_.rows, outputs.count, spare.data, spare.row_stride);
-      for (Index row = 0; row < work_.rows; ++row) {
-        for_each_cursor(0, outputs.count,
-                        [&](auto at) { at.store(c.at(row, 0), at.load(c.at(row, 0)) + at.load(spare.at(row, 0))); });
+      const Index distinct = layer.bias_or_c.row_stride != 0 ? rows.count : 1;
+      stage(layer.bias_or_c.from(rows.first, outputs.first), distinct, outputs.count, spare.data, spare.row_stride);
+      for (Index row = 0; row < rows.count; ++row) {
+        float* sums = c.at(row, 0);
+        const float* terms = spare.at(distinct > 1 ? row : 0, 0);
+        for_each_cursor(0, outputs.count, [&](auto at) { at.store(sums, at.load(sums) + at.load(terms)); });
       }
     }
-    if (const LowRankUpdate& update = layer.update; update.rank > 0)
-      add_update({update.left, update.right.from(0, outputs.first), update.rank}, c, {0, work_.rows},
-                 {0, outputs.count});
-    unstage(c.data, c.row_stride, work_.rows, outputs.count, layer.out.from(0, outputs.first));
-    if (epilogue_ != nullptr) (*epilogue_)(0, {0, work_.rows}, outputs);
+    if (const LowRankUpdate& update = layer.update; update.rank > 0) {
+      add_update({update.left.from(rows.first, 0), update.right.from(0, outputs.first), update.rank}, c,
+                 {0, rows.count}, {0, outputs.count});
+    }
+    unstage(c.data, c.row_stride, rows.count, outputs.count, layer.out.from(rows.first, outputs.first));
+    if (epilogue_ != nullptr) (*epilogue_)(0, rows, outputs);
   }
 
   void multiply_in_float(const FewRowsLayer& layer, Span rows, Span outputs, Matrix<float> c) const {
@@ -129,12 +206,16 @@ class FewRowsGemm {
                       /*by_bands=*/!lies_by_outputs(layer, work_.size_k), rows.count, outputs.count);
   }
 
-  // Computes in float whichever of a row's results the bytes have left without a finite value.
-  void mend(const FewRowsLayer& layer, Index row, Span outputs, float* results, Matrix<float> spare) const {
-    Floats failures = 0.F;
-    for_each_cursor(0, outputs.count,
-                    [&](auto at) { failures = where(abs(at.load(results)) < infinity, failures, 1.F); });
-    if (fold_lanes(SumFold{}, failures) == 0) return;
+  // Shifts a row's results, and computes in float whichever of them the bytes have left without a finite value.
+  void finish_row(const FewRowsLayer& layer, Index row, float shift, Span outputs, float* results,
+                  Matrix<float> spare) const {
+    Bits failures = 0U;  // Zero times a value that is not finite is NaN.
+    for_each_cursor(0, outputs.count, [&](auto at) {
+      const Floats shifted = at.load(results) + shift;
+      at.store(results, shifted);
+      failures = failures | to_bits(shifted * 0.F);
+    });
+    if (fold_lanes(SumFold{}, from_bits(failures)) == 0) return;
     multiply_in_float(layer, {row, 1}, outputs, spare);
     for_each_cursor(0, outputs.count, [&](auto at) {
       at.store(results, where(abs(at.load(results)) < infinity, at.load(results), at.load(spare.data)));
@@ -145,10 +226,9 @@ class FewRowsGemm {
   const FewRowsWork& work_;
   const Epilogue* epilogue_;
   Temporaries temporaries_;
-  Index stride_;
-  float* a_ = nullptr;
-  InputBytes inputs_[3];                            // for each kind of WeightBytes
-  std::vector<std::optional<ByteWeight>> weights_;  // A layer without one is multiplied in float.
+  Index stride_, bands_;
+  std::vector<Layer> layers_;
+  const float* a_ = nullptr;
 };
 
 // These return whether they computed the products.
@@ -161,8 +241,7 @@ inline bool multiply_few_rows(const Context& context, const FewRowsWork& work) {
 
 inline bool few_rows_gemm(const Context& context, const Epilogue& epilogue, const GemmWork& product) {
   const Shape& shape = product.result.shape;
-  if (!product.b_is_weight || !product.is_forward || shape.batch() != 1 || shape.rows() > FewRowsWork::most_rows)
-    return false;
+  if (!product.b_is_weight || !product.is_forward || shape.batch() != 1) return false;
   FewRowsLayer layer{shape.columns(), product.result.operands[0].any_matrix(shape, 0), product.b.any_matrix(shape, 0)};
   if (product.quantized_b != nullptr) layer.quantized = *product.quantized_b;
   layer.bias_or_c = product.bias_or_c.any_matrix(shape, 0);

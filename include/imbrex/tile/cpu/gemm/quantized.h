@@ -72,8 +72,15 @@ template <class Codes>
 void decode_block(const std::uint8_t* bytes, BlockOfFloats& values) {
   const std::uint8_t* of_scale = bytes + Codes::code_bytes;
   const Floats scale = BFloat16::widen(std::uint32_t{of_scale[0]} | std::uint32_t{of_scale[1]} << 8);
-  Codes::unpack(bytes, values);
-  unrolled<block_vectors>([&](auto i) { values[i] = Codes::level(values[i], scale); });
+  if constexpr (std::is_same_v<Codes, FourBits> && width == 16) {  // One vector holds all the levels.
+    const Floats levels = Codes::level(to_floats(Bits::lane_numbers()) - Codes::zero, scale);
+    const Bits both = to_bits(load(bytes) + 0x1p23F);
+    values[0] = look_up(levels, both);
+    values[1] = look_up(levels, both >> 4);
+  } else {
+    Codes::unpack(bytes, values);
+    unrolled<block_vectors>([&](auto i) { values[i] = Codes::level(values[i], scale); });
+  }
 }
 
 // Tries a few scales, and returns the one with the least squared error. The weights have been divided by the largest.

@@ -13,15 +13,6 @@ namespace imbrex::tile::cpu {
 constexpr Index dot_streams = 4;
 constexpr int most_dot_rows = micro_rows * micro_vectors / dot_streams;
 
-// Lane j of the result is the sum of vector j's lanes.
-inline Floats sum_each(const Floats (&x)[dot_streams]) {
-  const auto add_halves = [](Floats a, Floats b) { return shuffle<Zip<0>>(a, b) + shuffle<Zip<1>>(a, b); };
-  Floats sums = add_halves(add_halves(x[0], x[2]), add_halves(x[1], x[3]));
-  if constexpr (width > 4) sums = sums + shuffle<Swap<4 % width>>(sums, sums);
-  if constexpr (width > 8) sums = sums + shuffle<Swap<8 % width>>(sums, sums);
-  return sums;
-}
-
 // Some rows of A meet one column of B from each stream.
 template <class T>
 struct DotTile {
@@ -33,39 +24,56 @@ struct DotTile {
   Matrix<float> c;    // has a column for each stream, and is added to
 };
 
-template <int Rows, class T>
-[[gnu::noinline]] IMBREX_FLATTEN void dot_tile(const DotTile<T>& tile) {
-  constexpr Index block = Index{256} * width;  // bounds the length of a chain
+// Adds the products of `count` steps of K. They are whole cache lines of A, or else at most one vector.
+template <int Rows, bool Whole, class T>
+IMBREX_FLATTEN void add_dots(const DotTile<T>& tile, Index first, Index count) {
   const Index a_stride = tile.a.row_stride, b_stride = tile.stream_stride;
-  const char* ahead = tile.ahead;
-  for (Index first = 0; first < tile.size_k; first += block) {
-    Floats sums[Rows][dot_streams];
-    unrolled<Rows>([&](auto i) { unrolled<dot_streams>([&](auto j) { sums[i][j] = 0.F; }); });
-    const float* a = tile.a.data + first;
-    const T* b = tile.b + first;
-    const auto step = [&](auto at) {
-      Floats rows[Rows];  // NOLINT(misc-const-correctness)
-      unrolled<Rows>([&](auto i) { rows[i] = at.load(a + i * a_stride); });
-      unrolled<dot_streams>([&](auto j) {
-        const Floats column = at.load(b + j * b_stride);
-        unrolled<Rows>([&](auto i) { isa::accumulate(sums[i][j].raw, rows[i].raw, column.raw); });
-        isa::keep_alive(column.raw);
-      });
-    };
-    Index left = std::min(block, tile.size_k - first);
-    for (; left >= line_floats; left -= line_floats, a += line_floats, b += line_floats, ahead += tile.ahead_step) {
+  const float* a = tile.a.data + first;
+  const T* b = tile.b + first;
+  Floats sums[Rows][dot_streams];
+  unrolled<Rows>([&](auto i) { unrolled<dot_streams>([&](auto j) { sums[i][j] = 0.F; }); });
+  const auto step = [&](Cursor<Whole> at) {
+    Floats rows[Rows];  // NOLINT(misc-const-correctness)
+    unrolled<Rows>([&](auto i) { rows[i] = at.load(a + i * a_stride); });
+    unrolled<dot_streams>([&](auto j) {
+      const Floats column = at.load(b + j * b_stride);
+      unrolled<Rows>([&](auto i) { isa::accumulate(sums[i][j].raw, rows[i].raw, column.raw); });
+      isa::keep_alive(column.raw);
+    });
+  };
+  if constexpr (Whole) {
+    const char* ahead = tile.ahead + first / line_floats * tile.ahead_step;
+    for (const float* end = a + count; a != end; a += line_floats, b += line_floats, ahead += tile.ahead_step) {
       unrolled<dot_streams>([&](auto j) { prefetch(ahead, j * b_stride * Index{sizeof(T)}); });
-      unrolled<line_floats / width>([&](auto v) { step(Cursor<true>{v * width, width}); });
+      unrolled<line_floats / width>([&](auto v) { step({v * width, width}); });
       hide(a);
       hide(b);
     }
-    for (Index k = 0; k < left; k += width) step(Cursor<false>{k, lanes_from(k, left)});
-    unrolled<Rows>([&](auto i) {
-      const Floats totals = sum_each(sums[i]);
-      // Columns that are one and the same get the sum once.
-      for (Index j = 0; j < (tile.c.column_stride != 0 ? dot_streams : 1); ++j) *tile.c.at(i, j) += totals.raw[j];
-    });
+  } else {
+    step({0, static_cast<int>(count)});
   }
+  unrolled<Rows>([&](auto i) {
+    const Floats totals = sums_of_four(sums[i]);
+    *tile.c.at(i, 0) += totals.raw[0];
+    if (tile.c.column_stride == 0) return;  // All the streams have had one column.
+    unrolled<dot_streams - 1>([&](auto j) { *tile.c.at(i, j + 1) += totals.raw[j + 1]; });
+  });
+}
+
+template <class T>
+[[gnu::noinline]] void add_last_dots(DotTile<T> tile, Index rows, Index first) {
+  for (; rows > 0; --rows, tile.a = tile.a.from(1, 0), tile.c = tile.c.from(1, 0)) {
+    for (Index k = first; k < tile.size_k; k += width) add_dots<1, false>(tile, k, lanes_from(k, tile.size_k));
+  }
+}
+
+template <int Rows, class T>
+[[gnu::noinline]] void dot_tile(const DotTile<T>& tile) {
+  constexpr Index block = Index{256} * width;  // bounds the length of a chain
+  const Index whole = tile.size_k / line_floats * line_floats;
+  for (Index first = 0; first < whole; first += block)
+    add_dots<Rows, true>(tile, first, std::min(block, whole - first));
+  if (whole < tile.size_k) add_last_dots(tile, Rows, whole);
 }
 
 template <class T, int... Number>
@@ -109,29 +117,55 @@ void multiply_by_dots(const Product& product, Matrix<T> b, Index rows, Index col
   for (Index column = length * dot_streams; column < columns; ++column) each_pass(column, 0);
 }
 
-// B's rows are adjacent elements. A band of them is few enough streams for the hardware to prefetch.
-inline void multiply_by_bands(const Product& product, AnyMatrix b, Index rows, Index columns) {
-  constexpr Index band = 24, most_staged = 4 * panel_columns;
-  const Index in_place = b.is_float() ? columns / width * width : 0;
-  alignas(64) float staged[band * most_staged];
-  Prefetcher prefetcher;
-  for (Index k = 0; k < product.size_k; k += band) {
-    Product part{product.a.from(0, k), b.from(k, 0).as<const float>(), product.c, std::min(band, product.size_k - k),
-                 k == 0 ? product.bias_or_c : product.c};
-    multiply(part, rows, in_place, prefetcher);
-    for (Index first = in_place; first < columns; first += most_staged) {
-      const Index count = std::min(most_staged, columns - first);
-      stage(b.from(k, first), part.size_k, count, staged, most_staged);
-      multiply({part.a, {staged, most_staged, 1}, part.c.from(0, first), part.size_k, part.bias_or_c.from(0, first)},
-               rows, count, prefetcher);
+// A band is one row of B from each of `Steps` streams, which are `apart` rows from each other. Some vectors of it stay
+// in registers while the rows of A pass by.
+template <int Steps, int Vectors, bool Whole, class T>
+IMBREX_FLATTEN void add_band(const Product& product, Matrix<T> b, Index apart, Index rows, Span columns) {
+  const Index a_apart = apart * product.a.column_stride, b_apart = apart * b.row_stride;
+  for (Index column = columns.first; column < columns.end(); column += Index{Vectors} * width) {
+    const auto at = [&](Index vector) {
+      return Cursor<Whole>{column + vector * width, lanes_from(column, columns.end())};
+    };
+    Floats band[Steps][Vectors];  // NOLINT(misc-const-correctness)
+    unrolled<Steps>([&](auto k) {
+      unrolled<Vectors>([&](auto j) {
+        if (j * width * sizeof(T) % 64 == 0) prefetch(b.data, k * b_apart + b.row_stride + at(j).column);
+        band[k][j] = at(j).load(b.data + k * b_apart);
+      });
+    });
+    const float* a = product.a.data;
+    float* c = product.c.data;
+    for (Index row = 0; row < rows; ++row, a += product.a.row_stride, c += product.c.row_stride) {
+      Floats sums[Vectors];  // NOLINT(misc-const-correctness)
+      unrolled<Vectors>([&](auto j) { sums[j] = band[0][j] * a[0]; });
+      unrolled<Steps - 1>([&](auto k) {
+        unrolled<Vectors>([&](auto j) { sums[j] = fma(band[k + 1][j], a[(k + 1) * a_apart], sums[j]); });
+      });
+      unrolled<Vectors>([&](auto j) { at(j).store(c, at(j).load(c) + sums[j]); });
     }
   }
 }
 
+// B's rows are adjacent elements.
+template <class T>
+[[gnu::noinline]] void multiply_by_bands(const Product& product, Matrix<T> b, Index rows, Index columns) {
+  constexpr int vectors = 2, steps = micro_rows * micro_vectors / 3;
+  const Index length = product.size_k / steps, whole = columns / (vectors * width) * (vectors * width);
+  start_from_bias(product, rows, columns);
+  const auto add = [&](auto count, Index k) {
+    const Product part{product.a.from(0, k), {}, product.c, count};
+    add_band<count, vectors, true>(part, b.from(k, 0), length, rows, {0, whole});
+    add_band<count, 1, false>(part, b.from(k, 0), length, rows, {whole, columns - whole});
+  };
+  for (Index k = 0; k < length; ++k) add(std::integral_constant<int, steps>{}, k);
+  for (Index k = length * steps; k < product.size_k; ++k) add(std::integral_constant<int, 1>{}, k);
+}
+
 // Takes B from `b` and not from the product. One of its axes has adjacent elements.
 inline void multiply_in_place(const Product& product, AnyMatrix b, bool by_bands, Index rows, Index columns) {
-  if (by_bands) return multiply_by_bands(product, b, rows, columns);
-  with_elements(b, [&](auto matrix) { multiply_by_dots(product, matrix, rows, columns); });
+  with_elements(b, [&](auto matrix) {
+    by_bands ? multiply_by_bands(product, matrix, rows, columns) : multiply_by_dots(product, matrix, rows, columns);
+  });
 }
 
 // It changes the order of the sums, so it depends on shapes and strides alone.
