@@ -137,11 +137,14 @@ def test_bits_do_not_depend_on_threads():
 
 @pytest.mark.usefixtures("default_routing")
 def test_unforced_it_is_used_only_where_there_is_a_unit():
-    unit = {"avx512": "avx512_vnni", "avx2": "avx_vnni", "neon": "asimddp"}.get(imbrex.target())
+    """Without VNNI, x86 still multiplies bytes in the forward product."""
+    has_unit = {"avx512": "avx512_vnni", "avx2": "avx_vnni", "neon": "asimddp"}.get(imbrex.target()) in CPU_FLAGS
+    has_bytes = has_unit or imbrex.target() in ("avx2", "avx512")
     with imbrex.profile() as profile:
-        worst = max(errors(randn(512, 512), randn(512, 512)))
-    assert profile.int8_share == (unit in CPU_FLAGS)
-    assert worst < (ERROR if unit in CPU_FLAGS else 1e-3)
+        forward, *backward = errors(randn(512, 512), randn(512, 512))
+    assert (profile.int8_share > 0, profile.int8_share == 1) == (has_bytes, has_unit)
+    assert forward < (ERROR if has_bytes else 1e-3)
+    assert max(backward) < (ERROR if has_unit else 1e-3)
 
 
 def wide_llama():

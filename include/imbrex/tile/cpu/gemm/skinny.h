@@ -32,7 +32,9 @@ IMBREX_FLATTEN void add_dots(const DotTile<T>& tile, Index first, Index count) {
   const T* b = tile.b + first;
   Floats sums[Rows][dot_streams];
   unrolled<Rows>([&](auto i) { unrolled<dot_streams>([&](auto j) { sums[i][j] = 0.F; }); });
-  const auto step = [&](Cursor<Whole> at) {
+  const int lanes = Whole ? width : static_cast<int>(count);
+  const auto step = [&](Index vector) {
+    const Cursor<Whole> at{vector * width, lanes};
     Floats rows[Rows];  // NOLINT(misc-const-correctness)
     unrolled<Rows>([&](auto i) { rows[i] = at.load(a + i * a_stride); });
     unrolled<dot_streams>([&](auto j) {
@@ -45,19 +47,21 @@ IMBREX_FLATTEN void add_dots(const DotTile<T>& tile, Index first, Index count) {
     const char* ahead = tile.ahead + first / line_floats * tile.ahead_step;
     for (const float* end = a + count; a != end; a += line_floats, b += line_floats, ahead += tile.ahead_step) {
       unrolled<dot_streams>([&](auto j) { prefetch(ahead, j * b_stride * Index{sizeof(T)}); });
-      unrolled<line_floats / width>([&](auto v) { step({v * width, width}); });
+      for (Index vector = 0; vector < line_floats / width; ++vector) step(vector);
       hide(a);
       hide(b);
     }
   } else {
-    step({0, static_cast<int>(count)});
+    step(0);
   }
-  unrolled<Rows>([&](auto i) {
-    const Floats totals = sums_of_four(sums[i]);
-    *tile.c.at(i, 0) += totals.raw[0];
-    if (tile.c.column_stride == 0) return;  // All the streams have had one column.
-    unrolled<dot_streams - 1>([&](auto j) { *tile.c.at(i, j + 1) += totals.raw[j + 1]; });
-  });
+  Floats totals[Rows];
+  unrolled<Rows>([&](auto i) { totals[i] = sums_of_four({sums[i][0], sums[i][1], sums[i][2], sums[i][3]}); });
+  const Matrix<float> c = tile.c;
+  for (Index i = 0; i < Rows; ++i) {
+    float results[dot_streams];  // They are all read first, since the streams may have one and the same column.
+    for (Index j = 0; j < dot_streams; ++j) results[j] = *c.at(i, j) + totals[i].raw[j];
+    for (Index j = 0; j < dot_streams; ++j) *c.at(i, j) = results[j];
+  }
 }
 
 template <class T>
