@@ -19,6 +19,7 @@ std::vector<Operator> sorted_operators() {
   add_vector_operators(table);
   add_linear_operators(table);
   add_attention_operators(table);
+  add_routing_operators(table);
   add_loss_operators(table);
   add_optimizer_operators(table);
   allow_pending_inputs(table);

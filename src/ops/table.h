@@ -46,6 +46,7 @@ class Table {
 void add_vector_operators(Table& table);
 void add_linear_operators(Table& table);
 void add_attention_operators(Table& table);
+void add_routing_operators(Table& table);
 void add_loss_operators(Table& table);
 void add_optimizer_operators(Table& table);
 

@@ -1,4 +1,5 @@
 // Holds the table's entries for attention and the delta rule.
+#include "ops/attention_sinks.h"
 #include "ops/table.h"
 
 namespace imbrex::ops {
@@ -40,6 +41,11 @@ void add_attention_operators(Table& table) {
                                                  args.optional("dmask")};
               attention_backward(context, attention_of(args), args.tensor("out"), args.tensor("statistics"),
                                  args.tensor("dout"), gradients);
+            });
+
+  table.add("apply_sinks", {in("statistics"), in("sinks"), out("out")},
+            [](const Context& context, const Arguments& args) {
+              apply_sinks(context, args.tensor("statistics"), args.tensor("sinks"), args.tensor("out"));
             });
 
   table.add("delta_rule",

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from imbrex._ops.attention import try_decoding_with_sinks
+from imbrex._runtime.target import host_traits
 from imbrex.functional import scaled_dot_product_attention as attention
 from reference import ATTENTION, assert_near, assert_operator, both_ways
 from strategies import broadcasting_to
@@ -93,3 +95,17 @@ def test_huge_scores_keep_their_gradients():
     operands = randn(6, 1, 64) * 1e5, randn(6, 200, 64) * 1e5, randn(6, 200, 8)
     ours, exact = both_ways(attention, operands), both_ways(F.scaled_dot_product_attention, operands)
     torch.testing.assert_close([ours[0], ours[3]], [exact[0], exact[3]])
+
+
+@pytest.mark.skipif(not host_traits().has_cpu_kernels, reason="other targets take a sink as one more key")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sinks(dtype):
+    def by_stock(query, key, value, mask, sinks):
+        return torch.cat([query @ key.mT * 0.3 + mask, sinks], -1).softmax(-1)[..., :-1] @ value
+
+    mask = torch.where(torch.arange(300) >= torch.tensor([0, 200, 300])[:, None, None, None], 0, -inf)
+    sinks = torch.tensor([-200.0, 0, 5, 200])[:, None, None].expand(3, -1, -1, -1)
+    operands = [x.to(dtype) for x in (randn(3, 4, 1, 16), *randn(2, 3, 4, 300, 16), mask, sinks)]
+    ours = try_decoding_with_sinks(*operands, scale=0.3)
+    assert_near(ours, by_stock(*operands), by_stock(*(x.double() for x in operands)))
+    assert isinstance(try_decoding_with_sinks(operands[0].requires_grad_(), *operands[1:], scale=0.3), str)

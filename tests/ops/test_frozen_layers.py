@@ -112,6 +112,18 @@ def test_the_bits_depend_neither_on_the_threads_nor_on_the_neighbours():
     assert torch.equal(results[0][0], torch.cat([by_imbrex(x, [layer])[0] for layer in layers], -1))
 
 
+@pytest.mark.parametrize(("rows", "rank"), [(1, 8), (3, 64), (16, 13), (2, 65)])
+@pytest.mark.parametrize(("dtype", "bits"), [(float32, None), (bfloat16, None), (float32, 4)])
+def test_the_few_rows_of_decoding(rows, rank, dtype, bits):
+    layers = [adapted(200, 330, rank, dtype, bits), adapted(200, 70, 0, dtype, bits), adapted(200, 99, 8, dtype, bits)]
+    x = randn(rows, 200).to(dtype) / 8
+    assert_as_stock(by_imbrex, by_stock, [x], layers, randn(rows, 499).to(dtype))
+    with imbrex.precision("int8"):
+        untrained = [layer if layer.up is None else layer._replace(up=layer.up * 0) for layer in layers]
+        bare = [Layer(layer.weight, layer.bias) for layer in layers]
+        torch.testing.assert_close(by_imbrex(x, untrained), by_imbrex(x, bare), rtol=0, atol=0)
+
+
 def test_a_result_requires_a_gradient_only_if_stocks_would():
     trained = adapted(8, 5)
     trained.up.requires_grad_()

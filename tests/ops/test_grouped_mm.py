@@ -48,6 +48,14 @@ def test_one_gradient_and_its_derivative(trained):
     assert_same_function(penalty(imbrex.optimize(Experts())), penalty(formula), operands)
 
 
+def test_an_expert_that_no_token_chose_has_no_effect():
+    x, weight, offsets = randn(3, 40), randn(6, 24, 40).mT, ends(0, 2, 0, 0, 1, 0)
+    expected = formula(x, weight, offsets)
+    weight[[0, 2, 3, 5]] = torch.nan
+    with native("grouped_mm"):
+        torch.testing.assert_close(imbrex.optimize(Experts())(x, weight, offsets), expected)
+
+
 def test_offsets_that_decrease_are_refused():
     with pytest.raises(RuntimeError, match="offs must not decrease"):
         imbrex.optimize(Experts())(randn(8, 4), randn(2, 4, 4), ends(8, -3))

@@ -109,6 +109,15 @@ def attention(run: Run, *problem: Any) -> tuple[Tensor, Tensor]:
     return attend(run, Problem(*problem))
 
 
+@operator(f"attention_with_sinks({PROBLEM}, Tensor sinks) -> Tensor", NAME, flops=_flops)
+def attention_with_sinks(run: Run, *arguments: Any) -> Tensor:
+    """A sink is the score of one more key, which has no value. This has no gradient."""
+    *problem, sinks = arguments
+    out, statistics = attend(run, Problem(*problem))
+    run("apply_sinks", statistics=statistics, sinks=sinks, out=out)
+    return out
+
+
 def _dropout_factors(problem: Problem) -> Tensor:
     """Equal scores and an identity for the values bring the kernel's own mask into the open."""
     queries, keys = problem.query.shape[-2], problem.key.shape[-2]
@@ -271,6 +280,18 @@ def try_packed_attention(places: Tensor | None, *args: Any, **options: Any) -> R
         return problem
     mask = _snapshot(problem.mask) if problem.mask is not None and problem.is_recorded() else problem.mask
     return attention(*problem._replace(mask=mask, places=places), _precision(problem.query))[0]
+
+
+def try_decoding_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor, scale: float
+) -> Result:
+    """Serves one query for each head, and leaves the keys and values where they lie."""
+    if is_recorded((query, key, value, mask, sinks), {}) or not has_cpu_kernels(query.device):
+        return "no kernel for sinks but in inference on a CPU"
+    if query.shape[-2] != 1 or unsupported_reason(query, sinks):
+        return "no kernel for these sinks"
+    problem = _problem_of(query, key, value, mask, scale=scale)
+    return problem if isinstance(problem, str) else attention_with_sinks(*problem, sinks)
 
 
 @route(NAME, [F.scaled_dot_product_attention], 1 << 19, _work, "attention", draws=_draws)

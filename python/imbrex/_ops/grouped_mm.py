@@ -10,7 +10,7 @@ from torch import Tensor
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import mismatch, unsupported_option, unsupported_reason
 from imbrex._dispatch.operator import PRECISION, Gradients, operator
-from imbrex._dispatch.routes import Result, larger, route
+from imbrex._dispatch.routes import Result, route
 from imbrex._dispatch.run import Run
 from imbrex._ops.linear_gradients import is_column_major
 from imbrex._ops.matmul import LEAST_PRODUCT, product_flops
@@ -82,8 +82,8 @@ def _(ctx: Any, dout: Tensor) -> Gradients:
 
 
 def _work(input: Tensor, mat2: Tensor, *_: Any, **__: Any) -> int:
-    """Counts the work of one group, since each costs a call."""
-    return input.numel() * mat2.shape[-1] // larger(mat2.shape[0], 1)  # type: ignore[no-any-return]
+    """Counts the multiply-adds, and some more for each group, since stock makes a call even for an empty one."""
+    return input.numel() * mat2.shape[-1] + mat2.shape[0] * (1 << 15)
 
 
 @route(NAME, [compat.grouped_mm] if compat.grouped_mm else [], LEAST_PRODUCT // 2, _work, "gemm")

@@ -83,6 +83,45 @@ TEST_F(Attention, BothWaysOverAnyStrides) {
   }
 }
 
+TEST_F(Attention, OfAFewQueriesInGroupsOfHeads) {
+  for (int trial = 0; trial < 40; ++trial) {
+    const Index group = up_to(7), queries = trial % 2 == 0 ? 1 : up_to(8), keys = up_to(trial % 3 == 0 ? 9 : 400);
+    const Index size = trial % 4 < 2 ? 16 * up_to(5) : up_to(40),
+                value_size = trial % 4 < 2 ? 16 * up_to(5) : up_to(40);
+    ops::Attention problem{random_anyhow({2 * group, queries, size}),
+                           random_anyhow({2, keys, size}),
+                           random_anyhow({2, keys, value_size}),
+                           {},
+                           0.2F,
+                           /*causal=*/false,
+                           /*grouped=*/true};
+    const Tensor mask = random_anyhow({2 * group, queries, keys});
+    for_each(mask.sizes, [&](const Dims& index) {
+      if (index[2] < keys / 3) at(mask, index) = -std::numeric_limits<float>::infinity();
+    });
+    if (trial % 5 < 3) problem.mask = mask;
+    const Tensor out = unwritten_anyhow({2 * group, queries, value_size});
+    ops::attention(context(), problem, out, unwritten({2 * group, 2, queries}));
+    for (Index head = 0; head < 2 * group; ++head) {
+      const ops::Attention own{problem.query.selected(0, head), problem.key.selected(0, head / group),
+                               problem.value.selected(0, head / group),
+                               problem.mask ? mask.selected(0, head) : ops::Optional(), problem.scale};
+      ASSERT_TRUE(matches_rows(out.selected(0, head), Reference(own, out.selected(0, head)).out)) << trial;
+    }
+  }
+}
+
+TEST_F(Attention, OneQueryOnALongCacheFillsManyCores) {
+  const Dims sizes{3, 3000, 16};
+  const ops::Attention problem{random({9, 1, 16}), random(sizes),   random(sizes), {}, 0.25F,
+                               /*causal=*/false,   /*grouped=*/true};
+  expect_same_bits_on_64_threads([&](const Context& context) {
+    const Tensor out = unwritten({9, 1, 16}), statistics = unwritten({9, 2, 1});
+    ops::attention(context, problem, out, statistics);
+    return values({out, statistics});
+  });
+}
+
 // A copy in bfloat16 of a dense matrix of floats. Making it rounds those too.
 class Halves {
  public:

@@ -223,6 +223,22 @@ TEST_F(Plans, MatchOnlyTheInputsThatTheyDeclare) {
   EXPECT_TRUE(plan.match({Index{2}, outline({1, 4}), outline({}, int64).unsqueezed(0), outline({}), {}}));
 }
 
+TEST_F(Plans, KeepTwoLayoutsThatTakeTurns) {
+  Plan plan;
+  const Size length = plan.variable();
+  const View x = plan.input_tensor(float32, {length}), doubled = plan.temporary(float32, {length});
+  plan.step("add", {{"input", x}, {"other", x}, {"alpha", 1.0}, {"out", doubled}});
+  plan.step("copy", {{"input", doubled.narrowed(0, 1, length - 1)}, {"out", plan.output(float32, {length - 1})}});
+  const auto sliding = plan.match({outline({4})}), full = plan.match({outline({9})});
+  for (const Index size : {4, 9, 4, 4, 9}) {
+    const Tensor input = random({size});
+    EXPECT_EQ(plan.match({input}), size == 4 ? sliding : full);
+    WorkspaceHost host(context());
+    const Tensor out = plan.run(context(), {input}, host)[0];
+    EXPECT_TRUE(matches(out, [&](const Dims& index) { return 2.0 * at(input, {index[0] + 1}); }));
+  }
+}
+
 TEST_F(Plans, MatchOnlyWhereTheirRequirementsHold) {
   Plan plan;
   const Size n = plan.variable();

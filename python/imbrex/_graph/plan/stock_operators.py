@@ -1,5 +1,7 @@
 """Gives plans our kernels for the stock operators that graphs keep: autograd's sums, copies, casts and fills.
 
+The last ones do the bookkeeping that sends a few tokens to their experts.
+
 Each function is given the recorder, the fake result of stock's operator, and that operator's arguments. It launches
 steps that write the result and returns true, or launches none and returns false. Only `sum` may change a bit.
 """
@@ -12,9 +14,10 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import FLOATS, MAX_DIMENSIONS
-from imbrex._runtime.target import is_gpu, takes_16_bit_floats
+from imbrex._runtime.target import has_cpu_kernels, is_gpu, takes_16_bit_floats
 
 aten = torch.ops.aten
+_LONGEST_LIST = 256
 
 
 class Launcher(Protocol):
@@ -43,6 +46,12 @@ def _are_floats(*tensors: Tensor) -> bool:
 def _can_copy(input: Tensor, out: Tensor) -> bool:
     is_exact = input.dtype == out.dtype and not (out.is_floating_point() or out.is_complex() or is_gpu(out.device))
     return input.dim() <= out.dim() <= MAX_DIMENSIONS and (is_exact or _are_floats(input, out))
+
+
+def _is_short_list(tensor: Any, dtype: torch.dtype = torch.int64) -> bool:
+    """A long list is left to stock, which shares it among the threads."""
+    is_list = isinstance(tensor, Tensor) and tensor.dim() == 1 and tensor.dtype == dtype
+    return is_list and has_cpu_kernels(tensor.device) and bool(tensor.shape[0] <= _LONGEST_LIST)
 
 
 def _operand(run: Launcher, out: Tensor, input: Tensor, other: Any) -> Tensor | None:
@@ -88,6 +97,9 @@ def neg(run: Launcher, out: Tensor, input: Tensor) -> bool:
 
 @_lowers(aten.clone.default, aten.lift_fresh.default, aten.lift_fresh_copy.default, compat.COPY_TO)
 def copy(run: Launcher, out: Tensor, input: Tensor, **options: Any) -> bool:
+    if out.dtype == torch.float32 and out.dim() == 1 and _is_short_list(input) and out.shape == input.shape:
+        run("indices_to_float", input=input, out=out)
+        return True
     if not _can_copy(input, out) or _is_in_place_on_other_view(out, input):
         return False
     if input is not out:
@@ -165,4 +177,57 @@ def sum_over(run: Launcher, out: Tensor, input: Tensor, dim: Any = None, keepdim
     for axis in () if keepdim else sorted(axis % input.dim() for axis in dim or range(input.dim())):
         out = out.unsqueeze(axis)
     run("sum", input=input, out=out)
+    return True
+
+
+@_lowers(aten.sort.default, aten.sort.stable)
+def sort(
+    run: Launcher, out: Sequence[Tensor], input: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
+) -> bool:
+    if descending or not _is_short_list(input):
+        return False
+    run("sort_indices", input=input, stable=bool(stable), out=out[0], order=out[1])
+    return True
+
+
+@_lowers(aten.floor_divide.default)
+def floor_divide(run: Launcher, out: Tensor, input: Tensor, other: Any) -> bool:
+    if type(other) is not int or other <= 0 or not _is_short_list(input):
+        return False
+    run("floor_divide_indices", input=input, divisor=other, out=out)
+    return True
+
+
+@_lowers(aten.histc.default)
+def histc(run: Launcher, out: Tensor, input: Tensor, bins: int = 100, min: Any = 0, max: Any = 0) -> bool:
+    """Whole limits within a float's digits leave no doubt about how stock rounds them."""
+    has_limits = type(min) is type(max) is int and -(1 << 23) <= min < max <= 1 << 23
+    if not has_limits or not _is_short_list(input, torch.float32):
+        return False
+    run("histogram", input=input, low=min, high=max, out=out)
+    return True
+
+
+@_lowers(aten.cumsum.default)
+def cumsum(run: Launcher, out: Tensor, input: Tensor, dim: int, dtype: torch.dtype | None = None) -> bool:
+    if out.dtype != torch.int32 or not _is_short_list(input, torch.float32):
+        return False
+    run("accumulate_counts", input=input, out=out)
+    return True
+
+
+@_lowers(aten.index.Tensor)
+def index(run: Launcher, out: Tensor, input: Tensor, indices: Sequence[Tensor | None]) -> bool:
+    if len(indices) != 1 or not _can_copy(input, out) or not _is_short_list(indices[0]):
+        return False
+    run("index_rows", input=input, indices=indices[0], out=out)
+    return True
+
+
+@_lowers(aten.index_copy_.default)
+def index_copy(run: Launcher, out: Tensor, target: Tensor, dim: int, index: Tensor, source: Tensor) -> bool:
+    fits = dim == 0 and source.dim() == out.dim() > 0 and _can_copy(source, out)
+    if not fits or _is_in_place_on_other_view(out, index, source) or source is out or not _is_short_list(index):
+        return False
+    run("index_copy_rows", input=source, indices=index, out=out)
     return True

@@ -13,6 +13,7 @@ from imbrex._ops import activation, fused_linear, norm
 from imbrex._ops import grouped_mm as grouping
 from imbrex._ops import rotary as turning
 from imbrex._ops.arithmetic import contiguous
+from imbrex._ops.attention import try_decoding_with_sinks
 from imbrex._ops.dropout import draw_seed
 from imbrex._ops.frozen_layers import DROPPED_PLACES, Layer, flattened, frozen_layers, layers_in
 from imbrex._ops.linear import autocast_layer, autocast_parameters, linear
@@ -59,6 +60,9 @@ def attention_with_sinks(
     query: Tensor, key_t: Tensor, factor: float, divisor: float, value: Tensor, bias: Tensor | None, sinks: Tensor
 ) -> Any:
     """A sink is one more key, with no value. It alone reads one more element of the query, which holds its score."""
+    mask = None if bias is None else torch.atleast_2d(bias)
+    if not isinstance(out := try_decoding_with_sinks(query, key_t.mT, value, mask, sinks, factor / divisor), str):
+        return out if out.is_contiguous() else contiguous(out)
     scale, key = factor / divisor, F.pad(key_t.mT, (0, 1, 0, 1))
     key[..., -1, -1] = 1
     bias = None if bias is None else F.pad(bias.expand(*bias.shape[:-1], key_t.shape[-1]), (0, 1))
