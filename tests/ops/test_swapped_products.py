@@ -2,19 +2,27 @@
 
 import pytest
 import torch
+from imbrex._ops.linear import linear
+from imbrex._ops.quantized import frozen_linear
+from imbrex._ops.quantized_format import stock_dequantize, to_blocks
 from reference import native
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bits", [32, 16, 8, 4])
 @pytest.mark.parametrize("seed", range(8))
-def test_a_short_input_has_the_bits_of_a_long_one(seed, dtype):
+def test_a_short_input_has_the_bits_of_a_long_one(seed, bits):
     torch.manual_seed(seed)
     rows, features, outputs = (int(torch.randint(*bounds, ())) for bounds in [(17, 129), (1, 900), (96, 260)])
     input = torch.randn(150, features + seed)[:, :features]
-    weight, bias = torch.randn(outputs, features + 3).to(dtype)[:, 3:], torch.randn(outputs) if seed % 2 else None
+    weight = torch.randn(outputs, features + 3).to(torch.bfloat16 if bits == 16 else torch.float32)[:, 3:]
+    bias = torch.randn(outputs) if seed % 2 else None
+    blocks = to_blocks(weight, bits) if bits <= 8 else None
+    weight = weight if blocks is None else stock_dequantize(blocks, features)
 
     def layer(input):
-        return torch.ops.imbrex.linear(input, weight, bias, "highest")
+        if blocks is not None:
+            return frozen_linear(input, blocks, bias, torch.float32, "highest")
+        return linear(input, weight, bias, "highest")
 
     with native("linear"):
         long = layer(input)

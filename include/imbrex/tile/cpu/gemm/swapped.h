@@ -9,7 +9,7 @@
 #include <numeric>
 
 #include "imbrex/tile/cpu/gemm/epilogue.h"
-#include "imbrex/tile/cpu/gemm/pack.h"
+#include "imbrex/tile/cpu/gemm/pack_quantized.h"
 #include "imbrex/tile/cpu/gemm/plan.h"
 
 namespace imbrex::tile::cpu {
@@ -18,8 +18,9 @@ class SwappedGemm {
  public:
   static bool suits(const Context& context, const GemmWork& work) {
     const Shape& shape = work.result.shape;
-    if (work.quantized_b != nullptr || work.bias_gradient != nullptr || work.size_k == 0) return false;
-    if (shape.batch() != 1 || work.b.row_stride() != 1 || work.a.column_stride() != 1) return false;
+    const bool has_k_adjacent = work.quantized_b != nullptr ? work.transposes_quantized_b : work.b.row_stride() == 1;
+    if (!has_k_adjacent || work.a.column_stride() != 1) return false;
+    if (shape.batch() != 1 || work.bias_gradient != nullptr || work.size_k == 0) return false;
     const Index blocks = ceil_div(work.size_k, float_block_k(work.size_k));
     const bool has_enough_tasks = shape.columns() >= std::max(2, context.threads.count) * task_columns;
     return shape.rows() <= most_rows && has_enough_tasks && blocks_in_a_run(shape, blocks) == blocks;
@@ -40,7 +41,8 @@ class SwappedGemm {
     const Index input_floats = ceil_div(work_.size_k, block_k_) * block_floats_;
     const int workers = workers_for(context, tasks, shape_.columns() * work_.size_k);
     Temporaries temporaries(context);
-    const WorkerScratch scratch(temporaries, workers, input_floats + task_columns * lanes_ + micro_rows * block_k_);
+    const WorkerScratch scratch(temporaries, workers,
+                                input_floats + task_columns * lanes_ + micro_rows * widened_stride);
     auto* has_input = temporaries.take<bool>(workers);
     std::fill_n(has_input, workers, false);
     for_each_task(context, tasks, workers, [&](Index task, int worker) {
@@ -52,6 +54,8 @@ class SwappedGemm {
 
  private:
   static constexpr Index most_rows = 128, task_columns = std::lcm(Index{micro_rows}, line_floats);
+
+  static constexpr Index widened_stride = isa::gemm_k + 2 * QuantizedMatrix::block_size;
 
   // A whole tile has to fetch the weights of the next, since it may be the only one that reads its own.
   struct Strides : Known<0, 1, panel_columns> {
@@ -75,12 +79,22 @@ class SwappedGemm {
       k = k < work_.size_k ? k : 0;
     }
     Prefetcher prefetcher;
-    if (const Index count = std::min<Index>(micro_rows, shape_.columns() - column); count > 0)
+    if (const Index count = std::min<Index>(micro_rows, shape_.columns() - column);
+        count > 0 && weight_.data != nullptr)
       prefetcher.add(weight_.from(column, k), count, steps_from(k));
     return prefetcher;
   }
 
-  // `sums` has a row for each of the columns. `widened` has room for a tile's weights, in case they have 16 bits.
+  // Returns a tile's weights where they lie, or in `widened` if they have fewer bits than a float.
+  Matrix<const float> weights_of(Span columns, Span steps, float* widened) const {
+    if (work_.quantized_b == nullptr)
+      return as_floats(weight_.from(columns.first, steps.first), columns.count, steps.count, widened);
+    for (Index i = 0; i < columns.count; ++i)
+      widen_columns(*work_.quantized_b, columns.first + i, steps, widened + i * widened_stride);
+    return {widened + steps.first % QuantizedMatrix::block_size, widened_stride, 1};
+  }
+
+  // `sums` has a row for each of the columns.
   void multiply_columns(Span columns, float* input, Matrix<float> sums, float* widened) const {
     const Matrix<const float> addend = work_.bias_or_c.matrix<const float>(shape_, 0).from(0, columns.first);
     if (addend.data != nullptr) stage(addend.transposed(), columns.count, shape_.rows(), sums.data, lanes_);
@@ -89,7 +103,7 @@ class SwappedGemm {
       for (Index column = columns.first; column < columns.end(); column += micro_rows) {
         const Index count = std::min<Index>(micro_rows, columns.end() - column);
         const Matrix<float> tile = sums.from(column - columns.first, 0);
-        Product product{as_floats(weight_.from(column, k), count, block.size_k, widened),
+        Product product{weights_of({column, count}, {k, block.size_k}, widened),
                         {block.data, panel_columns, 1},
                         tile,
                         block.size_k};
@@ -106,7 +120,7 @@ class SwappedGemm {
   const Epilogue& epilogue_;
   const GemmWork& work_;
   const Shape& shape_;
-  AnyMatrix weight_;  // has a row for each column of C
+  AnyMatrix weight_;  // has a row for each column of C, unless the weight is quantised
   Index lanes_, block_k_, block_floats_;
 };
 
