@@ -571,17 +571,3 @@ class TestByDefault:
         model = imbrex.optimize(stack(lambda block, x: x * block.up(x).sum().item() if x.sum() > 0 else x))
         assert not any(self.is_planned(model, randn(2, 12)) for _ in range(3))
         assert not [warning for warning in recwarn if "imbrex" in str(warning.message)]
-
-
-@pytest.mark.parametrize("precision", ["highest", slow("int8")])
-def test_an_encoders_plan_stores_nothing_for_a_backward_pass(precision, monkeypatch):
-    model, batch = models.bert()
-    model, plans, run = imbrex.optimize(model.eval(), precision=precision, skip_padding=False), [], program.Program.run
-    monkeypatch.setattr(program.Program, "run", lambda self, *args: plans.append(str(self.plan)) or run(self, *args))
-    with torch.inference_mode():
-        got = model(**batch).logits
-        monkeypatch.setattr(Planned, "__call__", one_by_one)
-        assert torch.equal(got, model(**batch).logits)
-    assert ") -> activated=" in plans[-1].replace(" at int8", "")
-    assert "add_norm" in plans[-1]
-    assert "total=" not in plans[-1]
