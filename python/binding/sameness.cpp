@@ -1,6 +1,5 @@
 // Tells quickly that Python's objects are as they were, so that Dynamo's guards need not be asked again.
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 
 #include <algorithm>
 #include <cstring>
@@ -22,17 +21,26 @@ traverseproc traverse_of(PyObject* object) {
   return reinterpret_cast<traverseproc>(PyType_GetSlot(Py_TYPE(object), Py_tp_traverse));
 }
 
+nb::tuple tuple_of(const std::vector<PyObject*>& objects) {
+  nb::list list;
+  for (PyObject* const object : objects) list.append(nb::handle(object));
+  return nb::tuple(list);
+}
+
 // Notes what each object that can be reached from a root refers to, as the collector of cycles sees it. So it notices
-// a new attribute, hook, submodule or class, and any change to a container. It holds all those objects, or another one
-// could take an address of theirs.
+// a new attribute, hook, submodule or class, and any change to a container.
+//
+// It keeps no such object alive. Each is looked at only after one that refers to it, so its address is then valid, and
+// a newer object there passes only with the same type and referents. That would not tell two numbers apart, so the
+// objects that it does not look into are held.
 class Snapshot {
  public:
   // It does not look into instances of the `opaque` types, into a dict's values for the `unread` keys, or into a
-  // function's globals.
-  Snapshot(nb::handle root, const nb::tuple& opaque, const nb::tuple& unread) {
-    std::vector<PyObject*> waiting{root.ptr()};
-    std::unordered_set<PyObject*> seen{root.ptr()};
-    held_.push_back(nb::borrow(root));
+  // function's globals. `wanted` are the objects that `take` returns.
+  Snapshot(nb::handle root, const nb::tuple& wanted, const nb::tuple& opaque, const nb::tuple& unread)
+      : root_(root.ptr()) {
+    std::vector<PyObject*> waiting{root_};
+    std::unordered_set<PyObject*> seen{root_};
     while (!waiting.empty() && referents_.size() <= most_referents) {
       PyObject* const object = waiting.back();
       waiting.pop_back();
@@ -44,28 +52,23 @@ class Snapshot {
       const bool is_function = Py_TYPE(object) == function_type();
       for (std::size_t place = first; place < referents_.size(); ++place) {
         PyObject* const referent = referents_[place];
-        if ((is_function && PyDict_Check(referent)) || !seen.insert(referent).second) continue;
-        held_.push_back(nb::borrow(referent));
-        waiting.push_back(referent);
+        if (!(is_function && PyDict_Check(referent)) && seen.insert(referent).second) waiting.push_back(referent);
       }
+    }
+    is_usable_ = waiting.empty();
+    for (const nb::handle object : wanted) {
+      is_usable_ = is_usable_ && std::find(referents_.begin(), referents_.end(), object.ptr()) != referents_.end();
+      wanted_.push_back(object.ptr());
     }
   }
 
-  // Says whether it has reached all these objects. One of too many objects has reached none, and never holds.
-  bool has_all(const nb::tuple& objects) const {
-    bool has = referents_.size() <= most_referents;
-    for (const nb::handle object : objects)
-      has = has && std::find(referents_.begin(), referents_.end(), object.ptr()) != referents_.end();
-    return has;
-  }
-
-  bool holds() const {
-    if (referents_.size() > most_referents) return false;
+  // Returns nothing if anything has changed, if there were too many objects, or if a wanted one was not among them.
+  std::optional<nb::tuple> take(nb::handle root) const {
+    if (!is_usable_ || root.ptr() != root_) return std::nullopt;
     for (const Owner& owner : owners_) __builtin_prefetch(owner.object);  // Weights have pushed them out of the cache.
-    for (PyObject* const dict : empty_dicts_) __builtin_prefetch(dict);
-    const auto is_empty = [](PyObject* dict) { return PyDict_Size(dict) == 0; };
-    return std::all_of(empty_dicts_.begin(), empty_dicts_.end(), is_empty) &&
-           std::all_of(owners_.begin(), owners_.end(), [&](const Owner& owner) { return is_unchanged(owner); });
+    if (!std::all_of(owners_.begin(), owners_.end(), [&](const Owner& owner) { return is_unchanged(owner); }))
+      return std::nullopt;
+    return tuple_of(wanted_);
   }
 
   static int visit_held(PyObject* self, visitproc visit, void* arg) {
@@ -80,7 +83,8 @@ class Snapshot {
 
   struct Owner {
     PyObject* object;
-    traverseproc traverse;
+    PyTypeObject* type;
+    traverseproc traverse;   // It is null for an empty dict, as most of a module's are.
     std::size_t first, end;  // Its referents have these places.
   };
 
@@ -95,22 +99,27 @@ class Snapshot {
   }
 
   void note(PyObject* object, const nb::tuple& opaque) {
-    const traverseproc traverse = traverse_of(object);
-    if (traverse == nullptr || PyType_Check(object)) return;
-    if (PyDict_Check(object) && PyDict_Size(object) == 0) return empty_dicts_.push_back(object);
-    for (const nb::handle type : opaque) {
-      if (PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0) return;
-    }
+    traverseproc traverse = traverse_of(object);
+    bool is_opaque = traverse == nullptr || PyType_Check(object);
+    for (const nb::handle type : opaque)
+      is_opaque = is_opaque || PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
+    if (is_opaque) return held_.push_back(nb::borrow(object));
     const auto append = [](PyObject* referent, void* referents) {
       static_cast<std::vector<PyObject*>*>(referents)->push_back(referent);
       return 0;
     };
     const std::size_t first = referents_.size();
-    traverse(object, append, &referents_);
-    owners_.push_back({object, traverse, first, referents_.size()});
+    if (PyDict_Check(object) && PyDict_Size(object) == 0) {
+      traverse = nullptr;
+    } else {
+      traverse(object, append, &referents_);
+    }
+    owners_.push_back({object, Py_TYPE(object), traverse, first, referents_.size()});
   }
 
   bool is_unchanged(const Owner& owner) const {
+    if (Py_TYPE(owner.object) != owner.type) return false;
+    if (owner.traverse == nullptr) return PyDict_Size(owner.object) == 0;
     const auto differs = [](PyObject* referent, void* state) {
       Expected& expected = *static_cast<Expected*>(state);
       return static_cast<int>(expected.next == expected.end || *expected.next++ != referent);
@@ -119,12 +128,15 @@ class Snapshot {
     return owner.traverse(owner.object, differs, &expected) == 0 && expected.next == expected.end;
   }
 
-  std::vector<Owner> owners_;
-  std::vector<PyObject*> empty_dicts_, referents_;
+  PyObject* root_;
+  bool is_usable_;
+  std::vector<Owner> owners_;  // Each comes after one that refers to it.
+  std::vector<PyObject*> referents_, wanted_;
   std::vector<nb::object> held_;
 };
 
-// Describes nested arguments in numbers. Two calls with one signature differ at most in their tensors' values.
+// Describes nested arguments in numbers: their structure, and the layouts of their tensors. Two calls with one
+// signature differ at most in their tensors' values.
 class Signature {
  public:
   // The object `apart` is described by its type alone.
@@ -133,38 +145,37 @@ class Signature {
   // Returns false if the value has another part that is no plain tensor, constant, tuple, list or dict.
   bool add(nb::handle value, int depth = 0) {
     PyObject* const object = value.ptr();
-    numbers_.push_back(reinterpret_cast<std::intptr_t>(Py_TYPE(object)));
+    structure_.push_back(reinterpret_cast<std::intptr_t>(Py_TYPE(object)));
     if (has_plain_type(value)) return add_tensor(value);
     if (PyDict_CheckExact(object) || PyTuple_CheckExact(object) || PyList_CheckExact(object))
       return depth < deepest && add_parts(value, depth + 1);
     if (PyFloat_CheckExact(object)) {
       const double number = PyFloat_AsDouble(object);
-      std::memcpy(&numbers_.emplace_back(), &number, sizeof number);
+      std::memcpy(&structure_.emplace_back(), &number, sizeof number);
     } else if (PyUnicode_CheckExact(object)) {
-      numbers_.push_back(PyObject_Hash(object));
+      structure_.push_back(PyObject_Hash(object));
     } else if (PyLong_CheckExact(object)) {
-      return nb::try_cast(value, numbers_.emplace_back());
+      return nb::try_cast(value, structure_.emplace_back());
     } else if (PyBool_Check(object)) {
-      numbers_.push_back(static_cast<Index>(object == Py_True));
+      structure_.push_back(static_cast<Index>(object == Py_True));
     } else {
       return value.is_none() || value.is(apart_);
     }
     return true;
   }
 
-  nb::bytes bytes() const { return nb::bytes(numbers_.data(), numbers_.size() * sizeof(Index)); }
-
-  nb::tuple tensors() const {
-    nb::list list;
-    for (PyObject* const tensor : tensors_) list.append(nb::handle(tensor));
-    return nb::tuple(list);
+  nb::tuple parts() const {
+    const auto bytes_of = [](const std::vector<Index>& all) {
+      return nb::bytes(all.data(), all.size() * sizeof(Index));
+    };
+    return nb::make_tuple(bytes_of(structure_), bytes_of(layouts_), tuple_of(tensors_));
   }
 
  private:
   static constexpr int deepest = 8;
 
   bool add_parts(nb::handle container, int depth) {
-    numbers_.push_back(static_cast<Index>(nb::len(container)));
+    structure_.push_back(static_cast<Index>(nb::len(container)));
     bool is_plain = true;
     if (PyDict_CheckExact(container.ptr())) {
       for (const auto& [key, part] : nb::borrow<nb::dict>(container))
@@ -180,27 +191,27 @@ class Signature {
   // A tensor that comes again is described by where it came first, since a graph takes it only once.
   bool add_tensor(nb::handle object) {
     const auto first = std::find(tensors_.begin(), tensors_.end(), object.ptr());
-    numbers_.push_back(first - tensors_.begin());
+    structure_.push_back(first - tensors_.begin());
     if (first != tensors_.end()) return true;
     tensors_.push_back(object.ptr());
     const std::optional<Tensor> tensor = describe(object, nullptr);
     if (!tensor) return false;
-    numbers_.insert(numbers_.end(), {static_cast<Index>(tensor->dtype.kind), tensor->dtype.bits, tensor->rank()});
-    numbers_.insert(numbers_.end(), tensor->sizes.begin(), tensor->sizes.end());
-    numbers_.insert(numbers_.end(), tensor->strides.begin(), tensor->strides.end());
+    layouts_.insert(layouts_.end(), {static_cast<Index>(tensor->dtype.kind), tensor->dtype.bits, tensor->rank()});
+    layouts_.insert(layouts_.end(), tensor->sizes.begin(), tensor->sizes.end());
+    layouts_.insert(layouts_.end(), tensor->strides.begin(), tensor->strides.end());
     return true;
   }
 
   nb::handle apart_;
-  std::vector<Index> numbers_;
+  std::vector<Index> structure_, layouts_;
   std::vector<PyObject*> tensors_;
 };
 
-// Returns the signature, and each of the tensors once.
-std::optional<std::pair<nb::bytes, nb::tuple>> signature_of(nb::handle value, nb::handle apart) {
+// Returns the structure, the layouts, and each of the tensors once.
+std::optional<nb::tuple> signature_of(nb::handle value, nb::handle apart) {
   Signature signature(apart);
   if (!signature.add(value)) return std::nullopt;
-  return std::pair(signature.bytes(), signature.tensors());
+  return signature.parts();
 }
 
 }  // namespace
@@ -208,10 +219,10 @@ std::optional<std::pair<nb::bytes, nb::tuple>> signature_of(nb::handle value, nb
 void define_sameness(nb::module_& module) {
   static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Snapshot::visit_held)}, {0, nullptr}};
   nb::class_<Snapshot>(module, "Snapshot", nb::type_slots(slots))
-      .def(nb::init<nb::handle, const nb::tuple&, const nb::tuple&>(), "root"_a, "opaque"_a, "unread"_a)
-      .def("has_all", &Snapshot::has_all, "objects"_a)
-      .def("holds", &Snapshot::holds);
-  module.def("signature_of", signature_of, "value"_a, "apart"_a);
+      .def(nb::init<nb::handle, const nb::tuple&, const nb::tuple&, const nb::tuple&>(), "root"_a, "wanted"_a,
+           "opaque"_a, "unread"_a)
+      .def("take", &Snapshot::take, "root"_a);
+  module.def("signature_of", signature_of, "value"_a, "apart"_a.none());
 }
 
 }  // namespace imbrex::binding

@@ -435,6 +435,12 @@ def trace_has_side_effects() -> bool:
     return bool(effects.tensor_hooks) or not all(map(is_put_back, old))
 
 
+def trace_has_variable_numbers() -> bool:
+    """Says, in a back end, whether Dynamo may have made a variable of some number that is no size of a tensor."""
+    tracked = getattr(getattr(_traced_frame(), "output", None), "tracked_fakes", None)
+    return tracked is None or not all(isinstance(each.fake, Tensor) for each in tracked)
+
+
 def example_value(node: Any) -> Any:
     """Returns the fake tensor, or the symbolic number, that Dynamo found for a node of its graph."""
     return node.meta.get("example_value")
@@ -450,7 +456,6 @@ _BLOCK_SETTINGS = {
 _FOR_TRACING = (
     "config.patch",
     "config.recompile_limit",
-    "config.specialize_int",
     "maybe_mark_dynamic",
     "source.ConstantSource",
 )
@@ -487,10 +492,9 @@ def unreported() -> Iterator[None]:
             _enable_record_function(True)
 
 
-def block_settings(most_graphs: int, fixes_ints: bool) -> Any:
-    """Returns a context in which Dynamo is set up for blocks. If it `fixes_ints`, only sizes can become variables."""
-    more = {"specialize_int": True} if fixes_ints else {}
-    return torch._dynamo.config.patch({**_BLOCK_SETTINGS, "recompile_limit": most_graphs, **more})
+def block_settings(most_graphs: int) -> Any:
+    """Returns a context in which Dynamo is set up for blocks."""
+    return torch._dynamo.config.patch({**_BLOCK_SETTINGS, "recompile_limit": most_graphs})
 
 
 def mark_as_changing(tensor: Tensor, axis: int) -> None:

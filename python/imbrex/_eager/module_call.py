@@ -183,9 +183,10 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 def _call_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Goes straight to a block's graph if an outer module has seen to everything, and the block has no hooks."""
     options, scope = block.__dict__[KEY], of_thread.scope
-    decoder = options.model.decoder
-    if decoder is not None and (result := decoder.take_shortcut(block, args, kwargs)) is not NotImplemented:
-        return result
+    if (shortcuts := options.model.shortcuts) is not None and (scope is not None or of_thread.is_small):
+        result = shortcuts.take(block, options.place, args, kwargs)
+        if result is not NotImplemented:
+            return result
     has_own_part = options.is_implied or options.is_root or options.defers_logits or of_thread.stands_aside
     if (
         compat.dynamo_callback()

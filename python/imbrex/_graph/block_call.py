@@ -2,16 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from torch import nn
 from torch.fx import GraphModule
 
+from imbrex import _torch_compat as compat
 from imbrex._eager.scope import is_in_function
 
 if TYPE_CHECKING:
     from imbrex._graph.compile_graph import Lowered
     from imbrex._graph.plan.planner import Planner
+
+
+class GraphRun(NamedTuple):
+    graph: "BlockGraph"
+    inputs: tuple[Any, ...]
+    outputs: Sequence[Any]
 
 
 class BlockCall:
@@ -20,6 +27,9 @@ class BlockCall:
     # An option that runs graphs in its own way puts a function here, which takes what `run_graph` does.
     graph_runner: ClassVar[Callable[..., Any] | None] = None
 
+    may_be_repeated = False  # Nothing but its graph will run, so later layers may take a shortcut.
+    graph_run: GraphRun | None = None  # Such a call notes that run.
+
     def __init__(self, block: nn.Module, args: Any, kwargs: dict[str, Any], notes: dict[str, Any]) -> None:
         self.block, self.args, self.kwargs, self.notes = block, args, kwargs, notes
         self.is_in_function = is_in_function()
@@ -27,6 +37,9 @@ class BlockCall:
 
     def run_graph(self, graph: "BlockGraph", *inputs: Any) -> Any:
         """Runs the graph on the tensors and sizes that Dynamo has gathered from the arguments and from the block."""
+        if self.may_be_repeated:
+            self.graph_run = GraphRun(graph, inputs, graph.run(*inputs))
+            return self.graph_run.outputs
         return graph.run(*inputs) if BlockCall.graph_runner is None else BlockCall.graph_runner(self, graph, inputs)
 
 
@@ -38,6 +51,7 @@ class BlockGraph:
         from imbrex._graph.faithful import why_not_repeatable
 
         self.name, self.why_refused = name, why_not_repeatable(module, inputs)
+        self.has_variable_numbers = compat.trace_has_variable_numbers()
         if not self.why_refused:
             fuse(module, at_any_size=True)
         self.fused = module

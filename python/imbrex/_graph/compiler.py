@@ -16,7 +16,8 @@ from imbrex._eager.scope import of_thread
 from imbrex._graph.block_call import BlockCall, BlockGraph
 from imbrex._graph.dynamo import NotTraced, Trace, Tracer
 from imbrex._graph.failures import FAILURES, is_of_graph
-from imbrex._graph.kv_cache import READS_CACHE, Filling, call_with_stand_in, side_results_of
+from imbrex._graph.kv_cache import READS_CACHE, Filling, call_with_stand_in, find_filling, side_results_of
+from imbrex._graph.shortcuts import shortcuts_of
 from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import unwatched
 from imbrex._runtime.native import native
@@ -65,13 +66,10 @@ def is_on_usual_cpu(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 class BlockCompiler:
-    """Serves the blocks of one class in one model. If it `is_whole`, it serves the model itself.
+    """Serves the blocks of one class in one model. If it `is_whole`, it serves the model itself."""
 
-    If it `decodes`, its graphs serve the calls that read a KV cache.
-    """
-
-    def __init__(self, name: str, model: ModelState, is_whole: bool = False, decodes: bool = False) -> None:
-        self._name, self._model, self._is_whole, self._decodes = name, model, is_whole, decodes
+    def __init__(self, name: str, model: ModelState, is_whole: bool = False) -> None:
+        self._name, self._model, self._is_whole = name, model, is_whole
         self._traces_left = _MOST_TRACES_OF_WHOLE if is_whole else None
         self._tracers: dict[object, Tracer[BlockGraph]] = {}  # There is one for each precision.
         self._latest_notes: defaultdict[int, dict[str, Any]] = defaultdict(lambda: {"trace": None})
@@ -88,7 +86,7 @@ class BlockCompiler:
             arguments = {"function": call_with_stand_in, "arguments": filling.arguments}
             generator = torch.get_rng_state()
         result = self.run_traced(call, arguments, changing_axes, is_asked)
-        is_right = True
+        is_right, uses = True, None
         if filling is not None:
             result, uses = result
             is_right = self._fill(filling, uses)
@@ -97,7 +95,18 @@ class BlockCompiler:
         if not is_right:
             torch.set_rng_state(generator)
             raise Untraced(READS_CACHE)
+        if call.may_be_repeated:
+            values, kv_cache = (call.args, call.kwargs), None if filling is None else filling.cache
+            with compat.without_overrides():
+                shortcuts_of(self._model).offer(call, values, kv_cache, (result, uses), self._follow)
         return result
+
+    def _follow(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        if isinstance(filling := find_filling(block, args, kwargs), str):
+            return NotImplemented
+        repeated = self._model.shortcuts.repeat(block, (args, kwargs), None if filling is None else filling.cache)
+        is_right = repeated is not None and (filling is None or filling.apply(repeated[1]))
+        return repeated[0] if is_right else NotImplemented
 
     def run_traced(
         self, call: BlockCall, arguments: dict[str, Any], changing_axes: ChangingAxes, is_asked: bool
@@ -105,7 +114,7 @@ class BlockCompiler:
         """Does what `arguments["function"]` does, through a graph that is traced now if none fits."""
         precisions = current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
         if (tracer := self._tracers.get(precisions)) is None:
-            tracer = self._tracers[precisions] = Tracer(partial(BlockGraph, self._name), fixes_ints=self._decodes)
+            tracer = self._tracers[precisions] = Tracer(partial(BlockGraph, self._name))
         result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})
         if result is _NO_TRACE:
             call.notes["trace"] = self._trace(tracer, call, arguments, changing_axes, is_asked)
@@ -150,7 +159,7 @@ class BlockCompiler:
         if reason := self._failures.get(kind) or self._why_not_traceable(call, is_asked):
             raise Untraced(reason)
         with compat.without_overrides():
-            tensors = tensors_in(arguments["arguments"]) if self._decodes else values
+            tensors = tensors_in(arguments["arguments"])
             signature = kind, *((x.shape, x.dtype, x.requires_grad) for x in tensors if type(x) is Tensor)
         if self._traces_left is not None:
             self._traces_left -= 1

@@ -78,7 +78,7 @@ def _marked_as_changing(axes: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
 class Tracer(Generic[_Graph]):
     """Keeps the traces of like calls. `new_graph` is given each of Dynamo's graphs, with the inputs that it had."""
 
-    def __init__(self, new_graph: Callable[[GraphModule, Sequence[Any]], _Graph], fixes_ints: bool = False) -> None:
+    def __init__(self, new_graph: Callable[[GraphModule, Sequence[Any]], _Graph]) -> None:
         def imbrex(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
             module.graph.erase_node(module.graph.find_nodes(op="call_function", target=torch.empty)[0])
             graph = new_graph(module, inputs)
@@ -93,7 +93,6 @@ class Tracer(Generic[_Graph]):
         self._names = dict(globals())
         self._compiled = torch.compile(FunctionType(self._code, self._names), backend=imbrex, fullgraph=True)
         self._traces: dict[int, Trace] = {}  # They go by the identity of their code.
-        self._fixes_ints = fixes_ints
 
     def find(self, arguments: dict[str, Any], first: Trace | None = None) -> Trace | None:
         """Returns a kept trace whose guards hold. `arguments` has the keys "function" and "arguments"."""
@@ -110,8 +109,7 @@ class Tracer(Generic[_Graph]):
     def trace(self, arguments: dict[str, Any], changing: Sequence[tuple[Tensor, int]]) -> NewTrace:
         """Traces the call, for any size along the `changing` axes. Raises NotTraced if it cannot."""
         try:
-            settings = compat.block_settings(MOST_TRACES, self._fixes_ints)
-            with settings, compat.unreported(), _marked_as_changing(changing):
+            with compat.block_settings(MOST_TRACES), compat.unreported(), _marked_as_changing(changing):
                 self._compiled(**arguments)
         except _Traced as traced:
             graph, inputs = traced.graph, traced.inputs

@@ -1,6 +1,5 @@
 """Runs one model's blocks that read a KV cache through their graphs."""
 
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,39 +7,27 @@ import torch
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.mode import RoutingMode
 from imbrex._eager.options import KEY, ModelState
-from imbrex._graph.block_call import BlockCall, BlockGraph
+from imbrex._graph.block_call import BlockCall
 from imbrex._graph.compiler import BlockCompiler, Untraced
 from imbrex._graph.decoding.sequence import ByCache, Sequence, stand_in_of
-from imbrex._graph.decoding.shortcut import GraphRun, Shortcut, approval_of, thread_state
 from imbrex._graph.decoding.slots import Opened, Slot
 from imbrex._graph.decoding.stand_ins import LENGTH, UPDATE
-from imbrex._graph.failures import FAILURES
 from imbrex._graph.kv_cache import READS_CACHE, Place, call_with_stand_in, find_cache, without_cache
+from imbrex._graph.shortcuts import shortcuts_of
 from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import announce_read
-from imbrex._runtime.native import native
-from imbrex._runtime.steps import popping
 
 
 class _Step(NamedTuple):
     """Describes a block's call once its slot is open."""
 
     kv_cache: Any
-    sequence: Sequence
     index: int
     slot: Slot
     tokens: Tensor
     opened: Opened
     cross: tuple[Tensor, Tensor] | None
-
-
-class _DecodingCall(BlockCall):
-    def run_graph(self, graph: BlockGraph, *inputs: Any) -> Any:
-        """Skips no padding, since the cache keeps every row. What it is given and returns is kept for a shortcut."""
-        self.graph, self.inputs, self.outputs = graph, inputs, graph.run(*inputs)
-        return self.outputs
 
 
 def _tokens_of(args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -82,17 +69,18 @@ class Decoder:
                 raise Untraced(reason)
             if (slot := sequence.slot(kv_cache, index)) is None or (opened := slot.open(count)) is None:
                 raise Untraced(f"{READS_CACHE} in a layer that is empty, or of an unusual kind")
-            step = _Step(kv_cache, sequence, index, slot, tokens, opened, sequence.cross_states(kv_cache, index))
+            step = _Step(kv_cache, index, slot, tokens, opened, sequence.cross_states(kv_cache, index))
+        call.may_be_repeated = True  # No padding is skipped, since the cache keeps every row.
         try:
-            return self._run_traced(_DecodingCall(block, call.args, call.kwargs, {}), step, place, stand_in, is_asked)
+            return self._run_traced(call, step, place, stand_in, is_asked)
         except Untraced as untraced:
             sequence.refusals[kind] = untraced.reason
             raise
 
-    def _run_traced(self, call: _DecodingCall, step: _Step, place: Place, stand_in: type, is_asked: bool) -> Any:
+    def _run_traced(self, call: BlockCall, step: _Step, place: Place, stand_in: type, is_asked: bool) -> Any:
         block, generator = call.block, torch.get_rng_state()
         if (compiler := self._compilers.get(type(block))) is None:
-            compiler = self._compilers[type(block)] = BlockCompiler(type(block).__name__, self._model, decodes=True)
+            compiler = self._compilers[type(block)] = BlockCompiler(type(block).__name__, self._model)
         given = block, *without_cache(call.args, call.kwargs, place), place, stand_in
         arguments = {"function": call_with_stand_in, "arguments": (*given, step.tokens, step.opened, step.cross)}
         result, uses = compiler.run_traced(call, arguments, partial(_changing_axes, call, step), is_asked)
@@ -103,63 +91,25 @@ class Decoder:
             torch.set_rng_state(generator)  # The graph has written only to positions that nothing reads.
             raise Untraced(f"{READS_CACHE} in another layer than its own, or asks for a sliding one's length")
         if written:
+            self._place, values = place, (call.args, call.kwargs, step.opened, step.cross, step.slot.has_whole_past)
             with compat.without_overrides():
-                self._place = place
-                self._open_shortcuts(call, step, result)
+                shortcuts_of(self._model).offer(call, values, step.kv_cache, (result, None), self._follow)
                 step.slot.commit(step.opened, step.tokens.shape[1])
         return result
 
-    @staticmethod
-    def _open_shortcuts(call: _DecodingCall, step: _Step, result: Any) -> None:
-        """Lets the later layers of this step, and this block in later steps, repeat the run that has just ended."""
-        sequence, block = step.sequence, call.block
-        if step.index != sequence.next_index:
-            sequence.approvals.clear()
-        sequence.next_index = -1
-        described = native.signature_of((call.args, call.kwargs, step.opened, step.cross), step.kv_cache)
-        if described is None or compat.has_hooks(block):  # A hook may change what the guards have looked at.
-            return
-        signature, tensors = described
-        run = GraphRun(call.graph, tensors, call.inputs, call.outputs, result)
-        if (approval := approval_of(run)) is None:
-            return
-        sequence.approvals[signature, thread_state()], sequence.next_index = approval, step.index + 1
-        known = sequence.shortcuts.get(id(block))
-        if (
-            known is None
-            or known.graph is not run.graph
-            or known.slot is not step.slot
-            or not known.is_block_unchanged()
-        ):
-            with suppress(KeyError):
-                sequence.shortcuts[id(block)] = Shortcut(block, step.index, step.slot, run)
-
-    def take_shortcut(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Returns what a call of the block does, or NotImplemented if that has to go the long way."""
+    def _follow(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
         place: Any = self._place
         kv_cache = kwargs.get(place) if type(place) is str else args[place] if place < len(args) else None
-        if (sequence := self._sequences.get(id(kv_cache))) is None:
+        sequence, index = self._sequences.get(id(kv_cache)), self._indices.get(id(block))
+        if sequence is None or index is None or (tokens := _tokens_of(args, kwargs)) is None:
             return NotImplemented
-        if (shortcut := sequence.shortcuts.get(id(block))) is None or shortcut.index != sequence.next_index:
+        if (id(block), index, (count := tokens.shape[1]) == 1) in sequence.refusals:
             return NotImplemented
-        if compat.mode_count():
-            if compat.mode_count() > 1 or not isinstance(mode := compat.mode_at(0), RoutingMode):
-                return NotImplemented
-            return native.call_between([popping(mode)], self.take_shortcut, (block, args, kwargs), {})
-        index, slot, tokens = shortcut.index, shortcut.slot, _tokens_of(args, kwargs)
-        if tokens is None or sequence.slot(kv_cache, index) is not slot:
-            return NotImplemented
-        if (opened := slot.open(count := tokens.shape[1])) is None:
+        if (slot := sequence.slot(kv_cache, index)) is None or (opened := slot.open(count)) is None:
             return NotImplemented
         cross = sequence.cross_states(kv_cache, index) if sequence.is_pair else None
-        signature, tensors = native.signature_of((args, kwargs, opened, cross), kv_cache) or (None, ())
-        approval = sequence.approvals.get((signature, thread_state()))
-        if approval is None or approval.graph is not shortcut.graph or not shortcut.is_block_unchanged():
-            return NotImplemented
-        try:
-            result = shortcut.run(approval, tensors)
-        except FAILURES:  # A weight's `.data` has been replaced by one of another kind, or the call is wrong.
+        values = args, kwargs, opened, cross, slot.has_whole_past
+        if (repeated := self._model.shortcuts.repeat(block, values, kv_cache)) is None:
             return NotImplemented
         slot.commit(opened, count)
-        sequence.next_index = index + 1
-        return result
+        return repeated[0]

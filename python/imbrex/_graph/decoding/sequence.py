@@ -6,7 +6,6 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from imbrex._graph.decoding.shortcut import Approval, Shortcut
 from imbrex._graph.decoding.slots import Slot, has_own_update, slot_for
 from imbrex._graph.decoding.stand_ins import stand_in_for
 from imbrex._graph.kv_cache import LIBRARY, has_usual_attributes
@@ -46,9 +45,6 @@ class Sequence:
     def __init__(self, kv_cache: Any) -> None:
         self.is_pair = type(kv_cache) is sys.modules[LIBRARY].EncoderDecoderCache
         self._slots: dict[int, Slot | None] = {}
-        self.shortcuts: dict[int, Shortcut] = {}  # They go by the block.
-        self.approvals: dict[object, Approval] = {}  # They are of this step, and go by signature and thread state.
-        self.next_index = -1  # The step goes on if this layer comes next.
         self.refusals: dict[object, str] = {}  # They say why some kind of call of some block is not traced.
 
     def slot(self, kv_cache: Any, index: int) -> Slot | None:

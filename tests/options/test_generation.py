@@ -1,0 +1,339 @@
+"""Decoding runs as plans, gives stock's logits, and leaves a KV cache that behaves as stock's."""
+
+import copy
+import cProfile
+import gc
+import io
+import weakref
+from functools import cache, partial
+
+import imbrex
+import models
+import peft
+import pytest
+import torch
+import transformers
+from imbrex._graph import readiness
+from imbrex._runtime.native import native
+from marks import slow, slow_but
+from torch import nn
+
+pytestmark = pytest.mark.usefixtures("default_routing")
+
+assert_close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
+
+
+def of_family(name, head="ForCausalLM", **settings):
+    sizes = models.SIZES | {"vocab_size": models.WORDS, "num_key_value_heads": 2, "num_hidden_layers": 3}
+    config = getattr(transformers, f"{name}Config")(**sizes | {"initializer_range": 0.2, "pad_token_id": 0} | settings)
+    return getattr(transformers, name + head)(config)
+
+
+def with_lora(model):
+    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
+
+
+FAMILIES = {
+    "llama": partial(of_family, "Llama"),
+    "one head of keys": partial(of_family, "Llama", num_key_value_heads=1),
+    "lora": lambda: with_lora(of_family("Llama")),
+    "lora on 4 bits": lambda: with_lora(imbrex.quantize(of_family("Llama"), bits=4)),
+    "sliding": partial(of_family, "Mistral", sliding_window=6),
+    "sliding and full": partial(of_family, "Gemma2", head_dim=8, sliding_window=6, num_hidden_layers=4),
+    "experts": partial(of_family, "Mixtral", num_local_experts=4),
+    "gpt2": lambda: models.gpt2(initializer_range=0.2)[0],
+    "t5": lambda: models.t5()[0],
+}
+WAYS = {"greedy": {}, "beams": {"num_beams": 3}, "static": {"cache_implementation": "static"}}
+
+
+def generate(model, lengths=(5, 2, 3), tokens=8, **options):
+    torch.manual_seed(3)
+    real = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
+    ids = torch.randint(3, models.WORDS, real.shape) * real
+    options |= {"max_new_tokens": tokens, "min_new_tokens": tokens, "pad_token_id": 0, "use_cache": True}
+    result = model.generate(
+        ids, attention_mask=real.long(), output_logits=True, return_dict_in_generate=True, **options
+    )
+    return result.sequences, torch.stack(result.logits)
+
+
+def stock_matmuls_in(function):
+    with torch.autograd.profiler.profile() as witness:
+        function()
+    return [event.name for event in witness.function_events if event.name in ("aten::mm", "aten::addmm")]
+
+
+@pytest.mark.parametrize(
+    ("family", "way"),
+    [
+        ("sliding", "greedy"),
+        *(slow(family, way) for family in FAMILIES for way in WAYS if family + way != "slidinggreedy"),
+    ],
+)
+def test_generate_gives_stocks_tokens_from_plans(family, way):
+    stock = FAMILIES[family]().eval()
+    ours = imbrex.optimize(copy.deepcopy(stock), compile=True)
+    for lengths in (5, 2, 3), (4, 1):
+        assert_close(generate(ours, lengths, **WAYS[way]), generate(stock, lengths, **WAYS[way]))
+    with imbrex.profile() as profile:
+        generate(ours, **WAYS[way])
+    assert "write KV cache" in str(profile)
+    assert "operator by operator" not in str(profile)
+    assert not stock_matmuls_in(lambda: generate(ours, **WAYS[way]))
+
+
+@pytest.mark.slow
+def test_whisper_decodes_as_plans():
+    sizes = {f"{part}_{name}": 2 for part in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 1)
+    lengths = {"num_mel_bins": 8, "max_source_positions": 10, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+    config = transformers.WhisperConfig(d_model=32, vocab_size=models.WORDS, init_std=0.2, **sizes, **tokens, **lengths)
+    stock, sound = transformers.WhisperForConditionalGeneration(config).eval(), torch.randn(2, 8, 20)
+    ours, ids = imbrex.optimize(copy.deepcopy(stock), compile=True), torch.randint(models.WORDS, (2, 6))
+
+    @torch.no_grad()
+    def decode(model):
+        encoded, kv_cache, logits = model.get_encoder()(sound), None, []
+        for token in ids.split(1, dim=1):
+            output = model(encoder_outputs=encoded, decoder_input_ids=token, past_key_values=kv_cache)
+            kv_cache, logits = kv_cache_of(output), [*logits, output.logits]
+        return logits
+
+    with imbrex.profile() as profile:
+        assert_close(decode(ours), decode(stock))
+    assert "write KV cache" in str(profile)
+
+
+def kv_cache_of(output):
+    return next(value for value in output.values() if isinstance(value, transformers.Cache))
+
+
+class Loop:
+    """Decodes fixed tokens by hand, after a prompt of three."""
+
+    IDS = torch.randint(3, models.WORDS, (2, 99), generator=torch.Generator().manual_seed(0))
+
+    def __init__(self, model):
+        self.model, self.cache = model, transformers.DynamicCache(config=model.config)
+        self.step(3)
+
+    @torch.no_grad()
+    def step(self, count=1):
+        start = self.cache.get_seq_length()
+        return self.model(self.IDS[:, start : start + count], past_key_values=self.cache).logits
+
+    def steps(self, count=3):
+        return [self.step() for _ in range(count)]
+
+
+@cache
+def traced_pair():
+    torch.manual_seed(0)
+    stock = of_family("Llama").eval()
+    return imbrex.optimize(copy.deepcopy(stock), compile=True), stock
+
+
+@pytest.fixture
+def loops():
+    """The models are shared, since tracing takes seconds. A test has to put back what it changes."""
+    pair = [Loop(model) for model in traced_pair()]
+    assert_close(*(loop.steps() for loop in pair))
+    return pair
+
+
+def test_the_cache_is_copied_only_when_its_room_is_used_up(loops):
+    ours, stock = loops
+    addresses = set()
+    for _ in range(90):
+        assert_close(ours.step(), stock.step())
+        addresses.add(ours.cache.layers[1].keys.data_ptr())
+    assert len(addresses) == 2
+    assert_close(*([layer[:2] for layer in loop.cache] for loop in loops))
+
+
+@pytest.mark.parametrize("hold", [lambda keys: keys, lambda keys: keys[:, :1], torch.Tensor.detach])
+def test_keys_from_an_earlier_step_are_no_part_of_the_cache(loops, hold):
+    def after_edit(loop):
+        old = hold(loop.cache.layers[1].keys)
+        loop.step()
+        old.zero_()
+        return loop.steps()
+
+    assert_close(*map(after_edit, loops))
+
+
+def shallow_fork(kv_cache):
+    fork = copy.copy(kv_cache)
+    fork.layers = [copy.copy(layer) for layer in kv_cache.layers]
+    return fork
+
+
+def saved_and_loaded(kv_cache):
+    torch.save(kv_cache, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("fork", [copy.deepcopy, shallow_fork, saved_and_loaded])
+def test_forks_of_a_cache_go_their_own_ways(loops, fork):
+    def both_ways(loop):
+        other = copy.copy(loop)
+        other.cache, other.IDS = fork(loop.cache), loop.IDS.flip(1)
+        return [each.step() for _ in range(3) for each in (loop, other)]
+
+    assert_close(*map(both_ways, loops))
+
+
+EDITS_OF_CACHE = {
+    "crop": lambda kv_cache: kv_cache.crop(-2),
+    "reorder": lambda kv_cache: kv_cache.reorder_cache(torch.tensor([1, 0])),
+    "in place": lambda kv_cache: kv_cache.layers[2].values.mul_(2),
+    "data": lambda kv_cache: setattr(kv_cache.layers[2].values, "data", 2 * kv_cache.layers[2].values),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS_OF_CACHE)
+def test_an_edit_of_the_cache_counts(loops, edit):
+    for loop in loops:
+        EDITS_OF_CACHE[edit](loop.cache)
+    assert_close(*(loop.steps() for loop in loops))
+
+
+def test_the_spare_room_of_a_cache_holds_zeros(loops):
+    keys = loops[0].cache.layers[0].keys
+    assert torch.empty(0).set_(keys.untyped_storage()).count_nonzero() == keys.count_nonzero()
+
+
+def test_a_replaced_update_is_called(loops, monkeypatch):
+    update = transformers.DynamicLayer.update
+    monkeypatch.setattr(transformers.DynamicLayer, "update", lambda self, k, v, *_, **__: update(self, k, 2 * v))
+    assert_close(*(Loop(loop.model).steps() for loop in loops))
+
+
+class Halved(nn.Linear):
+    def forward(self, input):
+        return super().forward(input) / 2
+
+
+def double_output(block, patch):
+    hooks = block.mlp.up_proj._forward_hooks
+    patch.setitem(hooks, -1, lambda module, args, output: 2 * output)
+
+
+EDITS_OF_BLOCK = {
+    "parameter": lambda block, patch: patch.setattr(block.mlp.up_proj, "weight", nn.Parameter(torch.ones(56, 32))),
+    "data": lambda block, patch: patch.setattr(block.mlp.up_proj.weight, "data", torch.ones(56, 32)),
+    "hook": double_output,
+    "attribute": lambda block, patch: patch.setattr(block.self_attn, "scaling", 2.0),
+    "class": lambda block, patch: patch.setattr(block.mlp.up_proj, "__class__", Halved),
+    "submodule": lambda block, patch: patch.setattr(block.mlp, "act_fn", nn.Tanh()),
+    "code": lambda block, patch: patch.setattr(type(block.mlp), "forward", lambda self, x: x),
+}
+
+
+@pytest.mark.parametrize("edit", slow_but(["parameter", "data", "hook"], EDITS_OF_BLOCK))
+def test_a_change_of_a_later_layer_between_two_steps_counts(edit, monkeypatch):
+    is_traced_again = edit not in ("parameter", "data")
+    loops = [Loop(copy.deepcopy(model) if is_traced_again else model) for model in traced_pair()]
+    assert_close(*(loop.steps() for loop in loops))
+    for loop in loops:
+        EDITS_OF_BLOCK[edit](loop.model.model.layers[2], monkeypatch)
+    assert_close(*(loop.steps() for loop in loops))
+
+
+@pytest.mark.slow
+def test_layers_may_have_any_order_in_the_cache():
+    stock = of_family("Llama").eval()
+    ours = imbrex.optimize(copy.deepcopy(stock), compile=True)
+    for model in ours, stock:
+        model.model.layers[1].self_attn.layer_idx, model.model.layers[2].self_attn.layer_idx = 2, 1
+    assert_close(Loop(ours).steps(), Loop(stock).steps())
+
+
+@pytest.mark.slow
+def test_a_decoding_layer_costs_few_calls_of_python():
+    def calls(layers):
+        loop = Loop(imbrex.optimize(of_family("Llama", num_hidden_layers=layers).eval(), compile=True))
+        loop.steps()
+        with cProfile.Profile() as profile:
+            loop.step()
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert (calls(6) - calls(2)) / 4 < 90
+
+
+@pytest.mark.slow
+def test_decoding_keeps_neither_a_cache_nor_a_replaced_weight_alive():
+    loop = Loop(imbrex.optimize(of_family("Llama").eval(), compile=True))
+    for _ in range(2):  # Dynamo may keep what it has traced with.
+        loop = Loop(loop.model)
+        loop.steps()
+    layer = loop.model.model.layers[2].mlp.up_proj
+    references = weakref.ref(layer.weight), weakref.ref(loop.cache), weakref.ref(loop.cache.layers[2].keys)
+    layer.weight, loop.cache = nn.Parameter(layer.weight.detach()), None
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+@pytest.mark.slow
+def test_with_no_option_decoding_gets_plans_after_some_steps(monkeypatch):
+    monkeypatch.setattr(readiness, "ENOUGH_CALLS", 4)
+    stock = of_family("Llama").eval()
+    with imbrex.profile() as profile:
+        assert_close(generate(imbrex.optimize(copy.deepcopy(stock))), generate(stock))
+    assert "is not traced yet" in str(profile)
+    assert "write KV cache" in str(profile)
+
+
+def test_untraced_decoding_multiplies_with_our_kernels():
+    stock = of_family("Llama").eval()
+    ours = imbrex.optimize(copy.deepcopy(stock), compile=False)
+    assert_close(generate(ours), generate(stock))
+    assert not stock_matmuls_in(lambda: generate(ours))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_training", [False, True])
+def test_generation_follows_the_training_of_adapters(is_training):
+    model = imbrex.optimize(with_lora(of_family("Llama")), compile=True)
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.1)
+    for _ in range(2):
+        tokens, _ = got = generate(model.train(is_training))
+        assert_close(got, generate(imbrex.restore(copy.deepcopy(model))))
+        model.train()(input_ids=tokens, labels=tokens).loss.backward()
+        optimizer.step()
+
+
+class TestKeptWeights:
+    """A result at int8 has to be that of a model whose weights were never kept."""
+
+    @pytest.fixture
+    def loop(self):
+        model = of_family("Llama", hidden_size=128, intermediate_size=256).eval()
+        loop = Loop(imbrex.optimize(model, precision="int8", compile=False))
+        loop.steps()
+        found = native.resident_statistics().found
+        loop.step()
+        assert native.resident_statistics().found > found
+        return loop
+
+    @staticmethod
+    def assert_is_fresh(loop, run):
+        other = copy.copy(loop)
+        other.cache = copy.deepcopy(loop.cache)
+        got = run(loop)
+        imbrex.empty_cache()
+        assert torch.equal(got, run(other))
+
+    def test_one_value_that_is_changed_in_place_counts_at_the_next_step(self, loop):
+        with torch.no_grad():
+            loop.model.lm_head.weight[37, 41] += 5
+        self.assert_is_fresh(loop, Loop.step)
+
+    def test_an_update_through_data_counts_at_the_next_step(self, loop):
+        loop.model.lm_head.weight.data.mul_(2)
+        self.assert_is_fresh(loop, Loop.step)
+
+    def test_one_value_that_is_changed_through_data_counts_in_the_next_sequence(self, loop):
+        loop.model.lm_head.weight.data[37, 41] += 5
+        self.assert_is_fresh(loop, lambda loop: Loop(loop.model).step())
