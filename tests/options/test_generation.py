@@ -136,7 +136,7 @@ def traced_pair():
 
 @pytest.fixture
 def loops():
-    """The models are shared, since tracing takes seconds. A test has to put back what it changes."""
+    """The models are shared, since tracing takes seconds."""
     pair = [Loop(model) for model in traced_pair()]
     assert_close(*(loop.steps() for loop in pair))
     return pair
@@ -215,29 +215,29 @@ class Halved(nn.Linear):
         return super().forward(input) / 2
 
 
-def double_output(block, patch):
-    hooks = block.mlp.up_proj._forward_hooks
-    patch.setitem(hooks, -1, lambda module, args, output: 2 * output)
-
-
 EDITS_OF_BLOCK = {
-    "parameter": lambda block, patch: patch.setattr(block.mlp.up_proj, "weight", nn.Parameter(torch.ones(56, 32))),
-    "data": lambda block, patch: patch.setattr(block.mlp.up_proj.weight, "data", torch.ones(56, 32)),
-    "hook": double_output,
-    "attribute": lambda block, patch: patch.setattr(block.self_attn, "scaling", 2.0),
-    "class": lambda block, patch: patch.setattr(block.mlp.up_proj, "__class__", Halved),
-    "submodule": lambda block, patch: patch.setattr(block.mlp, "act_fn", nn.Tanh()),
-    "code": lambda block, patch: patch.setattr(type(block.mlp), "forward", lambda self, x: x),
+    "parameter": lambda block: setattr(block.mlp.up_proj, "weight", nn.Parameter(torch.ones(56, 32))),
+    "data": lambda block: setattr(block.mlp.up_proj.weight, "data", torch.ones(32, 56).T),
+    "hook": lambda block: block.mlp.up_proj.register_forward_hook(lambda module, args, output: 2 * output),
+    "hook on the block": lambda block: block.register_forward_hook(lambda module, args, output: -output),
+    "attribute": lambda block: setattr(block.self_attn, "scaling", 2.0),
+    "class": lambda block: setattr(block.mlp.up_proj, "__class__", Halved),
+    "submodule": lambda block: setattr(block.mlp, "act_fn", nn.Tanh()),
 }
 
 
-@pytest.mark.parametrize("edit", slow_but(["parameter", "data", "hook"], EDITS_OF_BLOCK))
-def test_a_change_of_a_later_layer_between_two_steps_counts(edit, monkeypatch):
-    is_traced_again = edit not in ("parameter", "data")
-    loops = [Loop(copy.deepcopy(model) if is_traced_again else model) for model in traced_pair()]
+@pytest.mark.parametrize("edit", slow_but(["parameter"], EDITS_OF_BLOCK))
+def test_a_change_of_a_later_layer_between_two_steps_counts(edit):
+    loops = [Loop(copy.deepcopy(model)) for model in traced_pair()]
     assert_close(*(loop.steps() for loop in loops))
     for loop in loops:
-        EDITS_OF_BLOCK[edit](loop.model.model.layers[2], monkeypatch)
+        EDITS_OF_BLOCK[edit](loop.model.model.layers[2])
+    assert_close(*(loop.steps() for loop in loops))
+
+
+@pytest.mark.slow
+def test_new_code_for_all_layers_counts(loops, monkeypatch):
+    monkeypatch.setattr(type(loops[0].model.model.layers[0].mlp), "forward", lambda self, x: x.tanh())
     assert_close(*(loop.steps() for loop in loops))
 
 

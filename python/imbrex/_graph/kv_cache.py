@@ -47,6 +47,11 @@ class _Flags:
         self.was_set = True
 
 
+def has_own_update(kind: Any, library: Any) -> bool:
+    """Says whether a class of cache or layer still has the library's `update`. Programs replace it to compress keys."""
+    return getattr(kind.update, "__globals__", None) is vars(library)
+
+
 @cache
 def _classes(library: Any) -> Any:
     """Returns the stand-ins. They derive from the library's classes, since models ask which kind a cache is."""
@@ -85,7 +90,8 @@ def _classes(library: Any) -> Any:
     return SimpleNamespace(
         stand_ins={library.DynamicCache: Plain, library.EncoderDecoderCache: Pair},
         plain=library.DynamicCache,
-        layers={library.DynamicLayer, library.DynamicSlidingWindowLayer},
+        layers=(layers := {library.DynamicLayer, library.DynamicSlidingWindowLayer}),
+        updates={kind.update for kind in (library.DynamicCache, *layers) if has_own_update(kind, library)},
     )
 
 
@@ -156,9 +162,12 @@ class Filling(NamedTuple):
     def _is_empty(self, part: Any, index: int) -> bool:
         if type(index) is not int or index < 0:
             return False
+        kind, updates = part.layer_class_to_replicate, self.classes.updates
         for layer in part.layers[index : index + 1]:
-            return type(layer) in self.classes.layers and not layer.is_initialized
-        return part.layer_class_to_replicate in self.classes.layers
+            kind = type(layer)
+            if kind not in self.classes.layers or layer.is_initialized or "update" in layer.__dict__:
+                return False
+        return kind in self.classes.layers and kind.update in updates and type(part).update in updates
 
 
 def find_cache(args: Any, kwargs: dict[str, Any]) -> list[tuple[Place, Any]]:

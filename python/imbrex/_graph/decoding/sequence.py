@@ -6,9 +6,9 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
-from imbrex._graph.decoding.slots import Slot, has_own_update, slot_for
+from imbrex._graph.decoding.slots import Slot, slot_for
 from imbrex._graph.decoding.stand_ins import stand_in_for
-from imbrex._graph.kv_cache import LIBRARY, has_usual_attributes
+from imbrex._graph.kv_cache import LIBRARY, has_own_update, has_usual_attributes
 
 _State = TypeVar("_State")
 
@@ -34,7 +34,7 @@ def stand_in_of(kv_cache: Any) -> type | None:
     parts = [kv_cache.self_attention_cache, kv_cache.cross_attention_cache] if is_pair else [kv_cache]
     for part in parts:
         is_known = type(part) in (library.DynamicCache, library.StaticCache)
-        if not (is_known and has_usual_attributes(part) and has_own_update(part, library)):
+        if not (is_known and has_usual_attributes(part) and has_own_update(type(part), library)):
             return None
     return stand_in_for(type(parts[0]), type(kv_cache), type(parts[1])) if is_pair else stand_in_for(type(kv_cache))
 

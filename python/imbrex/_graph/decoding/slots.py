@@ -12,6 +12,7 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import FLOATS
+from imbrex._graph.kv_cache import has_own_update
 from imbrex._runtime.native import native
 
 _LEAST_SPARE_TOKENS = 64
@@ -186,12 +187,8 @@ _SLOTS = {
 }
 
 
-def has_own_update(owner: Any, library: Any) -> bool:
-    """Says whether a cache or a layer still has the library's `update`, which programs replace to compress a cache."""
-    return "update" not in vars(owner) and getattr(type(owner).update, "__globals__", None) is vars(library)
-
-
 def slot_for(layer: Any, library: Any) -> Slot | None:
     name = type(layer).__name__
-    is_known = name in _SLOTS and type(layer) is getattr(library, name, None) and has_own_update(layer, library)
-    return _SLOTS[name](layer) if is_known else None
+    is_known = name in _SLOTS and type(layer) is getattr(library, name, None)
+    is_usual = is_known and has_own_update(type(layer), library) and "update" not in vars(layer)
+    return _SLOTS[name](layer) if is_usual else None
