@@ -36,8 +36,9 @@ nb::tuple tuple_of(const std::vector<PyObject*>& objects) {
 class Snapshot {
  public:
   // It does not look into instances of the `opaque` types, into a dict's values for the `unread` keys, or into a
-  // function's globals. `wanted` are the objects that `take` returns.
-  Snapshot(nb::handle root, const nb::tuple& wanted, const nb::tuple& opaque, const nb::tuple& unread)
+  // function's globals. `wanted` are the objects that `take` returns. If it `is_shallow`, it looks only into the root
+  // and into what that refers to.
+  Snapshot(nb::handle root, const nb::tuple& wanted, const nb::tuple& opaque, const nb::tuple& unread, bool is_shallow)
       : root_(root.ptr()) {
     std::vector<PyObject*> waiting{root_};
     std::unordered_set<PyObject*> seen{root_};
@@ -50,7 +51,7 @@ class Snapshot {
         if (PyDict_CheckExact(object)) seen.insert(PyDict_GetItem(object, key.ptr()));
       }
       const bool is_function = Py_TYPE(object) == function_type();
-      for (std::size_t place = first; place < referents_.size(); ++place) {
+      for (std::size_t place = first; place < referents_.size() && (!is_shallow || object == root_); ++place) {
         PyObject* const referent = referents_[place];
         if (!(is_function && PyDict_Check(referent)) && seen.insert(referent).second) waiting.push_back(referent);
       }
@@ -219,8 +220,8 @@ std::optional<nb::tuple> signature_of(nb::handle value, nb::handle apart) {
 void define_sameness(nb::module_& module) {
   static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Snapshot::visit_held)}, {0, nullptr}};
   nb::class_<Snapshot>(module, "Snapshot", nb::type_slots(slots))
-      .def(nb::init<nb::handle, const nb::tuple&, const nb::tuple&, const nb::tuple&>(), "root"_a, "wanted"_a,
-           "opaque"_a, "unread"_a)
+      .def(nb::init<nb::handle, const nb::tuple&, const nb::tuple&, const nb::tuple&, bool>(), "root"_a, "wanted"_a,
+           "opaque"_a, "unread"_a, "is_shallow"_a)
       .def("take", &Snapshot::take, "root"_a);
   module.def("signature_of", signature_of, "value"_a, "apart"_a.none());
 }

@@ -513,6 +513,14 @@ def with_cheap_sizes(names: dict[str, Any]) -> dict[str, Any]:
     return names | {name: types.SimpleNamespace(**vars(helpers) | {"call_size": Tensor.size})}
 
 
+def guarded_sources(manager: Any) -> Iterator[str]:
+    """Gives what a tree of guards reads, each as an expression in the dicts L and G of locals and globals."""
+    pairs = getattr(manager, "get_key_value_managers", dict)().values()
+    for child in (*manager.get_child_managers(), *(each for pair in pairs for each in pair if each is not None)):
+        yield child.get_source()
+        yield from guarded_sources(child)
+
+
 def graph_name_in(code: types.CodeType) -> str:
     """Returns the global name by which Dynamo's bytecode calls its graph."""
     return next(name for name in code.co_names if name.startswith("__compiled_fn"))

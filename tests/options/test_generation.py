@@ -241,6 +241,45 @@ def test_new_code_for_all_layers_counts(loops, monkeypatch):
     assert_close(*(loop.steps() for loop in loops))
 
 
+SETTINGS, IS_NEGATED = {"is_negated": False}, False
+
+
+class Switched(nn.Linear):
+    is_negated = False
+
+    def forward(self, input):
+        is_negated = SETTINGS["is_negated"] or IS_NEGATED or Switched.is_negated
+        return -super().forward(input) if is_negated else super().forward(input)
+
+
+SWITCHES = {
+    "global": lambda is_on: globals().update(IS_NEGATED=is_on),
+    "in a global dict": lambda is_on: SETTINGS.update(is_negated=is_on),
+    "in a class": lambda is_on: setattr(Switched, "is_negated", is_on),
+}
+
+
+class Switching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(Switched(8, 8), nn.Tanh()) for _ in range(3))
+
+    def forward(self, x, switch, negated_layer):
+        for place, layer in enumerate(self.layers):
+            switch(place == negated_layer)
+            x = layer(x)
+        return x
+
+
+@pytest.mark.parametrize("switch", slow_but(["global"], SWITCHES))
+@torch.no_grad()
+def test_what_a_model_changes_between_its_layers_counts(switch):
+    stock, x = Switching().eval(), torch.randn(2, 8)
+    ours = imbrex.optimize(copy.deepcopy(stock), compile=True)
+    for negated_layer in None, None, 1, 0, None:
+        assert_close(*(model(x, SWITCHES[switch], negated_layer) for model in (ours, stock)))
+
+
 @pytest.mark.slow
 def test_layers_may_have_any_order_in_the_cache():
     stock = of_family("Llama").eval()

@@ -29,6 +29,7 @@ class BlockCall:
 
     may_be_repeated = False  # Nothing but its graph will run, so later layers may take a shortcut.
     graph_run: GraphRun | None = None  # Such a call notes that run.
+    traced_arguments: dict[str, Any]  # Dynamo's guards were given these.
 
     def __init__(self, block: nn.Module, args: Any, kwargs: dict[str, Any], notes: dict[str, Any]) -> None:
         self.block, self.args, self.kwargs, self.notes = block, args, kwargs, notes

@@ -112,6 +112,7 @@ class BlockCompiler:
         self, call: BlockCall, arguments: dict[str, Any], changing_axes: ChangingAxes, is_asked: bool
     ) -> Any:
         """Does what `arguments["function"]` does, through a graph that is traced now if none fits."""
+        call.traced_arguments = arguments
         precisions = current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
         if (tracer := self._tracers.get(precisions)) is None:
             tracer = self._tracers[precisions] = Tracer(partial(BlockGraph, self._name))

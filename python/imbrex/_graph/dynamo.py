@@ -8,6 +8,7 @@ After that, the guards are asked directly, and the bytecode is run as an ordinar
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from types import CodeType, FunctionType
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -35,9 +36,20 @@ class _Traced(Exception):
 
 
 class Trace:
-    def __init__(self, graph: Any, code: CodeType, names: dict[str, Any]) -> None:
-        self.graph, self.code, self._names = graph, code, compat.with_cheap_sizes(names)
-        self._name_of_graph = compat.graph_name_in(code)
+    def __init__(self, graph: Any, entry: Any, names: dict[str, Any]) -> None:
+        self.graph, self.code, self._names = graph, entry.code, compat.with_cheap_sizes(names)
+        self._name_of_graph = compat.graph_name_in(entry.code)
+        self._guards, self._globals = entry.guard_manager, names
+
+    @cached_property
+    def _sources(self) -> list[tuple[bool, CodeType]]:
+        sources = set(compat.guarded_sources(self._guards.root)) - {"", "G"}
+        return [(source.startswith("L["), compile(source, "<guard>", "eval")) for source in sources]
+
+    def guarded_values(self, arguments: dict[str, Any]) -> Iterator[tuple[bool, Any]]:
+        """Gives each object that the guards read, after whether they reach it from the arguments."""
+        names = {**self._guards.closure_vars, "L": arguments, "G": self._globals}
+        return ((is_given, eval(source, names)) for is_given, source in self._sources)
 
     def run(self, run_graph: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Does what the function would do, with `run_graph` for all of its work on tensors."""
@@ -117,7 +129,7 @@ class Tracer(Generic[_Graph]):
             raise NotTraced(_first_lines(error)) from None
         for entry in compat.dynamo_entries(self._code):
             if entry.code and id(entry.code) not in self._traces and entry.guard_manager.root.check(arguments):
-                return NewTrace(Trace(graph, entry.code, self._names), inputs)
+                return NewTrace(Trace(graph, entry, self._names), inputs)
         raise NotTraced("Dynamo's guards do not hold for the call that it has just traced")
 
     def keep(self, trace: Trace) -> None:

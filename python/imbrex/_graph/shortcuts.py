@@ -1,16 +1,15 @@
 """Enters a layer's plan in a few microseconds, once an earlier layer has run the same graph in the same step.
 
-In decoding or on a short text, Dynamo's guards and bytecode take longer than a block's kernels. The guards look at
-three things. What all layers share, such as classes and globals, has just been checked for the earlier layer. So have
-the arguments, if they have the same signature. The block's own modules were checked in an earlier step, and a snapshot
-shows that they are unchanged. The bytecode only picks the graph's inputs and arranges its results, which is repeated.
+In decoding or on a short text, Dynamo's guards and bytecode take longer than a block's kernels. The guards read three
+things. Globals and classes have just been checked for the earlier layer, and so have the arguments, if they have the
+same signature. The block's own modules were checked in an earlier step. Snapshots show that nothing has changed since.
+The bytecode only picks the graph's inputs and arranges its results, so its choices are simply repeated.
 """
 
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from operator import itemgetter
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,14 +17,13 @@ from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.mode import RoutingMode
-from imbrex._eager.options import KEY, ModelState, Options
+from imbrex._eager.options import KEY, ModelState
 from imbrex._graph.block_call import BlockCall, BlockGraph, GraphRun
 from imbrex._graph.failures import FAILURES
+from imbrex._graph.snapshots import snapshot_of_block, snapshot_of_globals
 from imbrex._runtime import precision
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import popping
-
-_OPAQUE = ModuleType, Options  # A snapshot does not look into these.
 
 # It is given a block, its arguments and its keywords. It returns the block's result, or NotImplemented.
 Follow = Callable[[nn.Module, Any, dict[str, Any]], Any]
@@ -63,6 +61,7 @@ class _Approval(NamedTuple):
     graph: BlockGraph
     sizes: tuple[int, ...]  # These are the graph's inputs that are no tensors.
     run: Callable[[tuple[Any, ...]], list[Tensor]]
+    globals_if_unchanged: Callable[[], object]
 
 
 class _Shortcut:
@@ -72,7 +71,7 @@ class _Shortcut:
         self.structure, _, given = signature
         given_ids = set(map(id, given))
         weights = tuple(each for each in run.inputs if type(each) is not int and id(each) not in given_ids)
-        self.weights_if_unchanged = native.Snapshot(block, weights, _OPAQUE, compat.UNREAD_IN_INFERENCE).take
+        self.weights_if_unchanged = snapshot_of_block(block, weights)
         if self.weights_if_unchanged(block) is None or len(run.inputs) < 2:
             raise _NotRepeatable
         # Equal ints may be one object, so each size gets a stand-in of its own.
@@ -99,6 +98,7 @@ class Shortcuts:
     def __init__(self) -> None:
         self._step = _Step()
         self._known: dict[tuple[int, BlockGraph], _Shortcut | None] = {}
+        self._globals: dict[BlockGraph, Callable[[], object]] = {}
 
     def offer(self, call: BlockCall, values: Any, kv_cache: Any, results: tuple[Any, Any], follow: Follow) -> None:
         """Lets later layers of this step, and this block in later steps, repeat the run that `call` has just made.
@@ -116,7 +116,9 @@ class Shortcuts:
         if not (bind and (signature := native.signature_of(values, kv_cache)) and (plan := bind(run.inputs))):
             return
         sizes = tuple(each for each in run.inputs if type(each) is int)
-        step.approvals[(*signature[:2], _thread_state())] = _Approval(run.graph, sizes, plan)
+        if (shared := self._globals.get(run.graph)) is None or shared() is None:
+            shared = self._globals[run.graph] = snapshot_of_globals(call.notes["trace"], call.traced_arguments)
+        step.approvals[(*signature[:2], _thread_state())] = _Approval(run.graph, sizes, plan, shared)
         step.next_place, step.follow = place + 1, follow
         key = id(block), run.graph
         known = self._known.get(key)
@@ -148,7 +150,7 @@ class Shortcuts:
         if (approval := self._step.approvals.get((structure, layouts, _thread_state()))) is None:
             return None
         shortcut = self._known.get((id(block), approval.graph))
-        if shortcut is None or shortcut.structure != structure:
+        if shortcut is None or shortcut.structure != structure or approval.globals_if_unchanged() is None:
             return None
         if (weights := shortcut.weights_if_unchanged(block)) is None:
             return None
