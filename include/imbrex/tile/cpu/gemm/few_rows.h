@@ -38,7 +38,9 @@ inline bool suits_few_rows(const Context& context, const FewRowsWork& work, cons
   const bool by_outputs = lies_by_outputs(layer, work.size_k);
   if (!by_outputs && (layer.outputs == 1 || layer.b.column_stride != 1)) return false;
   if (byte_kernel_for(context, work, layer) != nullptr) return true;
-  if (work.rows > few_rows) return false;
+  // Once the rows nearly fill their vectors, the register tile of swapped.h beats dot products.
+  const bool is_better_swapped = by_outputs && layer.outputs >= 128 && (layer.is_quantized() || layer.b.is_float());
+  if (work.rows > (is_better_swapped ? 12 : few_rows)) return false;
   // Only the outputs are shared out, so few of them with a long K need the general schedule, which can split that.
   return layer.is_quantized() || (by_outputs ? work.size_k >= 2 * line_floats : work.size_k <= 16 * layer.outputs);
 }
