@@ -86,6 +86,27 @@ def test_int8_has_one_result_whatever_is_kept_and_on_any_threads(rows, inputs, o
 
 
 @pytest.mark.usefixtures("default_routing")
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("rows", "outputs"), [(19, 136), (38, 144), (37, 139)])
+def test_rows_in_tiles_have_the_bits_of_few_rows(rows, outputs, form):
+    x, weight = randn(rows, 200), stored(randn(outputs, 200), form)
+    with period():
+        for _ in range(3):
+            assert torch.equal(linear(x, weight), torch.cat([linear(part, weight) for part in x.chunk(3)]))
+
+
+@pytest.mark.usefixtures("default_routing")
+@pytest.mark.parametrize("form", ["by outputs", 4])
+def test_many_rows_are_shared_among_the_threads_in_any_way(form):
+    x, weight, results = randn(601, 96), stored(randn(600, 96), form), []
+    for threads in 1, 2, 3, 5:
+        torch.set_num_threads(threads)
+        results.append(linear(x, weight))
+    assert error(results[0], exact(x, weight)) < ERROR
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
+@pytest.mark.usefixtures("default_routing")
 @pytest.mark.parametrize("rows", [1, 8, 30])
 @pytest.mark.parametrize("precision", ["highest", "int8"])
 def test_layers_that_share_an_input_keep_their_bits(rows, precision):

@@ -76,6 +76,8 @@ inline void scatter(const Quads& quads, Bits offsets, Floats scales, InputBlock*
       to[lane] = input.at(place) + row;
       if (++place == input.blocks) place = 0, ++row;
     }
+    for (Index line = 0; rows.count > 2 && line < width * byte_block; line += line_floats)
+      prefetch(values, (first + 3 * width) * byte_block + line);
     BlockOfLanes block(any({values + first * byte_block, 1, byte_block}), byte_block, lanes);
     if (weights == WeightBytes::rotated) block.rotate();
     for (Index pass = 1;; ++pass) {

@@ -4,7 +4,7 @@
 // one kernel serves any number of rows, and a result's bits do not depend on its lane or on where the block came from.
 //
 // An atom is an instruction. It either has `accumulate(sum, a, b)`, as in int8_kernel.h, or has `multiply_pairs(a, b)`,
-// which gives two sums of 16 bits in each lane, and `add_halves`, which widens them.
+// which gives two sums of 16 bits in each lane, `add_halves`, which widens them, and `settled`.
 #pragma once
 
 #include "imbrex/tile/cpu/gemm/byte_input.h"
@@ -75,6 +75,18 @@ class BytePanels {
     return reinterpret_cast<BFloat16*>(data_ + planes * plane_bytes_) + block * width;
   }
 
+  // Gives a block and returns its scales. It also asks for the blocks that follow.
+  Floats read(Index block, Quads& to) const {
+    constexpr Index blocks_ahead = 384 / (plane_quads * sizeof(isa::Bits));
+    unrolled<block_quads>([&](auto i) {
+      const isa::Bits* from = quads(block, i / plane_quads) + i % plane_quads;
+      if (i % plane_quads * sizeof(isa::Bits) % 64 == 0) prefetch(from, blocks_ahead * plane_quads);
+      to[i] = *from;
+    });
+    prefetch(scales(block), 16 * width);
+    return load(scales(block));
+  }
+
   void write(Index block, const Quads& from, Floats scale) const {
     unrolled<block_quads>([&](auto i) { quads(block, i / plane_quads)[i % plane_quads] = from[i]; });
     isa::store_shorts(scales(block), (to_bits(scale) >> 16).raw);
@@ -88,23 +100,73 @@ class BytePanels {
   Index plane_bytes_;
 };
 
+// Many rows are bound by arithmetic, so a register tile shares each broadcast of the input between two panels.
+constexpr Index byte_tile_rows = 4, byte_tile_panels = 2, fewest_rows_in_tiles = 17;
+
+// Does what `accumulate_block` does for a tile, with an atom that sums in halves. Each panel has sums for `rows` rows.
+template <class Atom>
+IMBREX_DISSOLVE void accumulate_tile(const Quads* weights, const Floats* scales, const InputBlock* input, Index rows,
+                                     float* sums) {
+  hide(weights), hide(scales);  // or the compiler would load them all before the loop, and spill them
+  const auto each = [](auto visit) {
+    unrolled<byte_tile_rows>([&](auto i) { unrolled<byte_tile_panels>([&](auto j) { visit(i, j); }); });
+  };
+  detail::Halves halves[byte_tile_rows][byte_tile_panels];
+  each([&](auto i, auto j) { halves[i][j] = reinterpret_cast<detail::Halves>(Bits(input[i].offset).raw); });
+  unrolled<block_quads>([&](auto quad) {
+    isa::Bits columns[byte_tile_panels];  // NOLINT(misc-const-correctness)
+    unrolled<byte_tile_panels>([&](auto j) { columns[j] = weights[j][quad]; });
+    unrolled<byte_tile_rows>([&](auto i) {
+      const isa::Bits inputs = Bits(input[i].quads[quad]).raw;
+      unrolled<byte_tile_panels>([&](auto j) {
+        const isa::Bits products = Atom::multiply_pairs(columns[j], inputs);
+        halves[i][j] = Atom::settled(halves[i][j] + reinterpret_cast<detail::Halves>(products));
+      });
+    });
+  });
+  each([&](auto i, auto j) {
+    float* to = sums + (j * rows + i) * width;
+    const Floats sum = to_floats(Atom::add_halves(reinterpret_cast<isa::Bits>(halves[i][j])));
+    store(to, fma(sum, scales[j] * input[i].scale, load(to)));
+  });
+}
+
+// Multiplies the panels of one tile, from `panel` on. The results have the bits of single panels.
+template <class Atom>
+[[gnu::noinline]] IMBREX_FLATTEN void multiply_in_tiles(const BytePanels weight, Index panel, const InputBytes input,
+                                                        float* sums) {
+  const Index rows = input.all_rows(), whole = rows / byte_tile_rows * byte_tile_rows;
+  for (Index place = 0; place < input.blocks; ++place) {
+    Quads quads[byte_tile_panels];
+    Floats scales[byte_tile_panels];
+    unrolled<byte_tile_panels>([&](auto j) { scales[j] = weight.read((panel + j) * input.blocks + place, quads[j]); });
+    const InputBlock* inputs = input.at(place);
+    for (Index row = 0; row < whole; row += byte_tile_rows)
+      accumulate_tile<Atom>(quads, scales, inputs + row, rows, sums + row * width);
+    for (Index j = 0; whole < rows && j < byte_tile_panels; ++j) {
+      accumulate_block<Atom, WeightBytes::rotated>(quads[j], scales[j], inputs + whole, rows - whole,
+                                                   sums + (j * rows + whole) * width);
+    }
+  }
+}
+
+// It also serves 4-bit codes that have been laid out in panels, since their blocks fit halves too.
 template <class Atom>
 IMBREX_FLATTEN void multiply_kept(const BytePanels weight, Span panels, const InputBytes input, float* sums) {
-  constexpr Index blocks_ahead = 384 / (BytePanels::plane_quads * sizeof(isa::Bits));
   const Index rows = input.all_rows();
+  if constexpr (sums_in_halves<Atom>) {
+    for (; rows >= fewest_rows_in_tiles && panels.count >= byte_tile_panels; sums += byte_tile_panels * rows * width) {
+      multiply_in_tiles<Atom>(weight, panels.first, input, sums);
+      panels = {panels.first + byte_tile_panels, panels.count - byte_tile_panels};
+    }
+  }
   for (Index block = panels.first * input.blocks, end = panels.end() * input.blocks; block < end;
        sums += rows * width) {
     for (const InputBlock *inputs = input.data, *last = input.at(input.blocks); inputs != last;
          inputs += rows, ++block) {
       Quads quads;
-      unrolled<block_quads>([&](auto i) {
-        const isa::Bits* from = weight.quads(block, i / BytePanels::plane_quads) + i % BytePanels::plane_quads;
-        if (i % BytePanels::plane_quads * sizeof(isa::Bits) % 64 == 0)
-          prefetch(from, blocks_ahead * BytePanels::plane_quads);
-        quads[i] = *from;
-      });
-      prefetch(weight.scales(block), 16 * width);
-      accumulate_block<Atom, WeightBytes::rotated>(quads, load(weight.scales(block)), inputs, rows, sums);
+      const Floats scales = weight.read(block, quads);
+      accumulate_block<Atom, WeightBytes::rotated>(quads, scales, inputs, rows, sums);
     }
   }
 }

@@ -35,18 +35,36 @@ class ByteWeight {
   }
 
   // Finds a float weight's bytes in the context's cache, or puts them there if that is worth while. Otherwise it rounds
-  // them into temporary memory if they `are_read_again`, and else leaves them to `multiply`.
+  // them into temporary memory if they `are_read_again`, and else leaves them to `multiply`. So it decodes 4-bit
+  // codes only once.
   void prepare(const Context& context, Temporaries& temporaries, bool are_read_again) {
-    if (layer_.is_quantized()) return;
+    if (layer_.is_quantized()) {
+      if (are_read_again && bytes() == WeightBytes::four_bits && layer_.outputs % width == 0)
+        lay_out_codes(context, temporaries);
+      return;
+    }
     if (const std::optional<CheckedBytes> source = source_to_keep(context); source && look_up(context, *source)) return;
     lay_out(temporaries.take<char>(are_read_again ? all_bytes() : head_bytes()), are_read_again);
     fill(context);
   }
 
   // Sets `c` to the input times some outputs' weights, which start a panel. It has room for whole panels. `sums` has
-  // room for as many columns, and for each pass of each row.
-  void multiply(const InputBytes& input, Span outputs, float* sums, Matrix<float> c) const {
+  // room for as many columns, and for each pass of each row. Many rows also fetch the place where `c` goes next, `out`.
+  void multiply(const InputBytes& input, Span outputs, float* sums, Matrix<float> c, AnyMatrix out) const {
     if (!panels_ && lies_by_outputs(layer_, size_k_)) return multiply_in_streams(input, outputs, sums, c);
+    if (!panels_ || input.rows < fewest_rows_in_tiles) return multiply_panels(input, outputs, sums, c);
+    constexpr Index step = byte_tile_panels * width;
+    for (Index done = 0; done < outputs.count; done += step) {
+      for (Index row = 0; row < input.rows; ++row) {
+        for (Index line = 0; line < step; line += line_floats)
+          prefetch(static_cast<const char*>(out.from(row, done).data), line * out.element_bytes());
+      }
+      multiply_panels(input, {outputs.first + done, std::min(step, outputs.count - done)}, sums, c.from(0, done));
+    }
+  }
+
+ private:
+  void multiply_panels(const InputBytes& input, Span outputs, float* sums, Matrix<float> c) const {
     const Span panels{outputs.first / width, ceil_div(outputs.count, width)};
     const Index rows = input.all_rows();
     std::fill_n(sums, panels.count * rows * width, 0.F);
@@ -64,7 +82,6 @@ class ByteWeight {
     }
   }
 
- private:
   // The memory has a cache line with the source's checksum, then any output layer's recipe, and then the panels.
   static constexpr Index checksum_bytes = 64;
 
@@ -79,6 +96,24 @@ class ByteWeight {
   void lay_out(void* memory, bool has_panels) {
     if (has_output_recipe()) recipe_ = reinterpret_cast<float*>(static_cast<char*>(memory) + checksum_bytes);
     if (has_panels) panels_.emplace(static_cast<char*>(memory) + head_bytes(), all_blocks());
+  }
+
+  void lay_out_codes(const Context& context, Temporaries& temporaries) {
+    panels_.emplace(temporaries.take<char>(BytePanels::bytes(all_blocks())), all_blocks());
+    for_each_span(context, layer_.outputs / width, 128 / width, width * size_k_ / 4, [&](Span panels) {
+      const Index row_bytes = blocks_ * QuantizedMatrix::block_bytes(4);
+      for (Index panel = panels.first; panel < panels.end(); ++panel) {
+        const std::uint8_t* first = layer_.quantized.block(panel * width * blocks_);
+        QuantizedLanes<4> lanes(first, row_bytes);
+        for (Index block = 0; block < blocks_; ++block) {
+          for (Index line = 0; line < width * QuantizedMatrix::block_bytes(4); line += 64)
+            prefetch(first, width * (row_bytes + block * QuantizedMatrix::block_bytes(4)) + line);
+          Quads quads;
+          const Floats scales = lanes.next(quads);
+          panels_->write(panel * blocks_ + block, quads, scales);
+        }
+      }
+    });
   }
 
   // To check kept bytes at every use would take nearly as long as to round the weight again. So they are kept only

@@ -54,11 +54,12 @@ class FewRowsGemm {
         epilogue_(epilogue),
         temporaries_(context),
         stride_(round_up(work.size_k, byte_block)),
-        bands_(ceil_div(work.rows, most_band_rows)),
+        groups_(work.rows >= 8 * most_band_rows * context.threads.count ? context.threads.count : 1),
+        bands_(round_up(ceil_div(work.rows, most_band_rows), groups_)),
         layers_(work.count) {}
 
   void run() {
-    const Index panels = prepare(), band_rows = ceil_div(work_.rows, bands_);
+    const Index panels = prepare(), band_rows = bands_ > 1 ? most_band_rows : work_.rows;
     // Long tasks make long streams, but their sums should stay in L1. If several bands read the weights, those must fit
     // L2.
     const Index most_outputs = bands_ > 1 ? std::clamp<Index>(packed_block_bytes() / stride_, 32, 256)
@@ -68,10 +69,12 @@ class FewRowsGemm {
     const Index c_stride = ceil_div(panels, parts) * width + line_floats;
     const WorkerScratch scratch(temporaries_, workers, 3 * band_rows * c_stride);
     for_each_task(context_, parts * bands_, workers, [&](Index task, int worker) {
-      Index first = share(panels, parts, task / bands_) * width, end = share(panels, parts, task / bands_ + 1) * width;
+      const Index own_bands = bands_ / groups_, part = task / own_bands % parts;
+      const Span rows = band(task / (own_bands * parts) * own_bands + task % own_bands);
+      Index first = share(panels, parts, part) * width, end = share(panels, parts, part + 1) * width;
       for (Index i = 0; i < work_.count && end > 0; ++i) {
         const Index outputs = work_.layers[i].outputs, start = std::max<Index>(first, 0), stop = std::min(end, outputs);
-        if (start < stop) multiply(i, band(task % bands_), {start, stop - start}, {scratch[worker], c_stride, 1});
+        if (start < stop) multiply(i, rows, {start, stop - start}, {scratch[worker], c_stride, 1});
         first -= round_up(outputs, width);
         end -= round_up(outputs, width);
       }
@@ -93,8 +96,8 @@ class FewRowsGemm {
   };
 
   Span band(Index number) const {
-    const Index first = share(work_.rows, bands_, number);
-    return {first, share(work_.rows, bands_, number + 1) - first};
+    const Index tiles = ceil_div(work_.rows, byte_tile_rows), first = share(tiles, bands_, number) * byte_tile_rows;
+    return {first, std::min(work_.rows, share(tiles, bands_, number + 1) * byte_tile_rows) - first};
   }
 
   InputBytes bytes_of(const RoundedRows& input, Span band) const {
@@ -177,7 +180,7 @@ class FewRowsGemm {
     const FewRowsLayer& layer = work_.layers[number];
     const Matrix<float> spare = c.from(rows.count, 0);
     if (const auto& [weight, input] = layers_[number]; weight) {
-      weight->multiply(bytes_of(input, rows), outputs, spare.data, c);
+      weight->multiply(bytes_of(input, rows), outputs, spare.data, c, layer.out.from(rows.first, outputs.first));
       for (Index row = rows.first; row < rows.end(); ++row)
         finish_row(layer, row, input.shifts != nullptr ? input.shifts[row] : 0.F, outputs, c.at(row - rows.first, 0),
                    spare);
@@ -228,7 +231,9 @@ class FewRowsGemm {
   const FewRowsWork& work_;
   const Epilogue* epilogue_;
   Temporaries temporaries_;
-  Index stride_, bands_;
+  Index stride_;
+  Index groups_;  // Many bands make one group for each thread, whose rows then stay in its own caches.
+  Index bands_;
   std::vector<Layer> layers_;
   const float* a_ = nullptr;
 };

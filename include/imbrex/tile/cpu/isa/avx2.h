@@ -134,6 +134,12 @@ struct BytePairs {
   static Bits multiply_pairs(Bits a, Bits b) {
     return reinterpret_cast<Bits>(_mm256_maddubs_epi16(reinterpret_cast<__m256i>(a), reinterpret_cast<__m256i>(b)));
   }
+  // Keeps GCC from reordering a tile's additions, which would spill its accumulators.
+  template <class Halves>
+  static Halves settled(Halves sum) {
+    asm volatile("" : "+x"(sum));
+    return sum;
+  }
   static Bits add_halves(Bits x) {
     return reinterpret_cast<Bits>(_mm256_madd_epi16(reinterpret_cast<__m256i>(x), _mm256_set1_epi16(1)));
   }

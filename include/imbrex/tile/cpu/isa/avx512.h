@@ -119,6 +119,12 @@ struct BytePairs {
   static Bits multiply_pairs(Bits a, Bits b) {
     return reinterpret_cast<Bits>(_mm512_maddubs_epi16(reinterpret_cast<__m512i>(a), reinterpret_cast<__m512i>(b)));
   }
+  // Keeps GCC from reordering a tile's additions, which would spill its accumulators.
+  template <class Halves>
+  static Halves settled(Halves sum) {
+    asm volatile("" : "+v"(sum));
+    return sum;
+  }
   static Bits add_halves(Bits x) {
     return reinterpret_cast<Bits>(_mm512_madd_epi16(reinterpret_cast<__m512i>(x), _mm512_set1_epi16(1)));
   }
