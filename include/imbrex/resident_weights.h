@@ -34,7 +34,6 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   Found find(const WeightKey& key, std::uint64_t fingerprint) override;
   Memory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) override;
   void publish(const WeightKey& key, const Memory& memory) override;
-  bool remembers_checksums() const override;
   void note_checksum(const WeightKey& key, std::uint64_t checksum) override;
 
   // Starts a period on the calling thread, and returns the number of the one before. The caller promises that within a

@@ -84,8 +84,6 @@ void ResidentWeights::publish(const WeightKey& key, const Memory& memory) {
   ++statistics_.published;
 }
 
-bool ResidentWeights::remembers_checksums() const { return period.number != 0; }
-
 void ResidentWeights::note_checksum(const WeightKey& key, std::uint64_t checksum) {
   if (period.number == 0) return;
   const std::lock_guard<std::mutex> lock(mutex_);

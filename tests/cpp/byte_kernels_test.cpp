@@ -9,7 +9,7 @@
 namespace imbrex::tile::cpu {
 namespace {
 
-constexpr Index rows = 3, outputs = 5 * width + 3, blocks = 3, size_k = blocks * byte_block, c_stride = 6 * width;
+constexpr Index rows = 5, outputs = 5 * width + 3, blocks = 3, size_k = blocks * byte_block, c_stride = 6 * width;
 
 struct Operands {
   std::vector<float> x = std::vector<float>(rows * size_k), weight = std::vector<float>(outputs * size_k);
@@ -107,6 +107,7 @@ TEST_F(ByteKernels, ReadQuantisedWeightsInPlace) {
       quantize(context, operands.weight.data(), layer.quantized);
       dequantize(context, layer.quantized, decoded.weight.data());
       EXPECT_LT(worst_error(multiply(kernel, operands.x, layer, 1, false), decoded), bits == 8 ? 1e-2 : 1.5e-2);
+      EXPECT_EQ(multiply(kernel, operands.x, layer, 1, true), multiply(kernel, operands.x, layer, 1, false));
       if (bits == 4) continue;
       EXPECT_LT(worst_error(multiply(kernel, operands.x, layer, 2, false), decoded), 1e-4);
     }

@@ -42,9 +42,7 @@ class WeightCache {
   virtual Memory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) = 0;
   virtual void publish(const WeightKey& key, const Memory& memory) = 0;
 
-  // These let one checksum serve later uses of a source, in any form, if the caller has promised that it stays as it
-  // is.
-  virtual bool remembers_checksums() const = 0;
+  // Lets a checksum serve later uses of its source, in any form, for as long as the cache's owner vouches for that.
   virtual void note_checksum(const WeightKey& key, std::uint64_t checksum) = 0;
 };
 

@@ -76,14 +76,14 @@ TEST_F(FewRows, FillManyCores) {
   }
 }
 
-TEST_F(FewRows, KeepAWeightOnlyInAPeriod) {
-  const Tensor x = random({2, 96}), weight = random({80, 96});
-  const std::vector<float> fresh = linear(in_int8(context()), x, weight);
-  for (const Index period : {0, 1}) {
-    ResidentWeights::set_period(period);
-    for (int call = 0; call < 4; ++call) EXPECT_EQ(linear(in_int8(context(), &cache), x, weight), fresh);
-    EXPECT_EQ(cache.statistics().found, 2 * period);
+TEST_F(FewRows, KeepAWeightAndCheckItAtEveryUseOutsideAPeriod) {
+  const Tensor x = random({2, 96}), weight = random({400, 96});
+  for (const Index changed : {0, 120, 230, 399}) {
+    at(weight, {changed, 50}) += 1;
+    const std::vector<float> fresh = linear(in_int8(context()), x, weight);
+    for (int call = 0; call < 3; ++call) EXPECT_EQ(linear(in_int8(context(), &cache), x, weight), fresh);
   }
+  EXPECT_EQ(cache.statistics().published, 4);
 }
 
 TEST_F(FewRows, TakeOneChecksumInAPeriodForAllTheFormsOfAWeight) {

@@ -58,7 +58,7 @@ TEST_F(Weights, AreKeptInEveryFormatAndNeverGoStale) {
 TEST_F(Weights, StayWithinTheirShareOfTheFreeMemory) {
   constexpr Index free_bytes = 400 << 10;
   ResidentWeights cache(0.25, [] { return free_bytes; });
-  const Tensor x = random({20, features});
+  const Tensor x = random({4, features});
   const std::vector<Tensor> weights{random({outputs, features}), random({outputs, features}),
                                     random({outputs, features})};
   for (int step = 0; step < 4; ++step) {

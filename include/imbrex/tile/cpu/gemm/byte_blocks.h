@@ -54,8 +54,31 @@ class BlockOfLanes {
     std::fill(values_ + steps, values_ + byte_block, Floats(0.F));
   }
 
+  // These two read a whole block whose steps, or else whose lanes, are adjacent. They prefetch `ahead` elements on.
+  template <class T>
+  BlockOfLanes(Matrix<T> from, std::true_type /*has_adjacent_steps*/, Index ahead) {
+    unrolled<byte_block / width>([&](auto part) {
+      Floats square[width];
+      unrolled<width>([&](auto lane) {
+        const T* first = from.data + lane * from.column_stride + part * width;
+        if (part * width * sizeof(T) % 64 == 0) prefetch(first, ahead);
+        square[lane] = load(first);
+      });
+      transpose(square);
+      unrolled<width>([&](auto k) { values_[part * width + k] = square[k]; });
+    });
+  }
+
+  template <class T>
+  BlockOfLanes(Matrix<T> from, std::false_type /*has_adjacent_steps*/, Index ahead) {
+    unrolled<byte_block>([&](auto k) {
+      prefetch(from.data, k * from.row_stride + ahead);
+      values_[k] = load(from.data + k * from.row_stride);
+    });
+  }
+
   void apply(StepMap map) {
-    for (Index k = 0; k < byte_block; ++k) values_[k] = (values_[k] - map.centre[k]) * map.factors[k];
+    unrolled<byte_block>([&](auto k) { values_[k] = (values_[k] - map.centre[k]) * map.factors[k]; });
   }
 
   // Makes the values the square root of 32 times as large. The signs keep a block's mean from gathering in one place.
@@ -145,15 +168,29 @@ class BlockOfLanes {
   Floats values_[byte_block];
 };
 
-// Rounds one block of each of some columns of B. It returns their scales, which bfloat16 holds exactly.
-[[gnu::noinline]] IMBREX_FLATTEN inline Floats round_weights(ByteUnit unit, AnyMatrix b, Index steps, Index columns,
-                                                             StepMap map, Quads& quads) {
-  BlockOfLanes block(b, steps, columns);
+// `source` makes the block.
+template <class... Source>
+[[gnu::noinline]] IMBREX_FLATTEN Floats round_block_of_weights(ByteUnit unit, StepMap map, Quads& quads,
+                                                               const Source&... source) {
+  BlockOfLanes block(source...);
   if (map.factors != nullptr) block.apply(map);
   block.rotate();
   const Floats scale = from_bits((to_bits(block.least_scale(unit.sums_in_halves)) + 0xffffU) & 0xffff0000U);
   block.round(scale, quads);
   return scale;
+}
+
+// Rounds one block of each of some columns of B, and prefetches `ahead` elements on. It returns the blocks' scales,
+// which bfloat16 holds exactly.
+inline Floats round_weights(ByteUnit unit, const AnyMatrix& b, Index steps, Index columns, Index ahead, StepMap map,
+                            Quads& quads) {
+  if (steps < byte_block || columns < width) return round_block_of_weights(unit, map, quads, b, steps, columns);
+  Floats scales = 0.F;
+  with_elements(b, [&](auto matrix) {
+    scales = b.row_stride == 1 ? round_block_of_weights(unit, map, quads, matrix, std::true_type{}, ahead)
+                               : round_block_of_weights(unit, map, quads, matrix, std::false_type{}, ahead);
+  });
+  return scales;
 }
 
 }  // namespace imbrex::tile::cpu

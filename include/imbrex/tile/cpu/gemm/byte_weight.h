@@ -1,6 +1,8 @@
-// Feeds a layer's weight to the kernels of byte_kernel.h. A quantised one is read in place. A float one is kept in
-// bytes if it can be, and is otherwise rounded as it is read, to the same bytes.
+// Feeds a layer's weight to the kernels of byte_kernel.h. A quantised one is read in place for few rows. A float one is
+// kept in bytes if it can be, and is otherwise rounded as it is read, to the same bytes.
 #pragma once
+
+#include <vector>
 
 #include "imbrex/tile/cpu/few_rows_work.h"
 #include "imbrex/tile/cpu/gemm/byte_kernel.h"
@@ -34,16 +36,11 @@ class ByteWeight {
     if (const std::optional<CheckedBytes> source = source_to_keep(context)) source->prefetch_fingerprint();
   }
 
-  // Finds a float weight's bytes in the context's cache, or puts them there if that is worth while. Otherwise it rounds
-  // them into temporary memory if they `are_read_again`, and else leaves them to `multiply`. So it decodes 4-bit
-  // codes only once.
+  // Finds a float weight's panels in the context's cache, or puts them there if that is worth while. Otherwise it makes
+  // panels in temporary memory if they `are_read_again`, and else leaves the weight to `multiply`.
   void prepare(const Context& context, Temporaries& temporaries, bool are_read_again) {
-    if (layer_.is_quantized()) {
-      if (are_read_again && bytes() == WeightBytes::four_bits && layer_.outputs % width == 0)
-        lay_out_codes(context, temporaries);
-      return;
-    }
     if (const std::optional<CheckedBytes> source = source_to_keep(context); source && look_up(context, *source)) return;
+    if (!are_read_again && !has_output_recipe()) return;
     lay_out(temporaries.take<char>(are_read_again ? all_bytes() : head_bytes()), are_read_again);
     fill(context);
   }
@@ -52,8 +49,8 @@ class ByteWeight {
   // room for as many columns, and for each pass of each row. Many rows also fetch the place where `c` goes next, `out`.
   void multiply(const InputBytes& input, Span outputs, float* sums, Matrix<float> c, AnyMatrix out) const {
     if (!panels_ && lies_by_outputs(layer_, size_k_)) return multiply_in_streams(input, outputs, sums, c);
-    if (!panels_ || input.rows < fewest_rows_in_tiles) return multiply_panels(input, outputs, sums, c);
-    constexpr Index step = byte_tile_panels * width;
+    if (!panels_ || input.rows <= 4 * byte_tile_rows) return multiply_panels(input, outputs, sums, c);
+    constexpr Index step = Index{2} * width;  // the outputs of a register tile
     for (Index done = 0; done < outputs.count; done += step) {
       for (Index row = 0; row < input.rows; ++row) {
         for (Index line = 0; line < step; line += line_floats)
@@ -69,7 +66,7 @@ class ByteWeight {
     const Index rows = input.all_rows();
     std::fill_n(sums, panels.count * rows * width, 0.F);
     if (panels_) {
-      kernel_.kept(*panels_, panels, input, sums);
+      (bytes() == WeightBytes::eight_bits ? kernel_.eight_bit_panels : kernel_.panels)(*panels_, panels, input, sums);
     } else {
       round_panels(panels, [&](Index panel, Index block, const Quads& quads, Floats scales) {
         kernel_.rounded(quads, scales, input.at(block), rows, sums + (panel - panels.first) * rows * width);
@@ -98,29 +95,8 @@ class ByteWeight {
     if (has_panels) panels_.emplace(static_cast<char*>(memory) + head_bytes(), all_blocks());
   }
 
-  void lay_out_codes(const Context& context, Temporaries& temporaries) {
-    panels_.emplace(temporaries.take<char>(BytePanels::bytes(all_blocks())), all_blocks());
-    for_each_span(context, layer_.outputs / width, 128 / width, width * size_k_ / 4, [&](Span panels) {
-      const Index row_bytes = blocks_ * QuantizedMatrix::block_bytes(4);
-      for (Index panel = panels.first; panel < panels.end(); ++panel) {
-        const std::uint8_t* first = layer_.quantized.block(panel * width * blocks_);
-        QuantizedLanes<4> lanes(first, row_bytes);
-        for (Index block = 0; block < blocks_; ++block) {
-          for (Index line = 0; line < width * QuantizedMatrix::block_bytes(4); line += 64)
-            prefetch(first, width * (row_bytes + block * QuantizedMatrix::block_bytes(4)) + line);
-          Quads quads;
-          const Floats scales = lanes.next(quads);
-          panels_->write(panel * blocks_ + block, quads, scales);
-        }
-      }
-    });
-  }
-
-  // To check kept bytes at every use would take nearly as long as to round the weight again. So they are kept only
-  // where a checksum is remembered.
   std::optional<CheckedBytes> source_to_keep(const Context& context) const {
-    const WeightCache* cache = context.weight_cache;
-    return layer_.is_quantized() || cache == nullptr || !cache->remembers_checksums() ? std::nullopt : stored().bytes();
+    return layer_.is_quantized() || context.weight_cache == nullptr ? std::nullopt : stored().bytes();
   }
 
   // Returns whether the weight is kept by now.
@@ -153,25 +129,32 @@ class ByteWeight {
     if (recipe_ != nullptr) output_recipe().choose(context, layer_.b, size_k_, layer_.outputs);
     if (!panels_) return;
     for_each_span(context, ceil_div(layer_.outputs, width), 128 / width, width * size_k_, [&](Span panels) {
+      if (layer_.is_quantized()) return copy_panels(panels);
       round_panels(panels, [&](Index panel, Index block, const Quads& quads, Floats scales) {
         panels_->write(panel * blocks_ + block, quads, scales);
       });
     });
   }
 
-  // `b` starts at the first step, and has a column for each lane.
-  Floats round_block(AnyMatrix b, Index block, Index lanes, Quads& quads) const {
-    const StepMap map = recipe_ != nullptr ? output_recipe().weight_map().from(block * byte_block) : StepMap{};
-    return round_weights(kernel_.unit, b.from(block * byte_block, 0), steps_of(block), lanes, map, quads);
+  void copy_panels(Span panels) const {
+    const QuantizedMatrix& matrix = layer_.quantized;
+    const Index row_bytes = blocks_ * QuantizedMatrix::block_bytes(matrix.bits);
+    std::vector<std::uint8_t> padded;
+    for (Index panel = panels.first; panel < panels.end(); ++panel) {
+      const std::uint8_t* rows = matrix.block(panel * width * blocks_);
+      if (const Index count = matrix.rows - panel * width; count < width) {
+        padded.resize(width * row_bytes);
+        std::copy_n(rows, count * row_bytes, padded.data());
+        rows = padded.data();
+      }
+      (matrix.bits == 4 ? copy_codes<4> : copy_codes<8>)(rows, blocks_, *panels_, panel * blocks_);
+    }
   }
 
-  // Asks for what lies `ahead` bytes after a whole block, of which `b` is the corner.
-  static void prefetch_block(AnyMatrix b, bool by_outputs, Index ahead) {
-    const Index element = b.element_bytes(), stride = (by_outputs ? b.column_stride : b.row_stride) * element;
-    for (Index line = 0; line < (by_outputs ? byte_block : width) * element; line += 64) {
-      for (Index run = 0; run < (by_outputs ? width : byte_block); ++run)
-        prefetch(static_cast<const char*>(b.data), ahead + run * stride + line);
-    }
+  // `b` starts at the first step, and has a column for each lane.
+  Floats round_block(AnyMatrix b, Index block, Index lanes, Index ahead, Quads& quads) const {
+    const StepMap map = recipe_ != nullptr ? output_recipe().weight_map().from(block * byte_block) : StepMap{};
+    return round_weights(kernel_.unit, b.from(block * byte_block, 0), steps_of(block), lanes, ahead, map, quads);
   }
 
   // Calls use(panel, block, quads, scales) in the order in which the weight lies. A panel's blocks come in their order.
@@ -179,14 +162,13 @@ class ByteWeight {
   void round_panels(Span panels, Use use) const {
     const AnyMatrix& b = layer_.b;
     const bool by_outputs = lies_by_outputs(layer_, size_k_);
-    const Index ahead = (by_outputs ? width * b.column_stride : byte_block * b.row_stride) * b.element_bytes();
+    const Index ahead = by_outputs ? width * b.column_stride : byte_block * b.row_stride;
     for (Index outer = 0; outer < (by_outputs ? panels.count : blocks_); ++outer) {
       for (Index inner = 0; inner < (by_outputs ? blocks_ : panels.count); ++inner) {
         const Index panel = panels.first + (by_outputs ? outer : inner), block = by_outputs ? inner : outer;
-        prefetch_block(b.from(block * byte_block, panel * width), by_outputs, ahead);
         Quads quads;
         const Floats scales =
-            round_block(b.from(0, panel * width), block, lanes_from(panel * width, layer_.outputs), quads);
+            round_block(b.from(0, panel * width), block, lanes_from(panel * width, layer_.outputs), ahead, quads);
         use(panel, block, quads, scales);
       }
     }
@@ -227,9 +209,8 @@ class ByteWeight {
       AnyMatrix lanes = layer_.b.from(0, output);
       lanes.column_stride *= apart;
       for (Index block = 0; block < blocks_; ++block) {
-        prefetch_block(lanes.from(block * byte_block, 0), /*by_outputs=*/true, 384);
         Quads quads;
-        const Floats scales = round_block(lanes, block, width, quads);
+        const Floats scales = round_block(lanes, block, width, /*ahead=*/4 * byte_block, quads);
         kernel_.rounded(quads, scales, input.at(block), input.all_rows(), sums);
       }
     }

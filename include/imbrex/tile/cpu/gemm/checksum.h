@@ -24,14 +24,20 @@ class CheckedBytes {
 
   std::uint64_t checksum_of(Span pieces) const {
     std::uint64_t total = 0;
-    for (Index piece = pieces.first; piece < pieces.end(); ++piece) total += checksum_of_piece(piece);
+    for (Index piece = pieces.first; piece < pieces.end(); ++piece) total += checksum_of_pieces<1>(piece, 0);
     return total;
   }
 
+  // A core reads several long streams faster than one, so it takes a piece from each quarter of the source at once.
   std::uint64_t checksum(const Context& context) const {
-    std::atomic<std::uint64_t> total = 0;
-    for_each_span(context, pieces(), 8, piece_bytes / 8,
-                  [&](Span some) { total.fetch_add(checksum_of(some), std::memory_order_relaxed); });
+    constexpr Index streams = 4;
+    const Index length = bytes_ / piece_bytes / streams;
+    std::atomic<std::uint64_t> total = checksum_of({streams * length, pieces() - streams * length});
+    for_each_span(context, length, 2, streams * piece_bytes / 8, [&](Span some) {
+      std::uint64_t sum = 0;
+      for (Index piece = some.first; piece < some.end(); ++piece) sum += checksum_of_pieces<streams>(piece, length);
+      total.fetch_add(sum, std::memory_order_relaxed);
+    });
     return total;
   }
 
@@ -79,29 +85,36 @@ class CheckedBytes {
     return (state << 15 | state >> 17) * 0x2c9277b5U;
   }
 
-  IMBREX_FLATTEN std::uint64_t checksum_of_piece(Index piece) const {
-    const char* next = data_ + piece * piece_bytes;
-    Index left = std::min(piece_bytes, bytes_ - piece * piece_bytes);
-    isa::Bits states[chains] = {};
-    const auto absorb_group = [&](const char* group) {
+  // Returns the sum for `Count` pieces that are `apart` from each other. Only a single one may be short.
+  template <Index Count>
+  IMBREX_FLATTEN std::uint64_t checksum_of_pieces(Index first, Index apart) const {
+    const char* next = data_ + first * piece_bytes;
+    Index left = std::min(piece_bytes, bytes_ - first * piece_bytes);
+    isa::Bits states[Count][chains] = {};
+    const auto absorb_group = [&](auto piece, const char* group) {
       unrolled<chains>([&](auto i) {
         isa::Bits words;
         std::memcpy(&words, group + i * sizeof words, sizeof words);
-        states[i] = absorbed(states[i], words).raw;
+        states[piece][i] = absorbed(states[piece][i], words).raw;
       });
     };
-    for (; left >= group_bytes; left -= group_bytes, next += group_bytes) absorb_group(next);
+    for (; left >= group_bytes; left -= group_bytes, next += group_bytes)
+      unrolled<Count>([&](auto piece) { absorb_group(piece, next + piece * apart * piece_bytes); });
     if (left > 0) {
       char last[group_bytes] = {};
       std::memcpy(last, next, left);
-      absorb_group(last);
+      absorb_group(std::integral_constant<Index, 0>{}, last);
     }
-    Bits lanes = 0U;
-    unrolled<chains>([&](auto i) { lanes = absorbed(lanes, states[i]); });
-    std::uint64_t words[width / 2], total = scrambled(piece + 1);
-    std::memcpy(words, &lanes.raw, sizeof words);
-    for (const std::uint64_t word : words) total = scrambled(total + word);
-    return total;
+    std::uint64_t sum = 0;
+    unrolled<Count>([&](auto piece) {
+      Bits lanes = 0U;
+      unrolled<chains>([&](auto i) { lanes = absorbed(lanes, states[piece][i]); });
+      std::uint64_t words[width / 2], total = scrambled(first + piece * apart + 1);
+      std::memcpy(words, &lanes.raw, sizeof words);
+      for (const std::uint64_t word : words) total = scrambled(total + word);
+      sum += total;
+    });
+    return sum;
   }
 
   const char* data_;

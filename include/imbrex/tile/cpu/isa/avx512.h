@@ -116,14 +116,14 @@ struct BytePairs {
   static constexpr bool takes_unsigned_a = true;
   static bool is_supported() { return true; }
   static bool pays() { return true; }
-  static Bits multiply_pairs(Bits a, Bits b) {
-    return reinterpret_cast<Bits>(_mm512_maddubs_epi16(reinterpret_cast<__m512i>(a), reinterpret_cast<__m512i>(b)));
+  static void accumulate_halves(Bits& sum, Bits a, Bits b) {
+    Bits pairs;
+    asm volatile("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(sum), "=&v"(pairs) : "v"(a), "v"(b));
   }
-  // Keeps GCC from reordering a tile's additions, which would spill its accumulators.
-  template <class Halves>
-  static Halves settled(Halves sum) {
-    asm volatile("" : "+v"(sum));
-    return sum;
+  static void accumulate(Bits& sum, Bits a, Bits b) {
+    Bits pairs;
+    asm volatile("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(a), "v"(b));
+    asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(add_halves(pairs)));
   }
   static Bits add_halves(Bits x) {
     return reinterpret_cast<Bits>(_mm512_madd_epi16(reinterpret_cast<__m512i>(x), _mm512_set1_epi16(1)));

@@ -1,0 +1,114 @@
+// The two layouts from which the kernels of byte_kernel.h read a weight.
+#pragma once
+
+#include "imbrex/tile/cpu/gemm/byte_blocks.h"
+#include "imbrex/tile/cpu/gemm/micro_kernel.h"
+
+namespace imbrex::tile::cpu {
+
+// Holds a weight's panels as the kernels read them. Each block is spread over four planes, with its scales in a fifth,
+// because a core reads several streams faster than one.
+class BytePanels {
+ public:
+  static constexpr Index planes = 4, plane_quads = block_quads / planes;
+
+  static Index bytes(Index count) { return planes * plane_bytes(count) + count * width * Index{sizeof(BFloat16)}; }
+
+  // It holds `count` blocks, panel after panel.
+  BytePanels(void* memory, Index count) : data_(static_cast<char*>(memory)), plane_bytes_(plane_bytes(count)) {}
+
+  isa::Bits* quads(Index block, Index plane) const {
+    return reinterpret_cast<isa::Bits*>(data_ + plane * plane_bytes_) + block * plane_quads;
+  }
+  isa::Bits& quad(Index block, Index number) const { return quads(block, number / plane_quads)[number % plane_quads]; }
+  BFloat16* scales(Index block) const {
+    return reinterpret_cast<BFloat16*>(data_ + planes * plane_bytes_) + block * width;
+  }
+
+  void prefetch_after(Index block) const {
+    constexpr Index ahead = 384, block_bytes = plane_quads * sizeof(isa::Bits);
+    unrolled<planes>([&](auto plane) {
+      for (Index line = 0; line < block_bytes; line += 64)
+        prefetch(reinterpret_cast<const char*>(quads(block, plane)), ahead + line);
+    });
+    prefetch(scales(block), ahead / Index{sizeof(BFloat16)});
+  }
+
+  void write(Index block, const Quads& from, Floats scale) const {
+    unrolled<block_quads>([&](auto i) { quad(block, i) = from[i]; });
+    isa::store_shorts(scales(block), (to_bits(scale) >> 16).raw);
+  }
+
+ private:
+  // The planes fall into different sets of the caches.
+  static Index plane_bytes(Index count) { return round_up(count * plane_quads * Index{sizeof(isa::Bits)}, 1024) | 512; }
+
+  char* data_;
+  Index plane_bytes_;
+};
+
+// Reads a panel of a quantised weight where it lies. Lane i has the row that starts `i * stride` bytes on.
+template <int BitCount>
+class QuantizedLanes {
+ public:
+  static constexpr WeightBytes bytes = BitCount == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits;
+
+  QuantizedLanes(const std::uint8_t* first, Index stride) : stride_(stride) {
+    unrolled<4>([&](auto i) { rows_[i] = first + i * stride; });
+  }
+
+  // Gives the next block, and returns its scales. A scale is the upper half of a block's last four bytes.
+  Floats next(Quads& quads) {
+    read(block_bytes - 16, quads);
+    const Floats scales = from_bits(Bits(quads[3]) & 0xffff0000U);
+    read(0, quads);
+    if constexpr (BitCount == 8) {
+      read(16, quads + 4);
+    } else {
+      unrolled<4>([&](auto i) {
+        quads[4 + i] = isa::look_up_bytes(levels_, quads[i] >> 4 & 0x0f0f0f0fU);
+        quads[i] = isa::look_up_bytes(levels_, quads[i] & 0x0f0f0f0fU);
+      });
+    }
+    unrolled<4>([&](auto i) {
+      rows_[i] += block_bytes;
+      hide(rows_[i]);
+    });
+    return scales;
+  }
+
+ private:
+  static constexpr Index block_bytes = QuantizedMatrix::block_bytes(BitCount);
+
+  // Gives four quads, from 16 bytes of each row.
+  void read(Index offset, isa::Bits* quads) const {
+    Floats rows[4];
+    unrolled<4>([&](auto i) { rows[i] = from_bits(Bits(isa::load_groups(rows_[i] + offset, 4 * stride_))); });
+    const Floats low02 = shuffle<Zip<0>>(rows[0], rows[2]), high02 = shuffle<Zip<1>>(rows[0], rows[2]);
+    const Floats low13 = shuffle<Zip<0>>(rows[1], rows[3]), high13 = shuffle<Zip<1>>(rows[1], rows[3]);
+    quads[0] = to_bits(shuffle<Zip<0>>(low02, low13)).raw;
+    quads[1] = to_bits(shuffle<Zip<1>>(low02, low13)).raw;
+    quads[2] = to_bits(shuffle<Zip<0>>(high02, high13)).raw;
+    quads[3] = to_bits(shuffle<Zip<1>>(high02, high13)).raw;
+  }
+
+  const std::uint8_t* rows_[4];
+  Index stride_;
+  isa::Bits levels_ = isa::load_groups(four_bit_bytes, 0);
+};
+
+// Copies `width` dense rows of quantised blocks to a panel, whose first block is given.
+template <int BitCount>
+IMBREX_FLATTEN void copy_codes(const std::uint8_t* rows, Index blocks, const BytePanels to, Index first) {
+  constexpr Index block_bytes = QuantizedMatrix::block_bytes(BitCount), panel_block_bytes = width * block_bytes;
+  QuantizedLanes<BitCount> lanes(rows, blocks * block_bytes);
+  for (Index block = 0; block < blocks; ++block) {
+    for (Index line = 0; line < panel_block_bytes; line += 64)
+      prefetch(rows, (blocks + block) * panel_block_bytes + line);
+    Quads quads;
+    const Floats scales = lanes.next(quads);
+    to.write(first + block, quads, scales);
+  }
+}
+
+}  // namespace imbrex::tile::cpu
