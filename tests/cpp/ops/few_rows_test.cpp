@@ -52,7 +52,7 @@ TEST_F(FewRows, TakeAnySizesAndStrides) {
       for (Index k = 0; k < features; ++k) sum += double{at(x, {index[0], k})} * at(weight, {index[1], k});
       return sum;
     };
-    EXPECT_TRUE(matches(y, exact, trial % 2 == 0 ? 2e-6 : 1.5e-2)) << trial;
+    EXPECT_TRUE(matches(y, exact, trial % 2 == 0 ? 2e-6 : 1.5e-2)) << rows << " x " << features << " x " << outputs;
   }
 }
 
@@ -112,7 +112,7 @@ TEST_F(FewRows, TakeOneChecksumInAPeriodForAllTheFormsOfAWeight) {
 }
 
 TEST_F(FewRows, DoNotOutlastThePromptsFormOfAWeight) {
-  const Tensor token = random({1, 32}), prompt = random({40, 32}), weight = random({16, 32});
+  const Tensor token = random({1, 64}), prompt = random({40, 64}), weight = random({16, 64});
   const Context kept = in_int8(on_threads(1), &cache);
   ResidentWeights::set_period(4);
   for (int sequence = 0; sequence < 3; ++sequence) {
