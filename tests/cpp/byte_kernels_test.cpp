@@ -44,7 +44,8 @@ class ByteKernels : public testing::Test {
     const InputBytes input{temporaries.take<InputBlock>(passes * rows * blocks), rows, passes, blocks};
     round_input(kernel.unit, weight.bytes(), x.data(), {0, rows}, input);
     std::vector<float> c(rows * c_stride), results;
-    weight.multiply(input, {0, outputs}, temporaries.take<float>(passes * rows * c_stride), {c.data(), c_stride, 1});
+    weight.multiply(input, {0, outputs}, temporaries.take<float>(passes * rows * c_stride), {c.data(), c_stride, 1},
+                    layer.out);
     for (Index i = 0; i < rows * outputs; ++i) results.push_back(c[i / outputs * c_stride + i % outputs]);
     return results;
   }

@@ -42,7 +42,8 @@ class FewRows : public OpsTest {
 
 TEST_F(FewRows, TakeAnySizesAndStrides) {
   for (int trial = 0; trial < 48; ++trial) {
-    const Index rows = up_to(16), features = up_to(130), outputs = up_to(90);
+    // The error of int8 is near its mean only over many results.
+    const Index rows = up_to(16), features = up_to(130), outputs = up_to(60) + (trial % 2 == 0 ? 0 : 40);
     const Tensor x = random_anyhow({rows, features}), weight = random_anyhow({outputs, features});
     const Tensor stored = trial % 3 == 0 ? weight : quantized(weight, trial % 3 * 4), bias = random_anyhow({outputs});
     const Tensor y = unwritten_anyhow({rows, outputs});
