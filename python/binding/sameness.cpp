@@ -16,8 +16,9 @@ using namespace nb::literals;
 namespace imbrex::binding {
 namespace {
 
+// Returns null for an object that a snapshot never looks into.
 traverseproc traverse_of(PyObject* object) {
-  if (PyType_IS_GC(Py_TYPE(object)) == 0) return nullptr;
+  if (PyType_IS_GC(Py_TYPE(object)) == 0 || PyType_Check(object)) return nullptr;
   return reinterpret_cast<traverseproc>(PyType_GetSlot(Py_TYPE(object), Py_tp_traverse));
 }
 
@@ -27,46 +28,39 @@ nb::tuple tuple_of(const std::vector<PyObject*>& objects) {
   return nb::tuple(list);
 }
 
-// Notes what each object that can be reached from a root refers to, as the collector of cycles sees it. So it notices
-// a new attribute, hook, submodule or class, and any change to a container.
+// Notes what some objects refer to, as the collector of cycles sees it. So it notices a new attribute or class, and any
+// change to a container.
 //
 // It keeps no such object alive. Each is looked at only after one that refers to it, so its address is then valid, and
 // a newer object there passes only with the same type and referents. That would not tell two numbers apart, so the
-// objects that it does not look into are held.
+// referents that have none of their own are held.
 class Snapshot {
  public:
-  // It does not look into instances of the `opaque` types, into a dict's values for the `unread` keys, or into a
-  // function's globals. `wanted` are the objects that `take` returns. If it `is_shallow`, it looks only into the root
-  // and into what that refers to.
-  Snapshot(nb::handle root, const nb::tuple& wanted, const nb::tuple& opaque, const nb::tuple& unread, bool is_shallow)
-      : root_(root.ptr()) {
-    std::vector<PyObject*> waiting{root_};
-    std::unordered_set<PyObject*> seen{root_};
-    while (!waiting.empty() && referents_.size() <= most_referents) {
-      PyObject* const object = waiting.back();
-      waiting.pop_back();
-      const std::size_t first = referents_.size();
-      note(object, opaque);
-      for (const nb::handle key : unread) {
-        if (PyDict_CheckExact(object)) seen.insert(PyDict_GetItem(object, key.ptr()));
-      }
-      const bool is_function = Py_TYPE(object) == function_type();
-      for (std::size_t place = first; place < referents_.size() && (!is_shallow || object == root_); ++place) {
-        PyObject* const referent = referents_[place];
-        if (!(is_function && PyDict_Check(referent)) && seen.insert(referent).second) waiting.push_back(referent);
+  // It looks into the root, and from there into the `watched` objects. `wanted` are those that `take` returns.
+  Snapshot(nb::handle root, const nb::tuple& watched, const nb::tuple& wanted) : root_(root.ptr()) {
+    std::unordered_set<PyObject*> unseen;
+    for (const nb::handle object : watched) unseen.insert(object.ptr());
+    unseen.erase(root_);
+    note(root_);
+    for (std::size_t place = 0; place < referents_.size(); ++place) {  // `note` adds to them.
+      PyObject* const referent = referents_[place];
+      const bool is_watched = unseen.erase(referent) > 0;
+      if (traverse_of(referent) == nullptr) {
+        held_.push_back(nb::borrow(referent));
+      } else if (is_watched) {
+        note(referent);
       }
     }
-    is_usable_ = waiting.empty();
     for (const nb::handle object : wanted) {
       is_usable_ = is_usable_ && std::find(referents_.begin(), referents_.end(), object.ptr()) != referents_.end();
       wanted_.push_back(object.ptr());
     }
   }
 
-  // Returns nothing if anything has changed, if there were too many objects, or if a wanted one was not among them.
+  // Returns nothing if anything has changed, or if a wanted object was not found.
   std::optional<nb::tuple> take(nb::handle root) const {
     if (!is_usable_ || root.ptr() != root_) return std::nullopt;
-    for (const Owner& owner : owners_) __builtin_prefetch(owner.object);  // Weights have pushed them out of the cache.
+    for (const void* line : lines_) __builtin_prefetch(line);  // The weights have pushed them out of the caches.
     if (!std::all_of(owners_.begin(), owners_.end(), [&](const Owner& owner) { return is_unchanged(owner); }))
       return std::nullopt;
     return tuple_of(wanted_);
@@ -80,8 +74,6 @@ class Snapshot {
   }
 
  private:
-  static constexpr std::size_t most_referents = 1 << 15;
-
   struct Owner {
     PyObject* object;
     PyTypeObject* type;
@@ -94,28 +86,28 @@ class Snapshot {
     PyObject* const* end;
   };
 
-  static PyTypeObject* function_type() {
-    static const nb::handle type = nb::object(nb::module_::import_("types").attr("FunctionType")).release();
-    return reinterpret_cast<PyTypeObject*>(type.ptr());
-  }
-
-  void note(PyObject* object, const nb::tuple& opaque) {
-    traverseproc traverse = traverse_of(object);
-    bool is_opaque = traverse == nullptr || PyType_Check(object);
-    for (const nb::handle type : opaque)
-      is_opaque = is_opaque || PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(type.ptr())) != 0;
-    if (is_opaque) return held_.push_back(nb::borrow(object));
+  void note(PyObject* object) {
     const auto append = [](PyObject* referent, void* referents) {
       static_cast<std::vector<PyObject*>*>(referents)->push_back(referent);
       return 0;
     };
     const std::size_t first = referents_.size();
-    if (PyDict_Check(object) && PyDict_Size(object) == 0) {
-      traverse = nullptr;
-    } else {
-      traverse(object, append, &referents_);
-    }
+    const Index entries = PyDict_Check(object) ? PyDict_Size(object) : -1;
+    const traverseproc traverse = entries == 0 ? nullptr : traverse_of(object);
+    if (traverse != nullptr) traverse(object, append, &referents_);
     owners_.push_back({object, Py_TYPE(object), traverse, first, referents_.size()});
+    lines_.push_back(object);
+    if (entries > 0) note_lines_of_entries(object, entries);
+  }
+
+  // A dict's fifth and sixth words point to its entries. Should that change, only some prefetches are wasted.
+  void note_lines_of_entries(PyObject* dict, Index entries) {
+    const char* tables[2];
+    std::memcpy(static_cast<void*>(tables), reinterpret_cast<const char*>(dict) + 4 * sizeof(void*), sizeof tables);
+    const bool has_values_apart = tables[1] != nullptr;
+    const Index bytes = std::min<Index>(has_values_apart ? 8 * entries : 64 + 18 * entries, 1024);
+    for (Index offset = 0; offset < bytes + 63; offset += 64)
+      lines_.push_back(tables[has_values_apart ? 1 : 0] + offset);
   }
 
   bool is_unchanged(const Owner& owner) const {
@@ -130,9 +122,10 @@ class Snapshot {
   }
 
   PyObject* root_;
-  bool is_usable_;
+  bool is_usable_ = true;
   std::vector<Owner> owners_;  // Each comes after one that refers to it.
   std::vector<PyObject*> referents_, wanted_;
+  std::vector<const void*> lines_;  // `take` reads these cache lines.
   std::vector<nb::object> held_;
 };
 
@@ -220,8 +213,7 @@ std::optional<nb::tuple> signature_of(nb::handle value, nb::handle apart) {
 void define_sameness(nb::module_& module) {
   static const PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(Snapshot::visit_held)}, {0, nullptr}};
   nb::class_<Snapshot>(module, "Snapshot", nb::type_slots(slots))
-      .def(nb::init<nb::handle, const nb::tuple&, const nb::tuple&, const nb::tuple&, bool>(), "root"_a, "wanted"_a,
-           "opaque"_a, "unread"_a, "is_shallow"_a)
+      .def(nb::init<nb::handle, const nb::tuple&, const nb::tuple&>(), "root"_a, "watched"_a, "wanted"_a)
       .def("take", &Snapshot::take, "root"_a);
   module.def("signature_of", signature_of, "value"_a, "apart"_a.none());
 }

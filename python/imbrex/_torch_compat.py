@@ -109,11 +109,6 @@ _use_count = _optional("torch:Tensor._use_count")
 CHILDREN, CALL_OVERRIDE = "_modules", "_compiled_call_impl"
 _needed(f"torch.nn:Module.{CALL_OVERRIDE}")
 _needed("torch.nn:Module._call_impl")
-UNREAD_IN_INFERENCE = (  # These attributes have no say in a call without gradients, while there is no forward hook.
-    *("_backward_hooks", "_backward_pre_hooks", "_non_persistent_buffers_set"),
-    *("_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"),
-    *("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"),
-)
 has_global_hooks: Callable[[], bool] = _needed("torch.nn.modules.module:_has_any_global_hook")
 
 # Optimisers.
@@ -515,7 +510,7 @@ def with_cheap_sizes(names: dict[str, Any]) -> dict[str, Any]:
 
 def guarded_sources(manager: Any) -> Iterator[str]:
     """Gives what a tree of guards reads, each as an expression in the dicts L and G of locals and globals."""
-    pairs = getattr(manager, "get_key_value_managers", dict)().values()
+    pairs: Any = getattr(manager, "get_key_value_managers", dict)().values()
     for child in (*manager.get_child_managers(), *(each for pair in pairs for each in pair if each is not None)):
         yield child.get_source()
         yield from guarded_sources(child)

@@ -287,6 +287,34 @@ def test_layers_may_have_any_order_in_the_cache():
     for model in ours, stock:
         model.model.layers[1].self_attn.layer_idx, model.model.layers[2].self_attn.layer_idx = 2, 1
     assert_close(Loop(ours).steps(), Loop(stock).steps())
+    for model in ours, stock:
+        model.model.layers[1].self_attn.layer_idx, model.model.layers[2].self_attn.layer_idx = 1, 2
+    assert_close(Loop(ours).steps(), Loop(stock).steps())
+
+
+@pytest.mark.slow
+def test_an_attribute_of_a_hooks_function_counts():
+    def steered(model):
+        def steer(module, args, output):
+            return output * steer.strength
+
+        steer.strength, loop = 2.0, Loop(copy.deepcopy(model))
+        loop.model.model.layers[2].mlp.register_forward_hook(steer)
+        before = loop.steps()
+        steer.strength = 0.0
+        return before, loop.steps()
+
+    assert_close(*map(steered, traced_pair()))
+
+
+@torch.no_grad()
+def test_a_cache_may_be_initialised_ahead(loops):
+    def after_prompt(model):
+        kv_cache = transformers.DynamicCache(config=model.config)
+        kv_cache.early_initialization(2, 2, 8, torch.float32, torch.device("cpu"))
+        return [model(ids, past_key_values=kv_cache).logits for ids in Loop.IDS[:, :4].split(3, dim=1)]
+
+    assert_close(*(after_prompt(loop.model) for loop in loops))
 
 
 @pytest.mark.slow

@@ -105,7 +105,7 @@ def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
     if not (reason := call.notes["why_untraced"]):
         model, is_asked = options.model, bool(options.compile or options.skip_padding)
         try:
-            if type(filling := find_filling(block, call.args, call.kwargs)) is str:
+            if isinstance(filling := find_filling(block, call.args, call.kwargs), str):
                 if is_whole or torch.is_grad_enabled():
                     raise Untraced(filling)
                 return _decoder_of(model).run(call, is_asked)

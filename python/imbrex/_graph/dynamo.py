@@ -46,10 +46,13 @@ class Trace:
         sources = set(compat.guarded_sources(self._guards.root)) - {"", "G"}
         return [(source.startswith("L["), compile(source, "<guard>", "eval")) for source in sources]
 
-    def guarded_values(self, arguments: dict[str, Any]) -> Iterator[tuple[bool, Any]]:
-        """Gives each object that the guards read, after whether they reach it from the arguments."""
-        names = {**self._guards.closure_vars, "L": arguments, "G": self._globals}
-        return ((is_given, eval(source, names)) for is_given, source in self._sources)
+    def guarded_values(self, arguments: dict[str, Any]) -> list[tuple[bool, Any]] | None:
+        """Returns each object that the guards read, after whether the arguments lead to it. None means unknown."""
+        try:
+            names = {**self._guards.closure_vars, "L": arguments, "G": self._globals}
+            return [(is_given, eval(source, names)) for is_given, source in self._sources]
+        except (AttributeError, LookupError, NameError, SyntaxError, TypeError):
+            return None
 
     def run(self, run_graph: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Does what the function would do, with `run_graph` for all of its work on tensors."""

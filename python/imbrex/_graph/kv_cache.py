@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
+from imbrex._eager.options import KEY
 
 _SELF, _CROSS, _FLAGS = "self_attention_cache", "cross_attention_cache", "is_updated"
 _ATTRIBUTES = {"layers", "layer_class_to_replicate", "offloading"}
@@ -175,7 +176,8 @@ def find_cache(args: Any, kwargs: dict[str, Any]) -> list[tuple[Place, Any]]:
     if (library := sys.modules.get(LIBRARY)) is None:
         return []
     base = library.Cache
-    return [item for item in (*enumerate(args), *kwargs.items()) if base in type(item[1]).__mro__]
+    given: tuple[tuple[Place, Any], ...] = (*enumerate(args), *kwargs.items())
+    return [item for item in given if base in type(item[1]).__mro__]
 
 
 def without_cache(args: Any, kwargs: dict[str, Any], place: Place) -> tuple[Any, dict[str, Any]]:
@@ -202,12 +204,13 @@ def find_filling(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Filling
     for part in parts:
         if type(part) is not classes.plain or not has_usual_attributes(part):
             return "its KV cache is of an unusual kind"
-    # The first layer holds nothing, or only this call's tokens. That is a guess, which `Filling.apply` checks.
+    # The first layer holds nothing, or only what an earlier block made of this call's tokens. `Filling.apply` checks.
     for layer in parts[0].layers[:1]:
         if type(layer) in classes.layers and layer.is_initialized:
             with compat.without_overrides():
-                cached = layer.cumulative_length if layer.is_sliding else layer.keys.shape[-2]
-                if not (args and type(args[0]) is Tensor and cached in args[0].shape[1:2]):
-                    return READS_CACHE
+                cached = (layer.cumulative_length,) if layer.is_sliding else layer.keys.shape[2:3]
+                is_of_this_call = args and type(args[0]) is Tensor and cached == args[0].shape[1:2]
+            if not is_of_this_call or not (block.__dict__[KEY].place or torch.is_grad_enabled()):
+                return READS_CACHE
     stand_in = classes.stand_ins[type(kv_cache)]
     return Filling(kv_cache, (block, *without_cache(args, kwargs, place), place, stand_in), classes)

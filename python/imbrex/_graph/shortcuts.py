@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.mode import RoutingMode
-from imbrex._eager.options import KEY, ModelState
+from imbrex._eager.options import KEY, Changes, ModelState
 from imbrex._graph.block_call import BlockCall, BlockGraph, GraphRun
 from imbrex._graph.failures import FAILURES
-from imbrex._graph.snapshots import snapshot_of_block, snapshot_of_globals
+from imbrex._graph.snapshots import Guarded, snapshot_of_block, snapshot_of_globals
 from imbrex._runtime import precision
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import popping
@@ -55,6 +55,12 @@ def _arranger(value: Any, places: dict[int, int], has_ints: bool = False) -> Cal
     raise _NotRepeatable
 
 
+def _guarded_values(call: BlockCall) -> Guarded:
+    if (values := call.notes["trace"].guarded_values(call.traced_arguments)) is None:
+        raise _NotRepeatable
+    return values  # type: ignore[no-any-return]
+
+
 class _Approval(NamedTuple):
     """Says that a graph suits all calls with some signature, in this step."""
 
@@ -67,12 +73,12 @@ class _Approval(NamedTuple):
 class _Shortcut:
     """Repeats one block's run of one graph. It serves the calls with the same structure, and keeps no tensor alive."""
 
-    def __init__(self, block: nn.Module, run: GraphRun, signature: tuple[Any, ...], result: Any, uses: Any) -> None:
-        self.structure, _, given = signature
+    def __init__(self, call: BlockCall, run: GraphRun, signature: tuple[Any, ...], result: Any, uses: Any) -> None:
+        (self._structure, _, given), self._changes = signature, Changes.count
         given_ids = set(map(id, given))
         weights = tuple(each for each in run.inputs if type(each) is not int and id(each) not in given_ids)
-        self.weights_if_unchanged = snapshot_of_block(block, weights)
-        if self.weights_if_unchanged(block) is None or len(run.inputs) < 2:
+        self._weights_of = snapshot_of_block(call.block, _guarded_values(call), weights)
+        if self._weights_of(call.block) is None or len(run.inputs) < 2:
             raise _NotRepeatable
         # Equal ints may be one object, so each size gets a stand-in of its own.
         inputs = [object() if type(each) is int else each for each in run.inputs]
@@ -81,6 +87,9 @@ class _Shortcut:
         self.pick_inputs = itemgetter(*(places[id(each)] for each in inputs))
         places = {id(each): place for place, each in enumerate((*run.outputs, *given))}
         self.result_from, self.uses_from = _arranger(result, places), _arranger(uses, places, has_ints=True)
+
+    def weights_if_it_serves(self, block: nn.Module, structure: bytes | None) -> tuple[Tensor, ...] | None:
+        return self._weights_of(block) if structure == self._structure and Changes.count == self._changes else None
 
 
 class _Step(threading.local):
@@ -115,18 +124,16 @@ class Shortcuts:
         bind = getattr(run.graph.run, "bound_to_sizes", None)  # A graph in segments has none.
         if not (bind and (signature := native.signature_of(values, kv_cache)) and (plan := bind(run.inputs))):
             return
-        sizes = tuple(each for each in run.inputs if type(each) is int)
-        if (shared := self._globals.get(run.graph)) is None or shared() is None:
-            shared = self._globals[run.graph] = snapshot_of_globals(call.notes["trace"], call.traced_arguments)
-        step.approvals[(*signature[:2], _thread_state())] = _Approval(run.graph, sizes, plan, shared)
-        step.next_place, step.follow = place + 1, follow
-        key = id(block), run.graph
-        known = self._known.get(key)
-        is_stale = known is not None and (known.structure != signature[0] or known.weights_if_unchanged(block) is None)
-        if is_stale or key not in self._known:
-            self._known[key] = None
-            with suppress(_NotRepeatable):
-                self._known[key] = _Shortcut(block, run, signature, *results)
+        key, sizes = (id(block), run.graph), tuple(each for each in run.inputs if type(each) is int)
+        with suppress(_NotRepeatable):
+            if (shared := self._globals.get(run.graph)) is None or shared() is None:
+                shared = self._globals[run.graph] = snapshot_of_globals(_guarded_values(call))
+            step.approvals[(*signature[:2], _thread_state())] = _Approval(run.graph, sizes, plan, shared)
+            step.next_place, step.follow = place + 1, follow
+            known = self._known.get(key)
+            if key not in self._known or (known and known.weights_if_it_serves(block, signature[0]) is None):
+                self._known[key] = None
+                self._known[key] = _Shortcut(call, run, signature, *results)
 
     def take(self, block: nn.Module, place: int, args: Any, kwargs: dict[str, Any]) -> Any:
         """Returns what a call of the block does, or NotImplemented if that has to go the long way."""
@@ -150,9 +157,9 @@ class Shortcuts:
         if (approval := self._step.approvals.get((structure, layouts, _thread_state()))) is None:
             return None
         shortcut = self._known.get((id(block), approval.graph))
-        if shortcut is None or shortcut.structure != structure or approval.globals_if_unchanged() is None:
+        if shortcut is None or approval.globals_if_unchanged() is None:
             return None
-        if (weights := shortcut.weights_if_unchanged(block)) is None:
+        if (weights := shortcut.weights_if_it_serves(block, structure)) is None:
             return None
         try:
             tensors = *approval.run(shortcut.pick_inputs(given + weights + approval.sizes)), *given

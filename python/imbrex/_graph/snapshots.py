@@ -2,49 +2,52 @@
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
-from imbrex._eager.options import Options
-from imbrex._graph.dynamo import Trace
 from imbrex._runtime.native import native
+
+Guarded = list[tuple[bool, Any]]  # It is what `Trace.guarded_values` gives.
 
 _SETTLED_PACKAGES = {*sys.stdlib_module_names, "torch", "imbrex"}  # No model replaces their names between its layers.
 
 
+def _with_attributes(value: Any) -> list[Any]:
+    attributes = getattr(value, "__dict__", None)
+    return [value, attributes] if type(attributes) is dict else [value]
+
+
+def _namespace_of(value: ModuleType | type) -> list[Any]:
+    home = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
+    if home.partition(".")[0] in _SETTLED_PACKAGES:
+        return []
+    return [vars(value)] if isinstance(value, ModuleType) else gc.get_referents(vars(value))
+
+
 def snapshot_of_block(
-    block: nn.Module, weights: tuple[Tensor, ...]
+    block: nn.Module, guarded: Guarded, weights: tuple[Tensor, ...]
 ) -> Callable[[nn.Module], tuple[Tensor, ...] | None]:
     """Returns a function that is given the block again. It returns the weights, unless anything inside has changed.
 
-    It keeps neither alive, and returns None at once if a weight is not inside the block.
+    It keeps neither alive, and returns None from the start if a weight is not inside the block.
     """
-    opaque = ModuleType, Options
-    return native.Snapshot(block, weights, opaque, compat.UNREAD_IN_INFERENCE, is_shallow=False).take  # type: ignore[no-any-return]
+    given = [value for is_given, value in guarded if is_given and not isinstance(value, ModuleType | type)]
+    watched = [each for value in (block, *given, *compat.hooks_of(block)) for each in _with_attributes(value)]
+    return native.Snapshot(block, (*watched,), weights).take  # type: ignore[no-any-return]
 
 
-def _holders_of_state(value: Any, is_given: bool) -> Iterator[Any]:
-    """Gives the objects whose referents are a value's state, unless a block's snapshot or a signature covers it."""
-    if isinstance(value, ModuleType | type):
-        home = value.__name__ if isinstance(value, ModuleType) else str(value.__module__)
-        if home.partition(".")[0] not in _SETTLED_PACKAGES:
-            yield from [vars(value)] if isinstance(value, ModuleType) else gc.get_referents(vars(value))
-    elif not (is_given or isinstance(value, Tensor | tuple | FunctionType)):
-        attributes = getattr(value, "__dict__", None)
-        yield from (value, attributes) if type(attributes) is dict else [value]
-
-
-def snapshot_of_globals(trace: Trace, arguments: dict[str, Any]) -> Callable[[], object]:
-    """Returns a function that gives None once a global or a class has changed that the trace's guards read."""
-    try:
-        guarded = list(trace.guarded_values(arguments))
-    except (AttributeError, LookupError, NameError, SyntaxError, TypeError):  # This Dynamo words its guards otherwise.
-        return lambda: None
-    holders = {id(each): each for is_given, value in guarded for each in _holders_of_state(value, is_given)}
-    root = (*holders.values(),)
-    return partial(native.Snapshot(root, (), (), (), is_shallow=True).take, root)
+def snapshot_of_globals(guarded: Guarded) -> Callable[[], object]:
+    """Returns a function that gives None once a global or a class has changed."""
+    watched = []
+    for is_given, value in guarded:
+        if isinstance(value, ModuleType | type):
+            watched += _namespace_of(value)
+        elif not (is_given or isinstance(value, Tensor | tuple)):
+            watched += _with_attributes(value)
+    root = (*{id(each): each for each in watched}.values(),)
+    return partial(native.Snapshot(root, root, ()).take, root)

@@ -23,7 +23,7 @@ class _Step(NamedTuple):
     """Describes a block's call once its slot is open."""
 
     kv_cache: Any
-    index: int
+    layer: int
     slot: Slot
     tokens: Tensor
     opened: Opened
@@ -87,13 +87,13 @@ class Decoder:
         written = [index for action, index in uses if action == UPDATE]
         if written and type(written[0]) is int and written[0] >= 0:
             self._indices[id(block)] = written[0]
-        if any(index != step.index or (action == LENGTH and not step.slot.has_whole_past) for action, index in uses):
+        if any(index != step.layer or (action == LENGTH and not step.slot.has_whole_past) for action, index in uses):
             torch.set_rng_state(generator)  # The graph has written only to positions that nothing reads.
             raise Untraced(f"{READS_CACHE} in another layer than its own, or asks for a sliding one's length")
         if written:
             self._place, values = place, (call.args, call.kwargs, step.opened, step.cross, step.slot.has_whole_past)
             with compat.without_overrides():
-                shortcuts_of(self._model).offer(call, values, step.kv_cache, (result, None), self._follow)
+                shortcuts_of(self._model).offer(call, values, step.kv_cache, (result, step.layer), self._follow)
                 step.slot.commit(step.opened, step.tokens.shape[1])
         return result
 
@@ -109,7 +109,7 @@ class Decoder:
             return NotImplemented
         cross = sequence.cross_states(kv_cache, index) if sequence.is_pair else None
         values = args, kwargs, opened, cross, slot.has_whole_past
-        if (repeated := self._model.shortcuts.repeat(block, values, kv_cache)) is None:
+        if (repeated := self._model.shortcuts.repeat(block, values, kv_cache)) is None or repeated[1] != index:
             return NotImplemented
         slot.commit(opened, count)
         return repeated[0]

@@ -36,7 +36,8 @@ def stand_in_of(kv_cache: Any) -> type | None:
         is_known = type(part) in (library.DynamicCache, library.StaticCache)
         if not (is_known and has_usual_attributes(part) and has_own_update(type(part), library)):
             return None
-    return stand_in_for(type(parts[0]), type(kv_cache), type(parts[1])) if is_pair else stand_in_for(type(kv_cache))
+    kinds: list[Any] = [*map(type, parts), type(kv_cache)]
+    return stand_in_for(*kinds) if is_pair else stand_in_for(kinds[0])
 
 
 class Sequence:

@@ -61,7 +61,7 @@ class _Flags(_CrossLayers):
 
 
 def _plain_class(base: type) -> type:
-    class Plain(base):  # type: ignore[misc, valid-type]
+    class Plain(base):  # type: ignore[misc]
         offloading = False
 
         def __init__(self, uses: list[Use], tokens: Tensor, opened: tuple[Any, ...], cross: None = None) -> None:
@@ -96,7 +96,7 @@ def _plain_class(base: type) -> type:
 
 
 def _cross_class(base: type) -> type:
-    class Cross(base):  # type: ignore[misc, valid-type]
+    class Cross(base):  # type: ignore[misc]
         def __init__(self, uses: list[Use], states: tuple[Tensor, Tensor] | None) -> None:
             self.layers = _CrossLayers(uses, states)
 
@@ -110,7 +110,7 @@ def _cross_class(base: type) -> type:
 
 
 def _pair_class(base: type, parts: SimpleNamespace) -> type:
-    class Pair(base):  # type: ignore[misc, valid-type]
+    class Pair(base):  # type: ignore[misc]
         plain_class, cross_class = parts.plain, parts.cross
 
         def __init__(self, uses: list[Use], tokens: Tensor, opened: tuple[Any, ...], cross: Any) -> None:
@@ -125,7 +125,7 @@ def _pair_class(base: type, parts: SimpleNamespace) -> type:
 
 
 @cache
-def stand_in_for(own: type, pair: type | None = None, cross: type | None = None) -> type:
+def stand_in_for(own: type, cross: type | None = None, pair: type | None = None) -> type:
     """Returns a class that derives from the cache's `own`, or from `pair` if that holds it beside one of `cross`.
 
     Models ask which kind a cache is.
