@@ -39,6 +39,7 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   // Starts a period on the calling thread, and returns the number of the one before. The caller promises that within a
   // period no weight changes in only a few places, so a source's checksum is taken once. Zero promises nothing.
   static Index set_period(Index number);
+  void distrust(const void* source);  // has its checksum taken again at its next use
 
   void set_share(double share);  // also clears it
   void clear();

@@ -8,4 +8,5 @@ NB_MODULE(_native, module) {           // NOLINT(performance-unnecessary-value-p
   imbrex::binding::define_operators(module);
   imbrex::binding::define_plan(module);
   imbrex::binding::define_sameness(module);
+  imbrex::binding::define_weight_periods(module);
 }

@@ -10,5 +10,6 @@ void define_jit(nanobind::module_& module);
 void define_operators(nanobind::module_& module);
 void define_plan(nanobind::module_& module);
 void define_sameness(nanobind::module_& module);
+void define_weight_periods(nanobind::module_& module);
 
 }  // namespace imbrex::binding

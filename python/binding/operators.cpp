@@ -6,6 +6,7 @@
 #include "module.h"
 #include "tensors.h"
 #include "thread_model.h"
+#include "weight_periods.h"
 
 namespace nb = nanobind;
 
@@ -16,7 +17,11 @@ using ops::Value;
 
 Value value_of(nb::handle object, const Device* device, const ops::Operator& called, const ops::Parameter& parameter) {
   if (object.is_none()) return {};
-  if (is_tensor(object)) return tensor_of(object, parameter.is_on_host ? nullptr : device, called.name, parameter.name);
+  if (is_tensor(object)) {
+    const Tensor tensor = tensor_of(object, parameter.is_on_host ? nullptr : device, called.name, parameter.name);
+    note_version(object, tensor);
+    return tensor;
+  }
   if (nb::isinstance<nb::bool_>(object)) return object.ptr() == Py_True;
   if (nb::isinstance<nb::str>(object)) return std::string(nb::cast<std::string_view>(object));
   if (nb::isinstance<nb::tuple>(object) || nb::isinstance<nb::list>(object)) {

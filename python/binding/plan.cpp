@@ -12,6 +12,7 @@
 #include "module.h"
 #include "tensors.h"
 #include "thread_model.h"
+#include "weight_periods.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -244,6 +245,9 @@ std::vector<nb::object> run(const PythonPlan& self, const PythonLayout& layout, 
   if (!self.plan.is_plan_of(*layout.layout)) throw ArgumentError("plan: the layout is of another plan");
   const CallContext context(device, "int8");  // Each step has its own precision, and only int8 reads IMBREX_FORCE.
   const plan::Inputs inputs = inputs_of(objects, device);
+  for (std::size_t place = 0; place < inputs.size(); ++place) {
+    if (const auto* tensor = std::get_if<Tensor>(&inputs[place])) note_version(objects[place], *tensor);
+  }
   TorchHost host(self, objects, {take_arena, allocate_small, allocate_large, least_large_bytes}, device);
   const TimedOperator timed;
   plan::Run run(*layout.layout, inputs, host);

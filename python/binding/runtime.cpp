@@ -89,7 +89,6 @@ void define_runtime(nb::module_& module) {
       .def_ro("found", &ResidentWeights::Statistics::found);
   module.def("resident_statistics", [] { return resident_weights().statistics(); });
   module.def("set_resident_share", [](double share) { resident_weights().set_share(share); });
-  module.def("set_weight_period", ResidentWeights::set_period, nb::arg("number"));
   module.def("drop_resident_weights", [] { resident_weights().clear(); });
   module.def("page_out", [](std::uintptr_t address, std::size_t bytes) {
     page_out(reinterpret_cast<void*>(address), bytes);  // NOLINT(performance-no-int-to-ptr)

@@ -16,9 +16,20 @@ using namespace nb::literals;
 namespace imbrex::binding {
 namespace {
 
+// A dict's own function leaves out the keys if they are all strings.
+int traverse_dict(PyObject* dict, visitproc visit, void* arg) {
+  PyObject *key = nullptr, *value = nullptr;
+  for (Py_ssize_t place = 0; PyDict_Next(dict, &place, &key, &value) != 0;) {
+    Py_VISIT(key);
+    Py_VISIT(value);
+  }
+  return 0;
+}
+
 // Returns null for an object that a snapshot never looks into.
 traverseproc traverse_of(PyObject* object) {
   if (PyType_IS_GC(Py_TYPE(object)) == 0 || PyType_Check(object)) return nullptr;
+  if (PyDict_CheckExact(object)) return traverse_dict;
   return reinterpret_cast<traverseproc>(PyType_GetSlot(Py_TYPE(object), Py_tp_traverse));
 }
 

@@ -9,7 +9,7 @@ import logging
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import compress
@@ -430,10 +430,16 @@ def trace_has_side_effects() -> bool:
     return bool(effects.tensor_hooks) or not all(map(is_put_back, old))
 
 
-def trace_has_variable_numbers() -> bool:
-    """Says, in a back end, whether Dynamo may have made a variable of some number that is no size of a tensor."""
-    tracked = getattr(getattr(_traced_frame(), "output", None), "tracked_fakes", None)
-    return tracked is None or not all(isinstance(each.fake, Tensor) for each in tracked)
+def trace_ties_numbers_to_sizes(inputs: Sequence[Any]) -> bool:
+    """Says, in a back end, whether a variable that is no size may be a fake input, or in a guard with a size."""
+    try:
+        output = _traced_frame().output
+        numbers = [each.fake for each in output.tracked_fakes if not isinstance(each.fake, Tensor)]
+        tied = [guard.expr for guard in output.shape_env.guards if len(guard.expr.free_symbols) > 1]
+        tied += [each.node.expr for each in inputs if isinstance(each, torch.SymInt)]
+        return any(number.node.expr.free_symbols & each.free_symbols for number in numbers for each in tied)
+    except AttributeError:
+        return True
 
 
 def example_value(node: Any) -> Any:
@@ -490,6 +496,12 @@ def unreported() -> Iterator[None]:
 def block_settings(most_graphs: int) -> Any:
     """Returns a context in which Dynamo is set up for blocks."""
     return torch._dynamo.config.patch({**_BLOCK_SETTINGS, "recompile_limit": most_graphs})
+
+
+def with_variable_numbers(pattern: str) -> Any:
+    """Returns a context in which Dynamo makes a variable of each int whose source matches."""
+    config: Any = torch.compiler.config
+    return config.patch(dynamic_sources=",".join(filter(None, (config.dynamic_sources, pattern))))
 
 
 def mark_as_changing(tensor: Tensor, axis: int) -> None:

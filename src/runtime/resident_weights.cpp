@@ -101,6 +101,11 @@ Index ResidentWeights::set_period(Index number) {
   return std::exchange(period.number, number);
 }
 
+void ResidentWeights::distrust(const void* source) {
+  const std::lock_guard<std::mutex> lock(mutex_);
+  for (auto [place, end] = entries_.equal_range(source); place != end; ++place) place->second.checked_in = 0;
+}
+
 void ResidentWeights::set_share(double share) {
   {
     const std::lock_guard<std::mutex> lock(mutex_);

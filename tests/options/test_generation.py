@@ -33,6 +33,7 @@ def with_lora(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
 
 
+T5 = {"d_kv": 8, "d_ff": 56, "num_decoder_layers": 6, "decoder_start_token_id": 0, "initializer_factor": 1.0}
 FAMILIES = {
     "llama": partial(of_family, "Llama"),
     "one head of keys": partial(of_family, "Llama", num_key_value_heads=1),
@@ -42,7 +43,7 @@ FAMILIES = {
     "sliding and full": partial(of_family, "Gemma2", head_dim=8, sliding_window=6, num_hidden_layers=4),
     "experts": partial(of_family, "Mixtral", num_local_experts=4),
     "gpt2": lambda: models.gpt2(initializer_range=0.2)[0],
-    "t5": lambda: models.t5()[0],
+    "t5": lambda: of_family("T5", "ForConditionalGeneration", **T5),
 }
 WAYS = {"greedy": {}, "beams": {"num_beams": 3}, "static": {"cache_implementation": "static"}}
 
@@ -80,6 +81,7 @@ def test_generate_gives_stocks_tokens_from_plans(family, way):
         generate(ours, **WAYS[way])
     assert "write KV cache" in str(profile)
     assert "operator by operator" not in str(profile)
+    assert "graph of its own" not in str(profile)
     assert not stock_matmuls_in(lambda: generate(ours, **WAYS[way]))
 
 
@@ -317,6 +319,57 @@ def test_a_cache_may_be_initialised_ahead(loops):
     assert_close(*(after_prompt(loop.model) for loop in loops))
 
 
+class OwnBlock(nn.Module):
+    def __init__(self, index, finish):
+        super().__init__()
+        self.index, self.finish, self.project, self.edits = index, finish, nn.Linear(8, 24), {"scale": 2.0}
+
+    def forward(self, x, kv_cache):
+        query, key, value = self.project(x)[:, None].chunk(3, -1)
+        mixed = nn.functional.scaled_dot_product_attention(query, *kv_cache.update(key, value, self.index))
+        return self.finish(self, x, mixed[:, 0], kv_cache)
+
+
+def catching(block, x, mixed, kv_cache):
+    try:
+        return mixed + kv_cache.layers[block.index].keys.shape[2]
+    except Exception:
+        return mixed
+
+
+class OwnModel(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.layers = nn.ModuleList(OwnBlock(index, finish) for index in range(3))
+
+    def forward(self, x, kv_cache):
+        x = x.clone()
+        for layer in self.layers:
+            x = layer(x, kv_cache)
+        return x
+
+
+FINISHES = {
+    "catches an error": catching,
+    "adds in place": lambda block, x, mixed, kv_cache: x.add_(mixed),
+    "reads a dict": lambda block, x, mixed, kv_cache: mixed * block.edits.get("scale", 1) + block.edits.get("shift", 0),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("finish", FINISHES)
+@torch.no_grad()
+def test_a_block_of_ones_own(finish):
+    def decode(model):
+        kv_cache = transformers.DynamicCache()
+        results = [model(token, kv_cache) for token in tokens[:-1]]
+        model.layers[2].edits["shift"] = model.layers[2].edits.pop("scale")
+        return results, model(tokens[-1], kv_cache)
+
+    stock, tokens = OwnModel(FINISHES[finish]).eval(), torch.randn(5, 2, 1, 8)
+    assert_close(decode(imbrex.optimize(copy.deepcopy(stock), compile=True)), decode(stock))
+
+
 @pytest.mark.slow
 def test_a_decoding_layer_costs_few_calls_of_python():
     def calls(layers):
@@ -395,6 +448,22 @@ class TestKeptWeights:
     def test_one_value_that_is_changed_in_place_counts_at_the_next_step(self, loop):
         with torch.no_grad():
             loop.model.lm_head.weight[37, 41] += 5
+        self.assert_is_fresh(loop, Loop.step)
+
+    def test_so_does_one_of_a_new_parameter(self, loop):
+        loop.model.lm_head.weight = nn.Parameter(loop.model.lm_head.weight.detach().clone())
+        loop.steps()
+        self.test_one_value_that_is_changed_in_place_counts_at_the_next_step(loop)
+
+    def test_a_fused_optimisers_step_on_one_row_counts_at_the_next_step(self, loop):
+        weight = loop.model.lm_head.weight
+        weight.grad = torch.zeros_like(weight).index_fill_(0, torch.tensor([37]), 1)
+        torch.optim.SGD([weight], lr=1, fused=True).step()
+        self.assert_is_fresh(loop, Loop.step)
+
+    def test_a_cropped_cache_begins_a_new_sequence(self, loop):
+        loop.model.lm_head.weight.data[37, 41] += 5
+        loop.cache.crop(-2)
         self.assert_is_fresh(loop, Loop.step)
 
     def test_an_update_through_data_counts_at_the_next_step(self, loop):

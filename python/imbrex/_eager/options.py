@@ -31,7 +31,6 @@ class ModelState:
         self.multiplies_by_itself: dict[int, bool] = {}  # It says which modules have matmuls outside `nn.Linear`.
         self.decoder: Any = None  # It runs the blocks that read a KV cache, once one has been traced.
         self.shortcuts: Any = None  # They lead most layers of a small step of inference straight to their plans.
-        self.periods: Any = None  # Each KV cache has a period in which kept weights are trusted.
         self._warned: set[str] = set()
         weakref.finalize(self, native.drop_resident_weights)  # Other models' weights are simply packed again.
 

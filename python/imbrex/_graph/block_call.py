@@ -49,10 +49,12 @@ class BlockGraph:
 
     def __init__(self, name: str, module: GraphModule, inputs: Sequence[Any]) -> None:
         from imbrex._graph.compile_graph import fuse
-        from imbrex._graph.faithful import why_not_repeatable
+        from imbrex._graph.faithful import why_not_repeatable, writes_inputs
 
         self.name, self.why_refused = name, why_not_repeatable(module, inputs)
-        self.has_variable_numbers = compat.trace_has_variable_numbers()
+        self.writes_inputs = writes_inputs(module)
+        used = [compat.example_value(node) for node in module.graph.find_nodes(op="placeholder") if node.users]
+        self.has_variable_numbers = compat.trace_ties_numbers_to_sizes(used)
         if not self.why_refused:
             fuse(module, at_any_size=True)
         self.fused = module

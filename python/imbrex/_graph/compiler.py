@@ -156,12 +156,12 @@ class BlockCompiler:
         """Traces a call, and tries the new graph out beside the block."""
         values = *call.args, *call.kwargs.values()
         state = call.block.training, torch.is_grad_enabled(), compat.is_any_autocast_enabled()
-        kind = *state, torch.is_inference_mode_enabled(), *map(type, values)
+        with compat.without_overrides():
+            tensors = [x for x in tensors_in(arguments["arguments"]) if type(x) is Tensor]
+            kind = *state, torch.is_inference_mode_enabled(), *map(type, values), *(x.dtype for x in tensors)
+            signature = kind, *((x.shape, x.requires_grad) for x in tensors)
         if reason := self._failures.get(kind) or self._why_not_traceable(call, is_asked):
             raise Untraced(reason)
-        with compat.without_overrides():
-            tensors = tensors_in(arguments["arguments"])
-            signature = kind, *((x.shape, x.dtype, x.requires_grad) for x in tensors if type(x) is Tensor)
         if self._traces_left is not None:
             self._traces_left -= 1
         try:
@@ -189,6 +189,8 @@ class BlockCompiler:
 
         graph = trace.graph
         if arguments["function"] is call_with_stand_in:
+            if graph.writes_inputs:  # It would have to run again if the real cache answered otherwise.
+                return "it has a KV cache, and changes its input or a buffer in place"
             graph.side_results = side_results_of(partial(trace.run, arguments=arguments), graph.result_count)
 
         def traced() -> Any:

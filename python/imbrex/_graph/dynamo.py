@@ -6,8 +6,9 @@ After that, the guards are asked directly, and the bytecode is run as an ordinar
 """
 
 import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from types import CodeType, FunctionType
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from imbrex import _torch_compat as compat
+from imbrex._graph.kv_cache import UNUSUAL_USE
 
 MOST_TRACES = 24  # A block is traced for training and for evaluation, with and without a mask, and for a size of 1.
 
@@ -35,6 +37,11 @@ class _Traced(Exception):
         self.graph, self.inputs = graph, inputs
 
 
+class Guarded(NamedTuple):
+    values: list[tuple[bool, Any]]  # Each object comes after whether the arguments lead to it.
+    names: set[str]  # All the attributes and keys on the way to those are among these.
+
+
 class Trace:
     def __init__(self, graph: Any, entry: Any, names: dict[str, Any]) -> None:
         self.graph, self.code, self._names = graph, entry.code, compat.with_cheap_sizes(names)
@@ -42,17 +49,22 @@ class Trace:
         self._guards, self._globals = entry.guard_manager, names
 
     @cached_property
-    def _sources(self) -> list[tuple[bool, CodeType]]:
+    def _sources(self) -> dict[str, CodeType]:
         sources = set(compat.guarded_sources(self._guards.root)) - {"", "G"}
-        return [(source.startswith("L["), compile(source, "<guard>", "eval")) for source in sources]
+        return {source: compile(source, "<guard>", "eval") for source in sources}
 
-    def guarded_values(self, arguments: dict[str, Any]) -> list[tuple[bool, Any]] | None:
-        """Returns each object that the guards read, after whether the arguments lead to it. None means unknown."""
+    @cached_property
+    def _names_in_sources(self) -> set[str]:
+        return {name for source in self._sources for name in re.findall(r"\w+", source)}
+
+    def guarded(self, arguments: dict[str, Any]) -> Guarded | None:
+        """Returns what the guards read in this call, or None if this Dynamo does not show that."""
         try:
             names = {**self._guards.closure_vars, "L": arguments, "G": self._globals}
-            return [(is_given, eval(source, names)) for is_given, source in self._sources]
+            values = [(source.startswith("L["), eval(code, names)) for source, code in self._sources.items()]
         except (AttributeError, LookupError, NameError, SyntaxError, TypeError):
             return None
+        return Guarded(values, self._names_in_sources)
 
     def run(self, run_graph: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Does what the function would do, with `run_graph` for all of its work on tensors."""
@@ -90,6 +102,11 @@ def _marked_as_changing(axes: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
             attributes.update(old)
 
 
+def _with_variable_indices() -> AbstractContextManager[Any]:
+    """Lets one graph serve layers that write `cache.layers[self.layer_idx]`. Dynamo would fix a subscript's value."""
+    return nullcontext() if torch.is_grad_enabled() else compat.with_variable_numbers(r".*\.layer_idx$")
+
+
 class Tracer(Generic[_Graph]):
     """Keeps the traces of like calls. `new_graph` is given each of Dynamo's graphs, with the inputs that it had."""
 
@@ -124,12 +141,17 @@ class Tracer(Generic[_Graph]):
     def trace(self, arguments: dict[str, Any], changing: Sequence[tuple[Tensor, int]]) -> NewTrace:
         """Traces the call, for any size along the `changing` axes. Raises NotTraced if it cannot."""
         try:
-            with compat.block_settings(MOST_TRACES), compat.unreported(), _marked_as_changing(changing):
+            with (
+                compat.block_settings(MOST_TRACES),
+                _with_variable_indices(),
+                compat.unreported(),
+                _marked_as_changing(changing),
+            ):
                 self._compiled(**arguments)
         except _Traced as traced:
             graph, inputs = traced.graph, traced.inputs
         except Exception as error:  # The function has not run, so an untraced call will raise whatever is its own.
-            raise NotTraced(_first_lines(error)) from None
+            raise NotTraced(UNUSUAL_USE if UNUSUAL_USE in str(error) else _first_lines(error)) from None
         for entry in compat.dynamo_entries(self._code):
             if entry.code and id(entry.code) not in self._traces and entry.guard_manager.root.check(arguments):
                 return NewTrace(Trace(graph, entry, self._names), inputs)

@@ -22,6 +22,7 @@ from imbrex._graph.compile_graph import parts_of
 from imbrex._graph.failures import FAILURES
 from imbrex._graph.lowering import is_checkpoint
 from imbrex._graph.rules.nodes import example, function_of, is_number, is_tensor, name_of, storage_key, written_storages
+from imbrex._ops.write_cache import write_cache_
 from imbrex._runtime import counters
 from imbrex._runtime.calls import DESCRIBING, tensors_in
 from imbrex._runtime.modes import OwnMode, below_observer
@@ -59,6 +60,14 @@ def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
         if isinstance(node.target, compat.HigherOrderOperator) and not is_checkpoint(node):
             return f"it calls {node.target.__name__}, whose traced form may have other derivatives"
     return ""
+
+
+def writes_inputs(module: GraphModule) -> bool:
+    """Says whether a graph changes one of its inputs in place, other than by adding tokens to a KV cache."""
+    nodes = [node for part in parts_of(module) for node in part.graph.nodes if node.target is not write_cache_.op]
+    written = {storage for node in nodes for storage in written_storages(node)}
+    inputs = filter(is_tensor, module.graph.find_nodes(op="placeholder"))
+    return any(storage_key(example(node)) in written for node in inputs)
 
 
 class _Touched(OwnMode):

@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from functools import cache, partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -21,14 +21,23 @@ from imbrex._eager.options import KEY
 
 _SELF, _CROSS, _FLAGS = "self_attention_cache", "cross_attention_cache", "is_updated"
 _ATTRIBUTES = {"layers", "layer_class_to_replicate", "offloading"}
+PAIR_ATTRIBUTES = {_SELF, _CROSS, _FLAGS}
 
 LIBRARY = "transformers.cache_utils"
 READS_CACHE = "it reads a KV cache"
+UNUSUAL_USE = "it uses its KV cache in an unusual way"
 
 Place = int | str  # It is that of a positional argument, or the name of a keyword.
 
 _UPDATE, _LENGTH, _FLAG, _IS_FLAGGED = "update", "length", "flag", "is flagged"
 Use = tuple[Any, ...]  # It has one of those actions, the part of the cache, the layer's index, and any values.
+REFUSED: Use = "refused", "", -1
+
+
+def refuse(uses: list[Use]) -> NoReturn:
+    """Ends the tracing of a block. The note is for one that catches the error: no real cache confirms it."""
+    uses.append(REFUSED)
+    raise NotImplementedError(UNUSUAL_USE)
 
 
 class _Flags:
@@ -39,7 +48,7 @@ class _Flags:
 
     def get(self, index: int, default: None = None) -> bool:
         if self.was_set:
-            raise NotImplementedError(READS_CACHE)
+            refuse(self.uses)
         self.uses.append((_IS_FLAGGED, _FLAGS, index))
         return False
 
@@ -66,7 +75,7 @@ def _classes(library: Any) -> Any:
 
         @property
         def layers(self) -> Any:
-            raise NotImplementedError(READS_CACHE)
+            refuse(self.uses)
 
         def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
             keys, values = (each.clone(memory_format=torch.contiguous_format) for each in (key_states, value_states))
@@ -76,7 +85,7 @@ def _classes(library: Any) -> Any:
 
         def get_seq_length(self, layer_idx: int = 0) -> int:
             if len(self.lengths) > 1:
-                raise NotImplementedError(READS_CACHE)
+                refuse(self.uses)
             self.uses.append((_LENGTH, self.part, layer_idx, bool(self.lengths)))
             return sum(self.lengths)
 
@@ -200,6 +209,8 @@ def find_filling(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Filling
     if len(found) > 1 or type(kv_cache) not in classes.stand_ins:
         return f"it is given a {type(kv_cache).__name__}"
     is_plain = type(kv_cache) is classes.plain
+    if not is_plain and {*kv_cache.__dict__} != PAIR_ATTRIBUTES:
+        return "its KV cache is of an unusual kind"
     parts = [kv_cache] if is_plain else [kv_cache.self_attention_cache, kv_cache.cross_attention_cache]
     for part in parts:
         if type(part) is not classes.plain or not has_usual_attributes(part):

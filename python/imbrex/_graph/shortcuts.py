@@ -19,8 +19,9 @@ from imbrex import _torch_compat as compat
 from imbrex._eager.mode import RoutingMode
 from imbrex._eager.options import KEY, Changes, ModelState
 from imbrex._graph.block_call import BlockCall, BlockGraph, GraphRun
+from imbrex._graph.dynamo import Guarded
 from imbrex._graph.failures import FAILURES
-from imbrex._graph.snapshots import Guarded, snapshot_of_block, snapshot_of_globals
+from imbrex._graph.snapshots import snapshot_of_block, snapshot_of_globals
 from imbrex._runtime import precision
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import popping
@@ -56,9 +57,9 @@ def _arranger(value: Any, places: dict[int, int], has_ints: bool = False) -> Cal
 
 
 def _guarded_values(call: BlockCall) -> Guarded:
-    if (values := call.notes["trace"].guarded_values(call.traced_arguments)) is None:
+    if (guarded := call.notes["trace"].guarded(call.traced_arguments)) is None:
         raise _NotRepeatable
-    return values  # type: ignore[no-any-return]
+    return guarded  # type: ignore[no-any-return]
 
 
 class _Approval(NamedTuple):
@@ -67,7 +68,7 @@ class _Approval(NamedTuple):
     graph: BlockGraph
     sizes: tuple[int, ...]  # These are the graph's inputs that are no tensors.
     run: Callable[[tuple[Any, ...]], list[Tensor]]
-    globals_if_unchanged: Callable[[], object]
+    are_globals_unchanged: Callable[[], bool]
 
 
 class _Shortcut:
@@ -97,7 +98,7 @@ class _Step(threading.local):
 
     def __init__(self) -> None:
         self.next_place = -1  # The step goes on if the block at this place of its list comes next.
-        self.approvals: dict[object, _Approval] = {}  # They go by signature and thread state.
+        self.approvals: dict[object, list[_Approval]] = {}  # They go by signature and thread state.
         self.follow: Follow | None = None
 
 
@@ -107,7 +108,7 @@ class Shortcuts:
     def __init__(self) -> None:
         self._step = _Step()
         self._known: dict[tuple[int, BlockGraph], _Shortcut | None] = {}
-        self._globals: dict[BlockGraph, Callable[[], object]] = {}
+        self._globals: dict[BlockGraph, Callable[[], bool]] = {}
 
     def offer(self, call: BlockCall, values: Any, kv_cache: Any, results: tuple[Any, Any], follow: Follow) -> None:
         """Lets later layers of this step, and this block in later steps, repeat the run that `call` has just made.
@@ -126,9 +127,10 @@ class Shortcuts:
             return
         key, sizes = (id(block), run.graph), tuple(each for each in run.inputs if type(each) is int)
         with suppress(_NotRepeatable):
-            if (shared := self._globals.get(run.graph)) is None or shared() is None:
+            if (shared := self._globals.get(run.graph)) is None or not shared():
                 shared = self._globals[run.graph] = snapshot_of_globals(_guarded_values(call))
-            step.approvals[(*signature[:2], _thread_state())] = _Approval(run.graph, sizes, plan, shared)
+            approval = _Approval(run.graph, sizes, plan, shared)
+            step.approvals.setdefault((*signature[:2], _thread_state()), []).append(approval)
             step.next_place, step.follow = place + 1, follow
             known = self._known.get(key)
             if key not in self._known or (known and known.weights_if_it_serves(block, signature[0]) is None):
@@ -154,12 +156,13 @@ class Shortcuts:
     def repeat(self, block: nn.Module, values: Any, kv_cache: Any) -> tuple[Any, Any] | None:
         """Runs the block's plan, and returns its result and its uses of the cache. None means that it may not."""
         structure, layouts, given = native.signature_of(values, kv_cache) or (None, None, ())
-        if (approval := self._step.approvals.get((structure, layouts, _thread_state()))) is None:
+        for approval in self._step.approvals.get((structure, layouts, _thread_state()), ()):
+            shortcut = self._known.get((id(block), approval.graph))
+            if shortcut is not None and (weights := shortcut.weights_if_it_serves(block, structure)) is not None:
+                break
+        else:
             return None
-        shortcut = self._known.get((id(block), approval.graph))
-        if shortcut is None or approval.globals_if_unchanged() is None:
-            return None
-        if (weights := shortcut.weights_if_it_serves(block, structure)) is None:
+        if not approval.are_globals_unchanged():
             return None
         try:
             tensors = *approval.run(shortcut.pick_inputs(given + weights + approval.sizes)), *given

@@ -84,10 +84,12 @@ class Decoder:
         given = block, *without_cache(call.args, call.kwargs, place), place, stand_in
         arguments = {"function": call_with_stand_in, "arguments": (*given, step.tokens, step.opened, step.cross)}
         result, uses = compiler.run_traced(call, arguments, partial(_changing_axes, call, step), is_asked)
-        written = [index for action, index in uses if action == UPDATE]
+        written = [index for action, *_, index in uses if action == UPDATE]
         if written and type(written[0]) is int and written[0] >= 0:
             self._indices[id(block)] = written[0]
-        if any(index != step.layer or (action == LENGTH and not step.slot.has_whole_past) for action, index in uses):
+        if any(
+            index != step.layer or (action == LENGTH and not step.slot.has_whole_past) for action, *_, index in uses
+        ):
             torch.set_rng_state(generator)  # The graph has written only to positions that nothing reads.
             raise Untraced(f"{READS_CACHE} in another layer than its own, or asks for a sliding one's length")
         if written:

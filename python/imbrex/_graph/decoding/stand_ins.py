@@ -11,20 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._graph.kv_cache import Use
+from imbrex._graph.kv_cache import Use, refuse
 from imbrex._ops import write_cache  # noqa: F401  # It registers the operator.
 
-UPDATE, LENGTH, READ = "update", "length", "read"  # A use is one of these actions, and an index.
-
-_UNUSUAL = "it uses its KV cache in an unusual way"
+UPDATE, LENGTH, READ = "update", "length", "read"  # A use is one of these actions, and last an index.
 
 
-def _write(cached: Tensor, states: Tensor, end: int, tokens: Tensor) -> None:
+def _fits(cached: Tensor, states: Tensor, tokens: Tensor) -> bool:
     """Stock would promote another type. More positions than the block has tokens would overwrite old ones."""
     batch, heads, _, features = cached.shape
-    if states.dtype != cached.dtype or states.shape != (batch, heads, tokens.shape[1], features):
-        raise NotImplementedError(_UNUSUAL)
-    torch.ops.imbrex.write_cache_.default(cached, states, end)
+    return states.dtype == cached.dtype and states.shape == (batch, heads, tokens.shape[1], features)
 
 
 class _Layer:
@@ -40,7 +36,7 @@ class _CrossLayers:
 
     def __getitem__(self, index: int) -> _Layer:
         if self.states is None:
-            raise NotImplementedError(_UNUSUAL)
+            refuse(self.uses)
         self.uses.append((READ, index))
         return _Layer(*self.states)
 
@@ -57,7 +53,7 @@ class _Flags(_CrossLayers):
 
     def __setitem__(self, index: int, value: bool) -> None:
         if value is not self[index]:
-            raise NotImplementedError(_UNUSUAL)
+            refuse(self.uses)
 
 
 def _plain_class(base: type) -> type:
@@ -72,20 +68,22 @@ def _plain_class(base: type) -> type:
 
         @property
         def layers(self) -> Any:
-            raise NotImplementedError(_UNUSUAL)
+            refuse(self.uses)
 
         def end(self) -> int:
             keys, _, filled = self.opened
             return (keys if filled is None else filled).shape[2]  # type: ignore[no-any-return]
 
         def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *_: Any, **__: Any) -> Any:
-            if self.is_written:
-                raise NotImplementedError(_UNUSUAL)
+            keys, values = self.opened[:2]
+            if self.is_written or not (
+                _fits(keys, key_states, self.tokens) and _fits(values, value_states, self.tokens)
+            ):
+                refuse(self.uses)
             self.uses.append((UPDATE, layer_idx))
             self.is_written = True
-            keys, values = self.opened[:2]
-            _write(keys, key_states, self.end(), self.tokens)
-            _write(values, value_states, self.end(), self.tokens)
+            torch.ops.imbrex.write_cache_.default(keys, key_states, self.end())
+            torch.ops.imbrex.write_cache_.default(values, value_states, self.end())
             return keys, values
 
         def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -98,13 +96,13 @@ def _plain_class(base: type) -> type:
 def _cross_class(base: type) -> type:
     class Cross(base):  # type: ignore[misc]
         def __init__(self, uses: list[Use], states: tuple[Tensor, Tensor] | None) -> None:
-            self.layers = _CrossLayers(uses, states)
+            self.uses, self.layers = uses, _CrossLayers(uses, states)
 
         def __bool__(self) -> bool:
             return True
 
         def update(self, *_: Any, **__: Any) -> Any:
-            raise NotImplementedError(_UNUSUAL)
+            refuse(self.uses)
 
     return Cross
 
