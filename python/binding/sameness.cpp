@@ -33,6 +33,14 @@ traverseproc traverse_of(PyObject* object) {
   return reinterpret_cast<traverseproc>(PyType_GetSlot(Py_TYPE(object), Py_tp_traverse));
 }
 
+// Returns a number that changes with a dict's contents, which spares reading those. It is zero where there is none.
+std::uint64_t version_of([[maybe_unused]] PyObject* object) {
+#if PY_VERSION_HEX < 0x030C0000
+  if (PyDict_CheckExact(object)) return reinterpret_cast<PyDictObject*>(object)->ma_version_tag;
+#endif
+  return 0;
+}
+
 nb::tuple tuple_of(const std::vector<PyObject*>& objects) {
   nb::list list;
   for (PyObject* const object : objects) list.append(nb::handle(object));
@@ -71,7 +79,7 @@ class Snapshot {
   // Returns nothing if anything has changed, or if a wanted object was not found.
   std::optional<nb::tuple> take(nb::handle root) const {
     if (!is_usable_ || root.ptr() != root_) return std::nullopt;
-    for (const void* line : lines_) __builtin_prefetch(line);  // The weights have pushed them out of the caches.
+    for (const Owner& owner : owners_) __builtin_prefetch(owner.object);  // Weights have pushed them out of the caches.
     if (!std::all_of(owners_.begin(), owners_.end(), [&](const Owner& owner) { return is_unchanged(owner); }))
       return std::nullopt;
     return tuple_of(wanted_);
@@ -88,7 +96,8 @@ class Snapshot {
   struct Owner {
     PyObject* object;
     PyTypeObject* type;
-    traverseproc traverse;   // It is null for an empty dict, as most of a module's are.
+    traverseproc traverse;  // It is null for an empty dict, as most of a module's are.
+    std::uint64_t version;
     std::size_t first, end;  // Its referents have these places.
   };
 
@@ -103,27 +112,15 @@ class Snapshot {
       return 0;
     };
     const std::size_t first = referents_.size();
-    const Index entries = PyDict_Check(object) ? PyDict_Size(object) : -1;
-    const traverseproc traverse = entries == 0 ? nullptr : traverse_of(object);
+    const traverseproc traverse = PyDict_Check(object) && PyDict_Size(object) == 0 ? nullptr : traverse_of(object);
     if (traverse != nullptr) traverse(object, append, &referents_);
-    owners_.push_back({object, Py_TYPE(object), traverse, first, referents_.size()});
-    lines_.push_back(object);
-    if (entries > 0) note_lines_of_entries(object, entries);
-  }
-
-  // A dict's fifth and sixth words point to its entries. Should that change, only some prefetches are wasted.
-  void note_lines_of_entries(PyObject* dict, Index entries) {
-    const char* tables[2];
-    std::memcpy(static_cast<void*>(tables), reinterpret_cast<const char*>(dict) + 4 * sizeof(void*), sizeof tables);
-    const bool has_values_apart = tables[1] != nullptr;
-    const Index bytes = std::min<Index>(has_values_apart ? 8 * entries : 64 + 18 * entries, 1024);
-    for (Index offset = 0; offset < bytes + 63; offset += 64)
-      lines_.push_back(tables[has_values_apart ? 1 : 0] + offset);
+    owners_.push_back({object, Py_TYPE(object), traverse, version_of(object), first, referents_.size()});
   }
 
   bool is_unchanged(const Owner& owner) const {
     if (Py_TYPE(owner.object) != owner.type) return false;
     if (owner.traverse == nullptr) return PyDict_Size(owner.object) == 0;
+    if (owner.version != 0 && version_of(owner.object) == owner.version) return true;
     const auto differs = [](PyObject* referent, void* state) {
       Expected& expected = *static_cast<Expected*>(state);
       return static_cast<int>(expected.next == expected.end || *expected.next++ != referent);
@@ -136,7 +133,6 @@ class Snapshot {
   bool is_usable_ = true;
   std::vector<Owner> owners_;  // Each comes after one that refers to it.
   std::vector<PyObject*> referents_, wanted_;
-  std::vector<const void*> lines_;  // `take` reads these cache lines.
   std::vector<nb::object> held_;
 };
 

@@ -6,7 +6,6 @@ After that, the guards are asked directly, and the bytecode is run as an ordinar
 """
 
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -37,9 +36,7 @@ class _Traced(Exception):
         self.graph, self.inputs = graph, inputs
 
 
-class Guarded(NamedTuple):
-    values: list[tuple[bool, Any]]  # Each object comes after whether the arguments lead to it.
-    names: set[str]  # All the attributes and keys on the way to those are among these.
+Guarded = list[tuple[bool, Any]]  # Each object that guards read comes after whether the arguments lead to it.
 
 
 class Trace:
@@ -50,21 +47,18 @@ class Trace:
 
     @cached_property
     def _sources(self) -> dict[str, CodeType]:
+        """Leaves out those such as `dict(type(x).__dict__)`, which would only make a copy."""
         sources = set(compat.guarded_sources(self._guards.root)) - {"", "G"}
-        return {source: compile(source, "<guard>", "eval") for source in sources}
-
-    @cached_property
-    def _names_in_sources(self) -> set[str]:
-        return {name for source in self._sources for name in re.findall(r"\w+", source)}
+        copies = {source for source in sources if source.startswith("dict(") and source.endswith("__dict__)")}
+        return {source: compile(source, "<guard>", "eval") for source in sources - copies}
 
     def guarded(self, arguments: dict[str, Any]) -> Guarded | None:
         """Returns what the guards read in this call, or None if this Dynamo does not show that."""
         try:
             names = {**self._guards.closure_vars, "L": arguments, "G": self._globals}
-            values = [(source.startswith("L["), eval(code, names)) for source, code in self._sources.items()]
+            return [(source.startswith("L["), eval(code, names)) for source, code in self._sources.items()]
         except (AttributeError, LookupError, NameError, SyntaxError, TypeError):
             return None
-        return Guarded(values, self._names_in_sources)
 
     def run(self, run_graph: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Does what the function would do, with `run_graph` for all of its work on tensors."""

@@ -68,7 +68,7 @@ class _Approval(NamedTuple):
     graph: BlockGraph
     sizes: tuple[int, ...]  # These are the graph's inputs that are no tensors.
     run: Callable[[tuple[Any, ...]], list[Tensor]]
-    are_globals_unchanged: Callable[[], bool]
+    globals_if_unchanged: Callable[[], object]
 
 
 class _Shortcut:
@@ -108,7 +108,7 @@ class Shortcuts:
     def __init__(self) -> None:
         self._step = _Step()
         self._known: dict[tuple[int, BlockGraph], _Shortcut | None] = {}
-        self._globals: dict[BlockGraph, Callable[[], bool]] = {}
+        self._globals: dict[BlockGraph, Callable[[], object]] = {}
 
     def offer(self, call: BlockCall, values: Any, kv_cache: Any, results: tuple[Any, Any], follow: Follow) -> None:
         """Lets later layers of this step, and this block in later steps, repeat the run that `call` has just made.
@@ -127,7 +127,7 @@ class Shortcuts:
             return
         key, sizes = (id(block), run.graph), tuple(each for each in run.inputs if type(each) is int)
         with suppress(_NotRepeatable):
-            if (shared := self._globals.get(run.graph)) is None or not shared():
+            if (shared := self._globals.get(run.graph)) is None or shared() is None:
                 shared = self._globals[run.graph] = snapshot_of_globals(_guarded_values(call))
             approval = _Approval(run.graph, sizes, plan, shared)
             step.approvals.setdefault((*signature[:2], _thread_state()), []).append(approval)
@@ -162,7 +162,7 @@ class Shortcuts:
                 break
         else:
             return None
-        if not approval.are_globals_unchanged():
+        if approval.globals_if_unchanged() is None:
             return None
         try:
             tensors = *approval.run(shortcut.pick_inputs(given + weights + approval.sizes)), *given
