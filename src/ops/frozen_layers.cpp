@@ -239,7 +239,7 @@ void frozen_layers(const Context& context, const Tensor& input, const std::vecto
     products.back().update = {hidden, is_read_by_columns(hidden, up) ? up : thin.prepared(up)};
   }
   thin.run();
-  if (!in_bands.empty()) project_down_in_bands(*pending, std::move(in_bands));
+  if (pending != nullptr && !in_bands.empty()) project_down_in_bands(*pending, std::move(in_bands));
   if (!products.empty()) forward_products(context, x, products);
   staging.finish();
 }

@@ -60,9 +60,12 @@ void sort_indices(const Context& context, const Tensor& input, bool is_stable, c
   Temporaries temporaries(context);
   auto* pairs = temporaries.take<Pair<Index>>(count);
   for (Index i = 0; i < count; ++i) pairs[i] = {from[i], i};
-  // PyTorch calls the same two functions, so with the same standard library even the ties fall as they do there.
+  // PyTorch calls the same function, so with the same standard library even the ties fall as they do there.
   const auto is_less = [](const Pair<Index>& a, const Pair<Index>& b) { return a.first < b.first; };
-  is_stable ? std::stable_sort(pairs, pairs + count, is_less) : std::sort(pairs, pairs + count, is_less);
+  const auto is_less_or_earlier = [](const Pair<Index>& a, const Pair<Index>& b) {
+    return a.first < b.first || (a.first == b.first && a.second < b.second);
+  };
+  is_stable ? std::sort(pairs, pairs + count, is_less_or_earlier) : std::sort(pairs, pairs + count, is_less);
   for (Index i = 0; i < count; ++i) {
     values[i] = pairs[i].first;
     places[i] = pairs[i].second;

@@ -72,7 +72,7 @@ const Tensor& Run::allocate_output(std::size_t number, const Tensor& form) {
 }
 
 const std::vector<ops::Value>& Run::values_of(std::size_t step) {
-  Calls::Call& call = (*calls_)[step];
+  const Calls::Call& call = (*calls_)[step];
   for (const auto& [tensor, buffer, offset, is_as_given] : call.places) {
     if (buffer.role == Buffer::Role::temporary) {
       tensor->data = arena_ + offset;

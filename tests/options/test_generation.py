@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 from imbrex._graph import readiness
+from imbrex._graph.plan.writer import Writer
 from imbrex._runtime.native import native
 from marks import slow, slow_but
 from torch import nn
@@ -41,6 +42,8 @@ FAMILIES = {
     "lora on 4 bits": lambda: with_lora(imbrex.quantize(of_family("Llama"), bits=4)),
     "sliding": partial(of_family, "Mistral", sliding_window=6),
     "sliding and full": partial(of_family, "Gemma2", head_dim=8, sliding_window=6, num_hidden_layers=4),
+    "attention by hand": partial(of_family, "Llama", attn_implementation="eager"),
+    "sinks": partial(of_family, "GptOss", head_dim=8, sliding_window=6, num_local_experts=4, num_experts_per_tok=2),
     "experts": partial(of_family, "Mixtral", num_local_experts=4),
     "gpt2": lambda: models.gpt2(initializer_range=0.2)[0],
     "t5": lambda: of_family("T5", "ForConditionalGeneration", **T5),
@@ -83,6 +86,22 @@ def test_generate_gives_stocks_tokens_from_plans(family, way):
     assert "operator by operator" not in str(profile)
     assert "graph of its own" not in str(profile)
     assert not stock_matmuls_in(lambda: generate(ours, **WAYS[way]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "attention by hand", "sinks"])
+def test_no_step_copies_the_keys_for_each_head(family, monkeypatch):
+    loop, copied = Loop(imbrex.optimize(FAMILIES[family]().eval(), compile=True)), []
+    monkeypatch.setattr(
+        Writer, "step", lambda self, step, write=Writer.step: (copied.extend(ranks_copied_by(step)), write(self, step))
+    )
+    loop.steps()
+    assert 4 in copied  # The new keys go into the cache.
+    assert 5 not in copied
+
+
+def ranks_copied_by(step):
+    return [len(step.arguments["out"].sizes)] if getattr(step, "operator", "") == "copy" else []
 
 
 @pytest.mark.slow

@@ -94,7 +94,7 @@ def test_the_snippets_run(page, tmp_path, monkeypatch, request):
     """A page's snippets follow each other. They are given a `model` and a `batch`."""
     monkeypatch.chdir(tmp_path)
     code = "".join(SNIPPETS[page])
-    if "from_pretrained" in code:  # a folder of that name comes before the hub
+    if "from_pretrained" in code or "SentenceTransformer(" in code:  # a folder of that name comes before the hub
         save_with_tokenizer(models.llama(vocab_size=258)[0], "HuggingFaceTB/SmolLM2-135M-Instruct")
         encoder = transformers.BertModel(transformers.BertConfig(**models.SIZES, vocab_size=258))
         save_with_tokenizer(encoder, "sentence-transformers/all-MiniLM-L6-v2")

@@ -66,7 +66,9 @@ class _CallOverride:
         if module is None:
             return None
         attributes = module.__dict__
-        compiled: Callable[..., Any] | None = attributes.get(compat.CALL_OVERRIDE)
+        compiled: Callable[..., Any] | None = None
+        if compat.CALL_OVERRIDE in attributes:  # Every module of the process comes here, and `get` would be a call.
+            compiled = attributes[compat.CALL_OVERRIDE]
         if is_dynamo_compiling():  # It comes here only for a module with hooks.
             return compiled
         options = attributes.get(KEY)

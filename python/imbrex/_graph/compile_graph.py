@@ -26,6 +26,7 @@ FIRST_RULES: list[Rule] = [
     idioms.attention,
     idioms.attention_with_sinks,
     idioms.repeated_heads,
+    idioms.repeated_heads_in_decoding,
     frozen.lora,
 ]
 # These come after quantised weights have been put in. Only the rules for frozen layers match those.

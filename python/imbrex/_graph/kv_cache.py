@@ -182,9 +182,9 @@ class Filling(NamedTuple):
 
 def find_cache(args: Any, kwargs: dict[str, Any]) -> list[tuple[Place, Any]]:
     """Returns the caches among a call's arguments, with their places."""
-    if (library := sys.modules.get(LIBRARY)) is None:
+    if LIBRARY not in sys.modules:
         return []
-    base = library.Cache
+    base = sys.modules[LIBRARY].Cache
     given: tuple[tuple[Place, Any], ...] = (*enumerate(args), *kwargs.items())
     return [item for item in given if base in type(item[1]).__mro__]
 
@@ -206,7 +206,7 @@ def find_filling(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Filling
         return None
     classes = _classes(sys.modules[LIBRARY])
     place, kv_cache = found[0]
-    if len(found) > 1 or type(kv_cache) not in classes.stand_ins:
+    if found[1:] or type(kv_cache) not in classes.stand_ins:
         return f"it is given a {type(kv_cache).__name__}"
     is_plain = type(kv_cache) is classes.plain
     if not is_plain and {*kv_cache.__dict__} != PAIR_ATTRIBUTES:

@@ -283,14 +283,20 @@ def try_packed_attention(places: Tensor | None, *args: Any, **options: Any) -> R
 
 
 def try_decoding_with_sinks(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, sinks: Tensor, scale: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor,
+    scale: float,
+    enable_gqa: bool = False,
 ) -> Result:
     """Serves one query for each head, and leaves the keys and values where they lie."""
     if is_recorded((query, key, value, mask, sinks), {}) or not has_cpu_kernels(query.device):
         return "no kernel for sinks but in inference on a CPU"
     if query.shape[-2] != 1 or unsupported_reason(query, sinks):
         return "no kernel for these sinks"
-    problem = _problem_of(query, key, value, mask, scale=scale)
+    problem = _problem_of(query, key, value, mask, scale=scale, enable_gqa=enable_gqa)
     return problem if isinstance(problem, str) else attention_with_sinks(*problem, sinks)
 
 

@@ -197,6 +197,24 @@ def _unrepeated(node: Any) -> Node | None:
     return heads if equal(shape(expanded), (b, h, n, t, d)) and equal(shape(node), (b, h * n, t, d)) else None
 
 
+def repeated_heads_in_decoding(node: Node) -> Rewrite | None:
+    """Matches the same in attention that was written by hand, where it would copy a whole KV cache for one query."""
+    arguments: Any = node.args
+    has_sinks = node.target is replacements.attention_with_sinks
+    if not (has_sinks or (node.target is replacements.attention and arguments[6:] == (None, 0))):
+        return None
+    query, key_t, factor, divisor, value, bias, sinks = arguments[:7]
+    swapped = match(key_t, "transpose", "input dim0 dim1")
+    if example(node).requires_grad or not swapped or {swapped[1] % 4, swapped[2] % 4} != {2, 3}:
+        return None
+    if not equal(shape(query)[:3], (*shape(swapped[0])[:2], 1)):
+        return None
+    key, value = _unrepeated(swapped[0]), _unrepeated(value)
+    if key is None or value is None or not equal(shape(key)[:2], shape(value)[:2]):
+        return None
+    return Rewrite([node], replacements.grouped_decoding, (query, key, factor, divisor, value, bias, sinks))
+
+
 _WHOLE = {repr(slice(None)), repr(Ellipsis)}
 
 

@@ -70,6 +70,20 @@ def attention_with_sinks(
     return attention(*arguments, bias, None, 0.0)
 
 
+def grouped_decoding(
+    query: Tensor, key: Tensor, factor: float, divisor: float, value: Tensor, bias: Tensor | None, sinks: Tensor | None
+) -> Any:
+    """Does the work of either of the two above for one query, on keys and values that its group of heads shares."""
+    mask, scale = None if bias is None else torch.atleast_2d(bias), factor / divisor
+    if sinks is None:
+        stock = F.scaled_dot_product_attention
+        out = ROUTES[stock].run(stock, (query, key, value, mask), {"scale": scale, "enable_gqa": True})
+    elif isinstance(out := try_decoding_with_sinks(query, key, value, mask, sinks, scale, enable_gqa=True), str):
+        key, value = (each.repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
+        out = attention_with_sinks(query, key.mT, factor, divisor, value, bias, sinks)
+    return out if out.is_contiguous() else contiguous(out)
+
+
 def grouped_mm(x: Tensor, weight: Tensor, ends: Tensor) -> Any:
     return grouping.grouped_mm(x, weight, ends, without_fp8(current_precision()))
 
@@ -198,7 +212,7 @@ def add_norm(
 FAMILIES: dict[Any, str] = {
     **dict.fromkeys((linear_activate, activated_linear, mlp, projections), "gemm"),
     **dict.fromkeys((lora, frozen_projections, activated_frozen), "gemm"),
-    **dict.fromkeys((attention, attention_with_sinks), "attention"),
+    **dict.fromkeys((attention, attention_with_sinks, grouped_decoding), "attention"),
 }
 
 # These calls compute each token's row from that row alone. Each has the places of its arguments that have such rows.
