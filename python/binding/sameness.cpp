@@ -61,8 +61,8 @@ class Snapshot {
     for (const nb::handle object : watched) unseen.insert(object.ptr());
     unseen.erase(root_);
     note(root_);
-    for (std::size_t place = 0; place < referents_.size(); ++place) {  // `note` adds to them.
-      PyObject* const referent = referents_[place];
+    for (std::size_t next = 0; next < referents_.size();) {  // `note` adds to them.
+      PyObject* const referent = referents_[next++];
       const bool is_watched = unseen.erase(referent) > 0;
       if (traverse_of(referent) == nullptr) {
         held_.push_back(nb::borrow(referent));
@@ -123,7 +123,9 @@ class Snapshot {
     if (owner.version != 0 && version_of(owner.object) == owner.version) return true;
     const auto differs = [](PyObject* referent, void* state) {
       Expected& expected = *static_cast<Expected*>(state);
-      return static_cast<int>(expected.next == expected.end || *expected.next++ != referent);
+      if (expected.next == expected.end || *expected.next != referent) return 1;
+      ++expected.next;
+      return 0;
     };
     Expected expected{referents_.data() + owner.first, referents_.data() + owner.end};
     return owner.traverse(owner.object, differs, &expected) == 0 && expected.next == expected.end;

@@ -220,6 +220,17 @@ def test_an_edit_of_the_cache_counts(loops, edit):
     assert_close(*(loop.steps() for loop in loops))
 
 
+def test_generate_goes_on_from_a_given_cache_with_plans(loops):
+    def continued(loop):
+        ids = loop.IDS[:, : loop.cache.get_seq_length() + 1]
+        return loop.model.generate(ids, past_key_values=loop.cache, max_new_tokens=3, pad_token_id=0)
+
+    with imbrex.profile() as profile:
+        assert torch.equal(*map(continued, loops))
+    assert "write KV cache" in str(profile)
+    assert "was not compiled" not in str(profile)
+
+
 def test_the_spare_room_of_a_cache_holds_zeros(loops):
     keys = loops[0].cache.layers[0].keys
     assert torch.empty(0).set_(keys.untyped_storage()).count_nonzero() == keys.count_nonzero()
@@ -429,6 +440,13 @@ def test_untraced_decoding_multiplies_with_our_kernels():
     ours = imbrex.optimize(copy.deepcopy(stock), compile=False)
     assert_close(generate(ours), generate(stock))
     assert not stock_matmuls_in(lambda: generate(ours))
+
+
+def test_a_patch_of_all_linear_layers_counts_in_untraced_decoding(monkeypatch):
+    stock, forward = of_family("Llama").eval(), nn.Linear.forward
+    ours = imbrex.optimize(copy.deepcopy(stock), compile=False)
+    monkeypatch.setattr(nn.Linear, "forward", lambda self, input: forward(self, input) / 2)
+    assert_close(generate(ours), generate(stock))
 
 
 @pytest.mark.slow

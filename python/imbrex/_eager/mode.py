@@ -46,7 +46,8 @@ class RoutingMode(OwnMode):
         if func in ASSIGNING or (Deferred in types and func not in STARTING):
             make_plain(tensors_in((args, kwargs)))
             types = [*map(type, tensors_in((args, kwargs)))]
-        if scope is None:
+        is_passed_over = of_thread.is_small and route is not None and route.family == "vector" and not route.draws
+        if scope is None or (is_passed_over and not counters.active):
             return func(*args, **kwargs)
         if kinds := [kind for kind in types if kind not in ORDINARY_TYPES]:  # Even to ask its size could be a call.
             is_own = any(issubclass(kind, OwnTensor) for kind in kinds)

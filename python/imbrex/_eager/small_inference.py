@@ -15,11 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
+from imbrex._dispatch.eligibility import FLOATS, can_bypass_dispatcher
 from imbrex._dispatch.routes import ROUTES, is_never_below
+from imbrex._dispatch.run import on_cpu
 from imbrex._eager.mode import active_mode, new_mode
 from imbrex._eager.options import KEY, ModelState, Options
 from imbrex._eager.scope import Scope, is_in_function, of_thread
-from imbrex._ops.linear import try_linear
+from imbrex._ops.linear import linear, try_linear
 from imbrex._ops.matmul import has_few_rows
 from imbrex._runtime import counters, precision
 from imbrex._runtime.modes import callers_modes
@@ -29,6 +31,7 @@ from imbrex._runtime.target import is_unusual_host
 
 _MOST_TOKENS = 32
 _FEW_ELEMENTS = 1 << 13
+_STOCK_NAMES = vars(nn.modules.linear)  # A `forward` with other globals has been patched.
 
 
 def is_small(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -73,7 +76,16 @@ def call_with_mode_if_needed(
 
 def _multiply(input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     """Few rows wait for memory, so they are ours even where stock has a matrix unit."""
-    args, is_usual = (input, weight, bias), input.is_cpu and not is_unusual_host()
+    args, dtype = (input, weight, bias), input.dtype
+    is_uniform = (
+        dtype in FLOATS and weight.dtype is dtype and (bias is None or (bias.dtype is dtype and bias.dim() == 1))
+    )
+    if is_uniform and can_bypass_dispatcher(args) and not (counters.active or compat.is_any_autocast_enabled()):
+        name = precision.current_precision() or precision.switch_of("mkldnn")
+        fits = weight.dim() == 2 and (bias is None or bias.shape[0] == weight.shape[0])
+        if fits and has_few_rows(input) and name not in precision.FP8_FORMATS:  # The route would take twice as long.
+            return linear.function(on_cpu(dtype, name), *args)
+    is_usual = input.is_cpu and not is_unusual_host()
     if is_usual and has_few_rows(input):
         return try_linear(*args)
     return ROUTES[F.linear].why_stock_is_faster(args, {}, is_never_below if is_usual else lt) or try_linear(*args)
@@ -86,13 +98,15 @@ def call_linear(layer: nn.Linear, /, *args: Any, **kwargs: Any) -> Any:
     is_plain = (
         len(args) == 1
         and type(args[0]) is Tensor
-        and type(layer).forward is nn.Linear.forward
+        and type(layer) is nn.Linear
+        and getattr(nn.Linear.forward, "__globals__", None) is _STOCK_NAMES
         and attributes[KEY].precision == precision.of_thread.of_module
         and not (kwargs or "forward" in attributes or torch.is_grad_enabled() or compat.has_hooks(layer))
         and not (compat.dynamo_callback() or (compat.mode_count() and callers_modes()))
     )
-    weight, bias = (layer.weight, layer.bias) if is_plain else (None, None)
-    if type(weight) is not nn.Parameter or type(bias) not in (nn.Parameter, type(None)):
+    parameters = compat.parameters_of(layer)
+    weight, bias = parameters.get("weight"), parameters.get("bias", False)
+    if not is_plain or type(weight) is not nn.Parameter or not (bias is None or type(bias) is nn.Parameter):
         return compat.call_module(layer)(*args, **kwargs)
     with compat.without_overrides():
         if type(result := _multiply(args[0], weight, bias)) is not str:

@@ -22,6 +22,7 @@ from imbrex._eager.options import KEY
 _SELF, _CROSS, _FLAGS = "self_attention_cache", "cross_attention_cache", "is_updated"
 _ATTRIBUTES = {"layers", "layer_class_to_replicate", "offloading"}
 PAIR_ATTRIBUTES = {_SELF, _CROSS, _FLAGS}
+MARKS = {"_is_user_defined"}  # `generate` leaves these on a cache, for its own use.
 
 LIBRARY = "transformers.cache_utils"
 READS_CACHE = "it reads a KV cache"
@@ -197,7 +198,7 @@ def without_cache(args: Any, kwargs: dict[str, Any], place: Place) -> tuple[Any,
 
 
 def has_usual_attributes(part: Any) -> bool:
-    return {*part.__dict__} == _ATTRIBUTES and not part.offloading
+    return {*part.__dict__} - MARKS == _ATTRIBUTES and not part.offloading
 
 
 def find_filling(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Filling | str | None:
@@ -209,7 +210,7 @@ def find_filling(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Filling
     if found[1:] or type(kv_cache) not in classes.stand_ins:
         return f"it is given a {type(kv_cache).__name__}"
     is_plain = type(kv_cache) is classes.plain
-    if not is_plain and {*kv_cache.__dict__} != PAIR_ATTRIBUTES:
+    if not is_plain and {*kv_cache.__dict__} - MARKS != PAIR_ATTRIBUTES:
         return "its KV cache is of an unusual kind"
     parts = [kv_cache] if is_plain else [kv_cache.self_attention_cache, kv_cache.cross_attention_cache]
     for part in parts:

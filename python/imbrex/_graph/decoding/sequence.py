@@ -8,7 +8,7 @@ from torch import Tensor
 
 from imbrex._graph.decoding.slots import Slot, slot_for
 from imbrex._graph.decoding.stand_ins import stand_in_for
-from imbrex._graph.kv_cache import LIBRARY, PAIR_ATTRIBUTES, has_own_update, has_usual_attributes
+from imbrex._graph.kv_cache import LIBRARY, MARKS, PAIR_ATTRIBUTES, has_own_update, has_usual_attributes
 
 _State = TypeVar("_State")
 
@@ -31,7 +31,7 @@ def stand_in_of(kv_cache: Any) -> type | None:
     """Returns the class that can stand in for a cache in a graph, or None if the cache is of an unusual kind."""
     library = sys.modules[LIBRARY]
     is_pair = type(kv_cache) is library.EncoderDecoderCache
-    if is_pair and vars(kv_cache).keys() != PAIR_ATTRIBUTES:
+    if is_pair and vars(kv_cache).keys() - MARKS != PAIR_ATTRIBUTES:
         return None
     parts = [kv_cache.self_attention_cache, kv_cache.cross_attention_cache] if is_pair else [kv_cache]
     for part in parts:
