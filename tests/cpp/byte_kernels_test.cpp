@@ -9,7 +9,8 @@
 namespace imbrex::tile::cpu {
 namespace {
 
-constexpr Index rows = 5, outputs = 5 * width + 3, blocks = 3, size_k = blocks * byte_block, c_stride = 6 * width;
+constexpr Index rows = 5, outputs = 5 * width + 3, blocks = 3, size_k = blocks * byte_block,
+                c_stride = Index{6} * width;
 
 struct Operands {
   std::vector<float> x = std::vector<float>(rows * size_k), weight = std::vector<float>(outputs * size_k);

@@ -103,7 +103,7 @@ IMBREX_DISSOLVE void add_weighted_columns(const float* weights, Index weights_st
       const T* value = values.first[stream] + step * values.row_stride + column;
       unrolled<ceil_div(Vectors * width, StreamBlock<T>::line)>(
           [&](auto i) { prefetch(values.first[stream], ahead + i * values.line); });
-      Floats weight[Rows];
+      Floats weight[Rows];  // NOLINT(misc-const-correctness)
       unrolled<Rows>([&](auto row) { weight[row] = weights[row * weights_stride + stream]; });
       unrolled<Vectors>([&](auto i) {
         const Floats x = load(value + i * width);

@@ -77,7 +77,7 @@ inline void scatter(const Quads& quads, Bits offsets, Floats scales, InputBlock*
       if (++place == input.blocks) place = 0, ++row;
     }
     for (Index line = 0; rows.count > 2 && line < width * byte_block; line += line_floats)
-      prefetch(values, (first + 3 * width) * byte_block + line);
+      prefetch(values, (first + Index{3} * width) * byte_block + line);
     BlockOfLanes block(any({values + first * byte_block, 1, byte_block}), byte_block, lanes);
     if (weights == WeightBytes::rotated) block.rotate();
     for (Index pass = 1;; ++pass) {

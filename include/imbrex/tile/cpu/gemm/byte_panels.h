@@ -82,7 +82,7 @@ class QuantizedLanes {
 
   // Gives four quads, from 16 bytes of each row.
   void read(Index offset, isa::Bits* quads) const {
-    Floats rows[4];
+    Floats rows[4];  // NOLINT(misc-const-correctness)
     unrolled<4>([&](auto i) { rows[i] = from_bits(Bits(isa::load_groups(rows_[i] + offset, 4 * stride_))); });
     const Floats low02 = shuffle<Zip<0>>(rows[0], rows[2]), high02 = shuffle<Zip<1>>(rows[0], rows[2]);
     const Floats low13 = shuffle<Zip<0>>(rows[1], rows[3]), high13 = shuffle<Zip<1>>(rows[1], rows[3]);

@@ -11,7 +11,7 @@ namespace imbrex::tile::cpu {
 // A core reads memory half as fast again in several long streams as in one, since its prefetcher follows each. So a
 // tile's columns are not neighbours: each comes from its own part of B, and the next tile goes on from there.
 constexpr Index dot_streams = 4;
-constexpr int most_dot_rows = micro_rows * micro_vectors / dot_streams;
+constexpr int most_dot_rows = Index{micro_rows} * micro_vectors / dot_streams;
 
 // Some rows of A meet one column of B from each stream.
 template <class T>
@@ -154,7 +154,7 @@ IMBREX_FLATTEN void add_band(const Product& product, Matrix<T> b, Index apart, I
 template <class T>
 [[gnu::noinline]] void multiply_by_bands(const Product& product, Matrix<T> b, Index rows, Index columns) {
   constexpr int vectors = 2, steps = micro_rows * micro_vectors / 3;
-  const Index length = product.size_k / steps, whole = columns / (vectors * width) * (vectors * width);
+  const Index length = product.size_k / steps, whole = columns / (Index{vectors} * width) * (Index{vectors} * width);
   start_from_bias(product, rows, columns);
   const auto add = [&](auto count, Index k) {
     const Product part{product.a.from(0, k), {}, product.c, count};
