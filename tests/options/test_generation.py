@@ -34,7 +34,7 @@ def with_lora(model):
     return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False))
 
 
-T5 = {"d_kv": 8, "d_ff": 56, "num_decoder_layers": 6, "decoder_start_token_id": 0, "initializer_factor": 1.0}
+T5 = {"d_kv": 8, "d_ff": 56, "num_hidden_layers": 6, "num_decoder_layers": 6, "decoder_start_token_id": 0}
 FAMILIES = {
     "llama": partial(of_family, "Llama"),
     "one head of keys": partial(of_family, "Llama", num_key_value_heads=1),
