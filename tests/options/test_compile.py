@@ -65,6 +65,15 @@ def with_sinks(q, k, v, sinks, kept=slice(None, -1)):
     return F.softmax(scores - scores.max(-1, keepdim=True).values, dim=-1)[..., kept] @ v
 
 
+QUERY, CACHED = randn(2, 4, 1, 8), randn(2, 2, 2, 5, 8)
+
+
+def one_query(x, axis):
+    """The attention needs no gradient, as in decoding."""
+    key, value = (repeated(each.to(x.dtype), axis) for each in CACHED)
+    return (F.softmax(QUERY.to(x.dtype) @ key.transpose(2, 3) * 0.3, dim=-1) @ value) * x
+
+
 def by_halves(x, other):
     halves, cos, sin = x.chunk(2, -1), COS[:, :4].to(x.dtype), COS[:, 4:].to(x.dtype)
     return torch.cat([halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[other] * sin], -1)
@@ -89,6 +98,7 @@ CASES = {
         lambda q, k, v: F.scaled_dot_product_attention(q, repeated(k, 2), repeated(v, 2)),
         lambda q, k, v: F.scaled_dot_product_attention(q, repeated(k, 1), repeated(v, 1)),
     ),
+    "repeated_heads_in_decoding": Case([ROW], lambda x: one_query(x, 2), lambda x: one_query(x, 1)),
     "lora": Case(
         [X, (3, 8), (8, 3), WEIGHT],
         lambda x, down, up, _: (
