@@ -454,12 +454,7 @@ _BLOCK_SETTINGS = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
     "optimize_ddp": False,
 }
-_FOR_TRACING = (
-    "config.patch",
-    "config.recompile_limit",
-    "maybe_mark_dynamic",
-    "source.ConstantSource",
-)
+_FOR_TRACING = "config.patch", "config.recompile_limit", "maybe_mark_dynamic", "source.ConstantSource"
 
 
 @cache

@@ -197,6 +197,27 @@ def _unrepeated(node: Any) -> Node | None:
     return heads if equal(shape(expanded), (b, h, n, t, d)) and equal(shape(node), (b, h * n, t, d)) else None
 
 
+_WHOLE = {repr(slice(None)), repr(Ellipsis)}
+
+
+def _both_unrepeated(key: Any, value: Any) -> tuple[Node, Node] | None:
+    """Returns the keys and values from before they were repeated, if those have the same heads."""
+    key, value = _unrepeated(key), _unrepeated(value)
+    return None if key is None or value is None or not equal(shape(key)[:2], shape(value)[:2]) else (key, value)
+
+
+def repeated_heads(node: Node) -> Rewrite | None:
+    """Matches attention on keys and values that were copied for each query head of their group."""
+    options = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
+    arguments = match(node, "scaled_dot_product_attention", "query key value", **options)
+    if arguments is None or not equal(shape(arguments[0])[-3:-2], shape(arguments[1])[-3:-2]):
+        return None
+    if (originals := _both_unrepeated(*arguments[1:3])) is None:
+        return None
+    options = dict(zip(options, arguments[3:], strict=True)) | {"enable_gqa": True}
+    return Rewrite([node], F.scaled_dot_product_attention, (arguments[0], *originals), options, mixes_types=True)
+
+
 def repeated_heads_in_decoding(node: Node) -> Rewrite | None:
     """Matches the same in attention that was written by hand, where it would copy a whole KV cache for one query."""
     arguments: Any = node.args
@@ -209,23 +230,7 @@ def repeated_heads_in_decoding(node: Node) -> Rewrite | None:
         return None
     if not equal(shape(query)[:3], (*shape(swapped[0])[:2], 1)):
         return None
-    key, value = _unrepeated(swapped[0]), _unrepeated(value)
-    if key is None or value is None or not equal(shape(key)[:2], shape(value)[:2]):
+    if (originals := _both_unrepeated(swapped[0], value)) is None:
         return None
+    key, value = originals
     return Rewrite([node], replacements.grouped_decoding, (query, key, factor, divisor, value, bias, sinks))
-
-
-_WHOLE = {repr(slice(None)), repr(Ellipsis)}
-
-
-def repeated_heads(node: Node) -> Rewrite | None:
-    """Matches attention on keys and values that were copied for each query head of their group."""
-    options = {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}
-    arguments = match(node, "scaled_dot_product_attention", "query key value", **options)
-    if arguments is None or not equal(shape(arguments[0])[-3:-2], shape(arguments[1])[-3:-2]):
-        return None
-    key, value = map(_unrepeated, arguments[1:3])
-    if key is None or value is None or not equal(shape(key)[:2], shape(value)[:2]):
-        return None
-    options = dict(zip(options, arguments[3:], strict=True)) | {"enable_gqa": True}
-    return Rewrite([node], F.scaled_dot_product_attention, (arguments[0], key, value), options, mixes_types=True)

@@ -50,9 +50,8 @@ def attention(
     stock, saves = F.scaled_dot_product_attention, torch.is_grad_enabled()
     mask = mask.clone() if mask is not None and saves else mask
     out = ROUTES[stock].run(stock, (query, key_t.mT, value, mask, p), {"scale": factor / divisor})
-    is_laid_out_later = (
-        query.dim() == out.dim() and not query.is_contiguous()
-    )  # `restore_layouts` knows of such a query.
+    # `restore_layouts` lays the result out if the query is not contiguous.
+    is_laid_out_later = query.dim() == out.dim() and not query.is_contiguous()
     return out if is_laid_out_later and not saves else contiguous(out)
 
 
