@@ -86,7 +86,7 @@ def _can_open(operator: Any) -> bool:
 
 def _take(route: Route, scope: Scope, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     reason = route.why_stock_is_faster(args, kwargs)
-    if reason and not (reason is TOO_SMALL and scope.takes_any_layer and route.name == "linear"):
+    if reason and not (reason is TOO_SMALL and scope.takes_any_layer and route.name in ("linear", "grouped_mm")):
         return route.run(func, args, kwargs, reason)
     reach = scope.reach()
     if route.is_drawing(args, kwargs):

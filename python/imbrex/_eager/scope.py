@@ -70,7 +70,7 @@ class Scope(NamedTuple):
     entry: CodeType | None  # The function that entered it.
     most: Reach = Reach.ALL
     fuses_loss: bool = False  # The element-wise calls in other libraries' Functions become formulas.
-    takes_any_layer: bool = False  # No linear layer is left to stock for being small.
+    takes_any_layer: bool = False  # No linear layer, nor an expert's, is left to stock for being small.
 
     @classmethod
     def here(

@@ -38,7 +38,9 @@ def _thread_state() -> tuple[Any, ...]:
     """Returns what a model's loop over its layers could change from one to the next."""
     of_thread = precision.of_thread
     modes = compat.dispatch_mode_count(), compat.dynamo_callback()
-    return torch.is_grad_enabled(), compat.is_any_autocast_enabled(), of_thread.of_with, of_thread.of_module, modes
+    autocast = compat.is_any_autocast_enabled() and (torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu"))
+    precisions = of_thread.of_with, of_thread.of_module, compat.fp32_precision_of("mkldnn", "matmul")
+    return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast, precisions, modes
 
 
 def _arranger(value: Any, places: dict[int, int], has_ints: bool = False) -> Callable[[Sequence[Any]], Any]:
