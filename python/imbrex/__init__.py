@@ -1,6 +1,12 @@
 """Fast Transformer training operators for PyTorch."""
 
+# ruff: noqa: E402
+from imbrex_run.command import run_if_asked_of_module as _run_if_asked_of_module
+
+_run_if_asked_of_module()  # `python -m imbrex run` leaves here, before PyTorch is imported.
+
 from imbrex import functional, optim, triton
+from imbrex._automatic import disable, enable
 from imbrex._check.report import check
 from imbrex._jit import jit
 from imbrex._jit.diagnostics import CompileError
@@ -17,7 +23,9 @@ __all__ = [
     "QuantizationConfig",
     "check",
     "differentiable",
+    "disable",
     "empty_cache",
+    "enable",
     "fp8",
     "functional",
     "jit",

@@ -1,6 +1,7 @@
 """Switches a model over to imbrex kernels by replacing the operators that it calls, never its code."""
 
 import warnings
+import weakref
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from torch import nn
 
 from imbrex import _later_pytorch, _old_pickles, functional
 from imbrex._eager import module_call
-from imbrex._eager.options import KEY, Options, mark, options_of
+from imbrex._eager.options import KEY, Options, mark, options_of, release_automatic
 from imbrex._flex_attention.redirect import redirect_stock
 from imbrex._fused_loss.lazy_logits import deferring
 from imbrex._graph.block_call import BlockCall
@@ -32,13 +33,18 @@ if not IS_OFF:
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
+restored = weakref.WeakSet[nn.Module]()  # These were given to `restore` under `enable`, which then leaves them alone.
+
+
+def linear_layers_in(head: nn.Module | None) -> list[nn.Module]:
+    return [] if head is None else [module for module in head.modules() if isinstance(module, nn.Linear)]
+
+
 def _output_layers(model: nn.Module, fuse_loss: bool | nn.Module) -> list[nn.Module]:
     if not isinstance(fuse_loss, nn.Module) and not fuse_loss:
         return []
     head = fuse_loss if isinstance(fuse_loss, nn.Module) else getattr(model, "get_output_embeddings", lambda: None)()
-    layers: list[nn.Module] = (
-        [module for module in head.modules() if isinstance(module, nn.Linear)] if head is not None else []
-    )
+    layers = linear_layers_in(head)
     if not layers or not set(layers) <= set(model.modules()):
         raise ValueError(
             "optimize: fuse_loss needs the model's linear output layer. Pass that module, as in fuse_loss=model.head, "
@@ -56,6 +62,24 @@ def _switch_on(model: nn.Module, **changes: Any) -> None:
 
 
 _switch_on_exactly = partial(_switch_on, precision="highest")
+
+
+def checked_options(caller: str, *, precision: str | None, **switches: bool | None) -> dict[str, Any]:
+    """Returns the options that were given, as fields of `Options`."""
+    changes: dict[str, Any] = {} if precision is None else {"precision": checked_precision(caller, precision)}
+    for name, value in switches.items():
+        if value is not None and not isinstance(value, bool):
+            raise TypeError(f"{caller}: {name} must be True or False, but is {value!r}")
+        changes |= {} if value is None else {name: value}
+    target()  # A wrong IMBREX_TARGET is reported here, and not in the middle of a step.
+    return changes
+
+
+def is_suited() -> bool:
+    """Says whether this PyTorch passes its trial, and warns if it does not."""
+    if cause := _later_pytorch.why_unsuited(_switch_on_exactly):
+        warnings.warn(f"{unsuited_pytorch(cause)}. The model stays on stock PyTorch", stacklevel=3)
+    return not cause
 
 
 def optimize(
@@ -77,22 +101,16 @@ def optimize(
         return. True traces the blocks, and promises that the caller does not read the padded positions of returned
         hidden states or vocabulary logits. False computes every position.
 
-    A second call adds to the options of the first.
+    A second call adds to the options of the first. Those of `enable` and of `imbrex run` no longer apply.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize: model must be a torch.nn.Module, but is a {type(model).__name__}")
-    changes: dict[str, Any] = {} if precision is None else {"precision": checked_precision("optimize", precision)}
-    for name, value in ("compile", compile), ("skip_padding", skip_padding):
-        if value is not None and not isinstance(value, bool):
-            raise TypeError(f"optimize: {name} must be True or False, but is {value!r}")
-        changes |= {} if value is None else {name: value}
-    target()  # A wrong IMBREX_TARGET is reported here, and not in the middle of a step.
+    changes = checked_options("optimize", precision=precision, compile=compile, skip_padding=skip_padding)
     output_layers = _output_layers(model, fuse_loss)
-    if IS_OFF:
+    if IS_OFF or not is_suited():
         return model
-    if cause := _later_pytorch.why_unsuited(_switch_on_exactly):
-        warnings.warn(f"{unsuited_pytorch(cause)}. The model stays on stock PyTorch", stacklevel=2)
-        return model
+    release_automatic(sharing_with=model)
+    restored.difference_update(model.modules())
     _switch_on(model, **changes)
     for layer in output_layers:
         vars(layer)[KEY].defers_logits = True
@@ -108,8 +126,11 @@ def optimize(
 
 
 def restore(model: ModuleT) -> ModuleT:
-    """Undoes `optimize`, and returns `model`."""
+    """Undoes `optimize`, and returns `model`. Under `enable`, the model stays on stock from now on."""
     _old_pickles.upgrade_first_form(model)
+    release_automatic(sharing_with=model)
+    if module_call.Automatic.taker is not None:
+        restored.update(model.modules())
     for module in model.modules():
         vars(module).pop(KEY, None)
     return model

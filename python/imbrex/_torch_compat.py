@@ -116,6 +116,7 @@ stock_muon = _optional("torch.optim._muon:muon")
 muon_rate = _optional("torch.optim._muon:_adjust_lr")
 check_graph_capture = _optional("torch.optim:Optimizer._accelerator_graph_capture_health_check")
 adamw_operands = _optional("torch.optim:AdamW._init_group")
+adam_module = _optional("torch.optim.adam")  # `Adam.step` and `AdamW.step` call its function `adam`.
 muon_operands = _optional("torch.optim:Muon._init_group")
 
 # Storages.
@@ -131,6 +132,7 @@ dynamo_entries = _optional("torch._C:_dynamo.eval_frame._debug_get_cache_entry_l
 empty_on_cpu = _optional("torch._C:_dynamo.guards._empty_strided_cpu")  # It takes sizes, strides and a type.
 _disable_dynamo = _optional("torch._compile:_disable_dynamo")
 
+DYNAMO_PACKAGE = "torch._dynamo."  # The class of the module that `torch.compile` returns is in it.
 COMPILED_ENTRY = "compile_wrapper"  # What `torch.compile` returns is a function of this name.
 dynamo_callback: Callable[[], Any] = _get_callback or (lambda: None)  # It gives None unless frames are compiled.
 
@@ -142,6 +144,15 @@ def has_dual_level() -> bool:
 def is_transforming() -> bool:
     """Says whether torch.func or forward-mode differentiation is at work."""
     return is_functorch_active() or has_dual_level()
+
+
+def collective_count() -> int | None:
+    """Returns how many collectives this rank has begun in all its process groups, or None if that is not known."""
+    try:
+        groups = pkgutil.resolve_name("torch.distributed.distributed_c10d:_world.pg_map")
+        return sum(group._get_sequence_number_for_group() for group in groups)
+    except (AttributeError, ImportError, RuntimeError):
+        return None
 
 
 def is_mutating(operator: Any) -> bool:

@@ -25,6 +25,7 @@ __all__ = ["AdamW", "Muon"]
 
 _MOST_IN_A_BATCH = 1 << 24  # Muon holds so many elements of updates at once, or one larger matrix.
 _STOCK_OPTIONS = "lr", "eps", "weight_decay", "amsgrad", "maximize", "foreach", "fused", "capturable", "differentiable"
+_stock_adam: Any = getattr(compat.adam_module, "adam", None)
 
 
 def _evaluate(closure: Callable[[], Any] | None) -> Any:
@@ -52,12 +53,15 @@ def _why_stock_is_faster(parameter: Tensor) -> str:
     return why_left_to_stock(parameter.device, "adamw", torch.float32)
 
 
-def _why_left_to_stock(parameter: Tensor, gradient: Tensor, exp_avg: Tensor, step: Tensor) -> str:
+def _why_left_to_stock(
+    parameter: Tensor, gradient: Tensor, exp_avg: Tensor, step: Tensor, dtypes: Sequence[torch.dtype]
+) -> str:
     """Returns why stock has to update this parameter, or ""."""
     return (
         _why_stock_is_faster(parameter)
         or unsupported_reason(parameter, gradient, exp_avg)
         or _step_unsupported_reason(step)
+        or ("" if parameter.dtype in dtypes else "a 16-bit parameter needs the state of imbrex.optim.AdamW")
     )
 
 
@@ -75,7 +79,7 @@ class _Columns(NamedTuple):
         return _Columns(*(list(compress(column, taken)) for column in self))
 
 
-def _are_ordinary(columns: _Columns) -> bool:
+def _are_ordinary(columns: _Columns, dtypes: Sequence[torch.dtype]) -> bool:
     """Checks the usual case for all the parameters at once, since a check for each would outlast a small update."""
     dtype = attrgetter("dtype")
     return (
@@ -83,9 +87,65 @@ def _are_ordinary(columns: _Columns) -> bool:
         and can_bypass_dispatcher((*columns.parameters, *columns.gradients))
         and set(map(type, chain(*columns))) <= {Tensor, torch.nn.Parameter}
         and all(map(attrgetter("is_cpu"), columns.steps))
-        and set(map(dtype, columns.parameters)).issubset(FLOATS)
+        and set(map(dtype, columns.parameters)).issubset(dtypes)
         and set(map(dtype, columns.steps)) == {torch.float32}
     )
+
+
+def _why_step_has_no_kernel(settings: dict[str, Any]) -> str:
+    if settings.get("differentiable") or settings.get("capturable"):
+        return "no kernel for a differentiable or capturable step"
+    return "a GradScaler is in use" if settings.get("found_inf") is not None else ""
+
+
+def _update_where_possible(
+    columns: _Columns, settings: dict[str, Any], compensation_of: Callable[[Tensor], Tensor] | None
+) -> tuple[_Columns, _Columns]:
+    """Takes AdamW's step on the rows that the kernel can take. Returns those, and the rows that are left for stock.
+
+    `settings` are the arguments of stock's function. A 16-bit parameter needs `compensation_of`.
+    """
+
+    def update(operator: Callable[..., None], rows: _Columns) -> None:
+        halves = [parameter for parameter in rows.parameters if parameter.dtype != torch.float32]
+        compensations = [*map(compensation_of, halves)] if compensation_of else []
+        numbers = (float(settings[name]) for name in ("lr", "beta1", "beta2", "eps", "weight_decay"))
+        operator(*rows, compensations, *numbers, settings["maximize"])
+
+    dtypes = FLOATS if compensation_of else (torch.float32,)
+    group_reason = _why_step_has_no_kernel(settings)
+    if not group_reason and _are_ordinary(columns, dtypes):
+        update(adamw_.bypassing_dispatcher, columns)
+        return columns, columns.where(())
+
+    rows = zip(columns.parameters, columns.gradients, columns.exp_avgs, columns.steps, strict=True)
+    reasons = [group_reason or _why_left_to_stock(*row, dtypes) for row in rows]
+    devices = [None if why else parameter.device for parameter, why in zip(columns.parameters, reasons, strict=True)]
+    for device in set(devices) - {None}:
+        update(adamw_, columns.where([its == device for its in devices]))
+    if any(reasons):
+        record_fallback("adamw", next(filter(None, reasons)))
+    return columns.where([not why for why in reasons]), columns.where(reasons)
+
+
+def _adam_on_our_kernel(*tensors: Any, **settings: Any) -> None:
+    """Stands for the function that stock's optimiser calls, so its state, hooks and schedulers stay as they are."""
+    if torch.compiler.is_compiling() or not settings.get("decoupled_weight_decay") or len(tensors) != 6:
+        return _stock_adam(*tensors, **settings)  # type: ignore[no-any-return]
+    if not tensors[0]:
+        return None
+    ours, left = _update_where_possible(_Columns(*tensors), settings, compensation_of=None)
+    if ours.parameters and not settings.get("fused"):  # Stock's fused step changes no version either.
+        torch.autograd.graph.increment_version(ours.parameters)
+    if left.parameters:
+        _stock_adam(*left, **settings)
+    return None
+
+
+def take_stock_adamw(is_taken: bool) -> None:
+    """Has every `torch.optim.AdamW` step on imbrex's kernel, or on stock's again."""
+    if _stock_adam is not None:
+        compat.adam_module.adam = _adam_on_our_kernel if is_taken else _stock_adam
 
 
 class AdamW(torch.optim.AdamW):
@@ -111,42 +171,21 @@ class AdamW(torch.optim.AdamW):
         has_complex = compat.adamw_operands(self, group, *columns)
         if not columns.parameters:
             return
-        group_reason = self._unsupported_reason(group)
-        if not group_reason and _are_ordinary(columns):
-            self._update(adamw_.bypassing_dispatcher, group, columns)
-            return
-
-        rows = zip(columns.parameters, columns.gradients, columns.exp_avgs, columns.steps, strict=True)
-        reasons = [group_reason or _why_left_to_stock(*row) for row in rows]
-        devices = [
-            None if why else parameter.device for parameter, why in zip(columns.parameters, reasons, strict=True)
-        ]
-        for device in set(devices) - {None}:
-            self._update(adamw_, group, columns.where([its == device for its in devices]))
-        if any(reasons):
-            record_fallback("adamw", next(filter(None, reasons)))
-            beta1, beta2 = group["betas"]
-            options = {name: group[name] for name in _STOCK_OPTIONS}
-            options |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
-            options |= {"has_complex": has_complex, "beta1": beta1, "beta2": beta2}
-            stock_adamw(*columns.where(reasons), **options)
-
-    def _update(self, operator: Callable[..., None], group: dict[str, Any], columns: _Columns) -> None:
-        compensations = [self._compensation(p) for p in columns.parameters if p.dtype != torch.float32]
-        numbers = map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"]))
-        operator(*columns, compensations, *numbers, group["maximize"])
-        torch.autograd.graph.increment_version(columns.parameters)  # Autograd then notices a stale graph.
+        beta1, beta2 = group["betas"]
+        settings = {name: group[name] for name in _STOCK_OPTIONS}
+        settings |= {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
+        settings |= {"has_complex": has_complex, "beta1": beta1, "beta2": beta2}
+        ours, left = _update_where_possible(columns, settings, self._compensation)
+        if ours.parameters:
+            torch.autograd.graph.increment_version(ours.parameters)  # Autograd then notices a stale graph.
+        if left.parameters:
+            stock_adamw(*left, **settings)
 
     def _compensation(self, parameter: Tensor) -> Tensor:
         state: dict[str, Tensor] = self.state[parameter]
         if "compensation" not in state:
             state["compensation"] = torch.zeros_like(parameter)
         return state["compensation"]
-
-    def _unsupported_reason(self, group: dict[str, Any]) -> str:
-        if group["differentiable"] or group["capturable"]:
-            return "no kernel for a differentiable or capturable step"
-        return "a GradScaler is in use" if getattr(self, "found_inf", None) is not None else ""
 
 
 class Muon(torch.optim.Muon):

@@ -1,10 +1,14 @@
 """Parses the arguments of the `imbrex` command, and runs the subcommand."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from imbrex_run import command, environment
+
+from imbrex._automatic import disable
 from imbrex._cli.errors import UsageError, is_out_of_memory
 from imbrex._runtime.native import IS_OFF, WHY_OFF
 from imbrex._runtime.target import target
@@ -38,6 +42,7 @@ def _seed(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="imbrex", description="Fast Transformer operators.")
     commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("run", help=command.SUMMARY)  # It has a parser of its own.
     commands.add_parser("info", help="print the target, threads and versions")
 
     train = commands.add_parser("train", help="train or fine-tune a Vision Transformer")
@@ -117,7 +122,12 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else [*argv]
+    if words[:1] == ["run"]:
+        command.run(words[1:])
+    args = _parser().parse_args(words)
+    if os.environ.pop(environment.OPTIONS, None):  # These commands compare with stock, even inside `imbrex run`.
+        disable()
     try:
         return _run(args)
     except UsageError as error:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from types import MethodType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ from imbrex import _torch_compat as compat
 from imbrex._eager import small_inference
 from imbrex._eager.backward import hook_nodes
 from imbrex._eager.mode import RoutingMode, active_mode, new_mode, suspension
-from imbrex._eager.options import KEY, Options, mark, options_of
+from imbrex._eager.options import KEY, Options, mark, options_of, release_automatic
 from imbrex._eager.replay import watch_checkpoints
 from imbrex._eager.scope import Reach, Scope, is_in_checkpoint, is_in_function, of_thread
 from imbrex._runtime import counters, precision
@@ -41,6 +41,15 @@ class Blocks:
     run: ClassVar[Call]  # Tracing puts the function here that stands for the `forward` of a block.
 
 
+class Taker(Protocol):
+    def take(self, module: nn.Module) -> Options | None: ...
+    def promote(self, module: nn.Module) -> None: ...
+
+
+class Automatic:
+    taker: ClassVar[Taker | None] = None  # Under `enable`, it is asked about each module that has no options.
+
+
 _HAVE_FAST_PATHS = nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention
 
 
@@ -51,7 +60,7 @@ def _options_of_wrapped(module: nn.Module) -> Options | None:
         return None
     (child,) = children.values()
     options = None if child is None else options_of(child)
-    if options is None or not options.is_root or options.is_traced or options.defers_logits:
+    if options is None or not options.is_root or options.is_traced or options.defers_logits or options.is_automatic:
         return None
     return options
 
@@ -74,6 +83,8 @@ class _CallOverride:
         options = attributes.get(KEY)
         if type(options) is not Options:
             options = options_of(module) or _options_of_wrapped(module)
+            if options is None and Automatic.taker is not None:
+                options = Automatic.taker.take(module)
         if options is None or (of_thread.stands_aside and not options.is_root and not module.training):
             return compiled
         if options.is_traced and compiled is None:
@@ -129,6 +140,10 @@ def _prepare(
         or (options.is_implied and (not (is_compiling or is_in_checkpoint()) or options.came_after_forward_pass()))
     ):
         return [], call, None
+    is_inner_part = options.is_automatic and options.holds_traced and not (options.is_root or options.is_traced)
+    if is_inner_part and of_thread.scope is None and not of_thread.is_small and Automatic.taker is not None:
+        Automatic.taker.promote(module)
+        options = vars(module)[KEY]
     with compat.without_overrides():
         is_fused = not module.training and isinstance(module, _HAVE_FAST_PATHS) and _has_fast_path(module, args, kwargs)
         is_small = not module.training and small_inference.is_small(args, kwargs)
@@ -243,7 +258,10 @@ def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """A new submodule gets its parent's options, and takes over the part of the one that it replaces."""
     if (options := options_of(parent)) is None or child is None or options.is_implied:
         return
-    replaced, inner = compat.children_of(parent).get(name), Options(options.precision, model=options.model)
+    replaced = compat.children_of(parent).get(name)
+    inner = Options(options.precision, is_automatic=options.is_automatic, model=options.model)
+    if not options.is_automatic:
+        release_automatic(sharing_with=child)
     own = options_of(replaced) if replaced is not None else None
     for part in child.modules():
         if options_of(part) is None:

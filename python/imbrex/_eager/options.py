@@ -3,6 +3,7 @@
 import threading
 import warnings
 import weakref
+from collections import OrderedDict
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -59,11 +60,14 @@ class Options:
     place: int = 0  # It is such a block, with so many others before it in its list.
     compile: bool | None = None  # This and the next are as `optimize` took them.
     skip_padding: bool | None = None
+    is_automatic: bool = False  # `enable` set it, and the program did not.
     is_implied: bool = False  # The compile back end set it, for the calls that Dynamo leaves out.
     implied_at: tuple[int, int] | None = None  # The thread that did, and the number of its next autograd node.
     model: ModelState = field(default_factory=ModelState)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.is_automatic:  # Even `torch.load(weights_only=True)` takes this class.
+            return OrderedDict, ()
         return dict, (vars(self) | {"implied_at": None},)
 
     def has_own_part(self) -> bool:
@@ -95,13 +99,32 @@ class Changes:
 def options_of(module: nn.Module) -> Options | None:
     options = vars(module).get(KEY)
     if isinstance(options, dict):  # The module was copied or unpickled.
+        if not options:  # The options of `enable` do not travel.
+            vars(module).pop(KEY, None)
+            return None
         known = {each.name: options[each.name] for each in fields(Options) if each.name in options}
         state = options.get("model", {}).setdefault("state", ModelState())
         options = vars(module)[KEY] = Options(**known | {"model": state})
     return options
 
 
+_automatic = weakref.WeakValueDictionary[int, nn.Module]()  # These modules have been given options by `enable`.
+
+
 def mark(module: nn.Module, options: Options) -> None:
     if not type(module).__module__.startswith("torch.jit"):
         vars(module)[KEY] = options
         Changes.count += 1
+        if options.is_automatic:
+            _automatic[id(module)] = module
+
+
+def release_automatic(sharing_with: nn.Module | None = None) -> None:
+    """Takes away the options that `enable` gave: all, or those of the models that a module has a part of."""
+    parts = [] if sharing_with is None else filter(None, map(options_of, sharing_with.modules()))
+    models = {options.model for options in parts if options.is_automatic}
+    for key, module in list(_automatic.items()) if models or sharing_with is None else ():
+        options = options_of(module)
+        if options is not None and options.is_automatic and (sharing_with is None or options.model in models):
+            del vars(module)[KEY], _automatic[key]
+            Changes.count += 1

@@ -1,8 +1,10 @@
 """Accounts for a step: imbrex's kernels, stock's operators and the rest."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import astuple
+from typing import Any
 
 from imbrex._profile.stock_timing import timing_optimizers
 from imbrex._runtime.counters import Counters, Effort, counting
@@ -10,6 +12,7 @@ from imbrex._runtime.target import host_traits
 
 _MOST_STOCK_ROWS = 8
 _LEAST_SHARE = 0.005  # A stock operator is shown only if it takes this share of the wall time.
+_COUNTS, _EFFORTS = ("native", "fallback", "_reasons", "_notes"), ("_efforts", "_stock_efforts")
 
 
 def _rate(effort: Effort) -> str:
@@ -27,6 +30,30 @@ class Profile(Counters):
     def __init__(self) -> None:
         super().__init__()
         self._start, self._end = time.perf_counter(), 0.0
+
+    def is_empty(self) -> bool:
+        return not (self._efforts or self._stock_efforts or self._reasons or self._notes)
+
+    def to_data(self) -> dict[str, Any]:
+        """Returns all that it holds, in a form that JSON can store."""
+        return {
+            "seconds": self.wall_seconds,
+            "counts": {name: [*getattr(self, name).items()] for name in _COUNTS},
+            "efforts": {name: {key: astuple(row) for key, row in getattr(self, name).items()} for name in _EFFORTS},
+        }
+
+    @classmethod
+    def from_data(cls, parts: Sequence[dict[str, Any]]) -> "Profile":
+        """Returns the sum of the profiles that `to_data` gave, as if they had run one after another."""
+        total = cls()
+        total._start, total._end = 0.0, sum(part["seconds"] for part in parts)
+        for part in parts:
+            for name, counts in part["counts"].items():
+                getattr(total, name).update({key if isinstance(key, str) else tuple(key): n for key, n in counts})
+            for name, efforts in part["efforts"].items():
+                for key, row in efforts.items():
+                    getattr(total, name)[key] += Effort(*row)
+        return total
 
     @property
     def wall_seconds(self) -> float:

@@ -1,0 +1,17 @@
+"""Does what the flags of `imbrex run` ask of a process, once that has imported PyTorch."""
+
+import json
+import os
+
+from imbrex_run import environment
+
+from imbrex._automatic import enable
+from imbrex._launched import ddp_guard, whole_profile
+
+
+def start() -> None:
+    enable(**json.loads(os.environ.get(environment.OPTIONS, "{}")))
+    if environment.PROFILE in os.environ:
+        whole_profile.start(os.environ[environment.PROFILE])
+    if environment.GATE in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        ddp_guard.install()
