@@ -129,12 +129,48 @@ void activated_linear_backward(const Context& context, const Tensor& dout, const
 // On a CPU, a weight of finite numbers as contiguous uint8 of [outputs, ceil(inputs / 32), bytes]. The blocks have 18
 // bytes for 4 bits, or 34 for 8.
 void quantize(const Context& context, const Tensor& weight, const Tensor& blocks);
-void dequantize(const Context& context, const Tensor& blocks, const Tensor& weight);
+
+// Says how a quantised weight is stored. In the formats of other libraries, a block is 16 bytes that hold the 4-bit
+// codes of 32 inputs, and the scales lie in a contiguous tensor of their own.
+enum class BlockFormat : std::uint8_t {
+  own,    // `quantize` writes it.
+  mxfp4,  // The scales are uint8, one for each block.
+  nf4,    // This and the next are bitsandbytes'. The scales are a vector of float32, each for a power of two of blocks.
+  fp4,
+};
+
+// A weight that gets no gradient. It is quantised if its values are uint8.
+struct FrozenWeight {
+  FrozenWeight(const Tensor& values = {}, const Optional& scales = {}, BlockFormat format = BlockFormat::own)
+      : values(values), scales(scales), format(format) {}
+
+  Tensor values;
+  Optional scales;
+  BlockFormat format;
+};
+
+// Widens a quantised weight. Both may have further axes before the outputs, as a stack of experts has.
+void dequantize(const Context& context, const FrozenWeight& blocks, const Tensor& weight);
+
+// Widens the rows of a quantised table that the int64 `indices` choose.
+void quantized_embedding(const Context& context, const Tensor& indices, const FrozenWeight& table, const Tensor& out);
+
+// Decodes scales that bitsandbytes has quantised in their turn, as levels[codes[i]] * factors[i / 256] + offset. The
+// codes are uint8, and the rest is float32. All are contiguous vectors, but `offset` has no axis.
+void nested_scales(const Context& context, const Tensor& codes, const Tensor& levels, const Tensor& factors,
+                   const Tensor& offset, const Tensor& scales);
 
 // A linear layer whose weight gets no gradient, and may be quantised.
-void frozen_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
+void frozen_linear(const Context& context, const Tensor& input, const FrozenWeight& weight, const Optional& bias,
                    const Tensor& out);
-void frozen_linear_backward(const Context& context, const Tensor& dout, const Tensor& weight, const Tensor& dinput);
+void frozen_linear_backward(const Context& context, const Tensor& dout, const FrozenWeight& weight,
+                            const Tensor& dinput);
+
+// Does as `grouped_mm` does, with a stack of quantised weights, which is [groups, outputs, blocks, bytes].
+void quantized_grouped_mm(const Context& context, const Tensor& input, const FrozenWeight& stack, const Tensor& offsets,
+                          const Tensor& out);
+void quantized_grouped_mm_backward(const Context& context, const Tensor& dout, const FrozenWeight& stack,
+                                   const Tensor& offsets, const Tensor& dinput);
 
 // A low-rank adapter, which adds hidden up^T to a layer's result.
 struct Lora {
@@ -145,7 +181,7 @@ struct Lora {
 };
 
 struct FrozenLayer {
-  Tensor weight;
+  FrozenWeight weight;
   Optional bias;
   std::optional<Lora> lora;
   Optional out = {};  // Without it, only the adapter's `hidden` is computed, and has the same bits.
@@ -221,7 +257,7 @@ void cross_entropy_backward(const Context& context, const CrossEntropy& problem,
 // The cross-entropy of linear(loss.input, weight, bias), whose classes are its last axis.
 struct LinearCrossEntropy {
   CrossEntropy loss;
-  Tensor weight;
+  Tensor weight;  // may be what `quantize` has made
   Optional bias;
   float soft_cap = 0;  // if it is not zero, the logits become soft_cap * tanh(logits / soft_cap)
 };

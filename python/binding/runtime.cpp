@@ -51,6 +51,7 @@ void define_query(nb::module_& module, const char* name, Answer (*query)(const C
 
 void define_runtime(nb::module_& module) {
   module.def("connect", connect);
+  module.def("add_parameter_type", add_parameter_type);
   module.def("target", target_name);
   module.def("available_targets", available_targets);
   module.def("has_cuda", has_cuda);

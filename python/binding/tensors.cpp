@@ -2,6 +2,7 @@
 
 #include <dlpack/dlpack.h>
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
@@ -12,7 +13,8 @@ namespace imbrex::binding {
 namespace {
 
 const DLPackExchangeAPI* exchange = nullptr;
-PyTypeObject *tensor_type = nullptr, *parameter_type = nullptr;
+PyTypeObject* tensor_type = nullptr;
+std::vector<PyTypeObject*> parameter_types;
 
 bool is_on(const DLDevice& place, const Device* device) {
   if (device == nullptr || device->index < 0) return place.device_type == kDLCPU || place.device_type == kDLCUDAHost;
@@ -44,7 +46,11 @@ void use_tensor_types(nb::handle tensor, nb::handle parameter) {
   if (exchange == nullptr || exchange->dltensor_from_py_object_no_sync == nullptr)
     throw std::runtime_error("imbrex needs version 1 of DLPack's exchange interface");
   tensor_type = reinterpret_cast<PyTypeObject*>(tensor.inc_ref().ptr());
-  parameter_type = reinterpret_cast<PyTypeObject*>(parameter.inc_ref().ptr());
+  add_parameter_type(parameter);
+}
+
+void add_parameter_type(nb::handle type) {
+  parameter_types.push_back(reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr()));
 }
 
 bool is_tensor(nb::handle object) {
@@ -52,7 +58,9 @@ bool is_tensor(nb::handle object) {
 }
 
 bool has_plain_type(nb::handle object) {
-  return Py_TYPE(object.ptr()) == tensor_type || Py_TYPE(object.ptr()) == parameter_type;
+  const PyTypeObject* type = Py_TYPE(object.ptr());
+  return type == tensor_type ||
+         std::find(parameter_types.begin(), parameter_types.end(), type) != parameter_types.end();
 }
 
 bool is_readable(nb::handle tensor, const Tensor& view) {

@@ -16,7 +16,10 @@ void use_tensor_types(nanobind::handle tensor, nanobind::handle parameter);
 
 bool is_tensor(nanobind::handle object);
 
-// Says whether the object is a torch.Tensor or a torch.nn.Parameter, and not of a subclass.
+// Lets a library's subclass of torch.nn.Parameter count as plain. Its memory must hold its elements in the usual way.
+void add_parameter_type(nanobind::handle type);
+
+// Says whether the object is a torch.Tensor or a torch.nn.Parameter, and not of any other subclass.
 bool has_plain_type(nanobind::handle object);
 
 // Says whether `view`, which describes the tensor, holds its numbers. It does not if PyTorch negates or conjugates

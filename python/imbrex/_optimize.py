@@ -17,6 +17,7 @@ from imbrex._graph.block_call import BlockCall
 from imbrex._graph.blocks import mark_blocks, run_block, tracing
 from imbrex._graph.decoding.weight_periods import in_period
 from imbrex._padding import policy
+from imbrex._quantize.bitsandbytes_layers import undo_repacking
 from imbrex._runtime.native import IS_OFF, unsuited_pytorch
 from imbrex._runtime.precision import checked_precision
 from imbrex._runtime.target import target
@@ -111,6 +112,7 @@ def optimize(
         return model
     release_automatic(sharing_with=model)
     restored.difference_update(model.modules())
+    undo_repacking(model)
     _switch_on(model, **changes)
     for layer in output_layers:
         vars(layer)[KEY].defers_logits = True

@@ -33,8 +33,9 @@ const T& Arguments::as(const Value& value, std::string_view name, const char* ex
 }
 
 template <class Enum>
-Enum Arguments::choice(std::string_view name, std::initializer_list<std::pair<std::string_view, Enum>> choices) const {
-  const auto& given = as<std::string>(value(name), name, "a string");
+Enum Arguments::choice(const Value& chosen, std::string_view name,
+                       std::initializer_list<std::pair<std::string_view, Enum>> choices) const {
+  const auto& given = as<std::string>(chosen, name, "a string");
   for (const auto& choice : choices) {
     if (choice.first == given) return choice.second;
   }
@@ -108,11 +109,21 @@ BoundKernel Arguments::kernel(std::string_view name) const {
 
 Activation Arguments::activation(std::string_view name) const {
   return choice<Activation>(
-      name, {{"gelu", Activation::gelu}, {"gelu_tanh", Activation::gelu_tanh}, {"silu", Activation::silu}});
+      value(name), name,
+      {{"gelu", Activation::gelu}, {"gelu_tanh", Activation::gelu_tanh}, {"silu", Activation::silu}});
 }
 
 Reduction Arguments::reduction(std::string_view name) const {
-  return choice<Reduction>(name, {{"none", Reduction::none}, {"mean", Reduction::mean}, {"sum", Reduction::sum}});
+  return choice<Reduction>(value(name), name,
+                           {{"none", Reduction::none}, {"mean", Reduction::mean}, {"sum", Reduction::sum}});
+}
+
+BlockFormat Arguments::block_format(std::string_view name, std::optional<std::size_t> place) const {
+  if (!has(name)) return BlockFormat::own;
+  const Value& given = place ? as<Values>(value(name), name, "a list of strings").at(*place) : value(name);
+  if (as<std::string>(given, name, "a string").empty()) return BlockFormat::own;
+  return choice<BlockFormat>(given, name,
+                             {{"mxfp4", BlockFormat::mxfp4}, {"nf4", BlockFormat::nf4}, {"fp4", BlockFormat::fp4}});
 }
 
 }  // namespace imbrex::ops

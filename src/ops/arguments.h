@@ -34,6 +34,9 @@ class Arguments {
   Activation activation(std::string_view name) const;
   Reduction reduction(std::string_view name) const;
 
+  // It reads an entry of a list if it is given a place. A format that is left out or empty is imbrex's own.
+  BlockFormat block_format(std::string_view name, std::optional<std::size_t> place = {}) const;
+
   [[noreturn]] void fail(std::string_view name, const std::string& complaint) const;
 
  private:
@@ -43,7 +46,8 @@ class Arguments {
   const T& as(const Value& value, std::string_view name, const char* expected) const;
 
   template <class Enum>
-  Enum choice(std::string_view name, std::initializer_list<std::pair<std::string_view, Enum>> choices) const;
+  Enum choice(const Value& chosen, std::string_view name,
+              std::initializer_list<std::pair<std::string_view, Enum>> choices) const;
 
   const Operator& called_;
   const std::vector<Value>& values_;

@@ -46,7 +46,7 @@ void check_backward(const Context& context, const FrozenInput& input, const std:
     check_layer(context, check, *like_input, layer);
     check.shape("input", *like_input, rows + like_input->sizes.last(1));
     check.shape("dinput", input.gradient, like_input->sizes);
-    check.shape("dout", dout, rows + Dims{layer.weight.sizes[0]});
+    check.shape("dout", dout, rows + Dims{layer.weight.values.sizes[0]});
     if (!layer.lora) continue;
     check.shape("ddropped", gradients->dropped, like_input->sizes);
     check.shape("ddown", gradients->down, layer.lora->down.sizes);
@@ -189,12 +189,13 @@ void project_down_in_bands(PendingRows& pending, std::vector<Lora> adapters) {
 
 }  // namespace
 
-void frozen_linear(const Context& context, const Tensor& input, const Tensor& weight, const Optional& bias,
+void frozen_linear(const Context& context, const Tensor& input, const FrozenWeight& weight, const Optional& bias,
                    const Tensor& out) {
   frozen_layers(context, input, {{weight, bias, {}, out}});
 }
 
-void frozen_linear_backward(const Context& context, const Tensor& dout, const Tensor& weight, const Tensor& dinput) {
+void frozen_linear_backward(const Context& context, const Tensor& dout, const FrozenWeight& weight,
+                            const Tensor& dinput) {
   const Check check("linear backward");
   const Index outputs = check_frozen_layer(context, check, dinput, weight, {});
   check.shape("dout", dout, dinput.sizes.without_last(1) + Dims{outputs});

@@ -17,6 +17,10 @@ tile::View view_of(const Optional& tensor);
 tile::Format format_of(const Tensor& tensor);
 Index bytes_spanned(const Tensor& tensor);  // from its first element to its last, with any gaps
 
+inline tile::AnyMatrix any_matrix(const Tensor& matrix) {
+  return {matrix.data, matrix.strides[0], matrix.strides[1], format_of(matrix)};
+}
+
 // Sorts the axes before `end_axis` as operand `leader` has them in memory, and merges those that
 // every operand steps through as one.
 void simplify(tile::Work& work, int operands, int leader, int end_axis);

@@ -7,6 +7,7 @@
 #include "ops/launch.h"
 #include "ops/linear.h"
 #include "ops/live_rows.h"
+#include "ops/quantized_weight.h"
 #include "ops/weight_products.h"
 
 namespace imbrex::ops {
@@ -50,7 +51,8 @@ class Chunks {
       chunk.input = buffer.narrowed(0, 0, rows);
       chunk.target = Tensor::dense(targets_ + first, {rows}, int64);
       chunk.reduction = Reduction::none;
-      linear(context_, x, problem_.weight, problem_.bias, chunk.input);
+      is_quantized(problem_.weight) ? frozen_linear(context_, x, problem_.weight, problem_.bias, chunk.input)
+                                    : linear(context_, x, problem_.weight, problem_.bias, chunk.input);
       if (problem_.soft_cap != 0) map(context_, kernels::SoftCap<float>{problem_.soft_cap}, {chunk.input, chunk.input});
       visit(first, x, chunk);
     }
@@ -66,10 +68,10 @@ class Chunks {
   Tensor input_;
 };
 
-Check check_problem(const LinearCrossEntropy& problem, const Tensor& statistics, const char* loss_name,
-                    const Tensor& loss) {
+Check check_problem(const Context& context, const LinearCrossEntropy& problem, const Tensor& statistics,
+                    const char* loss_name, const Tensor& loss) {
   const Check check("linear_cross_entropy");
-  const Index classes = check.layer(problem.loss.input, problem.weight, problem.bias);
+  const Index classes = check_frozen_layer(context, check, problem.loss.input, problem.weight, problem.bias);
   check_loss(check, problem.loss, problem.loss.input.sizes.without_last(1) + Dims{classes}, statistics, loss_name,
              loss);
   if (!(problem.soft_cap >= 0)) check.fail("soft_cap must not be negative");
@@ -131,6 +133,7 @@ class LayerGradients {
 
 void check_gradients(const Check& check, const LinearCrossEntropy& problem, const LinearGradients& gradients) {
   check.shape("dinput", gradients.input, problem.loss.input.sizes);
+  if (gradients.weight && is_quantized(problem.weight)) check.fail("a quantised weight has no gradient");
   check.shape("dweight", gradients.weight, problem.weight.sizes);
   check.shape("dbias", gradients.bias, {problem.weight.sizes[0]});
 }
@@ -186,12 +189,12 @@ void forward(const Context& context, const Check& check, const LinearCrossEntrop
 
 void linear_cross_entropy(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
                           const Tensor& statistics) {
-  forward(context, check_problem(problem, statistics, "loss", loss), problem, loss, statistics, nullptr);
+  forward(context, check_problem(context, problem, statistics, "loss", loss), problem, loss, statistics, nullptr);
 }
 
 void linear_cross_entropy_with_gradients(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
                                          const Tensor& statistics, const LinearGradients& gradients) {
-  const Check check = check_problem(problem, statistics, "loss", loss);
+  const Check check = check_problem(context, problem, statistics, "loss", loss);
   check_gradients(check, problem, gradients);
   if (problem.loss.reduction == Reduction::none) check.fail("gradients in the forward pass need a mean or a sum");
   if (has_device_memory(context)) check.fail("gradients in the forward pass are not for a GPU");
@@ -200,7 +203,7 @@ void linear_cross_entropy_with_gradients(const Context& context, const LinearCro
 
 void linear_cross_entropy_backward(const Context& context, const LinearCrossEntropy& problem, const Tensor& statistics,
                                    const Tensor& dloss, const LinearGradients& gradients) {
-  const Check check = check_problem(problem, statistics, "dloss", dloss);
+  const Check check = check_problem(context, problem, statistics, "dloss", dloss);
   check_gradients(check, problem, gradients);
 
   Staging staging(context);

@@ -10,6 +10,10 @@ LinearGradients gradients_of(const Arguments& args) {
 
 Optional copy_of(const Tensor* tensor) { return tensor == nullptr ? Optional() : *tensor; }
 
+FrozenWeight frozen_weight_of(const Arguments& args, std::string_view name) {
+  return {args.tensor(name), args.optional("block_scales"), args.block_format("format")};
+}
+
 // Returns the number of layers. Each of the lists that is given must have an entry for each.
 std::size_t count_layers(const Arguments& args, std::initializer_list<std::string_view> lists) {
   const std::size_t layers = args.length("weights");
@@ -21,14 +25,16 @@ std::size_t count_layers(const Arguments& args, std::initializer_list<std::strin
 
 // A layer has an adapter if `downs` has a tensor for it.
 std::vector<FrozenLayer> frozen_layers_of(const Arguments& args) {
-  const std::size_t count = count_layers(args, {"dropped", "downs", "ups", "hiddens", "scales"});
+  const std::size_t count =
+      count_layers(args, {"block_scales", "formats", "dropped", "downs", "ups", "hiddens", "scales"});
   const std::vector<double> scales = args.numbers("scales");
   std::vector<FrozenLayer> layers;
   layers.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
     const Tensor *weight = args.tensor_in("weights", i), *down = args.tensor_in("downs", i);
     if (weight == nullptr) args.fail("weights", "must be a list of tensors, but got nothing");
-    layers.push_back({*weight, {}, {}});
+    const FrozenWeight frozen(*weight, copy_of(args.tensor_in("block_scales", i)), args.block_format("formats", i));
+    layers.push_back({frozen, {}, {}});
     if (down == nullptr) continue;
     const Tensor *up = args.tensor_in("ups", i), *hidden = args.tensor_in("hiddens", i);
     if (up == nullptr || hidden == nullptr)
@@ -141,31 +147,61 @@ void add_linear_operators(Table& table) {
     quantize(context, args.tensor("weight"), args.tensor("blocks"));
   });
 
-  table.add("dequantize", {in("blocks"), out("weight")}, [](const Context& context, const Arguments& args) {
-    dequantize(context, args.tensor("blocks"), args.tensor("weight"));
-  });
+  // A weight in another library's format comes with these two.
+  const Parameter scales = optional_in("block_scales"), format = optional_in("format");
 
-  table.add("frozen_linear", {in("input"), in("weight"), optional_in("bias"), out("out")},
+  table.add("dequantize", {in("blocks"), scales, format, out("weight")},
             [](const Context& context, const Arguments& args) {
-              frozen_linear(context, args.tensor("input"), args.tensor("weight"), args.optional("bias"),
+              dequantize(context, frozen_weight_of(args, "blocks"), args.tensor("weight"));
+            });
+
+  table.add("quantized_embedding", {in("indices"), in("blocks"), scales, format, out("out")},
+            [](const Context& context, const Arguments& args) {
+              quantized_embedding(context, args.tensor("indices"), frozen_weight_of(args, "blocks"),
+                                  args.tensor("out"));
+            });
+
+  table.add("nested_scales", {in("codes"), in("levels"), in("factors"), in("offset"), out("scales")},
+            [](const Context& context, const Arguments& args) {
+              nested_scales(context, args.tensor("codes"), args.tensor("levels"), args.tensor("factors"),
+                            args.tensor("offset"), args.tensor("scales"));
+            });
+
+  table.add("quantized_grouped_mm", {in("input"), in("blocks"), scales, format, in("offsets"), out("out")},
+            [](const Context& context, const Arguments& args) {
+              quantized_grouped_mm(context, args.tensor("input"), frozen_weight_of(args, "blocks"),
+                                   args.tensor("offsets"), args.tensor("out"));
+            });
+
+  table.add("quantized_grouped_mm_backward", {in("dout"), in("blocks"), scales, format, in("offsets"), out("dinput")},
+            [](const Context& context, const Arguments& args) {
+              quantized_grouped_mm_backward(context, args.tensor("dout"), frozen_weight_of(args, "blocks"),
+                                            args.tensor("offsets"), args.tensor("dinput"));
+            });
+
+  table.add("frozen_linear", {in("input"), in("weight"), scales, format, optional_in("bias"), out("out")},
+            [](const Context& context, const Arguments& args) {
+              frozen_linear(context, args.tensor("input"), frozen_weight_of(args, "weight"), args.optional("bias"),
                             args.tensor("out"));
             });
 
-  table.add("frozen_linear_backward", {in("dout"), in("weight"), out("dinput")},
+  table.add("frozen_linear_backward", {in("dout"), in("weight"), scales, format, out("dinput")},
             [](const Context& context, const Arguments& args) {
-              frozen_linear_backward(context, args.tensor("dout"), args.tensor("weight"), args.tensor("dinput"));
+              frozen_linear_backward(context, args.tensor("dout"), frozen_weight_of(args, "weight"),
+                                     args.tensor("dinput"));
             });
 
   // The lists have an entry for each layer.
   table.add("frozen_layers",
-            {in("input"), in("weights"), optional_in("biases"), optional_in("dropped"), in("downs"), in("ups"),
-             in("scales"), out("hiddens"), optional_out("outs")},
+            {in("input"), in("weights"), optional_in("block_scales"), optional_in("formats"), optional_in("biases"),
+             optional_in("dropped"), in("downs"), in("ups"), in("scales"), out("hiddens"), optional_out("outs")},
             [](const Context& context, const Arguments& args) { call_frozen_layers(context, args); });
 
   table.add("frozen_layers_backward",
             {in("douts"), optional_in("input"), optional_in("function"), optional_in("gain"), in("weights"),
-             optional_in("dropped"), in("downs"), in("ups"), in("scales"), in("hiddens"), optional_out("dinput"),
-             optional_out("dgain"), optional_out("ddropped"), out("ddowns"), out("dups")},
+             optional_in("block_scales"), optional_in("formats"), optional_in("dropped"), in("downs"), in("ups"),
+             in("scales"), in("hiddens"), optional_out("dinput"), optional_out("dgain"), optional_out("ddropped"),
+             out("ddowns"), out("dups")},
             [](const Context& context, const Arguments& args) { call_frozen_layers_backward(context, args); });
 }
 

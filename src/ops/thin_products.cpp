@@ -9,10 +9,6 @@ bool is_thin(const Tensor& matrix) { return !matrix.is_half() && has_dense_rows(
 
 tile::Matrix<float> rows_of(const Tensor& matrix) { return {static_cast<float*>(matrix.data), matrix.strides[0], 1}; }
 
-tile::AnyMatrix any_matrix(const Tensor& matrix) {
-  return {matrix.data, matrix.strides[0], matrix.strides[1], format_of(matrix)};
-}
-
 template <class Product>
 void add_to_passes(std::vector<tile::WidePass<Product>>& passes, const Tensor& wide, const Product& product) {
   const tile::AnyMatrix matrix = any_matrix(wide);

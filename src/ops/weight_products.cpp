@@ -9,10 +9,6 @@
 namespace imbrex::ops {
 namespace {
 
-tile::AnyMatrix any_matrix(const Tensor& matrix) {
-  return {matrix.data, matrix.strides[0], matrix.strides[1], format_of(matrix)};
-}
-
 // Offers the products to a CPU's kernels for few rows, which take them all in one parallel region. Returns whether they
 // did. `gemm` would reach the same kernels, at a cost that is large beside the matmul of one token.
 bool multiply_few_rows(const Context& context, const Tensor& x, const WeightProduct* products, std::size_t count) {
@@ -26,7 +22,7 @@ bool multiply_few_rows(const Context& context, const Tensor& x, const WeightProd
     if (is_quantized(product.weight)) {
       layer.quantized = matrix_of(product.weight);
     } else {
-      layer.b = any_matrix(product.weight).transposed();
+      layer.b = any_matrix(product.weight.values).transposed();
     }
     if (product.bias_or_c) {
       const tile::View bias = view_of(*product.bias_or_c);
@@ -45,7 +41,7 @@ Gemm gemm_of(const Context& context, const Tensor& a, const WeightProduct& produ
     whole.quantized_b = matrix_of(product.weight);
     whole.transposes_quantized_b = is_forward;
   } else {
-    whole.b = is_forward ? product.weight.transposed() : product.weight;
+    whole.b = is_forward ? product.weight.values.transposed() : product.weight.values;
   }
   whole.format = linear_format(context);
   if (context.fp8 != NumberFormat::float32 && product.has_fp8)

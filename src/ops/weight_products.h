@@ -10,7 +10,7 @@ namespace imbrex::ops {
 
 // One product of a layer's weight. All its tensors but a bias or a quantised weight are matrices.
 struct WeightProduct {
-  Tensor weight;
+  FrozenWeight weight;
   Optional bias_or_c;  // may be `out`
   Tensor out;
   std::optional<LowRankUpdate> update = {};

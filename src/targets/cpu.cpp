@@ -29,6 +29,7 @@ const imbrex::Target* imbrex_target() {
     all.pack_ahead = cpu::pack_ahead;
     all.quantize = cpu::quantize;
     all.dequantize = cpu::dequantize;
+    all.decode_nested_scales = cpu::decode_nested_scales;
     all.multiply_few_rows = cpu::multiply_few_rows;
     all.thin_products = cpu::thin_products;
     all.share_input = cpu::share_input;

@@ -43,7 +43,8 @@ struct Services {
 
   // A target has these if TargetTraits::has_cpu_kernels is set.
   void (*quantize)(const Context&, const float* weights, const tile::QuantizedMatrix&) = nullptr;
-  void (*dequantize)(const Context&, const tile::QuantizedMatrix&, float* weights) = nullptr;
+  void (*dequantize)(const Context&, const tile::DequantizeWork&) = nullptr;
+  void (*decode_nested_scales)(const Context&, const tile::NestedScalesWork&) = nullptr;
   bool (*multiply_few_rows)(const Context&, const tile::FewRowsWork&) = nullptr;  // says whether the work suited it
   void (*share_input)(const Context&, const tile::SharedInputWork&) = nullptr;
   void (*thin_products)(const Context&, const tile::ThinWork&) = nullptr;

@@ -107,11 +107,32 @@ TEST_F(ByteKernels, ReadQuantisedWeightsInPlace) {
       const FewRowsLayer layer{outputs, {}, {}, {codes.data(), outputs, blocks, bits}};
       Operands decoded = operands;
       quantize(context, operands.weight.data(), layer.quantized);
-      dequantize(context, layer.quantized, decoded.weight.data());
+      dequantize(context, {layer.quantized, nullptr, outputs, size_k, {decoded.weight.data(), size_k, 1}});
       EXPECT_LT(worst_error(multiply(kernel, operands.x, layer, 1, false), decoded), bits == 8 ? 1e-2 : 1.5e-2);
       EXPECT_EQ(multiply(kernel, operands.x, layer, 1, true), multiply(kernel, operands.x, layer, 1, false));
       if (bits == 4) continue;
       EXPECT_LT(worst_error(multiply(kernel, operands.x, layer, 2, false), decoded), 1e-4);
+    }
+  });
+}
+
+TEST_F(ByteKernels, ReadPairedCodesInEitherOrder) {
+  CodeTable table{0, {}, false, false, {}, 0.25F};
+  for (int code = 0; code < 16; ++code) {
+    table.bytes[code] = 17 * code;
+    table.levels[code] = static_cast<float>(17 * code - 128) * table.byte_unit;
+  }
+  std::vector<std::uint8_t> codes(outputs * blocks * QuantizedMatrix::paired_block_bytes);
+  for (std::size_t i = 0; i < codes.size(); ++i) codes[i] = i < 100 ? 255 : i * i % 251;
+  std::vector<float> scales(ceil_div(outputs * blocks, 2));
+  for (std::size_t i = 0; i < scales.size(); ++i) scales[i] = static_cast<float>(i % 7 + 1);
+  const FewRowsLayer layer{outputs, {}, {}, {codes.data(), outputs, blocks, 4, &table, scales.data(), 1}};
+  for_each_case([&](const ByteKernel& kernel, Operands operands) {
+    for (const bool has_first_code_high : {false, true}) {
+      table.has_first_code_high = has_first_code_high;
+      dequantize(context, {layer.quantized, nullptr, outputs, size_k, {operands.weight.data(), size_k, 1}});
+      EXPECT_LT(worst_error(multiply(kernel, operands.x, layer, 2, false), operands), 1e-4);
+      EXPECT_EQ(multiply(kernel, operands.x, layer, 1, true), multiply(kernel, operands.x, layer, 1, false));
     }
   });
 }

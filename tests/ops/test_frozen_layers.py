@@ -19,7 +19,7 @@ FUNCTIONS = {"silu": F.silu, "gelu": F.gelu}
 
 def by_stock(x, layers):
     results = []
-    for weight, bias, down, up, scale, dropped in layers:
+    for weight, bias, down, up, scale, dropped, *_ in layers:
         weight = stock_dequantize(weight, x.shape[-1]) if weight.dtype == torch.uint8 else weight
         out = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
         if down is not None:

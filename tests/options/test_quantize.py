@@ -4,7 +4,6 @@ import copy
 import pickle
 from pathlib import Path
 
-import bitsandbytes
 import imbrex
 import models
 import peft
@@ -16,7 +15,6 @@ import torch.nn.functional as F
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from imbrex import _torch_compat
 from imbrex._ops.quantized import quantized_linear
 from imbrex._ops.quantized_format import stock_dequantize, to_blocks
 from imbrex._quantize.weight import QuantizedWeight
@@ -56,7 +54,7 @@ def test_the_error_of_gaussian_weights(bits, error, size):
 def test_products_are_those_of_the_rounded_weight(data, batch, rows, inputs, outputs, has_bias):
     blocks = to_blocks(data.draw(strategies.tensors((outputs, inputs))), data.draw(st.sampled_from([4, 8])))
     weight = stock_dequantize(blocks, inputs)
-    assert torch.equal(torch.ops.imbrex.dequantize(blocks, inputs, torch.float32), weight)
+    assert torch.equal(torch.ops.imbrex.dequantize(blocks, inputs, torch.float32, None, ""), weight)
     args = data.draw(strategies.tensors((*batch, rows, inputs))), randn(outputs) if has_bias else None
     with native("linear"):
         assert_same_function(
@@ -256,13 +254,3 @@ def test_bad_input_changes_nothing():
     with pytest.raises(ValueError, match="weight of 1 holds an infinity or NaN"):
         imbrex.quantize(model)
     assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
-
-
-@pytest.mark.skipif(_torch_compat.redispatch is None, reason="this PyTorch cannot look into an operator")
-def test_bitsandbytes_layers_reach_our_products():
-    layer, x = bitsandbytes.nn.Linear4bit(64, 48, quant_type="nf4").to("cpu"), randn(20, 64)
-    expected = both_ways(layer, [x])
-    with imbrex.profile() as profile:
-        torch.testing.assert_close(both_ways(imbrex.optimize(layer), [x]), expected)
-    assert profile.native["linear"] == 1
-    assert "matmul (backward)" in str(profile)

@@ -144,6 +144,13 @@ def rounded_input():
 
 MEAN = "mean", torch.float32
 ATTENTION_OPTIONS = None, 0.5, True, False, 0.1
+
+
+def mxfp4_experts():
+    blocks, scales = torch.randint(256, (2, 5, 1, 16)).byte(), torch.randint(122, 126, (2, 5, 1)).byte()
+    return blocks, 32, torch.tensor([1, 4]).int(), scales, "mxfp4"
+
+
 SAMPLES = {
     "contiguous": lambda: (transposed(3, 4),),
     "add": lambda: (transposed(3, 4), trained(3), 2.0),
@@ -169,9 +176,13 @@ SAMPLES = {
         *(randn(3, 5), None, None, randn(3, 2), None, None, randn(3, 4), randn(3, 4), "silu", 4, torch.float32),
         *flattened([Layer(randn(5, 4), None, randn(2, 4), randn(5, 2), 0.5)]),
     ),
-    "dequantize": lambda: (to_blocks(randn(5, 40), 4), 40, torch.bfloat16),
-    "frozen_linear": lambda: (trained(3, 40), to_blocks(randn(5, 40), 4), trained(5), torch.float32),
-    "frozen_linear_backward": lambda: (randn(3, 5), to_blocks(randn(5, 40), 8), 40, torch.float32),
+    "dequantize": lambda: (to_blocks(randn(5, 40), 4), 40, torch.bfloat16, None, ""),
+    "nested_scales": lambda: (torch.arange(300).byte(), randn(256), randn(2), randn(())),
+    "frozen_linear": lambda: (trained(3, 40), to_blocks(randn(5, 40), 4), trained(5), torch.float32, None, ""),
+    "frozen_linear_backward": lambda: (randn(3, 5), to_blocks(randn(5, 40), 8), 40, torch.float32, None, ""),
+    "quantized_embedding": lambda: (TARGET.abs() % 5, to_blocks(randn(5, 40), 4), 40, torch.float32, None, ""),
+    "quantized_grouped_mm": lambda: (trained(4, 32), *mxfp4_experts()),
+    "quantized_grouped_mm_backward": lambda: (randn(4, 5), *mxfp4_experts()),
     "gather_rows": lambda: (trained(2, 2, 3), *[torch.tensor([[0, 3]])] * 2, torch.tensor([[0, -1], [-1, 1]])),
     "nonzero_rows": lambda: (randn(2, 3, 4),),
     "depthwise_conv": lambda: (trained(2, 5, 3), trained(4, 3), trained(3), 3, 5),

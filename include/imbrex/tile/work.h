@@ -26,17 +26,59 @@ struct PackedOperand {
   bool is_filled = false;  // by packing it ahead of its product
 };
 
-// Dense rows of blocks. A block is the codes of `block_size` adjacent weights, and then their scale.
+// Describes 4-bit codes that lie in pairs, two adjacent weights to a byte, and whose scales lie apart from them.
+// A weight is its code's level times its block's scale.
+struct CodeTable {
+  int number;  // tells the tables apart
+  float levels[16];
+  bool has_first_code_high;  // The earlier weight of a pair has the upper half of their byte.
+  bool has_power_scales;     // A scale is a byte e, for 2^(e - 127), or NaN if that is 255. Otherwise it is a float.
+
+  // The products in int8 take a level as (its byte - 128) * byte_unit.
+  std::uint8_t bytes[16];
+  float byte_unit;
+
+  Index scale_bytes() const { return has_power_scales ? 1 : 4; }
+};
+
+// Dense rows of blocks. A block is the codes of `block_size` adjacent weights. In imbrex's own format their scale
+// follows them. Other formats have a `table`.
 struct QuantizedMatrix {
-  static constexpr Index block_size = 32;
+  static constexpr Index block_size = 32, paired_block_bytes = block_size / 2;
   static constexpr Index block_bytes(int bits) { return block_size * bits / 8 + 2; }
 
   std::uint8_t* data;
   Index rows, blocks;  // in a row
   int bits;
 
-  std::uint8_t* block(Index number) const { return data + number * block_bytes(bits); }
+  // Block number n, counted through all the rows, has scale number n >> scale_shift.
+  const CodeTable* table = nullptr;
+  const void* scales = nullptr;
+  int scale_shift = 0;
+
+  Index bytes_of(Index count) const { return count * (table != nullptr ? paired_block_bytes : block_bytes(bits)); }
+  std::uint8_t* block(Index number) const { return data + bytes_of(number); }
   Index padded_columns() const { return blocks * block_size; }
+  Index scale_count() const { return ceil_div(rows * blocks, Index{1} << scale_shift); }
+};
+
+// Row i of `to` gets the first `columns` weights of the matrix's row `chosen[i]`, or of its row i if that is null.
+struct DequantizeWork {
+  QuantizedMatrix matrix;
+  const Index* chosen;
+  Index rows, columns;
+  AnyMatrix to;
+};
+
+// Scales may be quantised in their turn. Scale i is then levels[codes[i]] * factors[i / group_size] + offset.
+struct NestedScalesWork {
+  static constexpr Index group_size = 256;
+
+  const std::uint8_t* codes;
+  const float *levels, *factors;
+  float offset;
+  Index count;
+  float* scales;
 };
 
 // Only a CPU's own target is given these, and cpu/low_rank_work.h defines them.

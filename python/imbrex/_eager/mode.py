@@ -116,7 +116,7 @@ def _take_draws_in_backward(scope: Scope) -> bool:
 
 
 @compat.constant_when_traced
-def _is_exporting() -> bool:
+def is_exporting() -> bool:
     """Says whether a model is being exported. Traced by PyTorch 2.11, stock's function is true in any compilation."""
     return torch.compiler.is_exporting()
 
@@ -128,7 +128,7 @@ def _traced(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     and gets our operators for the rest.
     """
     route = ROUTES.get(func)
-    if route is None or route.family == "vector" or compat.is_tracing_for_imbrex() or _is_exporting():
+    if route is None or route.family == "vector" or compat.is_tracing_for_imbrex() or is_exporting():
         return func(*args, **kwargs)
     return route.take_traced(func, args, kwargs)
 

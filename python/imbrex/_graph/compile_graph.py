@@ -58,10 +58,13 @@ def is_transformed(graph: Graph) -> bool:
 
 def fuse(module: GraphModule, at_any_size: bool = False) -> None:
     graphs = [part.graph for part in parts_of(module)]
+    for graph in graphs:
+        clean.drop_questions(graph)
     for graph in () if any(map(is_transformed, graphs)) else graphs:
         clean.share_sizes(graph)
         clean.drop_identities(graph)
         experts.take_grouped_products(graph)
+        quantized.open_products(graph)
         for rule in FIRST_RULES:
             apply(rule, graph, at_any_size=at_any_size)
         quantized.read_blocks(graph)

@@ -26,7 +26,7 @@ from imbrex._ops.write_cache import write_cache_
 from imbrex._runtime import counters
 from imbrex._runtime.calls import DESCRIBING, tensors_in
 from imbrex._runtime.modes import OwnMode, below_observer
-from imbrex._runtime.native import native
+from imbrex._runtime.native import PARAMETER_TYPES, native
 from imbrex._runtime.precision import allows_high_precision
 from imbrex._runtime.steps import pushing, setting
 
@@ -46,7 +46,7 @@ def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
     except AttributeError:
         return "this release of PyTorch does not show what a trace changes"
     for value in inputs:
-        if not is_number(value) and type(value) not in (Tensor, nn.Parameter):
+        if not is_number(value) and type(value) not in (Tensor, *PARAMETER_TYPES):
             return f"it computes with a {type(value).__name__}"
     nodes = [node for part in parts_of(module) for node in part.graph.nodes]
     written = {storage for node in nodes for storage in written_storages(node)}

@@ -15,6 +15,8 @@ from imbrex._ops import (
     matmul_into,
     norm,
     patch_embedding,
+    quantized_embedding,
+    quantized_experts,
     softmax,
 )
 
@@ -33,5 +35,7 @@ __all__ = [
     "matmul_into",
     "norm",
     "patch_embedding",
+    "quantized_embedding",
+    "quantized_experts",
     "softmax",
 ]

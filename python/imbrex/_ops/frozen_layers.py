@@ -26,6 +26,8 @@ class Layer(NamedTuple):
     up: Any = None
     scale: Any = 1.0
     dropped: Any = None  # It is the adapter's input, if that is not the layer's.
+    block_scales: Any = None  # A quantised weight in another library's format has this and the next.
+    format: Any = ""
 
     @property
     def is_quantized(self) -> bool:
@@ -40,7 +42,7 @@ class Layer(NamedTuple):
 _SLOTS = range(MOST_LAYERS)
 # The result of `flattened` has the adapters' own inputs at these places.
 DROPPED_PLACES = [slot * len(Layer._fields) + Layer._fields.index("dropped") for slot in _SLOTS]
-_TYPES = {field: "float" if field == "scale" else "Tensor?" for field in Layer._fields}
+_TYPES = dict.fromkeys(Layer._fields, "Tensor?") | {"scale": "float", "format": "str"}
 _LAYERS = ", ".join(f"{type} {field}{slot}" for slot in _SLOTS for field, type in _TYPES.items())
 
 
@@ -63,8 +65,9 @@ def _named_layers(named: dict[str, Any]) -> list[Layer]:
 
 
 def _native_lists(layers: Sequence[Layer]) -> dict[str, Any]:
-    weights, _, downs, ups, scales, dropped = zip(*layers, strict=True)
-    return {"weights": weights, "downs": downs, "ups": ups, "scales": scales, "dropped": dropped}
+    weights, _, downs, ups, scales, dropped, block_scales, formats = zip(*layers, strict=True)
+    lists = {"weights": weights, "downs": downs, "ups": ups, "scales": scales, "dropped": dropped}
+    return lists | {"block_scales": block_scales, "formats": formats} if any(formats) else lists
 
 
 def _names(**named: Any) -> list[str]:
@@ -114,7 +117,10 @@ def frozen_layers(
 def _stock_gradients_of(
     layer: Layer, dout: Tensor, input: Tensor, gain: Tensor | None, function: str
 ) -> tuple[Tensor | None, ...]:
-    weight = stock_dequantize(layer.weight, input.shape[-1]) if layer.is_quantized else layer.weight.float()
+    if layer.is_quantized:
+        weight = stock_dequantize(layer.weight, input.shape[-1], layer.block_scales, layer.format)
+    else:
+        weight = layer.weight.float()
 
     def forward(input: Tensor, gain: Any, dropped: Any, down: Any, up: Any) -> Tensor:
         value = (activation.stock_activate(input, gain, function) if function else input).float()
@@ -208,26 +214,27 @@ def _save(
     layers, needs = _named_layers(named), ctx.needs._asdict()
     if any(needs[f"weight{slot}"] or needs[f"bias{slot}"] for slot in _SLOTS):
         raise RuntimeError("frozen_layers: weights and biases must not require a gradient")
-    ctx.function, ctx.scales = function, [layer.scale for layer in layers]
+    ctx.function, ctx.constants = function, [(layer.scale, layer.format) for layer in layers]
     ctx.wants_input = any(needs[name] for name in ("input", "preactivation", "gain", *(f"dropped{i}" for i in _SLOTS)))
     source = input if preactivation is None else preactivation
     # The layers are linear in their input, so only an activation and the adapters read it.
     is_read = function or any(layer.down is not None and layer.dropped is None for layer in layers)
-    adapters = [(layer.down, layer.up, layer.dropped, outputs[MOST_LAYERS + i]) for i, layer in enumerate(layers)]
-    others = [source if is_read else None, gain, *(tensor for adapter in adapters for tensor in adapter)]
+    others = [source if is_read else None, gain]
+    for layer, hidden in zip(layers, outputs[MOST_LAYERS:], strict=False):
+        others += layer.down, layer.up, layer.dropped, layer.block_scales, hidden
     save_layers(ctx, source, [layer.weight for layer in layers], reads_weights=True, others=others)
 
 
 @frozen_layers.gradient(_save, outputs=MOST_LAYERS)
 def _(ctx: Any, *douts: Tensor | None) -> Gradients:
-    _, weights, (input, gain, *adapters) = saved_layers(ctx)
+    _, weights, (input, gain, *of_layers) = saved_layers(ctx)
     dtype = ctx.input_type if ctx.wants_input or ctx.function else None
     slots, layers, hiddens = [], [], []
-    for slot, (weight, scale) in enumerate(zip(weights, ctx.scales, strict=True)):
-        down, up, dropped, hidden = adapters[4 * slot : 4 * slot + 4]
+    for slot, (weight, (scale, format)) in enumerate(zip(weights, ctx.constants, strict=True)):
+        down, up, dropped, block_scales, hidden = of_layers[5 * slot : 5 * slot + 5]
         if douts[slot] is not None and (dtype is not None or down is not None):
             slots.append(slot)
-            layers.append(Layer(weight, None, down, up, scale, dropped))
+            layers.append(Layer(weight, None, down, up, scale, dropped, block_scales, format))
             hiddens.append(hidden)
     if not slots:
         return {}

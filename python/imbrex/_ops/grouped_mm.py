@@ -20,7 +20,8 @@ NAME = "grouped_mm"
 _PRODUCT = "Tensor input, Tensor weight, Tensor offsets"  # The weight is [groups, inputs, outputs].
 
 
-def _groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
+def groups_of(offsets: Tensor) -> Iterator[tuple[int, slice]]:
+    """Gives each group's number and its rows."""
     ends = [0, *offsets.tolist()]
     if ends != sorted(ends):
         raise RuntimeError(f"grouped_mm: offs must not decrease or be negative, but is {ends[1:]}")
@@ -37,7 +38,7 @@ def grouped_mm(run: Run, input: Tensor, weight: Tensor, offsets: Tensor) -> Tens
 
 def _stock_backward(dout: Tensor, input: Tensor, weight: Tensor, offsets: Tensor, wanted: list[bool]) -> Any:
     wants_input, wants_weight = wanted
-    groups, rest = list(_groups(offsets)), torch.zeros_like(input[int(offsets[-1]) :])
+    groups, rest = list(groups_of(offsets)), torch.zeros_like(input[int(offsets[-1]) :])
     return (
         torch.cat([*(dout[rows] @ weight[group].T for group, rows in groups), rest]) if wants_input else None,
         torch.stack([input[rows].T @ dout[rows] for _, rows in groups]) if wants_weight else None,
@@ -60,7 +61,7 @@ def grouped_mm_backward(
     dweight = run.empty(weight.shape, strides, is_gradient=True) if wants_weight else None
     if run.has_data:
         weights = weight.mT.unbind()
-        for group, rows in _groups(offsets):
+        for group, rows in groups_of(offsets):
             run(
                 "linear_backward",
                 dout=dout[rows],

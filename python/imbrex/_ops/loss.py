@@ -23,6 +23,8 @@ from imbrex._ops.arithmetic import contiguous, mul
 from imbrex._ops.chunked_loss import biased_linear, chunked_linear_cross_entropy
 from imbrex._ops.linear_gradients import LayerGradients, empty_gradients
 from imbrex._ops.matmul import as_matrix
+from imbrex._ops.quantized import precision_for_blocks, why_blocks_are_unread
+from imbrex._ops.quantized_format import stock_dequantize
 from imbrex._runtime.counters import record_fallback
 from imbrex._runtime.linear_precision import linear_precision
 from imbrex._runtime.matrix_units import why_loss_is_left_to_stock
@@ -161,6 +163,9 @@ def linear_cross_entropy(run: Run, *arguments: Any) -> tuple[Tensor, Tensor]:
 def _stock_linear_backward(dloss: Tensor, statistics: Tensor, wanted: list[bool], *arguments: Any) -> Any:
     layer_weight, layer_bias, loss, cap = _FusedProblem.of(arguments)
     by_rows = loss._replace(target=loss.target.flatten())
+
+    if layer_weight.dtype == torch.uint8:
+        layer_weight = stock_dequantize(layer_weight, loss.input.shape[-1]).to(loss.input.dtype)
 
     def forward(*layer: Any) -> Tensor:
         logits = as_matrix(biased_linear(*layer))
@@ -319,18 +324,22 @@ def try_linear_cross_entropy(
 ) -> Result:
     """`layer` holds the arguments of `linear`, and the rest are those of `cross_entropy` after its first.
 
+    The weight may be blocks in imbrex's own format.
     `keeps_bias_type` lets the bias be wider than the layer, as one that is added after it is under autocast.
     """
     alike = autocast(*layer[: 2 if keeps_bias_type else 3])
     input, weight, bias = layer = (*alike, *layer[len(alike) :])
-    reason = unsupported_reason(*layer, family="gemm") or mismatch(*alike)
+    is_quantized = weight.dtype == torch.uint8
+    reason = (why_blocks_are_unread(*layer) if is_quantized else unsupported_reason(*layer, family="gemm")) or mismatch(
+        *alike
+    )
     problem = reason or _loss_problem("linear_cross_entropy", in_float32, input, *args, **options)
     if isinstance(problem, str):
         return problem
     if reason := _why_in_chunks(input, weight, bias, problem.target):
         record_fallback("linear_cross_entropy", reason)
         return chunked_linear_cross_entropy(weight, bias, *problem, soft_cap)
-    precision = linear_precision(input, has_fp8=False)
+    precision = precision_for_blocks(input) if is_quantized else linear_precision(input, has_fp8=False)
     # In float16, a gradient could underflow before it met its factor.
     is_plain = input.dtype != torch.float16 and not is_gpu(input.device) and not torch.compiler.is_compiling()
     if is_plain and problem.reduction != "none" and is_recorded(layer, {}):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from imbrex import _torch_compat as compat
 from imbrex import functional
+from imbrex._ops.quantized import linear_in_type
 from imbrex._padding import attention_rules, shape_rules
 from imbrex._padding.flow import Flow, Marks, Rule
 from imbrex._padding.marks import DIFFERS, HIDDEN, ZERO, Read, flagged, highest, no_marks, only_differing
@@ -218,6 +219,7 @@ RULES: dict[Any, Rule] = {
     torch.linalg.norm: partial(_along, place=1),
     torch.linalg.vector_norm: partial(_along, place=1),
     functional.linear_cross_entropy: _linear_loss,
+    linear_in_type: partial(by_rows, [0]),
     Tensor.expand_as: lambda flow, input, other: shape_rules.viewed(flow, input),
 }
 # These are Python's own conversions to a number, which read it.

@@ -11,6 +11,7 @@ from typing import Any
 _CONNECTIONS = {
     "transformers.modeling_utils": "imbrex._quantize.pretrained",
     "peft.tuners.tuners_utils": "imbrex._quantize.merging",
+    "bitsandbytes.nn.modules": "imbrex._quantize.bitsandbytes_layers",
 }
 
 

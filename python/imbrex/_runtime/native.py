@@ -34,6 +34,15 @@ def _connect() -> str:
     return ""
 
 
+PARAMETER_TYPES: set[type] = {torch.nn.Parameter}  # Graphs and plans take parameters of just these classes.
+
+
+def add_parameter_type(kind: type) -> None:
+    """Admits a library's subclass of `Parameter`, whose memory holds its elements in the usual way."""
+    PARAMETER_TYPES.add(kind)
+    native.add_parameter_type(kind)
+
+
 def unsuited_pytorch(cause: str) -> str:
     last = ".".join(map(str, compat.LAST_TESTED))
     return f"imbrex works with PyTorch 2.11 to {last}, and {torch.__version__} does not suit it: {cause}"

@@ -64,7 +64,7 @@ class Recording:
         side_results: Collection[int],
     ) -> None:
         self.symbols, self.recorder = Symbols(), Recorder()
-        self.is_parameter = [type(value) is nn.Parameter for value in inputs]
+        self.is_parameter = [isinstance(value, nn.Parameter) for value in inputs]
         has_gradients = torch.is_grad_enabled()
         with self._outside_callers_modes(torch.is_autocast_enabled("cpu")), torch.set_grad_enabled(has_gradients):
             self._inputs = [self.symbols.fake_input(*pair) for pair in zip(inputs, labels, strict=True)]

@@ -5,11 +5,12 @@ from typing import Any
 
 import sympy
 import torch
-from torch import SymInt, Tensor, nn
+from torch import SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from imbrex import _torch_compat as compat
 from imbrex._graph.plan.steps import NoPlan
+from imbrex._runtime.native import PARAMETER_TYPES
 
 # An input has one label for each of its axes, or one in all if it is an int. Sizes with the same label are always
 # equal, and one that never changes has None.
@@ -79,7 +80,7 @@ class Symbols:
     def fake_input(self, value: Any, labels: Labels) -> Any:
         if type(value) is int:
             return self.size(value, labels[0])
-        if type(value) not in (Tensor, nn.Parameter):
+        if type(value) not in (Tensor, *PARAMETER_TYPES):
             raise NoPlan(f"one of its inputs is a {type(value).__name__}")
         sizes = [self.size(size, label) for size, label in zip(value.shape, labels, strict=True)]
         return self.fake_like(value, sizes).requires_grad_(value.requires_grad)

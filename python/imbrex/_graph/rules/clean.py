@@ -5,9 +5,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
+from imbrex import _torch_compat as compat
 from imbrex._graph.rules.nodes import dropout_arguments, equal, example, is_tensor, match, name_of, shape
 
 _ON_SIZES = {"size", "getitem", "eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "mul", "floordiv", "mod"}
+
+
+def drop_questions(graph: Graph) -> None:
+    """Removes the nodes of questions such as `x.is_cpu`. Dynamo has answered those, and nothing uses the nodes."""
+    for node in graph.nodes:
+        if not node.users and node.target in (getattr, compat.is_functorch_active):
+            graph.erase_node(node)
 
 
 def _fixed_size(node: Node) -> int | None:

@@ -38,14 +38,18 @@ def _adapter(node: Any) -> tuple[Node, Node, Node, Any] | None:
 
 
 def _converted(node: Node) -> Node | None:
-    """Returns the tensor of which `node` is a copy in another type, on the same device."""
+    """Returns the tensor of which `node` is a copy in another floating-point type, on the same device."""
     arguments = match(node, "to", device=None, dtype=None) or match(node, "float")
-    return arguments[0] if arguments and example(arguments[0]).device == example(node).device else None
+    if not arguments or not example(node).is_floating_point():
+        return None
+    return arguments[0] if example(arguments[0]).device == example(node).device else None
 
 
-def _is_widened(node: Node, x: Node) -> bool:
-    """Says whether it is a copy of `x` in float32, for one reader."""
-    return _converted(node) is x and example(node).dtype == torch.float32 and len(node.users) == 1
+def _is_cast_for(node: Node, x: Node, down: Node) -> bool:
+    """Says whether it is a copy of `x` in float32 or in the adapter's type, for one reader."""
+    return (
+        _converted(node) is x and example(node).dtype in (torch.float32, example(down).dtype) and len(node.users) == 1
+    )
 
 
 def _as_it_is_used(total: Node, base: Node) -> Node:
@@ -57,31 +61,43 @@ def _as_it_is_used(total: Node, base: Node) -> Node:
 
 
 def lora(node: Node) -> Rewrite | None:
-    """Matches a frozen linear layer plus a low-rank adapter. The adapter may see the input after dropout."""
+    """Matches a frozen linear layer plus a low-rank adapter. The adapter may see the input after dropout.
+
+    For a layer of bitsandbytes', PEFT also clones the layer's result, and converts the adapter's.
+    """
     for base, update in either_order(node, "add"):
-        layer, adapter = linear_arguments(base), _adapter(update)
-        if not layer or not adapter or not _are_frozen(layer.weight, layer.bias):
+        found, adapter = _frozen_layer((match(base, "clone") or [base])[0]), _adapter(_converted(update) or update)
+        if not found or not adapter or found[1].down is not None:
             continue
-        x, (dropped, down, up, scale), result = layer.input, adapter, _as_it_is_used(node, base)
-        if dropped is not x and _is_widened(dropped, x):
+        (x, layer), (dropped, down, up, scale), result = found, adapter, _as_it_is_used(node, base)
+        if dropped is not x and _is_cast_for(dropped, x, down):
             dropped = x
         if equal(shape(base), shape(update)) and equal(shape(x), shape(dropped)) and not is_gpu(example(x).device):
-            arguments = x, None if dropped is x else dropped, down, up, scale, layer.weight, layer.bias
-            return Rewrite([result], replacements.lora, (*arguments, example(result).dtype), mixes_types=True)
+            of_adapter = None if dropped is x else dropped, down, up, scale
+            of_layer = layer.weight, layer.bias, example(result).dtype, layer.block_scales, layer.format
+            return Rewrite(
+                [result], replacements.lora, (x, *of_adapter, *of_layer), mixes_types=True, blocks=_blocks(layer)
+            )
     return None
 
 
-def _frozen_layer(node: Node) -> tuple[Any, Layer] | None:
+def _frozen_layer(node: Any) -> tuple[Any, Layer] | None:
     """Returns the input of a frozen layer of any kind, and its other arguments."""
-    if node.target is replacements.lora:
-        x, dropped, down, up, scale, weight, bias, _ = node.args
-        return x, Layer(weight, bias, down, up, scale, dropped)
-    found: Any = node.args[:3] if node.target is replacements.quantized_linear else linear_arguments(node)
-    return (found[0], Layer(*found[1:])) if found and _are_frozen(*found[1:]) else None
+    target = getattr(node, "target", None)
+    if target is replacements.lora:
+        x, dropped, down, up, scale, weight, bias, _, block_scales, format = node.args
+        return x, Layer(weight, bias, down, up, scale, dropped, block_scales, format)
+    if target is replacements.quantized_linear:
+        x, weight, bias, _, block_scales, format = node.args
+        return (x, Layer(weight, bias, block_scales=block_scales, format=format)) if _are_frozen(bias) else None
+    found = linear_arguments(node)
+    return (found.input, Layer(found.weight, found.bias)) if found and _are_frozen(found.weight, found.bias) else None
 
 
 def _blocks(*layers: Layer) -> tuple[Node, ...]:
-    return tuple(layer.weight for layer in layers if example(layer.weight).dtype == torch.uint8)
+    """Returns the quantised weights, and the scales of those that have them apart."""
+    quantized = [layer for layer in layers if example(layer.weight).dtype == torch.uint8]
+    return tuple(node for layer in quantized for node in (layer.weight, layer.block_scales) if node is not None)
 
 
 def _is_plain(layer: Layer) -> bool:

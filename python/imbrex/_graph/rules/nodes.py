@@ -12,7 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import FLOATS
-from imbrex._ops.quantized import dequantize
+from imbrex._ops.quantized import dequantize, nested_scales
 from imbrex._runtime.calls import IN_PLACE_OPERATORS, is_flagged_in_place, written_by
 
 _SYNONYMS = {"truediv": "div", "true_divide": "div", "multiply": "mul", "concat": "cat", "bmm": "matmul"}
@@ -92,7 +92,7 @@ def is_barrier(node: Node) -> bool:
     if (
         node.op not in ("call_function", "call_method")
         or getattr(node.target, "__module__", "") == "imbrex._graph.rules.replacements"
-        or node.target is dequantize.op
+        or node.target in (dequantize.op, nested_scales.op)
     ):
         return False
     name = name_of(node)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from imbrex._dispatch.eligibility import autocast, autocast_type
+from imbrex._dispatch.eligibility import autocast
 from imbrex._dispatch.routes import ROUTES, call_routed
 from imbrex._ops import activation, fused_linear, norm
 from imbrex._ops import grouped_mm as grouping
@@ -17,8 +17,10 @@ from imbrex._ops.attention import try_decoding_with_sinks
 from imbrex._ops.dropout import draw_seed
 from imbrex._ops.frozen_layers import DROPPED_PLACES, Layer, flattened, frozen_layers, layers_in
 from imbrex._ops.linear import autocast_layer, autocast_parameters, linear
-from imbrex._ops.quantized import frozen_linear
-from imbrex._runtime.linear_precision import linear_precision, precision_for_result, uses_fp8
+from imbrex._ops.quantized import frozen_linear, precision_for_blocks, widened_weight
+from imbrex._ops.quantized_embedding import quantized_embedding
+from imbrex._ops.quantized_experts import quantized_grouped_mm
+from imbrex._runtime.linear_precision import linear_precision, uses_fp8
 from imbrex._runtime.precision import current_precision, without_fp8
 
 
@@ -152,7 +154,7 @@ def _frozen(
 ) -> Sequence[Tensor]:
     """Treats each frozen layer just as it is treated alone, so that an adapter of zeros changes no bit."""
     if layers[0].is_quantized:
-        precision = precision_for_result(x, dtype=autocast_type(x) or x.dtype)
+        precision = precision_for_blocks(x)
     else:
         (x,) = autocast(x)
         parameters = [autocast_parameters(x, layer.weight, layer.bias) for layer in layers]
@@ -173,8 +175,10 @@ def lora(
     weight: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    block_scales: Tensor | None = None,
+    format: str = "",
 ) -> Any:
-    return _frozen(x, [Layer(weight, bias, down, up, scale, dropped)], dtype)[0]
+    return _frozen(x, [Layer(weight, bias, down, up, scale, dropped, block_scales, format)], dtype)[0]
 
 
 def frozen_projections(x: Tensor, dtype: torch.dtype, *fields: Any) -> Any:
@@ -188,8 +192,33 @@ def activated_frozen(x: Tensor, gain: Tensor | None, function: str, dtype: torch
     return _frozen(value, layers_in(fields), dtype)[0]
 
 
-def quantized_linear(x: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Any:
-    return frozen_linear(x, blocks, bias, dtype, precision_for_result(x, dtype))
+def quantized_linear(
+    x: Tensor, blocks: Tensor, bias: Tensor | None, dtype: torch.dtype, scales: Tensor | None, format: str
+) -> Any:
+    return frozen_linear(x, blocks, bias, dtype, precision_for_blocks(x), scales, format)
+
+
+def quantized_experts(x: Tensor, blocks: Tensor, columns: int, ends: Tensor, scales: Tensor | None, format: str) -> Any:
+    return quantized_grouped_mm(x, blocks, columns, ends, scales, format)
+
+
+def quantized_rows(
+    indices: Tensor, blocks: Tensor, columns: int, dtype: torch.dtype, scales: Tensor | None, format: str
+) -> Any:
+    return quantized_embedding(indices, blocks, columns, dtype, scales, format)
+
+
+def chosen_experts(
+    index: Any,
+    is_transposed: bool,
+    blocks: Tensor,
+    columns: int,
+    dtype: torch.dtype,
+    scales: Tensor | None,
+    format: str,
+) -> Any:
+    chosen = widened_weight(blocks[index], columns, dtype, None if scales is None else scales[index], format)
+    return chosen.mT if is_transposed else chosen
 
 
 def add_norm(

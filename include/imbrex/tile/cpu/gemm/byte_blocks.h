@@ -20,7 +20,10 @@ constexpr Index byte_block = QuantizedMatrix::block_size, block_quads = byte_blo
 using Quads = isa::Bits[block_quads];
 
 // Says what an input's bytes are multiplied by. A weight's byte is unsigned, and stands for itself less `zero_of`.
-enum class WeightBytes : std::uint8_t { rotated, eight_bits, four_bits };
+// The last two stand for a CodeTable's codes, whose pairs have the earlier weight in the lower or the upper half.
+enum class WeightBytes : std::uint8_t { rotated, eight_bits, four_bits, low_first, high_first };
+
+constexpr bool are_paired(WeightBytes bytes) { return bytes >= WeightBytes::low_first; }
 
 // Bytes stand for the levels of 4-bit codes, which they miss by 0.8% in the root mean square.
 constexpr std::uint8_t four_bit_bytes[16] = {0, 9, 17, 24, 30, 35, 40, 44, 48, 52, 56, 61, 66, 72, 79, 87};
@@ -31,7 +34,7 @@ constexpr std::uint32_t zero_of(WeightBytes bytes) { return bytes == WeightBytes
 // Without VNNI, x86 multiplies pairs of bytes into halves of a lane, so the first pair of each quad goes to one half
 // and the second to the other. Widening those sums costs as much as the products. So the blocks are scaled until a
 // whole block's sums fit into the halves, which coarsens them by a third at most. Stored 8-bit codes cannot be scaled.
-constexpr bool block_fits_halves(WeightBytes bytes) { return bytes != WeightBytes::eight_bits; }
+constexpr bool block_fits_halves(WeightBytes bytes) { return bytes != WeightBytes::eight_bits && !are_paired(bytes); }
 
 // Describes the instruction that the bytes are for.
 struct ByteUnit {
@@ -79,6 +82,16 @@ class BlockOfLanes {
 
   void apply(StepMap map) {
     unrolled<byte_block>([&](auto k) { values_[k] = (values_[k] - map.centre[k]) * map.factors[k]; });
+  }
+
+  // Puts the steps in the order in which paired codes are read: the lower half of each byte, and then the upper.
+  void unzip(bool has_first_code_high) {
+    Floats low[byte_block / 2], high[byte_block / 2];
+    unrolled<byte_block / 2>([&](auto pair) {
+      low[pair] = values_[2 * pair + (has_first_code_high ? 1 : 0)];
+      high[pair] = values_[2 * pair + (has_first_code_high ? 0 : 1)];
+    });
+    unrolled<byte_block / 2>([&](auto i) { values_[i] = low[i], values_[byte_block / 2 + i] = high[i]; });
   }
 
   // Makes the values the square root of 32 times as large. The signs keep a block's mean from gathering in one place.

@@ -80,6 +80,7 @@ inline void scatter(const Quads& quads, Bits offsets, Floats scales, InputBlock*
       prefetch(values, (first + Index{3} * width) * byte_block + line);
     BlockOfLanes block(any({values + first * byte_block, 1, byte_block}), byte_block, lanes);
     if (weights == WeightBytes::rotated) block.rotate();
+    if (are_paired(weights)) block.unzip(/*has_first_code_high=*/weights == WeightBytes::high_first);
     for (Index pass = 1;; ++pass) {
       const Floats scale = input_scale(block, unit, weights);
       Quads quads;

@@ -129,14 +129,12 @@ void multiply_byte_panels(const BytePanels weight, Span panels, const InputBytes
 
 // Multiplies `count` panels, each of which starts one row after the last. A single row of 4-bit codes is bound by the
 // number of instructions and not by memory, so it has a loop of its own.
-template <class Atom, int BitCount>
-IMBREX_FLATTEN void multiply_codes(const std::uint8_t* first, Index stride, Index count, const InputBytes input,
-                                   float* sums) {
-  constexpr WeightBytes weights = QuantizedLanes<BitCount>::bytes;
-  QuantizedLanes<BitCount> lanes(first, stride);
+template <class Atom, class Lanes>
+void multiply_lanes(Lanes lanes, Index count, const InputBytes input, float* sums) {
+  constexpr WeightBytes weights = Lanes::bytes;
   const Index rows = input.all_rows();
   const InputBlock* const end = input.at(input.blocks);
-  for (; count > 0 && BitCount == 4 && rows == 1; --count, sums += width) {
+  for (; count > 0 && Lanes::block_bytes < byte_block && rows == 1; --count, sums += width) {
     Floats total = load(sums);
     for (const InputBlock* inputs = input.data; inputs != end; ++inputs) {
       Quads quads;
@@ -154,6 +152,21 @@ IMBREX_FLATTEN void multiply_codes(const std::uint8_t* first, Index stride, Inde
   }
 }
 
+template <class Atom, int BitCount>
+IMBREX_FLATTEN void multiply_codes(const std::uint8_t* first, Index stride, Index count, const InputBytes input,
+                                   float* sums) {
+  multiply_lanes<Atom>(QuantizedLanes<BitCount>(first, stride), count, input, sums);
+}
+
+// The first lane takes the rows of `run`, and each other lane those that come `apart` later.
+template <class Atom>
+IMBREX_FLATTEN void multiply_paired_codes(const QuantizedMatrix& matrix, Span run, Index apart, const InputBytes input,
+                                          float* sums) {
+  ScaleSquare scales;
+  const std::uint8_t* codes = matrix.block(run.first * matrix.blocks);
+  multiply_lanes<Atom>(PairedLanes(matrix, codes, run.first, apart, scales), run.count, input, sums);
+}
+
 // The kernels of one atom. Each adds to sums that lie by panel, then by row, then by lane.
 struct ByteKernel {
   const char* name;
@@ -165,14 +178,16 @@ struct ByteKernel {
   void (*rounded)(const Quads& quads, Floats scales, const InputBlock* input, Index rows, float* sums);
   void (*eight_bits)(const std::uint8_t* first, Index stride, Index count, InputBytes input, float* sums);
   void (*four_bits)(const std::uint8_t* first, Index stride, Index count, InputBytes input, float* sums);
+  void (*paired_codes)(const QuantizedMatrix& matrix, Span run, Index apart, InputBytes input, float* sums);
 };
 
 template <class... Atoms>
 constexpr auto byte_kernels_of(List<Atoms...> /*atoms*/) {
-  return std::array{ByteKernel{
-      Atoms::name, unit_of<Atoms>, Atoms::is_supported, Atoms::pays, multiply_byte_panels<Atoms, WeightBytes::rotated>,
-      multiply_byte_panels < Atoms, sums_in_halves<Atoms> ? WeightBytes::eight_bits : WeightBytes::rotated >,
-      accumulate_block<Atoms, WeightBytes::rotated>, multiply_codes<Atoms, 8>, multiply_codes<Atoms, 4>}...};
+  return std::array{ByteKernel{Atoms::name, unit_of<Atoms>, Atoms::is_supported, Atoms::pays,
+                               multiply_byte_panels<Atoms, WeightBytes::rotated>, multiply_byte_panels < Atoms,
+                               sums_in_halves<Atoms> ? WeightBytes::eight_bits : WeightBytes::rotated >,
+                               accumulate_block<Atoms, WeightBytes::rotated>, multiply_codes<Atoms, 8>,
+                               multiply_codes<Atoms, 4>, multiply_paired_codes<Atoms>}...};
 }
 
 // The fastest comes first.
@@ -192,7 +207,7 @@ inline bool passes_self_test(const ByteKernel& kernel) {
     std::fill_n(sums, width, 0.F);
     (bits == 4 ? kernel.four_bits : kernel.eight_bits)(blocks, bytes, 1, input, sums);
     for (Index lane = 0; lane < width; ++lane) {
-      (bits == 4 ? decode_blocks<FourBits> : decode_blocks<EightBits>)(blocks + lane * bytes, 1, weights);
+      decode_blocks({blocks, width, 1, bits}, {lane, 1}, weights);
       float exact = 0, size = 0;
       for (Index k = 0; k < byte_block; ++k) exact += x[k] * weights[k], size += std::abs(x[k] * weights[k]);
       if (!(std::abs(sums[lane] - exact) <= 0.02F * size)) return false;

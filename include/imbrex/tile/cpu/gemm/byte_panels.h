@@ -1,8 +1,9 @@
-// The two layouts from which the kernels of byte_kernel.h read a weight.
+// The layouts from which the kernels of byte_kernel.h read a weight.
 #pragma once
 
 #include "imbrex/tile/cpu/gemm/byte_blocks.h"
 #include "imbrex/tile/cpu/gemm/micro_kernel.h"
+#include "imbrex/tile/cpu/gemm/paired_codes.h"
 
 namespace imbrex::tile::cpu {
 
@@ -47,38 +48,12 @@ class BytePanels {
   Index plane_bytes_;
 };
 
-// Reads a panel of a quantised weight where it lies. Lane i has the row that starts `i * stride` bytes on.
-template <int BitCount>
-class QuantizedLanes {
+// Walks along a row of codes for each lane. Lane i has the row that starts `i * stride` bytes on.
+class LaneRows {
  public:
-  static constexpr WeightBytes bytes = BitCount == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits;
-
-  QuantizedLanes(const std::uint8_t* first, Index stride) : stride_(stride) {
+  LaneRows(const std::uint8_t* first, Index stride) : stride_(stride) {
     unrolled<4>([&](auto i) { rows_[i] = first + i * stride; });
   }
-
-  // Gives the next block, and returns its scales. A scale is the upper half of a block's last four bytes.
-  Floats next(Quads& quads) {
-    read(block_bytes - 16, quads);
-    const Floats scales = from_bits(Bits(quads[3]) & 0xffff0000U);
-    read(0, quads);
-    if constexpr (BitCount == 8) {
-      read(16, quads + 4);
-    } else {
-      unrolled<4>([&](auto i) {
-        quads[4 + i] = isa::look_up_bytes(levels_, quads[i] >> 4 & 0x0f0f0f0fU);
-        quads[i] = isa::look_up_bytes(levels_, quads[i] & 0x0f0f0f0fU);
-      });
-    }
-    unrolled<4>([&](auto i) {
-      rows_[i] += block_bytes;
-      hide(rows_[i]);
-    });
-    return scales;
-  }
-
- private:
-  static constexpr Index block_bytes = QuantizedMatrix::block_bytes(BitCount);
 
   // Gives four quads, from 16 bytes of each row.
   void read(Index offset, isa::Bits* quads) const {
@@ -92,16 +67,102 @@ class QuantizedLanes {
     quads[3] = to_bits(shuffle<Zip<1>>(high02, high13)).raw;
   }
 
+  // Gives the bytes that `levels` has for the lower halves of 16 bytes of each row, and then those for the upper.
+  void read_halves(isa::Bits levels, Quads& quads) const {
+    read(0, quads);
+    unrolled<4>([&](auto i) {
+      quads[4 + i] = isa::look_up_bytes(levels, quads[i] >> 4 & 0x0f0f0f0fU);
+      quads[i] = isa::look_up_bytes(levels, quads[i] & 0x0f0f0f0fU);
+    });
+  }
+
+  void advance(Index bytes) {
+    unrolled<4>([&](auto i) {
+      rows_[i] += bytes;
+      hide(rows_[i]);
+    });
+  }
+
+ private:
   const std::uint8_t* rows_[4];
   Index stride_;
+};
+
+// Reads a panel of a weight in imbrex's own format where it lies.
+template <int BitCount>
+class QuantizedLanes {
+ public:
+  static constexpr WeightBytes bytes = BitCount == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits;
+  static constexpr Index block_bytes = QuantizedMatrix::block_bytes(BitCount);
+
+  QuantizedLanes(const std::uint8_t* first, Index stride) : rows_(first, stride) {}
+
+  // Gives the next block, and returns its scales. A scale is the upper half of a block's last four bytes.
+  Floats next(Quads& quads) {
+    rows_.read(block_bytes - 16, quads);
+    const Floats scales = from_bits(Bits(quads[3]) & 0xffff0000U);
+    if constexpr (BitCount == 8) {
+      rows_.read(0, quads);
+      rows_.read(16, quads + 4);
+    } else {
+      rows_.read_halves(levels_, quads);
+    }
+    rows_.advance(block_bytes);
+    return scales;
+  }
+
+ private:
+  LaneRows rows_;
   isa::Bits levels_ = isa::load_groups(four_bit_bytes, 0);
 };
 
-// Copies `width` dense rows of quantised blocks to a panel, whose first block is given.
-template <int BitCount>
-IMBREX_FLATTEN void copy_codes(const std::uint8_t* rows, Index blocks, const BytePanels to, Index first) {
-  constexpr Index block_bytes = QuantizedMatrix::block_bytes(BitCount), panel_block_bytes = width * block_bytes;
-  QuantizedLanes<BitCount> lanes(rows, blocks * block_bytes);
+using ScaleSquare = Floats[width];
+
+// Lane i of vector j gets the scale of the bytes of block `first + i * apart + j`. BytePanels holds it exactly.
+[[gnu::noinline]] IMBREX_FLATTEN inline void read_scale_square(const QuantizedMatrix& matrix, Index first, Index apart,
+                                                               ScaleSquare& square) {
+  for (Index lane = 0; lane < width; ++lane)
+    square[lane] =
+        BFloat16::widen(BFloat16::narrow(scales_from(matrix, first + lane * apart) * matrix.table->byte_unit));
+  transpose(square);
+}
+
+// Does the same for paired codes, whose bytes the kernels take as they do 8-bit codes. Lane i starts at the row
+// `first + i * apart`. `codes` are the first row's, or a copy of the rows. The caller lends room for the scales.
+class PairedLanes {
+ public:
+  static constexpr WeightBytes bytes = WeightBytes::eight_bits;
+  static constexpr Index block_bytes = QuantizedMatrix::paired_block_bytes;
+
+  PairedLanes(const QuantizedMatrix& matrix, const std::uint8_t* codes, Index first, Index apart, ScaleSquare& room)
+      : levels_(isa::load_groups(matrix.table->bytes, 0)),
+        rows_(codes, apart * matrix.blocks * block_bytes),
+        matrix_(matrix),
+        scales_(room),
+        first_block_(first * matrix.blocks),
+        blocks_apart_(apart * matrix.blocks) {}
+
+  Floats next(Quads& quads) {
+    if (done_ % width == 0)
+      read_scale_square(matrix_, first_block_ + static_cast<Index>(done_), blocks_apart_, scales_);
+    rows_.read_halves(levels_, quads);
+    rows_.advance(block_bytes);
+    return scales_[done_++ % width];
+  }
+
+ private:
+  isa::Bits levels_;
+  LaneRows rows_;
+  const QuantizedMatrix& matrix_;
+  ScaleSquare& scales_;
+  Index first_block_, blocks_apart_;
+  std::size_t done_ = 0;
+};
+
+// Copies the `width` dense rows of blocks that the lanes start at to a panel, whose first block is given.
+template <class Lanes>
+IMBREX_FLATTEN void copy_codes(Lanes lanes, const std::uint8_t* rows, Index blocks, const BytePanels to, Index first) {
+  constexpr Index panel_block_bytes = width * Lanes::block_bytes;
   for (Index block = 0; block < blocks; ++block) {
     for (Index line = 0; line < panel_block_bytes; line += 64)
       prefetch(rows, (blocks + block) * panel_block_bytes + line);

@@ -25,9 +25,12 @@ class ByteWeight {
 
   WeightBytes bytes() const {
     if (!layer_.is_quantized()) return WeightBytes::rotated;
+    if (const CodeTable* table = layer_.quantized.table)
+      return table->has_first_code_high ? WeightBytes::high_first : WeightBytes::low_first;
     return layer_.quantized.bits == 4 ? WeightBytes::four_bits : WeightBytes::eight_bits;
   }
 
+  bool has_four_bits() const { return layer_.is_quantized() && layer_.quantized.bits == 4; }
   bool has_output_recipe() const { return !layer_.is_quantized() && OutputRecipe::suits(layer_.outputs, size_k_); }
   OutputRecipe output_recipe() const { return {recipe_, blocks_ * byte_block}; }
 
@@ -66,7 +69,7 @@ class ByteWeight {
     const Index rows = input.all_rows();
     std::fill_n(sums, panels.count * rows * width, 0.F);
     if (panels_) {
-      (bytes() == WeightBytes::eight_bits ? kernel_.eight_bit_panels : kernel_.panels)(*panels_, panels, input, sums);
+      (block_fits_halves(bytes()) ? kernel_.panels : kernel_.eight_bit_panels)(*panels_, panels, input, sums);
     } else {
       round_panels(panels, [&](Index panel, Index block, const Quads& quads, Floats scales) {
         kernel_.rounded(quads, scales, input.at(block), rows, sums + (panel - panels.first) * rows * width);
@@ -138,7 +141,7 @@ class ByteWeight {
 
   void copy_panels(Span panels) const {
     const QuantizedMatrix& matrix = layer_.quantized;
-    const Index row_bytes = blocks_ * QuantizedMatrix::block_bytes(matrix.bits);
+    const Index row_bytes = matrix.bytes_of(blocks_);
     std::vector<std::uint8_t> padded;
     for (Index panel = panels.first; panel < panels.end(); ++panel) {
       const std::uint8_t* rows = matrix.block(panel * width * blocks_);
@@ -147,7 +150,12 @@ class ByteWeight {
         std::copy_n(rows, count * row_bytes, padded.data());
         rows = padded.data();
       }
-      (matrix.bits == 4 ? copy_codes<4> : copy_codes<8>)(rows, blocks_, *panels_, panel * blocks_);
+      const auto copy = [&](auto lanes) { copy_codes(lanes, rows, blocks_, *panels_, panel * blocks_); };
+      if (ScaleSquare scales; matrix.table != nullptr) {
+        copy(PairedLanes(matrix, rows, panel * width, /*apart=*/1, scales));
+      } else {
+        matrix.bits == 4 ? copy(QuantizedLanes<4>(rows, row_bytes)) : copy(QuantizedLanes<8>(rows, row_bytes));
+      }
     }
   }
 
@@ -201,8 +209,9 @@ class ByteWeight {
   // The first lane takes the outputs of `run`, and each other lane those that come `apart` later.
   void multiply_runs(const InputBytes& input, Span run, Index apart, float* sums) const {
     if (const QuantizedMatrix& matrix = layer_.quantized; layer_.is_quantized()) {
+      if (matrix.table != nullptr) return kernel_.paired_codes(matrix, run, apart, input, sums);
       const auto multiply = matrix.bits == 4 ? kernel_.four_bits : kernel_.eight_bits;
-      const Index stride = apart * blocks_ * QuantizedMatrix::block_bytes(matrix.bits);
+      const Index stride = matrix.bytes_of(apart * blocks_);
       return multiply(matrix.block(run.first * blocks_), stride, run.count, input, sums);
     }
     for (Index output = run.first; output < run.end(); ++output, sums += input.all_rows() * width) {

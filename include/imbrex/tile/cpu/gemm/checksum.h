@@ -17,10 +17,15 @@ class CheckedBytes {
  public:
   static constexpr Index piece_bytes = 8 << 10;
 
-  CheckedBytes(const void* data, Index bytes) : data_(static_cast<const char*>(data)), bytes_(bytes) {}
+  // A quantised weight may have its scales apart. Their pieces come after the others.
+  CheckedBytes(const void* data, Index bytes, const void* scales = nullptr, Index scale_bytes = 0)
+      : data_(static_cast<const char*>(data)),
+        scales_(static_cast<const char*>(scales)),
+        bytes_(bytes),
+        scale_bytes_(scale_bytes) {}
 
   const void* data() const { return data_; }
-  Index pieces() const { return ceil_div(bytes_, piece_bytes); }
+  Index pieces() const { return data_pieces() + ceil_div(scale_bytes_, piece_bytes); }
 
   std::uint64_t checksum_of(Span pieces) const {
     std::uint64_t total = 0;
@@ -32,7 +37,10 @@ class CheckedBytes {
   std::uint64_t checksum(const Context& context) const {
     constexpr Index streams = 4;
     const Index length = bytes_ / piece_bytes / streams;
-    std::atomic<std::uint64_t> total = checksum_of({streams * length, pieces() - streams * length});
+    std::atomic<std::uint64_t> total = 0;
+    for_each_span(context, pieces() - streams * length, 2 * streams, piece_bytes / 8, [&](Span some) {
+      total.fetch_add(checksum_of({streams * length + some.first, some.count}), std::memory_order_relaxed);
+    });
     for_each_span(context, length, 2, streams * piece_bytes / 8, [&](Span some) {
       std::uint64_t sum = 0;
       for (Index piece = some.first; piece < some.end(); ++piece) sum += checksum_of_pieces<streams>(piece, length);
@@ -63,14 +71,29 @@ class CheckedBytes {
   }
 
   void look_ahead(Prefetcher& prefetcher, Span pieces) const {
-    const Index first = pieces.first * piece_bytes;
-    if (pieces.count > 0) prefetcher.add_bytes(data_ + first, std::min(bytes_, pieces.end() * piece_bytes) - first);
+    if (pieces.count == 0) return;
+    const Run run = run_from(pieces.first);
+    prefetcher.add_bytes(run.first, std::min(run.bytes, pieces.count * piece_bytes));
   }
 
  private:
   static constexpr Index chains = 8, group_bytes = chains * sizeof(isa::Bits);
 
   static constexpr Index samples = 4;
+
+  struct Run {
+    const char* first;
+    Index bytes;
+  };
+
+  Index data_pieces() const { return ceil_div(bytes_, piece_bytes); }
+
+  // Returns the memory from the start of a piece to the end of its array.
+  Run run_from(Index piece) const {
+    if (piece < data_pieces()) return {data_ + piece * piece_bytes, bytes_ - piece * piece_bytes};
+    const Index skipped = (piece - data_pieces()) * piece_bytes;
+    return {scales_ + skipped, scale_bytes_ - skipped};
+  }
 
   Index sample(Index place) const { return bytes_ / (2 * samples) * (2 * place + 1) / 64 * 64; }
 
@@ -88,8 +111,9 @@ class CheckedBytes {
   // Returns the sum for `Count` pieces that are `apart` from each other. Only a single one may be short.
   template <Index Count>
   IMBREX_FLATTEN std::uint64_t checksum_of_pieces(Index first, Index apart) const {
-    const char* next = data_ + first * piece_bytes;
-    Index left = std::min(piece_bytes, bytes_ - first * piece_bytes);
+    const Run run = run_from(first);
+    const char* next = run.first;
+    Index left = std::min(piece_bytes, run.bytes);
     isa::Bits states[Count][chains] = {};
     const auto absorb_group = [&](auto piece, const char* group) {
       unrolled<chains>([&](auto i) {
@@ -117,8 +141,8 @@ class CheckedBytes {
     return sum;
   }
 
-  const char* data_;
-  Index bytes_;
+  const char *data_, *scales_;
+  Index bytes_, scale_bytes_;
 };
 
 // One task's share of a checksum, which it takes in slices between the panels of its product. A product hardly uses

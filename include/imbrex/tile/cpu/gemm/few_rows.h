@@ -117,7 +117,7 @@ class FewRowsGemm {
       }
     }
     stage_input();
-    RoundedRows shared[3];  // for each kind of WeightBytes
+    RoundedRows shared[5];  // for each kind of WeightBytes
     for (auto& [weight, input] : layers_) {
       if (!weight) continue;
       RoundedRows& usual = shared[static_cast<int>(weight->bytes())];
@@ -154,7 +154,7 @@ class FewRowsGemm {
   RoundedRows round_rows(const ByteWeight& weight) {
     RoundedRows input;
     // While memory sets the pace, a second pass is free, and it takes away the input's share of the error.
-    input.passes = work_.rows <= 2 && weight.bytes() != WeightBytes::four_bits ? 2 : 1;
+    input.passes = work_.rows <= 2 && !weight.has_four_bits() ? 2 : 1;
     input.blocks = temporaries_.take<InputBlock>(work_.rows * input.passes * stride_ / byte_block);
     float* scaled = nullptr;
     if (weight.has_output_recipe()) {

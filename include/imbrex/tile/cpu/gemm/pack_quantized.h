@@ -14,9 +14,13 @@ inline const float* widen_columns(const QuantizedMatrix& matrix, Index row, Span
   const Index end = ceil_div(columns.end(), QuantizedMatrix::block_size);
   const std::uint8_t* bytes = matrix.block(row * matrix.blocks + first);
   // Rows are far apart, so the hardware does not foresee the ones to come.
-  const Index block_bytes = QuantizedMatrix::block_bytes(matrix.bits), ahead = 4 * matrix.blocks * block_bytes;
-  for (Index at = 0; at < (end - first) * block_bytes + 64; at += 64) prefetch(bytes, ahead + at);
-  with_codes(matrix, [&](auto codes) { decode_blocks<decltype(codes)>(bytes, end - first, buffer); });
+  const Index ahead = matrix.bytes_of(4 * matrix.blocks), length = matrix.bytes_of(end - first);
+  for (Index at = 0; at < length + 64; at += 64) prefetch(bytes, ahead + at);
+  if (matrix.table != nullptr) {
+    const Index scale = ((row + 4) * matrix.blocks + first) >> matrix.scale_shift;
+    prefetch(static_cast<const char*>(matrix.scales), scale * matrix.table->scale_bytes());
+  }
+  decode_blocks(matrix, {row * matrix.blocks + first, end - first}, buffer);
   return buffer + columns.first % QuantizedMatrix::block_size;
 }
 

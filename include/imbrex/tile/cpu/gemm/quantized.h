@@ -1,18 +1,18 @@
-// Weights in blocks of 32 narrow codes with a bfloat16 scale. docs/quantization.md has the format.
+// Weights in blocks of 32 narrow codes. imbrex's own format, which docs/quantization.md describes, is written and read
+// here. The products read every format through `with_blocks`.
 #pragma once
 
 #include <array>
 
 #include "imbrex/tile/cpu/cursor.h"
+#include "imbrex/tile/cpu/gemm/paired_codes.h"
 #include "imbrex/tile/cpu/shuffle.h"
+#include "imbrex/tile/cpu/stage.h"
 #include "imbrex/tile/cpu/tasks.h"
 #include "imbrex/tile/reductions.h"
 #include "imbrex/tile/work.h"
 
 namespace imbrex::tile::cpu {
-
-constexpr Index block_vectors = QuantizedMatrix::block_size / width;
-using BlockOfFloats = Floats[block_vectors];
 
 // A code is signed, and is stored with `zero` added. It stands for level(code, scale).
 struct EightBits {
@@ -63,11 +63,6 @@ struct FourBits {
   }
 };
 
-template <class Use>
-void with_codes(const QuantizedMatrix& matrix, Use use) {
-  matrix.bits == 4 ? use(FourBits{}) : use(EightBits{});
-}
-
 template <class Codes>
 void decode_block(const std::uint8_t* bytes, BlockOfFloats& values) {
   const std::uint8_t* of_scale = bytes + Codes::code_bytes;
@@ -81,6 +76,32 @@ void decode_block(const std::uint8_t* bytes, BlockOfFloats& values) {
     Codes::unpack(bytes, values);
     unrolled<block_vectors>([&](auto i) { values[i] = Codes::level(values[i], scale); });
   }
+}
+
+// Decodes one block after another, as PairedBlocks does for the other formats.
+template <class Codes>
+class OwnBlocks {
+ public:
+  OwnBlocks(const QuantizedMatrix& matrix, Index first) : bytes_(matrix.data + first * block_bytes) {}
+
+  const std::uint8_t* bytes() const { return bytes_; }
+
+  void next(BlockOfFloats& values) {
+    decode_block<Codes>(bytes_, values);
+    bytes_ += block_bytes;
+  }
+
+ private:
+  static constexpr Index block_bytes = Codes::code_bytes + 2;
+
+  const std::uint8_t* bytes_;
+};
+
+// Calls `use` with a tag, whose `type` is the class that decodes the matrix's blocks.
+template <class Use>
+void with_blocks(const QuantizedMatrix& matrix, Use use) {
+  if (matrix.table != nullptr) return use(std::common_type<PairedBlocks>{});
+  matrix.bits == 4 ? use(std::common_type<OwnBlocks<FourBits>>{}) : use(std::common_type<OwnBlocks<EightBits>>{});
 }
 
 // Tries a few scales, and returns the one with the least squared error. The weights have been divided by the largest.
@@ -128,52 +149,62 @@ IMBREX_FLATTEN void encode_block(const float* weights, std::uint8_t* bytes) {
   bytes[Codes::code_bytes + 1] = scale >> 8;
 }
 
-// Calls visit(codes, first row, end row) on all threads. The bands are narrower if there would be too few of them.
+// Calls visit(some rows) on all threads. The bands are narrower if there would be too few of them.
 template <class Visit>
-void for_each_band(const Context& context, const QuantizedMatrix& matrix, Visit visit) {
-  const Index band = std::clamp<Index>(matrix.rows / (Index{2} * context.threads.count), 1, 16);
-  const Index tasks = ceil_div(matrix.rows, band);
-  const int workers = workers_for(context, tasks, matrix.rows * matrix.padded_columns() / 2);
-  for_each_task(context, tasks, workers, [&](Index task, int /*worker*/) {
-    with_codes(matrix, [&](auto codes) { visit(codes, task * band, std::min(matrix.rows, (task + 1) * band)); });
-  });
+void for_each_band(const Context& context, Index rows, Index columns, Visit visit) {
+  const Index band = std::clamp<Index>(rows / (Index{2} * context.threads.count), 1, 16);
+  for_each_span(context, rows, band, /*cost=*/ceil_div(columns, 2), visit);
 }
 
-// In these three, each row of floats that meets the matrix is dense, and has its padded columns.
+// Each row of the weights is dense, and has the matrix's padded columns.
 inline void quantize(const Context& context, const float* weights, const QuantizedMatrix& matrix) {
-  for_each_band(context, matrix, [&](auto codes, Index first, Index end) {
-    for (Index block = first * matrix.blocks; block < end * matrix.blocks; ++block)
-      encode_block<decltype(codes)>(weights + block * QuantizedMatrix::block_size, matrix.block(block));
+  const auto encode = matrix.bits == 4 ? encode_block<FourBits> : encode_block<EightBits>;
+  for_each_band(context, matrix.rows, matrix.padded_columns(), [&](Span rows) {
+    for (Index block = rows.first * matrix.blocks; block < rows.end() * matrix.blocks; ++block)
+      encode(weights + block * QuantizedMatrix::block_size, matrix.block(block));
   });
 }
 
-template <class Codes>
-IMBREX_FLATTEN void decode_blocks(const std::uint8_t* bytes, Index count, float* weights) {
-  for (; count > 0; --count, bytes += Codes::code_bytes + 2, weights += QuantizedMatrix::block_size) {
-    BlockOfFloats values;
-    decode_block<Codes>(bytes, values);
-    unrolled<block_vectors>([&](auto i) { store(weights + i * width, values[i]); });
-  }
-}
-
-inline void dequantize(const Context& context, const QuantizedMatrix& matrix, float* weights) {
-  for_each_band(context, matrix, [&](auto codes, Index first, Index end) {
-    decode_blocks<decltype(codes)>(matrix.block(first * matrix.blocks), (end - first) * matrix.blocks,
-                                   weights + first * matrix.padded_columns());
+// Widens some blocks, which are counted through all the rows.
+IMBREX_FLATTEN inline void decode_blocks(const QuantizedMatrix& matrix, Span numbers, float* weights) {
+  with_blocks(matrix, [&](auto tag) {
+    typename decltype(tag)::type blocks(matrix, numbers.first);
+    float* const end = weights + numbers.count * QuantizedMatrix::block_size;
+    for (float* to = weights; to != end; to += QuantizedMatrix::block_size) {
+      BlockOfFloats values;
+      blocks.next(values);
+      unrolled<block_vectors>([&](auto i) { store(to + i * width, values[i]); });
+    }
   });
 }
 
-// One row of the matrix, decoded in registers, meets `Rows` rows of x. The results are a column of y.
-template <class Codes, int Rows>
+inline void dequantize(const Context& context, const DequantizeWork& work) {
+  constexpr Index block_size = QuantizedMatrix::block_size, longest = 32 * block_size;
+  for_each_band(context, work.rows, work.columns, [&](Span rows) {
+    alignas(64) float piece[longest];
+    for (Index row = rows.first; row < rows.end(); ++row) {
+      const Index first_block = (work.chosen != nullptr ? work.chosen[row] : row) * work.matrix.blocks;
+      for (Index done = 0; done < work.columns; done += longest) {
+        const Index count = std::min(longest, work.columns - done);
+        decode_blocks(work.matrix, {first_block + done / block_size, ceil_div(count, block_size)}, piece);
+        unstage(piece, longest, 1, count, work.to.from(row, done));
+      }
+    }
+  });
+}
+
+// One row of the matrix, decoded in registers, meets `Rows` dense rows of x, which have its padded columns. The results
+// are a column of y.
+template <class Blocks, int Rows>
 IMBREX_FLATTEN void dot_with_codes(const float* x, const QuantizedMatrix& matrix, Index row, Matrix<float> y) {
   const Index stride = matrix.padded_columns();
-  const std::uint8_t* bytes = matrix.block(row * matrix.blocks);
+  Blocks blocks(matrix, row * matrix.blocks);
   Floats sums[Rows][2];
   unrolled<Rows>([&](auto i) { sums[i][0] = sums[i][1] = 0.F; });
-  for (const float* end = x + stride; x < end; x += QuantizedMatrix::block_size, bytes += Codes::code_bytes + 2) {
-    prefetch(bytes, 1024);
+  for (const float* end = x + stride; x < end; x += QuantizedMatrix::block_size) {
+    prefetch(blocks.bytes(), 1024);
     BlockOfFloats values;
-    decode_block<Codes>(bytes, values);
+    blocks.next(values);
     unrolled<block_vectors>([&](auto j) {
       unrolled<Rows>(
           [&](auto i) { sums[i][j % 2] = fma(load(x + i * stride + j * width), values[j], sums[i][j % 2]); });
@@ -184,10 +215,10 @@ IMBREX_FLATTEN void dot_with_codes(const float* x, const QuantizedMatrix& matrix
 
 // Computes y = x lines^T, for some lines of the matrix and the few rows of x that decoding has.
 inline void multiply_quantized(const float* x, Index rows, const QuantizedMatrix& matrix, Span lines, Matrix<float> y) {
-  with_codes(matrix, [&](auto codes) {
-    using Codes = decltype(codes);
-    constexpr std::array kernels{dot_with_codes<Codes, 1>, dot_with_codes<Codes, 2>, dot_with_codes<Codes, 3>,
-                                 dot_with_codes<Codes, 4>};
+  with_blocks(matrix, [&](auto tag) {
+    using Blocks = typename decltype(tag)::type;
+    constexpr std::array kernels{dot_with_codes<Blocks, 1>, dot_with_codes<Blocks, 2>, dot_with_codes<Blocks, 3>,
+                                 dot_with_codes<Blocks, 4>};
     for (Index line = 0; line < lines.count; ++line) {
       for (Index done = 0; done < rows; done += 4)
         kernels[std::min<Index>(4, rows - done) - 1](x + done * matrix.padded_columns(), matrix, lines.first + line,

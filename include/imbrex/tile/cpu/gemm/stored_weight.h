@@ -94,8 +94,9 @@ class StoredWeight {
   // Returns its memory, unless that has gaps.
   std::optional<CheckedBytes> bytes() const {
     if (is_quantized()) {
-      const Index count = quantized_->rows * quantized_->blocks * QuantizedMatrix::block_bytes(quantized_->bits);
-      return CheckedBytes(quantized_->data, count);
+      const QuantizedMatrix& matrix = *quantized_;
+      const Index scale_bytes = matrix.table != nullptr ? matrix.scale_count() * matrix.table->scale_bytes() : 0;
+      return CheckedBytes(matrix.data, matrix.bytes_of(matrix.rows * matrix.blocks), matrix.scales, scale_bytes);
     }
     if (matrix_.row_stride != columns()) return std::nullopt;
     return CheckedBytes(matrix_.data, rows() * columns() * matrix_.element_bytes());
@@ -103,7 +104,9 @@ class StoredWeight {
 
   // A format has one form for large products, and one `for_few_rows`.
   WeightKey key(NumberFormat packed_as, bool for_few_rows = false) const {
-    const int source = is_quantized() ? quantized_->bits : static_cast<int>(matrix_.format);
+    const int source = !is_quantized()                ? static_cast<int>(matrix_.format)
+                       : quantized_->table != nullptr ? 16 + quantized_->table->number
+                                                      : quantized_->bits;
     const int form =
         (source * 16 + static_cast<int>(packed_as) + (for_few_rows ? 8 : 0)) * 2 + static_cast<int>(rows_are_lines_);
     return {is_quantized() ? quantized_->data : matrix_.data, rows(), columns(), form};
