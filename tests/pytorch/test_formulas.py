@@ -261,8 +261,45 @@ def test_the_bits_are_the_same_when_a_profiler_prevents_deferring():
         assert torch.equal(cProfile.Profile().runcall(after_a_product, body, x), after_a_product(body, x))
 
 
-@pytest.mark.parametrize("skip_padding", [None, True])
-def test_trls_loss_and_metrics_are_stocks(skip_padding):
+def halved(x):
+    return x / 2
+
+
+def sealed(x, sums, other):
+    sums.add_(halved(x).exp().sum(-1))
+
+
+def returning(x, sums, other):
+    sums.add_(halved(x).exp().sum(-1))
+    return halved(x) if other is None else None
+
+
+def keeping(x, sums, other):
+    sums.kept = halved(x)
+    sums.add_(sums.kept.exp().sum(-1))
+
+
+def naming_other_code(x, sums, other):
+    sums.add_(copy.copy(halved(x)).exp().sum(-1))
+
+
+@pytest.mark.parametrize(
+    ("fold", "other", "passes"),
+    [(sealed, None, 1), (sealed, print, 0), (returning, None, 0), (keeping, None, 0), (naming_other_code, None, 0)],
+)
+def test_without_fuse_loss_only_a_function_that_nothing_can_leave_is_fused(fold, other, passes):
+    def body(x):
+        fold(x @ torch.eye(40), sums := torch.zeros(5), other)
+        return sums
+
+    x = randn(5, 40)
+    with imbrex.profile() as profile:
+        torch.testing.assert_close(models.inside_a_function(body, x), (x.double() / 2).exp().sum(-1).float())
+    assert profile.native["formula"] == passes
+
+
+@pytest.mark.parametrize(("skip_padding", "fuse_loss"), [(None, True), (True, True), (None, False)])
+def test_trls_loss_and_metrics_are_stocks(skip_padding, fuse_loss):
     def loss(model):
         output = model(**batch, fused_lm_head=True)
         seen.append([output[name] for name in names])
@@ -270,7 +307,7 @@ def test_trls_loss_and_metrics_are_stocks(skip_padding):
 
     (stock, batch), seen = models.llama(), []
     names = "log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1"
-    ours = imbrex.optimize(copy.deepcopy(stock), skip_padding=skip_padding, fuse_loss=True)
+    ours = imbrex.optimize(copy.deepcopy(stock), skip_padding=skip_padding, fuse_loss=fuse_loss)
     for model in stock, ours:
         add_fused_lm_head(model, temperature=0.7, outputs=names)
     expected = gradients(stock, loss)

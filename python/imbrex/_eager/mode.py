@@ -10,6 +10,7 @@ from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import ORDINARY_TYPES
 from imbrex._dispatch.routes import ROUTES, TOO_SMALL, Route, is_recorded
 from imbrex._eager.formulas.deferred import ASSIGNING, STARTING, Deferred, make_plain, note_product, try_formula
+from imbrex._eager.formulas.sealed import is_in_sealed_function
 from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
 from imbrex._eager.scope import Reach, Scope, of_thread
 from imbrex._profile.stock_timing import timed
@@ -54,8 +55,9 @@ class RoutingMode(OwnMode):
             if route is not None and route.applies is None and not is_own:
                 counters.record_fallback(route.name, f"no kernel for a {kinds[0].__name__}")
             return func(*args, **kwargs)
-        takes_formulas = scope.fuses_loss and (scope.most is not Reach.ALL or has_function_begun())
-        if takes_formulas and func in STARTING and (result := try_formula(func, args, kwargs)) is not None:
+        is_in_pass = scope.most is not Reach.ALL or has_function_begun()
+        takes_formulas = is_in_pass and func in STARTING and (scope.fuses_loss or is_in_sealed_function(Deferred))
+        if takes_formulas and (result := try_formula(func, args, kwargs)) is not None:
             self.saw_function = True
             return result
         if func in WITH_MEMORY and (scope.most is not Reach.ALL or not compat.is_forward_ad_enabled()):
@@ -69,7 +71,7 @@ class RoutingMode(OwnMode):
         if not compat.is_forward_ad_enabled():
             self.saw_function = True
         result = _take(route, scope, func, args, kwargs)
-        if takes_formulas and route.family == "gemm":
+        if is_in_pass and route.family == "gemm":
             note_product(result)
         return result
 

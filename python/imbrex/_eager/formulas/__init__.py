@@ -5,4 +5,5 @@ extends a formula, and returns a tensor that is not yet filled. A reduction or a
 large call that has a rule is evaluated at once, with the same bits, into memory from the pool.
 
 All of this needs `fuse_loss`, since code that takes a tensor's memory behind PyTorch's back cannot always be foreseen.
+The exception is a function that `sealed.py` shows to call no such code.
 """

@@ -13,6 +13,7 @@ from torch import Tensor
 from imbrex import _torch_compat as compat
 from imbrex._dispatch.eligibility import FLOATS, can_bypass_dispatcher
 from imbrex._eager.formulas.rules import IN_PLACE, REDUCTIONS, RULES, Rule, is_exact_in_float
+from imbrex._eager.formulas.sealed import is_in_sealed_function
 from imbrex._eager.formulas.watch import Watch
 from imbrex._ops.formula import MOST_VALUES, Formula, Step, evaluate, values_of, with_inputs
 from imbrex._runtime import pool
@@ -186,7 +187,9 @@ def _should_defer(args: Sequence[Any], shape: torch.Size) -> bool:
         is_broadcast = all(tensor.shape != shape for tensor in tensors)
         if not (is_broadcast and any(each.shape == shape for each in _of_thread.waiting())):
             return False
-    return compat.make_subclass is not None and compat.CAN_REPLACE_TENSORS and _watch.begin()
+    if compat.make_subclass is None or not compat.CAN_REPLACE_TENSORS:
+        return False
+    return is_in_sealed_function(Deferred) or _watch.begin()
 
 
 def _elementwise(rule: Rule, args: Sequence[Any], in_place: bool = False) -> Tensor | None:
@@ -210,7 +213,7 @@ def _elementwise(rule: Rule, args: Sequence[Any], in_place: bool = False) -> Ten
         plain = pool.empty(shape, None, dtype)
         first = compat.make_subclass(Deferred, plain)
         first.plain = plain
-        _of_thread.deferred.append(weakref.ref(first))
+        _of_thread.deferred = [*map(weakref.ref, _of_thread.waiting()), weakref.ref(first)]
     first.formula = formula
     return first  # type: ignore[no-any-return]
 
