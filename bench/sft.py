@@ -21,6 +21,13 @@ WARM_UP = 2  # steps, since a second length traces the blocks again
 HELD_OUT = 32
 
 
+def chats() -> list[dict[str, Any]]:
+    """Returns questions about Python, each answered by a paragraph of its built-in help."""
+    notes = {part: topic for topic, text in topics.items() for part in text.split("\n\n") if 150 < len(part) < 900}
+    talks = [[("user", f"Tell me about {topic} in Python."), ("assistant", part)] for part, topic in notes.items()]
+    return [{"messages": [{"role": role, "content": content} for role, content in talk]} for talk in talks]
+
+
 def load(contestant: str) -> Any:
     import torch
     import transformers
@@ -46,10 +53,7 @@ def train(name: str, steps: int, referee: Connection) -> None:
 
     datasets.disable_progress_bars()
     transformers.set_seed(0)
-    notes = {part: topic for topic, text in topics.items() for part in text.split("\n\n") if 150 < len(part) < 900}
-    talks = [[("user", f"Tell me about {topic} in Python."), ("assistant", part)] for part, topic in notes.items()]
-    chats = datasets.Dataset.from_dict({"messages": [[{"role": r, "content": c} for r, c in chat] for chat in talks]})
-    train_set, held_out = chats.train_test_split(HELD_OUT, seed=0).values()
+    train_set, held_out = datasets.Dataset.from_list(chats()).train_test_split(HELD_OUT, seed=0).values()
     contestant, _, precision = name.partition(":")
     with tempfile.TemporaryDirectory() as folder:
         settings = trl.SFTConfig(

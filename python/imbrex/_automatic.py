@@ -9,7 +9,7 @@ given to `optimize` or to `restore`, since those calls win.
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -56,14 +56,29 @@ def _is_stock_wrapper(module: nn.Module) -> bool:
 
 def _is_chosen_by_program(module: nn.Module) -> bool:
     options = options_of(module)
-    return module in restored or (options is not None and not (options.is_automatic or options.is_implied))
+    is_optimised = options is not None and not (options.is_automatic or options.is_implied)
+    return is_optimised or (isinstance(module, Hashable) and module in restored)
 
 
 def _can_be_model(module: nn.Module) -> bool:
+    try:
+        parts = set(module.modules())
+    except TypeError:  # A part is a dataclass with no hash, or an attribute hides that method. Stock can still call it.
+        return False
     is_scripted = isinstance(module, torch.jit.ScriptModule)
-    return not is_scripted and not any(
-        _is_stock_wrapper(part) or _is_chosen_by_program(part) for part in module.modules()
-    )
+    return not is_scripted and not any(_is_stock_wrapper(part) or _is_chosen_by_program(part) for part in parts)
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    """Works also where `parameters` has been overridden, or a part has no hash."""
+    waiting, seen = [module], {id(module), id(None)}
+    for part in waiting:
+        if compat.parameters_of(part):
+            return True
+        children: dict[int, Any] = {id(child): child for child in compat.children_of(part).values()}
+        waiting += [children[key] for key in children.keys() - seen]
+        seen.update(children)
+    return False
 
 
 def _output_layers(model: nn.Module) -> list[nn.Module]:
@@ -88,6 +103,8 @@ class _Taker:
 
     def take(self, module: nn.Module) -> Options | None:
         """Optimises the model of a module that has no options yet. Returns the module's options, if it gets some."""
+        if not isinstance(module, Hashable):
+            return None
         if module in self._passed_over or module in restored or not self._is_time(module):
             return None
         with _lock, compat.without_overrides():
@@ -102,7 +119,7 @@ class _Taker:
         """A recomputation has to do what its forward pass did, and a tracer objects to a module that changes."""
         if compat.backward_pass_id() != -1 or torch.compiler.is_compiling() or torch.compiler.is_exporting():
             return False
-        if next(module.parameters(), None) is not None:
+        if _has_parameters(module):
             return True
         # A dropout in a checkpoint must not change hands between the passes, as it would once its model is found.
         return of_thread.scope is None and is_in_checkpoint() and not isinstance(module, torch.fx.GraphModule)
@@ -113,7 +130,7 @@ class _Taker:
         running = list(_running_modules())
         if any(map(_is_chosen_by_program, running)) or not _can_be_model(module):
             return []
-        owners = (each for each in reversed(running) if module in set(each.modules()) and _can_be_model(each))
+        owners = (each for each in reversed(running) if _can_be_model(each) and module in set(each.modules()))
         return [next(owners, module)]
 
     def _optimize(self, model: nn.Module) -> None:

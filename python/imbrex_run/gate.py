@@ -4,9 +4,13 @@ So a program that knows nothing of DDP runs once, and not once for each rank. Ea
 """
 
 import os
+import signal
+import threading
 import time
 from contextlib import suppress
 from typing import Any
+
+import psutil
 
 from imbrex_run import environment, notes
 
@@ -40,8 +44,6 @@ def _meets_others(pid: int) -> bool | None:
 
     This also shows the start of a process group in a Python that runs without imbrex.
     """
-    import psutil
-
     try:
         family = [first := psutil.Process(pid), *first.children(recursive=True)]
     except psutil.NoSuchProcess:
@@ -63,6 +65,18 @@ def wait() -> bool:
             if meets_others is None:
                 return False
         time.sleep(_POLL_SECONDS)
+
+
+def end_with_launcher() -> None:
+    """Kills this process once the launcher is gone. Linux does that for a rank itself, but not for its children."""
+
+    def watch(address: str) -> None:
+        while notes.exist(address):
+            time.sleep(10 * _POLL_SECONDS)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if notes.exist(address := os.environ[environment.GATE]):  # A process in another container may not see it at all.
+        threading.Thread(target=watch, args=[address], name="imbrex run", daemon=True).start()
 
 
 def why_stopped(address: str) -> str:

@@ -7,8 +7,11 @@ import logging
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
+
+import psutil
 
 from imbrex_run import environment, gate, machine, notes, placement, program, report
 
@@ -44,6 +47,12 @@ def _settings(command: list[str], count: int) -> tuple[argparse.Namespace, list[
     return settings, command
 
 
+def _pass_on(number: int, frame: object) -> None:
+    for rank in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            rank.send_signal(number)
+
+
 def _launch(settings: argparse.Namespace) -> int:
     """Returns the exit status of the first rank that fails, or 0. The number of a signal is negative."""
     from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -51,6 +60,8 @@ def _launch(settings: argparse.Namespace) -> int:
     from torch.distributed.run import run
 
     logging.disable(logging.ERROR)  # A rank reports its own failure, and torchrun would bury that.
+    for number in signal.SIGUSR1, signal.SIGUSR2:  # Schedulers ask for a checkpoint by these. torchrun has the others.
+        signal.signal(number, _pass_on)
     try:
         run(settings)
     except ChildFailedError as error:

@@ -10,9 +10,9 @@ import imbrex
 import models
 import peft
 import pytest
-import tokenizers
 import transformers
 from marks import slow
+from models import save_with_tokenizer
 from paths import PAGES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -39,17 +39,6 @@ def test_lora_trainer(tmp_path, monkeypatch):
     assert calls["linear_cross_entropy"] == 2
     adapted = peft.PeftModel.from_pretrained(model, tmp_path / "out")
     assert all(parameter.any() for name, parameter in adapted.named_parameters() if "lora_B" in name)
-
-
-def save_with_tokenizer(model, folder):
-    """One token for each byte."""
-    alphabet = ["<pad>", "<end>", *tokenizers.pre_tokenizers.ByteLevel.alphabet()]
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(alphabet)}, []))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
-    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
-    special = {"pad_token": "<pad>", "eos_token": "<end>", "model_max_length": 512, "chat_template": template}
-    for part in model, transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special):
-        part.save_pretrained(folder)
 
 
 def test_trl_sft(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import imbrex
 import timm
+import tokenizers
 import torch
 import transformers
 from torch import nn
@@ -65,6 +66,17 @@ def t5():
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 56, "num_layers": 2, "num_heads": 4, "vocab_size": WORDS}
     config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0, use_cache=False)
     return transformers.T5ForConditionalGeneration(config), padded_text()
+
+
+def save_with_tokenizer(model, folder):
+    """One token for each byte."""
+    alphabet = ["<pad>", "<end>", *tokenizers.pre_tokenizers.ByteLevel.alphabet()]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
+    template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
+    special = {"pad_token": "<pad>", "eos_token": "<end>", "model_max_length": 512, "chat_template": template}
+    for part in model, transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special):
+        part.save_pretrained(folder)
 
 
 def inside_a_function(body, *args, fuse_loss=False):

@@ -258,10 +258,10 @@ def _adopt(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     """A new submodule gets its parent's options, and takes over the part of the one that it replaces."""
     if (options := options_of(parent)) is None or child is None or options.is_implied:
         return
-    replaced = compat.children_of(parent).get(name)
-    inner = Options(options.precision, is_automatic=options.is_automatic, model=options.model)
-    if not options.is_automatic:
-        release_automatic(sharing_with=child)
+    if options.is_automatic:  # The child's first call has the whole model looked at again.
+        return
+    release_automatic(sharing_with=child)
+    replaced, inner = compat.children_of(parent).get(name), Options(options.precision, model=options.model)
     own = options_of(replaced) if replaced is not None else None
     for part in child.modules():
         if options_of(part) is None:

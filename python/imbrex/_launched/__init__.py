@@ -3,7 +3,7 @@
 import json
 import os
 
-from imbrex_run import environment
+from imbrex_run import environment, gate
 
 from imbrex._automatic import enable
 from imbrex._launched import ddp_guard, whole_profile
@@ -13,5 +13,7 @@ def start() -> None:
     enable(**json.loads(os.environ.get(environment.OPTIONS, "{}")))
     if environment.PROFILE in os.environ:
         whole_profile.start(os.environ[environment.PROFILE])
-    if environment.GATE in os.environ and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        ddp_guard.install()
+    if environment.GATE in os.environ:
+        gate.end_with_launcher()
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            ddp_guard.install()

@@ -1,0 +1,107 @@
+"""Times an unedited command with and without `imbrex run`: `trl sft` with LoRA, or a sentence-transformers script.
+
+The contestants take their steps in turn, on the same batches. Each is stopped by a signal as it logs a step, so its
+time has all that the trainer does. A name may end in :fp32 or :bf16, which says whether autocast is on.
+
+python bench/unedited.py sft stock:bf16 stock:fp32 imbrex:bf16
+python bench/unedited.py sentences stock:bf16 stock:fp32 imbrex:fp32 --steps 40
+"""
+
+import argparse
+import json
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import median
+
+from sft import HELD_OUT, MODEL, WARM_UP, chats
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+def sentence_pairs() -> list[dict[str, str]]:
+    paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
+    pairs = [pair for part in paragraphs for pair in pairwise(re.split(r"(?<=\.) ", part))]
+    return [{"anchor": first, "positive": second} for first, second in pairs]
+
+
+def prepare(job: str, folder: Path) -> list[str]:
+    """Writes the job's data, and returns its command."""
+    records, held_out = (chats(), HELD_OUT) if job == "sft" else (sentence_pairs(), 8 * HELD_OUT)
+    random.Random(0).shuffle(records)
+    for split, some in ("test", records[:held_out]), ("train", records[held_out:]):
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, some)))
+    if job == "sft":
+        adapters = "--use_peft --lora_target_modules all-linear --learning_rate 5e-4"
+        return ["trl", "sft", "--model_name_or_path", MODEL, "--dataset_name", str(folder), *adapters.split()]
+    batches = "--per_device_train_batch_size 32 --per_device_eval_batch_size 32"
+    return [sys.executable, str(Path(__file__).with_name("train_sentences.py")), ENCODER, str(folder), *batches.split()]
+
+
+class Contestant:
+    def __init__(self, command: list[str]) -> None:
+        settings = os.environ | {"PYTHONUNBUFFERED": "1"}
+        self._process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, text=True, env=settings, start_new_session=True
+        )
+
+    def run_until(self, logged: str) -> tuple[float, float]:
+        """Lets it run until it logs a number of this name. Returns the seconds that this took, and the number."""
+        start = time.perf_counter()
+        os.killpg(self._process.pid, signal.SIGCONT)
+        for line in self._process.stdout or ():
+            if found := re.search(rf"'{logged}': '?([^',}}]+)", line):
+                os.killpg(self._process.pid, signal.SIGSTOP)
+                return time.perf_counter() - start, float(found[1])
+        raise SystemExit(f"{self._process.args} ended before it logged {logged}")
+
+    def end(self) -> None:
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+
+def main() -> None:
+    names = [f"{kind}:{precision}" for kind in ("stock", "imbrex") for precision in ("bf16", "fp32")]
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("job", choices=["sft", "sentences"])
+    parser.add_argument("contestants", nargs="+", choices=names)
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--flags", default="--precision int8 --skip-padding", help="of imbrex run")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        os.environ["HF_DATASETS_CACHE"] = f"{folder}/cache"
+        (data := Path(folder, "data")).mkdir()
+        command = prepare(args.job, data)
+        command += f"--use_cpu --output_dir {folder}/out --save_strategy no --disable_tqdm true".split()
+        command += f"--max_steps {args.steps} --logging_steps 1 --eval_strategy steps --eval_steps {args.steps}".split()
+        contestants = {}
+        for name in args.contestants:
+            launcher = [sys.executable, "-m", "imbrex", "run", *args.flags.split()] if "imbrex" in name else []
+            contestants[name] = Contestant([*launcher, *command, "--bf16", str("bf16" in name)])
+            stack.callback(contestants[name].end)
+            print(
+                f"{name} took {sum(contestants[name].run_until('loss')[0] for _ in range(WARM_UP)):.0f} s to warm up",
+                flush=True,
+            )
+        rounds = []
+        for step in range(WARM_UP, args.steps):
+            rounds.append({name: each.run_until("loss")[0] for name, each in contestants.items()})
+            print(f"step {step + 1:3}", *(f"{seconds:7.3f} s" for seconds in rounds[-1].values()), flush=True)
+        for name, contestant in contestants.items():
+            seconds = median(each[name] for each in rounds)
+            ratio = median(each[args.contestants[0]] / each[name] for each in rounds)
+            print(f"{name:12} {seconds:6.3f} s a step {ratio:5.2f}x  held-out {contestant.run_until('eval_loss')[1]}")
+
+
+if __name__ == "__main__":
+    main()
