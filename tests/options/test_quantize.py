@@ -20,20 +20,13 @@ from imbrex._ops.quantized_format import stock_dequantize, to_blocks
 from imbrex._quantize.weight import QuantizedWeight
 from imbrex._runtime import matrix_units, measured
 from marks import slow
+from models import widened
 from reference import assert_same_function, both_ways, gradients, native
 from torch import nn, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:imbrex. a quantised layer that is written to")
 
 STORED = Path(__file__).parent / "stored/quantized_format_1.safetensors"
-
-
-def widened(model):
-    """A copy with ordinary layers, which have the rounded weights."""
-    model = copy.deepcopy(model)
-    for module in model.modules():
-        getattr(module, "widen", lambda: None)()
-    return model
 
 
 def with_adapters(model, **options):
@@ -233,7 +226,7 @@ def test_an_ordinary_model_refuses_a_quantised_state():
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("0.weight_format", lambda t: t + torch.tensor([1, 0, 0, 0]), "Upgrade"),
+        ("0.weight_format", lambda t: t + torch.tensor([2, 0, 0, 0]), "Upgrade"),
         ("0.weight_format", lambda t: t + torch.tensor([0, 0, 0, 1]), "outputs and inputs"),
         ("0.weight_blocks", lambda t: t[..., 1:], "damaged"),
     ],

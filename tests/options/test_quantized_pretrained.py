@@ -18,18 +18,22 @@ from torch.testing import assert_close
 pytestmark = pytest.mark.filterwarnings("ignore:imbrex. a quantised layer that is written to")
 
 
-def mixtral():
-    config = transformers.MixtralConfig(**models.SIZES, num_key_value_heads=2, vocab_size=models.WORDS, use_cache=False)
-    return transformers.MixtralForCausalLM(config), models.padded_text()
-
-
 def with_joined_weights():
     """Its checkpoints have one weight where the model has two."""
     config = transformers.Dinov2Config(**models.SIZES, image_size=28, use_swiglu_ffn=True)
     return transformers.Dinov2ForImageClassification(config), {"pixel_values": torch.randn(2, 3, 28, 28)}
 
 
-FAMILIES = [models.llama, models.gpt2, models.bert, models.t5, models.vit, mixtral, with_joined_weights]
+FAMILIES = [
+    models.llama,
+    models.gpt2,
+    models.bert,
+    models.t5,
+    models.vit,
+    models.mixtral,
+    models.gpt_oss,
+    with_joined_weights,
+]
 
 
 def assert_same_model(got, expected, batch):
@@ -103,7 +107,7 @@ def test_an_ordinary_model_does_not_inherit_the_entry(tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda state, name: state[f"{name}_format"].add_(torch.tensor([1, 0, 0, 0])),
+        lambda state, name: state[f"{name}_format"].add_(torch.tensor([2, 0, 0, 0])),
         lambda state, name: state.pop(f"{name}_blocks"),
         lambda state, name: state.pop(f"{name}_format"),
         lambda state, name: state.update({f"{name}_blocks": state[f"{name}_blocks"][1:]}),
@@ -122,7 +126,7 @@ def test_a_damaged_folder_is_refused(change, tmp_path):
     "targets", [{"target_modules": ["q_proj"]}, {"target_modules": [], "target_parameters": ["experts.down_proj"]}]
 )
 def test_a_merged_model_is_saved_at_full_width(targets, tmp_path):
-    model, batch = mixtral()
+    model, batch = models.mixtral()
     imbrex.quantize(model).save_pretrained(tmp_path)
     model = peft.get_peft_model(
         type(model).from_pretrained(tmp_path), peft.LoraConfig(init_lora_weights=False, **targets)

@@ -1,5 +1,7 @@
 """Small models with random weights, each with a batch. Dropout is off unless it is asked for."""
 
+import copy
+
 import imbrex
 import timm
 import tokenizers
@@ -62,6 +64,22 @@ def llama(**options):
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings | options)), padded_text()
 
 
+def mixtral(**options):
+    settings = SIZES | {"num_key_value_heads": 2, "vocab_size": WORDS, "use_cache": False}
+    return transformers.MixtralForCausalLM(transformers.MixtralConfig(**settings | options)), padded_text()
+
+
+def gpt_oss(**options):
+    """Its experts have biases, and their weights are [inputs, outputs]."""
+    sizes = {"intermediate_size": 64, "head_dim": 8, "num_key_value_heads": 2, "num_local_experts": 6}
+    config = transformers.GptOssConfig(**SIZES | sizes | options, vocab_size=WORDS, use_cache=False)
+    model = transformers.GptOssForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            nn.init.normal_(parameter, std=0.02)
+    return model, padded_text()
+
+
 def t5():
     sizes = {"d_model": 32, "d_kv": 8, "d_ff": 56, "num_layers": 2, "num_heads": 4, "vocab_size": WORDS}
     config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0, use_cache=False)
@@ -77,6 +95,14 @@ def save_with_tokenizer(model, folder):
     special = {"pad_token": "<pad>", "eos_token": "<end>", "model_max_length": 512, "chat_template": template}
     for part in model, transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special):
         part.save_pretrained(folder)
+
+
+def widened(model):
+    """Returns a copy of a quantised model with ordinary layers, which have the rounded weights."""
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        getattr(module, "widen", lambda: None)()
+    return model
 
 
 def inside_a_function(body, *args, fuse_loss=False):

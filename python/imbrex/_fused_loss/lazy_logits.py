@@ -23,8 +23,7 @@ from imbrex._dispatch.operator import ImbrexFunction, stock_gradients
 from imbrex._dispatch.routes import call_routed
 from imbrex._eager.options import ModelState, Options
 from imbrex._fused_loss.logit_forms import ADDING, REDUCING, Form, Reductions
-from imbrex._ops.linear import linear
-from imbrex._ops.linear_gradients import linear_backward
+from imbrex._fused_loss.output_layer import for_kernels, gradients_of, logits_of, snapshot
 from imbrex._ops.loss import try_linear_cross_entropy
 from imbrex._runtime import precision
 from imbrex._runtime.calls import DESCRIBING, only_waits
@@ -60,7 +59,7 @@ class _Layer:
         with compat.without_overrides():
             return [
                 (compat.version_of(t), StorageWeakRef(storage), storage.nbytes(), t.storage_offset(), t.stride())
-                for t in self.arguments
+                for t in map(for_kernels, self.arguments)  # type: ignore[arg-type]
                 if t is not None and (storage := t.untyped_storage()) is not None
             ]
 
@@ -84,7 +83,7 @@ class _Layer:
             torch.enable_grad(),
             torch.autocast(self.arguments[0].device.type, enabled=False),
         ):
-            logits = linear(*self.arguments, _for_each_token(self.precision))
+            logits = logits_of(*self.arguments, _for_each_token(self.precision))
             real: dict[int, Tensor] = {}
             for reference in self.derived:  # Parents come first, and their children keep them alive.
                 if (lazy := reference()) is not None:
@@ -248,7 +247,7 @@ class LazyLogits(OwnTensor):
 
     def _loss(self, in_float32: bool, /, *args: Any, **kwargs: Any) -> Tensor | None:
         self.layer.check()
-        layer, soft_cap = self.form.for_kernel(self.input, self.layer.arguments[1], self.bias)
+        layer, soft_cap = self.form.for_kernel(self.input, for_kernels(self.layer.arguments[1]), self.bias)
         name = _for_each_token(self.layer.precision) if kwargs.get("reduction") == "none" else self.layer.precision
         steps = [setting(precision.of_thread, "of_module", name)]
         options = {"in_float32": in_float32, "soft_cap": soft_cap, "keeps_bias_type": True, **kwargs}
@@ -307,22 +306,12 @@ class _Link(ImbrexFunction):
     def backward(ctx: Any, dout: Tensor | None) -> Any:
         if dout is None:
             return (None,) * 5
-        (input, weight, bias), (*_, needs_input, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        (input, weight, bias), (_, _, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
         dout = dout.to(input.dtype)
         if ctx.form != Form():
-            (dout,) = stock_gradients(ctx.form.of, [linear(input, weight, bias, "")], dout)
-        gradients = linear_backward(
-            dout,
-            input=input if needs_weight else None,
-            weight=weight if needs_input else None,
-            wants_bias=needs_bias,
-            column_major=False,
-            accumulated=None,
-            features=input.shape[-1],
-            parameter_type=weight.dtype,
-            precision="",
-        )
-        return None, None, *gradients
+            (dout,) = stock_gradients(ctx.form.of, [logits_of(input, weight, bias, "")], dout)
+        assert dout is not None
+        return None, None, *gradients_of(dout, input, weight, wanted)
 
 
 def _defer(
@@ -358,7 +347,10 @@ class _Deferring(OwnMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is F.linear and len(args) == 3:
             input, weight, bias = args = autocast(*args)
-            reason = unsupported_reason(*args, family="gemm") or mismatch(*args)
+            if (quantized := snapshot(weight, input.dtype)) is not None:
+                weight = quantized
+            operands = input, weight if quantized is None else for_kernels(quantized), bias
+            reason = unsupported_reason(*operands, family="gemm") or mismatch(*operands)
             if not reason and input.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1]):
                 outline = torch.empty(*input.shape[:-1], len(weight), dtype=input.dtype, device="meta")
                 input = input.view_as(input)  # To hold the input itself would look like keeping it for a later read.

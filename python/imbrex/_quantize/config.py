@@ -14,22 +14,27 @@ class QuantizationConfig:
     """Makes `from_pretrained(..., quantization_config=...)` quantise each weight as it loads, as `quantize` would."""
 
     bits: int = 4
+    embeddings: bool = False
+    output_layer: bool = False
     quant_method: str = field(default=METHOD, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        check_bits("QuantizationConfig", self.bits)
+        check_options("QuantizationConfig", self.bits, embeddings=self.embeddings, output_layer=self.output_layer)
 
     @classmethod
     def from_dict(cls, options: dict[str, Any]) -> "QuantizationConfig":
-        return cls(bits=options.get("bits", 4))
+        return cls(**{name: options[name] for name in ("bits", "embeddings", "output_layer") if name in options})
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
-def check_bits(caller: str, bits: Any) -> None:
+def check_options(caller: str, bits: Any, **switches: Any) -> None:
     if type(bits) is not int or bits not in BLOCK_BYTES:
         raise ValueError(f"{caller}: bits must be 4 or 8, but is {bits!r}")
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{caller}: {name} must be True or False, but is {value!r}")
 
 
 def check_target(caller: str) -> None:

@@ -7,20 +7,27 @@ configuration. It is written as the model is saved, from the layers that it then
 
 import inspect
 import json
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.utils.quantization_config import Mxfp4Config, QuantizationConfigMixin
 
-from imbrex._ops.quantized_format import bits_of
+from imbrex._ops.quantized_format import MXFP4
+from imbrex._quantize import checkpoint
 from imbrex._quantize.config import METHOD, QuantizationConfig
-from imbrex._quantize.entries import DESCRIPTION, PLACEHOLDER_SHAPE
-from imbrex._quantize.layer import quantized_layers
+from imbrex._quantize.entries import BLOCKS, DESCRIPTION, PLACEHOLDER_SHAPE, SCALES
+from imbrex._quantize.layer import adopt, quantized_layers
 from imbrex._quantize.quantizer import FILE_KEY, REFUSAL, Quantizer
+from imbrex._quantize.selection import Place
+from imbrex._quantize.weight import QuantizedWeight
+from imbrex._runtime.native import IS_OFF
+from imbrex._runtime.target import CPU, has_cpu_kernels
 
 _KEY = "quantization_config"
 
@@ -33,12 +40,25 @@ class _RegisteredConfig(QuantizationConfig, QuantizationConfigMixin):  # type: i
         return QuantizationConfig.from_dict(options)
 
 
-def _bits_to_save(model: Any, state: dict[str, Any] | None) -> list[int]:
-    """Returns the width of each weight that will be saved as blocks."""
-    if state is not None:
-        return [int(entry[1]) for name, entry in state.items() if name.endswith(f".{DESCRIPTION}")]
-    layers = [layer for layer in quantized_layers(model) if not layer.quantized_group.has_widened]
-    return [bits_of(stored.blocks) for layer in layers if (stored := layer.quantized_storage())]
+def _option(config: Any, name: str) -> Any:
+    """Reads a `quantization_config`, which is an object, a dictionary or None."""
+    return config.get(name) if isinstance(config, dict) else getattr(config, name, None)
+
+
+def _form_to_save(model: Any, state: dict[str, Any]) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+    """Returns the `quantization_config` for a state, and the state as it is saved.
+
+    If only MXFP4 is in it, it gets the published form, which Transformers reads without us.
+    """
+    stems = [name.removesuffix(BLOCKS) for name in state if name.endswith(BLOCKS)]
+    if bits := [int(state[stem + DESCRIPTION][1]) for stem in stems if stem + DESCRIPTION in state]:
+        return {"quant_method": METHOD, "bits": min(bits)}, state
+    if not (in_mxfp4 := {stem for stem in stems if stem + SCALES in state and stem in state}):
+        return None, state
+    modules = {name.rpartition(".")[0] for name, weight in model.named_parameters() if weight.dim() > 1}
+    others = sorted(modules - {stem.rpartition(".")[0] for stem in in_mxfp4})
+    published = {name: entry for name, entry in state.items() if name not in in_mxfp4}
+    return {"quant_method": MXFP4, "modules_to_not_convert": others}, published
 
 
 def _refuse_other_readers(path: Path) -> None:
@@ -57,14 +77,18 @@ def _saving(stock: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(stock)
     def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(stock).bind(self, *args, **kwargs)
-        settings, bits = vars(self.config), _bits_to_save(self, call.arguments.get("state_dict"))
+        settings, state = vars(self.config), call.arguments.get("state_dict")
         before = settings.get(_KEY)
-        method = before.get("quant_method") if isinstance(before, dict) else getattr(before, "quant_method", None)
-        if method not in (None, METHOD) or not (bits or method):
+        if _option(before, "quant_method") not in (None, METHOD):
+            return stock(self, *args, **kwargs)
+        if state is None and any(layer.storages_to_save() for layer in quantized_layers(self)):
+            state = self.state_dict()
+        options, state = _form_to_save(self, state or {})
+        if options is None and before is None:
             return stock(self, *args, **kwargs)
         settings.pop(_KEY, None)  # A configuration that was read from a quantised folder has one of ours.
-        if bits:
-            settings[_KEY] = QuantizationConfig(bits=min(bits)).to_dict()
+        if options is not None:
+            settings[_KEY], call.arguments["state_dict"] = options, state
             call.arguments["save_original_format"] = False  # That form may join or permute the weights.
         try:
             result = stock(*call.args, **call.kwargs)
@@ -73,39 +97,91 @@ def _saving(stock: Callable[..., Any]) -> Callable[..., Any]:
             if before is not None:
                 settings[_KEY] = before
         is_writer = getattr(self, "should_save_on_this_rank", bool)(call.arguments.get("is_main_process", True))
-        if bits and is_writer:
+        if _option(options, "quant_method") == METHOD and is_writer:
             _refuse_other_readers(Path(call.arguments["save_directory"]) / "config.json")
         return result
 
     return save_pretrained
 
 
+def _reads_mxfp4(saved: Any, given: Any, device_map: Any) -> bool:
+    """Says whether we read a checkpoint in place of Transformers' quantiser for MXFP4, which widens it on a CPU."""
+    if _option(saved, "quant_method") != MXFP4 or _option(saved, "dequantize"):
+        return False
+    if isinstance(given, QuantizationConfig):
+        return True
+    if (
+        IS_OFF
+        or not has_cpu_kernels(CPU)
+        or not (given is None or (isinstance(given, Mxfp4Config) and not given.dequantize))
+    ):
+        return False
+    if isinstance(device_map, dict):
+        return all(str(place) == "cpu" for place in device_map.values())
+    return not torch.accelerator.is_available()
+
+
+def _choosing(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the step that picks a quantiser. It is shown an MXFP4 checkpoint as an ordinary one."""
+
+    @wraps(stock)
+    def get_hf_quantizer(config: Any, quantization_config: Any, device_map: Any, *args: Any, **kwargs: Any) -> Any:
+        if _reads_mxfp4(getattr(config, _KEY, None), quantization_config, device_map):
+            delattr(config, _KEY)
+            if not isinstance(quantization_config, QuantizationConfig):
+                quantization_config = None
+                warnings.warn(
+                    "imbrex: the experts stay in MXFP4, and are frozen. To train them without adapters, pass"
+                    " quantization_config=Mxfp4Config(dequantize=True)",
+                    stacklevel=3,
+                )
+        return stock(config, quantization_config, device_map, *args, **kwargs)
+
+    return get_hf_quantizer
+
+
 def _loading(stock: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the step that sees a checkpoint's entries, so that blocks load even where no configuration names them.
+    """Wraps the step that sees a checkpoint's entries. Blocks load even where no configuration names them.
 
     That is so in older folders, and where the caller passes a configuration of their own.
     """
 
     @wraps(stock)
     def convert_and_load(*args: Any, **kwargs: Any) -> Any:
-        if not any(name.endswith(f".{DESCRIPTION}") for name in kwargs.get("state_dict", ())):
-            return stock(*args, **kwargs)
-        options = kwargs.get("load_config")
+        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+        model, state, options = given["model"], given["state_dict"], given.get("load_config")
         if options is None or not isinstance(chosen := options.hf_quantizer, Quantizer | None):
-            raise ValueError("This checkpoint was quantised by imbrex, and cannot be loaded in this way")
-        if chosen is not None and chosen.pre_quantized:
-            results = stock(*args, **kwargs)
-        else:
-            reader = Quantizer(QuantizationConfig(), pre_quantized=True)  # type: ignore[arg-type]
-            conversions = [*(options.weight_mapping or ()), *reader.get_weight_conversions()]
-            kwargs["load_config"] = replace(options, hf_quantizer=reader, weight_mapping=conversions)
-            results = stock(*args, **kwargs)
-            if chosen is None:
-                reader.postprocess_model(kwargs["model"])
-        _check_none_was_dropped(results[0], kwargs["model"])
+            if any(
+                name.endswith(f".weight{DESCRIPTION}") and name.replace(DESCRIPTION, BLOCKS) in state for name in state
+            ):
+                raise ValueError("This checkpoint was quantised by imbrex, and cannot be loaded in this way")
+            return stock(*args, **kwargs)
+        weights = checkpoint.quantized_weights(model, state, options.weight_mapping or [])
+        if chosen is None and not weights:
+            return stock(*args, **kwargs)
+        state = checkpoint.with_entries_joined(state, weights)
+        conversions = checkpoint.conversions_that_spare(weights, options.weight_mapping or [])
+        if chosen is not None and chosen.places:
+            state = checkpoint.read_in_passing(model, state, conversions, chosen.safetensors_files, chosen.places)
+        given.update(state_dict=state, load_config=replace(options, weight_mapping=conversions))
+        results = stock(**given)
+        _check_none_was_dropped(results[0], model)
+        _adopt_loaded(model, results[0].missing_keys)
         return results
 
     return convert_and_load
+
+
+def _adopt_loaded(model: Any, missing: set[str]) -> None:
+    """Freezes the quantised weights, which the loader has made trainable, and ties them before it does."""
+    for pair in getattr(model, "all_tied_weights_keys", {}).items():
+        for target, source in pair, pair[::-1]:
+            if target in missing and isinstance(weight := Place.of(model, source).weight, QuantizedWeight):
+                setattr(*Place.of(model, target), weight)
+    for weight in model.parameters():
+        if isinstance(weight, QuantizedWeight):
+            weight.requires_grad_(False)
+    adopt(model.modules())
 
 
 def _check_none_was_dropped(report: Any, model: Any) -> None:
@@ -119,4 +195,5 @@ def connect(modeling: Any) -> None:
     register_quantization_config(METHOD)(_RegisteredConfig)
     register_quantizer(METHOD)(Quantizer)
     modeling.PreTrainedModel.save_pretrained = _saving(modeling.PreTrainedModel.save_pretrained)
+    modeling.get_hf_quantizer = _choosing(modeling.get_hf_quantizer)
     modeling.convert_and_load_state_dict_in_model = _loading(modeling.convert_and_load_state_dict_in_model)

@@ -1,43 +1,20 @@
-"""Implements Transformers' interface for quantisers, through which `from_pretrained` makes quantised layers."""
+"""Implements Transformers' interface for quantisers, through which `from_pretrained` rounds weights as they load."""
 
 from typing import Any
 
-from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps, WeightConverter
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.base import HfQuantizer
 
 from imbrex._quantize.config import check_target
-from imbrex._quantize.entries import BLOCKS, DESCRIPTION, PLACEHOLDER_SHAPE, check_entries
-from imbrex._quantize.layer import adopt, is_transposed, rounded_parameter
-from imbrex._quantize.selection import layers_to_quantize, why_not_quantizable
-from imbrex._quantize.weight import QuantizedWeight, quantized_parameter
+from imbrex._quantize.layer import adopt
+from imbrex._quantize.rounding import page_out, rounded_parameter, why_not_quantizable
+from imbrex._quantize.selection import Place, weights_to_quantize
+from imbrex._quantize.weight import QuantizedWeight
 from imbrex._runtime.native import IS_OFF
 
 # A saved configuration has this entry, which stops other readers. Folders hold these very words, so they must stay.
 FILE_KEY, REFUSAL = "transformers_weights", "These weights are quantised. Put `import imbrex` before from_pretrained"
-
-_BLOCKS, _DESCRIPTION, _WEIGHT = (rf"\.{name}$" for name in (BLOCKS, DESCRIPTION, "weight"))
-
-
-def _layer_of(model: nn.Module, name_of_weight: str) -> Any:
-    return model.get_submodule(name_of_weight.rpartition(".")[0])
-
-
-class ReadEntries(ConversionOps):
-    """Makes a quantised weight out of its entries in a checkpoint, and passes an ordinary weight on."""
-
-    def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
-        name, found = kwargs["full_layer_name"], {pattern: tensors[0] for pattern, tensors in input_dict.items()}
-        if found.keys() == {_WEIGHT} and found[_WEIGHT].shape != PLACEHOLDER_SHAPE:
-            return {name: found[_WEIGHT]}
-        if _BLOCKS not in found or _DESCRIPTION not in found:
-            raise ValueError(f"{name} is quantised, but the checkpoint lacks its {BLOCKS} or its {DESCRIPTION}")
-        layer = _layer_of(kwargs["model"], name)
-        outputs, inputs = layer.weight.shape[::-1] if is_transposed(layer) else layer.weight.shape
-        check_entries(found[_BLOCKS], found[_DESCRIPTION], outputs=outputs, inputs=inputs)
-        dtype = found.get(_WEIGHT, layer.weight).dtype  # Transformers has cast the placeholder as it would the weight.
-        weight: Any = quantized_parameter(found[_BLOCKS].contiguous(), inputs, dtype, is_transposed(layer))
-        return {name: weight.values_or_copy() if IS_OFF else weight}
 
 
 class _Round(ConversionOps):
@@ -48,8 +25,8 @@ class _Round(ConversionOps):
 
     def convert(self, input_dict: dict[str, Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
         weights = {name: value[0] if isinstance(value, list) else value for name, value in input_dict.items()}
-        for name in weights.keys() & self.quantizer.names:
-            weights[name] = self.quantizer.rounded(kwargs["model"], name, weights[name])
+        for name in weights.keys() & self.quantizer.places:
+            weights[name] = self.quantizer.rounded(name, weights[name])
         return weights
 
 
@@ -57,7 +34,11 @@ class Quantizer(HfQuantizer):
     """Leaves the same model as `imbrex.quantize` does."""
 
     quantization_config: Any
-    names: frozenset[str] = frozenset()  # These weights are rounded as they load.
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.places: dict[str, Place] = {}  # These weights are rounded as they load.
+        self.safetensors_files: list[str] = []
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -83,34 +64,46 @@ class Quantizer(HfQuantizer):
         if not self.pre_quantized and not IS_OFF:
             check_target("QuantizationConfig")
             tied = getattr(model, "all_tied_weights_keys", {})  # They are not tied until they have been loaded.
-            self.names = frozenset(f"{name}.weight" for name in layers_to_quantize(model)) - {*tied, *tied.values()}
+            weights = weights_to_quantize(model, self.quantization_config, tied)
+            self.safetensors_files = [
+                each for each in kwargs.get("checkpoint_files") or () if each.endswith(".safetensors")
+            ]
+            self.places = {name: place for places in weights for name, place in places.items()}
         return model
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return param_name in self.names
+        return param_name in self.places
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Round(self)
 
-    def get_weight_conversions(self) -> list[WeightConverter]:
-        if not self.pre_quantized:
-            return []
-        return [WeightConverter([_BLOCKS, _DESCRIPTION, _WEIGHT], ".weight", operations=[ReadEntries()])]
-
-    def rounded(self, model: nn.Module, name: str, weight: Tensor) -> nn.Parameter:
-        layer = _layer_of(model, name)
-        if weight.shape != layer.weight.shape:
+    def rounded(self, name: str, weight: Tensor) -> Tensor:
+        """Rounds a weight, unless the checkpoint has it quantised already."""
+        place = self.places[name]
+        if weight.shape != place.weight.shape:
             raise ValueError(
-                f"{name} is {list(weight.shape)} in the checkpoint, but must be {list(layer.weight.shape)}"
+                f"{name} is {list(weight.shape)} in the checkpoint, but must be {list(place.weight.shape)}"
             )
+        if isinstance(weight, QuantizedWeight):
+            if weight.has_blocks():
+                return weight
+            weight = weight.values_or_copy()
         if reason := why_not_quantizable(weight.cpu()):
             raise ValueError(f"QuantizationConfig: {name} {reason}")
-        return rounded_parameter(weight, self.quantization_config.bits, is_transposed(layer))
+        parameter = rounded_parameter(weight, self.quantization_config.bits, place.is_transposed)
+        if not self.safetensors_files:  # Those are read through mappings that go away by themselves.
+            page_out(weight)
+        return parameter
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        for name in self.names:  # A weight that the checkpoint lacks has only now been initialised.
-            if not isinstance((layer := _layer_of(model, name)).weight, QuantizedWeight):
-                layer.weight = self.rounded(model, name, layer.weight)
+        # A weight that the checkpoint lacks has only now been initialised. Tied ones are rounded once.
+        by_weight: dict[Tensor, list[str]] = {}
+        for name, place in self.places.items():
+            by_weight.setdefault(place.weight, []).append(name)
+        for weight, names in by_weight.items():
+            parameter = self.rounded(names[0], weight)
+            for name in names:
+                setattr(*self.places[name], parameter)
         adopt(model.modules())
         # Transformers would refuse to cast a model that it knows as quantised, or to train its head.
         self.remove_quantization_config(model)  # type: ignore[no-untyped-call]

@@ -6,6 +6,7 @@ of `zero_` says that it writes, so the storage is widened, and the zeros go to t
 """
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
-from imbrex._ops.quantized import quantized_linear
+from imbrex._quantize.adapted import deferred_baddbmm
+from imbrex._quantize.products import ON_BLOCKS, Matrices
 from imbrex._quantize.storage import QuantizedStorage
 from imbrex._runtime.calls import DESCRIBING, tensors_in
 from imbrex._runtime.modes import OwnTensor
 
-_MATMUL = {torch.matmul, Tensor.matmul, Tensor.__matmul__}
+_ON_BLOCKS = ON_BLOCKS | dict.fromkeys((torch.baddbmm, Tensor.baddbmm), deferred_baddbmm)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 # These calls use a tensor's memory without going through an operator.
@@ -56,7 +58,7 @@ class QuantizedWeight(OwnTensor):
         stored = self.stored
         if not self.has_blocks() or not stored.layers or not self._is_whole():
             return self._as_ordinary().__reduce_ex__(protocol)
-        return quantized_parameter, (stored.blocks, stored.columns, self.dtype, stored.is_transposed)
+        return quantized_parameter, stored.arguments()
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,10 +66,8 @@ class QuantizedWeight(OwnTensor):
         if func in DESCRIBING and type(first) is cls and first.successor is None:
             with compat.without_subclass_overrides():
                 return func(*args, **kwargs)
-        with compat.without_subclass_overrides():
-            operands = cls._operands_of_product(func, args, kwargs)
-        if operands is not None:
-            return quantized_linear(*operands)
+        if func in _ON_BLOCKS and (result := cls._on_blocks(func, args, kwargs)) is not NotImplemented:
+            return result
         weights = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, cls)]
         if func == _SET_DATA and isinstance(first, cls):
             return first.set_data(args[1])
@@ -114,12 +114,12 @@ class QuantizedWeight(OwnTensor):
             stored, offset = self.stored, int(self.storage_offset())
             if stored.values is not None:
                 values = stored.values
-            elif stored.is_transposed or self.dtype != stored.dtype or self.numel() == 0:
+            elif (stored.is_transposed and len(stored.shape) == 2) or self.dtype != stored.dtype or self.numel() == 0:
                 values = stored.read()
-            else:  # A view of a few rows widens only those.
+            else:  # A view of a few rows, or of a few experts, widens only those.
                 last = offset + sum((size - 1) * step for size, step in zip(self.shape, self.stride(), strict=True))
-                values = stored.read(slice(offset // stored.columns, last // stored.columns + 1))
-                offset %= stored.columns
+                step = math.prod(stored.shape[1:])
+                values, offset = stored.read(slice(offset // step, last // step + 1)), offset % step
             values = values if self.dtype == values.dtype else values.view(-1).view(self.dtype)
             return values.as_strided(self.shape, self.stride(), values.storage_offset() + offset)
 
@@ -175,31 +175,45 @@ class QuantizedWeight(OwnTensor):
         values = self.values_or_copy().clone()
         return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
 
-    def _is_whole(self, is_transposed: bool = False) -> bool:
-        """Says whether it is all of the weight, or else all of the weight's transpose."""
-        rows, columns = self.stored.shape
-        layout = ((columns, rows), (1, columns)) if is_transposed else ((rows, columns), (columns, 1))
-        return (self.shape, self.stride(), self.storage_offset(), self.dtype) == (*layout, 0, self.stored.dtype)
+    def _is_whole(self) -> bool:
+        stored = self.stored
+        is_dense = self.is_contiguous() and int(self.storage_offset()) == 0
+        return is_dense and self.shape == stored.shape and self.dtype == stored.dtype
 
-    @classmethod
-    def _operands_of_product(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
-        """Returns the arguments for `quantized_linear`, if the call is one that it can take."""
-        if kwargs or len(args) not in (2, 3):
+    def matrices(self) -> Matrices | None:
+        """Describes it for a kernel, if it is frozen and consists of whole experts, or of whole rows of blocks."""
+        stored = self.stored
+        with compat.without_subclass_overrides():
+            if not self.has_blocks() or self.requires_grad or self.dtype != stored.dtype or self.dim() < 2:
+                return None
+            if self._is_whole():
+                return Matrices(stored, stored.is_transposed)
+            shape, strides, offset = [*self.shape], [*self.stride()], int(self.storage_offset())
+        if is_swapped := strides[-1] != 1:
+            shape[-2:], strides[-2:] = shape[:-3:-1], strides[:-3:-1]
+        *_, height, width = stored.shape
+        if 0 in shape or shape[-1] != width or strides != [height * width, width, 1][-len(shape) :]:
             return None
-        if func is F.linear or func in _MATMUL:
-            input, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
-        elif func in (torch.addmm, Tensor.addmm) and args[1].dim() == 2:
-            bias, input, weight = args
+        first, is_matrix = offset // (height * width), offset % (height * width) == 0 and shape[-2] == height
+        if len(stored.shape) == 3 and is_matrix:
+            index: Any = first if len(shape) == 2 else slice(first, first + shape[0])
+        elif len(stored.shape) == len(shape) == 2 and offset % width == 0 and (is_matrix or not stored.is_transposed):
+            index = ... if is_matrix else slice(offset // width, offset // width + shape[0])
         else:
             return None
-        if not isinstance(weight, cls) or isinstance(input, cls) or isinstance(bias, cls) or weight.requires_grad:
-            return None
-        stored = weight.stored
-        if not weight.has_blocks() or not weight._is_whole(is_transposed=stored.is_transposed == (func is F.linear)):
-            return None
-        if bias is not None and bias.shape != stored.blocks.shape[:1]:
-            return None
-        return input, stored.blocks, stored.columns, bias
+        part = stored if index is ... else stored.mapped(lambda part: part[index])
+        return Matrices(part, is_transposed=stored.is_transposed != is_swapped)
+
+    @classmethod
+    def _on_blocks(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Takes a call that a kernel can serve from the blocks, and returns NotImplemented for another."""
+        operands = list(args)
+        for place, operand in enumerate(args):
+            if isinstance(operand, cls):
+                if (matrices := operand.matrices()) is None:
+                    return NotImplemented
+                operands[place] = matrices
+        return _ON_BLOCKS[func](*operands, **kwargs)
 
     def _use_memory(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Takes the calls that need real memory, and returns NotImplemented for the others."""
@@ -217,6 +231,8 @@ class QuantizedWeight(OwnTensor):
             return array
         if func in (Tensor.untyped_storage, Tensor.storage):
             return NotImplemented  # Stock gives a storage that refuses access.
+        if func is Tensor.share_memory_ and self.stored.scales is not None:
+            func(self.stored.scales)
         result = func(self.stored.blocks)
         return self if func is Tensor.share_memory_ else result
 
@@ -236,9 +252,23 @@ class QuantizedWeight(OwnTensor):
             dtype = kwargs.get("dtype") or self.dtype
             if dtype.is_floating_point and dtype.itemsize > 1:
                 return QuantizedWeight(stored.converted(dtype, kwargs.get("device") or self.device))
+        elif func is torch.ops.aten.set_.source_Tensor and args[0] is self:  # Each parametrisation begins with this.
+            return self
+        elif func is torch.ops.aten.embedding.default:  # It comes here if `__torch_function__` was switched off.
+            return self._on_blocks(F.embedding, (args[0], self), {})
+        elif func is torch.ops.aten.index.Tensor and len(args[0]) == 1:
+            return self._gathered(args[0][0])
         elif func is torch.ops.aten.copy_.default and args[0].shape == self.shape and self._take(args[0]):
             return self
         return NotImplemented
+
+    def _gathered(self, index: Tensor) -> Any:
+        """Does `self[index]`, for a list of rows or of experts. Copies of experts stay quantised, for their product."""
+        if index.dim() != 1 or isinstance(index, QuantizedWeight):
+            return NotImplemented
+        if self.dim() == 3:
+            return QuantizedWeight(self.stored.mapped(lambda part: part[index]))
+        return NotImplemented if self.stored.is_transposed else self.stored.read(index)
 
     def _take(self, source: Tensor) -> bool:
         """Copies into the whole weight if it can stay quantised, and says whether it did."""
@@ -246,8 +276,7 @@ class QuantizedWeight(OwnTensor):
             return type(source) in (Tensor, nn.Parameter) and self.stored.take_if_exact(source)
         if not self._can_share(source):
             return self.stored.take_if_exact(source.values_or_copy())
-        with torch.inference_mode(False):
-            self.stored.blocks = source.stored.blocks.to(self.device, copy=True)
+        self.stored.take(source.stored)
         return True
 
 
@@ -261,8 +290,7 @@ def _written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Quanti
     """Returns the quantised weights that an operator changes.
 
     Every operand counts as written for a collective, whose schema does not say, and for an operator such as `set_`,
-    which makes
-    them share memory.
+    which makes them share memory.
     """
     takes_all = operator.namespace == "c10d" or torch.Tag.inplace_view in operator.tags
     written = [
@@ -273,10 +301,13 @@ def _written_by(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Quanti
     return [tensor for tensor in tensors_in(written) if isinstance(tensor, QuantizedWeight)]
 
 
-def quantized_parameter(blocks: Tensor, columns: int, dtype: torch.dtype, is_transposed: bool) -> nn.Parameter:
+def quantized_parameter(
+    blocks: Tensor, columns: int, dtype: torch.dtype, is_transposed: bool, scales: Tensor | None = None
+) -> nn.Parameter:
     """Makes a frozen parameter out of plain data. Pickles name this function."""
     with torch.inference_mode(False):
-        stored = QuantizedStorage(blocks.clone() if blocks.is_inference() else blocks, columns, dtype, is_transposed)
+        stored = QuantizedStorage(blocks, columns, dtype, is_transposed, scales)
+        stored = stored.mapped(lambda part: part.clone() if part.is_inference() else part)
         return nn.Parameter(QuantizedWeight(stored), requires_grad=False)
 
 
