@@ -28,6 +28,7 @@ class IMBREX_API ResidentWeights final : public WeightCache {
 
   // It takes at most `share` of the memory that would be free without it. If the rest of the program then grows until
   // that is twice as much, it drops weights. Quantised weights are kept only within an eighth of the share.
+  // Once one has found no room there, so are all 16-bit forms, until `clear`.
   explicit ResidentWeights(double share = 0.25, Index (*free_bytes)() = free_memory_bytes)
       : share_(share), free_bytes_(free_bytes) {}
 
@@ -73,6 +74,7 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   double share_;
   Index (*free_bytes_)();
   Index most_bytes_ = 0;
+  bool has_refused_quantized_ = false;
   std::chrono::steady_clock::time_point limit_expires_;
   Statistics statistics_;
 };

@@ -91,6 +91,7 @@ void define_runtime(nb::module_& module) {
   module.def("resident_statistics", [] { return resident_weights().statistics(); });
   module.def("set_resident_share", [](double share) { resident_weights().set_share(share); });
   module.def("drop_resident_weights", [] { resident_weights().clear(); });
+  module.def("free_memory_bytes", free_memory_bytes);
   module.def("page_out", [](std::uintptr_t address, std::size_t bytes) {
     page_out(reinterpret_cast<void*>(address), bytes);  // NOLINT(performance-no-int-to-ptr)
   });

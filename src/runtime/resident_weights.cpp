@@ -68,8 +68,13 @@ WeightCache::Memory ResidentWeights::reserve(const WeightKey& key, Index bytes, 
     return entry.memory;
   }
   free(entry);
-  // People quantise to save memory, and packed weights are several times as large as the blocks.
-  if (statistics_.bytes + bytes > most_bytes() / (is_larger_than_source ? 8 : 1)) return nullptr;
+  // People quantise to save memory, and packed weights are several times as large as the blocks. Once those overflow
+  // their part, the model is a large one, whose output layer alone would take gigabytes in two bytes a weight.
+  const bool saves_memory = is_larger_than_source || (has_refused_quantized_ && bytes >= 2 * key.rows * key.columns);
+  if (statistics_.bytes + bytes > most_bytes() / (saves_memory ? 8 : 1)) {
+    has_refused_quantized_ |= is_larger_than_source;
+    return nullptr;
+  }
   entry.memory = allocate(bytes);
   entry.bytes = entry.memory ? bytes : 0;
   statistics_.bytes += entry.bytes;
@@ -118,6 +123,7 @@ void ResidentWeights::clear() {
   const std::lock_guard<std::mutex> lock(mutex_);
   entries_.clear();
   statistics_.bytes = 0;
+  has_refused_quantized_ = false;
   limit_expires_ = {};
 }
 

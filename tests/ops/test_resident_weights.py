@@ -134,6 +134,17 @@ def test_a_quantised_weight_is_kept_and_gives_the_bits_of_its_values(precision, 
     torch.testing.assert_close(step(), both_products(precision, x, values, upstream), rtol=0, atol=0)
 
 
+@pytest.mark.skipif("high" not in EACH_PRECISION.args[1], reason="needs products in int16")
+def test_a_quantised_model_that_overflows_its_part_keeps_no_large_output_layer():
+    layer, head, x = imbrex.quantize(nn.Linear(600, 600)), randn(600, 600), randn(220, 600)
+    for is_quantised in True, False:
+        native.set_resident_share((2 << 20) / native.free_memory_bytes())
+        for _ in range(3):
+            with imbrex.precision("high"):
+                linear("high", layer(x) if is_quantised else x, head)
+        assert (native.resident_statistics().bytes < head.numel()) == is_quantised
+
+
 @pytest.mark.parametrize(
     ("parts", "recomputes", "expected"), [(1, False, (0, 0)), (1, True, (1, 1)), (3, False, (2, 4)), (2, True, (2, 4))]
 )
