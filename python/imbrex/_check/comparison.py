@@ -1,6 +1,7 @@
 """Runs training steps of one model on one batch, on stock PyTorch and with any options of `optimize`."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -60,28 +61,39 @@ def call(model: nn.Module, batch: Any) -> Any:
     return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
+def _norms(got: Tensor | None, expected: Tensor | None) -> list[float]:
+    """Returns the norms of the error and of `expected`. It widens a piece at a time, since a gradient may be huge."""
+    pair = (torch.zeros(()) if tensor is None else tensor.detach().to_dense().cpu() for tensor in (got, expected))
+    pieces = (tensor.flatten().split(1 << 22) for tensor in torch.broadcast_tensors(*pair))
+    norms = [
+        [float((ours.double() - stock.double()).norm()), float(stock.double().norm())]
+        for ours, stock in zip(*pieces, strict=True)
+    ]
+    return [math.hypot(*column) for column in zip(*norms, strict=True)]
+
+
 def relative_error(ours: Sequence[Tensor | None], stock: Sequence[Tensor | None]) -> float:
     """Returns the relative error of the worst tensor.
 
     A small tensor may be all rounding, so its error is measured against at least a hundredth of the norm of them all.
     """
-    norms = []
-    for pair in zip(ours, stock, strict=True):
-        got, expected = (torch.zeros(()) if t is None else t.detach().to_dense().cpu().double() for t in pair)
-        norms.append([float((got - expected).norm()), float(expected.norm())])
+    norms = [_norms(got, expected) for got, expected in zip(ours, stock, strict=True)]
     errors, sizes = torch.tensor(norms, dtype=torch.float64).unbind(1)
     return float((errors / sizes.clamp(min=sizes.norm() / 100)).where(errors != 0, 0).max())
 
 
 class Comparison:
-    """Compares optimised copies of a model with a stock copy. Take its steps inside `running`."""
+    """Compares optimised copies of a model with the model itself. Take its steps inside `running`.
+
+    It takes the model over: it undoes `optimize`, and changes the mode and the gradients. The copies share its weights.
+    """
 
     def __init__(self, model: nn.Module, batch: Any, loss: Loss, precision: str | None) -> None:
         precision = precision_to_check(model, precision)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise ValueError("check: the model has no parameters to train")
         require_cpu(model)
-        self.stock, self.precision = restore(copy.deepcopy(model)), precision
+        self.stock, self.precision = restore(model), precision
         self.tolerance = TOLERANCES[precision or "highest"]
         self.stock_errors = 0.0, 0.0  # Stock has errors of its own under autocast.
         self._batch, self._loss = batch, loss
@@ -89,14 +101,21 @@ class Comparison:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        in_float32 = matmul_precision("highest") if self.precision else nullcontext()
-        with torch.random.fork_rng(devices=[]), torch.enable_grad(), in_float32:
+        with self.timing():
             self._expected = self._without_dropout(self.stock, autocasts=False)
             if self._expected[0] is not None and not self._expected[0].isfinite():
                 raise ValueError(f"check: stock's own loss on this batch is {self._expected[0].item()}")
             if self.precision == "bf16":  # Some models lose far more to bfloat16 than others, in stock too.
                 self.stock_errors = self.errors(self.stock)
                 self.tolerance = max(self.tolerance, *(2 * error for error in self.stock_errors))
+            yield
+            self._expected = []
+
+    @contextmanager
+    def timing(self) -> Iterator[None]:
+        """Takes the place of `running` for steps whose errors are not asked for."""
+        in_float32 = matmul_precision("highest") if self.precision else nullcontext()
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), in_float32:
             yield
 
     @property
@@ -136,8 +155,12 @@ class Comparison:
         torch.manual_seed(0)
         return [self._step(model, autocasts), *(parameter.grad for parameter in model.parameters())]
 
-    def _step(self, model: nn.Module, autocasts: bool) -> Tensor:
+    def forward(self, model: nn.Module, autocasts: bool = True) -> Tensor:
+        """Returns the loss, with its graph."""
         with torch.autocast("cpu", torch.bfloat16) if autocasts and self.precision == "bf16" else nullcontext():
-            value = self._loss(call(model, self._batch))
+            return self._loss(call(model, self._batch))
+
+    def _step(self, model: nn.Module, autocasts: bool) -> Tensor:
+        value = self.forward(model, autocasts)
         torch.autograd.backward(value, inputs=[weight for weight in model.parameters() if weight.requires_grad])
         return value.detach()

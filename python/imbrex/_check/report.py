@@ -1,12 +1,13 @@
 """Compares a training step on imbrex with the same step on stock PyTorch."""
 
+import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, overload
 
 from torch import nn
 
-from imbrex._check.comparison import TOLERANCES, Comparison, Loss, own_loss
+from imbrex._check.comparison import TOLERANCES, Comparison, Loss, own_loss, require_cpu
 from imbrex._check.inference import InferenceComparison, InferenceReport
 from imbrex._check.memory import peak_growth
 from imbrex._profile.report import Profile, profile
@@ -98,7 +99,8 @@ def check(
         if loss is not own_loss:
             raise ValueError("check: inference=True compares the model's outputs, and takes no loss")
         return InferenceComparison(model, batch, precision).reports()[0]
-    comparison = Comparison(model, batch, loss, precision)
+    require_cpu(model)
+    comparison = Comparison(copy.deepcopy(model), batch, loss, precision)
     with comparison.running():
         models = comparison.optimized(comparison.options), comparison.stock
         errors = comparison.errors(models[0])

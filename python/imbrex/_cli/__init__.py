@@ -78,6 +78,13 @@ def _parser() -> argparse.ArgumentParser:
         "--precision", choices=["highest", "high", "int8", "bf16"], help="bf16 means autocast (default: highest)"
     )
     check.add_argument(
+        "--loss", choices=["trl", "own"], help="of a causal language model (default: TRL's, if that is installed)"
+    )
+    check.add_argument("--samples", type=_positive, metavar="N", help="in an epoch (default: all of --texts, or 1,000)")
+    check.add_argument(
+        "--layers", type=_positive, metavar="N", help="load so many, and extrapolate (default: all of a small model)"
+    )
+    check.add_argument(
         "--inference", action="store_true", help="check generation, or encoding if the model cannot generate"
     )
     bench = commands.add_parser("bench", help="time operators and models beside stock PyTorch and the ceilings")

@@ -7,15 +7,13 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from torch import nn
-
 from imbrex._check.comparison import TOLERANCES, Comparison
 from imbrex._check.memory import peak_growth
 from imbrex._check.report import Report, report_of
+from imbrex._cli.check.job import ROUNDS, Job, Variant
 from imbrex._graph.structure import repeated_blocks
 from imbrex._runtime.native import native
 
-ROUNDS = 3
 LEAST_GAIN = 1.03  # A smaller gain may be noise, and is not worth an option.
 INT8 = {"precision": "int8"}
 DO_NOT_USE = "Do not use imbrex on this model, and please report this."
@@ -28,7 +26,7 @@ class Trial:
 
     option: dict[str, Any]
     options: dict[str, Any]
-    model: nn.Module
+    variant: Variant
     errors: tuple[float, float] = (0, 0)
     refusal: str = ""  # It says why the option is not advised, whatever its speed.
     times: list[float] = field(default_factory=list)
@@ -48,6 +46,16 @@ def line_to_paste(options: dict[str, Any]) -> str:
     return f"    model = imbrex.optimize({', '.join(['model', *_arguments(options)])})"
 
 
+def _ways_to_use(options: dict[str, Any]) -> list[str]:
+    """Returns the line to paste, and the command that needs no edit. That traces the blocks once it pays."""
+    flags = [
+        f"--{name.replace('_', '-')}{'' if value is True else f' {value}'}"
+        for name, value in options.items()
+        if name != "compile"
+    ]
+    return [line_to_paste(options), "Or, with no edit:", f"    {' '.join(['imbrex run', *flags, 'train.py'])}"]
+
+
 def _row(name: str, trial: Trial, stock: Trial) -> str:
     """Formats a trial. Its time is scaled to stock's median, since only ratios hold from round to round."""
     if not trial.times:
@@ -64,6 +72,12 @@ class Advice:
     best: Trial
     report: Report  # It describes the best trial.
 
+    @property
+    def int8(self) -> Trial | None:
+        """Returns the trial of int8, if it gains more."""
+        last = self.trials[-1]
+        return last if last.option == INT8 and last.speedup > max(1, self.best.speedup) * LEAST_GAIN else None
+
     def __str__(self) -> str:
         names = [row_name(trial.option) for trial in self.trials]
         rows = [_row(*pair, self.stock) for pair in zip(["stock", *names], [self.stock, *self.trials], strict=True)]
@@ -71,16 +85,12 @@ class Advice:
         lines += [*rows, ""]
         if not self.report.agrees:
             return "\n".join([*lines, DO_NOT_USE])
-        last = self.trials[-1]
-        if last.option == INT8 and last.speedup > max(1, self.best.speedup) * LEAST_GAIN:
-            lines += [
-                f"For {last.speedup:.2f}x, if a gradient error of {last.errors[1]:.1%} will do:",
-                line_to_paste(last.options),
-                "",
-            ]
+        if int8 := self.int8:
+            promise = f"For {int8.speedup:.2f}x, if a gradient error of {int8.errors[1]:.1%} will do:"
+            lines += [promise, *_ways_to_use(int8.options), ""]
         if self.best.speedup < LEAST_GAIN:
             return "\n".join([*lines, NO_GAIN])
-        return "\n".join([*lines, f"For {self.best.speedup:.2f}x, add this line:", line_to_paste(self.best.options)])
+        return "\n".join([*lines, f"For {self.best.speedup:.2f}x, add this line:", *_ways_to_use(self.best.options)])
 
 
 def _has_int8() -> bool:
@@ -98,17 +108,15 @@ def steps_for(options: list[dict[str, Any]]) -> int:
     return (len(options) + 1) * (ROUNDS + 3)
 
 
-def _try(
-    comparison: Comparison, option: dict[str, Any], before: dict[str, Any], took_step: Callable[[], object]
-) -> Trial:
-    trial = Trial(option, before | option, comparison.stock)
+def _try(job: Job, option: dict[str, Any], before: dict[str, Any], took_step: Callable[[], object]) -> Trial:
+    trial, tolerance = Trial(option, before | option, job.stock), job.comparison.tolerance
     try:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            trial.model = comparison.optimized(trial.options)
-            trial.errors = comparison.errors(trial.model)
+            trial.variant = job.variant(trial.options)
+            trial.errors = job.errors(trial.variant)
             took_step()
-            comparison.seconds(trial.model)  # This step traces the blocks.
+            job.warm_up(trial.variant)
             took_step()
     except (RuntimeError, ValueError) as error:
         if not option:
@@ -116,35 +124,34 @@ def _try(
         trial.refusal = str(error).strip().partition("\n")[0]
         return trial
     notes = [text for warning in caught if (text := str(warning.message)).startswith("imbrex: ")]
-    if not max(trial.errors) <= max(comparison.tolerance, TOLERANCES["int8"] * (option == INT8)) and option:
+    if not max(trial.errors) <= max(tolerance, TOLERANCES["int8"] * (option == INT8)) and option:
         trial.refusal = f"its error is {max(trial.errors):.1e}"
     elif own := [note for note in notes if any(name in note for name in option)]:
         trial.refusal = own[0].removeprefix("imbrex: ")
     return trial
 
 
-def advise(comparison: Comparison, options: list[dict[str, Any]], took_step: Callable[[], object]) -> Advice:
-    """Tries each option. The models take their steps in turn, so that ratios hold while the machine's speed drifts."""
+def advise(job: Job, options: list[dict[str, Any]], took_step: Callable[[], object]) -> Advice:
+    """Tries each option on top of the earlier ones that work."""
+    comparison = job.comparison
     with comparison.running():
         took_step()
-        stock, trials, accepted = Trial({}, {}, comparison.stock, comparison.stock_errors), [], comparison.options
+        stock, trials, accepted = Trial({}, {}, job.stock, comparison.stock_errors), [], comparison.options
         for option in options:
-            trials.append(trial := _try(comparison, option, accepted, took_step))
+            trials.append(trial := _try(job, option, accepted, took_step))
             accepted = accepted if trial.refusal else trial.options
         working = [trial for trial in trials if not trial.refusal]
-        for _ in range(ROUNDS):
-            for trial in stock, *working:
-                trial.times.append(comparison.seconds(trial.model))
-                took_step()
-        for trial in stock, *working:
+        timed = [stock, *working]
+        for trial, times in zip(timed, job.times_in_turn([each.variant for each in timed], took_step), strict=True):
+            trial.times = times
             trial.speedup = median(theirs / ours for theirs, ours in zip(stock.times, trial.times, strict=True))
-            trial.memory_bytes = peak_growth(partial(comparison.seconds, trial.model))
+            trial.memory_bytes = peak_growth(partial(comparison.seconds, trial.variant.model))
             took_step()
         best = working[0]
         # If plain imbrex is wrong, no option is advised, since it might only hide the fault.
         for trial in working if max(best.errors) <= comparison.tolerance else []:
             best = trial if trial.option != INT8 and trial.speedup > best.speedup * LEAST_GAIN else best
         seconds, memory = median(stock.times), (best.memory_bytes, stock.memory_bytes)
-        comparison.seconds(best.model)  # This step fills the pool again.
-        report = report_of(comparison, best.model, best.errors, (seconds / best.speedup, seconds), memory)
+        comparison.seconds(best.variant.model)  # This step fills the pool again.
+        report = report_of(comparison, best.variant.model, best.errors, (seconds / best.speedup, seconds), memory)
         return Advice(stock, trials, best, report)

@@ -1,6 +1,7 @@
 """Makes up a batch and a loss for a Transformers model."""
 
 import inspect
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,15 @@ from imbrex._cli.errors import UsageError
 
 _CHOICES = 2
 OWN_BATCH = "Call imbrex.check(model, batch) from Python"
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Holds the batches that stand for an epoch. Made-up ones are one and the same."""
+
+    typical: dict[str, Any]  # Steps are timed on it.
+    longest: dict[str, Any]  # It sets the peak memory.
+    samples: int | None = None  # The user's file has so many.
 
 
 def _within_limit(config: Any, length: int) -> int:
@@ -74,26 +84,29 @@ def _labels(model: Any, inputs: dict[str, Tensor], count: int) -> dict[str, Any]
     return {}
 
 
-def batch_for(model: Any, name: str, count: int, length: int, texts: Path | None) -> dict[str, Any]:
+def batches_for(model: Any, name: str, count: int, length: int, texts: Path | None) -> Batches:
     config, tokenizer = model.config.get_text_config(), None if texts is None else load_tokenizer(name)
     # A decoder's classifier finds each text's end by the padding token, which GPT-2 and Llama leave to the user.
     config.pad_token_id = (getattr(config, "pad_token_id", None) if tokenizer is None else tokenizer.pad_token_id) or 0
     inputs = _inputs(model, count, length)
-    if texts is not None:
-        if set(inputs) != {"input_ids", "attention_mask"} or inputs["input_ids"].dim() != 2:
-            raise UsageError(f"--texts is for a model that takes one text. {OWN_BATCH}")
-        inputs = tokenised(texts, tokenizer, count, _within_limit(config, length))
-    return inputs | _labels(model, inputs, count)
+    if texts is None:
+        batch = inputs | _labels(model, inputs, count)
+        return Batches(typical=batch, longest=batch)
+    if set(inputs) != {"input_ids", "attention_mask"} or inputs["input_ids"].dim() != 2:
+        raise UsageError(f"--texts is for a model that takes one text. {OWN_BATCH}")
+    found = tokenised(texts, tokenizer, count, _within_limit(config, length))
+    typical, longest = (each | _labels(model, each, count) for each in (found.typical, found.longest))
+    return Batches(typical, longest, found.samples)
 
 
 def inference_batch_for(model: Any, name: str, count: int, length: int, texts: Path | None) -> dict[str, Any]:
     """Returns a batch with no labels. Prompts leave room for the new tokens within the model's positions."""
     if not model.can_generate():
-        batch = batch_for(model, name, count, length, texts)
+        batch = batches_for(model, name, count, length, texts).typical
         return {key: value for key, value in batch.items() if key not in ("labels", "return_loss")}
     config = model.config.get_text_config()
     new_tokens = max(2, _within_limit(config, 2 * NEW_TOKENS) // 2)
-    batch = batch_for(model, name, count, _within_limit(config, length + new_tokens) - new_tokens, texts)
+    batch = batches_for(model, name, count, _within_limit(config, length + new_tokens) - new_tokens, texts).typical
     prompts = {key: value for key, value in batch.items() if key not in ("labels", "decoder_input_ids")}
     if "attention_mask" in prompts and not model.config.is_encoder_decoder:  # A decoder's padding goes on the left.
         order = prompts["attention_mask"].argsort(dim=1, stable=True)
