@@ -1,17 +1,26 @@
 """`imbrex.check` and the command of that name."""
 
+import re
+
 import imbrex
 import models
 import pytest
 import torch
 import transformers as hf
 from imbrex._check.comparison import Comparison
-from imbrex._cli import check, main
-from imbrex._cli.check import advice
+from imbrex._cli import main
+from imbrex._cli.check import advice, job, training
+from imbrex._cli.check.batches import Batches
 from imbrex._eager.options import options_of
 from imbrex._ops import activation
 from marks import slow
 from torch import nn
+
+
+@pytest.fixture(autouse=True)
+def no_collections(monkeypatch):
+    """Each measurement of memory would collect the whole test run's garbage."""
+    monkeypatch.setattr("imbrex._check.memory._release_free_memory", lambda: None)
 
 
 @pytest.fixture
@@ -23,7 +32,16 @@ def wrong_kernel(monkeypatch):
 @pytest.fixture
 def no_options(monkeypatch):
     """Tracing the blocks would take most of a test's time."""
-    monkeypatch.setattr("imbrex._cli.check.options_that_apply", lambda *_: [{}])
+    monkeypatch.setattr(training, "options_that_apply", lambda *_: [{}])
+
+
+@pytest.fixture
+def no_optimiser(monkeypatch):
+    monkeypatch.setattr(job, "_update_seconds", lambda _: 0)
+
+
+def job_of(model, batch):
+    return job.Job(model, Batches(typical=batch, longest=batch), precision=None)
 
 
 def test_the_report():
@@ -73,26 +91,29 @@ def test_a_model_with_no_loss_is_refused():
 def test_the_command_on_a_folder(build, part, tmp_path, capsys, no_options):
     part(build()[0]).save_pretrained(tmp_path)
     assert main(["check", str(tmp_path), "--length", "20"]) == 0
-    assert "the results agree" in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert "the results agree" in out
+    assert "an estimate for 1,000 samples in batches of 4" in out
 
 
-@pytest.mark.filterwarnings("error:.*checkpointing_enable")  # Transformers warns of the name that it will drop.
+@pytest.mark.filterwarnings("error:.*checkpointing_(en|dis)able")  # Transformers warns of the name that it will drop.
 def test_the_command_with_adapters_and_checkpoints(tmp_path, capsys, monkeypatch, no_options):
     trained = []
-    monkeypatch.setattr(check, "Comparison", lambda model, *rest: trained.append(model) or Comparison(model, *rest))
+    monkeypatch.setattr(training, "Job", lambda model, *rest: trained.append(model) or job.Job(model, *rest))
     models.llama()[0].save_pretrained(tmp_path)
-    assert main(["check", str(tmp_path), "--length", "20", "--lora", "4", "--checkpointing"]) == 0
+    assert main(["check", str(tmp_path), "--length", "20", "--lora", "4", "--checkpointing", "--loss", "own"]) == 0
     assert "the results agree" in capsys.readouterr().out
     assert trained[0].model.layers[0].gradient_checkpointing
     assert all(("lora" in name) == parameter.requires_grad for name, parameter in trained[0].named_parameters())
 
 
 @pytest.mark.slow
-def test_the_command_ends_with_the_fastest_line_that_agrees(tmp_path, capsys, monkeypatch):
+def test_the_command_gives_the_fastest_line_that_agrees(tmp_path, capsys, monkeypatch, no_optimiser):
     def seconds(self, model):
         real(self, model)
         options = options_of(model)
-        return 4 if options is None else 1 if options.precision == "int8" else 2 if options.fuses_loss else 3
+        whole = 4 if options is None else 1 if options.precision == "int8" else 2 if options.fuses_loss else 3
+        return whole if model.model.layers[0].gradient_checkpointing else whole / 1.25
 
     real = Comparison.seconds
     monkeypatch.setattr(Comparison, "seconds", seconds)
@@ -100,21 +121,30 @@ def test_the_command_ends_with_the_fastest_line_that_agrees(tmp_path, capsys, mo
     models.llama()[0].save_pretrained(tmp_path)
     assert main(["check", str(tmp_path), "--length", "20", "--lora", "4", "--checkpointing"]) == 0
     out = capsys.readouterr().out
-    *_, promise, line = out.splitlines()
-    assert promise == "For 2.00x, add this line:"
-    assert line.strip() == "model = imbrex.optimize(model, compile=True, skip_padding=True, fuse_loss=True)"
+    told, _, estimate = out.partition("\n\nThis is an estimate")
+    assert [line.strip() for line in told.splitlines()[-4:]] == [
+        "For 2.00x, add this line:",
+        "model = imbrex.optimize(model, compile=True, skip_padding=True, fuse_loss=True)",
+        "Or, with no edit:",
+        "imbrex run --skip-padding --fuse-loss train.py",
+    ]
     assert 'fuse_loss=True, precision="int8")' in out
-    assert all(name in out for name in ("lora", "linear_cross_entropy", "For 4.00x"))
+    assert "imbrex run --skip-padding --fuse-loss --precision int8 train.py" in out
+    assert all(name in out for name in ("lora", "chunked_log_prob", "For 4.00x"))
+    assert re.findall(r"([\d.]+) min", estimate) == ["16.7", "8.3", "4.2", "6.7"]  # An epoch has 250 steps.
+    assert "Turning checkpointing off would fit, and gains 1.25x" in estimate
 
 
-def test_an_option_that_fails_is_left_out_of_the_later_ones():
+def test_an_option_that_fails_is_left_out_of_the_later_ones(monkeypatch):
     model, batch = models.bert()
     del batch["labels"]
-    comparison = Comparison(model.base_model, batch, lambda output: output[0][..., 0].mean(), None)
-    found = advice.advise(comparison, [{}, {"skip_padding": True}, {"compile": True}], lambda: None)
+    monkeypatch.setattr(job, "loss_of", lambda output, mask: output[0][..., 0].mean())
+    found = advice.advise(
+        job_of(model.base_model, batch), [{}, {"skip_padding": True}, {"compile": True}], lambda: None
+    )
     assert "skip_padding" in found.trials[1].refusal  # the loss reads padded positions
     assert found.trials[2].options == {"compile": True}
-    assert "skip_padding" not in str(found).splitlines()[-1]
+    assert "skip_padding" not in str(found).rpartition("\n\n")[2]
 
 
 def test_int8_is_not_advised_where_it_loses_to_stock(monkeypatch):
@@ -123,8 +153,7 @@ def test_int8_is_not_advised_where_it_loses_to_stock(monkeypatch):
         return 2 if options is None else 3 if options.precision == "int8" else 4
 
     monkeypatch.setattr(Comparison, "seconds", seconds)
-    comparison = Comparison(*models.bert(), lambda output: output.loss, None)
-    told = str(advice.advise(comparison, [{}, {"precision": "int8"}], lambda: None))
+    told = str(advice.advise(job_of(*models.bert()), [{}, {"precision": "int8"}], lambda: None))
     assert "gains nothing" in told
     assert "model = " not in told
 
@@ -136,7 +165,8 @@ def test_the_command_takes_a_users_texts_up_to_the_models_limit(tmp_path, capsys
     (tmp_path / "a.txt").write_text("one two\n" + "word " * 50)
     assert main(["check", str(tmp_path), "--texts", str(tmp_path / "a.txt")]) == 0
     out = capsys.readouterr().out
-    assert "2 of 4 texts were cut to 20 tokens" in out
+    assert "1 of 2 texts were cut to 20 tokens" in out
+    assert "an estimate for 2 samples" in out
     assert "input_ids [4, 20]" in out
 
 
@@ -203,6 +233,13 @@ def test_a_model_on_another_device_is_refused():
 def test_a_batch_with_no_finite_loss_is_refused():
     with pytest.raises(ValueError, match="stock's own loss on this batch is nan"):
         imbrex.check(nn.Linear(4, 4), torch.ones(0, 4), loss=torch.mean)
+
+
+def test_the_callers_model_keeps_its_options_and_gradients():
+    model = imbrex.optimize(nn.Linear(4, 4)).eval()
+    model.weight.grad = gradient = torch.ones(4, 4)
+    imbrex.check(model, torch.ones(2, 4), loss=torch.sum)
+    assert (model.weight.grad is gradient, model.training, options_of(model) is None) == (True, False, False)
 
 
 def test_a_model_is_checked_in_its_own_precision():

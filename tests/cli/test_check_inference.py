@@ -183,6 +183,7 @@ def test_the_command_fails_if_the_logits_disagree(tmp_path, capsys, monkeypatch)
     assert "model = " not in out
 
 
-def test_the_command_refuses_checkpointing(capsys):
-    assert main(["check", "any", "--inference", "--checkpointing"]) == 2
-    assert "--checkpointing is for training" in capsys.readouterr().err
+@pytest.mark.parametrize("words", ["--checkpointing", "--layers 2", "--samples 9", "--loss own"])
+def test_the_command_refuses_the_flags_for_training(words, capsys):
+    assert main(["check", "any", "--inference", *words.split()]) == 2
+    assert f"{words.split()[0]} is for training" in capsys.readouterr().err

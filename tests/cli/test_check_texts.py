@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 import transformers
 from imbrex._cli.check.text_files import read_samples
 from imbrex._cli.check.tokenizing import load_tokenizer, tokenised
@@ -13,7 +14,8 @@ USER, ASSISTANT = {"role": "user", "content": "a"}, {"role": "assistant", "conte
 
 def texts_in(path, count, chat_template="{% for message in messages %}[{{ message.content }}]{% endfor %}"):
     tokenizer = transformers.ByT5Tokenizer(chat_template=chat_template)
-    return sorted(tokenizer.batch_decode(tokenised(path, tokenizer, count, 99)["input_ids"], skip_special_tokens=True))
+    ids = tokenised(path, tokenizer, count, 99).typical["input_ids"]
+    return sorted(tokenizer.batch_decode(ids, skip_special_tokens=True))
 
 
 @pytest.mark.parametrize(
@@ -78,6 +80,18 @@ def test_a_bad_file_is_refused_with_the_cause(name, contents, message, tmp_path)
         (tmp_path / name).write_bytes(contents)
     with pytest.raises(UsageError, match=message):
         texts_in(tmp_path / name, 2, chat_template=None)
+
+
+@pytest.mark.parametrize("samples", [300, 5000])
+def test_the_batches_stand_for_an_epoch(samples, tmp_path):
+    lengths = torch.empty(samples).exponential_(1 / 12, generator=torch.Generator().manual_seed(0)).long() + 1
+    lengths[-1] = 200
+    (tmp_path / "a.txt").write_text("\n".join("a" * length for length in lengths.tolist()))
+    found = tokenised(tmp_path / "a.txt", transformers.ByT5Tokenizer(), count=4, length=999)
+    epoch, mask = lengths.view(-1, 4).double() + 1, found.typical["attention_mask"]  # Each text gets an end token.
+    assert mask.shape[1] == pytest.approx(epoch.amax(1).mean().item(), rel=0.1)
+    assert mask.sum().item() == pytest.approx(epoch.sum(1).mean().item(), rel=0.1)
+    assert (found.longest["input_ids"].shape, found.samples) == ((4, 201), samples)
 
 
 def test_a_cell_may_be_long(tmp_path):

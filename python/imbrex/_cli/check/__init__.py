@@ -23,7 +23,9 @@ def _check_inference(source: Source, args: argparse.Namespace) -> bool:
     """Prints the advice, and returns whether the results agree."""
     weights, free = 4 * source.skeleton.num_parameters(), native.free_memory_bytes()
     if weights > free and not source.is_quantized:
-        raise UsageError(f"--inference loads all {gigabytes(weights)} of float32 weights, but {gigabytes(free)} is free")
+        raise UsageError(
+            f"--inference loads all {gigabytes(weights)} of float32 weights, but {gigabytes(free)} is free"
+        )
     batch = inference_batch_for(source.skeleton, args.model, args.batch, args.length, args.texts)
     model = source.load()
     activity = f"generation, with {batch['max_new_tokens']} new tokens" if model.can_generate() else "encoding"

@@ -35,16 +35,19 @@ class Demand:
 
     def least_bytes(self, skeleton: Any) -> int:
         """Counts the weights in float32, a gradient and two moments for each trained one, and the loss's tensors."""
-        head = skeleton.get_output_embeddings()
-        words, tokens = getattr(head, "out_features", 0) * ("labels" in self.batch), self._tokens(skeleton)
-        in_loss = trl_loss.floats_held(tokens, words) if self.uses_trl else 3 * tokens * words
-        return 4 * (_count(skeleton) * (4 if self.trains_all else 1) + in_loss)
+        return 4 * (_count(skeleton) * (4 if self.trains_all else 1) + self._floats_in_loss(skeleton))
 
     def most_bytes(self, skeleton: Any) -> int:
-        """Adds autocast's copies of the weights, and what the blocks save for the backward pass with no checkpoints."""
+        """Adds autocast's copies of the weights, and the most that imbrex's pool or a step with no checkpoints holds."""
         matrices = [weight for block in repeated_blocks(skeleton) for weight in block.parameters() if weight.dim() > 1]
         floats_per_token = sum(sum(weight.shape[-2:]) for weight in matrices) * 3 // 2
-        return self.least_bytes(skeleton) + 2 * _count(skeleton) + 4 * self._tokens(skeleton) * floats_per_token
+        floats = max(self._tokens(skeleton) * floats_per_token, self._floats_in_loss(skeleton) // 2)
+        return self.least_bytes(skeleton) + 2 * _count(skeleton) + 4 * floats
+
+    def _floats_in_loss(self, skeleton: Any) -> int:
+        words = getattr(skeleton.get_output_embeddings(), "out_features", 0) if "labels" in self.batch else 0
+        tokens = self._tokens(skeleton)
+        return trl_loss.floats_held(tokens, words) if self.uses_trl else 3 * tokens * words
 
     def _tokens(self, skeleton: Any) -> int:
         """A picture or a sound has about as many values as its hidden states do."""

@@ -128,7 +128,9 @@ class Job:
         """Returns an optimised copy. `checkpointing` is as in the job, unless it is given."""
         model, blocks = self.comparison.optimized(options), None
         if self.stock.blocks is not None:
-            blocks = optimize(with_same_parameters(self.stock.blocks), **{"compile": False, **options, "fuse_loss": False})
+            blocks = optimize(
+                with_same_parameters(self.stock.blocks), **{"compile": False, **options, "fuse_loss": False}
+            )
         for part in filter(None, (model, blocks) if checkpointing is not None else ()):
             (enable_checkpointing if checkpointing else disable_checkpointing)(part)
         return Variant(model, blocks)

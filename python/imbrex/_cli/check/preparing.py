@@ -17,6 +17,9 @@ def as_used(model: Any, args: argparse.Namespace) -> Any:
         import peft
 
         peft.inject_adapter_in_model(peft.LoraConfig(r=args.lora, target_modules="all-linear"), model)
+        for weight in model.parameters():  # `get_peft_model` keeps a 16-bit model's adapters in float32 too.
+            if weight.requires_grad:
+                weight.data = weight.data.float()
     return model
 
 

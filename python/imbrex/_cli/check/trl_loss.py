@@ -11,7 +11,8 @@ import transformers
 from imbrex._cli.errors import UsageError
 
 ARGUMENTS = {"fused_lm_head": True}  # They go into each call of the model.
-_TILE_TOKENS, _TILE_WORDS, _TILES_HELD = 4096, 32768, 5
+_TILE_TOKENS, _TILE_WORDS = 4096, 32768
+_TILES_HELD = 9  # Stock has about so many temporaries of a tile's size at once.
 
 
 def is_chosen(model: Any, loss: str | None) -> bool:
