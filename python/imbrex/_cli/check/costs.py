@@ -49,7 +49,8 @@ def costs_of_advice(job: Job, advice: Advice, choices: Choices, took_step: Calla
         return Cost(median(advice.stock.times) / trial.speedup, job.memory(trial.variant))
 
     with job.comparison.timing():
-        stock, advised, int8 = cost_of(advice.stock), cost_of(advice.best), advice.int8 and cost_of(advice.int8)
+        stock, advised = cost_of(advice.stock), cost_of(advice.best)
+        int8 = cost_of(advice.int8) if advice.int8 else None
         if choices.switched_checkpointing is None:
             return stock, Costs(advised, int8, switched=None)
         switched = _warm_variant(job, choices.options, choices.switched_checkpointing)

@@ -56,9 +56,10 @@ class Demand:
         return max(each.numel() // (width if each.is_floating_point() else 1) for each in tensors)
 
 
-def _shorter_skeletons(source: Source) -> dict[int, Any]:
+def _shorter_skeletons(source: Source) -> dict[int | None, Any]:
     """Returns them from one layer up to a few, or as far as it takes to have each kind of block."""
-    skeletons, kinds = {}, _kinds_of_block(source.skeleton)
+    skeletons: dict[int | None, Any] = {}
+    kinds = _kinds_of_block(source.skeleton)
     for layers in range(1, source.layers):
         if (skeleton := source.shorter_skeleton(layers)) is None:
             continue
@@ -73,6 +74,7 @@ def _shorter_skeletons(source: Source) -> dict[int, Any]:
 def layers_to_load(source: Source, demand: Demand, free_bytes: int, wanted: int | None) -> int | None:
     """Returns None for the whole model. Raises an error if not even the smallest choice fits."""
     whole = source.skeleton
+    choices: dict[int | None, Any]
     if wanted is not None:
         choices = {None: whole} if wanted >= source.layers else {wanted: source.shorter_skeleton(wanted)}
         if None in choices.values():
@@ -80,7 +82,7 @@ def layers_to_load(source: Source, demand: Demand, free_bytes: int, wanted: int 
     elif _count(whole) <= MOST_WEIGHTS_WHOLE and demand.most_bytes(whole) <= _USABLE * free_bytes:
         return None
     else:
-        choices = {**_shorter_skeletons(source)} or {None: whole}
+        choices = _shorter_skeletons(source) or {None: whole}
     fitting = [layers for layers, skeleton in choices.items() if demand.most_bytes(skeleton) <= _USABLE * free_bytes]
     layers = fitting[-1] if fitting else next(iter(choices))
     if (least := demand.least_bytes(choices[layers])) > free_bytes:

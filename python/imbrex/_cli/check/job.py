@@ -57,7 +57,7 @@ def stored_bytes(module: nn.Module) -> int:
 
 
 def _packed_bytes() -> int:
-    return native.resident_statistics().bytes
+    return int(native.resident_statistics().bytes)
 
 
 def _update_seconds(weights: Sequence[nn.Parameter]) -> float:

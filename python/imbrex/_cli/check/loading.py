@@ -61,7 +61,7 @@ class Source:
         """Reads only the weights of the layers that are kept. `options` are for `from_pretrained`."""
         verbosity = transformers.logging.get_verbosity()
         if layers is not None:  # Transformers would list each weight that is left out.
-            transformers.logging.set_verbosity_error()
+            transformers.logging.set_verbosity(transformers.logging.ERROR)
         try:
             options = {"config": _shortened(self._config, layers), "dtype": torch.float32, **options}
             model = self._class.from_pretrained(self.name, **options)

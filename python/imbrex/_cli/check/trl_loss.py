@@ -17,7 +17,8 @@ _TILES_HELD = 9  # Stock has about so many temporaries of a tile's size at once.
 
 def is_chosen(model: Any, loss: str | None) -> bool:
     """Follows `--loss`. Left out, a model that SFTTrainer takes gets its loss wherever TRL is installed."""
-    is_causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None) is type(model)
+    causal_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), None)
+    is_causal = causal_class is type(model)
     if loss == "trl" and not is_causal:
         raise UsageError(f"--loss trl is for a causal language model, and this is a {type(model).__name__}")
     if loss == "own" or not is_causal:
@@ -33,9 +34,9 @@ def is_chosen(model: Any, loss: str | None) -> bool:
 
 
 def add_to(model: Any) -> None:
-    import trl.trainer
+    from trl.trainer.utils import add_fused_lm_head
 
-    trl.trainer.add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+    add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
 
 
 def floats_held(tokens: int, words: int) -> int:
