@@ -88,7 +88,6 @@ void define_runtime(nb::module_& module) {
       .def_ro("uses", &ResidentWeights::Statistics::uses)
       .def_ro("published", &ResidentWeights::Statistics::published)
       .def_ro("found", &ResidentWeights::Statistics::found);
-  module.def("free_memory_bytes", free_memory_bytes);
   module.def("resident_statistics", [] { return resident_weights().statistics(); });
   module.def("set_resident_share", [](double share) { resident_weights().set_share(share); });
   module.def("drop_resident_weights", [] { resident_weights().clear(); });
