@@ -1,6 +1,6 @@
 """Times an unedited command with and without `imbrex run`: `trl sft` with LoRA, or a sentence-transformers script.
 
-The contestants take their steps in turn, on the same batches. Each is stopped by a signal as it logs a step, so its
+The contestants take their steps in turn, on the same batches. Each waits whenever it has logged a step, so its
 time has all that the trainer does. A name may end in :fp32 or :bf16, which says whether autocast is on.
 
 python bench/unedited.py sft stock:bf16 stock:fp32 imbrex:bf16
@@ -27,6 +27,18 @@ from sft import HELD_OUT, MODEL, WARM_UP, chats
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
+# Every contestant gets this as its `sitecustomize`. A trainer prints each log as a dict.
+WAIT_AFTER_LOGGING = """
+import builtins, sys
+
+def print_and_wait(*values, stock=print, turns=[], **options):
+    stock(*values, **options | {"flush": True})
+    if values and isinstance(values[0], dict):
+        turns += [sys.stdin.readline() for _ in range(1 if turns else 2)]  # The first line was for the start.
+
+builtins.print = print_and_wait
+"""
+
 
 def sentence_pairs() -> list[dict[str, str]]:
     paragraphs = dict.fromkeys(" ".join(part.split()) for text in topics.values() for part in text.split("\n\n"))
@@ -49,18 +61,16 @@ def prepare(job: str, folder: Path) -> list[str]:
 
 class Contestant:
     def __init__(self, command: list[str]) -> None:
-        settings = os.environ | {"PYTHONUNBUFFERED": "1"}
-        self._process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, text=True, env=settings, start_new_session=True
-        )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self._process = subprocess.Popen(command, **pipes, text=True, start_new_session=True)
 
     def run_until(self, logged: str) -> tuple[float, float]:
         """Lets it run until it logs a number of this name. Returns the seconds that this took, and the number."""
+        time.sleep(0.25)  # The last contestant's threads are still spinning.
         start = time.perf_counter()
-        os.killpg(self._process.pid, signal.SIGCONT)
-        for line in self._process.stdout or ():
+        print(file=self._process.stdin, flush=True)
+        for line in self._process.stdout:
             if found := re.search(rf"'{logged}': '?([^',}}]+)", line):
-                os.killpg(self._process.pid, signal.SIGSTOP)
                 return time.perf_counter() - start, float(found[1])
         raise SystemExit(f"{self._process.args} ended before it logged {logged}")
 
@@ -80,6 +90,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         os.environ["HF_DATASETS_CACHE"] = f"{folder}/cache"
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+        Path(folder, "sitecustomize.py").write_text(WAIT_AFTER_LOGGING)
         (data := Path(folder, "data")).mkdir()
         command = prepare(args.job, data)
         command += f"--use_cpu --output_dir {folder}/out --save_strategy no --disable_tqdm true".split()

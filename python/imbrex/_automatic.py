@@ -81,6 +81,13 @@ def _has_parameters(module: nn.Module) -> bool:
     return False
 
 
+def _wrapped_by(wrapper: nn.Module) -> nn.Module | None:
+    """Returns the child that has all of a module's parameters and is no block, if there is one."""
+    children = [*filter(_has_parameters, wrapper.children())]
+    options = options_of(children[0]) if len(children) == 1 and not compat.parameters_of(wrapper) else None
+    return children[0] if options is not None and not options.is_traced else None
+
+
 def _output_layers(model: nn.Module) -> list[nn.Module]:
     """Asks every part, since the language model may be inside a wrapper."""
     layers = []
@@ -149,6 +156,8 @@ class _Taker:
             vars(layer)[KEY].defers_logits = True
         self._make_root(model)
         has_blocks = (fresh.compile is not False or bool(fresh.skip_padding)) and mark_blocks(model)
+        if fresh.skip_padding and has_blocks and (inner := _wrapped_by(model)) is not None:
+            self._make_root(inner)  # The promise also covers what it returns to a loss module, which may keep that.
         if self._fuses_loss and has_blocks and not layers:
             counters.record_note(f"fuse_loss has no effect on {type(model).__name__}: it names no output layer")
         if fresh.traces_at_once() and not has_blocks:

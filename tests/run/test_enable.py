@@ -230,7 +230,7 @@ class LastPosition(nn.Module):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:imbrex. skip_padding=True has no effect")
-def test_only_the_outermost_model_has_the_promise():
+def test_a_wrapper_that_reads_the_padding_gets_stocks_values():
     model, batch = models.bert()
     inner, ids, mask = model.bert, batch["input_ids"], batch["attention_mask"]
     outer = LastPosition(inner)

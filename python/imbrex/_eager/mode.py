@@ -11,7 +11,7 @@ from imbrex._dispatch.eligibility import ORDINARY_TYPES
 from imbrex._dispatch.routes import ROUTES, TOO_SMALL, Route, is_recorded
 from imbrex._eager.formulas.deferred import ASSIGNING, STARTING, Deferred, make_plain, note_product, try_formula
 from imbrex._eager.formulas.sealed import is_in_sealed_function
-from imbrex._eager.pooled_results import WITH_MEMORY, call_with_pooled_result
+from imbrex._eager.pooled_results import POOLED, call_with_pooled_result
 from imbrex._eager.scope import Reach, Scope, of_thread
 from imbrex._profile.stock_timing import timed
 from imbrex._runtime import counters, precision
@@ -25,7 +25,7 @@ from imbrex._runtime.steps import Step, popping, pushing, setting
 OPENED: dict[Any, Callable[..., Any]] = {
     F.multi_head_attention_forward: compat.without_override_check(F.multi_head_attention_forward)
 }
-_WATCHED = {*ASSIGNING, *STARTING, *WITH_MEMORY, *ROUTES, *OPENED}
+_WATCHED = {*ASSIGNING, *STARTING, *POOLED, *ROUTES, *OPENED}
 _IN_DOUBT = "it is in an autograd.Function or under hooks on saved tensors, outside any module"
 
 
@@ -60,7 +60,7 @@ class RoutingMode(OwnMode):
         if takes_formulas and (result := try_formula(func, args, kwargs)) is not None:
             self.saw_function = True
             return result
-        if func in WITH_MEMORY and (scope.most is not Reach.ALL or not compat.is_forward_ad_enabled()):
+        if func in POOLED and (scope.most is not Reach.ALL or not compat.is_forward_ad_enabled()):
             return call_with_pooled_result(func, args, kwargs)
         if route is None:
             if func in OPENED:

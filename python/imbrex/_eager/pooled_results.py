@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from imbrex._dispatch.eligibility import can_bypass_dispatcher
+from imbrex._dispatch.eligibility import FLOATS, can_bypass_dispatcher
 from imbrex._dispatch.strides import broadcast
 from imbrex._runtime import pool
 
@@ -61,8 +61,33 @@ def _call_with_pooled_flags(func: Any, args: Any) -> Any:
     return WITH_MEMORY[func](pool.empty(shape, None, torch.bool), *args)
 
 
+def _pooled_buffer(*args: Any, **kwargs: Any) -> Tensor:
+    """Does `torch.empty` of a tuple of sizes, with its type and its device named."""
+    shape = args[0] if len(args) == 1 and isinstance(args[0], tuple) else ()
+    is_plain = kwargs.keys() == {"dtype", "device"} and str(kwargs["device"]) == "cpu" and kwargs["dtype"] in FLOATS
+    is_large = all(type(size) is int and size > 0 for size in shape) and math.prod(shape) >= _LEAST_ELEMENTS
+    if is_plain and is_large and can_bypass_dispatcher(()):
+        return pool.empty(shape, None, kwargs["dtype"])
+    return torch.empty(*args, **kwargs)
+
+
+def _pooled_conversion(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Does `to` of a contiguous tensor from one type of float to another."""
+    dtype: Any = args[0] if len(args) == 1 and not kwargs and isinstance(args[0], torch.dtype) else None
+    converts = dtype in FLOATS and x.dtype in FLOATS and dtype != x.dtype and not torch.is_grad_enabled()
+    if converts and can_bypass_dispatcher((x,)) and x.numel() >= _LEAST_ELEMENTS and x.is_contiguous():
+        return pool.empty(x.shape, None, dtype).copy_(x)
+    return x.to(*args, **kwargs)
+
+
+_WHOLE_CALLS: dict[Any, Callable[..., Any]] = {torch.empty: _pooled_buffer, Tensor.to: _pooled_conversion}
+POOLED = {*WITH_MEMORY, *_WHOLE_CALLS}
+
+
 def call_with_pooled_result(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs a call into pooled memory, if its result is plainly contiguous, float32 or bool, and needs no gradient."""
+    if func in _WHOLE_CALLS:
+        return _WHOLE_CALLS[func](*args, **kwargs)
     if func in _OF_FLAGS and not kwargs and not torch.is_grad_enabled():
         return _call_with_pooled_flags(func, args)
     tensors = [arg for arg in args if isinstance(arg, Tensor)]

@@ -64,8 +64,7 @@ def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool
     if of_thread.backward_pass != (backward_pass := compat.backward_pass_id()):
         is_block_in_backward = options.is_traced and backward_pass != -1
         return call if is_block_in_backward else partial(_call_outermost, module, options, call, is_recomputing())
-    # A wrapper, such as a loss module, has called it. Under `enable`, only the outermost model has the promise.
-    if of_thread.tracker is not None and _is_promised(options) and not options.is_automatic:
+    if of_thread.tracker is not None and _is_promised(options):  # A wrapper, such as a loss module, has called it.
         return partial(_call_promised, of_thread.tracker, call)
     return call
 

@@ -210,7 +210,7 @@ def _elementwise(rule: Rule, args: Sequence[Any], in_place: bool = False) -> Ten
     if not defers:
         return _evaluated(formula, shape[-1], shape, dtype)
     if not in_place:
-        plain = pool.empty(shape, None, dtype)
+        plain = torch.empty(shape, dtype=dtype, device="cpu")  # Most are never filled, so the pool would only grow.
         first = compat.make_subclass(Deferred, plain)
         first.plain = plain
         _of_thread.deferred = [*map(weakref.ref, _of_thread.waiting()), weakref.ref(first)]
