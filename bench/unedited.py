@@ -101,14 +101,13 @@ def main() -> None:
             launcher = [sys.executable, "-m", "imbrex", "run", *args.flags.split()] if "imbrex" in name else []
             contestants[name] = Contestant([*launcher, *command, "--bf16", str("bf16" in name)])
             stack.callback(contestants[name].end)
-            print(
-                f"{name} took {sum(contestants[name].run_until('loss')[0] for _ in range(WARM_UP)):.0f} s to warm up",
-                flush=True,
-            )
+        for contestant in [*contestants.values()] * WARM_UP:
+            contestant.run_until("loss")
+        print("Step    ", *(f"{name:>11}" for name in contestants), flush=True)
         rounds = []
         for step in range(WARM_UP, args.steps):
             rounds.append({name: each.run_until("loss")[0] for name, each in contestants.items()})
-            print(f"step {step + 1:3}", *(f"{seconds:7.3f} s" for seconds in rounds[-1].values()), flush=True)
+            print(f"step {step + 1:3}", *(f"{seconds:9.3f} s" for seconds in rounds[-1].values()), flush=True)
         for name, contestant in contestants.items():
             seconds = median(each[name] for each in rounds)
             ratio = median(each[args.contestants[0]] / each[name] for each in rounds)

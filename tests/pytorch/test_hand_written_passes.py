@@ -35,6 +35,9 @@ def test_products_into_given_memory(dtype, by_columns):
         lambda x: ~(torch.arange(2048) < x.argmax(1, keepdim=True)) == torch.ge(x, x[0]),
         lambda x: ~(x[:, 0] != x.T) & (x == x).T,
         lambda x: ~x.long(),
+        lambda x: x.to(torch.bfloat16) + x.to(x.device).to(torch.float16).to(x),
+        lambda x: x.T.to(torch.bfloat16),
+        lambda x: torch.empty((2100, 2048), dtype=torch.bfloat16, device=x.device).copy_(x),
         lambda x: x[:70, :30].T.contiguous().T[..., None].sub(x.view(70, 30, -1)),
     ],
 )
