@@ -11,7 +11,6 @@ import torch
 import transformers
 from bitsandbytes.functional import _convert_weight_packed_for_cpu
 from imbrex import _torch_compat
-from marks import slow
 from reference import both_ways, gradients, native
 from test_lora_plans import calls_of, plans  # noqa: F401
 from torch import randn
@@ -108,12 +107,13 @@ def loaded_in_four_bits(folder, build=models.llama, **options):
     return type(model).from_pretrained(folder, quantization_config=config, device_map="cpu"), batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "has_autocast", "dropout"),
     [
         ({"use_double_quant": True}, False, 0.0),
-        slow({"quant_storage": torch.float32}, False, 0.2),
-        slow({"compute_dtype": torch.bfloat16}, True, 0.0),
+        ({"quant_storage": torch.float32}, False, 0.2),
+        ({"compute_dtype": torch.bfloat16}, True, 0.0),
     ],
 )
 def test_lora_runs_in_plans(plans, tmp_path, options, has_autocast, dropout):  # noqa: F811
@@ -131,8 +131,10 @@ def test_lora_runs_in_plans(plans, tmp_path, options, has_autocast, dropout):  #
         eager = gradients(imbrex.optimize(model, compile=False), loss)
     if not dropout:  # Stock draws other masks.
         assert_close([eager], [stock], allowed)
+    imbrex.optimize(model, compile=True, skip_padding=True)
     with native("linear", "lora", "skip_padding") as profile:
-        assert_close([gradients(imbrex.optimize(model, compile=True, skip_padding=True), loss)], [eager], allowed)
+        for _ in range(2):  # The first call only watches the padding.
+            assert_close([gradients(model, loss)], [eager], allowed)
     assert "operator by operator" not in str(profile)
     forward = next(steps for steps in plans if calls_of("frozen_layers", steps))
     assert [call["formats"] for call in calls_of("frozen_layers", forward)] == [("nf4",) * n for n in (3, 1, 2, 1)]

@@ -44,7 +44,7 @@ def widened_weight(
 
 
 @operator(
-    "nested_scales(Tensor codes, Tensor levels, Tensor factors, Tensor offset) -> Tensor", "dequantize", is_call=False
+    "nested_scales(Tensor codes, Tensor levels, Tensor factors, Tensor offset) -> Tensor", "nested_scales"
 )
 def nested_scales(run: Run, codes: Tensor, levels: Tensor, factors: Tensor, offset: Tensor) -> Tensor:
     """Decodes scales that are quantised in their turn: scale `i` is `levels[codes[i]] * factors[i // 256] + offset`."""
