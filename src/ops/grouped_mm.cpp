@@ -8,12 +8,12 @@
 namespace imbrex::ops {
 namespace {
 
-// Calls multiply(group, its rows of the input, its rows of `out`) for each group that has rows, and zeroes the rest.
+// Calls multiply(group, its rows of `from`, its rows of `to`) for each group that has rows, and zeroes the rest.
 template <class Multiply>
-void for_each_group(const Context& context, const Check& check, const Tensor& input, const Tensor& offsets,
-                    Index groups, const Tensor& out, Multiply multiply) {
+void for_each_group(const Context& context, const Check& check, const Tensor& from, const Tensor& offsets, Index groups,
+                    const Tensor& to, Multiply multiply) {
   check.shape("offs", offsets, {groups}, {DType::Kind::signed_integer, 32});
-  const Index rows = input.sizes[0];
+  const Index rows = from.sizes[0];
   Index first = 0, last_offset = 0;
   for (Index group = 0; group < groups; ++group) {
     const Index offset = static_cast<const std::int32_t*>(offsets.data)[group * offsets.strides[0]];
@@ -24,10 +24,10 @@ void for_each_group(const Context& context, const Check& check, const Tensor& in
     last_offset = offset;
     const Index count = std::min(offset, rows) - first;
     if (count == 0) continue;
-    multiply(group, input.narrowed(0, first, count), out.narrowed(0, first, count));
+    multiply(group, from.narrowed(0, first, count), to.narrowed(0, first, count));
     first += count;
   }
-  if (first < rows) fill(context, out.narrowed(0, first, rows - first), 0);
+  if (first < rows) fill(context, to.narrowed(0, first, rows - first), 0);
 }
 
 // `inputs` has a column for each of the layers' inputs, and `outputs` for each of their outputs.
