@@ -86,6 +86,7 @@ def main() -> None:
     parser.add_argument("contestants", nargs="+", choices=names)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--flags", default="--precision int8 --skip-padding", help="of imbrex run")
+    parser.add_argument("--more", default="", help="arguments for the job, as in --more=--load_in_4bit")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
@@ -93,7 +94,7 @@ def main() -> None:
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
         Path(folder, "sitecustomize.py").write_text(WAIT_AFTER_LOGGING)
         (data := Path(folder, "data")).mkdir()
-        command = prepare(args.job, data)
+        command = prepare(args.job, data) + args.more.split()
         command += f"--use_cpu --output_dir {folder}/out --save_strategy no --disable_tqdm true".split()
         command += f"--max_steps {args.steps} --logging_steps 1 --eval_strategy steps --eval_steps {args.steps}".split()
         contestants = {}

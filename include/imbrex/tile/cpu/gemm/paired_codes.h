@@ -87,6 +87,8 @@ inline Floats scales_from(const QuantizedMatrix& matrix, Index first) {
   const Index all_scales = ((matrix.rows * matrix.blocks - 1) >> matrix.scale_shift) + 1;
   const Index place = std::min(first >> matrix.scale_shift, all_scales - 1);
   const int count = lanes_from(place, all_scales);
+  // Each lane has a slow stream of scales beside that of its codes, which the hardware does not follow.
+  prefetch(static_cast<const char*>(matrix.scales), place * matrix.table->scale_bytes() + 128);
   Floats scales = 0.F;
   if (matrix.table->has_power_scales) {
     const std::uint8_t* bytes = static_cast<const std::uint8_t*>(matrix.scales) + place;
