@@ -293,6 +293,13 @@ def compare_ranks(rank, meeting_place):
         nn.parallel.DistributedDataParallel(layers[0])
         assert is_quantised(layers[0])
         assert torch.equal(layers[0].weight, layers[1].weight)
+    experts = []
+    for seed in rank, 0:
+        torch.manual_seed(seed)
+        experts.append(imbrex.quantize(models.gpt_oss()[0], embeddings=True))
+    nn.parallel.DistributedDataParallel(experts[0])
+    assert "model.layers.1.mlp.experts.down_proj_blocks" in experts[0].state_dict()
+    assert all(map(torch.equal, experts[0].parameters(), experts[1].parameters()))
     torch.manual_seed(rank)
     layer = pair()[0]
     distributed.broadcast(layer.weight.data, src=0)

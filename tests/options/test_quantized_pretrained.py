@@ -188,7 +188,7 @@ torch.testing.assert_close(model(torch.arange(9)[None]).logits, torch.load(sys.a
     ],
 )
 def test_a_new_process_loads_it_or_raises(start, error, tmp_path):
-    model = imbrex.quantize(models.llama()[0]).eval()
+    model = imbrex.quantize(models.gpt_oss(tie_word_embeddings=True)[0], embeddings=True).eval()
     model.save_pretrained(tmp_path)
     torch.save(model(torch.arange(9)[None]).logits, tmp_path / "logits.pt")
     done = subprocess.run(
