@@ -178,3 +178,14 @@ def test_a_merge_keeps_the_checkpoints_type(build, is_memory_short, tmp_path, mo
     saved = safetensors.torch.load_file(tmp_path / "merged/model.safetensors")
     assert {entry.dtype for entry in saved.values()} == {torch.bfloat16}
     assert_close(type(merged).from_pretrained(tmp_path / "merged").state_dict(), expected, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+@pytest.mark.parametrize("saves_tables", [False, True])
+def test_adapters_on_quantised_tables_load_again(saves_tables, tmp_path):
+    base, batch = untied_llama()
+    config = peft.LoraConfig(target_modules=["embed_tokens", "lm_head"], init_lora_weights=False)
+    model = peft.get_peft_model(copy.deepcopy(imbrex.quantize(base, **BOTH)), config)
+    model.save_pretrained(tmp_path, save_embedding_layers=saves_tables)
+    loaded = peft.PeftModel.from_pretrained(base if saves_tables else widened(base), tmp_path)
+    assert_close(loaded(**batch).logits, model(**batch).logits)
