@@ -27,7 +27,8 @@ class BlockCall:
     # An option that runs graphs in its own way puts a function here, which takes what `run_graph` does.
     graph_runner: ClassVar[Callable[..., Any] | None] = None
 
-    may_be_repeated = False  # Nothing but its graph will run, so later layers may take a shortcut.
+    keeps_every_row = False  # The graph runs as it is, whatever the options.
+    may_be_repeated = False  # Later layers may take a shortcut. A runner that has to see each of them takes this back.
     graph_run: GraphRun | None = None  # Such a call notes that run.
     traced_arguments: dict[str, Any]  # Dynamo's guards were given these.
 
@@ -38,10 +39,11 @@ class BlockCall:
 
     def run_graph(self, graph: "BlockGraph", *inputs: Any) -> Any:
         """Runs the graph on the tensors and sizes that Dynamo has gathered from the arguments and from the block."""
+        runner = None if self.keeps_every_row else BlockCall.graph_runner
+        outputs = graph.run(*inputs) if runner is None else runner(self, graph, inputs)
         if self.may_be_repeated:
-            self.graph_run = GraphRun(graph, inputs, graph.run(*inputs))
-            return self.graph_run.outputs
-        return graph.run(*inputs) if BlockCall.graph_runner is None else BlockCall.graph_runner(self, graph, inputs)
+            self.graph_run = GraphRun(graph, inputs, outputs)
+        return outputs
 
 
 class BlockGraph:

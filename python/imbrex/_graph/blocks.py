@@ -111,7 +111,8 @@ def _run(call: BlockCall, options: Options, is_whole: bool) -> Any:
                 return _decoder_of(model).run(call, is_asked)
             if (compiler := model.compilers.get(key := (type(block), is_whole))) is None:
                 compiler = model.compilers[key] = BlockCompiler(type(block).__name__, model, is_whole)
-            call.may_be_repeated = of_thread.is_small and not (is_whole or torch.is_grad_enabled())
+            call.may_be_repeated = not (torch.is_grad_enabled() or is_whole or call.is_in_function)
+            call.keeps_every_row = call.may_be_repeated and of_thread.is_small
             return compiler.run(call, filling, partial(_changing_axes, call, model, is_whole), is_asked)
         except Untraced as untraced:
             reason = call.notes["why_untraced"] = untraced.reason

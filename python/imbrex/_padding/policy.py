@@ -151,10 +151,12 @@ def _call_outermost(
 def run_graph(call: BlockCall, graph: BlockGraph, inputs: Sequence[Any]) -> Any:
     """Runs a block's graph. A recomputation skips the rows that its forward pass did."""
     if "skipped" in call.notes:
+        call.may_be_repeated = False
         return graph.run(*inputs) if (skipped := call.notes["skipped"]) is None else skipped.recompute(graph, inputs)
     call.notes["skipped"] = None
     tracker = of_thread.tracker if of_thread.backward_pass == compat.backward_pass_id() else None
     if tracker is None:
         return graph.run(*inputs)
+    call.may_be_repeated = call.may_be_repeated and tracker.only_looks  # A look at the first layer is enough.
     options = call.block.__dict__.get(KEY)
     return tracker.run_block(call, graph, inputs, is_allowed=options is None or options.skip_padding is not False)

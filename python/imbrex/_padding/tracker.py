@@ -60,7 +60,7 @@ class Tracker(Observer):
     def __init__(self, may_skip: bool, is_promised: bool, is_learned: bool, only_looks: bool) -> None:
         super().__init__()
         self._may_skip, self._is_promised, self._is_learned = may_skip, is_promised, is_learned
-        self._only_looks = only_looks
+        self.only_looks = only_looks
         self._flow = Flow(HIDING_IF_PROMISED if is_promised else HIDING)
         self._verdicts, self._guards = Verdicts(self._flow.hiding), Guards()
         self._tape: Tape | None = Tape(self._flow)
@@ -85,7 +85,7 @@ class Tracker(Observer):
     @property
     def has_watched_padding(self) -> bool:
         """Says whether any read of the padding would have been noticed. The promise covers what a profiler hides."""
-        return self.found_padding and not self._only_looks and (self._is_promised or not self.sentinel.was_blind)
+        return self.found_padding and not self.only_looks and (self._is_promised or not self.sentinel.was_blind)
 
     @property
     def why_not_skipped(self) -> str:
@@ -215,7 +215,7 @@ class Tracker(Observer):
             return None
         if verdict not in self._runs:
             self._add_verdict(graph, inputs, verdict)
-        if self._only_looks:
+        if self.only_looks:
             self._is_over = True
             return None
         if not is_recomputed_alike():

@@ -139,6 +139,7 @@ template <class T>
 void prefetch(const T* base, Index offset = 0) {
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + offset * sizeof(T)));
+  asm volatile("");  // GCC takes a function that only prefetches for one with no effect, and drops the calls of it.
 }
 
 }  // namespace imbrex::tile::cpu

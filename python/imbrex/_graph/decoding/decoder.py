@@ -70,7 +70,7 @@ class Decoder:
             if (slot := sequence.slot(kv_cache, index)) is None or (opened := slot.open(count)) is None:
                 raise Untraced(f"{READS_CACHE} in a layer that is empty, or of an unusual kind")
             step = _Step(kv_cache, index, slot, tokens, opened, sequence.cross_states(kv_cache, index))
-        call.may_be_repeated = True  # No padding is skipped, since the cache keeps every row.
+        call.keeps_every_row = call.may_be_repeated = True  # No padding is skipped, since the cache keeps every row.
         try:
             return self._run_traced(call, step, place, stand_in, is_asked)
         except Untraced as untraced:

@@ -134,10 +134,12 @@ void multiply_lanes(Lanes lanes, Index count, const InputBytes input, float* sum
   constexpr WeightBytes weights = Lanes::bytes;
   const Index rows = input.all_rows();
   const InputBlock* const end = input.at(input.blocks);
+  lanes.rows().prefetch_start();
   for (; count > 0 && Lanes::block_bytes < byte_block && rows == 1; --count, sums += width) {
     Floats total = load(sums);
     for (const InputBlock* inputs = input.data; inputs != end; ++inputs) {
       Quads quads;
+      lanes.rows().prefetch_ahead();
       const Floats scales = lanes.next(quads);
       total = plus_products<Atom, weights>(total, quads, scales, *inputs);
     }
@@ -146,6 +148,7 @@ void multiply_lanes(Lanes lanes, Index count, const InputBytes input, float* sum
   for (; count > 0; --count, sums += rows * width) {
     for (const InputBlock* inputs = input.data; inputs != end; inputs += rows) {
       Quads quads;
+      lanes.rows().prefetch_ahead();
       const Floats scales = lanes.next(quads);
       accumulate_block<Atom, weights>(quads, scales, inputs, rows, sums);
     }

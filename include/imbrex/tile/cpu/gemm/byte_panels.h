@@ -26,8 +26,14 @@ class BytePanels {
     return reinterpret_cast<BFloat16*>(data_ + planes * plane_bytes_) + block * width;
   }
 
+  // Begins to fetch what `prefetch_after` never reaches in a run of blocks that starts here.
+  void prefetch_from(Index block) const {
+    for (Index line = 0; line < ahead; line += 64)
+      unrolled<planes>([&](auto plane) { prefetch(reinterpret_cast<const char*>(quads(block, plane)), line); });
+  }
+
   void prefetch_after(Index block) const {
-    constexpr Index ahead = 384, block_bytes = plane_quads * sizeof(isa::Bits);
+    constexpr Index block_bytes = plane_quads * sizeof(isa::Bits);
     unrolled<planes>([&](auto plane) {
       for (Index line = 0; line < block_bytes; line += 64)
         prefetch(reinterpret_cast<const char*>(quads(block, plane)), ahead + line);
@@ -41,6 +47,8 @@ class BytePanels {
   }
 
  private:
+  static constexpr Index ahead = 768;  // It is counted in bytes of a plane.
+
   // The planes fall into different sets of the caches.
   static Index plane_bytes(Index count) { return round_up(count * plane_quads * Index{sizeof(isa::Bits)}, 1024) | 512; }
 
@@ -76,6 +84,20 @@ class LaneRows {
     });
   }
 
+  // A lane's run is often too short for the processor to learn its stream, so these two fetch ahead in each lane.
+  void prefetch_start() const {
+    for (Index line = 0; line < ahead; line += 64) {
+      for (Index lane = 0; lane < width; ++lane) prefetch(rows_[0], lane * stride_ + line);
+    }
+  }
+
+  // Four lanes take their turn at each step, or eight if there are sixteen.
+  void prefetch_ahead() {
+    constexpr Index groups = (width + 7) / 8;
+    unrolled<4 * groups>([&](auto lane) { prefetch(rows_[lane % 4], turn_ + lane / 4 * 4 * stride_ + ahead); });
+    turn_ = (width - 4 * groups) * stride_ - turn_;
+  }
+
   void advance(Index bytes) {
     unrolled<4>([&](auto i) {
       rows_[i] += bytes;
@@ -84,8 +106,10 @@ class LaneRows {
   }
 
  private:
+  static constexpr Index ahead = 512;
+
   const std::uint8_t* rows_[4];
-  Index stride_;
+  Index stride_, turn_ = 0;
 };
 
 // Reads a panel of a weight in imbrex's own format where it lies.
@@ -96,6 +120,8 @@ class QuantizedLanes {
   static constexpr Index block_bytes = QuantizedMatrix::block_bytes(BitCount);
 
   QuantizedLanes(const std::uint8_t* first, Index stride) : rows_(first, stride) {}
+
+  LaneRows& rows() { return rows_; }
 
   // Gives the next block, and returns its scales. A scale is the upper half of a block's last four bytes.
   Floats next(Quads& quads) {
@@ -141,6 +167,8 @@ class PairedLanes {
         scales_(room),
         first_block_(first * matrix.blocks),
         blocks_apart_(apart * matrix.blocks) {}
+
+  LaneRows& rows() { return rows_; }
 
   Floats next(Quads& quads) {
     if (done_ % width == 0)

@@ -67,6 +67,7 @@ class ByteWeight {
   void multiply_panels(const InputBytes& input, Span outputs, float* sums, Matrix<float> c) const {
     const Span panels{outputs.first / width, ceil_div(outputs.count, width)};
     const Index rows = input.all_rows();
+    if (panels_ && rows <= 4 * byte_tile_rows) panels_->prefetch_from(panels.first * blocks_);
     std::fill_n(sums, panels.count * rows * width, 0.F);
     if (panels_) {
       (block_fits_halves(bytes()) ? kernel_.panels : kernel_.eight_bit_panels)(*panels_, panels, input, sums);

@@ -98,7 +98,7 @@ inline void start_from_bias(const Product& product, Index rows, Index columns) {
 template <class T>
 void multiply_by_dots(const Product& product, Matrix<T> b, Index rows, Index columns) {
   static constexpr auto kernels = dot_tile_table<T>(std::make_integer_sequence<int, most_dot_rows>{});
-  constexpr Index element_bytes = sizeof(T), near_bytes = 512;
+  constexpr Index element_bytes = sizeof(T), near_bytes = 1024;
   const Index passes = ceil_div(rows, most_dot_rows), ahead_step = line_floats * element_bytes / passes;
   start_from_bias(product, rows, columns);
   const auto each_pass = [&](Index column, Index apart) {

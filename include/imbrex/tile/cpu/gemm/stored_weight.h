@@ -68,7 +68,7 @@ class StoredWeight {
       constexpr Index lines_ahead = 6;  // The elements are far apart, and usually in no cache yet.
       for (Index line = lines.first; line < lines.end(); ++line) {
         if (!is_quantized() && line + lines_ahead < lines_) {
-          for (const Index k : steps) __builtin_prefetch(matrix_.from(line + lines_ahead, k).data);
+          for (const Index k : steps) prefetch(static_cast<const char*>(matrix_.from(line + lines_ahead, k).data));
         }
         for (Index number = 0; number < steps.count; ++number) *to.at(number, line) = at(steps.first[number], line);
       }
