@@ -14,6 +14,7 @@ import pytest
 import torch
 import transformers
 from imbrex._graph import readiness
+from imbrex._graph.dynamo import Tracer
 from imbrex._graph.plan.writer import Writer
 from imbrex._runtime.native import native
 from marks import slow, slow_but
@@ -303,13 +304,27 @@ class Switching(nn.Module):
         return x
 
 
+@pytest.mark.parametrize("rows", [2, slow(2048)])
 @pytest.mark.parametrize("switch", slow_but(["global"], SWITCHES))
 @torch.no_grad()
-def test_what_a_model_changes_between_its_layers_counts(switch):
-    stock, x = Switching().eval(), torch.randn(2, 8)
+def test_what_a_model_changes_between_its_layers_counts(switch, rows):
+    stock, x = Switching().eval(), torch.randn(rows, 8)
     ours = imbrex.optimize(copy.deepcopy(stock), compile=True)
     for negated_layer in None, None, 1, 0, None:
         assert_close(*(model(x, SWITCHES[switch], negated_layer) for model in (ours, stock)))
+
+
+@torch.no_grad()
+def test_only_the_first_layer_of_a_large_step_has_its_guards_checked(monkeypatch):
+    model, x = imbrex.optimize(Switching().eval(), compile=True), torch.randn(2048, 8)
+    step, checks = partial(model, x, SWITCHES["global"], None), []
+    for _ in range(4):  # By then its calls have shown that they have no padding.
+        step()
+    monkeypatch.setattr(
+        Tracer, "find", lambda *args, find=Tracer.find, **kwargs: checks.append(1) or find(*args, **kwargs)
+    )
+    step()
+    assert len(checks) == 1
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from typing import Any
 # When a module on the left has been imported, `connect` of the module on the right is called with it.
 _CONNECTIONS = {
     "transformers.modeling_utils": "imbrex._quantize.pretrained",
+    "transformers.generation.utils": "imbrex._token_choice",
     "peft.tuners.tuners_utils": "imbrex._quantize.merging",
     "bitsandbytes.nn.modules": "imbrex._quantize.bitsandbytes_layers",
 }
