@@ -43,9 +43,7 @@ def widened_weight(
     return stock_dequantize(blocks, columns, scales, format).to(dtype)
 
 
-@operator(
-    "nested_scales(Tensor codes, Tensor levels, Tensor factors, Tensor offset) -> Tensor", "nested_scales"
-)
+@operator("nested_scales(Tensor codes, Tensor levels, Tensor factors, Tensor offset) -> Tensor", "nested_scales")
 def nested_scales(run: Run, codes: Tensor, levels: Tensor, factors: Tensor, offset: Tensor) -> Tensor:
     """Decodes scales that are quantised in their turn: scale `i` is `levels[codes[i]] * factors[i // 256] + offset`."""
     scales = run.empty(codes.shape, dtype=torch.float32)
