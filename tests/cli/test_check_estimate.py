@@ -130,6 +130,12 @@ def test_what_cannot_be_checked_is_refused_unread(flags, free_bytes, message, tm
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("config", "kind"), [(hf.LlamaConfig, hf.LlamaForCausalLM), (hf.BertConfig, hf.BertModel)])
+def test_a_configuration_may_name_no_class(config, kind, tmp_path):
+    config(**DEEP).save_pretrained(tmp_path)
+    assert type(Source(str(tmp_path)).skeleton) is kind
+
+
 def test_without_trl_a_model_keeps_its_own_loss(monkeypatch):
     monkeypatch.setattr(trl_loss, "find_spec", lambda _: None)
     assert not trl_loss.is_chosen(models.llama()[0], loss=None)

@@ -57,13 +57,14 @@ def _why_off() -> str:
     return ""
 
 
-def _limit_resident_weights() -> None:
-    if share := os.environ.get("IMBREX_RESIDENT_SHARE", "").strip():
-        if not re.fullmatch(r"0|0?\.\d+", share):
-            raise ValueError(f"IMBREX_RESIDENT_SHARE must be a number from 0 to under 1, as 0.25, but is {share!r}")
-        native.set_resident_share(float(share))
+def _resident_share() -> float:
+    share = os.environ.get("IMBREX_RESIDENT_SHARE", "").strip() or "0.25"
+    if not re.fullmatch(r"0|0?\.\d+", share):
+        raise ValueError(f"IMBREX_RESIDENT_SHARE must be a number from 0 to under 1, as 0.25, but is {share!r}")
+    return float(share)
 
 
-_limit_resident_weights()
+RESIDENT_SHARE = _resident_share()  # Packed weights take at most so much of the free memory.
+native.set_resident_share(RESIDENT_SHARE)
 WHY_OFF = _why_off()
 IS_OFF = bool(WHY_OFF)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from imbrex._cli.check.advice import LEAST_GAIN
 from imbrex._cli.check.costs import Cost, Costs
 from imbrex._cli.check.units import duration, gigabytes
+from imbrex._runtime.native import RESIDENT_SHARE
 
-_PACKED_SHARE = 0.25  # Packed weights take at most so much of the memory that is left, and 4-bit ones next to none.
 _MARGIN = 1.1  # A job is said to fit only if it would with so much more than its estimate.
 
 
@@ -35,8 +35,9 @@ class Estimate:
         return self._fits(costs.advised) or self._fits(costs.switched)
 
     def _row(self, name: str, cost: Cost, packs: bool) -> str:
+        """`packs` adds the packed weights that there is room for. Of 4-bit weights, next to none are kept."""
         needed = self._needed(cost)
-        peak = needed + packs * min(cost.memory.packed, _PACKED_SHARE * max(0, self.free_bytes - needed))
+        peak = needed + packs * min(cost.memory.packed, RESIDENT_SHARE * max(0, self.free_bytes - needed))
         verdict = "" if self._fits(cost) else "too tight" if needed <= self.free_bytes else "does not fit"
         epoch = duration(cost.seconds * math.ceil(self.samples / self.batch))
         return f"{name:28}{cost.seconds:9,.2f} s{epoch:>12}{gigabytes(peak):>14}  {verdict}".rstrip()

@@ -8,7 +8,8 @@ the job is a step of the short model and 15 steps of its blocks.
 import copy
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,7 +23,7 @@ from imbrex._cli.activation_checkpointing import disable_checkpointing, enable_c
 from imbrex._cli.check.batches import Batches, loss_of
 from imbrex._graph.structure import repeated_blocks
 from imbrex._optimize import optimize
-from imbrex._runtime.native import native
+from imbrex._runtime.native import RESIDENT_SHARE, native
 
 ROUNDS = 3
 _ENOUGH_SECONDS = 40  # No round begins after so long, since a long step averages its own noise.
@@ -101,6 +102,15 @@ class Shortfall:
         kinds = frozenset(Counter(map(type, repeated_blocks(whole))) - Counter(map(type, blocks)))
         loaded = sum(weight.numel() for block in blocks if type(block) in kinds for weight in block.parameters())
         return cls(kinds, (whole.num_parameters() - short.num_parameters()) / loaded)
+
+    @contextmanager
+    def sharing_packed_weights(self) -> Iterator[None]:
+        """Gives the loaded layers only their part of the room for packed weights, or they would be too fast."""
+        native.set_resident_share(RESIDENT_SHARE / (1 + self.copies))
+        try:
+            yield
+        finally:
+            native.set_resident_share(RESIDENT_SHARE)
 
 
 class Job:

@@ -31,6 +31,15 @@ def _shortened(config: Any, layers: int | None) -> Any:
     return config
 
 
+def _class_for(config: Any) -> Any:
+    """Returns the class that was saved. A decoder whose configuration names none is taken for a language model."""
+    if config.architectures:
+        return getattr(transformers, config.architectures[0], transformers.AutoModel)
+    is_decoder = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_decoder and not is_encoder else transformers.AutoModel
+
+
 class Source:
     """Makes models from a Hugging Face name or a folder."""
 
@@ -42,7 +51,7 @@ class Source:
         self.name = name
         try:
             self._config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            self._class: Any = getattr(transformers, (self._config.architectures or [""])[0], transformers.AutoModel)
+            self._class = _class_for(self._config)
             self.skeleton = self._skeleton_of(None)
         except Exception as error:  # The hub and each configuration raise their own kinds.
             raise self._refusal(error) from error

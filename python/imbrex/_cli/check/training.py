@@ -39,10 +39,17 @@ class TrainingCheck:
         self._bytes_before, self._free_bytes = bytes_at_rest(), native.free_memory_bytes()
         demand = Demand(self._batches.longest, trains_all=not args.lora, uses_trl=self._uses_trl)
         self._layers = layers_to_load(source, demand, self._free_bytes, wanted=args.layers)
+        self._shortfall = Shortfall()
+        if self._layers is not None:
+            self._shortfall = Shortfall.of(source.shorter_skeleton(self._layers), source.skeleton)
 
     def run(self) -> bool:
         """Returns whether the results agree."""
         self._announce()
+        with self._shortfall.sharing_packed_weights():
+            return self._advise_and_estimate()
+
+    def _advise_and_estimate(self) -> bool:
         if (found := self._at_full_width()) is None:
             return False
         estimate, choices = found
@@ -68,12 +75,10 @@ class TrainingCheck:
 
     def _job(self, **options: Any) -> Job:
         """Loads the model. `options` are for `from_pretrained`."""
-        source, layers = self._source, self._layers
-        model = source.load(layers, **options)
+        model = self._source.load(self._layers, **options)
         if self._uses_trl:
             trl_loss.add_to(model)
-        shortfall = Shortfall() if layers is None else Shortfall.of(source.shorter_skeleton(layers), source.skeleton)
-        return Job(as_used(model, self._args), self._batches, self._args.precision, shortfall)
+        return Job(as_used(model, self._args), self._batches, self._args.precision, self._shortfall)
 
     def _at_full_width(self) -> tuple[Estimate, Choices] | None:
         """Prints the advice. Returns None if the results disagree. What it returns holds no weights."""
