@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from statistics import median
@@ -10,6 +11,7 @@ from typing import Any
 from imbrex._check.comparison import TOLERANCES, Comparison
 from imbrex._check.memory import peak_growth
 from imbrex._check.report import Report, report_of
+from imbrex._cli.check.heap import leaving_no_holes
 from imbrex._cli.check.job import ROUNDS, Job, Variant
 from imbrex._graph.structure import repeated_blocks
 from imbrex._runtime.native import native
@@ -134,7 +136,9 @@ def _try(job: Job, option: dict[str, Any], before: dict[str, Any], took_step: Ca
 def advise(job: Job, options: list[dict[str, Any]], took_step: Callable[[], object]) -> Advice:
     """Tries each option on top of the earlier ones that work."""
     comparison = job.comparison
-    with comparison.running():
+    with ExitStack() as stack:
+        with leaving_no_holes():
+            stack.enter_context(comparison.running())
         took_step()
         stock, trials, accepted = Trial({}, {}, job.stock, comparison.stock_errors), [], comparison.options
         for option in options:

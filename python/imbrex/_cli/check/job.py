@@ -21,12 +21,15 @@ from imbrex._check.comparison import Comparison, with_same_parameters
 from imbrex._check.memory import bytes_at_rest, peak_growth, resident_bytes
 from imbrex._cli.activation_checkpointing import disable_checkpointing, enable_checkpointing
 from imbrex._cli.check.batches import Batches, loss_of
+from imbrex._cli.check.heap import leaving_no_holes
 from imbrex._graph.structure import repeated_blocks
 from imbrex._optimize import optimize
 from imbrex._runtime.native import RESIDENT_SHARE, native
+from imbrex._runtime.pool import empty_cache
 
 ROUNDS = 3
 _ENOUGH_SECONDS = 40  # No round begins after so long, since a long step averages its own noise.
+_POOL_SLACK = 1.5  # Over many lengths, the pool and the heap come to hold so many times what the longest batch needs.
 _INPUTS_OF_BLOCKS = "input_ids", "attention_mask"
 
 
@@ -120,6 +123,9 @@ class Job:
         self.comparison = _comparison(model, batches.typical, precision)
         self._longest = _comparison(model, batches.longest, precision)
         self._copies = shortfall.copies
+        self._lengths_vary = batches.samples is not None and (
+            batches.typical["input_ids"].shape != batches.longest["input_ids"].shape
+        )
         blocks = nn.ModuleList(block for block in repeated_blocks(model) if type(block) in shortfall.kinds)
         self.stock = Variant(model, _without_output_layer(model) if self._copies else None)
         if (body := self.stock.blocks) is not None:
@@ -147,8 +153,11 @@ class Job:
 
     def errors(self, variant: Variant) -> tuple[float, float]:
         """Returns those of a second call, since the first may only watch whether the padding is read."""
-        self.comparison.forward(variant.model.eval())
-        return self.comparison.errors(variant.model)
+        with leaving_no_holes():
+            self.comparison.forward(variant.model.eval())
+            errors = self.comparison.errors(variant.model)
+        empty_cache()  # The pool would keep all that a step with no checkpoints has needed.
+        return errors
 
     def warm_up(self, variant: Variant) -> None:
         """Makes the call that may only watch the padding, and then the step that records the plans."""
@@ -185,8 +194,9 @@ class Job:
         packed = _packed_bytes() * (1 + self._copies)
         moments = 2 * (self._gradient_bytes + self._missing_gradient_bytes)
         # The gradients appear as the saved activations go, so the missing layers never hold all of both.
-        missing = max(self._missing_gradient_bytes, self._copies * self._saved_bytes(variant))
-        return Memory(self._weight_bytes + moments + growth + missing, packed)
+        slack = _POOL_SLACK if self._lengths_vary and variant is not self.stock else 1
+        missing = max(self._missing_gradient_bytes, slack * self._copies * self._saved_bytes(variant))
+        return Memory(self._weight_bytes + moments + slack * growth + missing, packed)
 
     def _saved_bytes(self, variant: Variant) -> int:
         """Measures what the blocks keep for the backward pass."""
