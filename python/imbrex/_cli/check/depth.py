@@ -38,7 +38,7 @@ class Demand:
         return 4 * (_count(skeleton) * (4 if self.trains_all else 1) + self._floats_in_loss(skeleton))
 
     def most_bytes(self, skeleton: Any) -> int:
-        """Adds autocast's copies of the weights, and the most that imbrex's pool or a step with no checkpoints holds."""
+        """Adds autocast's copies of the weights, and what imbrex's pool or a step with no checkpoints holds."""
         matrices = [weight for block in repeated_blocks(skeleton) for weight in block.parameters() if weight.dim() > 1]
         floats_per_token = sum(sum(weight.shape[-2:]) for weight in matrices) * 3 // 2
         floats = max(self._tokens(skeleton) * floats_per_token, self._floats_in_loss(skeleton) // 2)
