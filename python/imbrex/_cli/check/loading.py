@@ -1,6 +1,7 @@
 """Loads a Transformers model: whole, with its first layers alone, or as a skeleton, which has shapes and no values."""
 
 import copy
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ class Source:
         """Reads only the weights of the layers that are kept. `options` are for `from_pretrained`."""
         verbosity = transformers.logging.get_verbosity()
         if layers is not None:  # Transformers would list each weight that is left out.
-            transformers.logging.set_verbosity(transformers.logging.ERROR)
+            transformers.logging.set_verbosity(logging.ERROR)
         try:
             options = {"config": _shortened(self._config, layers), "dtype": torch.float32, **options}
             model = self._class.from_pretrained(self.name, **options)
