@@ -200,12 +200,22 @@ def entries_in(folder):
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm", slow("traced")])
 def test_mxfp4_is_read_as_it_is(implementation, published):
     options = {"compile": True} if implementation == "traced" else {}
-    with pytest.warns(UserWarning, match="stay in MXFP4"):
-        model = load(published, experts_implementation="grouped_mm" if options else implementation)
+    model = load(published, experts_implementation="grouped_mm" if options else implementation)
     stock = load_as_stock_does(published)
     assert {type(weight) for weight in stock.parameters()} == {nn.Parameter}
     assert_close(widened(model).state_dict(), stock.state_dict(), rtol=0, atol=0)
     assert_gradients_from_blocks(model, models.padded_text(), **options)
+
+
+def test_training_that_would_miss_the_mxfp4_experts_is_refused(published):
+    def step(model):
+        model(**models.padded_text()).loss.backward()
+        torch.optim.SGD(model.parameters()).step()
+
+    with pytest.raises(RuntimeError, match=r"Mxfp4Config\(dequantize=True\)"):
+        step(load(published))
+    step(load_as_stock_does(published))
+    step(peft.get_peft_model(load(published), peft.LoraConfig(target_modules=["q_proj"])))
 
 
 def test_mxfp4_is_saved_as_it_was_published(published, tmp_path):

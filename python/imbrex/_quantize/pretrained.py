@@ -7,7 +7,6 @@ configuration. It is written as the model is saved, from the layers that it then
 
 import inspect
 import json
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
@@ -23,6 +22,7 @@ from imbrex._quantize import checkpoint
 from imbrex._quantize.config import METHOD, QuantizationConfig
 from imbrex._quantize.entries import BLOCKS, DESCRIPTION, PLACEHOLDER_SHAPE, SCALES
 from imbrex._quantize.layer import adopt, quantized_layers
+from imbrex._quantize.mxfp4_guard import refuse_training_around_mxfp4
 from imbrex._quantize.quantizer import FILE_KEY, REFUSAL, Quantizer
 from imbrex._quantize.selection import Place
 from imbrex._quantize.weight import QuantizedWeight
@@ -130,11 +130,6 @@ def _choosing(stock: Callable[..., Any]) -> Callable[..., Any]:
             delattr(config, _KEY)
             if not isinstance(quantization_config, QuantizationConfig):
                 quantization_config = None
-                warnings.warn(
-                    "imbrex: the experts stay in MXFP4, and are frozen. To train them without adapters, pass"
-                    " quantization_config=Mxfp4Config(dequantize=True)",
-                    stacklevel=3,
-                )
         return stock(config, quantization_config, device_map, *args, **kwargs)
 
     return get_hf_quantizer
@@ -167,6 +162,8 @@ def _loading(stock: Callable[..., Any]) -> Callable[..., Any]:
         results = stock(**given)
         _check_none_was_dropped(results[0], model)
         _adopt_loaded(model, results[0].missing_keys)
+        if chosen is None:
+            refuse_training_around_mxfp4(model)
         return results
 
     return convert_and_load
