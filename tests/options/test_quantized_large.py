@@ -189,3 +189,17 @@ def test_adapters_on_quantised_tables_load_again(saves_tables, tmp_path):
     model.save_pretrained(tmp_path, save_embedding_layers=saves_tables)
     loaded = peft.PeftModel.from_pretrained(base if saves_tables else widened(base), tmp_path)
     assert_close(loaded(**batch).logits, model(**batch).logits)
+
+
+def test_dora_on_a_weight_that_peft_transposes():
+    def adapted(base):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            target_modules=["wte", "attn.c_proj"], fan_in_fan_out=True, use_dora=True, init_lora_weights=False
+        )
+        return gradients(peft.get_peft_model(base, config), lambda m: m(**batch).loss)
+
+    model, batch = models.gpt2(tie_word_embeddings=False)
+    expected = adapted(widened(imbrex.quantize(model, embeddings=True)))
+    assert (adapted(model) - expected).norm() < 1e-4 * expected.norm()
+    assert model.transformer.wte.base_layer.weight.has_blocks()

@@ -103,7 +103,8 @@ class QuantizedWeight(OwnTensor):
         return result
 
     def check_is_frozen(self) -> None:
-        if self.stored.layers and self.requires_grad and self.is_leaf:
+        """Lets a view pass that was made a parameter of its own, as PEFT does to transpose a weight for DoRA."""
+        if self.stored.layers and self.requires_grad and self.is_leaf and self._is_whole():
             raise RuntimeError(UNFROZEN)
 
     def values_or_copy(self) -> Tensor:
