@@ -6,7 +6,7 @@ import os
 from imbrex_run import environment, gate
 
 from imbrex._automatic import enable
-from imbrex._launched import ddp_guard, whole_profile
+from imbrex._launched import ddp_guard, nested_groups, whole_profile
 
 
 def start() -> None:
@@ -16,4 +16,5 @@ def start() -> None:
     if environment.GATE in os.environ:
         gate.end_with_launcher()
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            nested_groups.install()
             ddp_guard.install()
