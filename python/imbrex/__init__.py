@@ -5,7 +5,7 @@ from imbrex_run.command import run_if_asked_of_module as _run_if_asked_of_module
 
 _run_if_asked_of_module()  # `python -m imbrex run` leaves here, before PyTorch is imported.
 
-from imbrex import functional, optim, triton
+from imbrex import _libraries, functional, optim, triton
 from imbrex._automatic import disable, enable
 from imbrex._check.report import check
 from imbrex._jit import jit
@@ -17,6 +17,8 @@ from imbrex._quantize import QuantizationConfig, quantize
 from imbrex._runtime.pool import empty_cache
 from imbrex._runtime.precision import fp8, precision
 from imbrex._runtime.target import target
+
+_libraries.connect_when_imported()
 
 __all__ = [
     "CompileError",

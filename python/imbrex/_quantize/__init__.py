@@ -5,7 +5,6 @@ from typing import TypeVar
 
 from torch import nn
 
-from imbrex._quantize import libraries
 from imbrex._quantize.config import QuantizationConfig, check_options, check_target
 from imbrex._quantize.layer import adopt
 from imbrex._quantize.rounding import page_out, rounded_parameter, why_not_quantizable
@@ -15,8 +14,6 @@ from imbrex._runtime.native import IS_OFF
 __all__ = ["QuantizationConfig", "quantize"]
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-
-libraries.connect_when_imported()
 
 
 def quantize(model: ModuleT, bits: int = 4, *, embeddings: bool = False, output_layer: bool = False) -> ModuleT:
