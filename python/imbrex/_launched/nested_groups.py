@@ -11,6 +11,7 @@ from typing import Any
 
 from imbrex_run import environment
 from torch import distributed
+from torch.distributed.rendezvous import rendezvous
 
 
 def install() -> None:
@@ -21,9 +22,9 @@ def install() -> None:
         given = inspect.signature(stock_start).bind(*args, **kwargs).arguments
         os.environ[environment.GROUPS] = str(depth + 1)
         if depth and given.get("store") is None and given.get("init_method") in (None, "env://"):
-            meeting = distributed.rendezvous("env://", given.get("rank", -1), given.get("world_size", -1))
+            meeting = rendezvous("env://", given.get("rank", -1), given.get("world_size", -1))
             store, rank, size = next(meeting)
-            store = distributed.PrefixStore(f"imbrex/{depth}", store)
+            store = distributed.PrefixStore(f"imbrex/{depth}", store)  # type: ignore[attr-defined]
             given |= {"init_method": None, "store": store, "rank": rank, "world_size": size}
         return stock_start(**given)
 
