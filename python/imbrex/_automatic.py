@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -26,6 +27,8 @@ from imbrex._runtime import counters
 from imbrex._runtime.native import IS_OFF
 from imbrex.optim import take_stock_adamw
 
+_WALKING = frozenset(prefix + name for prefix in ("", "named_") for name in ("modules", "children", "parameters"))
+
 _lock = threading.RLock()
 _stock_getstate: Any = nn.Module.__getstate__
 
@@ -38,13 +41,28 @@ def _state_without_automatic(module: nn.Module) -> dict[str, Any]:
     return state
 
 
+def _self_of(frame: FrameType) -> Any:
+    """Reads a frame's `self`, and leaves no copy of its variables behind.
+
+    Before Python 3.13, the frame keeps the copy that `f_locals` makes. That would keep alive what the method deletes
+    later, such as a whole model.
+    """
+    variables, code = frame.f_locals, frame.f_code
+    owner = variables.get("self")
+    is_ours_alone = sys.getrefcount(variables) == 3  # These are the frame's, this variable's and the argument's.
+    if type(variables) is dict and is_ours_alone:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)
+    return owner
+
+
 def _running_modules(method: str | None = None) -> Iterator[nn.Module]:
     """Gives the modules whose methods, or methods of this name, are running on this thread, from the innermost."""
     frame = sys._getframe()
     while (frame := frame.f_back) is not None:  # type: ignore[assignment]
         code = frame.f_code
         is_wanted = code.co_varnames[:1] == ("self",) and method in (None, code.co_name)
-        owner: Any = frame.f_locals.get("self") if is_wanted and code.co_name != "__init__" else None
+        owner: Any = _self_of(frame) if is_wanted and code.co_name != "__init__" else None
         if issubclass(type(owner), nn.Module) and compat.CHILDREN in vars(owner):
             yield owner
 
@@ -60,25 +78,31 @@ def _is_chosen_by_program(module: nn.Module) -> bool:
     return is_optimised or (isinstance(module, Hashable) and module in restored)
 
 
+def _can_be_walked(module: nn.Module) -> bool:
+    """Stock can call a module that has no hash, or that uses a name such as `children` for something of its own."""
+    kind = type(module)
+    has_stock_methods = kind.modules is nn.Module.modules and kind.children is nn.Module.children
+    return isinstance(module, Hashable) and has_stock_methods and _WALKING.isdisjoint(vars(module))
+
+
 def _can_be_model(module: nn.Module) -> bool:
-    try:
-        parts = set(module.modules())
-    except TypeError:  # A part is a dataclass with no hash, or an attribute hides that method. Stock can still call it.
+    if isinstance(module, torch.jit.ScriptModule) or not all(map(_can_be_walked, parts := [*_parts(module)])):
         return False
-    is_scripted = isinstance(module, torch.jit.ScriptModule)
-    return not is_scripted and not any(_is_stock_wrapper(part) or _is_chosen_by_program(part) for part in parts)
+    return not any(_is_stock_wrapper(part) or _is_chosen_by_program(part) for part in parts)
 
 
-def _has_parameters(module: nn.Module) -> bool:
-    """Works also where `parameters` has been overridden, or a part has no hash."""
+def _parts(module: nn.Module) -> Iterator[nn.Module]:
+    """Does what `modules` does, also where a part cannot be walked."""
     waiting, seen = [module], {id(module), id(None)}
     for part in waiting:
-        if compat.parameters_of(part):
-            return True
+        yield part
         children: dict[int, Any] = {id(child): child for child in compat.children_of(part).values()}
         waiting += [children[key] for key in children.keys() - seen]
         seen.update(children)
-    return False
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return any(map(compat.parameters_of, _parts(module)))
 
 
 def _wrapped_by(wrapper: nn.Module) -> nn.Module | None:

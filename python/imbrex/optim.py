@@ -54,12 +54,18 @@ def _why_stock_is_faster(parameter: Tensor) -> str:
 
 
 def _why_left_to_stock(
-    parameter: Tensor, gradient: Tensor, exp_avg: Tensor, step: Tensor, dtypes: Sequence[torch.dtype]
+    parameter: Tensor,
+    gradient: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    step: Tensor,
+    dtypes: Sequence[torch.dtype],
 ) -> str:
     """Returns why stock has to update this parameter, or ""."""
     return (
         _why_stock_is_faster(parameter)
         or unsupported_reason(parameter, gradient, exp_avg)
+        or unsupported_reason(exp_avg_sq)
         or _step_unsupported_reason(step)
         or ("" if parameter.dtype in dtypes else "a 16-bit parameter needs the state of imbrex.optim.AdamW")
     )
@@ -88,6 +94,7 @@ def _are_ordinary(columns: _Columns, dtypes: Sequence[torch.dtype]) -> bool:
         and set(map(type, chain(*columns))) <= {Tensor, torch.nn.Parameter}
         and all(map(attrgetter("is_cpu"), columns.steps))
         and set(map(dtype, columns.parameters)).issubset(dtypes)
+        and set(map(dtype, columns.exp_avg_sqs)).issubset(FLOATS)
         and set(map(dtype, columns.steps)) == {torch.float32}
     )
 
@@ -118,7 +125,7 @@ def _update_where_possible(
         update(adamw_.bypassing_dispatcher, columns)
         return columns, columns.where(())
 
-    rows = zip(columns.parameters, columns.gradients, columns.exp_avgs, columns.steps, strict=True)
+    rows = zip(columns.parameters, columns.gradients, columns.exp_avgs, columns.exp_avg_sqs, columns.steps, strict=True)
     reasons = [group_reason or _why_left_to_stock(*row, dtypes) for row in rows]
     devices = [None if why else parameter.device for parameter, why in zip(columns.parameters, reasons, strict=True)]
     for device in set(devices) - {None}:

@@ -7,13 +7,16 @@ from types import ModuleType
 
 from imbrex_run import environment, imports
 
+# Each of these can be the first to import PyTorch. imbrex wraps the last two, so they have to be whole when it starts.
+_WATCHED = "torch", "imbrex", "transformers.modeling_utils", "transformers.generation.utils"
+
 
 def _enable() -> None:
     __import__("imbrex._launched", fromlist=["start"]).start()
 
 
 class _OutermostImport:
-    """Enables imbrex at the end of PyTorch's import, or of imbrex's own if the program begins with that."""
+    """Enables imbrex at the end of PyTorch's import, or of the watched module that has caused it."""
 
     def __init__(self) -> None:
         self._has_begun = False
@@ -39,4 +42,4 @@ def start() -> None:
     if "torch" in sys.modules:  # The user's own sitecustomize has imported it.
         _enable()
     else:
-        imports.watch(("torch", "imbrex"), _OutermostImport())
+        imports.watch(_WATCHED, _OutermostImport())

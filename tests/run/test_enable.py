@@ -148,6 +148,34 @@ def test_a_module_that_cannot_be_walked_still_runs_and_has_its_parts_optimised()
     assert kernels_of(nn.Sequential(Unhashable()), torch.randn(4, 4))["linear"] == 1
 
 
+@pytest.mark.parametrize("name", ["children", "modules", "parameters", "named_children"])
+def test_a_part_may_use_the_name_of_a_method_for_its_own_data(name):
+    imbrex.enable()
+    blocks = [models.mlp(), models.Formula(lambda layer, x: layer(x), nn.Linear(5, 5))]
+    setattr(blocks[1], name, [])
+    assert kernels_of(nn.Sequential(*blocks), torch.randn(4, 12))["linear"] == 3
+
+
+def test_a_method_that_calls_a_model_can_still_delete_it():
+    class Job:
+        def frees_its_model(self):
+            model = models.mlp()
+            model(torch.randn(4, 12))
+            reference = weakref.ref(model)
+            del model
+            gc.collect()
+            return reference() is None
+
+        def keeps_its_locals(self, rate):
+            settings = locals()
+            models.mlp()(torch.randn(4, 12))
+            return settings["rate"] == rate
+
+    imbrex.enable()
+    assert Job().frees_its_model()
+    assert Job().keeps_its_locals(0.1)
+
+
 def test_a_module_without_parameters_stays_on_stock():
     imbrex.enable()
     assert not kernels_of(nn.GELU(), torch.randn(4, 12))
@@ -278,6 +306,20 @@ def test_other_steps_stay_stocks(options):
     with imbrex.profile() as profile:
         torch.testing.assert_close(train(**options), expected, rtol=0, atol=0)
     assert (profile.native["adamw"], profile.fallback["adamw"]) == (0, 3 * ("dtype" in options))
+
+
+def test_squares_that_are_kept_in_float64_stay_with_stock():
+    def two_steps():
+        optimizer = torch.optim.AdamW([parameter := nn.Parameter(torch.ones(4))])
+        for _ in range(2):
+            parameter.grad = torch.arange(4.0)
+            optimizer.step()
+            optimizer.state[parameter]["exp_avg_sq"] = optimizer.state[parameter]["exp_avg_sq"].double()
+        return parameter
+
+    expected = two_steps()
+    imbrex.enable()
+    torch.testing.assert_close(two_steps(), expected)
 
 
 def test_a_scaler_still_skips_a_fused_step():

@@ -112,6 +112,20 @@ assert len([*torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessin
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["PreTrainedModel", "GenerationMixin"])
+def test_a_module_that_imbrex_wraps_may_be_the_one_that_imports_pytorch(name):
+    code = f"""import sys, transformers
+assert "torch" not in sys.modules
+transformers.{name}
+from transformers import GenerationMixin, modeling_utils
+print(*(each.__globals__["__name__"] for each in (GenerationMixin._sample, modeling_utils.get_hf_quantizer)))
+"""
+    done = run(sys.executable, "-c", code)
+    assert done.stdout.split() == ["imbrex._token_choice", "imbrex._quantize.pretrained"], done.stderr
+    assert "imbrex:" not in done.stderr
+
+
+@pytest.mark.slow
 def test_it_can_be_switched_off(monkeypatch):
     monkeypatch.setenv("IMBREX_DISABLE", "1")
     done = run("--profile", "--precision", "int8", sys.executable, "-c", f"{TRAIN}step()")
