@@ -68,12 +68,12 @@ TEST_F(Adapters, OnOneInputOfAnySizesAndStrides) {
     ops::frozen_layers(context(), x, layers);
     ops::frozen_layers_backward(context(), {x, dx}, backward);
 
-    const Tensor expected_dx = product(backward[0].dout, layers[0].weight);
+    const Tensor expected_dx = product(backward[0].dout, layers[0].weight.values);
     for (int number = 0; number < 3; ++number) {
       const auto& [layer, dout, gradients] = backward[number];
       const Tensor y = unwritten(dout.sizes);
-      ops::linear(context(), x, layer.weight, layer.bias, y);
-      if (number > 0) ops::add(context(), expected_dx, product(dout, layer.weight), 1, expected_dx);
+      ops::linear(context(), x, layer.weight.values, layer.bias, y);
+      if (number > 0) ops::add(context(), expected_dx, product(dout, layer.weight.values), 1, expected_dx);
       if (layer.lora) {
         const ops::Lora& lora = *layer.lora;
         const Tensor input = lora.dropped.value_or(x), hidden = product(input, lora.down.transposed());
