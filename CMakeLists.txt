@@ -59,7 +59,8 @@ if(IMBREX_SUNWAY)
 endif()
 
 add_library(imbrex SHARED ${operator_sources})
-target_link_libraries(imbrex PUBLIC $<BUILD_INTERFACE:imbrex_headers> PRIVATE ${CMAKE_DL_LIBS})
+find_package(Threads REQUIRED)
+target_link_libraries(imbrex PUBLIC $<BUILD_INTERFACE:imbrex_headers> PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 if(NOT APPLE AND NOT WIN32)
   # Operators call each other directly. A decoding step finds the caches cold, and would miss in the PLT for each call.
   target_link_options(imbrex PRIVATE LINKER:-Bsymbolic-functions)
@@ -83,6 +84,7 @@ endfunction()
 
 function(add_cpu_target name)
   add_target(${name} src/targets/cpu.cpp JIT -O2 ${ARGN})
+  target_sources(imbrex-${name} PRIVATE src/targets/dots/choose.cpp)
   target_compile_options(imbrex-${name} PRIVATE ${kernel_options} ${ARGN})
   set(cpu_targets ${cpu_targets} ${name} PARENT_SCOPE)
   set(${name}_flags ${ARGN} PARENT_SCOPE)

@@ -1,17 +1,22 @@
-"""The Triton back end: its costs and a softmax beside imbrex's own, or a small Llama patched by Liger beside stock."""
+"""Times the Triton back end: a softmax, matmuls, attention, compilation, or a small Llama that Liger has patched."""
 
 import argparse
 import copy
+import itertools
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import imbrex
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 
@@ -23,6 +28,22 @@ def softmax(x, y, width, BLOCK: tl.constexpr):
     row = tl.load(x + places, columns < width, -float("inf"))
     weights = tl.exp(row - tl.max(row))
     tl.store(y + places, weights / tl.sum(weights), columns < width)
+
+
+@triton.jit
+def matmul(a, b, c, m, n, k, a_strides, b_strides, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr):
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    steps = tl.arange(0, STEP)
+    a += rows % m * a_strides[0] + steps[None, :] * a_strides[1]
+    b += steps[:, None] * b_strides[0] + columns % n * b_strides[1]
+    total = tl.zeros((ROWS, COLUMNS), tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32)
+    for done in range(0, k, STEP):
+        left, right = tl.load(a, steps[None, :] < k - done, 0), tl.load(b, steps[:, None] < k - done, 0)
+        total = tl.dot(left, right, total, out_dtype=total.dtype)
+        a += STEP * a_strides[1]
+        b += STEP * b_strides[0]
+    tl.store(c + rows * n + columns, total, (rows < m) & (columns < n))
 
 
 def seconds(run: Callable[[], object]) -> float:
@@ -41,11 +62,53 @@ def race(contestants: dict[str, Callable[[], object]], count: int) -> None:
 
 def kernels() -> None:
     x, y = torch.randn(32768, 1024), torch.zeros(32768, 1024)
-    print(f"A softmax compiles in {seconds(lambda: softmax[(1,)](x, y, 1024, BLOCK=1024)):.2f} s")
     launch = median(seconds(lambda: softmax[(1,)](x, y, 16, BLOCK=16)) for _ in range(10001))
     print(f"A launch takes {launch * 1e6:.1f} us\nOn 32,768 rows of 1,024, into memory that is already there:")
     ours = partial(softmax[(len(x),)], x, y, 1024, BLOCK=1024)
     race({"imbrex.functional.softmax": partial(imbrex.functional.softmax, x, -1), "Triton on imbrex": ours}, 61)
+
+
+def matmuls() -> None:
+    def tiled(a: torch.Tensor, b: torch.Tensor, blocks: tuple[int, int, int]) -> torch.Tensor:
+        (m, k), n = a.shape, b.shape[1]
+        c = a.new_empty(m, n, dtype=torch.int32 if a.dtype == torch.int8 else a.dtype)
+        matmul[triton.cdiv(m, blocks[0]), triton.cdiv(n, blocks[1])](a, b, c, m, n, k, a.stride(), b.stride(), *blocks)
+        return c
+
+    for dtype, stock in (torch.float32, torch.mm), (torch.bfloat16, torch.mm), (torch.int8, torch._int_mm):
+        a, b = torch.randint(-100, 100, (2, 2048, 2048)).to(dtype)
+        print(f"2048 x 2048 x 2048 in {dtype}:")
+        ours = {f"Triton, blocks of {each}": partial(tiled, a, b, each) for each in ((128, 128, 64), (128, 256, 128))}
+        race({f"torch.{stock.__name__}": partial(stock, a, b), **ours}, 21)
+
+
+def attention() -> None:
+    sys.path.append(str(Path(__file__).parents[1] / "examples/tutorials"))
+    from triton_attention import Attention
+
+    for dtype, is_causal in itertools.product((torch.float16, torch.bfloat16, torch.float32), (True, False)):
+        *inputs, dy = (torch.randn(1, 8, 1024, 64, dtype=dtype, requires_grad=True) for _ in range(4))
+        forwards = {
+            "scaled_dot_product_attention": partial(F.scaled_dot_product_attention, *inputs, is_causal=is_causal),
+            "Triton": partial(Attention.apply, *inputs, is_causal),
+        }
+        print(f"8 heads of 64 on 1,024 tokens in {dtype}{', causal' * is_causal}, forward and then backward:")
+        race(forwards, 11)
+        race({name: partial(torch.autograd.grad, run(), inputs, dy, True) for name, run in forwards.items()}, 11)
+
+
+def one_compilation() -> None:
+    x, y = torch.randn(2, 1024)
+    softmax[(1,)](x, y, 16, BLOCK=16)  # The first also pays for imports.
+    print(median(seconds(partial(softmax[(1,)], x, y, size, BLOCK=size)) for size in (128, 256, 512, 1024)))
+
+
+def compilation() -> None:
+    """The target is fixed for a process, so each has one of its own."""
+    for target in [imbrex.target(), "checked"] * 2:
+        command = [sys.executable, __file__, one_compilation.__name__]
+        printed = subprocess.check_output(command, env=os.environ | {"IMBREX_TARGET": target})
+        print(f"A softmax compiles for {target} in {float(printed):.2f} s")
 
 
 def liger() -> None:
@@ -80,7 +143,7 @@ def liger() -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (kernels, liger)}
+    jobs = {job.__name__: job for job in (kernels, matmuls, attention, compilation, one_compilation, liger)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     with tempfile.TemporaryDirectory() as empty:

@@ -1,5 +1,5 @@
 # Everything in one static library: for the chip with sunway.cmake, and otherwise for the simulator.
-list(FILTER operator_sources EXCLUDE REGEX "runtime/(free_memory|resident_weights|targets|triton).cpp$")
+list(FILTER operator_sources EXCLUDE REGEX "runtime/(free_memory|resident_weights|targets|triton.*).cpp$")
 add_library(imbrex STATIC ${operator_sources} ${sunway_sources} src/targets/sunway/linked_target.cpp)
 target_link_libraries(imbrex PUBLIC imbrex_headers)
 target_compile_options(imbrex PRIVATE -Wno-unused-but-set-parameter) # GCC 7 overlooks a use in a fold

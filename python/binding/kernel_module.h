@@ -17,10 +17,16 @@ class TritonModule {
   void run(const Context& context, const triton::Launch& launch) const {
     if (launch.grid[0] < 0 || launch.grid[1] < 0 || launch.grid[2] < 0)
       throw ArgumentError("a grid cannot be negative");
+    if (launch.is_cooperative && launch.programs() > most_cooperative) {
+      throw ArgumentError("a cooperative launch may have " + std::to_string(most_cooperative) + " programs, but this has " +
+                          std::to_string(launch.programs()));
+    }
     if (launch.programs() > 0) entry_(context, launch);
   }
 
  private:
+  static constexpr Index most_cooperative = 1024;  // Each takes a thread of the system.
+
   triton::Entry* entry_;
 };
 

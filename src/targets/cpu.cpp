@@ -7,6 +7,7 @@
 #include "imbrex/tile/cpu/rows/formula.h"
 #include "imbrex/tile/cpu/rows/map_list.h"
 #include "imbrex/tile/cpu/schedules.h"
+#include "jit/triton/dot_unit.h"
 #include "targets/target.h"
 
 namespace {
@@ -36,6 +37,7 @@ const imbrex::Target* imbrex_target() {
     all.delta_rule = cpu::delta_rule;
     all.delta_rule_backward = cpu::delta_rule_backward;
     all.evaluate_formula = cpu::evaluate_formula;
+    all.choose_dot_unit = imbrex::triton::choose_dot_unit;
     all.traits.has_cpu_kernels = true;
     return all;
   }();

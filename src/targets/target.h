@@ -17,6 +17,12 @@ struct FewRowsWork;
 struct FormulaWork;
 }  // namespace tile
 
+namespace triton {
+enum class FactorType : std::uint8_t;
+struct DotShape;
+struct DotUnit;
+}  // namespace triton
+
 template <class Body, class Work>
 using Launch = void (*)(const Context&, const Body&, const Work&);
 
@@ -51,6 +57,7 @@ struct Services {
   void (*delta_rule)(const Context&, const tile::DeltaRuleWork&) = nullptr;
   void (*delta_rule_backward)(const Context&, const tile::DeltaRuleWork&) = nullptr;
   void (*evaluate_formula)(const Context&, const tile::FormulaWork&) = nullptr;
+  const triton::DotUnit& (*choose_dot_unit)(triton::FactorType, triton::DotShape) = nullptr;
 
   TargetTraits traits = {};
 };

@@ -2,9 +2,20 @@
 #pragma once
 
 #include "jit/triton/blocks.h"
+#include "jit/triton/dots.h"
 #include "jit/triton/memory.h"
 
 namespace imbrex::triton {
+
+template <class T, int M, int N, int K>
+const DotUnit& unit_for() {
+  constexpr FactorType type = std::is_same_v<T, i8>     ? FactorType::int8
+                              : std::is_same_v<T, bf16> ? FactorType::bfloat16
+                              : std::is_same_v<T, f16>  ? FactorType::float16
+                                                        : FactorType::float32;
+  static const DotUnit& unit = dot_unit_for(type, {M, N, K});
+  return unit;
+}
 
 class Program : public ProgramBase {
  public:
@@ -53,7 +64,7 @@ class Program : public ProgramBase {
   void fetch_ahead(int elements) { worker_.prefetcher.advance(elements); }
 
   template <class T, class Function>
-  T update(T* at, Order order, Function function) const {
+  T update(T* at, Order order, Function function) {
     if (worker_.is_alone) return std::exchange(*at, function(*at));
     auto* word = reinterpret_cast<Bits<T>*>(at);
     auto old = bitcast<Bits<T>>(observe(at, order));
@@ -65,13 +76,15 @@ class Program : public ProgramBase {
 
   // A program that has failed may hold the lock that this one waits for.
   template <class T>
-  T observe(const T* at, Order /*order*/) const {
+  T observe(const T* at, Order /*order*/) {
     if (__atomic_load_n(worker_.has_failed, __ATOMIC_RELAXED)) fail("another program has failed");
+    if (worker_.shares_its_core && ++polls_ % 64 == 0) let_others_run();
     return bitcast<T>(__atomic_load_n(reinterpret_cast<const Bits<T>*>(at), __ATOMIC_SEQ_CST));
   }
 
-  void multiply(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b) {
-    multiply_blocks(c, a, b, worker_.prefetcher);
+  template <int M, int N, int K, class T = f32>
+  void multiply(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b, bool adds) {
+    multiply_blocks(unit_for<T, M, N, K>(), {matrix_of(c), matrix_of(a), matrix_of(b), {M, N, K}, adds}, worker_.prefetcher);
   }
 
   static void transpose(tile::TileMemory to, tile::TileMemory from) {
@@ -93,6 +106,28 @@ class Program : public ProgramBase {
   using Line = char __attribute__((vector_size(line_bytes), aligned(1), may_alias));
 
   Worker& worker_;
+  unsigned polls_ = 0;
+};
+
+// A product of narrow factors, which are packed for the processor's fastest unit. `IsTurned` says that a factor lies
+// column by column.
+template <class T, int M, int N, int K>
+struct NarrowDot {
+  template <bool IsTurned, int ToStride, int Rows, int Stride>
+  static void pack_left(f32 (&to)[M][ToStride], T (&from)[Rows][Stride]) {
+    unit_for<T, M, N, K>().pack_left({from, IsTurned ? 1 : Stride, IsTurned ? Stride : 1, M, K}, {to[0], ToStride, 1});
+  }
+
+  template <bool IsTurned, int ToStride, int Rows, int Stride>
+  static void pack_right(f32 (&to)[K][ToStride], T (&from)[Rows][Stride]) {
+    unit_for<T, M, N, K>().pack_right({from, IsTurned ? Stride : 1, IsTurned ? 1 : Stride, N, K}, {to[0], ToStride, 1});
+  }
+
+  template <class Sum, int CStride, int AStride, int BStride>
+  static void multiply(Program& program, Sum (&c)[M][CStride], f32 (&a)[M][AStride], f32 (&b)[K][BStride], bool adds) {
+    const tile::TileMemory sums{reinterpret_cast<f32*>(c[0]), M, N, CStride};
+    program.multiply<M, N, K, T>(sums, memory_of<M, K>(a), memory_of<K, N>(b), adds);
+  }
 };
 
 template <auto Kernel>

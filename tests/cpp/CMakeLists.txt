@@ -1,4 +1,3 @@
-find_package(Threads REQUIRED)
 if(NOT CMAKE_CROSSCOMPILING)
   find_package(GTest QUIET)
 endif()

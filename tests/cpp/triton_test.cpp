@@ -28,9 +28,9 @@ TEST(Triton, RunsEachProgramOnItsOwnRow) {
   std::vector<float> x(Index{rows} * width), y(x.size());
   std::iota(x.begin(), x.end(), 0.F);
   const u64 bytes = x.size() * sizeof(float);
-  const u64 words[] = {bitcast<u64>(x.data()), bitcast<u64>(y.data()), width, bytes, bytes, 0};
+  const u64 words[] = {bitcast<u64>(x.data()), bitcast<u64>(y.data()), width, bytes, 0, bytes, 0, 0, 0};
   HostWorkspace workspace;
-  run<centre>({&workspace, {}}, {{rows, 1, 1}, words}, {"centre", 512, 128, {"x", "y", "width"}});
+  run<centre>({&workspace, {}}, {{rows, 1, 1}, words}, {"centre", 512, 128, false, {"x", "y", "width"}});
   for (std::size_t i = 0; i < y.size(); ++i) ASSERT_EQ(y[i], -static_cast<float>(i % width));
 }
 

@@ -1,7 +1,7 @@
 """Implements Triton's interface for a compiler.
 
-Triton's passes simplify the IR, `reader` reads it, `rewrite` prepares its pointers, `loop_fusion` plans its
-loops, `emit_kernel` writes C++ with the help of `pointers`, and the JIT builds that.
+Triton's passes simplify the IR, `reader` reads it, `rewrite` prepares its pointers, dots and sums, `loop_fusion` plans
+its loops, `emit_kernel` writes C++ with the help of `pointers`, and the JIT builds that.
 """
 
 from dataclasses import dataclass, fields
@@ -16,7 +16,7 @@ from triton.backends.compiler import BaseBackend, Language
 from imbrex._jit.cache import digest
 from imbrex._jit.diagnostics import CompileError
 from imbrex._runtime.target import target
-from imbrex._triton import libdevice
+from imbrex._triton import libdevice, sorting
 from imbrex._triton.build import library_of
 from imbrex._triton.emit_kernel import emit
 from imbrex._triton.reader import read
@@ -51,6 +51,7 @@ class Options:
     default_dot_input_precision: str = "ieee"
     allowed_dot_input_precisions: tuple[str, ...] = ("ieee", "tf32", "tf32x3", "bf16x3", "bf16x6")
     max_num_imprecise_acc_default: int = 0
+    launch_cooperative_grid: bool = False
 
     # These change nothing.
     num_warps: int = 4
@@ -59,12 +60,13 @@ class Options:
     warp_size: int = 32
     cluster_dims: tuple[int, ...] = (1, 1, 1)
     enable_fp_fusion: bool = False
-    launch_cooperative_grid: bool = False
     extern_libs: Any = None
     instrumentation_mode: str = ""
     fpsan_homomorphic_casts: bool = False
 
     def __post_init__(self) -> None:
+        if self.num_warps < 1 or self.num_warps & (self.num_warps - 1):  # The kernel would fail on any GPU.
+            raise ValueError(f"num_warps must be a power of 2, but it is {self.num_warps}")
         vars(self).update(dict.fromkeys(_GPU_OPTIONS))
         self.sanitize_overflow = self.sanitize_overflow and self.debug
         self.debug = self.debug or target_named(self.arch).checks_accesses
@@ -76,6 +78,8 @@ class Options:
 def _simplify(module: Any, _: dict[str, Any]) -> Any:
     manager = ir.pass_manager(module.context)
     passes.common.add_inliner(manager)
+    if hasattr(passes.ttir, "add_rewrite_tensor_pointer"):  # Before Triton 3.8, the IR has block pointers.
+        passes.ttir.add_rewrite_tensor_pointer(manager)
     passes.ttir.add_rewrite_tensor_descriptor_to_pointer(manager)
     passes.common.add_canonicalizer(manager)
     passes.ttir.add_combine(manager)
@@ -89,10 +93,12 @@ def _simplify(module: Any, _: dict[str, Any]) -> Any:
 
 def _translate(module: Any, metadata: dict[str, Any]) -> str:
     functions, name = read(module), module.get_entry_func_name()
-    for function in functions.values():
-        rewrite(function)
-    emitted = emit(functions, name, target_named(metadata["arch"]))
-    metadata.update(name=name, shared=0, scratch_bytes=emitted.scratch_bytes, parameters=emitted.parameters)
+    own_target = target_named(metadata["arch"])
+    rewrite(functions, own_target)
+    emitted = emit(functions, name, own_target)
+    # Scratch stands for a GPU's shared memory. Programs divide by its size to find how many fit, so that is never zero.
+    metadata.update(name=name, shared=max(emitted.scratch_bytes, 1), parameters=emitted.parameters)
+    metadata.update(source_digest=digest(emitted.source))
     return emitted.source
 
 
@@ -134,7 +140,7 @@ class Backend(BaseBackend):  # type: ignore[misc]
         pass
 
     def get_module_map(self) -> dict[str, ModuleType]:
-        return {"triton.language.extra.libdevice": libdevice.module()}
+        return {"triton.language.extra.libdevice": libdevice.module(), "triton.language.standard": sorting.module()}
 
     def get_codegen_implementation(self, options: Options) -> dict[str, Any]:
         return {"min_dot_size": lambda a, b: (1, 1, 1)}

@@ -2,20 +2,19 @@
 
 import sys
 import time
-from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import triton.testing
 from triton.backends.compiler import GPUTarget
 from triton.backends.driver import DriverBase
 
 from imbrex._runtime.native import IS_OFF, WHY_OFF, native
-from imbrex._runtime.target import CPU, clock, host_traits, target
+from imbrex._runtime.target import CPU, host_traits, target
 from imbrex._triton.build import library_of
 from imbrex._triton.launcher import Launcher
 from imbrex._triton.targets import target_named
+from imbrex._triton.tuning import Timer, time_once
 
 _CACHE_BYTES = 32 << 20  # `do_bench` overwrites so many bytes before each run.
 
@@ -44,12 +43,6 @@ class _Utilities:
 
     def unload_module(self, module: object) -> None:
         pass
-
-
-def _time_once(run: Callable[[], object], *, quantiles: Sequence[float], **_: object) -> list[float]:
-    start = clock(CPU)
-    run()
-    return [(clock(CPU) - start) * 1e3] * len(quantiles)
 
 
 class Driver(DriverBase):  # type: ignore[misc]
@@ -89,7 +82,7 @@ class Driver(DriverBase):  # type: ignore[misc]
         One run is enough where times are modelled, or mean nothing as on `checked`.
         """
         own = target_named(target())
-        return _time_once if own.is_modelled or own.checks_accesses else triton.testing.do_bench
+        return time_once if own.is_modelled or own.checks_accesses else Timer()
 
     def get_device_interface(self) -> SimpleNamespace:
         return SimpleNamespace(Event=_Event, synchronize=lambda: None, current_device=self.get_current_device)

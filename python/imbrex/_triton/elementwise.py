@@ -162,6 +162,8 @@ LOWERINGS: dict[str, Lowering] = {name: _computed(function, _wide) for name, fun
     "arith.select": lambda _, condition, yes, no: where(condition, yes, no),
     "tt.addptr": lambda _, pointer, offset: infix("+", pointer, offset),
     "imbrex.convert": _cast(),
+    "imbrex.upper_half": lambda _, x: call("tl::upper_half", "bf16", x),
+    "imbrex.from_e8m0": lambda _, x: call("tl::from_e8m0", "f32", convert(_unsigned(x), "u32")),
     "arith.extf": _cast(),
     "arith.truncf": _cast(),
     "arith.trunci": _cast(),

@@ -1,4 +1,4 @@
-"""Writes what computes on blocks: element-wise operations, reductions, scans and products."""
+"""Writes what computes on blocks: element-wise operations, reductions, scans and sorts."""
 
 import math
 
@@ -9,17 +9,14 @@ from imbrex._triton.expression import (
     ZERO,
     Expr,
     Index,
-    any_index,
     convert,
     infix,
     integer,
-    nodes,
     replaced,
     variable,
 )
-from imbrex._triton.ir import Operation, Value, unsupported
-from imbrex._triton.scratch import Buffer
-from imbrex._triton.translation import Emitter, Handler, Stored
+from imbrex._triton.ir import Operation, unsupported
+from imbrex._triton.translation import Emitter, Handler
 from imbrex._triton.views import VIEWS
 
 _DEEPEST_SCALAR = 6  # A scalar that is more operations deep than this gets a name.
@@ -126,42 +123,16 @@ def _histogram(emitter: Emitter, operation: Operation) -> None:
         emitter.code.line(f"if ({test}) ++{emitter.code.part(emitter.stored(counts).buffer, ())}[{bin}];")
 
 
-def _factor(emitter: Emitter, value: Value) -> Stored:
-    """Puts a matmul's operand in memory, row-major. A column-major one is computed as it lies, and then transposed."""
-    straight = tuple(range(len(value.shape)))
-    turned = (*straight[:-2], straight[-1], straight[-2])
-    index = any_index(value.shape)
-    element = emitter.element(value, index)
-    columns = [part.args[-1] for part in nodes([element]) if isinstance(part.op, Buffer) and len(part.args) > 1]
-    order = turned if index[-2] in columns and index[-1] not in columns and value.type == "f32" else straight
-
-    copy = Value(value.type, value.shape, value.name or "factor")
-    if not (isinstance(element.op, Buffer) and emitter.is_in(value, stored := Stored(element.op, order))):
-        emitter.fill(stored := emitter.allocate(copy, order), value)
-    if order == straight:
-        return stored
-    transposed = emitter.allocate(copy)
-    with emitter.loops(value.shape[:-2], is_parallel=False) as batch:
-        to, source = (emitter.code.part(each.buffer, batch) for each in (transposed, stored))
-        emitter.code.line(f"tl::transpose<{value.shape[-2]}, {value.shape[-1]}>(program, {to}, {source});")
-    return transposed
-
-
-def _dot(emitter: Emitter, operation: Operation) -> None:
-    (a, b, addend), result = operation.operands, operation.result
+def _sort(emitter: Emitter, operation: Operation) -> None:
+    (keys,), result = operation.operands, operation.result
     emitter.quote(operation)
-    total = emitter.allocate(result)
-    factors = _factor(emitter, a), _factor(emitter, b)
-    if not emitter.is_in(addend, total):
-        emitter.fill(total, addend)
-    *batches, rows, columns = result.shape
-    with (
-        emitter.loops(tuple(batches), is_parallel=False) as batch,
-        emitter.repeating(rows * columns * a.shape[-1] // 16),
-    ):
-        blocks = ", ".join(emitter.code.part(stored.buffer, batch) for stored in (total, *factors))
-        emitter.code.line(f"tl::dot<{rows}, {columns}, {a.shape[-1]}>(program, {blocks});")
-    emitter.bind(result, total)
+    stored, length = emitter.allocate(result), keys.shape[-1]
+    emitter.fill(stored, keys)
+    spare = emitter.code.buffer("spare", keys.type, (length,))
+    with emitter.loops(keys.shape[:-1], is_parallel=False) as outer, emitter.repeating(length * length.bit_length()):
+        lines = emitter.code.part(stored.buffer, outer), emitter.code.part(spare, ())
+        emitter.code.call(f"tl::sort<{length}, {operation.attribute('count')}>", lines)
+    emitter.bind(result, stored)
 
 
 HANDLERS: dict[str, Handler] = dict.fromkeys([*LOWERINGS, *VIEWS], _elementwise) | {
@@ -170,5 +141,5 @@ HANDLERS: dict[str, Handler] = dict.fromkeys([*LOWERINGS, *VIEWS], _elementwise)
     "tt.reduce": _reduce_or_scan,
     "tt.scan": _reduce_or_scan,
     "tt.histogram": _histogram,
-    "tt.dot": _dot,
+    "imbrex.sort": _sort,
 }

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from imbrex._triton import emit_compute, emit_control, emit_memory, pointers
+from imbrex._triton import emit_compute, emit_control, emit_dots, emit_memory, pointers
 from imbrex._triton.code import string_literal
 from imbrex._triton.expression import Expr, convert
 from imbrex._triton.ir import Operation, Region, bytes_of, is_float, is_pointer, walk
@@ -44,9 +44,22 @@ def _print(emitter: Emitter, operation: Operation) -> None:
 
 
 # A program is one thread, so it needs no barrier. The others are hints.
-_IGNORED = "ttg.barrier", "llvm.intr.assume", "tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"
+_IGNORED = (
+    "gpu.barrier",
+    "ttg.barrier",
+    "llvm.intr.assume",
+    "tt.grid_dependency_wait",
+    "tt.grid_dependency_launch_dependents",
+)
 _HANDLERS: dict[str, Handler] = {"tt.assert": _assert, "tt.print": _print} | dict.fromkeys(_IGNORED, lambda *_: None)
-_HANDLERS |= emit_compute.HANDLERS | emit_control.HANDLERS | emit_memory.HANDLERS
+_HANDLERS |= emit_compute.HANDLERS | emit_control.HANDLERS | emit_dots.HANDLERS | emit_memory.HANDLERS
+
+
+def _may_wait(operation: Operation) -> bool:
+    """Says whether an operation may poll memory until another program writes it."""
+    inner = (each for region in operation.regions for each in walk(region))
+    polls = any("atomic" in each.name or each.attribute("isVolatile") == "true" for each in inner)
+    return operation.name == "tt.atomic_poll" or (operation.name == "scf.while" and polls)
 
 
 def emit(functions: dict[str, Region], kernel: str, target: Target) -> Module:
@@ -75,6 +88,7 @@ def emit(functions: dict[str, Region], kernel: str, target: Target) -> Module:
     scratch_bytes = code.scratch.allocate()
     elements = emitter.elements * (_USUAL_ITERATIONS if kinds & {"scf.for", "scf.while"} else 1)
     needs = f".name = {string_literal(kernel)}, .scratch_bytes = {scratch_bytes}, .elements = {elements}"
+    needs += ", .may_wait = true" * any(map(_may_wait, operations))
     code.line("")
     with code.scope("void imbrex_triton(const imbrex::Context& context, const tl::Launch& launch)"):
         if target.checks_accesses:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from imbrex._triton import pointers
 from imbrex._triton.code import string_literal
 from imbrex._triton.expression import ONE, ZERO, Expr, Index, any_index, replaced, variable, zero
-from imbrex._triton.ir import Operation, Value, bytes_of, unsupported
+from imbrex._triton.ir import Operation, Value, bytes_of, is_pointer, unsupported
 from imbrex._triton.translation import Emitter, Handler
 
 _SHORTEST_PREFETCH = 64  # A line of fewer bytes is not prefetched.
@@ -58,6 +58,19 @@ def _prefetch_next(emitter: Emitter, pointer: Value, axis: int) -> None:
     emitter.code.call(function, emitter.code.texts(*addresses))
 
 
+def _test_for_a_run(emitter: Emitter, pointer: Value, axis: int) -> list[str]:
+    """Tests once whether lines that share their offsets are contiguous. Returns the name of that flag, if any."""
+    length, along = pointer.shape[axis], variable(emitter.code.free_names("j")[0])
+    address = emitter.element(pointer, replaced(any_index(pointer.shape), axis, along))
+    if length in (1, pointer.size) or pointers.stride(address, along):
+        return []
+    terms = pointers.varying_terms(pointers.base_and_offset(address, along)[1], along)
+    if len(terms) != 1 or terms[0].variables != along.variables or is_pointer(terms[0].type):
+        return []
+    offset = emitter.function_of(along, length, "offset", lambda: emitter.texts(terms[0])[0])
+    return [str(emitter.code.constant("is_a_run", "bool", f"tl::counts_up<{length}>({offset})").op)]
+
+
 class _Line(NamedTuple):
     outer: Index  # It is zero on the line's own axis.
     access: list[str]  # It has the address and the live range.
@@ -69,6 +82,7 @@ class _Line(NamedTuple):
 def _lines(emitter: Emitter, pointer: Value, mask: Value | None, axis: int) -> Iterator[_Line]:
     length = pointer.shape[axis]
     _prefetch_next(emitter, pointer, axis)
+    is_a_run = _test_for_a_run(emitter, pointer, axis)
     with emitter.loops(replaced(pointer.shape, axis, 1), is_parallel=False) as outer:
         along = variable(emitter.code.free_names("j")[0])
         index = replaced(outer, axis, along if length > 1 else ZERO)
@@ -85,7 +99,7 @@ def _lines(emitter: Emitter, pointer: Value, mask: Value | None, axis: int) -> I
         else:
             base, offset = pointers.base_and_offset(address, along)
             start, *bounds = emitter.code.texts(base, *(bound for _, bound in limits))
-            access = f"tl::indexed({start}, {function('offset', offset)})"
+            access = f"tl::indexed({', '.join([start, function('offset', offset), *is_a_run])})"
         live = "".join(f".{method}({bound})" for (method, _), bound in zip(limits, bounds, strict=True))
         yield _Line(
             outer,

@@ -71,6 +71,15 @@ def base_and_offset(pointer: Expr, along: Expr) -> tuple[Expr, Expr]:
     return start, total
 
 
+def varying_terms(offset: Expr, along: Expr) -> list[Expr]:
+    """Returns the terms of a sum that change along a line."""
+    if along.op not in offset.variables:
+        return []
+    if offset.op == "+" or (offset.op == "i64" and offset.args[0].type == "i32"):
+        return [term for part in offset.args for term in varying_terms(part, along)]
+    return [offset]
+
+
 class Mask(NamedTuple):
     limits: list[tuple[str, Expr]]  # Each is a method of tl::Range, with its argument.
     flags: Expr | None  # This much is left to test for each element.

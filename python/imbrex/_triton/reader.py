@@ -13,7 +13,7 @@ from imbrex._triton.ir import Block, Operation, Place, Region, Value, unsupporte
 _TYPES = {name: name for name in ("i8", "i16", "i32", "i64", "f16", "bf16", "f32", "f64")} | {"i1": "bool"}
 _TYPES |= {name: name.lower() for name in ("f8E4M3FN", "f8E5M2", "f8E4M3FNUZ", "f8E5M2FNUZ")}
 _FRAME = re.compile(r'(?:"([^"]*)"\()?("[^"]*"):(\d+):\d+')  # It finds a variable's name, if any, a file and a line.
-_TRITON = str(Path(triton.__file__).parent / "language")
+_LIBRARY = str(Path(triton.__file__).parent / "language"), str(Path(__file__).parent)
 
 
 def _element_type(text: str) -> str:
@@ -25,10 +25,10 @@ def _element_type(text: str) -> str:
 
 
 def _origin(location: str) -> tuple[str, Place | None]:
-    """Returns the variable and the line of the innermost frame outside Triton's own library."""
+    """Returns the variable and the line of the innermost frame outside Triton's library and ours."""
     for name, quoted, line in _FRAME.findall(location):
         (file,) = Operation("", [], [], text=quoted).strings
-        if not file.startswith(_TRITON):
+        if not file.startswith(_LIBRARY):
             return name, Place(file, int(line))
     return "", None
 

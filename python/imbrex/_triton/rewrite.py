@@ -1,32 +1,25 @@
 """Rewrites the IR so that pointers stay analysable, and so that the emitter has fewer cases."""
 
-from imbrex._triton.ir import Block, Operation, Place, Region, Value, is_float, is_pointer, walk
+from collections.abc import Callable
+from functools import partial
 
-_LONGEST_EXACT_SUM = 1024  # A float's 24 bits hold a sum of so many products of int8 exactly.
+from imbrex._triton import sorting
+from imbrex._triton.builder import Builder
+from imbrex._triton.ir import Block, Operation, Region, Value, is_float, is_pointer, walk
+from imbrex._triton.rewrite_dots import hoist_packing, rewrite_dot, rewrite_scaled_dot
+from imbrex._triton.rewrite_sums import widen_sums
+from imbrex._triton.targets import Target
+
+Rewrite = Callable[[Operation], list[Operation]]
 _RESULTS = {"tt.load": "loaded", "tt.reduce": "reduced", "tt.scan": "scanned", "tt.dot": "product"}
 
 
-class _Builder:
-    def __init__(self, place: Place | None) -> None:
-        self.place = place
-        self.operations: list[Operation] = []
-
-    def define(self, result: Value, name: str, *operands: Value, text: str = "") -> Value:
-        self.operations.append(Operation(name, list(operands), [result], self.place, text))
-        return result
-
-    def zero(self, type: str, shape: tuple[int, ...] = ()) -> Value:
-        return self.define(Value(type, shape), "arith.constant", text="0")
-
-    def convert(self, value: Value, type: str) -> Value:
-        return value if value.type == type else self.define(Value(type, value.shape), "imbrex.convert", value)
-
-    def shift(self, result: Value, start: Value, offset: Value) -> None:
-        spread = self.define(Value(offset.type, start.shape), "tt.splat", offset)
-        self.define(result, "tt.addptr" if is_pointer(start.type) else "arith.addi", start, spread)
+def _shift(builder: Builder, result: Value, start: Value, offset: Value) -> None:
+    spread = builder.define(Value(offset.type, start.shape), "tt.splat", offset)
+    builder.define(result, "tt.addptr" if is_pointer(start.type) else "arith.addi", start, spread)
 
 
-def _as_scalar(value: Value, builder: _Builder) -> Value | None:
+def _as_scalar(value: Value, builder: Builder) -> Value | None:
     """Returns the one number that fills a block, if that is plain to see."""
     match value.definition:
         case Operation(name="tt.splat", operands=[scalar]):
@@ -36,7 +29,7 @@ def _as_scalar(value: Value, builder: _Builder) -> Value | None:
     return None
 
 
-def _advanced(offset: Value, carried: Value, yielded: Value, builder: _Builder) -> Value | None:
+def _advanced(offset: Value, carried: Value, yielded: Value, builder: Builder) -> Value | None:
     """Returns `offset` plus all that an iteration adds to `carried`, if it adds the same to every element."""
     while yielded is not carried:
         step = yielded.definition
@@ -53,44 +46,27 @@ def _carry_offsets(loop: Operation) -> list[Operation]:
     """Makes a loop that advances a block of pointers or indices carry one offset from their start instead."""
     body = loop.regions[0][0]
     end = body.operations[-1]
-    before, first, after = _Builder(loop.place), _Builder(loop.place), _Builder(loop.place)
+    before, first, after = Builder(loop.place), Builder(loop.place), Builder(loop.place)
     for number, carried in enumerate(body.arguments[1:]):
         if not carried.shape or is_float(carried.type):
             continue
-        name, last = f"{carried.name}_offset", _Builder(end.place)
+        name, last = f"{carried.name}_offset", Builder(end.place)
         offset = Value("i64" if is_pointer(carried.type) else carried.type, (), name)
         if (advanced := _advanced(offset, carried, end.operands[number], last)) is None:
             continue
         start, total = loop.operands[3 + number], Value(offset.type, (), name, loop)
-        first.shift(carried, start, offset)
-        after.shift(loop.results[number], start, total)
-        loop.operands[3 + number], loop.results[number] = before.zero(offset.type), total
+        _shift(first, carried, start, offset)
+        _shift(after, loop.results[number], start, total)
+        loop.operands[3 + number], loop.results[number] = before.constant(0, offset.type), total
         body.arguments[1 + number], end.operands[number] = offset, advanced
         body.operations[-1:-1] = last.operations
     body.operations[:0] = first.operations
     return [*before.operations, loop, *after.operations]
 
 
-def _widen_dot(dot: Operation) -> list[Operation]:
-    """Converts a dot's operands to floats, which the micro-kernels multiply and which hold narrower types exactly."""
-    (a, b, addend), result, builder = dot.operands, dot.result, _Builder(dot.place)
-    is_exact = is_float(result.type) or a.shape[-1] <= _LONGEST_EXACT_SUM
-    type = "f32" if is_exact and result.type != "f64" else result.type
-    a, b = builder.convert(a, type), builder.convert(b, type)
-    if type == result.type:
-        builder.define(result, "tt.dot", a, b, addend)
-    elif is_float(result.type):
-        total = builder.define(Value(type, result.shape), "tt.dot", a, b, builder.convert(addend, type))
-        builder.define(result, "imbrex.convert", total)
-    else:
-        product = builder.define(Value(type, result.shape), "tt.dot", a, b, builder.zero(type, result.shape))
-        builder.define(result, "arith.addi", addend, builder.convert(product, result.type))
-    return builder.operations
-
-
 def _split_other(load: Operation) -> list[Operation]:
     """Gives a load one number for all that its mask leaves out. Any other `other` is selected afterwards."""
-    result, builder = load.result, _Builder(load.place)
+    result, builder = load.result, Builder(load.place)
     if len(load.operands) < 3 or not result.shape:
         return [load]
     pointer, mask, other = load.operands
@@ -102,15 +78,18 @@ def _split_other(load: Operation) -> list[Operation]:
     return builder.operations
 
 
-_REWRITES = {"scf.for": _carry_offsets, "tt.dot": _widen_dot, "tt.load": _split_other}
+def _mark_sort(call: Operation) -> list[Operation]:
+    if (symbol := call.strings[-1]).startswith(sorting.SYMBOL):
+        call.name, call.text = "imbrex.sort", f"count = {symbol.removeprefix(sorting.SYMBOL)}"
+    return [call]
 
 
-def _rewrite(block: Block) -> None:
+def _rewrite(block: Block, rewrites: dict[str, Rewrite]) -> None:
     operations = []
     for operation in block.operations:
         for inner in (inner for region in operation.regions for inner in region):
-            _rewrite(inner)
-        operations += _REWRITES[operation.name](operation) if operation.name in _REWRITES else [operation]
+            _rewrite(inner, rewrites)
+        operations += rewrites[operation.name](operation) if operation.name in rewrites else [operation]
     block.operations = operations
 
 
@@ -128,7 +107,18 @@ def _name_values(function: Region) -> None:
                 result.name += "_part"
 
 
-def rewrite(function: Region) -> None:
-    for block in function:
-        _rewrite(block)
-    _name_values(function)
+def rewrite(functions: dict[str, Region], target: Target) -> None:
+    rewrites: dict[str, Rewrite] = {
+        "scf.for": _carry_offsets,
+        "tt.load": _split_other,
+        "tt.extern_elementwise": _mark_sort,
+        "tt.dot": partial(rewrite_dot, target=target),
+        "tt.dot_scaled": partial(rewrite_scaled_dot, target=target),
+        "tt.reduce": partial(widen_sums, functions=functions),
+        "tt.scan": partial(widen_sums, functions=functions),
+    }
+    for function in list(functions.values()):
+        for block in function:
+            _rewrite(block, rewrites)
+        hoist_packing(function)
+        _name_values(function)

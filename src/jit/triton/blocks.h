@@ -1,10 +1,9 @@
-// Reductions and products of blocks, for any target's Program.
+// Reductions and sorts of a block's lines, for any target's Program.
 #pragma once
 
 #include <array>
 #include <tuple>
 
-#include "imbrex/tile/tile.h"
 #include "jit/triton/program.h"
 
 namespace imbrex::triton {
@@ -66,49 +65,42 @@ IMBREX_WHOLE_LOOP auto reduce(Program& program, Combine combine, Element element
   return partials.get(0);
 }
 
-template <int Rows, int Columns, class T, int Stride>
-tile::TileMemory memory_of(T (&block)[Rows][Stride]) {
-  return {block[0], Rows, Columns, Stride};
-}
-
-// Multiplies the blocks that a target has no micro-kernel for.
-template <class T>
-void multiply_plainly(tile::Matrix<T> c, tile::Matrix<T> a, tile::Matrix<T> b, int rows, int columns, int size_k) {
-  for (int i = 0; i < rows; ++i) {
-    for (int k = 0; k < size_k; ++k) {
-      T* sums = c.at(i, 0);
-      const T left = *a.at(i, k), *right = b.at(k, 0);
+// Sorts integers by Stone's form of the bitonic network. Every pass compares the two halves and interleaves them, so it
+// is one loop over adjacent elements, which the compiler vectorises. `spare` is overwritten.
+template <int Length, class T>
+void sort_all(T* line, T* spare) {
+  constexpr int half = Length / 2, bits = __builtin_ctz(Length);
+  T *from = line, *to = spare;
+  for (int stage = 1; stage <= bits; ++stage) {
+    for (int pass = 0; pass < bits; ++pass, std::swap(from, to)) {
+      // This bit of a position now says whether its run falls. Until there is one, the passes only move elements.
+      const int bit = stage + pass - bits, falls = bit >= 0 && stage < bits ? 1 << bit : 0;
       IMBREX_INDEPENDENT
-      for (int j = 0; j < columns; ++j) sums[j] += left * right[j];
+      for (int i = 0; i < half; ++i) {
+        const T a = from[i], b = from[half + i];
+        const bool swaps = (bit >= 0) & ((a > b) != ((i & falls) != 0));
+        to[2 * i] = where(swaps, b, a);
+        to[2 * i + 1] = where(swaps, a, b);
+      }
     }
   }
+  for (int i = 0; from != line && i < Length; ++i) line[i] = from[i];
 }
 
-// c += a b
-template <int M, int N, int K, class Program, class T, int CStride, int AStride, int BStride>
-void dot(Program& program, T (&c)[M][CStride], T (&a)[M][AStride], T (&b)[K][BStride]) {
-  if constexpr (std::is_same_v<T, f32>) {
-    program.multiply(memory_of<M, N>(c), memory_of<M, K>(a), memory_of<K, N>(b));
+// Puts the `Count` smallest first, in order. If they are few, most other elements cost just one comparison.
+template <int Length, int Count, class T>
+void sort(T* line, T* spare) {
+  if constexpr (Count > 32 || 8 * Count > Length) {
+    sort_all<Length>(line, spare);
   } else {
-    multiply_plainly<T>({c[0], CStride, 1}, {a[0], AStride, 1}, {b[0], BStride, 1}, M, N, K);
+    sort_all<Count>(line, spare);
+    for (int j = Count; j < Length; ++j) {
+      if (line[j] >= line[Count - 1]) continue;
+      int place = Count - 1;
+      for (; place > 0 && line[place - 1] > line[j]; --place) line[place] = line[place - 1];
+      line[place] = line[j];
+    }
   }
-}
-
-inline tile::Matrix<f32> matrix_of(tile::TileMemory block) { return {block.data, block.stride, 1}; }
-
-inline void multiply_plainly(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b) {
-  multiply_plainly(matrix_of(c), matrix_of(a), matrix_of(b), c.rows, c.columns, a.columns);
-}
-
-inline void transpose_plainly(tile::TileMemory to, tile::TileMemory from) {
-  for (int i = 0; i < to.rows; ++i) {
-    for (int j = 0; j < to.columns; ++j) *matrix_of(to).at(i, j) = *matrix_of(from).at(j, i);
-  }
-}
-
-template <int M, int N, class Program, int ToStride, int FromStride>
-void transpose(Program& program, f32 (&to)[M][ToStride], f32 (&from)[N][FromStride]) {
-  program.transpose(memory_of<M, N>(to), memory_of<N, M>(from));
 }
 
 }  // namespace imbrex::triton

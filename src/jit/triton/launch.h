@@ -7,12 +7,24 @@
 
 namespace imbrex::triton {
 
+struct Ids {
+  std::int32_t of[3];
+};
+
 struct Launch {
   std::int32_t grid[3];
-  // A word for each argument: an address, an integer or a double. On `checked`, the bytes of each tensor follow.
+  // A word for each argument: an address, an integer or a double. On `checked`, each argument's footprint follows: the
+  // bytes of a run of adjacent elements, or -1 if that is unknown, then the number of other axes, and then each one's
+  // size and stride in bytes, from the smallest stride up.
   const std::uint64_t* words;
+  bool is_cooperative = false;  // All the programs then run at once.
 
   Index programs() const { return Index{grid[0]} * grid[1] * grid[2]; }
+
+  Ids ids_of(Index number) const {
+    const auto id = [&](int axis, Index before) { return static_cast<std::int32_t>(number / before % grid[axis]); };
+    return {{id(0, 1), id(1, grid[0]), static_cast<std::int32_t>(number / grid[0] / grid[1])}};
+  }
 };
 
 // What the compiler found out about a kernel.
@@ -20,6 +32,7 @@ struct Description {
   const char* name;
   Index scratch_bytes;
   Index elements;                                      // that a program visits, roughly
+  bool may_wait = false;                               // for another program
   std::initializer_list<const char*> parameters = {};  // their names, on `checked`
 };
 

@@ -59,6 +59,7 @@ template <class Base, class Offset>
 struct Indexed {
   Base base;
   Offset offset;
+  bool is_a_run;  // The offsets of the block's lines are known to count up by one, unless they overflow.
   static constexpr UnitStride stride = {};
 
   auto* at(int j) const { return base + offset(j); }
@@ -66,13 +67,19 @@ struct Indexed {
   bool is_strided(Range live) const {
     const auto first = offset(live.begin);
     return at(live.end - 1) - at(live.begin) == live.end - 1 - live.begin &&
-           live.all([&](int j) { return offset(j) == first + (j - live.begin); });
+           (is_a_run || live.all([&](int j) { return offset(j) == first + (j - live.begin); }));
   }
 };
 
 template <class Base, class Offset>
-Indexed<Base, Offset> indexed(Base base, Offset offset) {
-  return {base, offset};
+Indexed<Base, Offset> indexed(Base base, Offset offset, bool is_a_run = false) {
+  return {base, offset, is_a_run};
+}
+
+// Tests once the part of the offsets that all the lines of a block share.
+template <int Length, class Offset>
+IMBREX_WHOLE_LOOP bool counts_up(Offset offset) {
+  return Range{0, Length}.all([&, first = offset(0)](int j) { return offset(j) == first + j; });
 }
 
 struct AllLive {
@@ -81,6 +88,8 @@ struct AllLive {
 
 template <int Length, class Program, class T, class Address, class IsLive = AllLive>
 IMBREX_WHOLE_LOOP void load(Program& program, T* to, Address from, Range live, T other, IsLive is_live = {}) {
+  if (live.end - live.begin == Length && from.is_strided(live) && live.all(is_live))  // The copy then has no loop.
+    return program.read(to, from.at(0), from.stride, Length);
   for (int j = 0; j < live.begin; ++j) to[j] = other;
   for (int j = live.end; j < Length; ++j) to[j] = other;
   if (live.begin == live.end) return;

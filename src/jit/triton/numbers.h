@@ -71,6 +71,20 @@ struct Float8 {
   }
 };
 
+// The low four bits are MX's E2M1: a sign, and one of 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
+inline f32 from_e2m1(u32 code) {
+  const u32 fields = code & 7U, size = where(fields > 1, (fields << 22) + (126U << 23), fields * (126U << 23));
+  return tile::from_bits(size | (code & 8U) << 28);
+}
+
+// MX's scales are a bare exponent, whose largest code is NaN.
+inline f32 from_e8m0(u32 code) {
+  return tile::from_bits(code << 23 | where(code == 0 || code == 255, 1U << 22, 0U));
+}
+
+// Narrows a float that bfloat16 holds exactly, which needs no rounding.
+inline bf16 upper_half(f32 x) { return static_cast<bf16>(static_cast<u16>(tile::to_bits(x) >> 16)); }
+
 tile::Float16 format_of(f16);
 tile::BFloat16 format_of(bf16);
 Float8<3, 7, 0x7e, false> format_of(f8e4m3fn);

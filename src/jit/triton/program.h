@@ -4,7 +4,7 @@
 //   read(to, from, stride, count)         into a block, and write(to, stride, from, count) out of one
 //   update(at, order, function)           an atomic read-modify-write, which returns the old value
 //   observe(at, order)                    an atomic load
-//   multiply(c, a, b), transpose(to, from)  of floats
+//   multiply(c, a, b, adds), transpose(to, from)  of floats
 //   fetch_ahead(elements)                 a hint that so many elements' arithmetic comes next
 #pragma once
 
@@ -24,8 +24,6 @@
 
 namespace imbrex::triton {
 
-enum Order : u8 { relaxed = 0, acquire = 1, release = 2, acq_rel = 3 };
-
 class ProgramBase {
  public:
   ProgramBase(const Launch& launch, const char* kernel, void* scratch)
@@ -44,22 +42,13 @@ class ProgramBase {
   // Runs program `number` of the grid.
   template <class Program, class... Parameters>
   void run(void (*kernel)(Program&, Parameters...), Index number) {
-    ids_ = ids_of(number);
+    ids_ = launch_.ids_of(number);
     call(kernel, std::index_sequence_for<Parameters...>{});
   }
 
   static constexpr bool reaches_memory = false;  // whether a loop may read and write tensors where they lie
 
   static void fetch_ahead(int /*elements*/) {}
-
- protected:
-  Ids ids_of(Index number) const {
-    const Index rest = number / count(0);
-    return {
-        {static_cast<i32>(number % count(0)), static_cast<i32>(rest % count(1)), static_cast<i32>(rest / count(1))}};
-  }
-
-  const Launch& launch() const { return launch_; }
 
  private:
   template <class T>

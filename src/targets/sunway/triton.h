@@ -5,6 +5,7 @@
 #include "imbrex/tile/sunway/micro_kernel.h"
 #include "imbrex/tile/sunway/transfers.h"
 #include "jit/triton/blocks.h"
+#include "jit/triton/dots.h"
 #include "jit/triton/memory.h"
 #include "targets/sunway/spawn.h"
 
@@ -51,11 +52,12 @@ class Program : public ProgramBase {
     transfers.wait();
   }
 
-  void multiply(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b) const {
-    if (c.rows % chip::micro_rows == 0 && c.columns % chip::micro_columns == 0)
-      return chip::multiply({matrix_of(a), matrix_of(b), matrix_of(c), c.rows, c.columns, a.columns, true});
-    multiply_plainly(c, a, b);
-    const Index products = Index{c.rows} * c.columns * a.columns;
+  template <int M, int N, int K>
+  void multiply(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b, bool adds) const {
+    if (M % chip::micro_rows == 0 && N % chip::micro_columns == 0)
+      return chip::multiply({matrix_of(a), matrix_of(b), matrix_of(c), M, N, K, adds});
+    multiply_plainly(c, a, b, adds);
+    const Index products = Index{M} * N * K;
     charge(products, 3 * products);
   }
 

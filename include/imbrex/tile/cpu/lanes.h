@@ -127,7 +127,7 @@ inline Mask first_lanes(int count) { return Bits(count) > Bits::lane_numbers(); 
 typedef float UnalignedFloats __attribute__((vector_size(sizeof(isa::Floats)), aligned(alignof(float))));
 
 inline Floats load(const float* from) { return isa::Floats(*reinterpret_cast<const UnalignedFloats*>(from)); }
-inline Floats load(const std::uint8_t* from) { return isa::load_bytes(from); }
+inline Floats load(const std::uint8_t* from) { return to_floats(isa::load_bytes(from)); }
 inline void store(float* to, Floats x) { *reinterpret_cast<UnalignedFloats*>(to) = x.raw; }
 
 // The other lanes are zero, and their memory is not touched.

@@ -28,11 +28,11 @@ struct Amx {
   // Adds the products of 16 words of each line. B is streamed, so that A stays in L1. Tiles are not renamed, so each
   // load comes as long as it can after the last product that read its tile.
   static void accumulate_words(const float* upper_a, const float* lower_a, Index a_stride, const float* b,
-                               Prefetcher& prefetcher) {
+                               Prefetcher& prefetcher, Index b_stride = columns) {
     isa::load_tile<4>(upper_a, a_stride);
-    isa::stream_tile<6>(b, columns);
+    isa::stream_tile<6>(b, b_stride);
     accumulate<0, 0>();
-    isa::stream_tile<7>(b + side, columns);
+    isa::stream_tile<7>(b + side, b_stride);
     accumulate<0, 1>();
     isa::load_tile<5>(lower_a, a_stride);
     accumulate<1, 0>();

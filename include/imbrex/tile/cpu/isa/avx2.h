@@ -40,8 +40,8 @@ inline void keep_alive(Floats /*x*/) {}
 inline Floats load_first(const float* from, int count) { return _mm256_maskload_ps(from, first_lanes(count)); }
 inline void store_first(float* to, Floats x, int count) { _mm256_maskstore_ps(to, first_lanes(count), x); }
 
-inline Floats load_bytes(const std::uint8_t* from) {
-  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+inline Bits load_bytes(const std::uint8_t* from) {
+  return reinterpret_cast<Bits>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
 }
 
 inline Bits load_shorts(const void* from) {
@@ -147,6 +147,7 @@ struct BytePairs {
 
 using FewRowsAtoms = List<VnniQuads, BytePairs>;
 using Int8Atoms = List<VnniQuads, SignedQuads>;
+using ExactQuadAtoms = List<VnniQuads>;  // These take -128 too.
 using Int16Atoms = List<Vnni, MultiplyThenAdd>;
 using BFloat16Atoms = List<>;
 

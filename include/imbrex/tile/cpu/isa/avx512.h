@@ -42,8 +42,8 @@ inline void keep_alive(Floats x) { asm volatile("" : : "v"(x)); }
 inline Floats load_first(const float* from, int count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
 inline void store_first(float* to, Floats x, int count) { _mm512_mask_storeu_ps(to, first_lanes(count), x); }
 
-inline Floats load_bytes(const std::uint8_t* from) {
-  return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+inline Bits load_bytes(const std::uint8_t* from) {
+  return reinterpret_cast<Bits>(_mm512_cvtepu8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
 inline Bits load_shorts(const void* from) {
@@ -132,6 +132,7 @@ struct BytePairs {
 
 using FewRowsAtoms = List<VnniQuads, BytePairs>;
 using Int8Atoms = List<VnniQuads>;
+using ExactQuadAtoms = List<VnniQuads>;
 using Int16Atoms = List<Vnni>;
 using BFloat16Atoms = List<DotBFloat16>;
 

@@ -13,6 +13,7 @@ constexpr int gemm_k = 256;
 
 using FewRowsAtoms = List<>;
 using Int8Atoms = List<>;
+using ExactQuadAtoms = List<>;
 using Int16Atoms = List<>;
 using BFloat16Atoms = List<>;
 

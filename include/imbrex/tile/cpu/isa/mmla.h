@@ -81,4 +81,12 @@ struct Bfmmla : Mmla<BFloat16Words, 0x6e40ec00U> {
   static bool pays() { return !isa::processor().is_apple; }
 };
 
+// bfdot sum.4s, a.8h, b.8h. It rounds as BFMMLA does, and suits blocks that are too small to be worth interleaving.
+struct BfdotPairs {
+  static constexpr const char* name = "BFDOT pairs";
+  static bool is_supported() { return Bfmmla::is_supported(); }
+  static bool pays() { return Bfmmla::pays(); }
+  static void accumulate(isa::Bits& sum, isa::Bits a, isa::Bits b) { isa::accumulate_by<0x6e40fc00U>(sum, a, b); }
+};
+
 }  // namespace imbrex::tile::cpu

@@ -30,8 +30,8 @@ inline void store_first(float* to, Floats x, int count) {
   }
 }
 
-inline Floats load_bytes(const std::uint8_t* from) {
-  Floats x = {};
+inline Bits load_bytes(const std::uint8_t* from) {
+  Bits x = {};
   for (int lane = 0; lane < width; ++lane) x[lane] = from[lane];
   return x;
 }

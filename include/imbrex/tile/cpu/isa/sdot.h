@@ -60,6 +60,7 @@ struct SdotQuads {
 
 namespace isa {
 using FewRowsAtoms = List<SdotQuads>;
-}
+using ExactQuadAtoms = List<SdotQuads>;
+}  // namespace isa
 
 }  // namespace imbrex::tile::cpu

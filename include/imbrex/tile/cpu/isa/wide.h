@@ -30,6 +30,7 @@ struct BFloat16Pairs {
 
 using FewRowsAtoms = List<>;
 using Int8Atoms = List<>;
+using ExactQuadAtoms = List<>;
 using Int16Atoms = List<Int16Pairs>;
 using BFloat16Atoms = List<BFloat16Pairs>;
 

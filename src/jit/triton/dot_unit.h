@@ -1,0 +1,49 @@
+// What a CPU target offers for `tl.dot`. Its factors are first packed into words of four bytes, each of which holds as
+// many steps of K as one lane of the unit's instruction multiplies.
+#pragma once
+
+#include "imbrex/tile/view.h"
+
+namespace imbrex::tile::cpu {
+class Prefetcher;
+}
+
+namespace imbrex::triton {
+
+enum class FactorType : std::uint8_t { float32, float16, bfloat16, int8 };
+
+struct DotShape {
+  int rows, columns, size_k;
+};
+
+// A factor before it is packed: a matrix of its lines by K, one of whose strides is 1. The lines are the rows of the
+// left factor, or the columns of the right one. K is a multiple of 16, and so is the number of lines if they are adjacent.
+struct Factor {
+  const void* data;
+  Index line_stride, step_stride;
+  int lines, size_k;
+};
+
+// A packed factor has room for a word for each of its elements, though it may use fewer. Floats need no packing.
+struct PackedDot {
+  tile::Matrix<float> sums;  // The sums of int8 are int32.
+  tile::Matrix<const float> left, right;
+  DotShape shape;
+  bool adds;  // Otherwise the sums are overwritten.
+};
+
+struct DotUnit {
+  const char* name;
+  FactorType type;
+  DotShape multiple;  // of the sizes that it takes
+  bool (*is_supported)();
+  bool (*pays)();
+  void (*pack_left)(const Factor& from, tile::Matrix<float> to);
+  void (*pack_right)(const Factor& from, tile::Matrix<float> to);
+  void (*multiply)(const PackedDot& dot, tile::cpu::Prefetcher& prefetcher);
+};
+
+// Returns the fastest unit for a shape. Each CPU target defines it.
+const DotUnit& choose_dot_unit(FactorType type, DotShape shape);
+
+}  // namespace imbrex::triton
