@@ -33,8 +33,8 @@ STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURD
 NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
 
 .PHONY: demo figures install-test test test-all build-cpp test-cpp test-cpp-slow test-package test-python test-python-slow \
-  test-pretrained test-threads test-large test-install test-oldest test-oldest-internals test-clang cross-compile test-neon \
-  test-cuda gpu-check bench-cpp sanitize portability lint format
+  test-pretrained test-threads test-large test-install test-oldest test-oldest-internals test-oldest-triton test-clang \
+  cross-compile test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
@@ -47,7 +47,7 @@ figures: $(BUILD)/installed-test
 test: test-cpp test-python
 
 # This adds what is marked `slow`: the simulators, the other targets, Liger, several processes and the longest cases.
-test-all: test test-cpp-slow test-package test-python-slow
+test-all: test test-cpp-slow test-package test-python-slow test-oldest-triton
 
 install-test: $(BUILD)/installed-test
 
@@ -100,6 +100,11 @@ test-oldest: $(BUILD)/installed-test $(OLDEST)
 # Only what leans on PyTorch's internals, less its longest cases.
 test-oldest-internals: $(BUILD)/installed-test $(OLDEST)
 	$(ON_OLDEST) $(PYTEST) $(INTERNALS) -k 'not a_large_vocabulary and not (changing_lengths and gpt2) and not t5 and not bart'
+
+# The environment has the newest Triton, and the oldest PyTorch brings the oldest.
+test-oldest-triton: $(BUILD)/installed-test $(OLDEST)
+	test -d $(OLDEST)/triton-3.6.*
+	$(ON_OLDEST) $(PYTEST) tests/kernels/test_triton*.py
 
 test-clang: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/clang,-DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=-Werror)

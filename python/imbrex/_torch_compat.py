@@ -484,6 +484,13 @@ def can_trace() -> bool:
     return all(each is not None for each in found)
 
 
+def forget_what_triton_supports() -> None:
+    """Makes PyTorch ask again which devices Triton has a back end for. It keeps its first answers."""
+    for function in getattr(_optional("torch.utils._triton"), "__dict__", {}).values():
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
+
+
 @contextmanager
 def unreported() -> Iterator[None]:
     """Keeps calls on fake tensors out of PyTorch's profiler and its log. They compute nothing, and may well fail."""

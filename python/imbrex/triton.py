@@ -3,7 +3,10 @@
 import importlib
 from typing import Any
 
-RELEASES = ("3.9",)
+from imbrex._torch_compat import forget_what_triton_supports
+from imbrex_triton import cpu_name
+
+RELEASES = "3.6", "3.7", "3.8", "3.9"
 
 
 def _driver() -> Any:
@@ -12,7 +15,7 @@ def _driver() -> Any:
     except ModuleNotFoundError as error:
         raise ImportError("imbrex.triton needs Triton: pip install 'imbrex[triton]'") from error
     if ".".join(version.split(".")[:2]) not in RELEASES:
-        raise ImportError(f"imbrex.triton works with Triton {' and '.join(RELEASES)}, but found {version}")
+        raise ImportError(f"imbrex.triton works with Triton {RELEASES[0]} to {RELEASES[-1]}, but found {version}")
     return importlib.import_module("imbrex._triton.driver").Driver()
 
 
@@ -23,3 +26,5 @@ def enable() -> None:
     backend = triton.backends.Backend(next(plugin).Compiler, next(plugin).Driver)
     triton.backends.backends.setdefault("imbrex", backend)  # TRITON_BACKENDS_IN_TREE would leave it out.
     triton.runtime.driver.set_active(driver)
+    cpu_name.register()
+    forget_what_triton_supports()

@@ -4,6 +4,8 @@ from typing import Any
 
 from triton.backends.driver import DriverBase
 
+from imbrex_triton import cpu_name
+
 
 class Driver(DriverBase):  # type: ignore[misc]
     @classmethod
@@ -16,3 +18,6 @@ class Driver(DriverBase):  # type: ignore[misc]
 
 
 Driver.__abstractmethods__ = frozenset()  # Triton looks for a class that has none
+
+if Driver.is_active():
+    cpu_name.register_after_discovery()

@@ -96,7 +96,7 @@ foreach(target IN LISTS cpu_targets)
   target_compile_options(tile_test_${target} PRIVATE ${${target}_flags})
   add_test(NAME tile.${target} COMMAND tile_test_${target})
 
-  add_executable(micro_kernels_test_${target} byte_kernels_test.cpp micro_kernels_test.cpp)
+  add_executable(micro_kernels_test_${target} byte_kernels_test.cpp dot_units_test.cpp micro_kernels_test.cpp)
   target_link_libraries(micro_kernels_test_${target} PRIVATE imbrex GTest::gtest_main)
   target_compile_options(micro_kernels_test_${target} PRIVATE ${kernel_options} ${${target}_flags})
   if(TARGET amx_emulator AND target MATCHES "avx512|wide")

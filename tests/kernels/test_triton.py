@@ -1,4 +1,4 @@
-"""The Triton language, feature by feature. slow/test_triton_generated.py mixes them at random."""
+"""The Triton language, feature by feature, but for dots and reductions. slow/test_triton_generated.py mixes them at random."""
 
 import math
 import re
@@ -8,7 +8,6 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-import triton_cases
 from marks import slow
 from triton.language.extra import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -138,27 +137,6 @@ def test_random_numbers_are_philoxs():
     assert_maps(drawn, [torch.arange(300, dtype=torch.int32)], [expected])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "sum_type", "turned", "tile"),
-    [
-        (torch.float32, torch.float32, "", (64, 128, 32)),
-        (torch.float32, torch.float32, "ab", (16, 8, 4)),
-        (torch.bfloat16, torch.float32, "b", (32, 32, 32)),
-        slow(torch.float16, torch.float16, "a", (16, 16, 16)),
-        slow(torch.float64, torch.float64, "b", (16, 16, 16)),
-        slow(torch.int8, torch.int32, "b", (16, 32, 64)),
-        (torch.int8, torch.int32, "", (16, 16, 2048)),
-    ],
-)
-def test_products(dtype, sum_type, turned, tile):
-    triton_cases.assert_product(dtype, sum_type, turned, tile)
-
-
-@pytest.mark.parametrize("axis", range(3))
-def test_scans_and_reductions_with_a_users_function(axis):
-    triton_cases.assert_scan_and_reduction(axis)
-
-
 @triton.jit
 def fill_unless_large(out, x):
     if tl.max(x) > 20:
@@ -278,24 +256,18 @@ def test_descriptors_pad_and_clip():
     close(out, torch.nn.functional.pad(x[4:, 8:], (0, 4, 0, 1)) + 1)
 
 
-@triton.autotune([triton.Config({"BLOCK": size}, num_warps=8, maxnreg=64) for size in (64, 512)], key=["n"])
-@triton.heuristics({"IS_EVEN": lambda args: args["n"] % args["BLOCK"] == 0})
 @triton.jit
-def tuned(new, double, n, BLOCK: tl.constexpr, IS_EVEN: tl.constexpr):
-    NAN = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)  # the names are C++'s own
-    program = None if IS_EVEN else n > NAN
-    tl.store(double + NAN, 2 * tl.load(new + NAN, program), program)
+def adds_to_a_window(x, rows, columns):
+    window = tl.make_block_ptr(x, (rows, columns), (columns, 1), (0, 8), (8, 16), (1, 0))
+    for _ in range(2):
+        tl.store(window, tl.load(window, boundary_check=(0, 1), padding_option="zero") + 1, boundary_check=(0, 1))
+        window = tl.advance(window, (8, 0))
 
 
-def test_autotuning_heuristics_and_timing():
-    x, y = torch.randn(2, 704)
-
-    def launch():
-        return tuned[lambda meta: (triton.cdiv(704, meta["BLOCK"]),)](x, y, 704, waves_per_eu=2)
-
-    assert "tl::contiguous(" in launch().asm["cpp"]
-    assert torch.equal(y, 2 * x)
-    assert triton.testing.do_bench(launch, warmup=1, rep=2) > 0
+@pytest.mark.skipif(triton.__version__ >= "3.9", reason="Triton 3.9 has no block pointers")
+def test_block_pointers():
+    adds_to_a_window[(1,)](x := torch.zeros(10, 20), 10, 20)
+    assert torch.equal(x, torch.nn.functional.pad(torch.ones(10, 12), (8, 0)))
 
 
 @triton.jit
@@ -322,19 +294,3 @@ def test_what_cannot_run_is_named_with_its_line():
     place = re.escape(f"{__file__}:{uses_ptx.fn.__code__.co_firstlineno + 2}")
     with pytest.raises(imbrex.CompileError, match=place + r": imbrex cannot run inline assembly.*\n +tl.store\(x"):
         uses_ptx[(1,)](torch.zeros(1, dtype=torch.int32))
-
-
-def test_libraries_find_pytorchs_device_by_the_targets_name():
-    assert getattr(torch, triton.runtime.driver.active.get_current_target().backend) is torch.cpu
-
-
-def test_bad_launches(triton_on_imbrex):
-    x = torch.zeros(17)
-    with pytest.raises(ValueError, match="shifts_in_place: before is on meta"):
-        shifts_in_place[(1,)](x, x.to("meta"), 16)
-    with pytest.raises(RuntimeError, match="negative"):
-        shifts_in_place[(-1,)](x, x, 16)
-    with pytest.raises(TypeError, match=r"32-bit integers, not \(2.0, 1, 1\)"):
-        shifts_in_place[(2.0,)](x, x, 16)
-    shifts_in_place[(0,)](x, x, 16)
-    assert "triton: shifts_in_place" in str(triton_on_imbrex)

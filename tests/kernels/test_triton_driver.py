@@ -26,5 +26,5 @@ def test_the_variable_chooses_it(target, printed):
 
 def test_another_release_is_refused(monkeypatch):
     monkeypatch.setattr(triton, "__version__", "3.90.1")
-    with pytest.raises(ImportError, match=r"works with Triton 3.9, but found 3.90.1"):
+    with pytest.raises(ImportError, match=r"works with Triton 3.6 to 3.9, but found 3.90.1"):
         imbrex.triton.enable()

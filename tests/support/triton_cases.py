@@ -53,3 +53,18 @@ def assert_scan_and_reduction(axis):
     combinations[(1,)](x, decays, scanned, means := torch.empty_like(x.mean(axis)), axis)
     states = [state := state * decay + step for step, decay in zip(x.unbind(axis), decays.unbind(axis), strict=True)]
     torch.testing.assert_close((scanned, means), (torch.stack(states, axis), x.mean(axis)))
+
+
+@triton.jit
+def meet(arrived, seen):
+    """Is a barrier across the grid."""
+    tl.atomic_add(arrived, 1)
+    while tl.atomic_add(arrived, 0) < tl.num_programs(0):
+        pass
+    tl.store(seen + tl.program_id(0), tl.load(arrived, volatile=True))
+
+
+def assert_cooperation(programs):
+    arrived, seen = torch.zeros(1, dtype=torch.int32), torch.zeros(programs, dtype=torch.int32)
+    meet[(programs,)](arrived, seen, launch_cooperative_grid=True)
+    assert seen.tolist() == [programs] * programs

@@ -41,6 +41,11 @@ struct DotUnit {
   void (*pack_left)(const Factor& from, tile::Matrix<float> to);
   void (*pack_right)(const Factor& from, tile::Matrix<float> to);
   void (*multiply)(const PackedDot& dot, tile::cpu::Prefetcher& prefetcher);
+
+  bool takes(DotShape shape) const {
+    return shape.rows % multiple.rows == 0 && shape.columns % multiple.columns == 0 &&
+           shape.size_k % multiple.size_k == 0;
+  }
 };
 
 // Returns the fastest unit for a shape. Each CPU target defines it.

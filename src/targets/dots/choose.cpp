@@ -7,9 +7,8 @@ namespace imbrex::triton {
 
 const DotUnit& choose_dot_unit(FactorType type, DotShape shape) {
   for (const DotUnit& unit : tile::cpu::dots::units) {
-    const bool fits = shape.rows % unit.multiple.rows == 0 && shape.columns % unit.multiple.columns == 0 &&
-                      shape.size_k % unit.multiple.size_k == 0;
-    if (unit.type == type && fits && unit.is_supported() && unit.pays() && tile::cpu::dots::passes(unit)) return unit;
+    if (unit.type == type && unit.takes(shape) && unit.is_supported() && unit.pays() && tile::cpu::dots::passes(unit))
+      return unit;
   }
   throw std::runtime_error("no unit of this processor multiplies rightly");
 }

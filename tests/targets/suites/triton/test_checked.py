@@ -6,6 +6,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+import triton_cases
 
 
 def line_of(kernel, number):
@@ -32,6 +33,21 @@ def test_an_access_out_of_bounds_even_into_the_next_tensor(limits, line, fault):
     with pytest.raises(RuntimeError, match=f"{line_of(copy, line)}: out of bounds: it {fault}"):
         copy[(2,)](memory[0], memory[1], *limits)
     assert not memory[2].any()
+
+
+@triton.jit
+def clear(x, stride, width):
+    at = tl.arange(0, 16)
+    tl.store(x + tl.program_id(0) * stride + at, 0.0, at < width)
+
+
+@pytest.mark.parametrize("view", [lambda x: x[:, :10], lambda x: x[:, :10].T, lambda x: x.view(2, 2, 16)[..., :10]])
+def test_an_access_between_the_rows_of_a_view(view):
+    x = torch.ones(4, 16)
+    clear[(4,)](view(x), 16, 10)
+    with pytest.raises(RuntimeError, match=f"{line_of(clear, 2)}: out of bounds: it writes element 10 of x"):
+        clear[(3,)](view(x), 16, 11)
+    assert x[:, 10:].all()
 
 
 def test_reading_what_another_program_writes_through_another_name():
@@ -115,6 +131,10 @@ def barrier(flags):
 def test_a_barrier_across_the_grid():
     with pytest.raises(RuntimeError, match="a deadlock"):
         barrier[(4,)](torch.zeros(4, dtype=torch.int32))
+
+
+def test_a_barrier_in_a_cooperative_launch():
+    triton_cases.assert_cooperation(programs=4)
 
 
 @triton.jit
