@@ -1,5 +1,7 @@
 """Launches of Triton kernels: their options, the autotuner, and `torch.compile`."""
 
+import sys
+
 import pytest
 import torch
 import triton
@@ -7,14 +9,9 @@ import triton.language as tl
 import triton_cases
 from marks import slow
 from subprocesses import python_on
+from triton_cases import double, doubled_sine
 
 pytestmark = pytest.mark.usefixtures("triton_on_imbrex")
-
-
-@triton.jit
-def double(x, y, length, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(y + at, 2 * tl.load(x + at, at < length), at < length)
 
 
 def test_bad_launches(triton_on_imbrex):
@@ -45,7 +42,7 @@ def test_a_program_can_divide_by_the_resources_of_a_kernel():
 
 def test_a_cooperative_launch():
     triton_cases.assert_cooperation(programs=torch.get_num_threads() + 3)
-    with pytest.raises(ValueError, match="cooperative"):
+    with pytest.raises(RuntimeError, match="a cooperative launch may have 1024 programs"):
         triton_cases.assert_cooperation(programs=5000)
 
 
@@ -84,12 +81,6 @@ def test_the_autotuner_times_the_same_code_once_for_each_key(monkeypatch):
     assert torch.equal(y, 2 * x)
 
 
-def doubled_sine(x):
-    y = torch.empty_like(x)
-    double[(triton.cdiv(len(x), 64),)](x.sin(), y, len(x), 64)
-    return y + 1
-
-
 @pytest.mark.parametrize("backend", ["aot_eager", slow("imbrex"), slow("inductor")])
 def test_torch_compile_takes_a_launch_into_its_graph(backend, triton_on_imbrex):
     torch.compiler.reset()
@@ -105,10 +96,11 @@ def test_torch_compile_takes_a_launch_into_its_graph(backend, triton_on_imbrex):
 def test_torch_compile_in_a_new_process(start, variables):
     """PyTorch remembers that it found no Triton for the CPU, if it was asked before `enable`."""
     late = "torch.compile(lambda x: x + 1, backend='eager')(x); import imbrex; imbrex.triton.enable()"
-    script = f"""import runpy, torch
+    script = f"""import sys, torch
+sys.path[:0] = {sys.path!r}
 x = torch.randn(100)
 {late if start else ""}
-function = runpy.run_path({__file__!r})["doubled_sine"]
-torch.testing.assert_close(torch.compile(function, backend="aot_eager", fullgraph=True)(x), 2 * x.sin() + 1)"""
+from triton_cases import doubled_sine
+torch.testing.assert_close(torch.compile(doubled_sine, backend="aot_eager", fullgraph=True)(x), 2 * x.sin() + 1)"""
     run = python_on("", "-c", script, **variables)
     assert run.returncode == 0, run.stderr

@@ -13,7 +13,7 @@ def product(a, b, c, m, n, k, a_strides, b_strides, M: tl.constexpr, N: tl.const
     b += steps[:, None] * b_strides[0] + columns % n * b_strides[1]
     total = tl.zeros((M, N), c.dtype.element_ty)
     for done in range(0, k, K):
-        left, right = tl.load(a, steps[None, :] < k - done, 0), tl.load(b, steps[:, None] < k - done, 0)
+        left, right = tl.load(a, steps[None, :] < k - done, 0.0), tl.load(b, steps[:, None] < k - done, 0.0)
         total = tl.dot(left, right, total, out_dtype=total.dtype)
         a += K * a_strides[1]
         b += K * b_strides[0]
@@ -68,3 +68,15 @@ def assert_cooperation(programs):
     arrived, seen = torch.zeros(1, dtype=torch.int32), torch.zeros(programs, dtype=torch.int32)
     meet[(programs,)](arrived, seen, launch_cooperative_grid=True)
     assert seen.tolist() == [programs] * programs
+
+
+@triton.jit
+def double(x, y, length, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(y + at, 2 * tl.load(x + at, at < length), at < length)
+
+
+def doubled_sine(x):
+    y = torch.empty_like(x)
+    double[(triton.cdiv(len(x), 64),)](x.sin(), y, len(x), 64)
+    return y + 1

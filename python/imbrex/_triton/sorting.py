@@ -12,6 +12,7 @@ import triton.language as tl
 from triton.language import core, standard
 
 SYMBOL = "imbrex_sort_"  # The count of smallest elements that are wanted follows.
+_integer_type = triton.constexpr_function(core.get_int_dtype)
 
 
 @core.builtin  # type: ignore[untyped-decorator]
@@ -22,7 +23,7 @@ def _smallest_first(keys: Any, count: Any, _semantic: Any = None) -> Any:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _ordered_bits(bits: Any, dtype: tl.constexpr) -> Any:
+def _ordered_bits(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Turns a number's bits into a signed integer that sorts as the number does, or turns that back."""
     sign: tl.constexpr = dtype.primitive_bitwidth - 1
     if dtype.is_floating():
@@ -33,7 +34,9 @@ def _ordered_bits(bits: Any, dtype: tl.constexpr) -> Any:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def sort_impl(x: Any, k: tl.constexpr = None, dim: tl.constexpr = None, descending: tl.constexpr = False) -> Any:
+def sort_impl(
+    x: tl.tensor, k: tl.constexpr = None, dim: tl.constexpr = None, descending: tl.constexpr = False
+) -> tl.tensor:
     axis: tl.constexpr = len(x.shape) - 1
     count: tl.constexpr = x.shape[axis] if k is None else k
     tl.static_assert((axis if dim is None else dim) == axis, "only the last dimension can be sorted")
@@ -43,7 +46,7 @@ def sort_impl(x: Any, k: tl.constexpr = None, dim: tl.constexpr = None, descendi
     if count < x.shape[axis]:
         x = x.to(tl.max(x, axis).dtype)  # Triton's own has that type, which is never narrower than 32 bits.
     numbers = x.to(tl.int8) if x.dtype.is_bool() else x
-    bits = numbers.to(core.get_int_dtype(numbers.dtype.primitive_bitwidth, True), bitcast=True)
+    bits = numbers.to(_integer_type(numbers.dtype.primitive_bitwidth, True), bitcast=True)
     keys = _ordered_bits(bits, numbers.dtype)
     keys = ~_smallest_first(~keys, count) if descending else _smallest_first(keys, count)
     if count < x.shape[axis]:
