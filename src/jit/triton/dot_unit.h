@@ -30,6 +30,7 @@ struct PackedDot {
   tile::Matrix<const float> left, right;
   DotShape shape;
   bool adds;  // Otherwise the sums are overwritten.
+  int prefetch_pace = 1;  // A unit fetches so many lines for each four words of a tile.
 };
 
 struct DotUnit {

@@ -90,8 +90,9 @@ class VectorUnit {
     constexpr Index unroll = IsWhole ? 4 : 1;
     Prefetcher::Run run = prefetcher.resume();
     const float* const end = a + words;
+    const int pace = dot.prefetch_pace;
     do {
-      prefetcher.step(run);
+      for (int line = 0; line < pace; ++line) prefetcher.step(run);
       unrolled<unroll>(step);
       a += unroll;
       hide(a);
@@ -141,8 +142,13 @@ class VectorUnit {
         return;
       }
     }
-    // A float's 24 bits hold the sum of 1,024 products of int8 exactly.
+    // The prefetches are spread over the loop's iterations, of which narrow factors have few for their bytes.
+    const Index tiles = ceil_div(dot.shape.rows, micro_rows) * ceil_div(dot.shape.columns, micro_vectors * width);
+    const Index iterations = tiles * ceil_div(dot.shape.size_k, 4 * Words::steps);
     PackedDot part = dot;
+    part.prefetch_pace = static_cast<int>(std::min<Index>(ceil_div(prefetcher.lines_left(), iterations), 4));
+
+    // A float's 24 bits hold the sum of 1,024 products of int8 exactly.
     if (sums_integers_as_floats) part.shape.size_k = std::min(dot.shape.size_k, 1024);
     for (Index k = 0; k < dot.shape.size_k; k += part.shape.size_k, part.adds = true) {
       part.left = dot.left.from(0, k), part.right = dot.right.from(k, 0);

@@ -36,6 +36,12 @@ class Prefetcher {
     count_ = 0;
   }
 
+  Index lines_left() const {
+    Index lines = 0;
+    for (int i = 0; i < count_; ++i) lines += regions_[i].rows * static_cast<Index>((regions_[i].length - 1) / line + 1);
+    return lines;
+  }
+
   Run resume() const { return run_; }
   void pause(Run run) { run_ = run; }
 
