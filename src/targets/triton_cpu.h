@@ -109,18 +109,28 @@ class Program : public ProgramBase {
   unsigned polls_ = 0;
 };
 
+template <class T, int Rows, int Stride>
+FactorRows rows_of(T (&block)[Rows][Stride]) {
+  return {block, Stride};
+}
+
+template <class T, int Rows>
+FactorRows rows_of(const T* (&rows)[Rows]) {
+  return {nullptr, 0, reinterpret_cast<const void* const*>(rows)};
+}
+
 // A product of narrow factors, which are packed for the processor's fastest unit. `IsTurned` says that a factor lies
 // column by column.
 template <class T, int M, int N, int K>
 struct NarrowDot {
-  template <bool IsTurned, int ToStride, int Rows, int Stride>
-  static void pack_left(f32 (&to)[M][ToStride], T (&from)[Rows][Stride]) {
-    unit_for<T, M, N, K>().pack_left({from, IsTurned ? 1 : Stride, IsTurned ? Stride : 1, M, K}, {to[0], ToStride, 1});
+  template <bool IsTurned, int ToStride, class From>
+  static void pack_left(f32 (&to)[M][ToStride], From& from) {
+    unit_for<T, M, N, K>().pack_left({rows_of(from), IsTurned, M, K}, {to[0], ToStride, 1});
   }
 
-  template <bool IsTurned, int ToStride, int Rows, int Stride>
-  static void pack_right(f32 (&to)[K][ToStride], T (&from)[Rows][Stride]) {
-    unit_for<T, M, N, K>().pack_right({from, IsTurned ? Stride : 1, IsTurned ? 1 : Stride, N, K}, {to[0], ToStride, 1});
+  template <bool IsTurned, int ToStride, class From>
+  static void pack_right(f32 (&to)[K][ToStride], From& from) {
+    unit_for<T, M, N, K>().pack_right({rows_of(from), !IsTurned, N, K}, {to[0], ToStride, 1});
   }
 
   template <class Sum, int CStride, int AStride, int BStride>

@@ -4,11 +4,10 @@ import math
 
 from imbrex._triton.expression import ONE, Expr, Index, any_index, call, convert, infix, integer, nodes, replaced
 from imbrex._triton.ir import Operation, Value
-from imbrex._triton.rewrite_dots import PACKED_MULTIPLE
+from imbrex._triton.rewrite_dots import NARROW, PACKED_MULTIPLE
 from imbrex._triton.scratch import Buffer
 from imbrex._triton.translation import Emitter, Handler, Stored
 
-_NARROW = "i8", "f16", "bf16"
 Order = tuple[int, ...]
 
 
@@ -61,13 +60,17 @@ def _narrow_dot(operation: Operation) -> str:
 def _pack(emitter: Emitter, pack: Operation) -> None:
     (value,), side = pack.operands, pack.keywords[0]
     emitter.quote(pack)
-    if value.type not in _NARROW:
+    if value.type not in NARROW:
         return emitter.bind(pack.result, _row_major(emitter, value))
     has_whole_vectors = value.shape[-2] % PACKED_MULTIPLE == 0
     stored = _in_memory(emitter, value, _order_of(emitter, value) if has_whole_vectors else _straight(value))
     packed, is_turned = emitter.allocate(pack.result), stored.order != _straight(value)
     function = f"{_narrow_dot(pack)}::pack_{side}<{str(is_turned).lower()}>"
-    _for_each_matrix(emitter, value.shape, function + "({});", packed, stored)
+    if stored.buffer.pointer:
+        emitter.code.scratch.use(stored.buffer)
+        _for_each_matrix(emitter, value.shape, f"{function}({{}}, {stored.buffer.pointer});", packed)
+    else:
+        _for_each_matrix(emitter, value.shape, function + "({});", packed, stored)
     emitter.bind(pack.result, packed)
 
 
@@ -78,7 +81,7 @@ def _dot(emitter: Emitter, dot: Operation) -> None:
     factors = _row_major(emitter, a), _row_major(emitter, b)
     if addend and not emitter.is_in(addend[0], total):
         emitter.fill(total, addend[0])
-    is_narrow = dot.attribute("type") in _NARROW
+    is_narrow = dot.attribute("type") in NARROW
     function = f"{_narrow_dot(dot)}::multiply" if is_narrow else f"tl::dot<{', '.join(map(str, sizes))}>"
     statement = f"{function}(program, {{}}, tl::{'adding' if addend else 'overwriting'});"
     _for_each_matrix(emitter, result.shape, statement, total, *factors, work=math.prod(sizes) // 16)

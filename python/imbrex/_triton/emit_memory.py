@@ -9,9 +9,11 @@ from imbrex._triton import pointers
 from imbrex._triton.code import string_literal
 from imbrex._triton.expression import ONE, ZERO, Expr, Index, any_index, replaced, variable, zero
 from imbrex._triton.ir import Operation, Value, bytes_of, is_pointer, unsupported
+from imbrex._triton.rewrite_dots import NARROW
 from imbrex._triton.translation import Emitter, Handler
 
-_SHORTEST_PREFETCH = 64  # A line of fewer bytes is not prefetched.
+_LINE = 64  # A cache line and the longest vector have so many bytes.
+_MOST_LINES = 1024  # The addresses of so many may lie on the stack.
 _ATOMICS = {"fadd": "add", "exch": "exchange"}
 
 
@@ -46,7 +48,7 @@ def _line_axis(emitter: Emitter, pointer: Value) -> int:
 
 def _prefetch_next(emitter: Emitter, pointer: Value, axis: int) -> None:
     """Tells the CPU where an access's lines lie, so that it can prefetch those of its next run."""
-    is_long = pointer.shape[axis] * bytes_of(pointer.type[:-1]) >= _SHORTEST_PREFETCH
+    is_long = pointer.shape[axis] * bytes_of(pointer.type[:-1]) >= _LINE
     if not (emitter.target.has_caches and is_long and axis in _adjacent_axes(emitter, pointer)):
         return
     origin, lines = (ZERO,) * len(pointer.shape), 1
@@ -130,6 +132,20 @@ def _optional(operation: Operation, number: int) -> Value | None:
     return operation.operands[number] if number < len(operation.operands) else None
 
 
+def _may_stay(emitter: Emitter, block: Value, axis: int) -> bool:
+    """Says whether a loaded block may be read where it lies: a single line, or a narrow factor that is only packed.
+
+    Packing reads whole vectors, which must not pass the end of a tensor.
+    """
+    if not (emitter.target.has_caches and block in emitter.fusion.undisturbed):
+        return False
+    is_packed = block.type in NARROW and all(read.loop.name == "imbrex.pack" for read in emitter.fusion.reads[block])
+    has_whole_vectors = block.shape[axis] * bytes_of(block.type) % _LINE == 0
+    return len(block.shape) == 1 or (
+        len(block.shape) == 2 and is_packed and has_whole_vectors and 1 < block.shape[1 - axis] <= _MOST_LINES
+    )
+
+
 def _load(emitter: Emitter, load: Operation) -> None:
     pointer, mask, other, result = load.operands[0], _optional(load, 1), _optional(load, 2), load.result
     _begin(emitter, load)
@@ -139,15 +155,19 @@ def _load(emitter: Emitter, load: Operation) -> None:
         return _for_each_live(emitter, load, 1, access)
     axis = _line_axis(emitter, pointer)
     others = [each for each in range(len(result.shape)) if each != axis]
-    may_stay = emitter.target.has_caches and not others and result in emitter.fusion.undisturbed
+    may_stay = _may_stay(emitter, result, axis)
     stored = emitter.allocate(replace(result, name=f"{result.name}_copy") if may_stay else result, [*others, axis])
     filler = emitter.scalar(other) if other else emitter.code.text(zero(result.type))
+    if may_stay:
+        stored.buffer.pointer = emitter.code.name(result.name)
+    if may_stay and others:
+        emitter.code.line(f"const {result.type}* {stored.buffer.pointer}[{stored.buffer.shape[0]}];")
     with _lines(emitter, pointer, mask, axis) as line, emitter.repeating(result.shape[axis]):
         to = emitter.code.part(stored.buffer, replaced(line.outer, axis))
         function = f"tl::load<{result.shape[axis]}>"
         if may_stay:
-            stored.buffer.pointer = emitter.code.name(result.name)
-            function = f"const auto* {stored.buffer.pointer} = tl::view<{result.size}>"
+            place = to.replace(stored.buffer.name, stored.buffer.pointer, 1)
+            function = f"{'' if others else 'const auto* '}{place} = tl::view<{result.shape[axis]}>"
         emitter.code.call(function, ["program", to, *line.access, filler, *line.flags])
     emitter.bind(result, stored)
 

@@ -6,6 +6,7 @@ from imbrex._triton.builder import Builder
 from imbrex._triton.ir import Block, Operation, Region, Value, is_float, walk
 from imbrex._triton.targets import Target
 
+NARROW = "i8", "f16", "bf16"
 PACKED_MULTIPLE = 16  # Narrow factors are packed in whole vectors, so K and the columns must be multiples of this.
 _LONGEST_EXACT_SUM = 1024  # A float's 24 bits hold a sum of so many products of int8 exactly.
 _SIDES = "left", "right"

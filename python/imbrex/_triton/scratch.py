@@ -18,7 +18,7 @@ class Buffer:
     first_use: int = 0
     last_use: int = 0
     offset: int = 0
-    pointer: str = ""  # It is read through this pointer if its elements may lie elsewhere.
+    pointer: str = ""  # It is read through this pointer, or one for each row, if its elements may lie elsewhere.
 
     @property
     def padded_shape(self) -> Shape:

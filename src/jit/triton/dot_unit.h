@@ -16,11 +16,23 @@ struct DotShape {
   int rows, columns, size_k;
 };
 
-// A factor before it is packed: a matrix of its lines by K, one of whose strides is 1. The lines are the rows of the
-// left factor, or the columns of the right one. K is a multiple of 16, and so is the number of lines if they are adjacent.
+// The rows in which a factor lies: evenly spaced, or each where its own pointer says.
+struct FactorRows {
+  const void* first;
+  Index stride;
+  const void* const* each = nullptr;
+
+  template <class T>
+  const T* at(Index row) const {
+    return each != nullptr ? static_cast<const T*>(each[row]) : static_cast<const T*>(first) + row * stride;
+  }
+};
+
+// A factor before it is packed. Its lines are the rows of the left factor, or the columns of the right one. K is a
+// multiple of 16, and so is the number of lines if they are adjacent.
 struct Factor {
-  const void* data;
-  Index line_stride, step_stride;
+  FactorRows rows;
+  bool has_adjacent_lines;  // A row in memory is then a step of K, and otherwise a line.
   int lines, size_k;
 };
 

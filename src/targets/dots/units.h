@@ -55,7 +55,8 @@ bool multiplies_rightly(const DotUnit& unit, const Trial& trial, Element (*eleme
     for (Index i = 0; i < Index{lines} * trial.shape.size_k; ++i)
       elements[i % lines * line_stride + i / lines * step_stride] = element_of(number(i % lines, i / lines, seed));
     std::vector<float> words(elements.size());
-    pack_factor({elements.data(), line_stride, step_stride, lines, trial.shape.size_k}, {words.data(), stride, 1});
+    const triton::FactorRows from{elements.data(), has_adjacent_lines ? step_stride : line_stride};
+    pack_factor({from, has_adjacent_lines, lines, trial.shape.size_k}, {words.data(), stride, 1});
     return words;
   };
   const std::vector<float> left = packed(unit.pack_left, rows, trial.left_has_adjacent_lines, 7, size_k);
