@@ -32,7 +32,8 @@ void launch_kernel(const KernelModule& self, const std::vector<nb::handle>& tens
   run(context.get(), bound, operands, seed_view);
 }
 
-void launch_triton(const TritonModule& self, int x, int y, int z, const nb::bytes& words, bool is_cooperative, const Device* device) {
+void launch_triton(const TritonModule& self, int x, int y, int z, const nb::bytes& words, bool is_cooperative,
+                   const Device* device) {
   const triton::Launch grid{{x, y, z}, static_cast<const std::uint64_t*>(words.data()), is_cooperative};
   const CallContext context(device);
   const nb::gil_scoped_release unlocked;
@@ -75,7 +76,8 @@ void define_jit(nb::module_& module) {
            nb::arg("device").none() = nb::none(), nb::arg("precision") = "highest");
   nb::class_<TritonModule>(module, "TritonModule")
       .def(nb::init<const std::string&, const std::string&>())
-      .def("run", launch_triton, nb::arg("x"), nb::arg("y"), nb::arg("z"), nb::arg("words"), nb::arg("is_cooperative"), nb::arg("device").none());
+      .def("run", launch_triton, nb::arg("x"), nb::arg("y"), nb::arg("z"), nb::arg("words"), nb::arg("is_cooperative"),
+           nb::arg("device").none());
 }
 
 }  // namespace imbrex::binding

@@ -18,8 +18,8 @@ class TritonModule {
     if (launch.grid[0] < 0 || launch.grid[1] < 0 || launch.grid[2] < 0)
       throw ArgumentError("a grid cannot be negative");
     if (launch.is_cooperative && launch.programs() > most_cooperative) {
-      throw ArgumentError("a cooperative launch may have " + std::to_string(most_cooperative) + " programs, but this has " +
-                          std::to_string(launch.programs()));
+      throw ArgumentError("a cooperative launch may have " + std::to_string(most_cooperative) +
+                          " programs, but this has " + std::to_string(launch.programs()));
     }
     if (launch.programs() > 0) entry_(context, launch);
   }

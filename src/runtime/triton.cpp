@@ -26,8 +26,8 @@ std::uint64_t monotonic_nanoseconds() {
 
 void let_others_run() { std::this_thread::yield(); }
 
-// A task is a run of programs, long enough to be worth handing out and short enough to balance the threads. Programs that
-// may wait for each other get a thread each if there are enough, however little they do.
+// A task is a run of programs, long enough to be worth handing out and short enough to balance the threads. Programs
+// that may wait for each other get a thread each if there are enough, however little they do.
 void run_on_threads(const Context& context, const Launch& launch, const Description& kernel, Programs* programs) {
   constexpr Index tasks_per_worker = 64;
   const Index count = launch.programs(), threads = context.threads.count;

@@ -18,7 +18,8 @@ namespace {
 class Footprint {
  public:
   // Reads the words that Launch describes, and moves `words` past them.
-  Footprint(std::uint64_t address, const std::uint64_t*& words) : address_(address), run_(static_cast<Index>(*words++)) {
+  Footprint(std::uint64_t address, const std::uint64_t*& words)
+      : address_(address), run_(static_cast<Index>(*words++)) {
     Index extent = run_;
     for (auto count = *words++; count > 0; --count, words += 2) {
       const auto size = static_cast<Index>(words[0]), stride = static_cast<Index>(words[1]);
@@ -232,7 +233,8 @@ void run_watched(const Context& context, const Launch& launch, const Description
   for (std::size_t i = 0; i < kernel.parameters.size(); ++i) record.footprints.emplace_back(launch.words[i], words);
 
   Temporaries temporaries(context);
-  const Index count = launch.programs(), stride = launch.is_cooperative ? round_up(kernel.scratch_bytes, line_bytes) : 0;
+  const Index count = launch.programs(),
+              stride = launch.is_cooperative ? round_up(kernel.scratch_bytes, line_bytes) : 0;
   char* scratch = temporaries.take<char>(kernel.scratch_bytes + (count - 1) * stride);
   const auto run = [&](Index number) {
     Watch watch{record, number};

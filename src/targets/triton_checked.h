@@ -72,9 +72,10 @@ class Program : public ProgramBase {
 
 template <auto Kernel>
 void run(const Context& context, const Launch& launch, const Description& kernel) {
-  run_watched(context, launch, kernel, [](const Launch& own, const char* name, Watch& watch, void* scratch, Index number) {
-    Program(own, name, scratch, watch).run(Kernel, number);
-  });
+  run_watched(context, launch, kernel,
+              [](const Launch& own, const char* name, Watch& watch, void* scratch, Index number) {
+                Program(own, name, scratch, watch).run(Kernel, number);
+              });
 }
 
 }  // namespace imbrex::triton

@@ -84,7 +84,8 @@ class Program : public ProgramBase {
 
   template <int M, int N, int K, class T = f32>
   void multiply(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b, bool adds) {
-    multiply_blocks(unit_for<T, M, N, K>(), {matrix_of(c), matrix_of(a), matrix_of(b), {M, N, K}, adds}, worker_.prefetcher);
+    multiply_blocks(unit_for<T, M, N, K>(), {matrix_of(c), matrix_of(a), matrix_of(b), {M, N, K}, adds},
+                    worker_.prefetcher);
   }
 
   static void transpose(tile::TileMemory to, tile::TileMemory from) {

@@ -41,7 +41,7 @@ struct PackedDot {
   tile::Matrix<float> sums;  // The sums of int8 are int32.
   tile::Matrix<const float> left, right;
   DotShape shape;
-  bool adds;  // Otherwise the sums are overwritten.
+  bool adds;              // Otherwise the sums are overwritten.
   int prefetch_pace = 1;  // A unit fetches so many lines for each four words of a tile.
 };
 

@@ -78,9 +78,7 @@ inline f32 from_e2m1(u32 code) {
 }
 
 // MX's scales are a bare exponent, whose largest code is NaN.
-inline f32 from_e8m0(u32 code) {
-  return tile::from_bits(code << 23 | where(code == 0 || code == 255, 1U << 22, 0U));
-}
+inline f32 from_e8m0(u32 code) { return tile::from_bits(code << 23 | where(code == 0 || code == 255, 1U << 22, 0U)); }
 
 // Narrows a float that bfloat16 holds exactly, which needs no rounding.
 inline bf16 upper_half(f32 x) { return static_cast<bf16>(static_cast<u16>(tile::to_bits(x) >> 16)); }

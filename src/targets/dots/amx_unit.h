@@ -16,7 +16,8 @@ struct AmxUnit {
         const Matrix<float> sums = dot.sums.from(row, column);
         unrolled<4>([&](auto i) {
           constexpr int tile = decltype(i)::value;
-          dot.adds ? isa::load_tile<tile>(sums.at(i / 2 * side, i % 2 * side), sums.row_stride) : isa::zero_tile<tile>();
+          dot.adds ? isa::load_tile<tile>(sums.at(i / 2 * side, i % 2 * side), sums.row_stride)
+                   : isa::zero_tile<tile>();
         });
         for (Index word = 0; word < dot.shape.size_k / Words::steps; word += side) {
           Tiles::accumulate_words(dot.left.at(row, word), dot.left.at(row + side, word), dot.left.row_stride,

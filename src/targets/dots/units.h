@@ -66,8 +66,9 @@ bool multiplies_rightly(const DotUnit& unit, const Trial& trial, Element (*eleme
   };
   std::vector<float> sums(Index{rows} * columns, tile::from_bits(word_of(5)));
   Prefetcher prefetcher;
-  unit.multiply({{sums.data(), columns, 1}, {left.data(), size_k, 1}, {right.data(), columns, 1}, trial.shape, trial.adds},
-                prefetcher);
+  unit.multiply(
+      {{sums.data(), columns, 1}, {left.data(), size_k, 1}, {right.data(), columns, 1}, trial.shape, trial.adds},
+      prefetcher);
   for (Index i = 0; i < Index{rows} * columns; ++i) {
     int exact = trial.adds ? 5 : 0;
     for (Index k = 0; k < size_k; ++k) exact += number(i / columns, k, 7) * number(i % columns, k, 11);

@@ -27,7 +27,8 @@ template <class Atom, class Words, bool IsShifted = false>
 class VectorUnit {
  public:
   static constexpr DotUnit record(FactorType type) {
-    return {Atom::name, type, {1, 1, 1}, Atom::is_supported, Atom::pays, pack<Words, true, shift>, pack_right, multiply};
+    return {Atom::name, type,    {1, 1, 1}, Atom::is_supported, Atom::pays, pack<Words, true, shift>,
+            pack_right, multiply};
   }
 
  private:
@@ -62,7 +63,8 @@ class VectorUnit {
   // Computes one tile. Only a block that is narrower than a vector has lanes to leave out.
   template <int Rows, int Vectors, bool IsWhole>
   IMBREX_DISSOLVE static void multiply_tile(const PackedDot& dot, Index row, Index column, Prefetcher& prefetcher) {
-    const Index words = dot.shape.size_k / Words::steps, a_stride = dot.left.row_stride, b_stride = dot.right.row_stride;
+    const Index words = dot.shape.size_k / Words::steps, a_stride = dot.left.row_stride,
+                b_stride = dot.right.row_stride;
     const float *a = dot.left.data + row * a_stride, *b = dot.right.data + column;
     isa::Bits sums[Rows][Vectors];
     unrolled<Vectors>([&](auto j) {
@@ -121,7 +123,8 @@ class VectorUnit {
     for (; row + Rows <= dot.shape.rows; row += Rows)
       multiply_tile<Rows, Vectors, IsWhole>(dot, row, column, prefetcher);
     if constexpr (Rows > 1) {
-      if (row < dot.shape.rows) multiply_down<(Rows > 4 ? 4 : Rows / 2), Vectors, IsWhole>(dot, row, column, prefetcher);
+      if (row < dot.shape.rows)
+        multiply_down<(Rows > 4 ? 4 : Rows / 2), Vectors, IsWhole>(dot, row, column, prefetcher);
     }
   }
 

@@ -38,7 +38,8 @@ class Prefetcher {
 
   Index lines_left() const {
     Index lines = 0;
-    for (int i = 0; i < count_; ++i) lines += regions_[i].rows * static_cast<Index>((regions_[i].length - 1) / line + 1);
+    for (int i = 0; i < count_; ++i)
+      lines += regions_[i].rows * static_cast<Index>((regions_[i].length - 1) / line + 1);
     return lines;
   }
 
