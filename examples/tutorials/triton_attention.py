@@ -1,6 +1,7 @@
-"""Flash attention in Triton, with the algorithm and the block sizes of Triton's own tutorial. Nothing is tuned for a CPU.
+"""Flash attention in Triton, with the algorithm and the block sizes of Triton's own tutorial.
 
-The tensors are contiguous, with the shape (batch, heads, tokens, size), and the tokens are a multiple of 128.
+Nothing is tuned for a CPU. The tensors are contiguous, with the shape (batch, heads, tokens, size), and the tokens
+are a multiple of 128.
 """
 
 import math

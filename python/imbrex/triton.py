@@ -3,8 +3,9 @@
 import importlib
 from typing import Any
 
-from imbrex._torch_compat import forget_what_triton_supports
 from imbrex_triton import cpu_name
+
+from imbrex._torch_compat import forget_what_triton_supports
 
 RELEASES = "3.6", "3.7", "3.8", "3.9"
 

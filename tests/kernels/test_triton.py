@@ -1,4 +1,4 @@
-"""The Triton language, feature by feature, but for dots and reductions. slow/test_triton_generated.py mixes them at random."""
+"""The Triton language, feature by feature. slow/test_triton_generated.py mixes them at random."""
 
 import math
 import re

@@ -50,7 +50,7 @@ def sort_impl(
     keys = _ordered_bits(bits, numbers.dtype)
     keys = ~_smallest_first(~keys, count) if descending else _smallest_first(keys, count)
     if count < x.shape[axis]:
-        keys = tl.gather(keys, tl.zeros(x.shape[:-1] + [count], tl.int32) + tl.arange(0, count), axis)  # noqa: RUF005
+        keys = tl.gather(keys, tl.full(x.shape[:-1] + [count], 0, tl.int32) + tl.arange(0, count), axis)  # noqa: RUF005
     return _ordered_bits(keys, numbers.dtype).to(numbers.dtype, bitcast=True).to(x.dtype)
 
 
