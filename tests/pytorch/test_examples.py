@@ -73,6 +73,12 @@ def test_sentence_embeddings(tmp_path, monkeypatch):
     assert (tmp_path / "out/model.safetensors").exists()
 
 
+@pytest.mark.slow
+def test_triton_attention(triton_on_imbrex, capsys):
+    runpy.run_path(str(EXAMPLES / "tutorials/triton_attention.py"), run_name="__main__")
+    assert "agree with float64" in capsys.readouterr().out
+
+
 SNIPPETS = {page.name: found for page in PAGES if (found := re.findall(r"```python\n(.*?)```", page.read_text(), re.S))}
 SLOW_PAGES = "fine-tuning.md", "tile-language.md"  # Their snippets trace blocks or compile kernels for ten seconds.
 

@@ -1,6 +1,7 @@
-"""Liger's kernels, unchanged, against their formulas in float64. docs/triton.md lists the same operators."""
+"""Liger's kernels, unchanged, against their formulas in float64."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from liger_kernel.transformers import _apply_liger_kernel_to_instance
 from liger_kernel.transformers import functional as liger
+from paths import PAGES
 from torch import randn
 
 pytestmark = pytest.mark.usefixtures("triton_on_imbrex")
@@ -125,6 +127,18 @@ def test_an_operator(name, triton_on_imbrex):
     assert triton_on_imbrex.native["triton"] > 0
     expected = outputs_and_gradients(formula, [x.double() for x in inputs])
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_the_manual_lists_the_operators_that_are_tested():
+    (text,) = (page.read_text() for page in PAGES if page.name == "triton.md")
+    assert re.findall(r"\w+", " ".join(re.findall(r"^> (.*)", text, re.M))) == sorted(CASES)
+
+
+def test_a_softmax_in_bfloat16_sums_a_long_row_fully():
+    x = randn(2, 16384).bfloat16()
+    found = outputs_and_gradients(lambda x: liger.liger_softmax(x).sum(-1), [x])
+    torch.testing.assert_close(found[0], torch.ones(2).double(), rtol=0, atol=1e-2)
+    assert found[1].abs().sum(-1).max() < 1e-2  # The sum is constant, so a gradient is all error.
 
 
 def test_a_patched_llama_has_stocks_loss_curve(triton_on_imbrex, monkeypatch):
