@@ -12,6 +12,10 @@ set(IMBREX_CUTLASS "" CACHE PATH "CUTLASS's include folder, for the test of the 
 option(IMBREX_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(IMBREX_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
+if(MSVC)
+  message(FATAL_ERROR "imbrex is GNU C++, so it needs GCC or Clang. On Windows, use --toolchain cmake/zig.cmake")
+endif()
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
@@ -22,6 +26,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib) # the library looks for targets beside itself
+if(WIN32)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}) # A DLL counts as a program.
+  add_compile_definitions(NOMINMAX)
+endif()
 if(APPLE)
   set(CMAKE_INSTALL_RPATH @loader_path)
 else()
@@ -58,13 +66,20 @@ if(IMBREX_SUNWAY)
   return()
 endif()
 
-add_library(imbrex SHARED ${operator_sources})
+# For Python it becomes a part of the extension, since the two share containers and exceptions.
+if(IMBREX_PYTHON)
+  add_library(imbrex STATIC ${operator_sources})
+else()
+  add_library(imbrex SHARED ${operator_sources})
+endif()
+set_target_properties(imbrex PROPERTIES POSITION_INDEPENDENT_CODE ON DEFINE_SYMBOL "")
 find_package(Threads REQUIRED)
 target_link_libraries(imbrex PUBLIC $<BUILD_INTERFACE:imbrex_headers> PRIVATE ${CMAKE_DL_LIBS} Threads::Threads)
 if(NOT APPLE AND NOT WIN32)
   # Operators call each other directly. A decoding step finds the caches cold, and would miss in the PLT for each call.
-  target_link_options(imbrex PRIVATE LINKER:-Bsymbolic-functions)
+  set(direct_calls LINKER:-Bsymbolic-functions)
 endif()
+target_link_options(imbrex PRIVATE ${direct_calls})
 include(cmake/install.cmake)
 
 # What follows JIT are the flags with which `imbrex.jit` compiles a kernel for it.
@@ -85,6 +100,9 @@ endfunction()
 function(add_cpu_target name)
   add_target(${name} src/targets/cpu.cpp JIT -O2 ${ARGN})
   target_sources(imbrex-${name} PRIVATE src/targets/dots/choose.cpp)
+  if(ZIG_TARGET) # Zig takes a dash in a CPU's name for a minus.
+    list(TRANSFORM ARGN REPLACE skylake-avx512 skylake_avx512)
+  endif()
   target_compile_options(imbrex-${name} PRIVATE ${kernel_options} ${ARGN})
   set(cpu_targets ${cpu_targets} ${name} PARENT_SCOPE)
   set(${name}_flags ${ARGN} PARENT_SCOPE)
@@ -130,13 +148,16 @@ if(IMBREX_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS python/binding/*.cpp)
   nanobind_add_module(_native STABLE_ABI NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_native PRIVATE imbrex ${CMAKE_DL_LIBS})
+  target_link_options(_native PRIVATE ${direct_calls})
   execute_process(COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0], end='')"
     OUTPUT_VARIABLE tvm_ffi_folder) # DLPack's authors publish its header in that package
   find_path(DLPACK_INCLUDE dlpack/dlpack.h HINTS ${tvm_ffi_folder}/include NO_CACHE REQUIRED)
   target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE})
-  nanobind_add_stub(stub MODULE _native OUTPUT _native.pyi PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
   install(TARGETS _native LIBRARY DESTINATION ${library_folder})
-  install(FILES ${PROJECT_BINARY_DIR}/_native.pyi DESTINATION ${library_folder})
+  if(NOT CMAKE_CROSSCOMPILING) # The stub is made by importing the module.
+    nanobind_add_stub(stub MODULE _native OUTPUT _native.pyi PYTHON_PATH $<TARGET_FILE_DIR:_native> DEPENDS _native)
+    install(FILES ${PROJECT_BINARY_DIR}/_native.pyi DESTINATION ${library_folder})
+  endif()
 endif()
 
 add_executable(train_vit EXCLUDE_FROM_ALL examples/train_vit.cpp)

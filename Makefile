@@ -34,7 +34,7 @@ NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
 
 .PHONY: demo figures install-test test test-all build-cpp test-cpp test-cpp-slow test-package test-python test-python-slow \
   test-pretrained test-threads test-large test-install test-oldest test-oldest-internals test-oldest-triton test-clang \
-  cross-compile test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
+  test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex train --compare
@@ -109,12 +109,6 @@ test-oldest-triton: $(BUILD)/installed-test $(OLDEST)
 test-clang: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/clang,-DCMAKE_CXX_COMPILER=clang++ -DCMAKE_CXX_FLAGS=-Werror)
 
-# The library and its CPU targets, for systems on which nothing here can run them.
-cross-compile: $(BUILD)/installed-test $(VENV)/bin/python-zig
-	for system in aarch64-macos x86_64-windows-gnu; do \
-	  $(BIN)/cmake -S . -B $(BUILD)/$$system -G Ninja -DIMBREX_CUDA=OFF --toolchain cmake/zig.cmake -DZIG_TARGET=$$system && \
-	  $(BIN)/cmake --build $(BUILD)/$$system -j $(JOBS) --target all train_vit || exit 1; done
-
 test-neon: $(BUILD)/installed-test
 	$(call run-cpp-tests,$(BUILD)/neon,--toolchain cmake/aarch64.cmake)
 
@@ -179,9 +173,6 @@ endef
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/bin/python-zig: | $(VENV)/pyvenv.cfg
-	$(BIN)/python -m pip install --quiet 'ziglang==0.15.*'
-
 # Only its headers are wanted.
 $(VENV)/cutlass: | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ nvidia-cutlass==4.2.0.0
@@ -203,3 +194,5 @@ $(BUILD)/installed-%: $(PACKAGE_FILES) $(VENV)/pyvenv.cfg
 	  --config-settings=build-dir=$(BUILD)/package --config-settings=cmake.define.IMBREX_CUDA=OFF \
 	  --config-settings=cmake.define.IMBREX_SIMULATORS=$(if $(filter test,$*),ON,OFF)
 	touch $@
+
+include platforms/platforms.mk

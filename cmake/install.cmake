@@ -1,12 +1,8 @@
 # The library finds its targets beside itself, and `imbrex.jit` finds the headers there too.
 if(IMBREX_PYTHON)
   set(library_folder imbrex)
-  install(TARGETS imbrex LIBRARY DESTINATION ${library_folder})
   foreach(folder include/imbrex src/jit src/targets sim)
-    get_filename_component(name ${folder} NAME)
     install(DIRECTORY ${folder} DESTINATION imbrex/include FILES_MATCHING PATTERN *.h PATTERN *.cuh)
-    file(MAKE_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/include)
-    file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/include/${name} SYMBOLIC)
   endforeach()
   return()
 endif()
@@ -22,7 +18,8 @@ target_compile_options(imbrex INTERFACE
   "$<INSTALL_INTERFACE:$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno>>"
   $<INSTALL_INTERFACE:$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false>>)
 
-install(TARGETS imbrex EXPORT imbrex LIBRARY DESTINATION ${library_folder} INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS imbrex EXPORT imbrex LIBRARY DESTINATION ${library_folder} RUNTIME DESTINATION ${library_folder}
+  INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/imbrex TYPE INCLUDE)
 install(EXPORT imbrex NAMESPACE imbrex:: FILE imbrex-config.cmake DESTINATION ${package_folder})
 write_basic_package_version_file(imbrex-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -24,22 +24,22 @@ constexpr std::size_t max_body_bytes = 96;
 
 struct CompiledKernel {
   template <class Work>
-  using Launch = void (*)(const Context&, const void* body, const Work&);
+  using Launch = Foreign<void(const Context&, const void* body, const Work&)>;
   template <class Work>
-  using Attend = void (*)(const Context&, const void* modifier, const kernels::Attention<float>&, const Work&);
+  using Attend = Foreign<void(const Context&, const void* modifier, const kernels::Attention<float>&, const Work&)>;
 
   tile::Schedule schedule;
   bool is_for_device, draws;
-  std::vector<tile::Role> roles;  // without the tiles
-  std::vector<bool> are_indices;
+  Items<tile::Role> roles;  // without the tiles
+  Items<bool> are_indices;
 
   // Only the launches of its own schedule are set.
-  Launch<tile::Work> map_or_rows = nullptr;
-  Launch<tile::GemmWork> gemm = nullptr;
-  Attend<tile::AttentionWork> attention = nullptr;
-  Attend<tile::AttentionBackwardWork> attention_backward = nullptr;
-  Launch<tile::GridWork> grid = nullptr;
-  tile::Tiles (*tiles)(const void* body, const tile::GridWork&) = nullptr;
+  Launch<tile::Work> map_or_rows = {};
+  Launch<tile::GemmWork> gemm = {};
+  Attend<tile::AttentionWork> attention = {};
+  Attend<tile::AttentionBackwardWork> attention_backward = {};
+  Launch<tile::GridWork> grid = {};
+  Foreign<tile::Tiles(const void* body, const tile::GridWork&)> tiles = {};
 };
 
 // A kernel with the values of its members.

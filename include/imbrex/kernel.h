@@ -73,11 +73,13 @@ CompiledKernel compile(List<Tags...> operands) {
   using tile::Schedule;
   using On = SchedulesOf<Body>;
   signature::check<Body>(operands);
-  CompiledKernel kernel{Body::schedule, compiles_for_device, tile::draws<Body>, {}, {}};
+  static tile::Role roles[tile::max_operands];
+  static bool are_indices[tile::max_operands];
+  CompiledKernel kernel{Body::schedule, compiles_for_device, tile::draws<Body>, {roles}, {are_indices}};
   [[maybe_unused]] const auto add = [&](tile::Role role, bool is_index) {
     if (role == tile::Role::tile) return;
-    kernel.roles.push_back(role);
-    kernel.are_indices.push_back(is_index);
+    roles[kernel.roles.count++] = role;
+    are_indices[kernel.are_indices.count++] = is_index;
   };
   (add(Tags::role, std::is_same_v<typename Tags::Element, Index>), ...);
   if constexpr (Body::schedule == Schedule::map) {

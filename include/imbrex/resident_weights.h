@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 
 #include "imbrex/tensor.h"
@@ -10,8 +11,7 @@
 
 namespace imbrex {
 
-// Returns the memory that Linux could still give this process, within the limits of its control groups. It is zero on
-// other systems.
+// Returns the memory that the system could still give this process, on Linux within the limits of its control groups.
 IMBREX_API Index free_memory_bytes();
 
 // A weight is kept once it has been met twice with the same values. So a weight that changes after each use, as in
@@ -32,10 +32,10 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   explicit ResidentWeights(double share = 0.25, Index (*free_bytes)() = free_memory_bytes)
       : share_(share), free_bytes_(free_bytes) {}
 
-  Found find(const WeightKey& key, std::uint64_t fingerprint) override;
-  Memory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) override;
-  void publish(const WeightKey& key, const Memory& memory) override;
-  void note_checksum(const WeightKey& key, std::uint64_t checksum) override;
+  Found find(const WeightKey& key, std::uint64_t fingerprint) noexcept override;
+  SharedMemory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) noexcept override;
+  void publish(const WeightKey& key, const SharedMemory& memory) noexcept override;
+  void note_checksum(const WeightKey& key, std::uint64_t checksum) noexcept override;
 
   // Starts a period on the calling thread, and returns the number of the one before. The caller promises that within a
   // period no weight changes in only a few places, so a source's checksum is taken once. Zero promises nothing.
@@ -58,7 +58,7 @@ class IMBREX_API ResidentWeights final : public WeightCache {
     Index last_use = 0;
     bool was_reused = false;  // with the present fingerprint
     bool is_published = false;
-    Memory memory;
+    SharedMemory memory;
     Index bytes = 0;
   };
 

@@ -2,19 +2,13 @@
 #pragma once
 
 #include <initializer_list>
-#include <stdexcept>
 
+#include "imbrex/tile/errors.h"
 #include "imbrex/tile/view.h"
 
 namespace imbrex {
 
 using tile::max_rank;
-
-// A wrong shape, type or value. The message names the operator and the argument.
-class IMBREX_API ArgumentError : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 // Sizes or strides. Negative axes count from the end.
 class Dims {

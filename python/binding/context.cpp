@@ -1,6 +1,8 @@
 #include "context.h"
 
+#ifndef _WIN32
 #include <pthread.h>
+#endif
 
 #include <cstdlib>
 
@@ -66,8 +68,10 @@ void use_torch_threads(std::uintptr_t parallel_for, std::uintptr_t get_num_threa
 // It is never destroyed, since other threads may still be at work when the process exits.
 ResidentWeights& resident_weights() {
   static ResidentWeights* const weights = [] {
+#ifndef _WIN32
     const auto unlock = [] { resident_weights().unlock(); };
     pthread_atfork([] { resident_weights().lock(); }, unlock, unlock);
+#endif
     return new ResidentWeights();
   }();
   return *weights;

@@ -3,7 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "imbrex/tile/room.h"
+#include "imbrex/tile/errors.h"
 #include "kernel_module.h"
 #include "module.h"
 #include "tensors.h"
@@ -12,6 +12,11 @@ namespace nb = nanobind;
 
 namespace imbrex::binding {
 namespace {
+
+template <class T>
+std::vector<T> vector_of(Items<T> items) {
+  return std::vector<T>(items.begin(), items.end());
+}
 
 // Python answers a TypeError by looking at the arguments, and then says which is wrong.
 Tensor operand_of(nb::handle object, const Device* device) {
@@ -67,8 +72,8 @@ void define_jit(nb::module_& module) {
   nb::class_<KernelModule>(module, "KernelModule")
       .def(nb::init<const std::string&, std::string, std::size_t>())
       .def_prop_ro("schedule", [](const KernelModule& self) { return self.kernel().schedule; })
-      .def_prop_ro("roles", [](const KernelModule& self) { return self.kernel().roles; })
-      .def_prop_ro("are_indices", [](const KernelModule& self) { return self.kernel().are_indices; })
+      .def_prop_ro("roles", [](const KernelModule& self) { return vector_of(self.kernel().roles); })
+      .def_prop_ro("are_indices", [](const KernelModule& self) { return vector_of(self.kernel().are_indices); })
       .def_prop_ro("draws", [](const KernelModule& self) { return self.kernel().draws; })
       .def_prop_ro("known", &KernelModule::known)
       .def("bind", &KernelModule::bind, nb::keep_alive<0, 1>())

@@ -3,9 +3,10 @@
 
 #include <string>
 
+#include "imbrex/runtime.h"
 #include "jit/module.h"
-#include "jit/triton/launch.h"
 #include "runtime/shared_library.h"
+#include "runtime/triton.h"
 
 namespace imbrex::binding {
 
@@ -21,7 +22,7 @@ class TritonModule {
       throw ArgumentError("a cooperative launch may have " + std::to_string(most_cooperative) +
                           " programs, but this has " + std::to_string(launch.programs()));
     }
-    if (launch.programs() > 0) entry_(context, launch);
+    if (launch.programs() > 0) triton::run_module(entry_, context, launch);
   }
 
  private:
@@ -38,9 +39,9 @@ class KernelModule {
       : name_(std::move(name)),
         members_(members),
         entry_(load_function<jit::Entry>(path, "imbrex_kernel", "the kernel " + name_)) {
-    BoundKernel bound;
-    entry_(bound, std::vector<double>(members).data(), known_);
-    kernel_ = bound.kernel;
+    const jit::Request first = ask(std::vector<double>(members));
+    kernel_ = first.bound.kernel;
+    known_ = first.known;
   }
 
   const CompiledKernel& kernel() const { return *kernel_; }
@@ -48,14 +49,21 @@ class KernelModule {
 
   BoundKernel bind(const std::vector<double>& values) const {
     if (values.size() != members_) throw ArgumentError(name_ + ": it was compiled for other keywords");
-    BoundKernel bound;
-    std::uint64_t known = 0;
-    entry_(bound, values.data(), known);
+    BoundKernel bound = ask(values).bound;
     bound.name = name_.c_str();
     return bound;
   }
 
  private:
+  jit::Request ask(const std::vector<double>& values) const {
+    static const bool is_cpu = target_traits({}).has_cpu_kernels;
+    jit::Request request{values.data(), is_cpu ? &cpu_drivers() : nullptr};
+    Failure failure;
+    entry_(request, failure);
+    failure.raise();
+    return request;
+  }
+
   std::string name_;
   std::size_t members_;
   jit::Entry* entry_;

@@ -15,7 +15,8 @@ class TorchWorkspace final : public Workspace {
 
   void* take(std::size_t bytes) override {
     const nanobind::gil_scoped_acquire gil;
-    nanobind::object tensor = empty(bytes);
+    nanobind::object tensor = nanobind::steal(PyObject_CallFunction(empty.ptr(), "n", static_cast<Py_ssize_t>(bytes)));
+    if (!tensor.is_valid()) throw std::bad_alloc();  // Python's own error stays set, and module.cpp lets that through.
     const auto address = nanobind::cast<std::uintptr_t>(tensor.attr("data_ptr")());
     tensors_.push_back(std::move(tensor));
     return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)

@@ -66,6 +66,8 @@ def run(arguments: Sequence[str]) -> NoReturn:
     flags = parser.parse_args(ours)
     if words in ([], ["-m"]):
         parser.error("name a script, a module or a command")
+    if flags.processes is not None and sys.platform != "linux":
+        parser.error("--processes needs Linux, to place the ranks. Use: imbrex run torchrun --nproc-per-node N SCRIPT")
     command = program.resolve(words)
     _export(flags)
     if flags.processes is None:

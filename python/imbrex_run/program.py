@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -24,7 +25,7 @@ def _is_for_python(path: Path) -> bool:
         return False
     with path.open("rb") as file:
         line = file.readline(256)
-    return b"python" in line if line.startswith(b"#!") else not os.access(path, os.X_OK)
+    return b"python" in line if line.startswith(b"#!") else not shutil.which(str(path.absolute()))
 
 
 def resolve(words: list[str]) -> list[str]:
@@ -49,10 +50,16 @@ def resolve(words: list[str]) -> list[str]:
 
 
 def replace_by(command: list[str]) -> NoReturn:
-    """Runs the command as this very process, so that nothing stands between it and its signals or its exit status."""
-    for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these, and the command would inherit that.
-        signal.signal(number, signal.SIG_DFL)
+    """Runs the command as this very process, so that nothing stands between it and its signals or its exit status.
+
+    Windows cannot replace a process. There this one waits, and leaves Ctrl-C to the command, which gets it too.
+    """
     try:
+        if sys.platform == "win32":
+            signal.signal(signal.SIGINT, lambda *_: None)
+            raise SystemExit(subprocess.call([shutil.which(command[0]) or command[0], *command[1:]]))
+        for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these, and the command would inherit that.
+            signal.signal(number, signal.SIG_DFL)
         os.execvp(command[0], command)
     except OSError as error:
         fail(f"cannot run {command[0]!r}: {error.strerror}", CANNOT_EXECUTE)

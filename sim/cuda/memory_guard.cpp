@@ -62,7 +62,7 @@ void MemoryGuard::admit(const tile::LinkWork& work) {
 }
 
 void* MemoryGuard::take(std::size_t bytes) {
-  void* memory = std::memset(workspace_->take(bytes), poison, bytes);
+  void* memory = std::memset(workspace_->lend(/*workers=*/0, bytes), poison, bytes);
   device().memory.push_back({memory, bytes});
   return memory;
 }

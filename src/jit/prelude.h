@@ -1,12 +1,15 @@
 // What stands before a user's source when `imbrex.jit` compiles it.
 #pragma once
 
+#include <atomic>
 #include <string>
 
 #include "imbrex/kernel.h"
 #include "jit/module.h"
 
 namespace imbrex::jit {
+
+inline std::atomic<const tile::cpu::Drivers*> lent_drivers;
 
 template <class T>
 void assign(T& member, double value, const char* name) {
@@ -18,6 +21,16 @@ void assign(T& member, double value, const char* name) {
   member = static_cast<T>(value);
 }
 
+// `make` returns the kernel with its members set.
+template <class Make>
+void answer(Request& request, Failure& failure, Make make) {
+  lent_drivers.store(request.drivers, std::memory_order_relaxed);
+  failure.capture([&] { request.bound = make(); });
+}
+
 }  // namespace imbrex::jit
+
+// This stands in for the library's. A module has just one source.
+const imbrex::tile::cpu::Drivers& imbrex::cpu_drivers() { return *jit::lent_drivers; }
 
 using namespace imbrex::language;  // NOLINT(google-build-using-namespace)

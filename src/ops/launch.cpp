@@ -90,7 +90,7 @@ void add_update(const Context& context, Staging& staging, const Gemm& product, b
 
 Index packed_bytes(const Context& context, const Gemm& product, bool of_a) {
   const auto bytes = target_of(context).packed_bytes;
-  if (bytes == nullptr || product.format != NumberFormat::int8 || product.c.elements() == 0) return 0;
+  if (!bytes || product.format != NumberFormat::int8 || product.c.elements() == 0) return 0;
   const bool flips = is_flipped(product);
   const tile::GemmWork work = work_of(context, product, flips);
   return bytes(context, work.result.shape, work.size_k, of_a != flips);
@@ -102,8 +102,9 @@ void pack_ahead(const Context& context, const Gemm& product) {
 
 void share_input(const Context& context, const Gemm& product, const std::function<void(const Context&)>& use) {
   const auto share = target_of(context).share_input;
-  if (share == nullptr || product.c.elements() == 0) return use(context);
-  share(context, {work_of(context, product, is_flipped(product)), use});
+  if (!share || product.c.elements() == 0) return use(context);
+  const auto run = [](const void* state, const Context& sharing) { (*static_cast<decltype(&use)>(state))(sharing); };
+  share(context, {work_of(context, product, is_flipped(product)), run, &use});
 }
 
 void map(const Context& context, const Kernel<tile::Work>& kernel, Operands operands, const std::uint64_t* seed) {

@@ -35,7 +35,7 @@ class Kernel {
   }
 
   Kernel(const BoundKernel& bound, CompiledKernel::Launch<Work> launch)
-      : body_(bound.body), roles_(bound.kernel->roles.data()), launch_(launch) {}
+      : body_(bound.body), roles_(bound.kernel->roles.begin()), launch_(launch) {}
 
   tile::Role role(int operand) const { return roles_[operand]; }
   void operator()(const Context& context, const Work& work) const { launch_(context, body_, work); }

@@ -4,6 +4,7 @@
 // reads the result, it never reaches memory. Each row is computed by the operator itself, so it has its usual bits.
 #pragma once
 
+#include <functional>
 #include "imbrex/table.h"
 #include "imbrex/tile/cpu/shared_input_work.h"
 #include "ops/layout.h"

@@ -1,5 +1,7 @@
 #include "ops/thin_products.h"
 
+#include <utility>
+
 #include "ops/launch.h"
 
 namespace imbrex::ops {
@@ -8,18 +10,6 @@ namespace {
 bool is_thin(const Tensor& matrix) { return !matrix.is_half() && has_dense_rows(matrix); }
 
 tile::Matrix<float> rows_of(const Tensor& matrix) { return {static_cast<float*>(matrix.data), matrix.strides[0], 1}; }
-
-template <class Product>
-void add_to_passes(std::vector<tile::WidePass<Product>>& passes, const Tensor& wide, const Product& product) {
-  const tile::AnyMatrix matrix = any_matrix(wide);
-  const auto reads_it = [&](const tile::WidePass<Product>& pass) {
-    return pass.wide.data == matrix.data && pass.wide.format == matrix.format &&
-           pass.wide.row_stride == matrix.row_stride && pass.wide.column_stride == matrix.column_stride &&
-           pass.rows == wide.sizes[0] && pass.columns == wide.sizes[1];
-  };
-  if (passes.empty() || !reads_it(passes.back())) passes.push_back({matrix, wide.sizes[0], wide.sizes[1], {}});
-  passes.back().products.push_back(product);
-}
 
 // Returns a view of the matrix in float32 with contiguous rows, which may be a copy.
 tile::Matrix<const float> thin_matrix(Staging& staging, const Tensor& matrix) {
@@ -40,19 +30,38 @@ tile::LowRankUpdate update_for_cpu(Staging& staging, const Tensor& left, const T
           left.sizes[1]};
 }
 
+template <class Product>
+void ThinProducts::Passes<Product>::add(const Tensor& wide, const Product& product) {
+  const tile::AnyMatrix matrix = any_matrix(wide);
+  const auto reads_it = [&](const tile::WidePass<Product>& pass) {
+    return pass.wide.data == matrix.data && pass.wide.format == matrix.format &&
+           pass.wide.row_stride == matrix.row_stride && pass.wide.column_stride == matrix.column_stride &&
+           pass.rows == wide.sizes[0] && pass.columns == wide.sizes[1];
+  };
+  if (passes.empty() || !reads_it(passes.back())) passes.push_back({matrix, wide.sizes[0], wide.sizes[1], {}});
+  products.push_back(product);
+  ++passes.back().products.count;
+}
+
+template <class Product>
+Items<tile::WidePass<Product>> ThinProducts::Passes<Product>::view() {
+  const Product* next = products.data();
+  for (tile::WidePass<Product>& pass : passes) pass.products.first = std::exchange(next, next + pass.products.count);
+  return {passes.data(), passes.size()};
+}
+
 ThinProducts::ThinProducts(const Context& context)
     : context_(context), has_kernels_(target_of(context).traits.has_cpu_kernels), staging_(context) {}
 
 void ThinProducts::multiply_rows(const Tensor& wide, const Tensor& thin, float scale, const Tensor& out) {
-  if (has_kernels_)
-    return add_to_passes(work_.row_passes, wide, {thin_matrix(staging_, thin), thin.sizes[0], scale, rows_of(out)});
+  if (has_kernels_) return rows_.add(wide, {thin_matrix(staging_, thin), thin.sizes[0], scale, rows_of(out)});
   gemm(context_, {wide, thin.transposed(), out});
   if (scale != 1) mul(context_, out, staging_.filled({}, scale), out);
 }
 
 void ThinProducts::multiply_columns(const Tensor& wide, const Tensor& thin, const Tensor& out) {
   if (!has_kernels_) return gemm(context_, {thin.transposed(), wide, out});
-  add_to_passes(work_.column_passes, wide, {thin_matrix(staging_, thin), thin.sizes[1], any_matrix(out)});
+  columns_.add(wide, {thin_matrix(staging_, thin), thin.sizes[1], any_matrix(out)});
 }
 
 Tensor ThinProducts::prepared(const Tensor& matrix) {
@@ -60,14 +69,14 @@ Tensor ThinProducts::prepared(const Tensor& matrix) {
   constexpr Index line = 16;  // Rows are an odd number of cache lines apart, so that they spread over a cache's sets.
   const Index rows = matrix.sizes[0], columns = matrix.sizes[1];
   const Tensor thin = staging_.empty({rows, round_up(columns, line) | line}).narrowed(1, 0, columns);
-  work_.copies.push_back({any_matrix(matrix), rows, columns, rows_of(thin)});
+  copies_.push_back({any_matrix(matrix), rows, columns, rows_of(thin)});
   return thin;
 }
 
 void ThinProducts::run() {
-  if (work_.row_passes.empty() && work_.column_passes.empty() && work_.copies.empty()) return;
-  target_of(context_).thin_products(context_, work_);
-  work_ = {};
+  if (rows_.passes.empty() && columns_.passes.empty() && copies_.empty()) return;
+  target_of(context_).thin_products(context_, {rows_.view(), columns_.view(), {copies_.data(), copies_.size()}});
+  rows_ = {}, columns_ = {}, copies_ = {};
 }
 
 }  // namespace imbrex::ops

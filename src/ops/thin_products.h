@@ -1,6 +1,8 @@
 // Collects the thin products of low-rank adapters, so that a CPU computes them in one parallel region.
 #pragma once
 
+#include <vector>
+
 #include "imbrex/tile/cpu/low_rank_work.h"
 #include "ops/layout.h"
 
@@ -24,10 +26,22 @@ class ThinProducts {
   void run();
 
  private:
+  // The products lie in the order of their passes.
+  template <class Product>
+  struct Passes {
+    std::vector<tile::WidePass<Product>> passes;
+    std::vector<Product> products;
+
+    void add(const Tensor& wide, const Product& product);
+    Items<tile::WidePass<Product>> view();
+  };
+
   const Context& context_;
   bool has_kernels_;
   Staging staging_;
-  tile::ThinWork work_;
+  Passes<tile::RowProduct> rows_;
+  Passes<tile::ColumnProduct> columns_;
+  std::vector<tile::ThinCopy> copies_;
 };
 
 // Says whether a CPU's own target reads the right factor of an update by its columns, so that it needs no copy.

@@ -13,7 +13,7 @@ namespace {
 // did. `gemm` would reach the same kernels, at a cost that is large beside the matmul of one token.
 bool multiply_few_rows(const Context& context, const Tensor& x, const WeightProduct* products, std::size_t count) {
   const auto multiply = target_of(context).multiply_few_rows;
-  if (multiply == nullptr || context.fp8 != NumberFormat::float32) return false;
+  if (!multiply || context.fp8 != NumberFormat::float32) return false;
   Staging staging(context);
   auto* layers = staging.take<tile::FewRowsLayer>(static_cast<Index>(count));
   for (std::size_t i = 0; i < count; ++i) {

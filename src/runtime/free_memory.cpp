@@ -1,4 +1,10 @@
 // Reads how much more memory this process may take. A container or a batch job can have far less than its machine.
+#if defined(_WIN32)
+#include <windows.h>
+#elif defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
 #include <algorithm>
 #include <fstream>
 #include <limits>
@@ -8,6 +14,30 @@
 #include "imbrex/resident_weights.h"
 
 namespace imbrex {
+
+// The cache of weights asks from inside a product, which runs without Python's lock and so cannot call psutil.
+#if defined(_WIN32)
+
+Index free_memory_bytes() {
+  MEMORYSTATUSEX status{};
+  status.dwLength = sizeof status;
+  GlobalMemoryStatusEx(&status);
+  return static_cast<Index>(status.ullAvailPhys);
+}
+
+#elif defined(__APPLE__)
+
+Index free_memory_bytes() {
+  const auto value_of = [](const char* name) {
+    Index value = 0;  // A narrower number fills its low bytes.
+    std::size_t size = sizeof value;
+    return sysctlbyname(name, &value, &size, nullptr, 0) == 0 ? value : 0;
+  };
+  return value_of("hw.memsize") / 100 * value_of("kern.memorystatus_level");  // That is the free percentage.
+}
+
+#else
+
 namespace {
 
 // Returns the number after `name` in a file of names and numbers, or with no name, the file's first number.
@@ -46,5 +76,7 @@ Index free_memory_bytes() {
   }
   return std::max<Index>(bytes, 0);
 }
+
+#endif
 
 }  // namespace imbrex

@@ -20,17 +20,9 @@ struct Period {
 thread_local Period period;
 std::atomic<Index> periods_begun = 0;
 
-WeightCache::Memory allocate(Index bytes) {
-  static constexpr std::align_val_t alignment{64};
-  void* memory = ::operator new(bytes, alignment, std::nothrow);
-  if (memory == nullptr) return nullptr;
-  advise_huge_pages(memory, bytes);
-  return {memory, [](void* allocated) { ::operator delete(allocated, alignment); }};
-}
-
 }  // namespace
 
-WeightCache::Found ResidentWeights::find(const WeightKey& key, std::uint64_t fingerprint) {
+WeightCache::Found ResidentWeights::find(const WeightKey& key, std::uint64_t fingerprint) noexcept try {
   constexpr Index uses_between_sweeps = 256;
   const std::lock_guard<std::mutex> lock(mutex_);
   ++statistics_.uses;
@@ -43,7 +35,7 @@ WeightCache::Found ResidentWeights::find(const WeightKey& key, std::uint64_t fin
   if (known != nullptr && entry.fingerprint == fingerprint) {
     entry.was_reused = true;
     statistics_.found += entry.is_published ? 1 : 0;
-    return {entry.is_published ? entry.memory : nullptr, true, checksum};
+    return {entry.is_published ? entry.memory : SharedMemory(), true, checksum.has_value(), checksum.value_or(0)};
   }
   const bool expects_reuse = std::exchange(entry.was_reused, false);
   entry.key = key;
@@ -51,45 +43,47 @@ WeightCache::Found ResidentWeights::find(const WeightKey& key, std::uint64_t fin
   entry.checked_in = 0;
   entry.is_published = false;
   if (!expects_reuse) free(entry);
-  return {nullptr, expects_reuse, checksum};
+  return {{}, expects_reuse, checksum.has_value(), checksum.value_or(0)};
+} catch (const std::bad_alloc&) {
+  return {};
 }
 
 // A full cache refuses the newcomer. Every step reads the weights in one order, so a cache that dropped its oldest
 // would never find one.
-WeightCache::Memory ResidentWeights::reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) {
+SharedMemory ResidentWeights::reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) noexcept try {
   const std::lock_guard<std::mutex> lock(mutex_);
   Entry* const known = entry_of(key);
-  if (known == nullptr) return nullptr;
+  if (known == nullptr) return {};
   Entry& entry = *known;
   entry.is_published = false;
   // Fresh memory costs a page fault for each page, but another thread may still be reading the old.
-  if (entry.bytes == bytes && entry.memory.use_count() == 1) {
-    std::atomic_thread_fence(std::memory_order_acquire);
-    return entry.memory;
-  }
+  if (entry.bytes == bytes && entry.memory.has_one_owner()) return entry.memory;
   free(entry);
   // People quantise to save memory, and packed weights are several times as large as the blocks. Once those overflow
   // their part, the model is a large one, whose output layer alone would take gigabytes in two bytes a weight.
   const bool saves_memory = is_larger_than_source || (has_refused_quantized_ && bytes >= 2 * key.rows * key.columns);
   if (statistics_.bytes + bytes > most_bytes() / (saves_memory ? 8 : 1)) {
     has_refused_quantized_ |= is_larger_than_source;
-    return nullptr;
+    return {};
   }
-  entry.memory = allocate(bytes);
+  entry.memory = SharedMemory::allocate(bytes);
   entry.bytes = entry.memory ? bytes : 0;
+  advise_huge_pages(entry.memory.get(), entry.bytes);
   statistics_.bytes += entry.bytes;
   return entry.memory;
+} catch (const std::bad_alloc&) {
+  return {};
 }
 
-void ResidentWeights::publish(const WeightKey& key, const Memory& memory) {
+void ResidentWeights::publish(const WeightKey& key, const SharedMemory& memory) noexcept {
   const std::lock_guard<std::mutex> lock(mutex_);
   Entry* const entry = entry_of(key);
-  if (entry == nullptr || entry->memory != memory) return;
+  if (entry == nullptr || entry->memory.get() != memory.get()) return;
   entry->is_published = true;
   ++statistics_.published;
 }
 
-void ResidentWeights::note_checksum(const WeightKey& key, std::uint64_t checksum) {
+void ResidentWeights::note_checksum(const WeightKey& key, std::uint64_t checksum) noexcept {
   if (period.number == 0) return;
   const std::lock_guard<std::mutex> lock(mutex_);
   Entry* const entry = entry_of(key);
@@ -160,7 +154,7 @@ Index ResidentWeights::most_bytes() {
 
 void ResidentWeights::free(Entry& entry) {
   statistics_.bytes -= std::exchange(entry.bytes, 0);
-  entry.memory = nullptr;
+  entry.memory = {};
   entry.is_published = false;
 }
 

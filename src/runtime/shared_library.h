@@ -7,16 +7,17 @@
 #include <dlfcn.h>
 #endif
 
+#include <filesystem>
 #include <stdexcept>
 #include <string>
 
 namespace imbrex {
 
-// `what` names the library in an error.
+// Paths are in UTF-8. `what` names the library in an error.
 template <class Function>
 Function* load_function(const std::string& path, const char* symbol, const std::string& what) {
 #ifdef _WIN32
-  const HMODULE library = LoadLibraryA(path.c_str());
+  const HMODULE library = LoadLibraryW(std::filesystem::u8path(path).c_str());
   auto* found = reinterpret_cast<void*>(library != nullptr ? GetProcAddress(library, symbol) : nullptr);
   const auto cause = [] { return "error " + std::to_string(GetLastError()); };
 #else
@@ -32,9 +33,10 @@ Function* load_function(const std::string& path, const char* symbol, const std::
 inline std::string folder_of_library(void* address) {
 #ifdef _WIN32
   HMODULE library = nullptr;
-  char path[MAX_PATH] = {};
-  GetModuleHandleExA(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, static_cast<const char*>(address), &library);
-  const std::string file(path, GetModuleFileNameA(library, path, MAX_PATH));
+  std::wstring path(UNICODE_STRING_MAX_CHARS, 0);
+  GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, static_cast<const wchar_t*>(address), &library);
+  path.resize(GetModuleFileNameW(library, path.data(), UNICODE_STRING_MAX_CHARS));
+  const std::string file = std::filesystem::path(path).u8string();
   return file.substr(0, file.rfind('\\') + 1);
 #else
   Dl_info library{};

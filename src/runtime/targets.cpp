@@ -1,7 +1,7 @@
 // Finds the target modules beside this library, and loads one.
 #include <algorithm>
 #include <cstdlib>
-#include <fstream>
+#include <filesystem>
 #include <functional>
 
 #include "imbrex/runtime.h"
@@ -33,7 +33,9 @@ const Target* open_module(const std::string& name) {
   return load_function<decltype(imbrex_target)>(module_path(name), "imbrex_target", "its target '" + name + "'")();
 }
 
-bool is_installed(const std::string& name) { return std::ifstream(module_path(name)).good(); }
+bool is_installed(const std::string& name) {
+  return std::filesystem::exists(std::filesystem::u8path(module_path(name)));
+}
 
 struct Loaded {
   std::string name;
@@ -77,7 +79,7 @@ int gpu_architecture(const Context& context) {
 
 double run_at_peak(const Context& context) {
   const auto run = target_of(context).run_at_peak;
-  return run == nullptr ? 0 : run(context);
+  return run ? run(context) : 0;
 }
 
 const tile::cpu::Drivers& cpu_drivers() {

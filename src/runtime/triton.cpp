@@ -1,24 +1,18 @@
+#include "runtime/triton.h"
+
 #include <chrono>
 #include <exception>
-#include <stdexcept>
-#include <string>
 #include <utility>
 
 #include "imbrex/compiled.h"
 #include "imbrex/tile/cpu/drivers.h"
-#include "jit/triton/library.h"
 #include "runtime/together.h"
 #include "targets/target.h"
 
 namespace imbrex::triton {
+namespace {
 
 namespace cpu = tile::cpu;
-
-void throw_failure(const char* what, const char* kernel, Ids program) {
-  const auto [x, y, z] = program.of;
-  throw std::runtime_error(what + (", in program (" + std::to_string(x) + ", " + std::to_string(y) + ", ") +
-                           std::to_string(z) + ") of " + kernel);
-}
 
 std::uint64_t monotonic_nanoseconds() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -28,7 +22,7 @@ void let_others_run() { std::this_thread::yield(); }
 
 // A task is a run of programs, long enough to be worth handing out and short enough to balance the threads. Programs
 // that may wait for each other get a thread each if there are enough, however little they do.
-void run_on_threads(const Context& context, const Launch& launch, const Description& kernel, Programs* programs) {
+void run_programs(const Context& context, const Launch& launch, const Description& kernel, Programs* programs) {
   constexpr Index tasks_per_worker = 64;
   const Index count = launch.programs(), threads = context.threads.count;
   const bool are_all_at_once = launch.is_cooperative || (kernel.may_wait && count <= threads);
@@ -50,7 +44,8 @@ void run_on_threads(const Context& context, const Launch& launch, const Descript
   const auto run = [&](Index task, Index worker) {
     if (__atomic_load_n(&has_failed, __ATOMIC_RELAXED)) return;
     try {
-      programs(launch, kernel.name, workers[worker], {task * per_task, std::min(per_task, count - task * per_task)});
+      throw_if(programs(launch, workers[worker], {task * per_task, std::min(per_task, count - task * per_task)}),
+               kernel);
     } catch (...) {
       fail();
     }
@@ -63,10 +58,16 @@ void run_on_threads(const Context& context, const Launch& launch, const Descript
   if (failure) std::rethrow_exception(failure);
 }
 
-const DotUnit& dot_unit_for(FactorType type, DotShape shape) {
-  const auto choose = target_of(Context{}).choose_dot_unit;
-  if (choose == nullptr) throw std::runtime_error("a kernel for the CPU cannot run on the target " + target_name());
-  return choose(type, shape);
+void run_on_threads(const Context& context, const Launch& launch, const Description& kernel, Programs* programs) {
+  launch.failure->capture([&] { run_programs(context, launch, kernel, programs); });
+}
+
+const DotUnit* dot_unit_for(FactorType type, DotShape shape) {
+  const DotUnit* unit = nullptr;
+  Failure().capture([&] {
+    if (const auto choose = target_of(Context{}).choose_dot_unit) unit = choose(type, shape);
+  });
+  return unit;
 }
 
 void multiply_blocks(const DotUnit& unit, const PackedDot& dot, Prefetcher& prefetcher) {
@@ -81,6 +82,18 @@ void multiply_blocks(const DotUnit& unit, const PackedDot& dot, Prefetcher& pref
 
 void transpose_block(tile::TileMemory to, tile::TileMemory from) {
   cpu_drivers().stage({from.data, 1, from.stride}, to.rows, to.columns, to.data, to.stride);
+}
+
+}  // namespace
+
+void run_module(Entry* entry, const Context& context, Launch launch) {
+  static const Library library{run_on_threads,        dot_unit_for,   multiply_blocks, transpose_block,
+                               monotonic_nanoseconds, let_others_run, checker()};
+  Failure failure;
+  launch.library = &library;
+  launch.failure = &failure;
+  entry(context, launch);
+  failure.raise();
 }
 
 }  // namespace imbrex::triton

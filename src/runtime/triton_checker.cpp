@@ -8,8 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "jit/triton/checker.h"
 #include "runtime/together.h"
+#include "runtime/triton.h"
 
 namespace imbrex::triton {
 namespace {
@@ -135,15 +135,20 @@ struct Watch {
   std::vector<int> arguments = {};
   bool has_acquired = false;
   std::uint64_t accesses = 0;
+  std::string fault = {};
 
-  [[noreturn]] void report(const std::string& fault) const {
-    throw_failure((place + (": " + fault)).c_str(), record.kernel.name, record.launch.ids_of(program));
+  // Returns the text of what `test` throws, or null.
+  template <class Test>
+  const char* fault_in(Test test) noexcept try {
+    test();
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return "there is no memory for the record of its accesses";
+  } catch (const std::exception& error) {
+    return (fault = error.what()).c_str();
   }
 
-  std::string describe(Index other) const {
-    const auto [x, y, z] = record.launch.ids_of(other).of;
-    return '(' + std::to_string(x) + ", " + std::to_string(y) + ", " + std::to_string(z) + ')';
-  }
+  [[noreturn]] void report(const std::string& text) const { throw std::runtime_error(place + (": " + text)); }
 
   // Returns the argument that an address most likely belongs to, or -1.
   int owner_of(const void* at, Index bytes) const {
@@ -185,8 +190,8 @@ struct Watch {
     History& history = record.history_of(at, bytes);
     for (const Access& earlier : history) {
       if (races(earlier, now)) {
-        report("a race: it " + now.verb() + ' ' + element(at, bytes) + ", which program " + describe(earlier.program) +
-               ' ' + earlier.verb() + " at " + earlier.place);
+        report("a race: it " + now.verb() + ' ' + element(at, bytes) + ", which program " +
+               text_of(record.launch.ids_of(earlier.program)) + ' ' + earlier.verb() + " at " + earlier.place);
       }
     }
     if (now.writes()) history = {now, now.is_atomic() ? history[1] : Access{}};
@@ -202,27 +207,33 @@ struct Watch {
   }
 };
 
-void locate(Watch& watch, const char* place, std::initializer_list<int> arguments) {
+namespace {
+
+const char* locate(Watch& watch, const char* place, const int* arguments, std::size_t count) {
   watch.place = place;
-  watch.arguments = arguments;
+  return watch.fault_in([&] { watch.arguments.assign(arguments, arguments + count); });
 }
 
-void admit(Watch& watch, AccessKind kind, const void* first, Index bytes, Index stride, int count) {
-  watch.take_turns();
-  for (int j = 0; j < count; ++j) watch.check(static_cast<const char*>(first) + j * stride, bytes, kind);
+const char* admit(Watch& watch, AccessKind kind, const void* first, Index bytes, Index stride, int count) {
+  return watch.fault_in([&] {
+    watch.take_turns();
+    for (int j = 0; j < count; ++j) watch.check(static_cast<const char*>(first) + j * stride, bytes, kind);
+  });
 }
 
-void admit_atomic(Watch& watch, AccessKind kind, Order order, const void* at, Index bytes) {
-  watch.take_turns();
-  Record& record = watch.record;
-  const Access& last = record.history_of(at, bytes)[0];
-  if ((order & acquire) != 0 && last.is_atomic() && last.program != watch.program) watch.has_acquired = true;
-  watch.check(at, bytes, kind);
-  if ((order & release) != 0) ++record.releases[watch.program];
-  if (++record.idle <= most_idle) return;
-  watch.report(record.turns != nullptr ? "a deadlock: every program waits"
-                                       : "a deadlock: it waits for a program that has not started. "
-                                         "A barrier across the grid needs launch_cooperative_grid=True");
+const char* admit_atomic(Watch& watch, AccessKind kind, Order order, const void* at, Index bytes) {
+  return watch.fault_in([&] {
+    watch.take_turns();
+    Record& record = watch.record;
+    const Access& last = record.history_of(at, bytes)[0];
+    if ((order & acquire) != 0 && last.is_atomic() && last.program != watch.program) watch.has_acquired = true;
+    watch.check(at, bytes, kind);
+    if ((order & release) != 0) ++record.releases[watch.program];
+    if (++record.idle <= most_idle) return;
+    watch.report(record.turns != nullptr ? "a deadlock: every program waits"
+                                         : "a deadlock: it waits for a program that has not started. "
+                                           "A barrier across the grid needs launch_cooperative_grid=True");
+  });
 }
 
 void note_progress(Watch& watch) { watch.record.idle = 0; }
@@ -240,7 +251,7 @@ void run_watched(const Context& context, const Launch& launch, const Description
     Watch watch{record, number};
     record.releases.push_back(0);
     record.idle = 0;
-    program(launch, kernel.name, watch, scratch + number * stride, number);
+    throw_if(program(launch, watch, scratch + number * stride, number), kernel);
   };
   if (!launch.is_cooperative) {
     for (Index number = 0; number < count; ++number) run(number);
@@ -259,6 +270,16 @@ void run_watched(const Context& context, const Launch& launch, const Description
   };
   run_together(count, run_in_turn, [&] { turns.fail(); });
   if (turns.failure()) std::rethrow_exception(turns.failure());
+}
+
+}  // namespace
+
+Checker checker() {
+  const auto run = [](const Context& context, const Launch& launch, const Description& kernel,
+                      WatchedProgram* program) {
+    launch.failure->capture([&] { run_watched(context, launch, kernel, program); });
+  };
+  return {run, locate, admit, admit_atomic, note_progress};
 }
 
 }  // namespace imbrex::triton

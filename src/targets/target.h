@@ -1,13 +1,12 @@
 // The table of compiled kernels that a target's module hands to the operators.
 #pragma once
 
-#include <tuple>
-
 #include "imbrex/compiled.h"
 #include "imbrex/kernels/catalogue.h"
 #include "imbrex/runtime.h"
 #include "imbrex/tile/context.h"
 #include "imbrex/tile/work.h"
+#include "jit/triton/dot_unit.h"
 #include "runtime/model.h"
 
 namespace imbrex {
@@ -17,47 +16,46 @@ struct FewRowsWork;
 struct FormulaWork;
 }  // namespace tile
 
-namespace triton {
-enum class FactorType : std::uint8_t;
-struct DotShape;
-struct DotUnit;
-}  // namespace triton
-
 template <class Body, class Work>
-using Launch = void (*)(const Context&, const Body&, const Work&);
+struct Launch {
+  Foreign<void(const Context&, const Body&, const Work&)> run = {};
+};
+
+template <class... Each>
+struct Launches : Each... {};
 
 // What a target may have beside its schedules.
 struct Services {
   // A CPU's.
-  double (*run_at_peak)(const Context&) = nullptr;
+  Foreign<double(const Context&)> run_at_peak = {};
   const tile::cpu::Drivers& (*drivers)() = nullptr;
 
   // A device's.
-  int (*architecture)(const Context&) = nullptr;
-  void (*check_indices)(const Context&, const tile::IndexWork&) = nullptr;
-  void (*link_rows)(const Context&, const tile::LinkWork&) = nullptr;
-  bool (*has_fp8)(const Context&) = nullptr;
+  Foreign<int(const Context&)> architecture = {};
+  Foreign<void(const Context&, const tile::IndexWork&)> check_indices = {};
+  Foreign<void(const Context&, const tile::LinkWork&)> link_rows = {};
+  Foreign<bool(const Context&)> has_fp8 = {};
 
-  // A cycle model's.
+  // A cycle model's. A simulator shares the library's C++ runtime, so these need not be plain.
   double (*modelled_seconds)() = nullptr;
   void (*set_model)(const ModelSettings&) = nullptr;
   std::vector<std::string> (*assumed_costs)() = nullptr;
 
   // A CPU's: the room for a tile::PackedOperand, or zero if a product of these sizes would not be in int8.
-  Index (*packed_bytes)(const Context&, const tile::Shape& result, Index size_k, bool of_a) = nullptr;
-  void (*pack_ahead)(const Context&, const tile::GemmWork&) = nullptr;
+  Foreign<Index(const Context&, const tile::Shape& result, Index size_k, bool of_a)> packed_bytes = {};
+  Foreign<void(const Context&, const tile::GemmWork&)> pack_ahead = {};
 
   // A target has these if TargetTraits::has_cpu_kernels is set.
-  void (*quantize)(const Context&, const float* weights, const tile::QuantizedMatrix&) = nullptr;
-  void (*dequantize)(const Context&, const tile::DequantizeWork&) = nullptr;
-  void (*decode_nested_scales)(const Context&, const tile::NestedScalesWork&) = nullptr;
-  bool (*multiply_few_rows)(const Context&, const tile::FewRowsWork&) = nullptr;  // says whether the work suited it
-  void (*share_input)(const Context&, const tile::SharedInputWork&) = nullptr;
-  void (*thin_products)(const Context&, const tile::ThinWork&) = nullptr;
-  void (*delta_rule)(const Context&, const tile::DeltaRuleWork&) = nullptr;
-  void (*delta_rule_backward)(const Context&, const tile::DeltaRuleWork&) = nullptr;
-  void (*evaluate_formula)(const Context&, const tile::FormulaWork&) = nullptr;
-  const triton::DotUnit& (*choose_dot_unit)(triton::FactorType, triton::DotShape) = nullptr;
+  Foreign<void(const Context&, const float* weights, const tile::QuantizedMatrix&)> quantize = {};
+  Foreign<void(const Context&, const tile::DequantizeWork&)> dequantize = {};
+  Foreign<void(const Context&, const tile::NestedScalesWork&)> decode_nested_scales = {};
+  Foreign<bool(const Context&, const tile::FewRowsWork&)> multiply_few_rows = {};  // says whether the work suited it
+  Foreign<void(const Context&, const tile::SharedInputWork&)> share_input = {};
+  Foreign<void(const Context&, const tile::ThinWork&)> thin_products = {};
+  Foreign<void(const Context&, const tile::DeltaRuleWork&)> delta_rule = {};
+  Foreign<void(const Context&, const tile::DeltaRuleWork&)> delta_rule_backward = {};
+  Foreign<void(const Context&, const tile::FormulaWork&)> evaluate_formula = {};
+  Foreign<const triton::DotUnit*(triton::FactorType, triton::DotShape)> choose_dot_unit = {};
 
   TargetTraits traits = {};
 };
@@ -78,33 +76,38 @@ class KernelTable<List<Maps...>, List<Rows...>, List<Epilogues...>, Attention, L
   template <class Schedules>
   constexpr KernelTable(Schedules /*schedules*/, Services services)
       : Services(services),
-        launches_(Schedules::template map<Maps>..., Schedules::template rows<Rows>...,
-                  Schedules::template gemm<Epilogues>..., Schedules::template attention<Attention>,
-                  Schedules::template attention_backward<Attention>, no_map_list<Updates>...) {}
+        launches_{{Schedules::template map<Maps>}...,
+                  {Schedules::template rows<Rows>}...,
+                  {Schedules::template gemm<Epilogues>}...,
+                  {Schedules::template attention<Attention>},
+                  {Schedules::template attention_backward<Attention>},
+                  Launch<Updates, tile::MapListWork>{}...} {}
 
   // Makes an empty table, which `set` fills in parts.
   explicit KernelTable(Services services) : Services(services) {}
 
   template <class Body, class Work>
-  void set(Launch<Body, Work> launch) {
-    std::get<Launch<Body, Work>>(launches_) = launch;
+  void set(void (*launch)(const Context&, const Body&, const Work&)) {
+    static_cast<Launch<Body, Work>&>(launches_).run = launch;
   }
 
   // A target may run many `map`s in one launch, or in one parallel region.
-  bool has_map_lists() const { return ((std::get<Launch<Updates, tile::MapListWork>>(launches_) != nullptr) && ...); }
+  bool has_map_lists() const { return (static_cast<bool>(find<Updates, tile::MapListWork>().run) && ...); }
 
   template <class Body, class Work>
   void launch(const Context& context, const Body& body, const Work& work) const {
-    std::get<Launch<Body, Work>>(launches_)(context, body, work);
+    find<Body, Work>().run(context, body, work);
   }
 
  private:
-  template <class Body>
-  static constexpr Launch<Body, tile::MapListWork> no_map_list = nullptr;
+  template <class Body, class Work>
+  const Launch<Body, Work>& find() const {
+    return launches_;
+  }
 
-  std::tuple<Launch<Maps, tile::Work>..., Launch<Rows, tile::Work>..., Launch<Epilogues, tile::GemmWork>...,
-             Launch<Attention, tile::AttentionWork>, Launch<Attention, tile::AttentionBackwardWork>,
-             Launch<Updates, tile::MapListWork>...>
+  Launches<Launch<Maps, tile::Work>..., Launch<Rows, tile::Work>..., Launch<Epilogues, tile::GemmWork>...,
+           Launch<Attention, tile::AttentionWork>, Launch<Attention, tile::AttentionBackwardWork>,
+           Launch<Updates, tile::MapListWork>...>
       launches_;
 };
 

@@ -8,13 +8,14 @@
 namespace imbrex::triton {
 
 template <class T, int M, int N, int K>
-const DotUnit& unit_for() {
+const DotUnit& unit_for(const ProgramBase& program) {
   constexpr FactorType type = std::is_same_v<T, i8>     ? FactorType::int8
                               : std::is_same_v<T, bf16> ? FactorType::bfloat16
                               : std::is_same_v<T, f16>  ? FactorType::float16
                                                         : FactorType::float32;
-  static const DotUnit& unit = dot_unit_for(type, {M, N, K});
-  return unit;
+  static const DotUnit* const unit = program.library().dot_unit_for(type, {M, N, K});
+  if (unit == nullptr) program.fail("the target in use has no unit that multiplies these blocks rightly");
+  return *unit;
 }
 
 class Program : public ProgramBase {
@@ -22,8 +23,7 @@ class Program : public ProgramBase {
   static constexpr int window = 64;
   static constexpr bool reaches_memory = true;
 
-  Program(const Launch& launch, const char* kernel, Worker& worker)
-      : ProgramBase(launch, kernel, worker.scratch), worker_(worker) {}
+  Program(const Launch& launch, Worker& worker) : ProgramBase(launch, worker.scratch), worker_(worker) {}
 
   // Volatile, since a kernel may wait in a loop for another program to write it.
   template <class T>
@@ -78,18 +78,18 @@ class Program : public ProgramBase {
   template <class T>
   T observe(const T* at, Order /*order*/) {
     if (__atomic_load_n(worker_.has_failed, __ATOMIC_RELAXED)) fail("another program has failed");
-    if (worker_.shares_its_core && ++polls_ % 64 == 0) let_others_run();
+    if (worker_.shares_its_core && ++polls_ % 64 == 0) library().let_others_run();
     return bitcast<T>(__atomic_load_n(reinterpret_cast<const Bits<T>*>(at), __ATOMIC_SEQ_CST));
   }
 
   template <int M, int N, int K, class T = f32>
   void multiply(tile::TileMemory c, tile::TileMemory a, tile::TileMemory b, bool adds) {
-    multiply_blocks(unit_for<T, M, N, K>(), {matrix_of(c), matrix_of(a), matrix_of(b), {M, N, K}, adds},
-                    worker_.prefetcher);
+    library().multiply_blocks(unit_for<T, M, N, K>(*this), {matrix_of(c), matrix_of(a), matrix_of(b), {M, N, K}, adds},
+                              worker_.prefetcher);
   }
 
-  static void transpose(tile::TileMemory to, tile::TileMemory from) {
-    to.columns % (line_bytes / sizeof(f32)) == 0 ? transpose_block(to, from) : transpose_plainly(to, from);
+  void transpose(tile::TileMemory to, tile::TileMemory from) const {
+    to.columns % (line_bytes / sizeof(f32)) == 0 ? library().transpose_block(to, from) : transpose_plainly(to, from);
   }
 
  private:
@@ -125,13 +125,13 @@ FactorRows rows_of(const T* (&rows)[Rows]) {
 template <class T, int M, int N, int K>
 struct NarrowDot {
   template <bool IsTurned, int ToStride, class From>
-  static void pack_left(f32 (&to)[M][ToStride], From& from) {
-    unit_for<T, M, N, K>().pack_left({rows_of(from), IsTurned, M, K}, {to[0], ToStride, 1});
+  static void pack_left(const Program& program, f32 (&to)[M][ToStride], From& from) {
+    unit_for<T, M, N, K>(program).pack_left({rows_of(from), IsTurned, M, K}, {to[0], ToStride, 1});
   }
 
   template <bool IsTurned, int ToStride, class From>
-  static void pack_right(f32 (&to)[K][ToStride], From& from) {
-    unit_for<T, M, N, K>().pack_right({rows_of(from), !IsTurned, N, K}, {to[0], ToStride, 1});
+  static void pack_right(const Program& program, f32 (&to)[K][ToStride], From& from) {
+    unit_for<T, M, N, K>(program).pack_right({rows_of(from), !IsTurned, N, K}, {to[0], ToStride, 1});
   }
 
   template <class Sum, int CStride, int AStride, int BStride>
@@ -143,9 +143,8 @@ struct NarrowDot {
 
 template <auto Kernel>
 void run(const Context& context, const Launch& launch, const Description& kernel) {
-  run_on_threads(context, launch, kernel, [](const Launch& own, const char* name, Worker& worker, tile::Span numbers) {
-    Program program(own, name, worker);
-    for (Index number = numbers.first; number < numbers.end(); ++number) program.run(Kernel, number);
+  launch.library->run_on_threads(context, launch, kernel, [](const Launch& own, Worker& worker, tile::Span numbers) {
+    return Program(own, worker).run(Kernel, numbers);
   });
 }
 

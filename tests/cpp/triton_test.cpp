@@ -1,6 +1,8 @@
 // What generated Triton code calls, on the target whose header is IMBREX_TRITON_TARGET.
 #include IMBREX_TRITON_TARGET
 
+#include "runtime/triton.h"
+
 #include <gtest/gtest.h>
 
 #include <numeric>
@@ -30,7 +32,10 @@ TEST(Triton, RunsEachProgramOnItsOwnRow) {
   const u64 bytes = x.size() * sizeof(float);
   const u64 words[] = {bitcast<u64>(x.data()), bitcast<u64>(y.data()), width, bytes, 0, bytes, 0, 0, 0};
   HostWorkspace workspace;
-  run<centre>({&workspace, {}}, {{rows, 1, 1}, words}, {"centre", 512, 128, false, {"x", "y", "width"}});
+  const auto entry = [](const Context& context, const Launch& launch) {
+    run<centre>(context, launch, {"centre", 512, 128, false, {"x", "y", "width"}});
+  };
+  run_module(entry, {&workspace, {}}, {{rows, 1, 1}, words});
   for (std::size_t i = 0; i < y.size(); ++i) ASSERT_EQ(y[i], -static_cast<float>(i % width));
 }
 

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import re
+import sys
 
 import imbrex
 import pytest
@@ -125,7 +126,8 @@ def test_a_missing_compiler(monkeypatch):
         imbrex.jit(FILL).compile()
     monkeypatch.delenv("CXX")
     monkeypatch.setenv("PATH", "")
-    with pytest.raises(imbrex.CompileError, match=r"needs a C\+\+20 compiler, but found none"):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(imbrex.CompileError, match=r"needs a C\+\+20 compiler, but found none. pip install 'imbrex"):
         imbrex.jit(FILL).compile()
 
 

@@ -1,7 +1,7 @@
 // What the caller lends to an operator: threads and temporary memory.
 #pragma once
 
-#include "imbrex/tile/base.h"
+#include "imbrex/tile/foreign.h"
 
 namespace imbrex {
 
@@ -9,8 +9,8 @@ struct Threads {
   using Task = void (*)(Index begin, Index end, void* state);
 
   int count = 1;
-  // Calls `task` on ranges that cover [0, workers), at the same time if it can, and waits for them.
-  void (*run)(Index workers, Task task, void* state) = nullptr;
+  // Calls `task` on ranges that cover [0, workers), at the same time if it can, and waits for them. No task throws.
+  Foreign<void(Index workers, Task task, void* state)> run = {};
   bool are_modelled = false;  // `run` times the workers one after another, so none may take another's tasks
 };
 
@@ -24,6 +24,16 @@ class Workspace {
   // Takes scratch memory for each worker of a parallel region, in one block. Its size grows with the number of threads
   // and not with the tensors, so a workspace may keep it apart.
   virtual void* take_for_workers(int workers, std::size_t bytes_each) { return take(workers * bytes_each); }
+
+  // Takes memory for so many workers, or for the caller if that is zero. Any shared library may call this.
+  void* lend(int workers, std::size_t bytes) { return lend_(*this, workers, bytes); }
+
+ private:
+  static void* take_either(Workspace& self, int workers, std::size_t bytes) {
+    return workers == 0 ? self.take(bytes) : self.take_for_workers(workers, bytes);
+  }
+
+  Foreign<void*(Workspace&, int, std::size_t)> lend_ = take_either;
 };
 
 // `highest` and `high` are PyTorch's fp32 matmul precisions: `high` allows products about as accurate as TF32's.
@@ -81,14 +91,14 @@ class Temporaries {
 
   template <class T>
   T* take(Index count) {
-    void* memory = workspace_->take(static_cast<std::size_t>(count) * sizeof(T));
+    void* memory = workspace_->lend(/*workers=*/0, static_cast<std::size_t>(count) * sizeof(T));
     ++taken_;
     return static_cast<T*>(memory);
   }
 
   template <class T>
   T* take_for_workers(int workers, Index count_each) {
-    void* memory = workspace_->take_for_workers(workers, static_cast<std::size_t>(count_each) * sizeof(T));
+    void* memory = workspace_->lend(workers, static_cast<std::size_t>(count_each) * sizeof(T));
     ++taken_;
     return static_cast<T*>(memory);
   }

@@ -46,16 +46,10 @@ inline Index cpu_count(const char* name) {
 }
 
 // Returns one core's share of the L2 cache, or zero if that is unknown. The third cache is L2, after the two of L1.
-// The C library knows the size only on x86, where it serves in containers that hide these files.
 inline Index l2_bytes() {
   const Index kilobytes = std::strtol(cpu_property("cache/index2/size").data(), nullptr, 10);
   const Index sharers = cpu_count("cache/index2/shared_cpu_map"), threads = cpu_count("topology/thread_siblings");
-  if (kilobytes > 0 && sharers > 0 && threads > 0) return kilobytes * 1024 * threads / sharers;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-  return sysconf(_SC_LEVEL2_CACHE_SIZE);
-#else
-  return 0;
-#endif
+  return sharers > 0 ? kilobytes * 1024 * threads / sharers : 0;
 }
 
 // Returns the code of the company that designed an Arm core, or zero.

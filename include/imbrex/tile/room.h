@@ -1,17 +1,10 @@
 #pragma once
 
-#include <stdexcept>
 #include <string>
 
-#include "imbrex/tile/base.h"
+#include "imbrex/tile/errors.h"
 
 namespace imbrex::tile {
-
-// A tuner passes over sizes that are refused in this way.
-class __attribute__((visibility("default"))) TilesTooLarge : public std::runtime_error {
- public:
-  using std::runtime_error::runtime_error;
-};
 
 inline void require_room(Index bytes, Index most, const char* where) {
   if (bytes <= most) return;

@@ -1,10 +1,7 @@
 // What a CPU's matmuls ask of the place that keeps packed weights. resident_weights.h has the usual one.
 #pragma once
 
-#include <memory>
-#include <optional>
-
-#include "imbrex/tile/base.h"
+#include "imbrex/tile/shared_memory.h"
 
 namespace imbrex {
 
@@ -24,26 +21,25 @@ struct WeightKey {
 // All its functions may be called from several threads at once.
 class WeightCache {
  public:
-  using Memory = std::shared_ptr<void>;  // is aligned to 64 bytes
-
   struct Found {
-    Memory packed;  // or null
+    SharedMemory packed;  // or null
     bool is_worth_keeping = false;
-    std::optional<std::uint64_t> checksum = {};  // of the source, if one that was noted still holds
+    bool has_checksum = false;  // One that was noted for the source still holds.
+    std::uint64_t checksum = 0;
   };
 
   virtual ~WeightCache() = default;
 
   // `fingerprint` comes from a few of the weight's values, and shows most changes at once.
-  virtual Found find(const WeightKey& key, std::uint64_t fingerprint) = 0;
+  virtual Found find(const WeightKey& key, std::uint64_t fingerprint) noexcept = 0;
 
   // Returns memory for the weight, in place of any that it had, or null if there is no room. `find` gives it out only
   // after `publish`.
-  virtual Memory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) = 0;
-  virtual void publish(const WeightKey& key, const Memory& memory) = 0;
+  virtual SharedMemory reserve(const WeightKey& key, Index bytes, bool is_larger_than_source) noexcept = 0;
+  virtual void publish(const WeightKey& key, const SharedMemory& memory) noexcept = 0;
 
   // Lets a checksum serve later uses of its source, in any form, for as long as the cache's owner vouches for that.
-  virtual void note_checksum(const WeightKey& key, std::uint64_t checksum) = 0;
+  virtual void note_checksum(const WeightKey& key, std::uint64_t checksum) noexcept = 0;
 };
 
 }  // namespace imbrex

@@ -1,6 +1,7 @@
 """Parses the arguments of the `imbrex` command, and runs the subcommand."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -133,6 +134,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[:1] == ["run"]:
         command.run(words[1:])
     args = _parser().parse_args(words)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.platform == "win32":
+        sys.stdout.reconfigure(errors="backslashreplace")  # There, a pipe's encoding lacks most letters.
     if os.environ.pop(environment.OPTIONS, None):  # These commands compare with stock, even inside `imbrex run`.
         disable()
     try:

@@ -58,7 +58,7 @@ def _is_current(digests: dict[str, str]) -> bool:
 
 def _find(manifest: Path) -> Compiled | None:
     try:
-        stored = json.loads(manifest.read_text())
+        stored = json.loads(manifest.read_bytes())
         library = manifest.with_name(stored["library"])
         is_current = _is_current({**stored["sources"], str(library): stored["digest"]})
         return Compiled(library, stored["sources"]) if is_current else None

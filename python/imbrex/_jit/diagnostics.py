@@ -3,8 +3,8 @@
 import math
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
+from imbrex._jit.scratch_folder import ScratchFolder
 from imbrex._jit.source import Source
 
 _MOST_ERRORS = 3
@@ -57,18 +57,17 @@ def _errors(output: str) -> Iterator[tuple[Place | None, str]]:
         yield place, message
 
 
-def explain(source: Source, output: str, folder: Path, links: dict[str, Path]) -> CompileError:
+def explain(source: Source, output: str, folder: ScratchFolder) -> CompileError:
     def shown(file: str) -> str:
-        first, _, rest = file.partition("/")
-        return str(links[first] / rest) if first in links else "<source>"
+        return str(folder.true_path(file)) if file.partition("/")[0] in folder.links else "<source>"
 
-    errors = list(_errors(output))
+    errors = list(_errors(folder.with_short_names(output)))
     # What follows a failed assertion of ours is its consequence.
     asserted = next((i for i, (_, message) in enumerate(errors) if _is_asserted(message, output)), _MOST_ERRORS)
     lines = [f"{source.name} does not compile:"]
     for place, message in list(dict.fromkeys(errors[: asserted + 1]))[:_MOST_ERRORS]:
         file, number = place or _declaration(source)
-        text = (folder / file).read_text("utf-8-sig", errors="replace").split("\n")[number - 1 : number]
+        text = folder.true_path(file).read_text("utf-8-sig", errors="replace").split("\n")[number - 1 : number]
         cause = _unknown_function(message, "".join(text))
         message = cause or message
         lines += [f"{shown(file)}:{number}: error: {message[:_LONGEST_MESSAGE]}", *(f"    {t.strip()}" for t in text)]

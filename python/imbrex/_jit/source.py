@@ -60,8 +60,8 @@ class Source:
             raise ValueError(f"C++ cannot include a file named {file.removeprefix('near/')!r}")
         assignments = [
             f"    if constexpr (requires {{ body.{keyword}; }}) {{\n"
-            f'      imbrex::jit::assign(body.{keyword}, values[{number}], "{keyword}");\n'
-            f"      known |= 1ULL << {number};\n"
+            f'      imbrex::jit::assign(body.{keyword}, request.values[{number}], "{keyword}");\n'
+            f"      request.known |= 1ULL << {number};\n"
             "    }"
             for number, keyword in enumerate(keywords)
         ]
@@ -71,11 +71,12 @@ class Source:
             *['#include "jit/gradient.h"'] * bool(wanted),
             '#include "jit/prelude.h"',
             f"#include <{file}>" if '"' in file else f'#include "{file}"',
-            "void imbrex_kernel(imbrex::BoundKernel& bound, const double* values, std::uint64_t& known) {",
-            "  bound = [&](auto body) {",
+            "void imbrex_kernel(imbrex::jit::Request& request, imbrex::Failure& failure) {",
+            "  const auto with_members = [&](auto body) {",
             *assignments,
             f"    return imbrex::bind({bound});",
-            f"  }}(::{self.name}{arguments}{{}});",
+            "  };",
+            f"  imbrex::jit::answer(request, failure, [&] {{ return with_members(::{self.name}{arguments}{{}}); }});",
             "}\n",
         ]
         return "\n".join(lines)

@@ -1,10 +1,7 @@
 """Chooses among a kernel's tile sizes, once for each class of shapes, and remembers the choice on disk."""
 
-import platform
 import time
 from collections.abc import Callable, Sequence
-from functools import cache as once
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -28,11 +25,8 @@ def shape_class(tensors: Sequence[Tensor], device: torch.device) -> tuple[object
     return allows_high_precision(device), *kinds
 
 
-@once
-def _processor() -> str:
-    listing = Path("/proc/cpuinfo")
-    lines = listing.read_text().split("\n\n")[0].splitlines() if listing.exists() else [platform.processor()]
-    return " ".join(line for line in lines if line.startswith(("cpu family", "model", "CPU part")))
+def _processor() -> list[object]:
+    return [torch.cpu.get_capabilities().get(name) for name in ("cpu_name", "l1d_cache_size", "l2_cache_size")]
 
 
 def _seconds(run: Callable[[Build], None], build: Build, device: torch.device) -> float:

@@ -2,7 +2,6 @@
 
 import atexit
 import multiprocessing.util
-import os
 import sys
 from contextlib import ExitStack
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from imbrex_run import notes
 
 from imbrex._profile.report import Profile, profile
+from imbrex._runtime.forks import after_fork
 
 
 class _Recorder:
@@ -44,6 +44,6 @@ def start(address: str) -> None:
     recorder = _Recorder(address)
     recorder.begin()
     atexit.register(recorder.hand_in)
-    os.register_at_fork(after_in_child=recorder.begin)
+    after_fork(recorder.begin)
     multiprocessing.util.register_after_fork(recorder, _Recorder.hand_in_as_worker)
     recorder.hand_in_as_worker()

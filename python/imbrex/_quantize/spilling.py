@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Sequence
 from tempfile import NamedTemporaryFile
 
@@ -16,9 +17,10 @@ RESERVE_BYTES = 3 << 30  # So much memory stays free for other things, such as t
 
 
 def empty_weight(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Returns an uninitialised tensor. If memory is short, it is a mapped file, which the system can page out."""
+    """Returns an uninitialised tensor. If Linux is short of memory, it is a mapped file, which can be paged out."""
     size = math.prod(shape) * dtype.itemsize
-    if device.type != "cpu" or size < SMALLEST_BYTES or not 0 < native.free_memory_bytes() < RESERVE_BYTES + 4 * size:
+    may_spill = sys.platform == "linux" and device.type == "cpu" and size >= SMALLEST_BYTES
+    if not (may_spill and 0 < native.free_memory_bytes() < RESERVE_BYTES + 4 * size):
         return torch.empty(shape, dtype=dtype, device=device)
     (folder := cache_folder()).mkdir(parents=True, exist_ok=True)  # The folder for temporary files may be in memory.
     with NamedTemporaryFile(dir=folder, prefix="weight-") as file:  # The mapping outlives the file's name.

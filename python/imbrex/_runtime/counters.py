@@ -1,6 +1,5 @@
 """Counts and times what runs while a profile is open."""
 
-import os
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from imbrex._runtime.forks import after_fork
 from imbrex._torch_compat import backward_pass_id
 
 
@@ -54,7 +54,7 @@ def _replace_lock() -> None:
     _lock = threading.Lock()
 
 
-os.register_at_fork(after_in_child=_replace_lock)  # Another thread may have held the lock.
+after_fork(_replace_lock)  # Another thread may have held the lock.
 
 
 @contextmanager

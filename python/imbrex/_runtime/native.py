@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import os
 import re
+import sys
 import warnings
 from typing import Any
 
@@ -24,7 +25,8 @@ def _connect() -> str:
     """Gives the library PyTorch's tensor types and thread pool. Returns the reason if that fails, or else ""."""
     if compat.missing:
         return f"it lacks {', '.join(compat.missing)}"
-    library = ctypes.CDLL(compat.extension_path)  # A look-up here also searches the libraries that it loaded.
+    # A look-up in the extension also searches the libraries that it loaded, except on Windows.
+    library = ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else compat.extension_path)
     try:
         functions = library.torch_parallel_for, library.torch_get_num_threads
         addresses = (ctypes.cast(function, ctypes.c_void_p).value for function in functions)

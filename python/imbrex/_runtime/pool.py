@@ -13,7 +13,6 @@ to be in use spends one. A training step finds most blocks at once, and so saves
 
 import bisect
 import math
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -24,6 +23,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils import dlpack
 
 from imbrex import _torch_compat as compat
+from imbrex._runtime.forks import after_fork
 from imbrex._runtime.native import native
 
 SMALLEST_BYTES = 256 << 10  # The C library reuses smaller blocks well.
@@ -211,7 +211,7 @@ class Pool:
 
 
 pool = Pool()
-os.register_at_fork(after_in_child=lambda: Pool.__init__(pool))  # Another thread may have held the lock.
+after_fork(lambda: Pool.__init__(pool))  # Another thread may have held the lock.
 
 
 def empty(shape: Sequence[int], strides: Sequence[int] | None, dtype: torch.dtype, is_gradient: bool = False) -> Tensor:

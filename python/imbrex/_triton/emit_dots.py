@@ -68,9 +68,9 @@ def _pack(emitter: Emitter, pack: Operation) -> None:
     function = f"{_narrow_dot(pack)}::pack_{side}<{str(is_turned).lower()}>"
     if stored.buffer.pointer:
         emitter.code.scratch.use(stored.buffer)
-        _for_each_matrix(emitter, value.shape, f"{function}({{}}, {stored.buffer.pointer});", packed)
+        _for_each_matrix(emitter, value.shape, f"{function}(program, {{}}, {stored.buffer.pointer});", packed)
     else:
-        _for_each_matrix(emitter, value.shape, function + "({});", packed, stored)
+        _for_each_matrix(emitter, value.shape, function + "(program, {});", packed, stored)
     emitter.bind(pack.result, packed)
 
 

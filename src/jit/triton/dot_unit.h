@@ -61,7 +61,7 @@ struct DotUnit {
   }
 };
 
-// Returns the fastest unit for a shape. Each CPU target defines it.
-const DotUnit& choose_dot_unit(FactorType type, DotShape shape);
+// Returns the fastest unit for a shape, or null if none passes its test. Each CPU target defines it.
+const DotUnit* choose_dot_unit(FactorType type, DotShape shape);
 
 }  // namespace imbrex::triton

@@ -3,9 +3,16 @@
 
 #include <initializer_list>
 
-#include "imbrex/tile/context.h"
+#include "imbrex/tile/base.h"
+
+namespace imbrex {
+struct Context;
+class Failure;
+}  // namespace imbrex
 
 namespace imbrex::triton {
+
+struct Library;
 
 struct Ids {
   std::int32_t of[3];
@@ -18,6 +25,8 @@ struct Launch {
   // size and stride in bytes, from the smallest stride up.
   const std::uint64_t* words;
   bool is_cooperative = false;  // All the programs then run at once.
+  const Library* library = nullptr;
+  Failure* failure = nullptr;
 
   Index programs() const { return Index{grid[0]} * grid[1] * grid[2]; }
 

@@ -1,4 +1,5 @@
-// What the library does for a Triton kernel. It is kept out of the kernel's module, which then compiles quickly.
+// What the library does for a Triton kernel. It is kept out of the kernel's module, which then compiles quickly. The
+// module links to nothing of imbrex, and no exception passes between the two.
 #pragma once
 
 #include "imbrex/tile/tile.h"
@@ -10,10 +11,7 @@
 namespace imbrex::triton {
 
 enum Order : std::uint8_t { relaxed = 0, acquire = 1, release = 2, acq_rel = 3 };
-
-[[noreturn]] IMBREX_API void throw_failure(const char* what, const char* kernel, Ids program);
-
-IMBREX_API std::uint64_t monotonic_nanoseconds();
+enum class AccessKind : std::uint8_t { read, atomic_read, write, atomic_write };
 
 // A thread's share of a launch on a CPU.
 struct alignas(line_bytes) Worker {
@@ -24,19 +22,47 @@ struct alignas(line_bytes) Worker {
   Prefetcher prefetcher = {};
 };
 
-IMBREX_API void let_others_run();
+// It stands for one program while that runs on `checked`.
+struct Watch;
 
-using Programs = void(const Launch& launch, const char* kernel, Worker& worker, tile::Span numbers);
+// Says why a program stopped early. It has no text if all went well.
+struct Fault {
+  const char* text = nullptr;
+  Ids program = {};
+};
 
-IMBREX_API void run_on_threads(const Context& context, const Launch& launch, const Description& kernel,
-                               Programs* programs);
+using Programs = Fault(const Launch& launch, Worker& worker, tile::Span numbers);
+using WatchedProgram = Fault(const Launch& launch, Watch& watch, void* scratch, Index number);
 
-IMBREX_API const DotUnit& dot_unit_for(FactorType type, DotShape shape);
+// These test a launch's accesses for their bounds and for races. They return the text of a fault, or null.
+struct Checker {
+  void (*run)(const Context& context, const Launch& launch, const Description& kernel, WatchedProgram* program);
 
-// Multiplies, and meanwhile prefetches all that is expected.
-IMBREX_API void multiply_blocks(const DotUnit& unit, const PackedDot& dot, Prefetcher& prefetcher);
+  // Gives the Python line of the accesses that follow, and the arguments that they may touch, if that is known.
+  const char* (*locate)(Watch& watch, const char* place, const int* arguments, std::size_t count);
 
-// The rows must be whole cache lines.
-IMBREX_API void transpose_block(tile::TileMemory to, tile::TileMemory from);
+  // Tests so many elements, each `stride` bytes after the last.
+  const char* (*admit)(Watch& watch, AccessKind kind, const void* first, Index bytes, Index stride, int count);
+  const char* (*admit_atomic)(Watch& watch, AccessKind kind, Order order, const void* at, Index bytes);
+
+  // Says that an atomic has changed memory, so that the programs are not in a deadlock.
+  void (*note_progress)(Watch& watch);
+};
+
+// The functions that run a launch put any fault into its `failure`.
+struct Library {
+  void (*run_on_threads)(const Context& context, const Launch& launch, const Description& kernel, Programs* programs);
+  const DotUnit* (*dot_unit_for)(FactorType type, DotShape shape);  // or null
+
+  // Multiplies, and meanwhile prefetches all that is expected.
+  void (*multiply_blocks)(const DotUnit& unit, const PackedDot& dot, Prefetcher& prefetcher);
+
+  // The rows must be whole cache lines.
+  void (*transpose_block)(tile::TileMemory to, tile::TileMemory from);
+
+  std::uint64_t (*monotonic_nanoseconds)();
+  void (*let_others_run)();
+  Checker checker;
+};
 
 }  // namespace imbrex::triton

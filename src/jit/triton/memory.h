@@ -174,9 +174,9 @@ T atomic_load(Program& program, Order order, T* at) {
 // Whether `expected` appeared in time.
 template <class Program, class T>
 bool atomic_poll(Program& program, Order order, T* at, T expected, u64 nanoseconds = ~u64{0}) {
-  const u64 start = monotonic_nanoseconds();
+  const u64 start = program.library().monotonic_nanoseconds();
   while (program.observe(at, order) != expected) {
-    if (monotonic_nanoseconds() - start >= nanoseconds) return false;
+    if (program.library().monotonic_nanoseconds() - start >= nanoseconds) return false;
   }
   return true;
 }

@@ -26,8 +26,7 @@ namespace imbrex::triton {
 
 class ProgramBase {
  public:
-  ProgramBase(const Launch& launch, const char* kernel, void* scratch)
-      : launch_(launch), kernel_(kernel), scratch_(static_cast<char*>(scratch)) {}
+  ProgramBase(const Launch& launch, void* scratch) : launch_(launch), scratch_(static_cast<char*>(scratch)) {}
 
   i32 id(int axis) const { return ids_.of[axis]; }
   i32 count(int axis) const { return launch_.grid[axis]; }
@@ -37,13 +36,22 @@ class ProgramBase {
     return *reinterpret_cast<Array*>(scratch_ + offset);
   }
 
-  [[noreturn]] void fail(const char* what) const { throw_failure(what, kernel_, ids_); }
+  [[noreturn]] void fail(const char* what) const {
+    throw Fault{what, ids_};
+  }  // NOLINT(hicpp-exception-baseclass): `run` catches it
 
-  // Runs program `number` of the grid.
+  const Library& library() const { return *launch_.library; }
+
+  // Runs the programs of the grid with these numbers, up to the first that fails.
   template <class Program, class... Parameters>
-  void run(void (*kernel)(Program&, Parameters...), Index number) {
-    ids_ = launch_.ids_of(number);
-    call(kernel, std::index_sequence_for<Parameters...>{});
+  Fault run(void (*kernel)(Program&, Parameters...), tile::Span numbers) try {
+    for (Index number = numbers.first; number < numbers.end(); ++number) {
+      ids_ = launch_.ids_of(number);
+      call(kernel, std::index_sequence_for<Parameters...>{});
+    }
+    return {};
+  } catch (const Fault& fault) {
+    return fault;
   }
 
   static constexpr bool reaches_memory = false;  // whether a loop may read and write tensors where they lie
@@ -68,7 +76,6 @@ class ProgramBase {
   }
 
   Launch launch_;
-  const char* kernel_;
   char* scratch_;
   Ids ids_{};
 };

@@ -6,6 +6,7 @@
 #include "imbrex/tile/sunway/transfers.h"
 #include "jit/triton/blocks.h"
 #include "jit/triton/dots.h"
+#include "jit/triton/faults.h"
 #include "jit/triton/memory.h"
 #include "targets/sunway/spawn.h"
 
@@ -83,22 +84,31 @@ class Program : public ProgramBase {
 };
 
 template <auto Kernel>
-void run(const Context& /*context*/, const Launch& launch, const Description& kernel) {
+void run_on_cores(const Launch& launch, const Description& kernel) {
   tile::require_room(kernel.scratch_bytes, chip::ldm_floats * Index{sizeof(f32)}, "a Sunway core");
   struct Job : chip::Job {
     Launch launch;
     Description description;
-  } job{{}, launch, kernel};
+    Fault fault;
+  } job{{}, launch, kernel, {}};
   job.groups = static_cast<int>(std::min<Index>(chip::most_groups, ceil_div(launch.programs(), chip::group_cores)));
   const auto enter = [](void* address) {
-    const Job& own = *static_cast<const Job*>(address);
+    Job& own = *static_cast<Job*>(address);
     if (CRTS_cgn >= own.groups) return;
     const chip::Share share = chip::share_of_core(own.launch.programs(), own.groups);
     chip::Arena arena;
-    Program program(own.launch, own.description.name, arena.take(own.description.scratch_bytes / Index{sizeof(f32)}));
-    for (Index number = 0; number < share.count; ++number) program.run(Kernel, share[number]);
+    Program program(own.launch, arena.take(own.description.scratch_bytes / Index{sizeof(f32)}));
+    for (Index number = 0; number < share.count && own.fault.text == nullptr; ++number) {
+      if (const Fault fault = program.run(Kernel, {share[number], 1}); fault.text != nullptr) own.fault = fault;
+    }
   };
   sunway::run_on_chip(job, [&] { return athread_spawn(enter, &job); }, [&] { return athread_spawn_cgs(enter, &job); });
+  throw_if(job.fault, kernel);
+}
+
+template <auto Kernel>
+void run(const Context& /*context*/, const Launch& launch, const Description& kernel) {
+  launch.failure->capture([&] { run_on_cores<Kernel>(launch, kernel); });
 }
 
 }  // namespace imbrex::triton

@@ -11,11 +11,11 @@
 namespace imbrex::tile::cpu {
 
 struct Drivers {
-  void (*map)(const Context&, const TileFunction&, const Work&);
-  void (*rows)(const Context&, const ChunkFunction&, const Work&);
-  void (*gemm)(const Context&, const TileFunction*, const GemmWork&);
-  void (*attention)(const Context&, const void* plain_body, ScoreFunction, const AttentionWork&);
-  void (*attention_backward)(const Context&, const void* plain_body, ScoreFunction, const AttentionBackwardWork&);
+  Foreign<void(const Context&, const TileFunction&, const Work&)> map;
+  Foreign<void(const Context&, const ChunkFunction&, const Work&)> rows;
+  Foreign<void(const Context&, const TileFunction*, const GemmWork&)> gemm;
+  Foreign<void(const Context&, const void* plain_body, ScoreFunction, const AttentionWork&)> attention;
+  Foreign<void(const Context&, const void* plain_body, ScoreFunction, const AttentionBackwardWork&)> attention_backward;
 
   // A `grid` kernel's tiles call these.
   void (*stage)(AnyMatrix from, Index rows, Index columns, float* to, Index to_stride);

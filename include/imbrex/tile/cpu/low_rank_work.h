@@ -2,8 +2,6 @@
 // includes no instruction set. A thin matrix is in float32, and its rows are contiguous.
 #pragma once
 
-#include <vector>
-
 #include "imbrex/tile/work.h"
 
 namespace imbrex::tile {
@@ -37,7 +35,7 @@ template <class Product>
 struct WidePass {
   AnyMatrix wide;
   Index rows, columns;
-  std::vector<Product> products;
+  Items<Product> products;
 };
 
 // Makes a matrix thin. Each row of `to` has room for whole cache lines.
@@ -49,9 +47,9 @@ struct ThinCopy {
 
 // The jobs of one parallel region. None reads what another writes.
 struct ThinWork {
-  std::vector<WidePass<RowProduct>> row_passes;
-  std::vector<WidePass<ColumnProduct>> column_passes;
-  std::vector<ThinCopy> copies;
+  Items<WidePass<RowProduct>> row_passes;
+  Items<WidePass<ColumnProduct>> column_passes;
+  Items<ThinCopy> copies;
 };
 
 }  // namespace imbrex::tile

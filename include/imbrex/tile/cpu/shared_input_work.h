@@ -2,7 +2,6 @@
 // header includes no instruction set.
 #pragma once
 
-#include <functional>
 #include <utility>
 
 #include "imbrex/tile/work.h"
@@ -25,6 +24,15 @@ class PendingInput {
   virtual void complete(const Context& context) = 0;  // puts all the rows in their places, unless they are there
 
   State state = State::waiting;
+
+  // A target calls the functions that may throw through these.
+  Foreign<void(const PendingInput&, Span, Index)> call_compute = [](const PendingInput& self, Span rows,
+                                                                    Index spacing) { self.compute(rows, spacing); };
+  Foreign<void*(const PendingInput&, Span, void*)> call_compute_band =
+      [](const PendingInput& self, Span rows, void* scratch) { return self.compute_band(rows, scratch); };
+  Foreign<void(PendingInput&, const Context&)> call_complete = [](PendingInput& self, const Context& context) {
+    self.complete(context);
+  };
 };
 
 // Returns the context's pending input, unless there is none or all of it is in memory by now.
@@ -35,12 +43,13 @@ inline PendingInput* missing_input(const Context& context) {
 
 // Whatever reads all of a product's A where it lies has to call this first.
 inline void complete_input(Context context) {
-  if (PendingInput* input = std::exchange(context.pending_input, nullptr)) input->complete(context);
+  if (PendingInput* input = std::exchange(context.pending_input, nullptr)) input->call_complete(*input, context);
 }
 
 struct SharedInputWork {
-  GemmWork product;                         // is one of them. Only A's data has to exist
-  std::function<void(const Context&)> use;  // runs them all, and must not write to A
+  GemmWork product;                                      // is one of them. Only A's data has to exist
+  Foreign<void(const void* state, const Context&)> use;  // runs them all, and must not write to A
+  const void* state;
 };
 
 }  // namespace imbrex::tile

@@ -44,11 +44,12 @@ struct Crew {
   Index fewest_to_steal;
   void (*run)(const void* body, Index task, int worker);
   const void* body;
+  std::atomic<bool> has_failed{false};
+  Failure* failure = nullptr;  // It is the first of any task.
 };
 
 // A worker starts on a run of neighbouring tasks, which keeps its memory streams long, and then helps the others.
-inline void drain(Index first_worker, Index end_worker, void* state) {
-  const Crew& crew = *static_cast<const Crew*>(state);
+inline void drain(const Crew& crew, Index first_worker, Index end_worker) {
   for (auto worker = static_cast<int>(first_worker); worker < end_worker; ++worker) {
     for (int step = 0; step < crew.queues_per_worker; ++step) {
       Queue& queue = crew.queues[(worker + step) % crew.workers];
@@ -62,6 +63,13 @@ inline void drain(Index first_worker, Index end_worker, void* state) {
   isa::finish_streaming();
 }
 
+inline void drain_without_throwing(Index first_worker, Index end_worker, void* state) {
+  Crew& crew = *static_cast<Crew*>(state);
+  Failure failure;
+  failure.capture([&] { drain(crew, first_worker, end_worker); });
+  if (failure.has_happened() && !crew.has_failed.exchange(true)) *crew.failure = failure;
+}
+
 [[gnu::noinline]] inline void run_alone(Index tasks, void (*run)(const void*, Index, int), const void* body) {
   for (Index task = 0; task < tasks; ++task) run(body, task, 0);
   isa::finish_streaming();
@@ -73,7 +81,10 @@ inline void drain(Index first_worker, Index end_worker, void* state) {
   crew.queues = temporaries.take<Queue>(crew.workers);
   for (int worker = 0; worker < crew.workers; ++worker)
     new (crew.queues + worker) Queue{{start(worker)}, start(worker + 1)};
-  context.threads.run(crew.workers, drain, &crew);
+  Failure failure;
+  crew.failure = &failure;
+  context.threads.run(crew.workers, drain_without_throwing, &crew);
+  failure.raise();
 }
 
 }  // namespace detail

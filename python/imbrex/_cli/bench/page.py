@@ -73,4 +73,4 @@ def write(path: Path, title: str, ceilings: str, results: list[Result]) -> None:
         lines += ["## Operators", "", _ABOUT_OPERATORS, "", *_operator_table(operators)]
     if decoding := [result for result in results if any(result.workload == w.name for w in DECODING_OPERATORS)]:
         lines += ["## Operators of a decoding step", "", _ABOUT_DECODING, "", *_operator_table(decoding)]
-    path.write_text("\n".join(lines))
+    path.write_text("\n".join(lines), "utf-8")

@@ -100,7 +100,7 @@ def _shards(name: str) -> list[str]:
     index = "model.safetensors.index.json"
     try:
         path = Path(name, index) if Path(name).is_dir() else Path(huggingface_hub.hf_hub_download(name, index))
-        return list(json.loads(path.read_text())["weight_map"].values())
+        return list(json.loads(path.read_bytes())["weight_map"].values())
     except (EntryNotFoundError, FileNotFoundError):
         return []
 

@@ -7,6 +7,7 @@ The model's files, which Transformers loads, follow it. No file is replaced unti
 import json
 import os
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -130,7 +131,8 @@ def _has_zeroed_tail(tensors: dict[str, Tensor]) -> bool:
 def read_tensors(folder: Path) -> dict[str, Tensor]:
     """Returns the checked tensors of a folder whose record has already been read."""
     with safetensors.safe_open(folder / STATE, "pt") as file:
-        metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        # They are copied, since Windows would not let the next checkpoint replace a file that is still mapped.
+        metadata, tensors = file.metadata(), {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     if "crc32" in metadata and metadata["crc32"] != _checksum(metadata["record"], tensors):
         raise UsageError(f"{folder / STATE} is damaged: its checksum does not match")
     if "crc32" not in metadata and _has_zeroed_tail(tensors):
@@ -139,7 +141,10 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def _flush(path: Path) -> None:
-    handle = os.open(path, os.O_RDONLY)
+    """Waits until a file or a folder is on the disk. Windows does that only for a file that is open for writing."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    handle = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
     try:
         os.fsync(handle)
     finally:

@@ -115,13 +115,13 @@ class ByteWeight {
     const auto kept_checksum = [&]() -> std::uint64_t& { return *static_cast<std::uint64_t*>(kept_.get()); };
     WeightCache::Found found = cache.find(key, source.fingerprint());
     kept_ = std::move(found.packed);
-    if (kept_ != nullptr && (found.checksum ? *found.checksum : take_checksum()) == kept_checksum()) {
+    if (kept_ && (found.has_checksum ? found.checksum : take_checksum()) == kept_checksum()) {
       lay_out(kept_.get(), /*has_panels=*/true);
       return true;
     }
-    kept_ = nullptr;  // Its memory may now be used again.
+    kept_ = {};  // Its memory may now be used again.
     if (found.is_worth_keeping) kept_ = cache.reserve(key, all_bytes(), /*is_larger_than_source=*/false);
-    if (kept_ == nullptr) return false;
+    if (!kept_) return false;
     lay_out(kept_.get(), /*has_panels=*/true);
     fill(context);
     kept_checksum() = take_checksum();
@@ -229,7 +229,7 @@ class ByteWeight {
   const ByteKernel& kernel_;
   const FewRowsLayer& layer_;
   Index size_k_, blocks_;
-  WeightCache::Memory kept_;
+  SharedMemory kept_;
   float* recipe_ = nullptr;
   std::optional<BytePanels> panels_;
 };

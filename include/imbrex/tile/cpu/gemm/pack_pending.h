@@ -20,7 +20,8 @@ void pack_pending(const Context& context, PendingInput& input, const Packing& pa
   const WorkerScratch scratch(temporaries, workers, band_floats + packing_scratch(packing.group_lines));
   for_each_task(context, ceil_div(rows, band), workers, [&](Index task, int worker) {
     const Span some{task * band, std::min(band, rows - task * band)};
-    const AnyMatrix values{input.compute_band(some, scratch[worker]), 1, size_k, packed.source.matrix.format};
+    const AnyMatrix values{input.call_compute_band(input, some, scratch[worker]), 1, size_k,
+                           packed.source.matrix.format};
     for (Index done = 0; done < some.count; done += packing.group_lines) {
       const Span lines{some.first + done, std::min(packing.group_lines, some.count - done)};
       for (Index block = 0; block < packed.blocks; ++block) {

@@ -73,7 +73,7 @@ class RoundedInput {
     if (const PendingInput* missing = missing_input(context)) {
       const LineSample lines(packed_.source);
       for_each_span(context, lines.runs(), 1, LineSample::run_lines * size_k, [&](Span run) {
-        missing->compute(lines.choice(run.first).lines, lines.choice(run.first).spacing);
+        missing->call_compute(*missing, lines.choice(run.first).lines, lines.choice(run.first).spacing);
       });
     }
     const SampledSquares sample(context, temporaries, {packed_.source, {}}, size_k);

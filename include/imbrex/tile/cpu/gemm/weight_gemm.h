@@ -46,8 +46,8 @@ class WeightGemm {
   bool run() {
     if (context_.weight_cache == nullptr || !source_) return pack_and_multiply(/*keeps=*/false);
     WeightCache::Found found = context_.weight_cache->find(weight_.key(kernel_.format), source_->fingerprint());
-    checksum_ = found.checksum;
-    if (found.packed == nullptr) return pack_and_multiply(found.is_worth_keeping);
+    if (found.has_checksum) checksum_ = found.checksum;
+    if (!found.packed) return pack_and_multiply(found.is_worth_keeping);
     PackedWeight kept(weight_, kernel_, found.packed.get());
     // A product hides the time of reading the source, so it goes ahead if it can be done again and seldom has to be.
     const bool overwrites_addend = work_.bias_or_c.data == work_.result.operands[0].data;
@@ -57,7 +57,7 @@ class WeightGemm {
       Temporaries temporaries(context_);
       return suits(kept) && (kept.head().has_panels || kept.pack(context_, temporaries)) && multiply(kept);
     }
-    found.packed = nullptr;  // Its memory may now be used again.
+    found.packed = {};  // Its memory may now be used again.
     return pack_and_multiply(/*keeps=*/true, /*changed_quietly=*/true);
   }
 
@@ -78,12 +78,12 @@ class WeightGemm {
     Temporaries temporaries(context_);
     const RecipeChoice choice(context_, temporaries, weight_, kernel_.format);
     PackedWeight::Head head{choice.recipe, /*has_panels=*/true, changed_quietly};
-    const WeightCache::Memory kept = keeps ? reserve(head) : nullptr;
-    void* memory = kept != nullptr ? kept.get() : temporaries.take<char>(PackedWeight::bytes(weight_, kernel_, head));
+    const SharedMemory kept = keeps ? reserve(head) : SharedMemory();
+    void* memory = kept ? kept.get() : temporaries.take<char>(PackedWeight::bytes(weight_, kernel_, head));
     PackedWeight packed = PackedWeight::describe(weight_, kernel_, choice, head, memory);
     const bool is_packed = head.recipe.is_usable && packed.pack(context_, temporaries);
     if (!is_packed && head.has_panels) packed.head().recipe.is_usable = false;
-    if (kept != nullptr) {
+    if (kept) {
       checksum_.reset();  // It must be that of the values which were packed.
       packed.head().checksum = checksum();
       context_.weight_cache->publish(weight_.key(kernel_.format), kept);
@@ -92,12 +92,12 @@ class WeightGemm {
   }
 
   // A quantised weight whose panels find no room still keeps its recipe, which takes about as long to choose.
-  WeightCache::Memory reserve(PackedWeight::Head& head) const {
+  SharedMemory reserve(PackedWeight::Head& head) const {
     const auto room = [&] {
       return context_.weight_cache->reserve(weight_.key(kernel_.format), PackedWeight::bytes(weight_, kernel_, head),
                                             /*is_larger_than_source=*/weight_.is_quantized() && head.has_panels);
     };
-    if (WeightCache::Memory memory = room(); memory != nullptr || !weight_.is_quantized()) return memory;
+    if (SharedMemory memory = room(); memory || !weight_.is_quantized()) return memory;
     head.has_panels = false;
     return room();
   }
@@ -171,7 +171,7 @@ class WeightGemm {
     const Matrix<float> a{temporaries.take<float>(rows.count * stride), stride, 1};
     const AnyMatrix all = work_.a.any_matrix(work_.result.shape, 0);
     for (Index i = 0; i < rows.count; ++i) {
-      if (const PendingInput* missing = missing_input(context_)) missing->compute({rows.first[i], 1}, 1);
+      if (const PendingInput* missing = missing_input(context_)) missing->call_compute(*missing, {rows.first[i], 1}, 1);
       stage(all.from(rows.first[i], 0), 1, work_.size_k, a.at(i, 0), stride);
     }
     GemmWork thin;
@@ -240,11 +240,11 @@ inline bool multiply_by_weight(const Context& context, const Epilogue& epilogue,
 // Calls the work's function with a context in which products round its input only once.
 inline void share_input(const Context& context, const SharedInputWork& work) {
   const MicroKernel* kernel = kernel_for_weight(context, work.product);
-  if (kernel == nullptr) return work.use(context);
+  if (kernel == nullptr) return work.use(work.state, context);
   RoundedInput input(context, *kernel, work.product);
   Context sharing = context;
   sharing.rounded_input = &input;
-  work.use(sharing);
+  work.use(work.state, sharing);
 }
 
 }  // namespace imbrex::tile::cpu

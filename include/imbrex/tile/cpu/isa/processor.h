@@ -43,6 +43,7 @@ inline Processor detect_processor() {
   found.avx512_bf16 = found.avx512 && bit(more_features, 5);
   found.amx_int8 = bit(features.edx, 24) && bit(features.edx, 25);
   found.amx_bf16 = bit(features.edx, 24) && bit(features.edx, 22);
+  if (found.l2_bytes == 0) found.l2_bytes = Index{Leaf(0x80000006).ecx >> 16} << 10;
   found.is_intel = vendor.ebx == signature_INTEL_ebx;
   found.is_zen3_or_later =
       vendor.ebx == signature_AMD_ebx && (model.eax >> 8 & 0xfU) + (model.eax >> 20 & 0xffU) >= 0x19;
