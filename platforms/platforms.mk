@@ -33,10 +33,11 @@ link-macos: $(HOST)/ready $(TOOLS)/osx-arm64/python
 	  -Dnanobind_DIR="$$($(HOST)/bin/python -m nanobind --cmake_dir)" -DCMAKE_BUILD_WITH_INSTALL_RPATH=ON
 	$(HOST)/bin/cmake --build $(BUILD)/macos -j $(JOBS)
 
-WINDOWS_TESTS := tests/wheel tests/ops $(wildcard tests/options/test_quantize*.py) \
+WINDOWS_TESTS := tests/ops $(wildcard tests/options/test_quantize*.py) \
   $(patsubst %,tests/options/test_%.py,optimize plans) $(patsubst %,tests/cli/test_%.py,command resume pictures)
 
 test-windows: $(BUILD)/installed-under-wine
+	platforms/wine -m pytest -p no:cacheprovider --noconftest tests/wheel
 	platforms/wine -m pytest -p no:cacheprovider -m 'not slow' $(WINDOWS_TESTS)
 
 test-windows-short: $(BUILD)/installed-under-wine

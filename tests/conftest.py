@@ -50,7 +50,7 @@ os.environ["TRITON_HOME"] = os.environ["IMBREX_TEST_CACHE"]
 
 
 def pytest_itemcollected(item):
-    if item.path.parent.name in ("slow", "targets"):
+    if item.path.parent.name in ("slow", "targets", "wheel"):
         item.add_marker(pytest.mark.slow)
 
 

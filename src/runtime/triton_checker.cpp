@@ -97,7 +97,9 @@ struct Access {
   Index program = 0;
   std::uint32_t releases = 0;  // that its program had made before it
   AccessKind kind = AccessKind::read;
+  bool follows_another = false;  // An unbroken series of atomics leads to it from one of another program.
 
+  bool passes_on_to(Index other) const { return is_atomic() && (program != other || follows_another); }
   bool writes() const { return kind >= AccessKind::write; }
   bool is_atomic() const { return kind == AccessKind::atomic_read || kind == AccessKind::atomic_write; }
   std::string verb() const { return std::string(is_atomic() ? "atomically " : "") + (writes() ? "writes" : "reads"); }
@@ -185,9 +187,9 @@ struct Watch {
   }
 
   void check(const void* at, Index bytes, AccessKind kind) const {
-    const Access now{place, program, record.releases[program], kind};
-    check_bounds(at, bytes, now);
     History& history = record.history_of(at, bytes);
+    const Access now{place, program, record.releases[program], kind, history[0].passes_on_to(program)};
+    check_bounds(at, bytes, now);
     for (const Access& earlier : history) {
       if (races(earlier, now)) {
         report("a race: it " + now.verb() + ' ' + element(at, bytes) + ", which program " +
@@ -226,7 +228,7 @@ const char* admit_atomic(Watch& watch, AccessKind kind, Order order, const void*
     watch.take_turns();
     Record& record = watch.record;
     const Access& last = record.history_of(at, bytes)[0];
-    if ((order & acquire) != 0 && last.is_atomic() && last.program != watch.program) watch.has_acquired = true;
+    if ((order & acquire) != 0 && last.passes_on_to(watch.program)) watch.has_acquired = true;
     watch.check(at, bytes, kind);
     if ((order & release) != 0) ++record.releases[watch.program];
     if (++record.idle <= most_idle) return;

@@ -1,6 +1,8 @@
 """Triton's reductions, scans and sorts."""
 
+import itertools
 import math
+import operator
 
 import pytest
 import torch
@@ -50,6 +52,32 @@ def test_a_sum_of_narrow_floats_is_rounded_once(dtype, shape, axis):
     expected = x.double().sum(axis), x.double().sum(axis), x.double().cumsum(axis)
     sums[(1,)](x, *(found := [torch.empty_like(each) for each in expected]), shape, axis)
     torch.testing.assert_close(tuple(found), expected, rtol=0.51 * torch.finfo(dtype).eps, atol=0)
+
+
+@triton.jit
+def xor_of_bits(a, b):
+    return (a.to(tl.int16, bitcast=True) ^ b.to(tl.int16, bitcast=True)).to(a.dtype, bitcast=True)
+
+
+@triton.jit
+def add_and_round(a, wide_a, b, wide_b):
+    return a + b, tl.maximum(wide_a, wide_b).to(tl.bfloat16).to(tl.float32)
+
+
+@triton.jit
+def exact_combinations(x, wide, out):
+    at = tl.arange(0, 64)
+    tl.store(x + at, tl.associative_scan(tl.load(x + at), 0, xor_of_bits))
+    tl.store(out, tl.reduce((tl.full((64,), 1, tl.bfloat16), tl.load(wide + at)), 0, add_and_round)[1])
+    tl.store(out + 1 + tl.arange(0, 1), tl.topk(tl.where(at == 3, float("nan"), tl.load(wide + at)), 1))
+
+
+def test_what_does_not_round_a_partial_result_stays_as_it_is_written():
+    bits, wide = torch.randint(-(2**15), 2**15, (64,), dtype=torch.int16), torch.full((64,), 1.001)
+    expected = list(itertools.accumulate(bits.tolist(), operator.xor))
+    exact_combinations[(1,)](bits.view(torch.float16), wide, out := torch.empty(2))
+    assert bits.tolist() == expected
+    assert out.tolist() == [1, wide[0]]
 
 
 @triton.jit

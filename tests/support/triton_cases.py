@@ -57,17 +57,19 @@ def assert_scan_and_reduction(axis):
 
 @triton.jit
 def meet(arrived, seen):
-    """Is a barrier across the grid."""
-    tl.atomic_add(arrived, 1)
-    while tl.atomic_add(arrived, 0) < tl.num_programs(0):
+    """Reads what the next program has written before a barrier across the grid."""
+    own, count = tl.program_id(0), tl.num_programs(0)
+    tl.store(seen + own, own)
+    tl.atomic_add(arrived, 1, sem="release")
+    while tl.atomic_add(arrived, 0, sem="acquire") < count:
         pass
-    tl.store(seen + tl.program_id(0), tl.load(arrived, volatile=True))
+    tl.store(seen + count + own, tl.load(seen + (own + 1) % count))
 
 
 def assert_cooperation(programs):
-    arrived, seen = torch.zeros(1, dtype=torch.int32), torch.zeros(programs, dtype=torch.int32)
+    arrived, seen = torch.zeros(1, dtype=torch.int32), torch.zeros(2, programs, dtype=torch.int32)
     meet[(programs,)](arrived, seen, launch_cooperative_grid=True)
-    assert seen.tolist() == [programs] * programs
+    assert seen[1].tolist() == [*range(1, programs), 0]
 
 
 @triton.jit

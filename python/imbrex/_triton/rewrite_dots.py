@@ -78,7 +78,7 @@ def _scales_of(builder: Builder, codes: Value, is_right: bool) -> Value:
 
 
 def rewrite_scaled_dot(dot: Operation, target: Target) -> list[Operation]:
-    """Multiplies each factor by its scales first. bfloat16 holds the result exactly for every MX format."""
+    """Multiplies each factor by its scales first. bfloat16 has all the digits of the result, for every MX format."""
     (a, b, addend, *given), builder = dot.operands, Builder(dot.place)
     scales = [given.pop(0) if " scale " in part else None for part in dot.text.split(",")[:2]]
     formats = dot.attribute("lhs"), dot.attribute("rhs")

@@ -11,9 +11,34 @@ from imbrex._triton.ir import Block, Operation, Region, Value, bytes_of, is_floa
 _LONGEST_IN_FLOAT = 4096  # A chain of so many additions of floats loses less than one rounding to float16 does.
 _LANES = 64  # A long line is reduced in so many chains.
 _SEE_THE_BITS = (
-    *("arith.bitcast", "arith.constant", "tt.bitcast", "tt.extern_elementwise"),
+    *("arith.bitcast", "tt.bitcast", "tt.extern_elementwise"),
     *("tt.load", "tt.store", "tt.atomic", "tt.print"),
 )
+_ROUNDING = "arith.addf", "arith.subf", "arith.mulf", "arith.divf", "math.", "tt.precise", "tt.extern_elementwise"
+
+
+def _blocks(region: Region) -> list[Block]:
+    return [*region, *(block for each in walk(region) for inner in each.regions for block in inner)]
+
+
+def _partial_results(region: Region, narrow: set[str]) -> set[Value]:
+    """Returns the values of a function that may depend on its narrow arguments."""
+    found = {value for block in _blocks(region) for value in block.arguments if value.type in narrow}
+    for operation in walk(region):
+        if operation.regions or operation.name == "tt.call" or not found.isdisjoint(operation.operands):
+            found.update(operation.results)
+    return found
+
+
+def _rounds(region: Region, narrow: set[str], functions: dict[str, Region]) -> bool:
+    """Says whether a function does arithmetic on them. One that only chooses, or works on bits, is exact as it is."""
+    partial = _partial_results(region, narrow)
+    return any(
+        _rounds(functions[operation.text], narrow, functions)
+        if operation.name == "tt.call"
+        else operation.name.startswith(_ROUNDING) and not partial.isdisjoint(operation.operands)
+        for operation in walk(region)
+    )
 
 
 def _keep_narrow(operation: Operation, types: dict[Value, str]) -> list[Operation]:
@@ -28,17 +53,16 @@ def _keep_narrow(operation: Operation, types: dict[Value, str]) -> list[Operatio
 
 
 def _widen(region: Region, narrow: set[str], wide: str, functions: dict[str, Region]) -> None:
-    """Makes a function of scalars compute in `wide` wherever it computed in one of the `narrow` types."""
-    blocks: list[Block] = [*region, *(block for each in walk(region) for inner in each.regions for block in inner)]
-    values = [value for block in blocks for value in block.arguments]
-    values += [value for operation in walk(region) for value in operation.results]
-    types = {value: value.type for value in values if value.type in narrow}
+    """Makes a function of scalars keep in `wide` each partial result that had one of the `narrow` types."""
+    partial = _partial_results(region, narrow)
+    types = {value: value.type for value in partial if value.type in narrow}
     for value in types:
         value.type = wide
-    for block in blocks:
+    for block in _blocks(region):
         operations = []
         for operation in block.operations:
-            if operation.name.startswith(_SEE_THE_BITS):
+            is_apart = bool(operation.results) and partial.isdisjoint(operation.results)
+            if is_apart or operation.name.startswith(_SEE_THE_BITS):
                 operations += _keep_narrow(operation, types)
                 continue
             captured = Builder(operation.place)
@@ -53,7 +77,7 @@ def _widen(region: Region, narrow: set[str], wide: str, functions: dict[str, Reg
 
 def widen_sums(operation: Operation, functions: dict[str, Region]) -> list[Operation]:
     narrow = {each.type for each in operation.operands if is_float(each.type) and bytes_of(each.type) < 4}
-    if not narrow:
+    if not (narrow and _rounds(operation.regions[0], narrow, functions)):
         return [operation]
     shape, axis = operation.operands[0].shape, int(operation.attribute("axis"))
     is_along_lines = operation.name == "tt.reduce" and axis == len(shape) - 1

@@ -34,15 +34,8 @@ def _ordered_bits(bits: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def sort_impl(
-    x: tl.tensor, k: tl.constexpr = None, dim: tl.constexpr = None, descending: tl.constexpr = False
-) -> tl.tensor:
+def _first_in_order(x: tl.tensor, count: tl.constexpr, descending: tl.constexpr) -> tl.tensor:
     axis: tl.constexpr = len(x.shape) - 1
-    count: tl.constexpr = x.shape[axis] if k is None else k
-    tl.static_assert((axis if dim is None else dim) == axis, "only the last dimension can be sorted")
-    tl.static_assert(count > 0, "topk: k must be greater than 0")
-    tl.static_assert(count & (count - 1) == 0, "topk: k must be a power of two")
-    tl.static_assert(count <= x.shape[axis], "topk: k must not exceed the size of the selected dimension")
     if count < x.shape[axis]:
         x = x.to(tl.max(x, axis).dtype)  # Triton's own has that type, which is never narrower than 32 bits.
     numbers = x.to(tl.int8) if x.dtype.is_bool() else x
@@ -52,6 +45,23 @@ def sort_impl(
     if count < x.shape[axis]:
         keys = tl.gather(keys, tl.full(x.shape[:-1] + [count], 0, tl.int32) + tl.arange(0, count), axis)  # noqa: RUF005
     return _ordered_bits(keys, numbers.dtype).to(numbers.dtype, bitcast=True).to(x.dtype)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def sort_impl(
+    x: tl.tensor, k: tl.constexpr = None, dim: tl.constexpr = None, descending: tl.constexpr = False
+) -> tl.tensor:
+    axis: tl.constexpr = len(x.shape) - 1
+    count: tl.constexpr = x.shape[axis] if k is None else k
+    tl.static_assert((axis if dim is None else dim) == axis, "only the last dimension can be sorted")
+    tl.static_assert(count > 0, "topk: k must be greater than 0")
+    tl.static_assert(count & (count - 1) == 0, "topk: k must be a power of two")
+    tl.static_assert(count <= x.shape[axis], "topk: k must not exceed the size of the selected dimension")
+    if count == 1:
+        x = tl.max(x, axis, keep_dims=True) if descending else tl.min(x, axis, keep_dims=True)
+    else:
+        x = _first_in_order(x, count, descending)
+    return x
 
 
 @cache

@@ -16,9 +16,8 @@ _USUAL_BYTES = 32 << 20  # A process that trains soon has this threshold for map
 @contextmanager
 def leaving_no_holes() -> Iterator[None]:
     """Has tensors mapped apart from the heap, so that their memory goes back to the system when they are freed."""
-    mallopt = getattr(
-        ctypes.CDLL(None) if sys.platform == "linux" else None, "mallopt", lambda *_: None
-    )  # Only glibc has it.
+    library = ctypes.CDLL(None) if sys.platform == "linux" else None
+    mallopt = getattr(library, "mallopt", lambda *_: None)  # Only glibc has it.
     mallopt(_M_MMAP_THRESHOLD, 256 << 10)
     try:
         yield
