@@ -93,6 +93,7 @@ ARM_PACKAGES := $(TOOLS)/linux-aarch64/lib/python3.12/site-packages
 $(TOOLS)/win-64/ready: $(TOOLS)/win-64/python $(HOST)/ready
 	command -v wine >/dev/null || { $(apt-install) wine wine64; }
 	rm -f $(@D)/DLLs/_wmi.pyd
+	$(HOST)/bin/python-zig cc -target x86_64-windows-gnu -O2 -shared platforms/random_bytes.c -ladvapi32 -o $(@D)/bcryptprimitives.dll
 	$(call install-for,windows,$(@D)/Lib/site-packages,--requirements pyproject.toml --extra train --extra bench \
 	  --extra compiler pip accelerate hypothesis pytest trl)
 	platforms/wine --program winecfg -v win10
