@@ -38,7 +38,7 @@ WINDOWS_TESTS := tests/ops $(wildcard tests/options/test_quantize*.py) \
 
 test-windows: $(BUILD)/installed-under-wine
 	platforms/wine -m pytest -p no:cacheprovider --noconftest tests/wheel
-	platforms/wine -m pytest -p no:cacheprovider -m 'not slow' $(WINDOWS_TESTS)
+	platforms/wine -m pytest -p no:cacheprovider --basetemp '$(BUILD)/Zoë 犬' -m 'not slow' $(WINDOWS_TESTS)
 
 test-windows-short: $(BUILD)/installed-under-wine
 	platforms/wine -m pytest -p no:cacheprovider --noconftest tests/wheel -m 'not slow'

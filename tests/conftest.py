@@ -45,7 +45,7 @@ if "IMBREX_TEST_CACHE" not in os.environ:
     os.environ["IMBREX_TEST_CACHE"] = _cache.name
     if shutil.which("ccache"):
         compile_through_ccache(Path(_cache.name))
-os.environ["XDG_CACHE_HOME"] = os.environ["IMBREX_TEST_CACHE"]
+os.environ["XDG_CACHE_HOME"] = os.environ["WIN_PD_OVERRIDE_LOCAL_APPDATA"] = os.environ["IMBREX_TEST_CACHE"]
 os.environ["TRITON_HOME"] = os.environ["IMBREX_TEST_CACHE"]
 
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <functional>
+
 #include "imbrex/table.h"
 #include "imbrex/tile/cpu/shared_input_work.h"
 #include "ops/layout.h"

@@ -15,6 +15,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from imbrex._cli import main
 from imbrex._cli.errors import UsageError
 from imbrex._cli.train import class_folders, pictures, recipe
+from marks import not_on_windows
 from picture_folders import fill, save
 from PIL import Image
 
@@ -71,6 +72,7 @@ def test_a_picture_is_read_as_a_viewer_shows_it(tmp_path, name, write):
     torch.testing.assert_close(edges, torch.tensor([64.0, 192]).expand(3, 8, 2), rtol=0, atol=3)
 
 
+@not_on_windows
 def test_it_learns_past_junk_and_the_model_loads_in_transformers(tmp_path, capsys):
     folder, out = fill(tmp_path / "mes données"), tmp_path / "out"
     for junk in (

@@ -1,7 +1,6 @@
 """Nothing of a run is lost, however it ends."""
 
 import json
-import resource
 import shutil
 import signal
 import subprocess
@@ -17,7 +16,7 @@ import torch
 import transformers
 from imbrex._cli import main
 from imbrex._cli.train import checkpointer, run_folder, trainer
-from marks import slow
+from marks import not_on_windows, slow
 from picture_folders import fill, save
 
 
@@ -152,7 +151,10 @@ def test_kill_9(unbroken, tmp_path):
     assert_ends_alike(unbroken, out, *unbroken[0])
 
 
+@not_on_windows
 def test_a_full_disk_leaves_the_last_checkpoint_whole(unbroken, tmp_path, capsys):
+    import resource
+
     out, limits = tmp_path / "out", resource.getrlimit(resource.RLIMIT_FSIZE)
     interrupt(unbroken[0], out, 2)
     before = {path: path.read_bytes() for path in out.iterdir()}

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from imbrex._runtime.native import native
+from marks import not_on_windows
 from reference import both_ways
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
@@ -197,6 +198,7 @@ def test_threads_may_share_a_weight_while_the_cache_is_emptied():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@not_on_windows
 def test_a_child_can_multiply_though_another_thread_was_in_the_cache_at_the_fork():
     def work():
         while not stop.is_set():

@@ -9,7 +9,7 @@ import pytest
 import torch
 from imbrex import functional
 from imbrex._check import memory
-from marks import slow_but
+from marks import not_on_windows, slow_but
 from reference import ATTENTION, assert_operator
 
 
@@ -31,6 +31,7 @@ def test_several_python_threads():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@not_on_windows
 def test_forked_workers_of_a_data_loader():
     class Steps(torch.utils.data.Dataset):
         def __len__(self):

@@ -14,6 +14,7 @@ import torch
 import transformers
 from imbrex._quantize import checkpoint, quantizer, spilling
 from imbrex._quantize.weight import QuantizedWeight
+from marks import only_on_linux
 from models import widened
 from reference import gradients, native
 from torch import nn
@@ -138,6 +139,7 @@ def resident_bytes_of(path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@only_on_linux
 def test_loading_gives_back_the_pages_that_it_has_read(dtype, tmp_path, monkeypatch):
     def rounded_parameter(*args, stock=quantizer.rounded_parameter):
         resident.append(resident_bytes_of(file))
@@ -159,6 +161,7 @@ def test_loading_gives_back_the_pages_that_it_has_read(dtype, tmp_path, monkeypa
 
 @pytest.mark.parametrize("is_memory_short", [False, True])
 @pytest.mark.parametrize("build", [models.llama, models.mixtral])
+@only_on_linux
 def test_a_merge_keeps_the_checkpoints_type(build, is_memory_short, tmp_path, monkeypatch):
     monkeypatch.setattr(spilling, "SMALLEST_BYTES", 1)
     monkeypatch.setattr(

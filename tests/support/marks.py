@@ -1,10 +1,14 @@
 """Decides how much a run tries: how many random examples, and which cases `make test` leaves out as slow."""
 
 import os
+import sys
 
 import pytest
 
 EXAMPLES = int(os.environ.get("IMBREX_TEST_EXAMPLES", "120"))
+
+not_on_windows = pytest.mark.skipif(sys.platform == "win32", reason="it needs forks, links or limits of POSIX")
+only_on_linux = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
 def slow(*values, **options):

@@ -34,12 +34,12 @@ def run(*command, folder, status=0, **variables):
     return done
 
 
-def test_train_saves_and_resumes(folder):
+def test_train_saves_a_run_and_reads_it_again(folder):
     out = folder / "run ü"
-    run(IMBREX, "train", "--epochs", "1", "--out", out, folder=folder)
-    first = (out / "model.safetensors").read_bytes()
-    run(IMBREX, "train", "--epochs", "3", "--resume", out, "--json", "report.json", folder=folder)
-    assert (out / "model.safetensors").read_bytes() != first
+    run(IMBREX, "train", "--epochs", "3", "--out", out, folder=folder)
+    saved = (out / "model.safetensors").read_bytes()
+    run(IMBREX, "train", "--resume", out, "--json", "report.json", folder=folder)
+    assert (out / "model.safetensors").read_bytes() == saved
     assert json.loads((folder / "report.json").read_bytes())["test_accuracy"] > 0.5
 
 

@@ -6,7 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -111,11 +111,11 @@ class Toolchain:
         command = [*self.compiler, "-std=c++20", "-shared", *before, *folder.include_flags(), "module.cpp"]
         command += [*source.flags, "-MMD", "-MF", "module.d", "-o", "module.so"]
         command += ["-Limbrex", *libraries] if libraries else []  # Only a simulator has any.
-        with zig.running(self.flags) if self.is_zig else nullcontext({}) as variables:
+        with ExitStack() as stack:
+            variables = stack.enter_context(zig.running(self.flags)) if self.is_zig else {}
+            environment = os.environ | variables | {"LC_ALL": "C"}
             try:
-                run = subprocess.run(
-                    command, cwd=path, env=os.environ | variables | {"LC_ALL": "C"}, capture_output=True
-                )
+                run = subprocess.run(command, cwd=path, env=environment, capture_output=True)
             except OSError as error:
                 raise CompileError(f"imbrex.jit cannot run {self.compiler[0]}: {error.strerror}") from error
             if run.returncode != 0:
