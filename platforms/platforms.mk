@@ -36,10 +36,10 @@ link-macos: $(HOST)/ready $(TOOLS)/osx-arm64/python
 WINDOWS_TESTS := tests/ops $(wildcard tests/options/test_quantize*.py) \
   $(patsubst %,tests/options/test_%.py,optimize plans) $(patsubst %,tests/cli/test_%.py,command resume pictures)
 
-test-windows: $(BUILD)/installed-under-wine
-	platforms/wine -m pytest -p no:cacheprovider --noconftest tests/wheel
+test-windows: test-windows-short
 	platforms/wine -m pytest -p no:cacheprovider --basetemp '$(BUILD)/Zoë 犬' -m 'not slow' $(WINDOWS_TESTS)
 
+# The slow tests of that folder compile kernels, and Zig does not start under Wine 8.
 test-windows-short: $(BUILD)/installed-under-wine
 	platforms/wine -m pytest -p no:cacheprovider --noconftest tests/wheel -m 'not slow'
 
@@ -95,7 +95,7 @@ $(TOOLS)/win-64/ready: $(TOOLS)/win-64/python $(HOST)/ready
 	rm -f $(@D)/DLLs/_wmi.pyd
 	$(HOST)/bin/python-zig cc -target x86_64-windows-gnu -O2 -shared platforms/random_bytes.c -ladvapi32 -o $(@D)/bcryptprimitives.dll
 	$(call install-for,windows,$(@D)/Lib/site-packages,--requirements pyproject.toml --extra train --extra bench \
-	  --extra compiler pip accelerate hypothesis pytest trl)
+	  pip accelerate hypothesis pytest trl)
 	platforms/wine --program winecfg -v win10
 	touch $@
 

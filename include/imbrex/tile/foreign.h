@@ -97,8 +97,8 @@ class Foreign<Result(Arguments...)> {
   explicit operator bool() const { return function_ != nullptr; }
 
   Result operator()(Arguments... arguments) const {
-    Failure failure;
-    Returned result{};
+    Failure failure;    // NOLINT(misc-const-correctness): the guard writes it
+    Returned result{};  // NOLINT(misc-const-correctness)
     guard_(failure, result, function_, arguments...);
     failure.raise();
     return static_cast<Result>(result);

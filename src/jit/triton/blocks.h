@@ -79,8 +79,8 @@ void sort_all(T* line, T* spare) {
       for (int i = 0; i < half; ++i) {
         const T a = from[i], b = from[half + i];
         const bool swaps = (bit >= 0) & ((a > b) != ((i & falls) != 0));
-        to[2 * i] = where(swaps, b, a);
-        to[2 * i + 1] = where(swaps, a, b);
+        to[Index{2} * i] = where(swaps, b, a);
+        to[Index{2} * i + 1] = where(swaps, a, b);
       }
     }
   }

@@ -41,7 +41,7 @@ class VectorUnit {
     if constexpr (IsShifted) {
       const Index words = from.size_k / Words::steps;
       for (Index column = 0; column < from.lines; column += width) {
-        isa::Bits sums[4] = {};
+        isa::Bits sums[4] = {};  // NOLINT(misc-const-correctness)
         for (Index word = 0; word < words; word += 4) {
           unrolled<4>(
               [&](auto i) { Atom::accumulate(sums[i], Bits(shift).raw, load_words(to.at(word + i, column)).raw); });
@@ -147,7 +147,7 @@ class VectorUnit {
     }
     // The prefetches are spread over the loop's iterations, of which narrow factors have few for their bytes.
     const Index tiles = ceil_div(dot.shape.rows, micro_rows) * ceil_div(dot.shape.columns, micro_vectors * width);
-    const Index iterations = tiles * ceil_div(dot.shape.size_k, 4 * Words::steps);
+    const Index iterations = tiles * ceil_div(dot.shape.size_k, Index{4} * Words::steps);
     PackedDot part = dot;
     part.prefetch_pace = static_cast<int>(std::min<Index>(ceil_div(prefetcher.lines_left(), iterations), 4));
 

@@ -109,7 +109,7 @@ IMBREX_FLATTEN void pack(const triton::Factor& factor, Matrix<float> to) {
     });
   } else {
     store_vectors(to, factor.lines, words, !IsLeft, [from = factor.rows](Index line) {
-      const Element* row = from.template at<Element>(line);
+      const auto* row = from.template at<Element>(line);
       return [row](Index word) { return from_bits(Words::along(row + word * Words::steps) ^ Flip); };
     });
   }
