@@ -1,6 +1,7 @@
 """Each way to install, into a new environment outside the checkout. It borrows only the dependencies from this one."""
 
 import json
+import re
 import subprocess
 import sys
 import sysconfig
@@ -17,6 +18,17 @@ import imbrex, torch
 double = imbrex.jit("struct K : Map<In<float>, Out<float>> { void operator()(auto x, auto& y) const { y = x + x; } };")
 print(imbrex.__file__, imbrex._native.__file__, double(torch.ones(1)).item(), sep="\\n")
 """
+BEFORE_EXAMPLE = """
+import transformers, torch
+sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=300, **sizes))
+"""
+AFTER_EXAMPLE = """
+with imbrex.profile() as profile:
+    model(ids := torch.randint(300, (8, 64)), labels=ids).loss.backward()
+assert profile.native["linear"]
+"""
+EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[0]
 
 
 def run(*command, folder):
@@ -51,6 +63,7 @@ def test_it_trains_and_compiles_a_kernel(kind, tmp_path, monkeypatch):
     with monkeypatch.context() as without_compiler:
         without_compiler.setenv("PATH", str(environment / "bin"))
         without_compiler.delenv("CXX", raising=False)
+        run(python, "-c", BEFORE_EXAMPLE + EXAMPLE + AFTER_EXAMPLE, folder=tmp_path)
         run(environment / "bin/imbrex", "train", "--epochs", "3", "--json", "report.json", folder=tmp_path)
     assert json.loads((tmp_path / "report.json").read_text())["test_accuracy"] > 0.5
     *files, result = run(python, "-c", KERNEL, folder=tmp_path).splitlines()
