@@ -95,7 +95,7 @@ $(TOOLS)/win-64/ready: $(TOOLS)/win-64/python $(HOST)/ready
 	rm -f $(@D)/DLLs/_wmi.pyd
 	$(HOST)/bin/python-zig cc -target x86_64-windows-gnu -O2 -shared platforms/random_bytes.c -ladvapi32 -o $(@D)/bcryptprimitives.dll
 	$(call install-for,windows,$(@D)/Lib/site-packages,--requirements pyproject.toml --extra train --extra bench \
-	  pip accelerate hypothesis pytest trl)
+	  pip accelerate hypothesis pytest timm trl)
 	platforms/wine --program winecfg -v win10
 	touch $@
 
