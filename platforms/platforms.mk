@@ -89,13 +89,14 @@ $(HOST)/ready: $(HOST)/python
 ZIG := ziglang==0.15.*
 ARM_PACKAGES := $(TOOLS)/linux-aarch64/lib/python3.12/site-packages
 
-# Wine lacks a function that Python's `_wmi` calls, and starts as Windows 7.
+# Wine 8 lacks functions that Python's `_wmi` and `shutil` call, and starts as Windows 7.
 $(TOOLS)/win-64/ready: $(TOOLS)/win-64/python $(HOST)/ready
 	command -v wine >/dev/null || { $(apt-install) wine wine64; }
 	rm -f $(@D)/DLLs/_wmi.pyd
 	$(HOST)/bin/python-zig cc -target x86_64-windows-gnu -O2 -shared platforms/random_bytes.c -ladvapi32 -o $(@D)/bcryptprimitives.dll
 	$(call install-for,windows,$(@D)/Lib/site-packages,--requirements pyproject.toml --extra train --extra bench \
 	  pip accelerate hypothesis pytest timm trl)
+	echo 'import _winapi; vars(_winapi).pop("CopyFile2", None)' >$(@D)/Lib/site-packages/wine.pth
 	platforms/wine --program winecfg -v win10
 	touch $@
 

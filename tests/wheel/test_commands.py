@@ -55,6 +55,6 @@ def test_the_package_loads_from_such_a_folder(folder):
     installed = Path(imbrex.__file__).parent
     if Path(imbrex._native.__file__).parent != installed:
         pytest.skip("an editable install lies in two folders")
-    shutil.copytree(installed, folder / "imbrex", copy_function=shutil.copy)
+    shutil.copytree(installed, folder / "imbrex")
     script = "import imbrex; print(imbrex.target(), 'folder' in imbrex._native.__file__)"
     assert run(sys.executable, "-c", script, folder=folder).stdout.split() == [imbrex.target(), "True"]
