@@ -86,5 +86,6 @@ def test_links_and_make_targets_exist(page):
     for link, anchor in re.findall(r"\]\(([\w./-]*)#([^)]+)\)", text):
         headings = re.findall(r"^#+ (.*)", (page.parent / link if link else page).read_text(), re.MULTILINE)
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], link
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    rules = (ROOT / "Makefile").read_text() + (ROOT / "platforms/platforms.mk").read_text()
+    targets = re.findall(r"^([\w-]+):", rules, re.MULTILINE)
     assert set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE)) <= set(targets)

@@ -34,7 +34,7 @@ def _rounds(region: Region, narrow: set[str], functions: dict[str, Region]) -> b
     """Says whether a function does arithmetic on them. One that only chooses, or works on bits, is exact as it is."""
     partial = _partial_results(region, narrow)
     return any(
-        _rounds(functions[operation.text], narrow, functions)
+        _rounds(functions[operation.text], {each.type for each in partial}, functions)
         if operation.name == "tt.call"
         else operation.name.startswith(_ROUNDING) and not partial.isdisjoint(operation.operands)
         for operation in walk(region)
