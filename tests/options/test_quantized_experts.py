@@ -194,7 +194,7 @@ def load_as_stock_does(folder):
 
 
 def entries_in(folder):
-    return safetensors.torch.load_file(folder / "model.safetensors")
+    return safetensors.torch.load((folder / "model.safetensors").read_bytes())
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm", slow("traced")])

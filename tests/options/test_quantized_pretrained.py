@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 import subprocess
 import sys
 
@@ -67,8 +68,9 @@ def test_a_config_quantises_while_loading(build, tmp_path):
     model.save_pretrained(tmp_path)
     loaded = type(model).from_pretrained(tmp_path, quantization_config=imbrex.QuantizationConfig(bits=4))
     assert_same_model(loaded, imbrex.quantize(model, bits=4), batch)
-    loaded.save_pretrained(tmp_path)
-    assert_same_model(type(model).from_pretrained(tmp_path), model, batch)
+    again = tmp_path / "again" if sys.platform == "win32" else tmp_path  # Windows cannot replace a mapped file.
+    loaded.save_pretrained(again)
+    assert_same_model(type(model).from_pretrained(again), model, batch)
 
 
 def test_parts_that_were_quantised_alone(tmp_path):
@@ -115,7 +117,7 @@ def test_an_ordinary_model_does_not_inherit_the_entry(tmp_path):
 )
 def test_a_damaged_folder_is_refused(change, tmp_path):
     imbrex.quantize(models.llama()[0]).save_pretrained(tmp_path)
-    state = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    state = safetensors.torch.load((tmp_path / "model.safetensors").read_bytes())
     change(state, "model.layers.0.mlp.up_proj.weight")
     safetensors.torch.save_file(state, tmp_path / "model.safetensors")
     with pytest.raises(RuntimeError):
