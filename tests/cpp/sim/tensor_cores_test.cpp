@@ -88,7 +88,7 @@ class TensorCores : public Simulator {
     device.omission = omission;
     try {
       ops::linear(context, random({128, 64}), random({256, 64}), {}, random({128, 256}));
-    } catch (const sim::Fault& fault) {
+    } catch (const std::runtime_error& fault) {
       return fault.what();
     }
     return "";
