@@ -28,6 +28,7 @@ def command() -> tuple[str, ...] | None:
 def flags_for(flags: Sequence[str]) -> list[str]:
     """Translates a target's flags. Zig builds its C++ library for each level of optimisation, so there is just one."""
     kept = [flag for flag in flags if not flag.startswith(("-O", "-mtune"))]
+    kept += ["-mevex512"] * ("-mavx512f" in flags)  # Without it, Zig keeps AVX-512 to vectors of 256 bits.
     # That library is a private one, and must not be mixed with the one that the process has.
     return [*kept, "-O2", "-g0", *["-Wl,-Bsymbolic"] * (sys.platform == "linux")]
 
