@@ -3,7 +3,6 @@
 import copy
 import json
 import pickle
-import sys
 import subprocess
 import sys
 
