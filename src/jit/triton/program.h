@@ -36,9 +36,8 @@ class ProgramBase {
     return *reinterpret_cast<Array*>(scratch_ + offset);
   }
 
-  [[noreturn]] void fail(const char* what) const {
-    throw Fault{what, ids_};
-  }  // NOLINT(hicpp-exception-baseclass): `run` catches it
+  // Stops the program. `run` catches the fault, so it never leaves the module.
+  [[noreturn]] void fail(const char* what) const { throw Fault{what, ids_}; }
 
   const Library& library() const { return *launch_.library; }
 
