@@ -49,7 +49,7 @@ TEST(DotUnits, AmxGivesExactSumsInEveryLayout) {
     GTEST_SKIP() << "the system does not allow AMX";
   }
   check(AmxUnit<AmxInt8, FourBytes>::record(FactorType::int8));
-  check(AmxUnit<AmxBFloat16, TwoBFloat16>::record(FactorType::bfloat16));
+  check(keeping_subnormals<AmxUnit<AmxBFloat16, TwoBFloat16>>());
 }
 #endif
 

@@ -34,6 +34,24 @@ def test_products(dtype, sum_type, turned, tile):
 
 
 @triton.jit
+def one_product(a, b, c, K: tl.constexpr):
+    left, right = block_of(a, (K, 1), 32, K), block_of(b, (32, 1), K, 32)
+    tl.store(c + tl.reshape(tl.arange(0, 1024), (32, 32)), tl.dot(left, right))
+
+
+@pytest.mark.parametrize("size_k", [16, slow(64)])
+def test_a_subnormal_factor_counts(size_k):
+    for side in range(2):
+        for line, step in (0, 0), (31, size_k - 1), (17, 5):
+            factors = [torch.zeros(32, size_k), torch.randint(-8, 8, (32, size_k)) * 2.0**120]
+            factors[0][line, step] = -(2.0**-133)
+            a, b = factors[side].bfloat16(), factors[1 - side].T.contiguous().bfloat16()
+            one_product[(1,)](a, b, c := torch.empty(32, 32), size_k)
+            assert c.any()
+            assert torch.equal(c.double(), a.double() @ b.double())
+
+
+@triton.jit
 def powers(a, b, c, steps):
     """The left factor is the same in each iteration, and the right one is the last result."""
     at = tl.reshape(tl.arange(0, 2048), (2, 32, 32))
@@ -103,3 +121,17 @@ def test_scaled_products(left, right, is_turned):
     expected, magnitude = c + a_values @ b_values.T, c.abs() + a_values.abs() @ b_values.abs().T
     scaled[(1,)](a, b, *scales, c, (a.stride(), b.stride()), left, right)
     torch.testing.assert_close(c / magnitude.nan_to_num(1), expected / magnitude, rtol=0, atol=1e-6, equal_nan=True)
+
+
+@pytest.mark.parametrize(("left", "right"), [("e2m1", "e4m3"), slow("e5m2", "e2m1"), slow("e2m1", "e2m1")])
+def test_the_scales_of_one_factor_may_make_up_for_those_of_the_other(left, right):
+    for groups in [0, 254, 3, 127], [254, 0, 127, 127], [127, 127, 127, 6], [250, 127, 127, 127]:
+        (a, a_values), (b, b_values) = factor_of(left, 16, 128), factor_of(right, 32, 128)
+        a_scales, b_scales = (
+            torch.tensor(groups).repeat(16, 1).byte(),
+            (254 - torch.tensor(groups)).repeat(32, 1).byte(),
+        )
+        c = torch.randn(16, 32)
+        expected = c + a_values @ b_values.T
+        scaled[(1,)](a, b.T, a_scales, b_scales, c, (a.stride(), b.T.stride()), left, right)
+        torch.testing.assert_close(c.double(), expected, rtol=1e-6, atol=1e-5)

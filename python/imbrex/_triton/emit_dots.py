@@ -2,13 +2,29 @@
 
 import math
 
-from imbrex._triton.expression import ONE, Expr, Index, any_index, call, convert, infix, integer, nodes, replaced
+from imbrex._triton.expression import (
+    ONE,
+    Expr,
+    Index,
+    any_index,
+    call,
+    compare,
+    convert,
+    infix,
+    integer,
+    nodes,
+    real,
+    replaced,
+    where,
+    zero,
+)
 from imbrex._triton.ir import Operation, Value
 from imbrex._triton.rewrite_dots import NARROW, PACKED_MULTIPLE
 from imbrex._triton.scratch import Buffer
 from imbrex._triton.translation import Emitter, Handler, Stored
 
 Order = tuple[int, ...]
+_SMALLEST_NORMAL = 2.0**-126
 
 
 def _straight(value: Value) -> Order:
@@ -88,6 +104,15 @@ def _dot(emitter: Emitter, dot: Operation) -> None:
     emitter.bind(result, total)
 
 
+def _scaled(number: Expr, scale: Expr, type: str) -> Expr:
+    """Returns a number times its scale, or infinity if that is too small for `type` to hold all its digits."""
+    if type == "f64":
+        return infix("*", convert(number, type), convert(scale, type))
+    scaled = infix("*", number, scale)
+    is_tiny = compare("<", call("tl::abs", "f32", scaled), real(_SMALLEST_NORMAL, "f32"))
+    return where(infix("&", is_tiny, compare("!=", number, zero("f32"))), real(math.inf, "f32"), scaled)
+
+
 def _decode(emitter: Emitter, decode: Operation) -> None:
     """Writes a factor of `tl.dot_scaled` times its scales. K has two loops, so that the inner one has one scale."""
     (codes, *scales), result = decode.operands, decode.result
@@ -113,10 +138,10 @@ def _decode(emitter: Emitter, decode: Operation) -> None:
         assignments = []
         for index, number in elements(tuple(joined[order.index(axis)] for axis in _straight(codes))):
             for each in stored_scales:
-                number = infix("*", number, each[replaced(index, k_axis, group)])
-            assignments.append(
-                (stored[index], call("tl::upper_half", "bf16", number) if result.type == "bf16" else number)
-            )
+                number = _scaled(number, each[replaced(index, k_axis, group)], result.type)
+            is_narrow = result.type == "bf16"
+            number = call("tl::upper_half", "bf16", number) if is_narrow else convert(number, result.type)
+            assignments.append((stored[index], number))
         emitter.assign(assignments)
     emitter.bind(result, stored)
 

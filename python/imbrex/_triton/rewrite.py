@@ -6,7 +6,8 @@ from functools import partial
 from imbrex._triton import sorting
 from imbrex._triton.builder import Builder
 from imbrex._triton.ir import Block, Operation, Region, Value, is_float, is_pointer, walk
-from imbrex._triton.rewrite_dots import hoist_packing, rewrite_dot, rewrite_scaled_dot
+from imbrex._triton.rewrite_dots import hoist_packing, rewrite_dot
+from imbrex._triton.rewrite_scaled_dots import rewrite_scaled_dot
 from imbrex._triton.rewrite_sums import widen_sums
 from imbrex._triton.targets import Target
 

@@ -1,4 +1,4 @@
-"""Rewrites `tl.dot` and `tl.dot_scaled` as products of the types that a target multiplies."""
+"""Rewrites `tl.dot` as a product of the types that a target multiplies."""
 
 import re
 
@@ -26,12 +26,12 @@ def _factor_type(a: Value, b: Value, result: Value, target: Target) -> str:
     return "f32" if is_float(result.type) or a.shape[-1] <= _LONGEST_EXACT_SUM else result.type
 
 
-def _is_zero(block: Value) -> bool:
+def is_zero(block: Value) -> bool:
     definition = block.definition
     return bool(definition and definition.name == "arith.constant" and re.match(r"dense<0[.0e+]*>", definition.text))
 
 
-def _multiply(builder: Builder, a: Value, b: Value, addend: Value, result: Value, target: Target) -> None:
+def multiply(builder: Builder, a: Value, b: Value, addend: Value | None, result: Value, target: Target) -> None:
     """Defines `result` by a dot. That has no third operand if there is nothing to add."""
     type = _factor_type(a, b, result, target)
     sums = {"i8": "i32", "f16": "f32", "bf16": "f32"}.get(type, type)
@@ -45,11 +45,11 @@ def _multiply(builder: Builder, a: Value, b: Value, addend: Value, result: Value
             factor = builder.define(Value("f32", factor.shape, side), "imbrex.pack", factor, text=f"{side} : {text}")
         factors.append(factor)
 
-    if is_float(sums) != is_float(result.type):  # The addend may be too large for a float to hold.
+    if addend and is_float(sums) != is_float(result.type):  # The addend may be too large for a float to hold.
         product = builder.define(Value(sums, result.shape), "tt.dot", *factors, text=text)
         builder.define(result, "arith.addi", addend, builder.convert(product, result.type))
         return
-    addends = [] if _is_zero(addend) else [builder.convert(addend, sums)]
+    addends = [] if addend is None or is_zero(addend) else [builder.convert(addend, sums)]
     total = builder.define(
         result if sums == result.type else Value(sums, result.shape), "tt.dot", *factors, *addends, text=text
     )
@@ -59,46 +59,7 @@ def _multiply(builder: Builder, a: Value, b: Value, addend: Value, result: Value
 
 def rewrite_dot(dot: Operation, target: Target) -> list[Operation]:
     (a, b, addend), builder = dot.operands, Builder(dot.place)
-    _multiply(builder, a, b, addend, dot.result, target)
-    return builder.operations
-
-
-def _scales_of(builder: Builder, codes: Value, is_right: bool) -> Value:
-    """Returns scales as floats, with the axes of their factor. Triton gives each line a row of them on both sides."""
-    if is_float(codes.type):
-        scales = builder.convert(codes, "f32")
-    else:
-        scales = builder.define(Value("f32", codes.shape), "imbrex.from_e8m0", codes)
-    if not is_right:
-        return scales
-    *batch, lines, groups = range(len(codes.shape))
-    order = *batch, groups, lines
-    text = f"order = array<i32: {', '.join(map(str, order))}>"
-    return builder.define(Value("f32", tuple(codes.shape[axis] for axis in order)), "tt.trans", scales, text=text)
-
-
-def rewrite_scaled_dot(dot: Operation, target: Target) -> list[Operation]:
-    """Multiplies each factor by its scales first. bfloat16 has all the digits of the result, for every MX format."""
-    (a, b, addend, *given), builder = dot.operands, Builder(dot.place)
-    scales = [given.pop(0) if " scale " in part else None for part in dot.text.split(",")[:2]]
-    formats = dot.attribute("lhs"), dot.attribute("rhs")
-    needs_floats = "fp16" in formats or ("bf16" in formats and any(each and is_float(each.type) for each in scales))
-    type = "bf16" if target.packs_factors and not needs_floats else "f32"
-
-    factors = []
-    for side, factor, codes, format in zip(("lhs", "rhs"), (a, b), scales, formats, strict=True):
-        rank, is_right = len(factor.shape), side == "rhs"
-        k_axis, line_axis = (rank - 2, rank - 1) if is_right else (rank - 1, rank - 2)
-        paired_axis = line_axis if dot.attribute(f"{side}_k_pack") == "false" else k_axis
-        shape = tuple(
-            size * (2 if format == "e2m1" and axis == paired_axis else 1) for axis, size in enumerate(factor.shape)
-        )
-        if codes is not None or format == "e2m1":
-            own = [_scales_of(builder, codes, is_right)] if codes else []
-            text = f"k_axis = {k_axis}, paired_axis = {paired_axis}"
-            factor = builder.define(Value(type, shape, "decoded"), "imbrex.decode", factor, *own, text=text)
-        factors.append(factor)
-    _multiply(builder, factors[0], factors[1], addend, dot.result, target)
+    multiply(builder, a, b, addend, dot.result, target)
     return builder.operations
 
 

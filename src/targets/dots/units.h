@@ -4,6 +4,7 @@
 #include <array>
 #include <vector>
 
+#include "targets/dots/subnormals.h"
 #include "targets/dots/vector_unit.h"
 
 #if defined(__AVX512F__) && !defined(IMBREX_WIDE_SHAPES)
@@ -21,13 +22,13 @@ constexpr auto units_of(List<Quads...> /*atoms*/, List<Int16Pairs...> /*atoms*/,
   return std::array{
 #if defined(__AVX512F__) && !defined(IMBREX_WIDE_SHAPES)
       AmxUnit<AmxInt8, FourBytes>::record(FactorType::int8),
-      AmxUnit<AmxBFloat16, TwoBFloat16>::record(FactorType::bfloat16),
+      keeping_subnormals<AmxUnit<AmxBFloat16, TwoBFloat16>>(),
 #elif defined(IMBREX_NEON)
-      VectorUnit<BfdotPairs, TwoBFloat16>::record(FactorType::bfloat16),
+      keeping_subnormals<VectorUnit<BfdotPairs, TwoBFloat16>>(),
 #endif
       VectorUnit<Quads, FourBytes, Quads::takes_unsigned_a>::record(FactorType::int8)...,
       VectorUnit<Int16Pairs, TwoInt16>::record(FactorType::int8)...,
-      VectorUnit<BFloat16Pairs, TwoBFloat16>::record(FactorType::bfloat16)...,
+      keeping_subnormals<VectorUnit<BFloat16Pairs, TwoBFloat16>>()...,
       VectorUnit<MultiplyAdd, OneFloat<std::int8_t>>::record(FactorType::int8),
       VectorUnit<MultiplyAdd, OneFloat<BFloat16>>::record(FactorType::bfloat16),
       VectorUnit<MultiplyAdd, OneFloat<Float16>>::record(FactorType::float16),

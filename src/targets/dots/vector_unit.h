@@ -31,6 +31,29 @@ class VectorUnit {
             pack_right, multiply};
   }
 
+  static void multiply(const PackedDot& dot, Prefetcher& prefetcher) {
+    if constexpr (std::is_same_v<typename Words::Element, float>) {
+      if (dot.shape.columns < width || dot.shape.size_k < 4) {
+        for (Index column = 0; column < dot.shape.columns; column += width)
+          multiply_down<8, 1, false>(dot, 0, column, prefetcher);
+        return;
+      }
+    }
+    // The prefetches are spread over the loop's iterations, of which narrow factors have few for their bytes.
+    constexpr Index tile_columns = Index{micro_vectors} * width;
+    const Index tiles = ceil_div(dot.shape.rows, micro_rows) * ceil_div(dot.shape.columns, tile_columns);
+    const Index iterations = tiles * ceil_div(dot.shape.size_k, Index{4} * Words::steps);
+    PackedDot part = dot;
+    part.prefetch_pace = static_cast<int>(std::min<Index>(ceil_div(prefetcher.lines_left(), iterations), 4));
+
+    // A float's 24 bits hold the sum of 1,024 products of int8 exactly.
+    if (sums_integers_as_floats) part.shape.size_k = std::min(dot.shape.size_k, 1024);
+    for (Index k = 0; k < dot.shape.size_k; k += part.shape.size_k, part.adds = true) {
+      part.left = dot.left.from(0, k), part.right = dot.right.from(k, 0);
+      multiply_panels(part, prefetcher);
+    }
+  }
+
  private:
   static constexpr std::uint32_t shift = IsShifted ? 0x80808080U : 0;
   static constexpr bool has_integer_sums = std::is_integral_v<typename Words::Element>;
@@ -135,28 +158,6 @@ class VectorUnit {
     }
     for (Index column = 0; column < dot.shape.columns; column += Index{Vectors} * width)
       multiply_down<(Vectors == micro_vectors ? micro_rows : 8), Vectors>(dot, 0, column, prefetcher);
-  }
-
-  static void multiply(const PackedDot& dot, Prefetcher& prefetcher) {
-    if constexpr (std::is_same_v<typename Words::Element, float>) {
-      if (dot.shape.columns < width || dot.shape.size_k < 4) {
-        for (Index column = 0; column < dot.shape.columns; column += width)
-          multiply_down<8, 1, false>(dot, 0, column, prefetcher);
-        return;
-      }
-    }
-    // The prefetches are spread over the loop's iterations, of which narrow factors have few for their bytes.
-    const Index tiles = ceil_div(dot.shape.rows, micro_rows) * ceil_div(dot.shape.columns, micro_vectors * width);
-    const Index iterations = tiles * ceil_div(dot.shape.size_k, Index{4} * Words::steps);
-    PackedDot part = dot;
-    part.prefetch_pace = static_cast<int>(std::min<Index>(ceil_div(prefetcher.lines_left(), iterations), 4));
-
-    // A float's 24 bits hold the sum of 1,024 products of int8 exactly.
-    if (sums_integers_as_floats) part.shape.size_k = std::min(dot.shape.size_k, 1024);
-    for (Index k = 0; k < dot.shape.size_k; k += part.shape.size_k, part.adds = true) {
-      part.left = dot.left.from(0, k), part.right = dot.right.from(k, 0);
-      multiply_panels(part, prefetcher);
-    }
   }
 };
 
