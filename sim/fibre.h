@@ -20,7 +20,7 @@ class Fibre {
   // Runs it to its next pause or its end, and throws what it throws.
   void resume();
 
-  // For the fibre itself.
+  // Only the fibre itself calls this.
   void pause();
 
   bool has_on_stack(const void* address) const;

@@ -30,7 +30,7 @@ struct CompiledKernel {
 
   tile::Schedule schedule;
   bool is_for_device, draws;
-  Items<tile::Role> roles;  // without the tiles
+  Items<tile::Role> roles;  // The roles leave out the tiles.
   Items<bool> are_indices;
 
   // Only the launches of its own schedule are set.

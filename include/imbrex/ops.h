@@ -46,7 +46,7 @@ void activate_backward(const Context& context, const Activated& activated, const
 // An element's fate depends on the seed and on its number in the order of the axes, and on nothing else.
 struct Dropout {
   double probability = 0;
-  Optional seed = {};  // one int64, unless the probability is zero
+  Optional seed = {};  // The seed is one int64. It may be absent if the probability is zero.
 
   // Rows that were packed together keep their numbers if this int64 tensor says, for each, how many rows before it were
   // left out. Attention does not take it.
@@ -56,7 +56,7 @@ struct Dropout {
 // The same on the gradient is the backward pass.
 void dropout(const Context& context, const Tensor& input, const Dropout& dropout, const Tensor& out);
 
-// With input's last axis in halves (a, b): out = input * cos + (-b, a) * sin, or the transpose of that map.
+// Computes out = input * cos + (-b, a) * sin, or that map's transpose. The halves of input's last axis are a and b.
 void rotary(const Context& context, const Tensor& input, const Tensor& cos, const Tensor& sin, bool transposed,
             const Tensor& out);
 
@@ -65,7 +65,7 @@ void embedding(const Context& context, const Tensor& indices, const Tensor& weig
 void embedding_backward(const Context& context, const Tensor& dout, const Tensor& indices, Index padding_index,
                         const Tensor& dweight);
 
-// With all of the input's axes but the last as one. `indices` is int64, and -1 gives a row of zeros.
+// Picks rows, taking all of the input's axes but the last as one. `indices` is int64, and -1 gives a row of zeros.
 void gather_rows(const Context& context, const Tensor& input, const Tensor& indices, const Tensor& out);
 
 // 1 for each row that holds anything but zeros, and otherwise 0.
@@ -174,10 +174,10 @@ void quantized_grouped_mm_backward(const Context& context, const Tensor& dout, c
 
 // A low-rank adapter, which adds hidden up^T to a layer's result.
 struct Lora {
-  Optional dropped;  // its input, if that is not the layer's
+  Optional dropped;  // This is the adapter's input, if that is not the layer's.
   Tensor down, up;
   float scale;
-  Tensor hidden;  // scale times its input times down^T, in contiguous float32, which the backward pass reads
+  Tensor hidden;  // It holds scale * input down^T, in contiguous float32, for the backward pass.
 };
 
 struct FrozenLayer {
@@ -214,11 +214,11 @@ void frozen_layers_backward(const Context& context, const FrozenInput& input, st
 // Layer norm, or RMS norm if it is not centred.
 struct Norm {
   Tensor input;
-  Dims shape;  // the last sizes of the input
+  Dims shape;  // These are the input's last sizes, over which it is normalised.
   Optional weight, bias;
   float epsilon;
   bool centred;
-  Tensor mean, rstd;  // for each row: written by the forward pass, and read by the backward pass
+  Tensor mean, rstd;  // The forward pass writes one of each for each row, and the backward pass reads them.
 };
 
 struct NormGradients {
@@ -241,9 +241,9 @@ void softmax_backward(const Context& context, const Tensor& dout, const Tensor& 
 enum class Reduction : std::uint8_t { none, mean, sum };
 
 struct CrossEntropy {
-  Tensor input;     // the classes are its second axis, or its only one
-  Tensor target;    // int64, of the input's shape without the classes
-  Optional weight;  // for each class
+  Tensor input;     // The classes are its second axis, or its only one.
+  Tensor target;    // It is int64, and has the input's shape without the classes.
+  Optional weight;  // Each class has one weight.
   Index ignore_index = -100;
   float label_smoothing = 0;
   Reduction reduction = Reduction::mean;
@@ -257,9 +257,9 @@ void cross_entropy_backward(const Context& context, const CrossEntropy& problem,
 // The cross-entropy of linear(loss.input, weight, bias), whose classes are its last axis.
 struct LinearCrossEntropy {
   CrossEntropy loss;
-  Tensor weight;  // may be what `quantize` has made
+  Tensor weight;  // It may be what `quantize` has made.
   Optional bias;
-  float soft_cap = 0;  // if it is not zero, the logits become soft_cap * tanh(logits / soft_cap)
+  float soft_cap = 0;  // If it is not zero, the logits become soft_cap * tanh(logits / soft_cap).
 };
 
 void linear_cross_entropy(const Context& context, const LinearCrossEntropy& problem, const Tensor& loss,
@@ -273,12 +273,12 @@ void linear_cross_entropy_with_gradients(const Context& context, const LinearCro
 
 struct Attention {
   Tensor query, key, value;  // [..., heads, length, size]; the axes before the last two broadcast
-  Optional mask;             // boolean, or added to the scores
+  Optional mask;             // It is boolean, or is added to the scores.
   float scale = 1;
   bool causal = false;
-  bool grouped = false;  // several query heads may share a key and value head
+  bool grouped = false;  // Several query heads may then share a key and value head.
   Dropout dropout = {};
-  BoundKernel modifier = {};  // of the scores, from imbrex/kernel.h
+  BoundKernel modifier = {};  // It changes the scores, and comes from imbrex/kernel.h.
 
   // If this int64 [batch, length] tensor is there, the padding has been left out: query, key and value are
   // [1, heads, rows, size], and it has each token's row, or -1 for padding. The rows are in the tokens' order, and no
@@ -304,7 +304,7 @@ struct DeltaRule {
   Tensor query, key;       // [batch, length, heads, key size]
   Tensor decay, beta;      // [batch, length, heads]
   Optional initial_state;  // [batch, heads, key size, value size], or zeros
-  Tensor residual;         // of the value's shape: written by the forward pass, and read by the backward pass
+  Tensor residual;         // It has the value's shape. The forward pass writes it, and the backward pass reads it.
 };
 
 struct DeltaRuleGradients {
@@ -323,9 +323,9 @@ struct AdamWOptions {
 
 struct AdamWState {
   Tensor exp_avg, exp_avg_sq;
-  Optional max_exp_avg_sq = {};  // for AMSGrad
-  double step = 1;               // the number of this update, from 1
-  Optional compensation = {};    // for a 16-bit parameter: what rounding has kept from it so far
+  Optional max_exp_avg_sq = {};  // Only AMSGrad has it.
+  double step = 1;               // It numbers this update, from 1.
+  Optional compensation = {};    // It holds what rounding has kept from a 16-bit parameter so far.
 };
 
 // Updates the parameter and its state in place.

@@ -20,10 +20,10 @@ IMBREX_API Index free_memory_bytes();
 class IMBREX_API ResidentWeights final : public WeightCache {
  public:
   struct Statistics {
-    Index bytes = 0;      // that are kept now
-    Index uses = 0;       // of any weight that could be kept, so far
-    Index published = 0;  // counts the times that a weight was packed into kept memory
-    Index found = 0;      // counts the uses that were given a packed weight
+    Index bytes = 0;      // So many bytes are kept now.
+    Index uses = 0;       // It counts the uses of any weight that could be kept.
+    Index published = 0;  // It counts the times that a weight was packed into kept memory.
+    Index found = 0;      // It counts the uses that were given a packed weight.
   };
 
   // It takes at most `share` of the memory that would be free without it. If the rest of the program then grows until
@@ -40,9 +40,9 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   // Starts a period on the calling thread, and returns the number of the one before. The caller promises that within a
   // period no weight changes in only a few places, so a source's checksum is taken once. Zero promises nothing.
   static Index set_period(Index number);
-  void distrust(const void* source);  // has its checksum taken again at its next use
+  void distrust(const void* source);  // Its checksum is taken again at its next use.
 
-  void set_share(double share);  // also clears it
+  void set_share(double share);  // This also clears the cache.
   void clear();
   Statistics statistics() const;
 
@@ -54,9 +54,9 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   struct Entry {
     WeightKey key{};
     std::uint64_t fingerprint = 0, checksum = 0;
-    Index checked_in = 0;  // says when the period began in which the checksum was taken
+    Index checked_in = 0;  // The period in which the checksum was taken began at this time.
     Index last_use = 0;
-    bool was_reused = false;  // with the present fingerprint
+    bool was_reused = false;  // It has been used again with the present fingerprint.
     bool is_published = false;
     SharedMemory memory;
     Index bytes = 0;
@@ -69,8 +69,8 @@ class IMBREX_API ResidentWeights final : public WeightCache {
   void sweep();
 
   mutable std::mutex mutex_;
-  std::unordered_multimap<const void*, Entry> entries_;  // by the source's address
-  Index time_ = 0;  // counts the uses whose checksum was not known, so that a whole period is like one step
+  std::unordered_multimap<const void*, Entry> entries_;  // The key is the source's address.
+  Index time_ = 0;  // It counts the uses whose checksum was not known, so a whole period is like one step.
   double share_;
   Index (*free_bytes_)();
   Index most_bytes_ = 0;

@@ -19,12 +19,12 @@ IMBREX_API std::string target_name();
 
 // What a target says of itself.
 struct TargetTraits {
-  bool has_device_memory = false;      // the host must not read a tensor, which would wait for the device
-  bool takes_16_bit_floats = true;     // bfloat16 and float16
-  bool converts_all_operands = false;  // its schedules take those in every role, so none has to be widened first
-  bool is_modelled = false;            // its times come from a cycle model
-  Index largest_head = 0;              // of attention, or zero for any size
-  bool has_cpu_kernels = false;        // for quantised weights and the delta rule, which are not in the tile language
+  bool has_device_memory = false;      // The host must then not read a tensor, which would wait for the device.
+  bool takes_16_bit_floats = true;     // Those are bfloat16 and float16.
+  bool converts_all_operands = false;  // Its schedules take 16-bit floats in every role, so none is widened first.
+  bool is_modelled = false;            // Its times come from a cycle model.
+  Index largest_head = 0;              // Attention's heads may be so wide. Zero allows any width.
+  bool has_cpu_kernels = false;  // Quantised weights and the delta rule need these, not being in the tile language.
 };
 
 // Returns the traits of the context's GPU, or else of the target that `target_name` names.
@@ -33,15 +33,15 @@ IMBREX_API TargetTraits target_traits(const Context& context);
 // Whether the CUDA target is installed. It is loaded only by a context that names a GPU.
 IMBREX_API bool has_cuda();
 
-// The compute capability, times ten, of the code that the context's GPU or simulator runs. Zero for a CPU.
+// Returns ten times the compute capability of the code that the GPU or its simulator runs, or zero for a CPU.
 IMBREX_API int gpu_architecture(const Context& context);
 
-// Whether a context may ask for FP8.
+// Says whether a context may ask for FP8.
 IMBREX_API bool gpu_has_fp8(const Context& context);
 
 // Keeps the arithmetic units of the context's threads busy for a moment, and returns how many operations that was.
-// At Precision::high it uses the int16 unit, and at int8 that one. Zero if there is none that pays, or if the target is
-// no CPU.
+// Precision::high uses the int16 unit, and int8 its own. It returns zero if there is no such unit that pays, or if the
+// target is not a CPU.
 IMBREX_API double run_at_peak(const Context& context);
 
 // Keeps modest blocks between calls, because fresh memory costs a page fault per page. For one thread.
@@ -55,7 +55,7 @@ class IMBREX_API HostWorkspace final : public Workspace {
   void* take(std::size_t bytes) override;
   void give_back() noexcept override;
   void* take_for_workers(int workers, std::size_t bytes_each) override;
-  void release() noexcept;  // frees the blocks that are not in use
+  void release() noexcept;  // Frees the blocks that are not in use.
 
  private:
   struct Block {
@@ -65,8 +65,8 @@ class IMBREX_API HostWorkspace final : public Workspace {
 
   std::vector<Block> blocks_;
   std::size_t taken_ = 0;
-  Block scratch_;                               // the workers' scratch, which does not count towards the limit
-  std::optional<std::size_t> scratch_lent_at_;  // the value of `taken_` when `scratch_` was lent, while it is in use
+  Block scratch_;                               // The workers' scratch does not count towards the limit.
+  std::optional<std::size_t> scratch_lent_at_;  // While `scratch_` is lent, this is what `taken_` was before.
 };
 
 // Asks for large pages behind this range alone, where the system has them.

@@ -79,7 +79,7 @@ struct DType {
     boolean = 6
   };
 
-  Kind kind;  // numbered as in DLPack
+  Kind kind;  // The kinds are numbered as in DLPack.
   std::uint8_t bits;
 
   friend bool operator==(DType a, DType b) { return a.kind == b.kind && a.bits == b.bits; }
@@ -96,7 +96,7 @@ constexpr DType boolean{DType::Kind::boolean, 8};
 struct Tensor {
   void* data = nullptr;
   DType dtype = float32;
-  Dims sizes, strides;  // strides are in elements, and not negative
+  Dims sizes, strides;  // Strides are in elements, and are not negative.
 
   static Tensor dense(void* data, const Dims& sizes, DType dtype = float32) {
     Dims strides = sizes;

@@ -20,7 +20,7 @@ struct Counters {
   Index wgmma_multiply_adds = 0, tcgen05_multiply_adds = 0;
 };
 
-// For tests that plant a fault: each thread passes over its `number`th instruction of this kind.
+// A test plants a fault with this: each thread passes over its `number`th instruction of this kind.
 struct Omission {
   enum class Kind : std::uint8_t { none, wait, barrier, phase_wait, product_wait, proxy_fence, release };
 
@@ -28,7 +28,7 @@ struct Omission {
   int number = 0;
 };
 
-// For tests of what survives a broken kernel. IMBREX_SIM_FAULT names one, which each launch then has.
+// These test what survives a broken kernel. IMBREX_SIM_FAULT names one, which each launch then has.
 enum class InjectedFault : std::uint8_t { none, crash, hang, wrong };
 
 struct Allocation {

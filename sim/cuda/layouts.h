@@ -26,7 +26,7 @@ constexpr Cell cell_of_c(int lane, int value) { return {lane / 4 + value / 2 * 8
 // Volta's warp is four quadpairs, each of lanes 4 n to 4 n + 3 and the four that are 16 further.
 constexpr int quadpair_of(int lane) { return lane / 4 % 4; }
 
-// Of a quadpair's A or B. Its rows are the rows of A or the columns of B, and its columns are K.
+// Returns a cell of a quadpair's A or B. Its rows are the rows of A or the columns of B, and its columns are K.
 constexpr Cell cell_of_quadpair_operand(int lane, int value, bool transposed) {
   return transposed ? Cell{lane / 16 * 4 + value, lane % 4} : Cell{lane / 16 * 4 + lane % 4, value};
 }
@@ -35,13 +35,13 @@ constexpr Cell cell_of_quadpair_sums(int lane, int value) {
   return {lane / 16 * 4 + (value & 2) + (lane & 1), (value & 4) + (lane & 2) + (value & 1)};
 }
 
-// Of `ldmatrix`'s 16-bit elements. A row is the lane that gave its address.
+// Returns a cell of `ldmatrix`'s 16-bit elements. A row is the lane that gave its address.
 constexpr Cell cell_of_load(int lane, int value, bool transposed) {
   const int pair = lane % 4 * 2 + value % 2, first_row = value / 2 * 8;
   return transposed ? Cell{first_row + pair, lane / 4} : Cell{first_row + lane / 4, pair};
 }
 
-// Of `wgmma`'s 64 rows, for a thread of the warpgroup.
+// Returns a cell of `wgmma`'s 64 rows, for a thread of the warpgroup.
 constexpr Cell cell_of_group_sums(int thread, int value) {
   const Cell cell = cell_of_c(thread % 32, value % 4);
   return {thread / 32 * 16 + cell.row, value / 4 * 8 + cell.column};

@@ -28,7 +28,7 @@ class Memory {
   // Returns what is wrong with it, or null.
   const char* admit(const Access& access, unsigned lane);
 
-  // For a warp whose lanes have all paused. Their nth accesses since the last pause count as one instruction.
+  // All the warp's lanes must have paused. Their nth accesses since the last pause count as one instruction.
   void count_conflicts();
 
  private:

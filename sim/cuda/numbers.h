@@ -32,7 +32,7 @@ inline float decode(Number type, std::uint32_t bits) {
   }
 }
 
-// To the nearest, with ties to even. What is too large becomes the largest.
+// Rounds to the nearest, with ties to even. What is too large becomes the largest.
 inline std::uint32_t encode_byte(Number type, float x) {
   if (std::isnan(x)) return 0x7f;
   const bool is_e4m3 = type == Number::e4m3;

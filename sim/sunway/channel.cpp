@@ -8,7 +8,7 @@
 namespace imbrex::sim::sunway {
 namespace {
 
-// In whole lines. Writing part of one means reading it first, and more.
+// Counts a transfer in whole lines. Writing part of one means reading it first, and more.
 double lines_of(const Blocks& main, bool writes) {
   double lines = 0;
   main.for_each([&](const char* row, std::size_t /*offset*/) {

@@ -14,7 +14,7 @@ struct Constant {
   Basis basis;
 };
 
-// In cycles, unless the name says otherwise.
+// A cost is in cycles, unless its name says otherwise.
 struct Costs {
   Constant hertz{"clock", 2.25e9, Basis::measured};
   Constant read_rate{"bytes read per second", 47.8e9, Basis::measured};  // by a whole group

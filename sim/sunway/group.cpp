@@ -73,7 +73,7 @@ double Group::run(int number, const std::function<void()>& kernel) {
   return cycles;
 }
 
-// In another order each time, so that no core is always ahead.
+// Runs them in another order each time, so that no core is always ahead.
 bool Group::run_ready_cores() {
   bool ran = false;
   ++turn_;

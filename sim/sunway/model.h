@@ -12,7 +12,7 @@ namespace imbrex::sim::sunway {
 
 const Costs& costs();
 
-// Of all launches so far. The management core's own time is not counted.
+// Returns the time of all launches so far. The management core's own time is not counted.
 double modelled_seconds();
 
 std::vector<std::string> assumed_costs();

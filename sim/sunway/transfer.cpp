@@ -84,7 +84,7 @@ int start_dma(bool gets, const void* ldm, const void* main, int length, int bloc
   return 0;
 }
 
-// To `count` cores, `step` apart.
+// Sends to `count` cores, which are `step` apart.
 int start_rma(void* to, const void* from, int length, Pair<crts_rply_t*> replies, int first, int step, int count) {
   check_words(to, from, length, length, 0);
   local(replies.first, sizeof(int));

@@ -67,20 +67,20 @@ struct LowRankUpdate {
 };
 
 struct Gemm {
-  Tensor a, b, c;           // all matrices, or batches that broadcast to c's
-  Optional bias_or_c = {};  // broadcasts to c, and may be c
+  Tensor a, b, c;           // All are matrices, or batches that broadcast to c's.
+  Optional bias_or_c = {};  // It broadcasts to c, and may be c.
   Optional a_row_sums = {};
-  const std::uint64_t* seed = nullptr;          // for the epilogue
-  NumberFormat format = NumberFormat::float32;  // to round A to. Beside either kind of FP8, B goes to e4m3
-  tile::PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // packed ahead for int8, in place of the tensor's data
-  bool is_forward = false;                                       // of a linear layer
-  bool b_is_weight = false;                                      // of a linear layer, so it may be kept packed
+  const std::uint64_t* seed = nullptr;          // The epilogue draws from it.
+  NumberFormat format = NumberFormat::float32;  // A is rounded to this. Beside either kind of FP8, B goes to e4m3.
+  tile::PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // int8 may pack these ahead, as the data.
+  bool is_forward = false;                                       // A linear layer is in its forward pass.
+  bool b_is_weight = false;                                      // A layer's weight may be kept packed.
 
   // If this is set, it holds B's elements, or their transpose, and `b` gives only the sizes.
   std::optional<tile::QuantizedMatrix> quantized_b = {};
   bool transposes_quantized_b = false;
 
-  std::optional<LowRankUpdate> update = {};  // is added before the epilogue, and not to a batch
+  std::optional<LowRankUpdate> update = {};  // It is added before the epilogue, and never to a batch.
 
   bool is_lower_triangle = false;  // What lies above the diagonal of c may be left as it was.
 };

@@ -1,4 +1,4 @@
-// From tensors to the views that schedules take, and copies for when no view will do.
+// Turns tensors into the views that schedules take, and copies them when no view will do.
 #pragma once
 
 #include <vector>
@@ -15,7 +15,7 @@ tile::View view_of(const Tensor& tensor);
 tile::View view_of(const Optional& tensor);
 
 tile::Format format_of(const Tensor& tensor);
-Index bytes_spanned(const Tensor& tensor);  // from its first element to its last, with any gaps
+Index bytes_spanned(const Tensor& tensor);  // Counts from its first element to its last, with any gaps.
 
 inline tile::AnyMatrix any_matrix(const Tensor& matrix) {
   return {matrix.data, matrix.strides[0], matrix.strides[1], format_of(matrix)};

@@ -46,7 +46,8 @@ class PendingRows final : public tile::PendingInput {
 
   const Operator& producer_;
   std::vector<Value> arguments_;
-  std::vector<std::pair<std::size_t, Optional>> by_rows_;  // has each row parameter's place, and its rows as one axis
+  // Each row parameter has its place, and its rows on one axis.
+  std::vector<std::pair<std::size_t, Optional>> by_rows_;
   std::size_t result_place_;
   bool is_read_later_;
   Reader reader_;

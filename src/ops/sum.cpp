@@ -10,7 +10,7 @@ constexpr Index piece = 4096;
 
 bool is_long(const Tensor& input) { return input.sizes[-1] >= 4 * piece && input.rank() < max_rank; }
 
-// In both, `out` has the input's rank.
+// Both kinds of sum give `out` the input's rank.
 void sum_rows(const Context& context, const Tensor& input, const Tensor& out) {
   const int last = input.rank() - 1;
   const auto launch = [&](const Tensor& part, const Tensor& totals) {

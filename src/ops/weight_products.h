@@ -11,7 +11,7 @@ namespace imbrex::ops {
 // One product of a layer's weight. All its tensors but a bias or a quantised weight are matrices.
 struct WeightProduct {
   FrozenWeight weight;
-  Optional bias_or_c;  // may be `out`
+  Optional bias_or_c;  // It may be `out`.
   Tensor out;
   std::optional<LowRankUpdate> update = {};
   bool has_fp8 = false;  // Only a plain layer follows `Context::fp8`.

@@ -95,7 +95,7 @@ class Turns {
 struct Access {
   const char* place = nullptr;
   Index program = 0;
-  std::uint32_t releases = 0;  // that its program had made before it
+  std::uint32_t releases = 0;  // Its program had made so many before it.
   AccessKind kind = AccessKind::read;
   bool follows_another = false;  // An unbroken series of atomics leads to it from one of another program.
 
@@ -116,8 +116,8 @@ struct Record {
   const Description& kernel;
   std::vector<Footprint> footprints = {};
   std::unordered_map<std::uint64_t, std::array<History, page_elements>> pages = {};
-  std::vector<std::uint32_t> releases = {};  // by each program that has started
-  std::uint64_t idle = 0;                    // atomics in a row that changed nothing
+  std::vector<std::uint32_t> releases = {};  // Each program that has started has a count.
+  std::uint64_t idle = 0;                    // So many atomics in a row have changed nothing.
   Turns* turns = nullptr;
 
   History& history_of(const void* at, Index bytes) {

@@ -49,7 +49,7 @@ struct Services {
   Foreign<void(const Context&, const float* weights, const tile::QuantizedMatrix&)> quantize = {};
   Foreign<void(const Context&, const tile::DequantizeWork&)> dequantize = {};
   Foreign<void(const Context&, const tile::NestedScalesWork&)> decode_nested_scales = {};
-  Foreign<bool(const Context&, const tile::FewRowsWork&)> multiply_few_rows = {};  // says whether the work suited it
+  Foreign<bool(const Context&, const tile::FewRowsWork&)> multiply_few_rows = {};  // It says if the work suited it.
   Foreign<void(const Context&, const tile::SharedInputWork&)> share_input = {};
   Foreign<void(const Context&, const tile::ThinWork&)> thin_products = {};
   Foreign<void(const Context&, const tile::DeltaRuleWork&)> delta_rule = {};

@@ -18,7 +18,7 @@ struct Threads {
 class Workspace {
  public:
   virtual ~Workspace() = default;
-  virtual void* take(std::size_t bytes) = 0;  // throws std::bad_alloc
+  virtual void* take(std::size_t bytes) = 0;  // It may throw std::bad_alloc.
   virtual void give_back() noexcept = 0;
 
   // Takes scratch memory for each worker of a parallel region, in one block. Its size grows with the number of threads
@@ -42,9 +42,9 @@ enum class Precision : std::uint8_t { highest, high, int8 };
 
 // Counts the multiply-adds of large products below Precision::highest, by the format that they ran in.
 struct PrecisionCounts {
-  Index narrow = 0;   // done in the narrowest format that was allowed and pays
-  Index guarded = 0;  // done in a wider one after all, to keep the error within its bound
-  Index int8 = 0;     // those of `narrow` that were in int8
+  Index narrow = 0;   // These ran in the narrowest format that was allowed and pays.
+  Index guarded = 0;  // These ran in a wider one after all, to keep the error within its bound.
+  Index int8 = 0;     // So many of `narrow` were in int8.
 };
 
 // What a matrix unit multiplies. e4m3 and e5m2 are the 8-bit floats, by their bits of exponent and of mantissa.
@@ -62,16 +62,16 @@ class RoundedInput;
 struct Context {
   Workspace* workspace = nullptr;
   Threads threads;
-  void* stream = nullptr;  // for a GPU
+  void* stream = nullptr;  // Only a GPU has one.
   Precision precision = Precision::highest;
-  PrecisionCounts* counts = nullptr;  // is added to, if there is one
-  int gpu = -1;  // the CUDA device that holds the tensors and the workspace, if any; a call makes it current
+  PrecisionCounts* counts = nullptr;  // Matmuls add to these, if they are given.
+  int gpu = -1;  // This CUDA device, if any, holds the tensors and the workspace. A call makes it current.
   // An 8-bit float makes `linear` and `linear_backward` on Hopper round gradients to it, and the rest to e4m3.
   NumberFormat fp8 = NumberFormat::float32;
-  bool forces_int8 = false;  // Precision::int8 rounds to 8 bits even where that is no faster
+  bool forces_int8 = false;  // Precision::int8 then rounds to 8 bits even where that is no faster.
   bool is_deterministic =
-      true;  // otherwise Hopper's attention adds up the queries' gradient in any order, and is faster
-  WeightCache* weight_cache = nullptr;  // keeps weights that a CPU has packed in a narrow format, if there is one
+      true;  // Otherwise Hopper's attention adds up the queries' gradient in any order, and is faster.
+  WeightCache* weight_cache = nullptr;  // If it is given, it keeps weights that a CPU has packed in a narrow format.
 
   // The library sets these for itself, round the products that read one input.
   tile::PendingInput* pending_input = nullptr;

@@ -143,7 +143,7 @@ IMBREX_KERNEL auto bits_of_whole(V x) {
   return to_bits(x);
 }
 
-// To float, or to std::uint32_t by cutting off the fraction. To a 16-bit format it rounds, and the result is a float.
+// Casts to float, or to std::uint32_t by cutting off the fraction. A 16-bit format rounds, and gives a float.
 template <class To, class V>
 IMBREX_KERNEL auto cast_lanes(V x) {
   constexpr bool to_integers = std::is_same_v<To, std::uint32_t>;

@@ -29,8 +29,8 @@ struct Operand {
 template <class T>
 using In = Operand<Role::in, T>;
 template <class T>
-using Out = Operand<Role::out, T>;                        // stores are dropped if its data is null
-using Position = Operand<Role::position, std::uint32_t>;  // no memory: the offset that its strides give
+using Out = Operand<Role::out, T>;                        // Stores are dropped if its data is null.
+using Position = Operand<Role::position, std::uint32_t>;  // It has no memory, and is the offset that its strides give.
 
 // Only `map` bodies take this.
 template <class T>
@@ -38,16 +38,16 @@ using InOut = Operand<Role::in_out, T>;
 
 // Only `rows` bodies take these.
 template <class T>
-using PerColumn = Operand<Role::per_column, T>;  // one row that all rows share
+using PerColumn = Operand<Role::per_column, T>;  // All rows share this one row.
 template <class T>
-using PerRow = Operand<Role::per_row, T>;  // arrives as a scalar
+using PerRow = Operand<Role::per_row, T>;  // It arrives as a scalar.
 template <class T>
-using PerRowOut = Operand<Role::per_row_out, T>;  // arrives as a reference to a scalar
+using PerRowOut = Operand<Role::per_row_out, T>;  // It arrives as a reference to a scalar.
 template <class T>
-using ColumnSum = Operand<Role::column_sum, T>;  // takes `+=`; summed over rows in an order that the shape fixes
+using ColumnSum = Operand<Role::column_sum, T>;  // It takes `+=`, and sums over rows in an order that the shape fixes.
 template <class T>
-using Table = Operand<Role::table, T>;          // any number of rows, to be read by index
-using Scratch = Operand<Role::scratch, float>;  // room for `keep`
+using Table = Operand<Role::table, T>;          // It has any number of rows, which are read by index.
+using Scratch = Operand<Role::scratch, float>;  // This is the room for `keep`.
 
 // A tile is floats in the target's fast memory. Only `grid` programs take it, beside In, Out and InOut.
 template <int Rows, int Columns>

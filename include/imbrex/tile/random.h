@@ -36,7 +36,7 @@ class Random {
     return (x ^ (x >> 15)) * 0x735a2d97U;
   }
 
-  // In [0, 1), from 23 of those bits.
+  // Returns numbers in [0, 1), from 23 of those bits.
   template <class Positions>
   IMBREX_KERNEL auto uniform(Positions positions) const {
     const Random random = *this;

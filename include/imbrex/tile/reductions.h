@@ -1,4 +1,4 @@
-// From a row to one value, in one pass. From a tile, to a tile of one column.
+// Reduces a row to one value in one pass, or a tile to a tile of one column.
 #pragma once
 
 #include "imbrex/tile/row.h"

@@ -170,7 +170,7 @@ IMBREX_KERNEL auto rows_of(E value) {
   return tile_from_rows<E::rows, 1>(value.program, [](int row) { return static_cast<std::uint32_t>(row); });
 }
 
-// In each row of the tile, the elements at the given columns.
+// Returns the elements at the given columns, from each row of the tile.
 template <class Program, int Rows, int Columns, class Which>
 IMBREX_KERNEL auto gather(HeldTile<Program, Rows, Columns> from, Which columns) {
   static_assert(Columns > 1 && Which::columns == Columns, "gather takes as many columns as the tile has");

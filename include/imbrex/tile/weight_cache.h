@@ -9,7 +9,7 @@ namespace imbrex {
 struct WeightKey {
   const void* data;
   Index rows, columns;
-  int form;  // tells apart the types of the source, the directions of the product, and the packed formats
+  int form;  // It tells apart the types of the source, the directions of the product, and the packed formats.
 
   bool has_source_of(const WeightKey& other) const {
     return data == other.data && rows == other.rows && columns == other.columns;
@@ -22,7 +22,7 @@ struct WeightKey {
 class WeightCache {
  public:
   struct Found {
-    SharedMemory packed;  // or null
+    SharedMemory packed;  // It may be null.
     bool is_worth_keeping = false;
     bool has_checksum = false;  // One that was noted for the source still holds.
     std::uint64_t checksum = 0;

@@ -17,19 +17,19 @@ constexpr int max_operands = 12, max_epilogue_operands = 6;
 struct Work {
   Shape shape;
   View operands[max_operands];
-  const std::uint64_t* seed = nullptr;  // for a body that draws random numbers
+  const std::uint64_t* seed = nullptr;  // Only a body that draws random numbers has one.
 };
 
 // Memory in which a CPU keeps an operand as it has rounded and packed it, for later products.
 struct PackedOperand {
-  void* data = nullptr;    // aligned to 64 bytes
-  bool is_filled = false;  // by packing it ahead of its product
+  void* data = nullptr;    // It is aligned to 64 bytes.
+  bool is_filled = false;  // It has been packed ahead of its product.
 };
 
 // Describes 4-bit codes that lie in pairs, two adjacent weights to a byte, and whose scales lie apart from them.
 // A weight is its code's level times its block's scale.
 struct CodeTable {
-  int number;  // tells the tables apart
+  int number;  // It tells the tables apart.
   float levels[16];
   bool has_first_code_high;  // The earlier weight of a pair has the upper half of their byte.
   bool has_power_scales;     // A scale is a byte e, for 2^(e - 127), or NaN if that is 255. Otherwise it is a float.
@@ -48,7 +48,7 @@ struct QuantizedMatrix {
   static constexpr Index block_bytes(int bits) { return block_size * bits / 8 + 2; }
 
   std::uint8_t* data;
-  Index rows, blocks;  // in a row
+  Index rows, blocks;  // Each row has so many blocks.
   int bits;
 
   // Block number n, counted through all the rows, has scale number n >> scale_shift.
@@ -85,14 +85,14 @@ struct NestedScalesWork {
 struct LowRankUpdate;
 struct ThinWork;
 
-struct SharedInputWork;  // cpu/shared_input_work.h defines it
+struct SharedInputWork;  // cpu/shared_input_work.h defines it.
 
 // C = A B + bias or C, followed by an epilogue: a `map` body whose first operand is the product.
 struct GemmWork {
-  Work result;  // the epilogue's shape and operands; the first is C, which on a CPU has adjacent floats
+  Work result;  // It has the epilogue's shape and operands. The first is C, which on a CPU has adjacent floats.
   Index size_k = 0;
   View a, b;
-  View bias_or_c;  // a bias, or C itself, in the same layout; or absent
+  View bias_or_c;  // This is a bias, or C itself, in the same layout. It may be absent.
 
   // If this is set, it gets the sums along K of A's rows, or of B's columns if `sums_b`. They are taken while the
   // operand is packed. A batch cannot have them.
@@ -102,9 +102,9 @@ struct GemmWork {
   // The 8-bit formats to round A and B to, if any. Not for batches. Only a target that has FP8 is asked for it, and
   // for at most one e5m2. int8 is a permission, for both or neither.
   Pair<NumberFormat> formats{};
-  PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // for int8
-  bool is_forward = false;                                 // for int8's guard: the rows of A are tokens' activations
-  bool b_is_weight = false;                                // of a layer, so it may be worth keeping packed
+  PackedOperand *packed_a = nullptr, *packed_b = nullptr;  // Only int8 packs ahead.
+  bool is_forward = false;   // The rows of A are then tokens' activations, which int8's guard has to know.
+  bool b_is_weight = false;  // A layer's weight may be worth keeping packed.
 
   // If this is set, B is this matrix or its transpose, and `b` is absent. The product then has no
   // batch. Only a target with TargetTraits::has_cpu_kernels is given one.
@@ -121,20 +121,20 @@ enum class MaskKind : std::uint8_t { none, additive, boolean };
 
 // The real tokens of one entry of a padded batch, which attend only to each other.
 struct PackedSequence {
-  Index first_row;  // among the packed rows
-  Span tokens;      // in the padded sequence, by which the mask and dropout go
+  Index first_row;  // It counts among the packed rows.
+  Span tokens;      // They count in the padded sequence, by which the mask and dropout go.
 };
 
 // The statistics are in float32. So is every other tensor but a boolean mask, unless the target converts all operands.
 // A target with TargetTraits::has_cpu_kernels takes any format for all but an additive mask and its gradient.
 struct AttentionWork {
-  Shape scores;  // a batch of heads, each queries by keys
+  Shape scores;  // This is a batch of heads, each of queries by keys.
   Index head_size = 0, value_size = 0;
   View query, key, value, mask, out;
   MaskKind mask_kind = MaskKind::none;
-  View statistics;  // two rows for each head: every query's largest score, and its sum of weights
+  View statistics;  // Each head has two rows: every query's largest score, and its sum of weights.
   const std::uint64_t* seed = nullptr;
-  Index heads = 1;  // the batch's last axis as the caller had it, for a score modifier
+  Index heads = 1;  // A score modifier sees this as the batch's last axis, as the caller had it.
 
   // If this is set, it has an entry for each run of `heads` heads, and only `scores` and the mask keep the padded
   // shape. Only a target with TargetTraits::has_cpu_kernels is given one.
@@ -199,14 +199,14 @@ struct IndexWork {
   Shape shape;
   View indices;
   Index count = 0, allowed = 0;
-  Index* flat = nullptr;  // gets them in order, if it is there
+  Index* flat = nullptr;  // If it is given, it gets them in order.
 };
 
 // Makes a list of each word's tokens, from the last to the first. -1 ends a list.
 struct LinkWork {
   const Index* indices;
   Index tokens, words;
-  Index skipped;  // a word whose list stays empty, or -1
+  Index skipped;  // This word's list stays empty. It is -1 if there is none.
   Index *first, *next;
 };
 

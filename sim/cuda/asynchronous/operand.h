@@ -12,7 +12,7 @@ class SharedOperand {
  public:
   SharedOperand(std::uint64_t descriptor, Number type, bool is_transposed, int first_lane, int lanes);
 
-  // By K, and then by lane.
+  // The values lie by K, and then by lane.
   std::vector<float> finish_reading() const;
 
  private:

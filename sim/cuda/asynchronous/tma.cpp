@@ -20,7 +20,7 @@ Box box_of(const tile::cuda::TensorMap& map, tile::cuda::Coordinates corner, con
   return box;
 }
 
-// As a tensor whose rows are one line each. The hardware also takes parts of lines, which no kernel needs.
+// Describes a copy as a tensor whose rows are one line each. No kernel needs the hardware's parts of lines.
 Box flat_box(const void* shared, const void* global, unsigned bytes) {
   units_for("TMA", tile::cuda::hopper);
   constexpr std::uint32_t line = SharedLines::line_bytes;

@@ -92,7 +92,7 @@ struct Units {
   void check_at_exit(const Block& block) const;
 };
 
-// Those of the running block, which must be on one of these architectures.
+// Returns the running block's units. It must be on one of these architectures.
 Units& units_for(const char* instruction, int oldest, int newest = tile::cuda::any_later);
 WarpState& running_warp();
 

@@ -5,7 +5,7 @@
 
 #include "sim/sunway/pipes.h"
 
-// In halves, which every host has registers for.
+// The vector is kept in halves, which every host has registers for.
 struct floatv8 {
   using Half = float __attribute__((vector_size(16)));
   Half low, high;

@@ -10,7 +10,7 @@
 
 namespace imbrex::triton {
 
-// In one call, so that lines from several threads do not mix.
+// Prints in one call, so that lines from several threads do not mix.
 inline void print(const ProgramBase& program, const std::string& text) {
   std::printf("pid (%d, %d, %d)%s\n", program.id(0), program.id(1), program.id(2), text.c_str());
   static_cast<void>(std::fflush(stdout));

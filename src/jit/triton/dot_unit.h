@@ -48,7 +48,7 @@ struct PackedDot {
 struct DotUnit {
   const char* name;
   FactorType type;
-  DotShape multiple;  // of the sizes that it takes
+  DotShape multiple;  // It takes only sizes that are multiples of these.
   bool (*is_supported)();
   bool (*pays)();
   void (*pack_left)(const Factor& from, tile::Matrix<float> to);

@@ -40,9 +40,9 @@ struct Launch {
 struct Description {
   const char* name;
   Index scratch_bytes;
-  Index elements;                                      // that a program visits, roughly
-  bool may_wait = false;                               // for another program
-  std::initializer_list<const char*> parameters = {};  // their names, on `checked`
+  Index elements;                                      // A program visits roughly so many.
+  bool may_wait = false;                               // A program may then wait for another.
+  std::initializer_list<const char*> parameters = {};  // Only `checked` is given their names.
 };
 
 using Entry = void(const Context& context, const Launch& launch);

@@ -17,7 +17,7 @@ enum class AccessKind : std::uint8_t { read, atomic_read, write, atomic_write };
 struct alignas(line_bytes) Worker {
   void* scratch;
   bool is_alone;
-  const bool* has_failed;  // whether any program has, to be read atomically
+  const bool* has_failed;  // It says whether any program has failed, and is read atomically.
   bool shares_its_core;
   Prefetcher prefetcher = {};
 };
@@ -52,7 +52,7 @@ struct Checker {
 // The functions that run a launch put any fault into its `failure`.
 struct Library {
   void (*run_on_threads)(const Context& context, const Launch& launch, const Description& kernel, Programs* programs);
-  const DotUnit* (*dot_unit_for)(FactorType type, DotShape shape);  // or null
+  const DotUnit* (*dot_unit_for)(FactorType type, DotShape shape);  // It may return null.
 
   // Multiplies, and meanwhile prefetches all that is expected.
   void (*multiply_blocks)(const DotUnit& unit, const PackedDot& dot, Prefetcher& prefetcher);

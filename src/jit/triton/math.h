@@ -85,7 +85,7 @@ T rsqrt(T x) {
 }
 
 // A float of class type gets the tile language's logarithm, where a plain one gets the C library's.
-// In a namespace of its own, so that the calls there find nothing here.
+// This has a namespace of its own, so that the calls there find nothing here.
 namespace scalar {
 struct Lane {
   f32 x;

@@ -1,4 +1,4 @@
-// In place of runtime/targets.cpp: a Sunway program is linked statically, with this one target.
+// This replaces runtime/targets.cpp, since a Sunway program is linked statically, with this one target.
 #include "imbrex/runtime.h"
 #include "targets/target.h"
 

@@ -54,7 +54,7 @@ struct RowWalk {
     for (Index column = 0; column < length; ++column) visit(Cursor{column});
   }
 
-  // By halves, which keeps a long sum's error small.
+  // Folds by halves, which keeps a long sum's error small.
   template <class Fold, class E>
   static float fold_range(Fold fold, const E& value, Index first, Index count) {
     if (count <= 1) return count == 0 ? Fold::identity : fold(Fold::identity, float{value.at(Cursor{first})});

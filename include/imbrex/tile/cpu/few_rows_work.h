@@ -10,10 +10,10 @@ namespace imbrex::tile {
 struct FewRowsLayer {
   Index outputs;
   AnyMatrix out;
-  AnyMatrix b = {};                // is the weight's transpose, unless that is quantised
-  QuantizedMatrix quantized = {};  // has data if it is the weight
-  AnyMatrix bias_or_c = {};        // may be absent, or `out`
-  LowRankUpdate update = {};       // is absent if its rank is zero
+  AnyMatrix b = {};                // This is the weight's transpose, unless the weight is quantised.
+  QuantizedMatrix quantized = {};  // If it has data, it is the weight.
+  AnyMatrix bias_or_c = {};        // It may be absent, or may be `out`.
+  LowRankUpdate update = {};       // It is absent if its rank is zero.
 
   bool is_quantized() const { return quantized.data != nullptr; }
 };

@@ -20,8 +20,8 @@ class PendingInput {
   virtual void compute(Span rows, Index spacing) const = 0;
   virtual void* compute_band(Span rows, void* scratch) const = 0;
 
-  virtual void finish_bands() = 0;                    // says that every row has been in a band
-  virtual void complete(const Context& context) = 0;  // puts all the rows in their places, unless they are there
+  virtual void finish_bands() = 0;                    // Says that every row has been in a band.
+  virtual void complete(const Context& context) = 0;  // Puts all the rows in their places, unless they are there.
 
   State state = State::waiting;
 
@@ -47,8 +47,8 @@ inline void complete_input(Context context) {
 }
 
 struct SharedInputWork {
-  GemmWork product;                                      // is one of them. Only A's data has to exist
-  Foreign<void(const void* state, const Context&)> use;  // runs them all, and must not write to A
+  GemmWork product;                                      // This is one of them. Only A's data has to exist.
+  Foreign<void(const void* state, const Context&)> use;  // It runs them all, and must not write to A.
   const void* state;
 };
 

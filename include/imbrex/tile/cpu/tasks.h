@@ -27,8 +27,8 @@ inline Index share(Index count, Index parts, Index part) { return count / parts 
 
 // Says how neighbouring tasks depend on each other.
 struct TaskOrder {
-  Index run_length = 1;       // within each run of this many, tasks are handed out in order
-  Index fewest_to_steal = 1;  // an idle worker helps another only if that one has this many tasks left
+  Index run_length = 1;       // Within each run of this many, tasks are handed out in order.
+  Index fewest_to_steal = 1;  // An idle worker helps another only if that one has this many tasks left.
 };
 
 namespace detail {

@@ -40,7 +40,7 @@ IMBREX_DEVICE void write(T* to, T value) {
   *to = value;
 }
 
-// As a built-in vector, which the compiler does not take apart.
+// Reads the words as a built-in vector, which the compiler does not take apart.
 IMBREX_DEVICE Words<4> read(const Words<4>* from) {
   const uint4 words = *reinterpret_cast<const uint4*>(from);
   return {{words.x, words.y, words.z, words.w}};
@@ -140,7 +140,7 @@ IMBREX_DEVICE float fast_exp2(float x) {
   return power;
 }
 
-// To the nearest, and ties away from zero.
+// Rounds to the nearest, with ties away from zero.
 IMBREX_DEVICE std::uint32_t round_to_tf32(float x) {
   std::uint32_t bits = 0;
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));

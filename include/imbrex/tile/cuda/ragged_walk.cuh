@@ -44,7 +44,7 @@ struct RaggedWalk : RowWalk<1> {
     if (thread < head + tail) visit(RowCursor<1>{thread < head ? thread : length - 1 - (thread - head)});
   }
 
-  // In it, threads have other columns than in `each`.
+  // A scan gives threads other columns than `each` does.
   template <class Pointer, class E>
   IMBREX_DEVICE void scan(Pointer to, const E& value) const {
     sync_block();

@@ -75,7 +75,7 @@ class ScoreRule {
     return static_cast<int>(column < 0 ? 0 : column < 256 ? column : 256);
   }
 
-  // In one of a thread's rows, counted from its first column.
+  // Returns the columns that one of a thread's rows can see, counted from its first column.
   IMBREX_DEVICE Pair<int> visible_columns(Pair<Index> corner, int row) const {
     const Index keys = work_.scores.columns();
     if constexpr (Transposed) {

@@ -8,7 +8,7 @@
 
 namespace imbrex::tile::sunway {
 
-// As many whole rows as fit, and if possible so many that they fill whole lines.
+// Returns as many whole rows as fit, and if possible so many that they fill whole lines.
 inline Index rows_in(Index floats, Index columns) {
   const Index rows = std::max<Index>(1, floats / columns), unit = line_floats / std::gcd(columns, line_floats);
   return rows < unit ? rows : rows / unit * unit;

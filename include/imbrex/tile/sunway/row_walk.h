@@ -7,7 +7,7 @@
 
 namespace imbrex::tile::sunway {
 
-// In LDM, or in main memory if it has a window.
+// A line lies in LDM, or in main memory if it has a window.
 struct Line {
   float* data;
   Window* window;
@@ -22,7 +22,7 @@ struct OutputLine {
   Line data;  // or null
 };
 
-// In main memory.
+// Indices stay in main memory.
 struct IndexLine {
   const Index* data;
 
@@ -72,7 +72,7 @@ struct RowWalk {
     return make_floats([&](Index lane) { return columns.at[lane] < length ? row[columns.at[lane]] : 0.F; });
   }
 
-  // In two levels, which keeps a long sum's error small.
+  // Folds in two levels, which keeps a long sum's error small.
   template <class Fold, class... E>
   Totals<float, sizeof...(E)> reduce(Fold fold, const E&... values) const {
     constexpr Index block = 64 * width;

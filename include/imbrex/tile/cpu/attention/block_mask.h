@@ -99,8 +99,8 @@ class BlockMask {
  public:
   BlockMask(const Context& context, Temporaries& temporaries, const AttentionWork& work) : work_(work) {
     if (work.mask_kind == MaskKind::none) return;
-    Shape distinct;   // the batch of masks, without the axes along which they broadcast
-    View first_head;  // from a mask in that batch to the first head that has it
+    Shape distinct;   // This is the batch of masks, without the axes along which they broadcast.
+    View first_head;  // It leads from a mask in that batch to the first head that has it.
     Index matrices = 1, heads = 1;
     for (int axis = row_axis - 1; axis >= 0; heads *= work.scores.sizes[axis--]) {
       const bool counts_sequences = work.sequences != nullptr && heads >= work.heads;  // Each has its own part.
@@ -150,7 +150,7 @@ class BlockMask {
       if (first != last && std::min(first, last) > Body::least_ordinary_score) return {keys, keys, {keys.first, 0}};
     }
     KeyBounds visible, finite, unmasked;
-    alignas(64) float tile[group_queries * tile_stride];  // with a key to a lane
+    alignas(64) float tile[group_queries * tile_stride];  // Each lane has one key.
     for_each_cursor(0, keys.count, [&](auto at) {
       const Index lane = at.column % tile_queries;
       if (lane == 0)
@@ -173,7 +173,7 @@ class BlockMask {
   }
 
   const AttentionWork& work_;
-  View numbering_;  // from a head to its mask's summary
+  View numbering_;  // It leads from a head to its mask's summary.
   Index rows_ = 0, groups_ = 0, stride_ = 0;
   MaskBlock* blocks_ = nullptr;
 };

@@ -81,7 +81,7 @@ class alignas(64) AttentionWorker {
   const AttentionWork& work_;
   const BlockMask<Body>& mask_;
   ScoreTile<Body> tile_;
-  Matrix<float> mixed_;  // the output, not yet normalised
+  Matrix<float> mixed_;  // This is the output before it is normalised.
   Prefetcher prefetcher_;
   float maxima_[tile_queries] = {}, sums_[tile_queries] = {}, factors_[tile_queries] = {};
 };

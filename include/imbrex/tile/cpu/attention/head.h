@@ -47,7 +47,7 @@ class Head {
   }
 
   Index number = -1, queries = 0, keys = 0;
-  Index first_token = 0;  // in the padded sequence
+  Index first_token = 0;  // It counts in the padded sequence.
 
  private:
   template <class T>
@@ -55,7 +55,7 @@ class Head {
     return {static_cast<T*>(view.data) + offset(view), view.row_stride(), view.column_stride()};
   }
 
-  Index place_[row_axis] = {};  // along each axis of the batch
+  Index place_[row_axis] = {};  // The head has an index along each axis of the batch.
   Index first_row_ = 0;
 };
 

@@ -205,7 +205,7 @@ class PairProducts final : public AttentionProducts {
   Rounded query_, key_, centred_key_, value_, dout_;
   QueryTile query_tile_, dout_tile_;
   Matrix<float> buffer_;
-  float* words_ = nullptr;  // a rounded tile
+  float* words_ = nullptr;  // They hold a rounded tile.
   float scales_[std::max(tile_queries, keys_in_l1)] = {};
 };
 

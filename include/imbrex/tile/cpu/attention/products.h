@@ -50,7 +50,7 @@ struct AttentionPass {
   const AttentionWork& work;
   float scale;
   const View* dout;
-  Index most_queries, most_keys;  // of any head
+  Index most_queries, most_keys;  // No head has more.
 };
 
 class AttentionProducts {

@@ -17,11 +17,11 @@ enum class SumOver : std::uint8_t {
 
 struct TileProduct {
   const float *a, *b;
-  Index stride;  // between the rows of the operand that is no tile
+  Index stride;  // The rows of the operand that is not a tile lie so far apart.
   Matrix<float> c;
   Index steps;
-  const float* row_scales = nullptr;   // multiply the sums of int16
-  const float* lane_scales = nullptr;  // multiply the sums of pairs over features
+  const float* row_scales = nullptr;   // They multiply the sums of int16.
+  const float* lane_scales = nullptr;  // They multiply the sums of pairs over features.
 };
 
 struct FloatUnit {

@@ -12,7 +12,7 @@ namespace imbrex::tile::cpu {
 
 template <class Plain>
 struct WithModifier : Plain {
-  ScoreFunction modifier;  // or none
+  ScoreFunction modifier;  // It may be absent.
 };
 
 inline void look_ahead_to(Prefetcher& prefetcher, const Head& head, const View& view, Span rows, Index size) {

@@ -28,7 +28,7 @@ class Balance {
     worth_ = static_cast<float>(std::min(std::sqrt(largest) / top, 1e30));
     is_usable_ &= worth_ > 1e-18F && worth_ < 1e18F;
     if (!is_usable_) return;
-    constexpr Index cost = 48;  // a step takes a root and four divisions, in double precision
+    constexpr Index cost = 48;  // A step takes a root and four divisions, in double precision.
     std::atomic<bool> are_normal = true;
     for_each_span(context, size_k, 8 * line_floats, cost, [&](Span steps) {
       if (!set_factors(steps, a, b, largest)) are_normal.store(false, std::memory_order_relaxed);

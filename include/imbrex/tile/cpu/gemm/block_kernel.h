@@ -42,7 +42,7 @@ struct BFloat16Words {
 // A BlockProduct whose format and tile are known.
 template <class Words, Index Rows, Index Columns>
 struct WordProduct : BlockProduct {
-  Index words() const { return Words::count(size_k); }  // of each line
+  Index words() const { return Words::count(size_k); }  // Each line has so many.
   const float* a_words() const { return a + Words::template first<Rows>; }
   const float* b_words() const { return b + Words::template first<Columns>; }
 

@@ -7,9 +7,9 @@ namespace imbrex::tile::cpu {
 
 // c = a b + bias or C, for one tile and one block of K.
 struct BlockProduct {
-  const float *a, *b;  // their blocks, as words of four bytes
-  Index size_k;        // without the padding
-  Index rows;          // of C that may be read and written
+  const float *a, *b;  // These are the factors' blocks, as words of four bytes.
+  Index size_k;        // It does not count the padding.
+  Index rows;          // So many rows of C may be read and written.
   Matrix<float> c;
   Matrix<const float> bias_or_c;
 };

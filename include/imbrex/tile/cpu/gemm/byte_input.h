@@ -8,14 +8,14 @@ namespace imbrex::tile::cpu {
 // One block of one row, in signed bytes.
 struct InputBlock {
   std::uint32_t quads[block_quads];
-  std::uint32_t offset;  // starts the sum, or each half of it, and cancels what the weights' zero adds
+  std::uint32_t offset;  // It starts the sum, or each half of it, and cancels what the weights' zero adds.
   float scale;
 };
 
 // A row is rounded in one pass, or in two, of which the second takes what the first has missed. The kernels treat each
 // pass as a row of its own.
 struct InputBytes {
-  InputBlock* data = nullptr;  // by block of K, then by pass, then by row
+  InputBlock* data = nullptr;  // They lie by block of K, then by pass, then by row.
   Index rows = 0, passes = 0, blocks = 0;
 
   Index all_rows() const { return passes * rows; }

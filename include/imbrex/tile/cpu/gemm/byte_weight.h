@@ -53,7 +53,7 @@ class ByteWeight {
   void multiply(const InputBytes& input, Span outputs, float* sums, Matrix<float> c, AnyMatrix out) const {
     if (!panels_ && lies_by_outputs(layer_, size_k_)) return multiply_in_streams(input, outputs, sums, c);
     if (!panels_ || input.rows <= 4 * byte_tile_rows) return multiply_panels(input, outputs, sums, c);
-    constexpr Index step = Index{2} * width;  // the outputs of a register tile
+    constexpr Index step = Index{2} * width;  // A register tile has so many outputs.
     for (Index done = 0; done < outputs.count; done += step) {
       for (Index row = 0; row < input.rows; ++row) {
         for (Index line = 0; line < step; line += line_floats)

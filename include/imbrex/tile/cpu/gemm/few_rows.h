@@ -85,7 +85,7 @@ class FewRowsGemm {
   static constexpr Index most_band_rows = 24;
 
   struct RoundedRows {
-    InputBlock* blocks = nullptr;  // band after band
+    InputBlock* blocks = nullptr;  // They lie band after band.
     Index passes = 1;
     float* shifts = nullptr;  // An output layer's results gain one for each row.
   };
@@ -117,7 +117,7 @@ class FewRowsGemm {
       }
     }
     stage_input();
-    RoundedRows shared[5];  // for each kind of WeightBytes
+    RoundedRows shared[5];  // Each kind of WeightBytes has one.
     for (auto& [weight, input] : layers_) {
       if (!weight) continue;
       RoundedRows& usual = shared[static_cast<int>(weight->bytes())];

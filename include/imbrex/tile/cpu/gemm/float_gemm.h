@@ -73,7 +73,7 @@ class GemmSchedule {
 
   struct alignas(64) Worker {
     float *packed_b, *packed_a, *converted_a;
-    Index number = -1;  // says which block of B is packed
+    Index number = -1;  // It says which block of B is packed.
     Block block{}, next{};
   };
 

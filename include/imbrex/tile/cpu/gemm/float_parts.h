@@ -28,7 +28,7 @@ struct ExactLines {
 };
 
 struct FloatParts {
-  LowRankUpdate outliers;  // is the share of the steps that were left out
+  LowRankUpdate outliers;  // This is the share of the steps that were left out.
   ExactLines rows, columns;
 
   void write(Matrix<float> c, Span some_rows, Span some_columns) const {

@@ -77,7 +77,7 @@ inline void guard_int8(const Context& context, const PackedMatrix& own) {
 template <class Visit>
 void for_each_outlying_token(const Context& context, const PackedMatrix& tokens, Visit visit,
                              float least_ratio = 1.5F) {
-  constexpr float least_deviations = 6;  // of the logarithm of a token's signal
+  constexpr float least_deviations = 6;  // They are deviations of the logarithm of a token's signal.
   const Index count = tokens.source.lines;
   Temporaries temporaries(context);
   auto* sizes = temporaries.take<float>(count);
@@ -100,7 +100,7 @@ void for_each_outlying_token(const Context& context, const PackedMatrix& tokens,
 
 // Returns the share of a product's tiles and blocks that either operand has flagged.
 inline double share_in_float(const PackedMatrix& a, const PackedMatrix& b) {
-  if (!a.has_flags() && !b.has_flags()) return 0;  // the usual case is found without counting
+  if (!a.has_flags() && !b.has_flags()) return 0;  // The usual case is found without counting.
   double total = 0;
   for (Index block = 0; block < a.blocks; ++block) {
     const auto unflagged = [&](const PackedMatrix& side) {

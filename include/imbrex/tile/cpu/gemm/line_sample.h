@@ -197,7 +197,7 @@ class SampledSquares {
 
   LineSample a_, b_;
   Index size_k_, runs_, pieces_, stride_;
-  float* squares_;  // has a row for each run
+  float* squares_;  // Each run has a row of them.
   Pair<float> scales_{};
 };
 

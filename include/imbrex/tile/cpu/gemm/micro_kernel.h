@@ -37,7 +37,7 @@ void hide(T*& pointer) {
 template <Index ARow, Index AStep, Index BStep>
 struct Known {
   static constexpr Index a_row = ARow, a_step = AStep, b_step = BStep;
-  static constexpr Index prefetches = 1;  // lines in each turn of the unrolled loop
+  static constexpr Index prefetches = 1;  // Each turn of the unrolled loop fetches so many cache lines.
 };
 
 using NothingKnown = Known<0, 0, 0>;
@@ -102,7 +102,7 @@ constexpr auto micro_kernel_table(std::integer_sequence<int, Number...> /*number
   return std::array{&micro_kernel<Number / micro_vectors + 1, Number % micro_vectors + 1>...};
 }
 
-// At most `micro_rows` by `panel_columns`.
+// Computes a tile at the edge of C, which has at most `micro_rows` by `panel_columns` elements.
 [[gnu::noinline]] inline void multiply_edge(const Product& product, Index rows, Index columns, Prefetcher& prefetcher) {
   static constexpr auto kernels = micro_kernel_table(std::make_integer_sequence<int, micro_rows * micro_vectors>{});
   const Index vectors = ceil_div(columns, width);

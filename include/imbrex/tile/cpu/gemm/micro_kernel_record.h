@@ -16,17 +16,17 @@ constexpr Index scale_k = 256;
 struct Operand {
   AnyMatrix matrix;
   Index lines;
-  const float* centre = nullptr;  // is subtracted first. It runs along the axis whose elements are adjacent. For int8
+  const float* centre = nullptr;  // int8 subtracts it first. It runs along the axis whose elements are adjacent.
 
   bool has_adjacent_lines() const { return matrix.column_stride == 1; }
 };
 
 // What is done to an operand before it is rounded. The arrays have an element for each step of K.
 struct Scaling {
-  const float* factors = nullptr;      // multiply the steps
-  const float* weights = nullptr;      // the other operand's squared size at each step, for the guard
-  float unit = 1;                      // multiplies the result
-  const float* sum_weights = nullptr;  // of the steps in `PackedMatrix::sums`, if not one. For int8
+  const float* factors = nullptr;      // They multiply the steps.
+  const float* weights = nullptr;      // They give the guard the other operand's squared size at each step.
+  float unit = 1;                      // It multiplies the result.
+  const float* sum_weights = nullptr;  // If int8 is given these, they weigh the steps in `PackedMatrix::sums`.
 };
 
 // One block of a group of lines.
@@ -42,14 +42,14 @@ struct PackedMatrix {
   Index size_k, block_k, blocks;
   Index panel_lines, block_bytes;
   char* data;
-  std::uint8_t* in_float;  // by panel and block: whether its tiles must be computed from the source
+  std::uint8_t* in_float;  // A flag for each panel and block says that its tiles must be computed from the source.
 
   // What packing found: matrices of the blocks by the lines.
   Index stride;
-  float* squares;  // the sum of the scaled values' squares
-  float* steps;    // the square of the distance between two integers
-  float* signal;   // the sum of the squares, each times its step's weight
-  float* sums;     // of the source's values, if this is not null
+  float* squares;  // Each is the sum of the scaled values' squares.
+  float* steps;    // Each is the square of the distance between two integers.
+  float* signal;   // Each is the sum of the squares, times their steps' weights.
+  float* sums;     // If this is not null, it gets the sums of the source's values.
 
   Index panel_bytes() const { return blocks * block_bytes; }
   Index k_of(Index block) const { return std::min(block_k, size_k - block * block_k); }
@@ -77,29 +77,29 @@ struct PackedMatrix {
 
 struct Packing {
   Index panel_lines;  // MR or NR
-  Index group_lines;  // the most in a task: whole panels and whole vectors. Scratch holds a block of them in float
+  Index group_lines;  // A task takes at most so many, in whole panels and vectors. Scratch holds their block.
   Index (*block_bytes)(Index block_k);
   void (*pack)(const PackedMatrix& packed, PackTask task, PackTask next, float* scratch);
 };
 
 // C = A B + bias or C, for one panel of A by `tiles` whole panels of B. The bias or C may be C, or absent.
 struct PanelProduct {
-  const char *a, *b;  // at the first block
+  const char *a, *b;  // They point at the first block.
   Index b_panel_bytes, tiles;
   Index size_k, block_k;
   Matrix<float> c;
   Matrix<const float> bias_or_c;
-  Index rows = std::numeric_limits<Index>::max();  // of a short panel: no other rows of C or the bias are touched
+  Index rows = std::numeric_limits<Index>::max();  // No further rows of C or of the bias are touched.
 };
 
 struct MicroKernel {
   const char* name;
   NumberFormat format;
-  Index (*block_k)(Index size_k);  // a multiple of KR, up to `scale_k`
+  Index (*block_k)(Index size_k);  // It returns a multiple of KR, up to `scale_k`.
   Packing a, b;
   void (*multiply)(const PanelProduct& product, Prefetcher& prefetcher);
-  bool (*is_supported)();  // by this processor and system
-  bool (*pays)();          // whether it beats the next wider format here
+  bool (*is_supported)();  // Both the processor and the system have to allow it.
+  bool (*pays)();          // It says whether this beats the next wider format here.
 
   // Around each task's calls of `multiply`, on its thread. They may be null.
   void (*enter)() = nullptr;

@@ -16,7 +16,7 @@
 namespace imbrex::tile::cpu {
 
 constexpr Index hadamard_size = 16;
-constexpr float hadamard_gain = 4;  // of a vector's norm
+constexpr float hadamard_gain = 4;  // The transform multiplies a vector's norm by this.
 
 // Nearly equal blocks, so that little of the last is padding.
 inline Index int8_block_k(Index size_k) { return round_up(ceil_div(size_k, ceil_div(size_k, scale_k)), hadamard_size); }
@@ -105,7 +105,7 @@ class Int8Packer {
   }
 
   static Floats round_quad(Floats first, Floats second, Floats third, Floats fourth, Floats scale) {
-    constexpr float rounder = 0x1p23F + 128;  // leaves the nearest integer, plus 128, in the lowest byte
+    constexpr float rounder = 0x1p23F + 128;  // Adding it leaves the nearest integer, plus 128, in the lowest byte.
     constexpr std::uint32_t rest = 0x4b000000U ^ (Kind == Bytes::shifted ? 0 : 0x80808080U);
     const auto byte = [&](Floats x, int i) { return to_bits(fma(x, scale, rounder)) << 8 * i; };
     return from_bits(byte(first, 0) ^ byte(second, 1) ^ byte(third, 2) ^ byte(fourth, 3) ^ rest);
@@ -148,7 +148,7 @@ class Int8Packer {
         if constexpr (Kind == Bytes::with_offsets) Atom::accumulate(sums[j], Bits(0x80808080U).raw, to_bits(bytes).raw);
       });
     }
-    for (Index k = 4 * spacing_; k < packed_.block_k / 4; ++k, to += Lines) store(to, 0.F);  // so that all is defined
+    for (Index k = 4 * spacing_; k < packed_.block_k / 4; ++k, to += Lines) store(to, 0.F);  // All is then defined.
     store(words(line) + Block::offsets, from_bits(Bits(-(sums[0] + sums[1] + sums[2] + sums[3]))));
   }
 
@@ -188,7 +188,7 @@ class Int8Packer {
   // stay in L1 until their scales are known. Meanwhile the next task's rows are fetched, in the order of memory.
   template <class T>
   [[gnu::noinline]] IMBREX_FLATTEN void pack_across_lines(Matrix<T> source, PackTask next) const {
-    constexpr Index strip = 64 / sizeof(T), cache_lines = hadamard_size * width / strip;  // that a transform reads
+    constexpr Index strip = 64 / sizeof(T), cache_lines = hadamard_size * width / strip;  // A transform reads these.
     StepTables<T> tables;
     fill(tables, source);
     Prefetcher ahead;
@@ -226,7 +226,7 @@ class Int8Packer {
     Steps v;
     unrolled<hadamard_size>([&](auto i) {
       const T* row = tables.rows[k][i];
-      hide(row);  // or the compiler would load them all before the loop, and spill them
+      hide(row);  // Otherwise the compiler would load them all before the loop, and spill them.
       v[i] = at.load(row);
     });
     if (const float* centres = packed_.source.centre; centres != nullptr) {
@@ -296,9 +296,9 @@ class Int8Packer {
     const bool sums = packed_.sums != nullptr, has_centre = packed_.source.centre != nullptr;
     Floats quads[parts][4][width], largest = 0.F, signal[width], sum[width];
     for (Index line = 0; line < lines.count; ++line) {
-      ahead.fetch(spacing + 1);  // a line's block in float, which seldom starts at a cache line
+      ahead.fetch(spacing + 1);  // That covers a line's block in float, which seldom starts at a cache line.
       const LineTables* tables = &line_tables;
-      hide(tables);  // or the compiler would load them all before the loop, and spill them
+      hide(tables);  // Otherwise the compiler would load them all before the loop, and spill them.
       Statistics statistics;
       Steps rotated[parts];  // NOLINT(misc-const-correctness)
       for (Index part = 0; part < used_parts; ++part) {

@@ -12,20 +12,20 @@
 
 namespace imbrex::tile::cpu {
 
-constexpr Index line_pairs = scale_k / 2;  // in a block
-constexpr Index pair_padding = 32;         // a block ends with zeros, up to a multiple of this many steps
+constexpr Index line_pairs = scale_k / 2;  // A line has so many pairs in one block.
+constexpr Index pair_padding = 32;         // A block ends with zeros, up to a multiple of this many steps.
 
 inline Index pair_block_k(Index /*size_k*/) { return scale_k; }
 
 enum class PairOrder : std::uint8_t {
-  by_step,  // the lines are adjacent, for an operand that is loaded as vectors of lines
-  by_line,  // each line's pairs are adjacent, and lines are `line_pairs` apart
+  by_step,  // The lines are adjacent, for an operand that is loaded as vectors of lines.
+  by_line,  // Each line's pairs are adjacent, and lines are `line_pairs` apart.
 };
 
 template <Index Lines>
 struct alignas(64) PairBlock {
-  float steps[round_up(Lines, line_floats)];  // what one unit of each line's int16 is worth
-  float pairs[line_pairs * Lines];            // their bits
+  float steps[round_up(Lines, line_floats)];  // One unit of each line's int16 is worth so much.
+  float pairs[line_pairs * Lines];            // Each holds the bits of one pair.
 };
 
 template <Index Lines, NumberFormat Format, PairOrder Order>
@@ -90,7 +90,7 @@ class PairPacker {
   // Records a vector of lines, and returns what each is multiplied by. A line's norm is scaled to just under the
   // square root of 2^31, with room for the rounding, so by Cauchy-Schwarz no sum of products can overflow.
   Floats choose_scales(Index line, const Statistics& statistics) const {
-    constexpr float most_norm = 46300.F, most_value = 32767.F, least = 0x1p-40F;  // whose squares are still normal
+    constexpr float most_norm = 46300.F, most_value = 32767.F, least = 0x1p-40F;  // Their squares are still normal.
     const Floats largest = statistics.largest;
     // The largest value becomes a whole number, which makes constant and binary data exact.
     const Floats whole = min(most_value, most_norm * largest / sqrt(statistics.squares)) - 0.5F + 0x1p23F - 0x1p23F;
@@ -258,7 +258,7 @@ class PairPacker {
   const PackedMatrix& packed_;
   Span lines_;
   Index block_, k_, size_k_;
-  Index pairs_;  // of a line, with the padding
+  Index pairs_;  // A line has so many, with its padding.
   PairBlock<Lines>* first_;
   float* tile_;
   Prefetcher prefetcher_;

@@ -10,7 +10,7 @@ namespace imbrex::tile::cpu {
 template <class Visit>
 void pack_pending(const Context& context, PendingInput& input, const Packing& packing, const PackedMatrix& packed,
                   Visit visit) {
-  constexpr Index band_elements = 32 << 10;  // fit L2 beside their sources, and make the cost of a call small
+  constexpr Index band_elements = 32 << 10;  // They fit L2 beside their sources, and make the cost of a call small.
   const Index rows = packed.source.lines, size_k = packed.size_k, unit = std::lcm(packing.panel_lines, Index{width});
   const int workers = workers_for(context, ceil_div(rows, unit), rows * size_k);
   const Index band = std::max<Index>(1, std::min(band_elements / size_k, rows / (Index{2} * workers)) / unit) * unit;

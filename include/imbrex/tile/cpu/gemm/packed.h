@@ -72,7 +72,7 @@ inline Index packing_scratch(Index group_lines) { return scale_k * (group_lines 
 struct PackJob {
   const Packing* packing;  // or null, for no job
   const PackedMatrix* packed;
-  Index pieces = 1;  // into which each of the packing's groups of lines is cut, if it can be
+  Index pieces = 1;  // Each of the packing's groups of lines is cut into so many, if it can be.
 
   // A task takes whole panels and whole vectors.
   Index task_lines() const {

@@ -27,7 +27,7 @@ class PackedTiling {
     const Index wanted = workers_ == 1 ? 1 : Index{4} * workers_;
     across_ = std::max(ceil_div(column_panels, widest), std::min(column_panels, ceil_div(wanted, row_panels)));
     down_ = std::max(ceil_div(a.source.lines, most_rows), ceil_div(wanted, across_));
-    while (tasks() % workers_ != 0 && tasks() < 4 * wanted) ++down_;  // a few tasks should divide evenly
+    while (tasks() % workers_ != 0 && tasks() < 4 * wanted) ++down_;  // A few tasks should divide evenly.
     down_ = band_ = std::min(down_, row_panels);
     if (pays_to_own_rows()) {
       band_ = std::min(ceil_div(down_, workers_), row_panels / workers_);
@@ -68,7 +68,7 @@ class PackedTiling {
   // Says whether each worker should take all the columns of its own rows. It then reads all of B, but finds its rows of
   // A in its own caches, and leaves those of C there for the next operator, which is shared out by rows too.
   bool pays_to_own_rows() const {
-    constexpr Index fewest_rows = 192;  // hide the time that it takes to fetch a part of B
+    constexpr Index fewest_rows = 192;  // So many hide the time that it takes to fetch a part of B.
     const Index rows = a_.source.lines, columns = b_.source.lines;
     return rows >= fewest_rows * workers_ && a_.size_k * columns <= rows * (a_.size_k + 4 * columns / workers_);
   }
@@ -81,7 +81,7 @@ class PackedTiling {
   const PackedMatrix &a_, &b_;
   int workers_;
   Index run_, across_, down_;
-  Index band_;  // is the number of parts down in a band
+  Index band_;  // A band is so many parts high.
 };
 
 }  // namespace imbrex::tile::cpu

@@ -39,8 +39,8 @@ class PackedWeight {
   struct alignas(64) Head {
     WeightRecipe recipe;
     bool has_panels = true;
-    bool changes_quietly = false;  // it has once changed where its fingerprint did not
-    std::uint64_t checksum = 0;    // of the source, if the memory is kept
+    bool changes_quietly = false;  // It has once changed where its fingerprint did not.
+    std::uint64_t checksum = 0;    // This is the source's checksum, if the memory is kept.
   };
 
   // Reads memory that `describe` has filled.
@@ -84,7 +84,7 @@ class PackedWeight {
   const WeightRecipe& recipe() const { return head().recipe; }
   const float* centre() const { return recipe().is_centred ? floats_at(places_.centre) : nullptr; }
   const float* step_sizes() const { return recipe().is_equalised ? floats_at(places_.step_sizes) : nullptr; }
-  const float* line_squares() const { return floats_at(places_.line_squares); }  // of an integer format
+  const float* line_squares() const { return floats_at(places_.line_squares); }  // Only an integer format has them.
 
   // Each row is one of the recipe's exact lines, with the weight's own values.
   Matrix<float> exact_lines() const { return {floats_at(places_.exact_lines), weight_.size_k(), 1}; }

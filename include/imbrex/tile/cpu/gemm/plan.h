@@ -23,7 +23,7 @@ inline Index packed_block_bytes() {
 struct GemmPlan {
   Index block_k = 1, k_blocks = 1;
   Index row_parts = 1, column_parts = 1;
-  Index job_blocks = 1;  // how many blocks of K a job takes. If that is not all, each job has a C of its own
+  Index job_blocks = 1;  // A job takes so many blocks of K. If that is not all, each job has a C of its own.
   int workers = 1;
 
   bool splits_k() const { return job_blocks < k_blocks; }
@@ -53,7 +53,7 @@ inline double estimated_time(const GemmWork& work, const GemmPlan& plan) {
          (shares_rows ? rows * shared_row * size_k / static_cast<double>(plan.block_k) : 0);
 }
 
-constexpr Index most_partials = 4 << 20;  // floats in the jobs' own copies of C
+constexpr Index most_partials = 4 << 20;  // The jobs' own copies of C may hold so many floats.
 
 // Returns the blocks in a run. Runs serve an output that is too large to have a copy for each block and too small to
 // occupy many threads, such as the input gradient of a vocabulary's layer. One thread must sum in the same runs, so

@@ -49,7 +49,7 @@ class RoundedInput {
   const PackedMatrix& packed() const { return packed_; }
   Indices exact_rows() const { return {exact_rows_, exact_count_}; }
   Indices outliers() const { return {outliers_, outlier_count_}; }
-  Matrix<const float> outlier_values() const { return {outlier_values_, outlier_count_, 1}; }  // rows by outliers
+  Matrix<const float> outlier_values() const { return {outlier_values_, outlier_count_, 1}; }  // Each is a column.
 
   // These come from a sample of the rows, after the weight's step sizes. The mean leaves the outliers out.
   const float* step_squares() const { return step_squares_; }

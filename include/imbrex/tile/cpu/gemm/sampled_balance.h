@@ -32,14 +32,14 @@ class Int8Factors {
   Scaling of_b() const { return {memory_ + stride_, memory_ + 3 * stride_, 1}; }
 
   struct Steps {
-    Floats factor;  // of A
+    Floats factor;  // It multiplies A.
     Floats a_squares, b_squares;
   };
 
   // `balance(at)` describes the steps at a cursor.
   template <class Balance>
   void fill(const Context& context, Balance balance) const {
-    constexpr Index cost = 12;  // a step takes several roots and divisions
+    constexpr Index cost = 12;  // A step takes several roots and divisions.
     for (Index array = 0; array < 4; ++array) std::fill_n(memory_ + array * stride_ + size_k_, stride_ - size_k_, 0.F);
     for_each_span(context, size_k_, 16 * line_floats, cost, [&](Span steps) {
       for_each_cursor(steps.first, steps.end(), [&](auto at) {
@@ -86,7 +86,7 @@ inline bool equalise(const Context& context, Operand operand, bool is_a, Index s
   if (!std::all_of(exact, exact + size_k, is_in_range)) return false;
   std::copy_n(exact, size_k, norms);
   factors.fill(context, [&](auto at) {
-    const Floats norm = max(at.load(norms), 1e-15F);  // a step of zeros silences the other operand's
+    const Floats norm = max(at.load(norms), 1e-15F);  // A step of zeros silences the other operand's.
     return Int8Factors::Steps{is_a ? 1.F / norm : norm, 1.F, 1.F};
   });
   return true;

@@ -19,9 +19,9 @@ struct DotTile {
   Matrix<const float> a;
   const T* b;
   Index stream_stride, size_k;
-  const char* ahead;  // is where the first stream is prefetched
-  Index ahead_step;   // in bytes, for each `line_floats` steps of K
-  Matrix<float> c;    // has a column for each stream, and is added to
+  const char* ahead;  // The first stream is prefetched here.
+  Index ahead_step;   // That moves on by so many bytes for each `line_floats` steps of K.
+  Matrix<float> c;    // It has a column for each stream, and is added to.
 };
 
 // Adds the products of `count` steps of K. They are whole cache lines of A, or else at most one vector.
@@ -73,7 +73,7 @@ template <class T>
 
 template <int Rows, class T>
 [[gnu::noinline]] void dot_tile(const DotTile<T>& tile) {
-  constexpr Index block = Index{256} * width;  // bounds the length of a chain
+  constexpr Index block = Index{256} * width;  // It bounds the length of a chain of additions.
   const Index whole = tile.size_k / line_floats * line_floats;
   for (Index first = 0; first < whole; first += block)
     add_dots<Rows, true>(tile, first, std::min(block, whole - first));

@@ -15,7 +15,7 @@ namespace imbrex::tile::cpu {
 // product they are the steps of K.
 class StoredWeight {
  public:
-  static constexpr Index spare_floats = 2 * QuantizedMatrix::block_size;  // that `read` needs beyond what it returns
+  static constexpr Index spare_floats = 2 * QuantizedMatrix::block_size;  // `read` needs these beyond its result.
 
   static bool can_read(const GemmWork& work) {
     return work.quantized_b != nullptr || work.b.column_stride() == 1 || work.b.row_stride() == 1;
@@ -116,7 +116,7 @@ class StoredWeight {
   const QuantizedMatrix* quantized_;
   bool rows_are_lines_;
   Index size_k_, lines_;
-  AnyMatrix matrix_;  // by rows
+  AnyMatrix matrix_;  // It is row-major.
 };
 
 }  // namespace imbrex::tile::cpu

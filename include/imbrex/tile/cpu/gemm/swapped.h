@@ -120,7 +120,7 @@ class SwappedGemm {
   const Epilogue& epilogue_;
   const GemmWork& work_;
   const Shape& shape_;
-  AnyMatrix weight_;  // has a row for each column of C, unless the weight is quantised
+  AnyMatrix weight_;  // It has a row for each column of C, unless the weight is quantised.
   Index lanes_, block_k_, block_floats_;
 };
 

@@ -38,7 +38,7 @@ inline void thin_products(const Context& context, const ThinWork& work) {
     scratch_floats = std::max(scratch_floats, thin_columns::scratch_floats(pass));
   }
   const int workers = workers_for(context, context.threads.count, elements);
-  const Index wanted = workers == 1 ? 1 : Index{4} * workers;  // of tasks in each job, so that the workers end together
+  const Index wanted = workers == 1 ? 1 : Index{4} * workers;  // So many tasks let the workers end together.
   const auto task_lines = [&](Index lines, Index unit, Index most) {
     return std::clamp(lines / wanted / unit * unit, unit, most);
   };

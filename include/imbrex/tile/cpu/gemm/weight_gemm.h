@@ -224,7 +224,7 @@ class WeightGemm {
   RoundedInput& input_;
   StoredWeight weight_;
   std::optional<CheckedBytes> source_;
-  std::optional<std::uint64_t> checksum_;  // of the source, once it is known
+  std::optional<std::uint64_t> checksum_;  // This is the source's checksum, once it is known.
 };
 
 // Returns whether it computed the product.

@@ -31,7 +31,7 @@ inline Floats inverse_size(Floats size) { return where(size > 0.F, 1.F / size, 0
 struct WeightRecipe {
   static constexpr Index most_exact_lines = 32;
 
-  bool is_usable = true;  // otherwise the weight is not finite, is out of range, or has too many uneven lines
+  bool is_usable = true;  // Otherwise the weight is not finite, is out of range, or has too many uneven lines.
   bool is_centred = false, is_equalised = false;
   Index exact_count = 0;
   Index exact_lines[most_exact_lines] = {};
@@ -62,8 +62,8 @@ class RecipeChoice {
 
   WeightRecipe recipe;
   const float* centre = nullptr;
-  const float* line_squares = nullptr;  // as they are rounded
-  float* step_sizes = nullptr;          // multiply the input and divide the weight, if it is equalised
+  const float* line_squares = nullptr;  // They are of the lines as those are rounded.
+  float* step_sizes = nullptr;          // They multiply the input and divide the weight, if it is equalised.
 
  private:
   auto steps(const float* values) const { return make_row(RowWalk{weight_.size_k()}, values); }

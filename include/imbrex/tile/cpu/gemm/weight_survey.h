@@ -10,7 +10,7 @@ namespace imbrex::tile::cpu {
 // second, so together they show outliers.
 struct SizeSums {
   float* squares;
-  float* roots;  // of the absolute values, each within 4%
+  float* roots;  // They sum the roots of the absolute values, each good to 4%.
 };
 
 class WeightSurvey {
@@ -105,7 +105,7 @@ class WeightSurvey {
   const StoredWeight& weight_;
   const float* centre_;
   Index stride_, parts_;
-  SizeSums of_rows_, of_columns_;  // the latter has a row for each part
+  SizeSums of_rows_, of_columns_;  // The latter has a row for each part.
 };
 
 }  // namespace imbrex::tile::cpu

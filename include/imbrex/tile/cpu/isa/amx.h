@@ -37,7 +37,7 @@ struct Amx {
     isa::load_tile<5>(lower_a, a_stride);
     accumulate<1, 0>();
     accumulate<1, 1>();
-    prefetcher.fetch(4);  // the four products take 64 cycles
+    prefetcher.fetch(4);  // The four products take 64 cycles.
   }
 
   static void store_sums(Matrix<float> to) {
@@ -68,7 +68,7 @@ struct AmxInt8 : Amx<NumberFormat::int8> {
   IMBREX_FLATTEN static void multiply(const PanelProduct& product, Prefetcher& prefetcher) {
     using Block = WordProduct<Words, rows, columns>;
     alignas(64) float sums[rows][columns];
-    Block waiting{};  // whose sums are in `sums`
+    Block waiting{};  // This block's sums are in `sums`.
     const auto finish = [&](Index first_row, Index end) {
       for (Index row = first_row; row < std::min(end, waiting.rows); ++row)
         unrolled<2>([&](auto j) { waiting.finish(row, j * side, to_bits(load(sums[row] + j * side))); });

@@ -12,12 +12,12 @@
 namespace imbrex::tile::cpu::isa {
 
 struct Processor {
-  bool avx2 = false, avx512 = false;  // all that the targets of these names need
+  bool avx2 = false, avx512 = false;  // Each says that the target of that name can run.
   bool avx_vnni = false, avx512_vnni = false, avx512_bf16 = false;
-  bool amx_int8 = false, amx_bf16 = false;  // see `may_use_tiles`
+  bool amx_int8 = false, amx_bf16 = false;  // The system has to allow them too: see `may_use_tiles`.
   bool is_intel = false, is_zen3_or_later = false, is_apple = false, is_qualcomm = false;
-  bool dotprod = false, i8mm = false, bf16 = false;  // Arm's
-  Index l2_bytes = 0;                                // one core's share, if it is known
+  bool dotprod = false, i8mm = false, bf16 = false;  // These are Arm's.
+  Index l2_bytes = 0;                                // This is one core's share, if it is known.
 };
 
 inline Processor detect_processor() {

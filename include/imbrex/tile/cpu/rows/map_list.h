@@ -49,7 +49,7 @@ class MapListSchedule {
 
   const TileFunction& function_;
   const MapListWork& work_;
-  Index buffers_;  // how many operands are staged
+  Index buffers_;  // So many operands are staged.
 };
 
 template <class Body>

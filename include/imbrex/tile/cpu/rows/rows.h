@@ -140,7 +140,7 @@ class RowsSchedule {
 
   // Prefetching reaches into the next row, so that memory stays busy during the passes that only use the cache.
   Index read_ahead(const View& view) const {
-    const Index distance = usual_read_ahead(view.format), longest_row = 4 * distance;  // a few next rows must fit L1
+    const Index distance = usual_read_ahead(view.format), longest_row = 4 * distance;  // A few next rows must fit L1.
     const Index columns = std::max<Index>(work_.shape.columns(), 1);
     return columns > longest_row ? distance : ceil_div(distance, columns) * view.row_stride();
   }
@@ -218,7 +218,7 @@ class RowsSchedule {
     const Shape& shape = work_.shape;
     const View& view = work_.operands[operand];
     const Index sums = view.distinct_matrices(shape), terms = shape.batch() * chunks_ / sums;
-    if (entry >= sums) return;  // another operand has a sum for each matrix, and this has one for all
+    if (entry >= sums) return;  // Another operand has a sum for each matrix, and this has one for all.
     const float* partials = partials_[operand] + entry * terms * padded_columns_;
     float* total = view.matrix<float>(shape, entry).data;
     for_each_cursor(columns.first, columns.end(),
@@ -231,7 +231,7 @@ class RowsSchedule {
   const Role* roles_;
   float* partials_[max_operands] = {};
   Index padded_columns_ = 0, chunk_rows_ = 0, chunks_ = 0;
-  Index converted_ = 0;  // how many operands pass through a buffer
+  Index converted_ = 0;  // So many operands pass through a buffer.
   ChunkFunction::Run run_ = function_.run;
 };
 

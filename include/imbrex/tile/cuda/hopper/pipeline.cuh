@@ -54,7 +54,7 @@ class Pipeline {
     sync_warp();
   }
 
-  // To every block that loads a part of the stage.
+  // Tells every block that loads a part of the stage.
   IMBREX_DEVICE void release_in_cluster(unsigned blocks) const {
     if (lane_number() < blocks) arrive_in_block(empty(), lane_number());
     sync_warp();

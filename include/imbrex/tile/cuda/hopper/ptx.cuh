@@ -30,7 +30,7 @@ IMBREX_DEVICE void arrive(Barrier* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(shared_address(barrier)) : "memory");
 }
 
-// At the barrier that the cluster's block of this rank has in the same place.
+// Arrives at the barrier that the cluster's block of this rank has in the same place.
 IMBREX_DEVICE void arrive_in_block(Barrier* barrier, unsigned rank) {
   asm volatile(
       "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %0, %1;\n"
@@ -71,7 +71,7 @@ IMBREX_DEVICE void load_box(void* shared, const TensorMap& map, Coordinates from
       : "memory");
 }
 
-// To the same place and barrier in each of the cluster's blocks whose bit is set.
+// Loads a box to the same place and barrier in each of the cluster's blocks whose bit is set.
 IMBREX_DEVICE void multicast_box(void* shared, const TensorMap& map, Coordinates from, Barrier* barrier,
                                  std::uint16_t blocks) {
   asm volatile(

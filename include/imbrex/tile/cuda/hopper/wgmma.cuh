@@ -27,7 +27,7 @@ IMBREX_DEVICE void end_basic_block() {
           : "memory");
 }
 
-// By the number of columns: the sums' names in the instruction, and as its operands.
+// These list the sums for each number of columns: by their names in the instruction, and as its operands.
 #define IMBREX_NAMES_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
 #define IMBREX_NAMES_64 \
   IMBREX_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
