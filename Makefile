@@ -8,6 +8,7 @@ NVCC12 ?= $(NVCC)
 GXX7 ?= g++-7
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/imbrex
 REPORT ?= $(BUILD)/gpu-check
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Otherwise pip and CMake call the compiler by different names, and ccache builds each target twice.
 ifeq ($(origin CXX),default)
@@ -33,15 +34,15 @@ STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURD
 NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
 
 .PHONY: demo figures install-test test test-all build-cpp test-cpp test-cpp-slow test-package test-python test-python-slow \
-  test-pretrained test-threads test-large test-install test-oldest test-oldest-internals test-oldest-triton test-clang \
+  test-pretrained test-newcomer test-threads test-large test-install test-oldest test-oldest-internals test-oldest-triton test-clang \
   test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
-	$(BIN)/imbrex train --compare
-	$(BIN)/imbrex bench --quick --only minilm
+	$(BIN)/imbrex check $(DEMO_MODEL) --lora
+	$(BIN)/imbrex check $(DEMO_MODEL) --inference --batch 1
 
-figures: $(BUILD)/installed-test
-	$(BIN)/imbrex bench --markdown docs/results.md --cpu-name "$$CPU_NAME"
+figures: $(BUILD)/installed-test $(VENV)/rivals
+	$(BIN)/python bench/figures.py --cpu-name "$$CPU_NAME"
 
 # This covers the machine's own target, and has to stay within five minutes on two cores.
 test: test-cpp test-python
@@ -60,6 +61,9 @@ test-python-slow: $(BUILD)/installed-test
 
 test-pretrained: $(BUILD)/installed-test
 	$(BIN)/python -m pytest -rP tests/standalone/test_pretrained.py
+
+test-newcomer: $(BUILD)/installed-test $(VENV)/rivals
+	$(BIN)/python -m pytest tests/standalone/test_newcomer.py
 
 build-cpp: $(BUILD)/installed-test
 	$(call build-cpp-tests,$(BUILD)/cpp,-DIMBREX_SIMULATORS=ON)
@@ -177,6 +181,11 @@ $(VENV)/pyvenv.cfg:
 $(VENV)/cutlass: | $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ nvidia-cutlass==4.2.0.0
 
+# This compiles llama.cpp for the machine's CPU.
+$(VENV)/rivals: | $(VENV)/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet gguf llama-cpp-python onnxruntime sentencepiece
+	touch $@
+
 $(OLDEST): | $(VENV)/pyvenv.cfg
 	rm -rf $@.partial
 	$(BIN)/python -m pip install --quiet --no-compile --target $@.partial 'torch==2.11.*' 'torchvision==0.26.*'
@@ -193,6 +202,7 @@ $(BUILD)/installed-%: $(PACKAGE_FILES) $(VENV)/pyvenv.cfg
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[$*]' \
 	  --config-settings=build-dir=$(BUILD)/package --config-settings=cmake.define.IMBREX_CUDA=OFF \
 	  --config-settings=cmake.define.IMBREX_SIMULATORS=$(if $(filter test,$*),ON,OFF)
+	rm -f $(BUILD)/installed-train $(BUILD)/installed-test # Each replaces the other.
 	touch $@
 
 include platforms/platforms.mk

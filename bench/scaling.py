@@ -1,12 +1,12 @@
-"""Models how a whole training step of a ViT would scale to more cores than this machine has.
+"""Times a whole training step of a ViT on this machine's cores, and models how it would scale to more.
 
     python bench/scaling.py [--model tiny] [--threads 2 16 64] [--precision int8]
 
-The step runs on one core. imbrex plans each parallel region for the modelled threads, runs their shares one after
-another, and counts only the longest. Everything else counts in full, as serial: Python, autograd, the optimiser's
-bookkeeping, stock's operators, and imbrex's own work between regions.
+For the model, the step runs on one core. imbrex plans each parallel region for the modelled threads, runs their shares
+one after another, and counts only the longest. Everything else counts in full, as serial: Python, autograd, the
+optimiser's bookkeeping, stock's operators, and imbrex's own work between regions.
 
-The figures are estimates. No thread helps another and stock's operators get no threads, which lengthens the step. No
+Those figures are estimates. No thread helps another and stock's operators get no threads, which lengthens the step. No
 thread competes for memory or waits to be woken, which shortens it. Run it on an idle machine, since any
 interruption counts as a long share.
 """
@@ -20,14 +20,15 @@ import imbrex
 import torch
 import transformers
 from imbrex._runtime.native import native
+from tables import print_table
 
 WIDTHS = {"tiny": 192, "small": 384, "base": 768}
 
 
 class Seconds(NamedTuple):
-    modelled: float  # the step, if each region took as long as its longest share
-    work: float  # the step as it ran, with every share
-    outside: float  # the part of either that is outside imbrex's native calls
+    modelled: float  # The step would take so long if each region took as long as its longest share.
+    work: float  # It took so long as it ran, with every share.
+    outside: float  # So much of either is outside imbrex's native calls.
 
 
 def training_step(width: int, images: int, precision: str) -> Callable[[], None]:
@@ -46,7 +47,14 @@ def training_step(width: int, images: int, precision: str) -> Callable[[], None]
     return step
 
 
-def time_step(step: Callable[[], None], threads: int) -> Seconds:
+def measure_step(step: Callable[[], None], threads: int) -> float:
+    torch.set_num_threads(threads)
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+def model_step(step: Callable[[], None], threads: int) -> Seconds:
     native.model_threads(threads)
     start = time.perf_counter()
     step()
@@ -63,22 +71,24 @@ def main() -> None:
     parser.add_argument("--precision", default="highest")
     parser.add_argument("--rounds", type=int, default=3, help="each line shows the fastest of this many steps")
     args = parser.parse_args()
-    torch.set_num_threads(1)
+    cores = torch.get_num_threads()
     step = training_step(WIDTHS[args.model], args.images, args.precision)
     for _ in range(2):
         step()
 
-    def fastest(threads: int) -> Seconds:
-        return min(time_step(step, threads) for _ in range(args.rounds))
+    rows = []
+    real_counts = [1, *(count for count in args.threads if count <= cores)]
+    rounds = [[measure_step(step, count) for count in real_counts] for _ in range(args.rounds)]
+    for threads, times in zip(real_counts, zip(*rounds, strict=True), strict=True):
+        speedup = min(each[0] for each in rounds) / min(times)
+        rows.append([str(threads), "Measured", f"{min(times) * 1e3:,.0f}", f"{speedup:.1f}x", ""])
 
-    alone = fastest(1).work
-    print(f"A step takes {alone * 1e3:.0f} ms on one thread. The lines below are modelled, and not measured.")
-    print("Python, autograd and stock's operators count as serial.")
-    print(f"{'threads':>7} {'step, ms':>9} {'speed-up':>9} {'Python and stock':>17} {'total work':>11}")
-    for threads in args.threads:
-        modelled, work, outside = fastest(threads)
-        print(f"{threads:7} {modelled * 1e3:9.1f} {alone / modelled:8.1f}x", end=" ")
-        print(f"{outside / modelled:17.0%} {work / alone:10.2f}x")
+    torch.set_num_threads(1)
+    alone, *others = (min(model_step(step, count) for _ in range(args.rounds)) for count in (1, *args.threads))
+    for threads, (modelled, _, outside) in zip(args.threads, others, strict=True):
+        figures = f"{modelled * 1e3:,.0f}", f"{alone.work / modelled:.1f}x", f"{outside / modelled:.0%}"
+        rows.append([str(threads), "**Modelled**", *figures])
+    print_table(["Threads", "Basis", "A step, ms", "Speed-up", "Share of Python and stock"], rows)
 
 
 if __name__ == "__main__":

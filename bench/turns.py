@@ -1,4 +1,4 @@
-"""Lets trainers take their steps in turn, each in its own process, so that ratios hold while the machine drifts."""
+"""Lets contestants take their steps in turn, each in its own process, so that ratios hold while the machine drifts."""
 
 import multiprocessing
 import time

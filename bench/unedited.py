@@ -24,6 +24,7 @@ from pydoc_data.topics import topics
 from statistics import median
 
 from sft import HELD_OUT, MODEL, WARM_UP, chats
+from tables import print_table
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -104,15 +105,22 @@ def main() -> None:
             stack.callback(contestants[name].end)
         for contestant in [*contestants.values()] * WARM_UP:
             contestant.run_until("loss")
-        print("Step    ", *(f"{name:>11}" for name in contestants), flush=True)
         rounds = []
         for step in range(WARM_UP, args.steps):
             rounds.append({name: each.run_until("loss")[0] for name, each in contestants.items()})
-            print(f"step {step + 1:3}", *(f"{seconds:9.3f} s" for seconds in rounds[-1].values()), flush=True)
-        for name, contestant in contestants.items():
-            seconds = median(each[name] for each in rounds)
-            ratio = median(each[args.contestants[0]] / each[name] for each in rounds)
-            print(f"{name:12} {seconds:6.3f} s a step {ratio:5.2f}x  held-out {contestant.run_until('eval_loss')[1]}")
+            print(f"step {step + 1:3}", *(f"{seconds:9.3f} s" for seconds in rounds[-1].values()), file=sys.stderr)
+        seconds = {name: median(each[name] for each in rounds) for name in contestants}
+        rival = min([name for name in contestants if "stock" in name] or contestants, key=seconds.get)
+        rows = [
+            [
+                name.replace(":bf16", ", bf16 autocast").replace(":", ", "),
+                f"{seconds[name]:.2f}",
+                f"{median(each[rival] / each[name] for each in rounds):.2f}x",
+                f"{contestant.run_until('eval_loss')[1]:.3f}",
+            ]
+            for name, contestant in contestants.items()
+        ]
+        print_table(["Run", "Seconds a step", "Speed", "Held-out loss"], rows)
 
 
 if __name__ == "__main__":

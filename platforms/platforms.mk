@@ -1,5 +1,5 @@
-# Builds and tests for other systems, on Linux for x86-64. The Makefile includes this, and docs/platforms.md describes it.
-# What it downloads stays in TOOLS.
+# Builds and tests for other systems, on Linux for x86-64. The Makefile includes this.
+# docs/reference/platforms.md describes it. What it downloads stays in TOOLS.
 TOOLS ?= $(CACHE)/platforms
 DIST ?= $(BUILD)/dist
 HOST := $(TOOLS)/linux-64

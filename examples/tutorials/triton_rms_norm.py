@@ -1,4 +1,4 @@
-"""An RMS norm in Triton, with its backward pass. docs/triton.md goes through it.
+"""An RMS norm in Triton, with its backward pass. docs/guide/triton.md goes through it.
 
 python triton_rms_norm.py                           checks it and times it
 IMBREX_TARGET=checked python triton_rms_norm.py     looks for accesses out of bounds, and for races

@@ -1,4 +1,4 @@
-// The tile language, for a kernel's author. docs/tile-language.md is the reference.
+// The tile language, for a kernel's author. docs/reference/tile-language.md lists its names.
 #pragma once
 
 #include "imbrex/tensor.h"

@@ -1,5 +1,5 @@
 // A plan: a fixed list of operators over views of buffers, whose sizes are expressions. It is plain data with nothing
-// of a target in it, and it serves every set of inputs that fits. docs/plans.md has an example.
+// of a target in it, and it serves every set of inputs that fits. docs/internals/plans.md has an example.
 //
 // A wrong plan throws ArgumentError before any step runs, unless only an operator can see the fault. Once a plan has
 // matched, it no longer changes, and any number of threads may match and run it.

@@ -1,4 +1,4 @@
-"""Runs Triton kernels on CPU tensors. docs/triton.md is the manual."""
+"""Runs Triton kernels on CPU tensors. docs/guide/triton.md is the manual."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-// A weight in quantised blocks, which is a tensor of uint8. docs/quantization.md has the format.
+// A weight in quantised blocks, which is a tensor of uint8. docs/reference/formats.md has the format.
 #pragma once
 
 #include "imbrex/tile/work.h"

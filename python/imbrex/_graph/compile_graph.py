@@ -16,7 +16,7 @@ from imbrex._graph.rules.rewrite import Rule, apply
 from imbrex._runtime import counters
 from imbrex._runtime.native import native
 
-# In this order: later rules match the calls that earlier ones write.
+# The order matters, since later rules match the calls that earlier ones write.
 FIRST_RULES: list[Rule] = [
     idioms.conv1d,
     idioms.tanh_gelu,

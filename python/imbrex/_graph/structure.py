@@ -27,6 +27,6 @@ def places_in_lists(model: nn.Module) -> dict[nn.Module, int]:
 
 
 def _holds_like_blocks(container: nn.Module) -> bool:
-    """As a stage of a hierarchical model does, but not a list of experts, whose blocks have no norm."""
+    """Says whether it repeats one block, as a hierarchical model's stage does. Experts have no norm, so fail this."""
     blocks = [child for child in container.children() if any(p.dim() == 1 for p in child.parameters())]
     return len(blocks) > 1 and len(set(map(type, blocks))) == 1 and len(list(blocks[0].children())) > 2

@@ -1,4 +1,4 @@
-"""Converts between a weight of [outputs, inputs] and its quantised blocks. docs/quantization.md has the format."""
+"""Converts between a weight of [outputs, inputs] and its quantised blocks. docs/reference/formats.md has those."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""Writes and reads the entries that stand for a quantised weight in a `state_dict`. docs/quantization.md lists them."""
+"""Writes and reads the entries for a quantised weight in a `state_dict`. docs/reference/formats.md lists them."""
 
 from collections.abc import Mapping
 

@@ -17,12 +17,11 @@ MODES = {
     ("fp32", ALL_OPTIONS): "+ skip_padding, fuse_loss",
     ("int8", ALL_OPTIONS): '+ precision="int8"',
 }
+_ABOUT_TRAINING = """\
+The models have real shapes and random weights. Each column adds its options to the one before, where they apply."""
 _ABOUT_OPERATORS = """\
-Each time is of both passes. A product's sizes are M x N x K, attention's are batch x heads x length x head size, and
-the rest are rows x columns.
-
-The ceiling is that of fp32 arithmetic, or of main memory. So a narrower format can exceed it, and so can a tensor that
-fits the caches."""
+Each time is of both passes. A matmul's sizes are M x N x K, attention's are batch x heads x length x head size, and
+the rest are rows x columns. A narrow format can exceed the ceiling, which is that of fp32 or of main memory."""
 _ABOUT_INFERENCE = """\
 Each cell has imbrex's rate, and its speed against the faster of stock in fp32 and stock in bf16. The fp32 column is
 against fp32 alone. The 4-bit column is `quantize(model, bits=4)` with `precision="int8"`."""
@@ -58,12 +57,11 @@ def write(path: Path, title: str, ceilings: str, results: list[Result]) -> None:
     jobs = {job.description: job.name for job in JOBS if job.description and (job.name, "fp32") in found}
     modes = {mode: label for mode, label in MODES.items() if all((name, mode[0]) in found for name in jobs.values())}
     speedups = {job: [found[name, kind].speedups[who] for kind, who in modes] for job, name in jobs.items()}
-    lines = ["# Results", "", f"`imbrex bench --markdown` wrote this page, on {title}. Its ceilings were {ceilings}."]
-    lines += ["Each speed is against the fastest rival. [Performance](performance.md) has the method.", ""]
+    lines = ["# Results", "", f"These figures were measured on {title}. Its ceilings were {ceilings}.", ""]
     if jobs:
         chart.draw_jobs(picture := path.with_suffix(".png"), title, list(modes.values()), speedups)
         lines += ["## Training steps", "", f"![The speed of each job]({quote(picture.name)})", ""]
-        lines += ["Each column adds its options to the one before, where they apply to the job.", ""]
+        lines += [_ABOUT_TRAINING, ""]
         rows = [[job, _rival(found[name, "fp32"]), *(f"{x:.2f}x" for x in speedups[job])] for job, name in jobs.items()]
         lines += _table(["Job", "Fastest rival", *(f"`{label}`" for label in modes.values())], rows)
     if inference := [job for job in INFERENCE_JOBS if (job.name, "fp32") in found]:

@@ -55,7 +55,7 @@ def polynomial(node: Any, x: Node, depth: int = 6) -> Polynomial | None:
 
 
 def is_close(found: Polynomial | None, wanted: Polynomial) -> bool:
-    """To float32's precision, because constants are often typed with eight or ten digits."""
+    """Compares to float32's precision, because constants are often typed with eight or ten digits."""
     return found is not None and all(
         math.isclose(a, b, rel_tol=1e-7) for a, b in zip_longest(found, wanted, fillvalue=0)
     )

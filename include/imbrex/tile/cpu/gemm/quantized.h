@@ -1,5 +1,5 @@
-// Weights in blocks of 32 narrow codes. imbrex's own format, which docs/quantization.md describes, is written and read
-// here. The products read every format through `with_blocks`.
+// Weights in blocks of 32 narrow codes. imbrex's own format, which docs/reference/formats.md describes, is written and
+// read here. The products read every format through `with_blocks`.
 #pragma once
 
 #include <array>
