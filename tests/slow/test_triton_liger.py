@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from liger_kernel.transformers import _apply_liger_kernel_to_instance
 from liger_kernel.transformers import functional as liger
-from paths import PAGES
+from paths import ROOT
 from torch import randn
 
 pytestmark = pytest.mark.usefixtures("triton_on_imbrex")
@@ -130,7 +130,7 @@ def test_an_operator(name, triton_on_imbrex):
 
 
 def test_the_manual_lists_the_operators_that_are_tested():
-    (text,) = (page.read_text() for page in PAGES if page.name == "triton.md")
+    text = (ROOT / "docs/reference/triton.md").read_text()
     assert re.findall(r"\w+", " ".join(re.findall(r"^> (.*)", text, re.M))) == sorted(CASES)
 
 

@@ -6,4 +6,4 @@ ROOT = Path(__file__).parents[2]
 TESTS = ROOT / "tests"
 SUITES = TESTS / "targets/suites"
 TUTORIALS = ROOT / "examples/tutorials"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
