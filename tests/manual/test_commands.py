@@ -43,6 +43,7 @@ def test_the_commands_run(block, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # The other tests have the other cores.
     save_stand_ins(block)
     picture_folders.fill(tmp_path / "photos")
     (tmp_path / "train.py").write_text(TRAIN)

@@ -18,7 +18,7 @@ def save_stand_ins(code):
     makers = {
         "HuggingFaceTB/SmolLM2-135M-Instruct": lambda: models.llama(vocab_size=258)[0],
         "google/flan-t5-small": lambda: transformers.T5ForConditionalGeneration(
-            transformers.T5Config(258, d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, decoder_start_token_id=0)
+            transformers.T5Config(vocab_size=258, d_model=32, d_ff=64, num_layers=2, decoder_start_token_id=0)
         ),
         "google/vit-base-patch16-224": lambda: models.vit()[0],
         "sentence-transformers/all-MiniLM-L6-v2": lambda: transformers.BertModel(
