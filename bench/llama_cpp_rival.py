@@ -1,6 +1,7 @@
 """Runs a Transformers Llama on llama.cpp, as the rival in `inference.py`."""
 
 import ctypes
+import logging
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,7 @@ def write_in_bfloat16(model: Any, path: Path) -> None:
 class LlamaCpp:
     def __init__(self, model: Any, weights: str) -> None:
         """`weights` is "bf16", or a type that llama.cpp's own quantiser then makes."""
+        logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
         llama_cpp.llama_backend_init()
         with tempfile.TemporaryDirectory() as folder:
             write_in_bfloat16(model, path := Path(folder, "bf16.gguf"))

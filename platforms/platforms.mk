@@ -14,6 +14,8 @@ wheel-linux: $(HOST)/ready
 	$(call build-wheel,linux)
 	$(call make-portable,linux)
 
+# Each build folder has its own script for Zig, which ccache would take for a new compiler.
+wheel-windows: export CCACHE_COMPILERCHECK := %compiler% --version
 wheel-windows: $(HOST)/ready $(TOOLS)/win-64/python
 	_PYTHON_HOST_PLATFORM=win_amd64 $(call build-wheel,windows,--toolchain=cmake/zig.cmake \
 	  -DPython_INCLUDE_DIR=$(TOOLS)/win-64/include -DPython_LIBRARY=$(TOOLS)/win-64/libs/python312.lib \
