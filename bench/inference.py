@@ -11,6 +11,7 @@ import argparse
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pydoc_data.topics import topics
@@ -101,11 +102,12 @@ def rate_of(count: int, job: Callable[[], object]) -> float:
 def compete(kind: str, who: str, weights: str, referee: Connection) -> None:
     jobs = {"generation": generation, "encoding": encoding}[kind](who, weights)
     ready = time.perf_counter() + WARM_UP_SECONDS * (who == "imbrex")
-    while True:
-        rates = {name: rate_of(*job) for name, job in jobs.items()}
-        if time.perf_counter() > ready:
-            referee.send(rates)
-            referee.recv()
+    with suppress(EOFError):  # The referee has ended.
+        while True:
+            rates = {name: rate_of(*job) for name, job in jobs.items()}
+            if time.perf_counter() > ready:
+                referee.send(rates)
+                referee.recv()
 
 
 def main() -> None:
