@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -50,14 +49,12 @@ def resolve(words: list[str]) -> list[str]:
 
 
 def replace_by(command: list[str]) -> NoReturn:
-    """Runs the command as this very process, so that nothing stands between it and its signals or its exit status.
-
-    Windows cannot replace a process. There this one waits, and leaves Ctrl-C to the command, which gets it too.
-    """
+    """Runs the command as this very process, so that nothing stands between it and its signals or its exit status."""
     try:
         if sys.platform == "win32":
-            signal.signal(signal.SIGINT, lambda *_: None)
-            raise SystemExit(subprocess.call([shutil.which(command[0]) or command[0], *command[1:]]))
+            from imbrex_run import windows
+
+            raise SystemExit(windows.call(command))
         for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these, and the command would inherit that.
             signal.signal(number, signal.SIG_DFL)
         os.execvp(command[0], command)

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import imbrex
@@ -71,6 +72,15 @@ def interrupt(arguments, out, step):
         before_step(patch, step, lambda: signal.raise_signal(signal.SIGINT))
         assert main([*arguments, "--out", str(out), "--resume"]) == 130
     assert run_folder.read_record(out).progress.step == step
+
+
+def test_a_file_that_is_open_for_a_while_does_not_end_the_run(unbroken, tmp_path, monkeypatch):
+    """Windows refuses to replace such a file."""
+    monkeypatch.setattr(checkpointer, "_WORK_PER_SAVE", 0)
+    with ExitStack() as reader:
+        before_step(monkeypatch, 4, lambda: reader.enter_context((tmp_path / "out/config.json").open("rb")))
+        before_step(monkeypatch, 8, reader.close)
+        assert_ends_alike(unbroken, tmp_path / "out", *unbroken[0])
 
 
 def test_ctrl_c_saves_the_step_and_resume_needs_only_the_folder(unbroken, tmp_path):

@@ -51,6 +51,19 @@ def test_run_passes_arguments_and_the_status_and_prints_a_profile(folder):
     assert "linear" in done.stderr.partition("profile of the program")[2]
 
 
+def test_run_passes_on_the_status_of_a_crash(folder):
+    command = sys.executable, "-c", "import os; os._exit(-1073741819)"  # On Windows that is an access violation.
+    run(IMBREX, "run", *command, folder=folder, status=subprocess.call(command))
+
+
+def test_ending_run_ends_the_program():
+    script = "import time; print(flush=True); time.sleep(30); print('outlived')"
+    with subprocess.Popen([IMBREX, "run", sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.terminate()
+        assert process.stdout.read() == b""
+
+
 def test_the_package_loads_from_such_a_folder(folder):
     installed = Path(imbrex.__file__).parent
     if Path(imbrex._native.__file__).parent != installed:

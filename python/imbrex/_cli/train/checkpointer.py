@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -61,8 +62,14 @@ class Checkpointer:
         wait = max(_WORK_PER_SAVE * self._seconds_to_save, 0 if trainer.has_ended_epoch else _SECONDS_WITHIN_AN_EPOCH)
         is_due = rank_and_ranks()[0] == 0 and time.monotonic() - self._saved_at >= wait
         stops, saves = sum_over_ranks(self._is_asked_to_stop, is_due)
-        if stops or saves or trainer.progress.step == trainer.steps:
+        if stops or trainer.progress.step == trainer.steps:
             self.save(trainer)
+        elif saves:
+            try:
+                self.save(trainer)
+            except run_folder.InUse as error:  # A later save makes up for this one.
+                print(f"imbrex: {error}. Training goes on", file=sys.stderr)
+                self._saved_at = time.monotonic()
         if stops:
             raise Interrupted(f"interrupted after step {trainer.progress.step:,}, which is saved. Go on with --resume")
 

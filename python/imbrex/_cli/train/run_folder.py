@@ -28,6 +28,11 @@ STATE = "training_state.safetensors"
 _MODEL_FILES = "config.json", "preprocessor_config.json", "model.safetensors"
 _UNFINISHED = ".imbrex-unfinished"
 _LOCK = ".imbrex-lock"
+_WINDOWS_ERRORS_OF_OPEN_FILES = 5, 32  # Access is denied, or is not shared.
+
+
+class InUse(UsageError):
+    """Windows has refused to replace a file that is open, as when somebody tries the model during a run."""
 
 
 @dataclass
@@ -169,6 +174,8 @@ def save(folder: Path, record: Record, tensors: dict[str, Tensor], write_model: 
         _flush(folder)
     except (OSError, safetensors.SafetensorError) as error:
         kept = ". The last checkpoint is whole, and --resume goes on from it" if (folder / STATE).exists() else ""
+        if getattr(error, "winerror", None) in _WINDOWS_ERRORS_OF_OPEN_FILES:
+            raise InUse(f"{folder} cannot be written: another program may have one of its files open{kept}") from error
         raise UsageError(f"{folder} cannot be written: {getattr(error, 'strerror', None) or error}{kept}") from error
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
