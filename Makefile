@@ -34,8 +34,8 @@ STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURD
 NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
 
 .PHONY: demo figures install-test test test-all build-cpp test-cpp test-cpp-slow test-package test-python test-python-slow \
-  test-pretrained test-newcomer test-threads test-large test-install test-oldest test-oldest-internals test-oldest-triton test-clang \
-  test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
+  test-integration test-pretrained test-newcomer test-threads test-large test-install test-oldest test-oldest-internals \
+  test-oldest-triton test-clang test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex check $(DEMO_MODEL) --lora
@@ -58,6 +58,10 @@ test-python: $(BUILD)/installed-test
 
 test-python-slow: $(BUILD)/installed-test
 	$(PYTEST) -m slow
+
+# These slow tests cover what `make test` does not touch. The other slow ones are further cases of its features.
+test-integration: $(BUILD)/installed-test
+	$(PYTEST) -m slow tests/manual tests/slow tests/targets
 
 test-pretrained: $(BUILD)/installed-test
 	$(BIN)/python -m pytest -rP tests/standalone/test_pretrained.py

@@ -10,10 +10,10 @@ import picture_folders
 import pytest
 from manual import save_stand_ins, snippets
 
-# Other targets run these, since they install, download or time something.
+# Blocks that install, download or time something are left to these targets.
 ELSEWHERE = {
-    "pip install": "make test-newcomer",
-    "make ": "make test-newcomer",
+    "pip install": "make test-install",
+    "make format": "make lint",
     "python llama.cpp/": "make test-newcomer",
     "python bench/": "make figures",
 }
