@@ -37,8 +37,9 @@ NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
   test-integration test-pretrained test-newcomer test-threads test-large test-install test-oldest test-oldest-internals \
   test-oldest-triton test-clang test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
+# Any prose will do as the texts.
 demo: $(BUILD)/installed-train
-	$(BIN)/imbrex check $(DEMO_MODEL) --lora
+	$(BIN)/imbrex check $(DEMO_MODEL) --lora --texts LICENSE --batch 16
 	$(BIN)/imbrex check $(DEMO_MODEL) --inference --batch 1
 
 figures: $(BUILD)/installed-test $(VENV)/rivals
