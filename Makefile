@@ -37,7 +37,7 @@ NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings
   test-integration test-pretrained test-newcomer test-threads test-large test-install test-oldest test-oldest-internals \
   test-oldest-triton test-clang test-neon test-cuda gpu-check bench-cpp sanitize portability lint format
 
-# Any prose will do as the texts.
+# The demo trains on the lines of LICENSE, since those are real text that every clone has.
 demo: $(BUILD)/installed-train
 	$(BIN)/imbrex check $(DEMO_MODEL) --lora --texts LICENSE --batch 16
 	$(BIN)/imbrex check $(DEMO_MODEL) --inference --batch 1

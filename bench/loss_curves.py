@@ -45,9 +45,8 @@ def train(name: str, model_name: str, batches: Tensor, held_out: Tensor) -> tupl
         losses.append(loss.item())
     imbrex.restore(model.eval())
     with torch.no_grad():
-        return torch.tensor(losses), torch.stack(
-            [model(ids, labels=ids).loss for ids in held_out.split(4)]
-        ).mean().item()
+        held_out_losses = torch.stack([model(ids, labels=ids).loss for ids in held_out.split(4)])
+    return torch.tensor(losses), held_out_losses.mean().item()
 
 
 def draw(path: Path, curves: dict[str, Tensor]) -> None:

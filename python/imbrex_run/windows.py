@@ -17,10 +17,9 @@ _KILL_ON_JOB_CLOSE, _SILENT_BREAKAWAY_OK = 0x2000, 0x1000  # The second leaves t
 def _end_with_this_process(pid: int) -> None:
     """Puts a process into a job, which Windows kills as it closes this one's handles."""
     kernel = ctypes.windll.kernel32
-    job, limits = (
-        kernel.CreateJobObjectW(None, None),
-        struct.pack("16xI124x", _KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY_OK),
-    )
+    job = kernel.CreateJobObjectW(None, None)
+    # This is a JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only the flags are set.
+    limits = struct.pack("16xI124x", _KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY_OK)
     kernel.SetInformationJobObject(job, _EXTENDED_LIMITS, limits, len(limits))
     kernel.AssignProcessToJobObject(job, kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, pid))
 

@@ -10,14 +10,9 @@ import picture_folders
 import pytest
 from manual import save_stand_ins, snippets
 
-# Blocks that install, download or time something are left to these targets.
-ELSEWHERE = {
-    "pip install": "make test-install",
-    "make format": "make lint",
-    "python llama.cpp/": "make test-newcomer",
-    "python bench/": "make figures",
-}
-BLOCKS = [block for blocks in snippets("sh").values() for block in blocks if not block.startswith(tuple(ELSEWHERE))]
+# These blocks install, download or time something. `make test-install`, `lint`, `test-newcomer` and `figures` do that.
+ELSEWHERE = "pip install", "make format", "python llama.cpp/", "python bench/"
+BLOCKS = [block for blocks in snippets("sh").values() for block in blocks if not block.startswith(ELSEWHERE)]
 
 TRAIN = """
 import os, pathlib, torch

@@ -1,8 +1,6 @@
 """Each way to install, into a new environment outside the checkout. It borrows only the dependencies from this one."""
 
 import json
-import re
-import subprocess
 import sys
 import sysconfig
 import venv
@@ -10,6 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from manual import snippets
+from subprocesses import run
 
 ROOT = Path(__file__).parents[2]
 CPU_ONLY = "--config-setting=cmake.define.IMBREX_CUDA=OFF"
@@ -28,13 +28,7 @@ with imbrex.profile() as profile:
     model(ids := torch.randint(300, (8, 64)), labels=ids).loss.backward()
 assert profile.native["linear"]
 """
-EXAMPLE = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[0]
-
-
-def run(*command, folder):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+EXAMPLE = snippets("python")["README.md"][0]
 
 
 def built(kind, folder):

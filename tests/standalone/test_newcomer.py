@@ -1,6 +1,5 @@
 """Follows the README with its real model, and then the guide's way to llama.cpp."""
 
-import subprocess
 import sys
 import tarfile
 from importlib.metadata import version
@@ -8,6 +7,7 @@ from importlib.metadata import version
 import llama_cpp
 import pytest
 from manual import snippets
+from subprocesses import run
 
 QUESTION = [{"role": "user", "content": "What is an imbrex?"}]
 WITHOUT_IMBREX = f"""
@@ -16,12 +16,6 @@ sys.modules["imbrex"] = None
 import transformers
 print(transformers.pipeline("text-generation", "my-model")({QUESTION}, max_new_tokens=20, do_sample=False))
 """
-
-
-def run(*command, folder):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,14 @@
-"""Runs Python or pytest on another target. That takes a new process, since each process has only one."""
+"""Runs commands for the tests. Another target takes a new process, since each process has only one."""
 
 import os
 import subprocess
 import sys
+
+
+def run(*command, folder):
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
 
 
 def python_on(target, *args, **variables):

@@ -1,8 +1,8 @@
 """Rewrites `tl.dot_scaled` as an ordinary dot of factors that have been multiplied by their scales.
 
 bfloat16 has all the digits of a scaled factor in every MX format, but not its range: a scale of 2^-127 on the left may
-meet one of 2^127 on the right. A factor that leaves the range on either side becomes infinite, and a product
-that is not finite is taken again in float64.
+meet one of 2^127 on the right. A scaled factor that is too large or too small is made infinite, and a product that is
+not finite is taken again in float64.
 """
 
 from imbrex._triton.builder import Builder
@@ -47,6 +47,7 @@ def _product(builder: Builder, dot: Operation, scales: list[Value | None], type:
 
 
 def _is_finite(builder: Builder, block: Value) -> Value:
+    """Sums the block, and subtracts the sum from itself. An infinity or a NaN anywhere makes that a NaN."""
     total = block
     while total.shape:
         adder, terms = Builder(builder.place), [Value("f32"), Value("f32")]
