@@ -60,11 +60,11 @@ def imported_names(node):
     return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
 
 
-def test_private_pytorch_names_are_in_one_module():
+def test_private_pytorch_names_are_in_their_own_modules():
     private = [
         (str(path), name)
         for path, node in python_nodes()
         for name in ([ast.unparse(node)] if isinstance(node, ast.Attribute) else imported_names(node))
-        if re.match(r"(torch|Tensor|nn|F)(\.\w+)*\._[^_]", name) and path.name != "_torch_compat.py"
+        if re.match(r"(torch|Tensor|nn|F)(\.\w+)*\._[^_]", name) and not path.name.endswith("_compat.py")
     ]
     assert private == []

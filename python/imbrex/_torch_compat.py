@@ -1,17 +1,16 @@
-"""Holds every private PyTorch name that imbrex uses, so that a release which renames one cannot break the import.
+"""Holds the private PyTorch names that imbrex uses, so that a release which renames one cannot break the import.
 
 If a name that all of imbrex needs is missing, it is listed in `missing`, and imbrex leaves every call to stock. A name
-that only one feature needs is None instead, and that feature alone steps aside.
+that only one feature needs is None instead, and that feature alone steps aside. Tracing's are in `_dynamo_compat`.
 """
 
 import ctypes
-import logging
 import pkgutil
 import sys
 import types
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from itertools import compress
 from operator import attrgetter, sub
 from typing import Any, TypeVar
@@ -27,7 +26,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 missing: list[str] = []
 
 
-def _optional(name: str) -> Any:
+def optional(name: str) -> Any:
     """Returns what a name such as "torch._C:_nn.gelu" stands for, or None."""
     try:
         return pkgutil.resolve_name(name)
@@ -59,10 +58,9 @@ is_legacy_batched: Callable[[Tensor], bool] = _needed("torch._C:_functorch.is_le
 is_any_autocast_enabled: Callable[[], bool] = _needed("torch._C:_is_any_autocast_enabled")
 fp32_precision_of: Callable[[str, str], str] = _needed("torch._C:_get_fp32_precision_getter")
 FakeTensor = _needed("torch._subclasses.fake_tensor:FakeTensor")
-FakeTensorMode = _optional("torch._subclasses.fake_tensor:FakeTensorMode")
-python_dispatcher = _optional("torch._dispatch.python:enable_python_dispatcher")
-_enable_record_function = _optional("torch._C:_autograd._enable_record_function")
-without_autocast = _optional("torch._C:_DisableAutocast")
+FakeTensorMode = optional("torch._subclasses.fake_tensor:FakeTensorMode")
+python_dispatcher = optional("torch._dispatch.python:enable_python_dispatcher")
+without_autocast = optional("torch._C:_DisableAutocast")
 without_fake_tensors = _needed("torch._subclasses.fake_tensor:unset_fake_temporarily")
 FunctionalTensor = _needed("torch._subclasses.functional_tensor:FunctionalTensor")
 OpOverload = _needed("torch._ops:OpOverload")
@@ -72,15 +70,15 @@ DispatchMode: Any = _needed("torch.utils._python_dispatch:TorchDispatchMode")
 without_dispatch_modes = _needed("torch.utils._python_dispatch:_disable_current_modes")
 COPY_TO = _needed("torch:ops.aten._to_copy.default")
 make_wrapper_subclass = _needed("torch:Tensor._make_wrapper_subclass")
-make_subclass: Any = _optional("torch:Tensor._make_subclass")
+make_subclass: Any = optional("torch:Tensor._make_subclass")
 BASE_GETTER = _needed("torch:Tensor._base.__get__")
 VERSION_GETTER = _needed("torch:Tensor._version.__get__")
 tree_leaves = _needed("torch.utils._pytree:tree_leaves")
 tree_map_only = _needed("torch.utils._pytree:tree_map_only")
 stock_functions = _needed("torch._C:_nn")
 extension_path: str = _needed("torch._C:__file__")
-int8_product: Callable[[Tensor, Tensor], Tensor] | None = _optional("torch:_int_mm")
-grouped_mm = _optional("torch:_grouped_mm")  # `torch.nn.functional.grouped_mm` calls it
+int8_product: Callable[[Tensor, Tensor], Tensor] | None = optional("torch:_int_mm")
+grouped_mm = optional("torch:_grouped_mm")  # `torch.nn.functional.grouped_mm` calls it
 
 # Modes of __torch_function__.
 push_mode = _needed("torch._C:_push_on_torch_function_stack")
@@ -90,7 +88,7 @@ mode_at = _needed("torch._C:_get_function_stack_at")
 without_overrides = _needed("torch._C:DisableTorchFunction")
 without_subclass_overrides = _needed("torch._C:DisableTorchFunctionSubclass")
 DefaultDeviceMode = _needed("torch.utils._device:DeviceContext")
-redispatch: Callable[..., Any] | None = _optional("torch.overrides:redispatch_function")
+redispatch: Callable[..., Any] | None = optional("torch.overrides:redispatch_function")
 
 # Autograd.
 backward_pass_id: Callable[[], int] = _needed("torch._C:_current_graph_task_id")  # It is -1 outside any.
@@ -103,7 +101,7 @@ set_forward_ad_enabled = _needed("torch._C:_set_fwd_grad_enabled")
 PythonNode = _needed("torch._C:_FunctionBase")
 _CheckpointHooks: Any = _needed("torch.utils.checkpoint:_checkpoint_hook")
 _needed("torch.autograd.forward_ad:_current_level")
-_use_count = _optional("torch:Tensor._use_count")
+_use_count = optional("torch:Tensor._use_count")
 
 # Modules. `Module.__call__` calls the attribute CALL_OVERRIDE in place of `call_module`, unless it is None.
 CHILDREN, CALL_OVERRIDE = "_modules", "_compiled_call_impl"
@@ -112,25 +110,24 @@ _needed("torch.nn:Module._call_impl")
 has_global_hooks: Callable[[], bool] = _needed("torch.nn.modules.module:_has_any_global_hook")
 
 # Optimisers.
-stock_muon = _optional("torch.optim._muon:muon")
-muon_rate = _optional("torch.optim._muon:_adjust_lr")
-check_graph_capture = _optional("torch.optim:Optimizer._accelerator_graph_capture_health_check")
-adamw_operands = _optional("torch.optim:AdamW._init_group")
-adam_module = _optional("torch.optim.adam")  # `Adam.step` and `AdamW.step` call its function `adam`.
-muon_operands = _optional("torch.optim:Muon._init_group")
+stock_muon = optional("torch.optim._muon:muon")
+muon_rate = optional("torch.optim._muon:_adjust_lr")
+check_graph_capture = optional("torch.optim:Optimizer._accelerator_graph_capture_health_check")
+adamw_operands = optional("torch.optim:AdamW._init_group")
+adam_module = optional("torch.optim.adam")  # `Adam.step` and `AdamW.step` call its function `adam`.
+muon_operands = optional("torch.optim:Muon._init_group")
 
 # Storages.
-_storage_use_count = _optional("torch._C:_storage_Use_Count")
+_storage_use_count = optional("torch._C:_storage_Use_Count")
 to_dlpack = _needed("torch._C:_to_dlpack")
 
 # Dynamo's C part, which is there without the seconds that importing Dynamo takes.
-_get_callback = _optional("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
-_set_strategy = _optional("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
-_Strategy = _optional("torch._C:_dynamo.eval_frame._FrameExecStrategy")
-_Action = _optional("torch._C:_dynamo.eval_frame._FrameAction")
-dynamo_entries = _optional("torch._C:_dynamo.eval_frame._debug_get_cache_entry_list")  # Each has guards and code.
-empty_on_cpu = _optional("torch._C:_dynamo.guards._empty_strided_cpu")  # It takes sizes, strides and a type.
-_disable_dynamo = _optional("torch._compile:_disable_dynamo")
+_get_callback = optional("torch._C:_dynamo.eval_frame.get_eval_frame_callback")
+_set_strategy = optional("torch._C:_dynamo.eval_frame.set_code_exec_strategy")
+_Strategy = optional("torch._C:_dynamo.eval_frame._FrameExecStrategy")
+_Action = optional("torch._C:_dynamo.eval_frame._FrameAction")
+empty_on_cpu = optional("torch._C:_dynamo.guards._empty_strided_cpu")  # It takes sizes, strides and a type.
+_disable_dynamo = optional("torch._compile:_disable_dynamo")
 
 DYNAMO_PACKAGE = "torch._dynamo."  # The class of the module that `torch.compile` returns is in it.
 COMPILED_ENTRY = "compile_wrapper"  # What `torch.compile` returns is a function of this name.
@@ -247,6 +244,18 @@ def watch_checkpoints(on_start: Callable[[Any, Callable[..., None]], Callable[..
     vars(torch.utils.checkpoint)["_checkpoint_hook"] = CheckpointHooks
 
 
+def watch_backward_passes(on_start: Callable[[Any], None]) -> None:
+    """Calls `on_start(inputs)` as each backward pass begins, with the tensors or edges that it is asked about."""
+    before = vars(torch.autograd)["_engine_run_backward"]
+
+    @never_compiled(nor_callees=False)
+    def run(outputs: Any, gradients: Any, retains: bool, creates: bool, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        on_start(inputs)
+        return before(outputs, gradients, retains, creates, inputs, *args, **kwargs)
+
+    vars(torch.autograd)["_engine_run_backward"] = run
+
+
 def storage_users(storage: UntypedStorage) -> Callable[[], int]:
     """Returns a function that counts the tensors that hold a storage, from some base. The storage has to outlive it."""
     return partial(_storage_use_count, storage._cdata)
@@ -277,7 +286,7 @@ def _can_count_holders() -> bool:
 CAN_COUNT_HOLDERS = _storage_use_count is not None and hasattr(UntypedStorage, "_cdata") and _can_count_holders()
 
 # It takes a tensor, sizes, strides and a further offset. The result shares the memory, but is no view to autograd.
-alias_of: Callable[..., Tensor] = _optional("torch._C:_dynamo.guards._reinterpret_tensor")
+alias_of: Callable[..., Tensor] = optional("torch._C:_dynamo.guards._reinterpret_tensor")
 CAN_EXTEND_CACHES = CAN_COUNT_HOLDERS and alias_of is not None
 
 
@@ -334,9 +343,9 @@ def is_held_by_cpp(tensor: Tensor) -> bool:
 
 
 # It exchanges what two Python objects stand for. Whatever C++ holds stays as it was.
-swap_tensors: Callable[[Tensor, Tensor], None] | None = _optional("torch._C:_swap_tensor_impl")
-outside_transforms = _optional("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
-is_whole_backward_pass = _optional("torch.autograd:_is_checkpoint_valid")  # It is false under `torch.autograd.grad`.
+swap_tensors: Callable[[Tensor, Tensor], None] | None = optional("torch._C:_swap_tensor_impl")
+outside_transforms = optional("torch._functorch.pyfunctorch:temporarily_clear_interpreter_stack")
+is_whole_backward_pass = optional("torch.autograd:_is_checkpoint_valid")  # It is false under `torch.autograd.grad`.
 _FOR_REPLACING = swap_tensors, outside_transforms, is_whole_backward_pass, _use_count, _storage_use_count
 CAN_REPLACE_TENSORS = None not in _FOR_REPLACING and not missing and _can_count_references()
 
@@ -393,7 +402,7 @@ def outside_dynamo(function: _Function) -> _Function:
     return (_disable_dynamo or torch.compiler.disable)(function)  # type: ignore[no-any-return]
 
 
-def _traced_frame() -> Any:
+def traced_frame() -> Any:
     try:
         return pkgutil.resolve_name("torch._dynamo.symbolic_convert:InstructionTranslator").current_tx()
     except AttributeError:  # A back end was called by hand.
@@ -402,145 +411,21 @@ def _traced_frame() -> Any:
 
 @constant_when_traced
 def is_tracing_for_imbrex() -> bool:
-    compiler = getattr(getattr(_traced_frame(), "output", None), "compiler_fn", None)
+    compiler = getattr(getattr(traced_frame(), "output", None), "compiler_fn", None)
     return "imbrex" in (getattr(compiler, "_compiler_name", None), getattr(compiler, "__name__", None))
 
 
 def traced_modules() -> list[nn.Module]:
     """Returns, in a back end, the modules whose methods are running, from the traced frame out to the compiled call."""
-    found, frame = [getattr(_traced_frame(), "f_locals", {}).get("self")], sys._getframe()
+    found, frame = [getattr(traced_frame(), "f_locals", {}).get("self")], sys._getframe()
     while frame.f_back is not None and frame.f_code.co_name != COMPILED_ENTRY:
         found += [frame.f_locals.get("self")] * (frame.f_code.co_name == "_call_impl")
         frame = frame.f_back
     return [value for value in found if isinstance(value, nn.Module)] if frame.f_back is not None else []
 
 
-def trace_draws_in_python() -> bool:
-    """Says, in a back end, whether the traced code draws from Python's own random generators."""
-    output = _traced_frame().output
-    variables = output.side_effects.id_to_variable.values()
-    return bool(output.random_calls) or any(type(each).__name__ == "RandomVariable" for each in variables)
-
-
-def trace_has_side_effects() -> bool:
-    """Says, in a back end, whether the traced code changes a Python object that was there before it ran.
-
-    An attribute that it sets and then puts back, as a context manager does, is no change.
-    """
-    effects, absent = _traced_frame().output.side_effects, object()
-
-    def is_put_back(variable: Any) -> bool:
-        stores, owner = effects.store_attr_mutations.get(variable), getattr(variable, "value", absent)
-        return bool(stores) and all(
-            stored.is_python_constant() and stored.as_python_constant() is getattr(owner, name, absent)
-            for name, stored in stores.items()
-        )
-
-    changed = filter(effects.is_modified, effects.id_to_variable.values())
-    old = (variable for variable in changed if not type(variable.mutation_type).__name__.endswith("New"))
-    return bool(effects.tensor_hooks) or not all(map(is_put_back, old))
-
-
-def trace_ties_numbers_to_sizes(inputs: Sequence[Any]) -> bool:
-    """Says, in a back end, whether a variable that is no size may be a fake input, or in a guard with a size."""
-    try:
-        output = _traced_frame().output
-        numbers = [each.fake for each in output.tracked_fakes if not isinstance(each.fake, Tensor)]
-        tied = [guard.expr for guard in output.shape_env.guards if len(guard.expr.free_symbols) > 1]
-        tied += [each.node.expr for each in inputs if isinstance(each, torch.SymInt)]
-        return any(number.node.expr.free_symbols & each.free_symbols for number in numbers for each in tied)
-    except AttributeError:
-        return True
-
-
-def example_value(node: Any) -> Any:
-    """Returns the fake tensor, or the symbolic number, that Dynamo found for a node of its graph."""
-    return node.meta.get("example_value")
-
-
-# One graph serves many modules, so it has to notice a hook on any of them. A checkpoint in it repeats its part of the
-# graph, so Python's side effects there happen once. DDP needs no graph to be split, since a block is small.
-_BLOCK_SETTINGS = {
-    "skip_nnmodule_hook_guards": False,
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
-    "optimize_ddp": False,
-}
-_FOR_TRACING = "config.patch", "config.recompile_limit", "maybe_mark_dynamic", "source.ConstantSource"
-
-
-@cache
-def can_trace() -> bool:
-    """Says whether Dynamo has all that tracing blocks needs. This imports it."""
-    names = [f"torch._dynamo:{name}" for name in (*_FOR_TRACING, *(f"config.{each}" for each in _BLOCK_SETTINGS))]
-    found = [
-        dynamo_entries,
-        _enable_record_function,
-        python_dispatcher,
-        empty_on_cpu,
-        without_autocast,
-        FakeTensorMode,
-        *map(_optional, names),
-    ]
-    return all(each is not None for each in found)
-
-
 def forget_what_triton_supports() -> None:
     """Makes PyTorch ask again which devices Triton has a back end for. It keeps its first answers."""
-    for function in getattr(_optional("torch.utils._triton"), "__dict__", {}).values():
+    for function in getattr(optional("torch.utils._triton"), "__dict__", {}).values():
         if hasattr(function, "cache_clear"):
             function.cache_clear()
-
-
-@contextmanager
-def unreported() -> Iterator[None]:
-    """Keeps calls on fake tensors out of PyTorch's profiler and its log. They compute nothing, and may well fail."""
-    logger, is_profiled = logging.getLogger("torch._subclasses.fake_tensor"), is_profiler_on()
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        if is_profiled:
-            _enable_record_function(False)
-        yield
-    finally:
-        logger.disabled = was_disabled
-        if is_profiled:
-            _enable_record_function(True)
-
-
-def block_settings(most_graphs: int) -> Any:
-    """Returns a context in which Dynamo is set up for blocks."""
-    return torch._dynamo.config.patch({**_BLOCK_SETTINGS, "recompile_limit": most_graphs})
-
-
-def with_variable_numbers(pattern: str) -> Any:
-    """Returns a context in which Dynamo makes a variable of each int whose source matches."""
-    config: Any = torch.compiler.config
-    return config.patch(dynamic_sources=",".join(filter(None, (config.dynamic_sources, pattern))))
-
-
-def mark_as_changing(tensor: Tensor, axis: int) -> None:
-    torch._dynamo.maybe_mark_dynamic(tensor, axis)
-
-
-def source_named(name: str) -> Any:
-    """Returns what a symbolic size needs as its origin."""
-    return torch._dynamo.source.ConstantSource(name)
-
-
-def with_cheap_sizes(names: dict[str, Any]) -> dict[str, Any]:
-    """Returns the globals of Dynamo's bytecode, for a run outside Dynamo. It need not hide each `size` call there."""
-    if (helpers := names.get(name := "__import_torch_dot__dynamo_dot_utils")) is None:
-        return names
-    return names | {name: types.SimpleNamespace(**vars(helpers) | {"call_size": Tensor.size})}
-
-
-def guarded_sources(manager: Any) -> Iterator[str]:
-    """Gives what a tree of guards reads, each as an expression in the dicts L and G of locals and globals."""
-    pairs: Any = getattr(manager, "get_key_value_managers", dict)().values()
-    for child in (*manager.get_child_managers(), *(each for pair in pairs for each in pair if each is not None)):
-        yield child.get_source()
-        yield from guarded_sources(child)
-
-
-def graph_name_in(code: types.CodeType) -> str:
-    """Returns the global name by which Dynamo's bytecode calls its graph."""
-    return next(name for name in code.co_names if name.startswith("__compiled_fn"))

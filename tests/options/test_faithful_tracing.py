@@ -1,6 +1,7 @@
 """Tracing changes nothing but rounding. Where it could, the block runs untraced."""
 
 import copy
+import enum
 import functools
 import random
 
@@ -14,6 +15,7 @@ from reference import gradients
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.utils import is_torchdynamo_compiling
 
 pytestmark = pytest.mark.filterwarnings("ignore:imbrex. .* runs untraced")
 
@@ -56,6 +58,12 @@ def counts(block, x):
     return x * block.calls
 
 
+def counts_unless(is_compiling, block, x):
+    if not is_compiling():
+        block.calls += 1
+    return x
+
+
 def averages_into_a_parameter(block, x):
     block.layer.bias.data.mul_(0.5).add_(x.detach().mean(0))
     return x
@@ -79,6 +87,47 @@ def test_state_outside_the_graph(body):
         return model(torch.linspace(-1, 1, 32).view(4, 8).sin())
 
     assert_as_stock(stack_of(BODIES[body]), program)
+
+
+@pytest.mark.parametrize(
+    "is_compiling", [torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, is_torchdynamo_compiling]
+)
+def test_a_side_effect_that_compiled_code_would_leave_out(is_compiling):
+    model = stack_of(functools.partial(counts_unless, is_compiling))
+    assert_as_stock(model, lambda model: (model(randn(4, 8)), model[0].calls, model[1].calls))
+
+
+def test_a_gradient_that_compiled_code_would_change():
+    model = stack_of(lambda block, x: x if torch.compiler.is_compiling() else 2 * x - x.detach())
+    assert_as_stock(model, lambda model: gradients(model, lambda model: model(randn(4, 8)).sum()))
+
+
+def test_code_that_the_user_compiles_is_still_told_so():
+    imbrex.optimize(stack_of(lambda block, x: x), compile=True)(x := randn(4, 8))
+    assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="imbrex")(x).equal(x + 1)
+
+
+Sign = enum.Enum("Sign", "PLUS MINUS")
+
+
+@pytest.mark.parametrize("has_gradients", [True, False])
+def test_a_setting_that_is_kept_in_a_class(has_gradients):
+    class Base:
+        shift = 0
+
+    class Settings(Base):
+        scale, sign = 1.0, Sign.PLUS
+
+    def program(model):
+        results = []
+        for Settings.scale, Base.shift, Settings.sign in (1.0, 0, Sign.PLUS), (2.0, 0, Sign.PLUS), *later:
+            with torch.set_grad_enabled(has_gradients):
+                results.append(model(randn(4, 8)))
+        return results
+
+    later = (2.0, 3, Sign.PLUS), (2.0, 3, Sign.MINUS)
+    model = stack_of(lambda block, x: (x if Settings.sign is Sign.PLUS else -x) * Settings.scale + Settings.shift)
+    assert_as_stock(model, program)
 
 
 class Shifting(torch.Tensor):

@@ -416,6 +416,25 @@ def test_a_block_of_ones_own(finish):
 
 
 @pytest.mark.slow
+@torch.no_grad()
+def test_a_static_caches_length_changes_with_its_update():
+    class Counting(OwnBlock):
+        def forward(self, x, kv_cache):
+            length = kv_cache.get_seq_length(self.index)
+            return length * 0.1 + super().forward(x, kv_cache) * length
+
+    def decode(model):
+        kv_cache = transformers.StaticCache(transformers.LlamaConfig(num_hidden_layers=3), max_cache_len=8)
+        return [model(token, kv_cache) for token in tokens]
+
+    stock, tokens = OwnModel(None).eval(), torch.randn(5, 2, 1, 8)
+    stock.layers = nn.ModuleList(Counting(index, lambda block, x, mixed, kv_cache: mixed) for index in range(3))
+    with imbrex.profile() as profile:
+        assert_close(decode(imbrex.optimize(copy.deepcopy(stock), compile=True)), decode(stock))
+    assert "write KV cache" in str(profile)
+
+
+@pytest.mark.slow
 def test_a_decoding_layer_costs_few_calls_of_python():
     def calls(layers):
         loop = Loop(imbrex.optimize(of_family("Llama", num_hidden_layers=layers).eval(), compile=True))

@@ -6,6 +6,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import imbrex
 import markupsafe
@@ -14,6 +15,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+import tvm_ffi
 from reference import gradients, native
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
@@ -366,7 +368,7 @@ def in_a_waiting_thread(model, hidden, real):
 
 
 def through_a_capsule(model, hidden, real):
-    return hidden[:, 0] * torch.from_dlpack(torch.utils.dlpack.to_dlpack(hidden.detach())).clone().mean()
+    return hidden[:, 0] * torch.from_dlpack(torch.utils.dlpack.to_dlpack(hidden.detach()))[..., 0].mean()
 
 
 def through_an_extension(model, hidden, real):
@@ -394,6 +396,37 @@ def test_a_read_that_no_mode_is_shown(pair, reader):
         JOBS.put(None)
         worker.join()
     assert sys.getprofile() is None
+
+
+def through_cython(model, hidden, real):
+    return hidden[:, 0] * torch.from_dlpack(tvm_ffi.from_dlpack(hidden.detach()))[..., 0].mean()
+
+
+def through_an_attribute(model, hidden, real):
+    return hidden[:, 0] * torch.from_dlpack(KERNELS.by_name["wrap"](hidden.detach()))[..., 0].mean()
+
+
+KERNELS = SimpleNamespace(by_name={"wrap": partial(tvm_ffi.core.from_dlpack)})
+
+
+@pytest.mark.parametrize("pair", ["unasked"], indirect=True)
+@pytest.mark.parametrize("reader", [through_cython, through_an_attribute])
+def test_a_read_that_no_profile_function_is_told_of(pair, reader):
+    skips(pair, REAL, first_position)
+    assert skips(pair, REAL, first_position)
+    assert [skips(pair, REAL, reader) for _ in range(3)] == [False] * 3
+
+
+def test_such_a_read_by_the_function_that_calls_the_blocks():
+    class Reading(Model):
+        def forward(self, x, real):
+            for block in self.blocks:
+                x = block(x, real)
+            return x[:, 0] * torch.from_dlpack(tvm_ffi.core.from_dlpack(x.detach()))[..., 0].mean()
+
+    whole = imbrex.optimize(Reading())
+    pair = whole, imbrex.optimize(copy.deepcopy(whole), compile=True)
+    assert [skips(pair, REAL) for _ in range(3)] == [False] * 3
 
 
 def test_a_profiler_is_left_alone_and_what_it_hides_proves_nothing(pair):

@@ -328,11 +328,21 @@ def test_the_logits_of_a_model_that_is_traced_whole_get_their_gradient(monkeypat
     torch.testing.assert_close(gradients[2], gradients[0])
 
 
-def test_a_hook_on_a_kv_cache_is_an_error():
+def test_asking_for_the_gradient_of_a_kv_cache_is_an_error():
     model, batch = models.llama()
     output = imbrex.optimize(model)(**batch, use_cache=True)
     cache = next(value for value in output.values() if isinstance(value, transformers.Cache))
-    cache.layers[0].values.retain_grad()
+    values, weight = cache.layers[0].values, model.model.embed_tokens.weight
+    for ask in (
+        lambda: torch.autograd.grad(output.loss, values, allow_unused=True),
+        lambda: torch.autograd.grad(output.loss + values.sum(), [weight, values]),
+        lambda: torch.autograd.grad(output.loss + values.sum(), [torch.autograd.graph.get_gradient_edge(values)]),
+        lambda: output.loss.backward(inputs=[values]),
+    ):
+        with pytest.raises(RuntimeError, match="KV cache is asked for its gradient"):
+            ask()
+    assert torch.autograd.grad(output.loss + values.sum(), weight, retain_graph=True)[0].any()
+    values.retain_grad()
     with pytest.raises(RuntimeError, match="KV cache has a hook or retains"):
         output.loss.backward()
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from torch import nn
 from torch.fx import GraphModule
 
-from imbrex import _torch_compat as compat
+from imbrex import _dynamo_compat as dynamo_compat
 from imbrex._eager.scope import is_in_function
 
 if TYPE_CHECKING:
@@ -55,8 +55,8 @@ class BlockGraph:
 
         self.name, self.why_refused = name, why_not_repeatable(module, inputs)
         self.writes_inputs = writes_inputs(module)
-        used = [compat.example_value(node) for node in module.graph.find_nodes(op="placeholder") if node.users]
-        self.has_variable_numbers = compat.trace_ties_numbers_to_sizes(used)
+        used = [dynamo_compat.example_value(node) for node in module.graph.find_nodes(op="placeholder") if node.users]
+        self.has_variable_numbers = dynamo_compat.trace_ties_numbers_to_sizes(used)
         if not self.why_refused:
             fuse(module, at_any_size=True)
         self.fused = module

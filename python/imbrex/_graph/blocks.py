@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from imbrex import _dynamo_compat as dynamo_compat
 from imbrex import _torch_compat as compat
 from imbrex._eager.module_call import Call, with_forward
 from imbrex._eager.options import KEY, Changes, ModelState, Options, implied_options, mark, options_of
@@ -159,7 +160,7 @@ def _why_not_yet(block: nn.Module, options: Options, args: Any, kwargs: dict[str
 
 
 def _why_not_now(block: nn.Module, model: ModelState) -> str:
-    if not compat.can_trace():
+    if not dynamo_compat.can_trace():
         return "this release of PyTorch lacks a part of Dynamo that tracing needs"
     if not native.are_plain_unless(_OBJECTIONS, ()) or has_callers_dispatch_mode() or callers_modes():
         return "there are global hooks on modules" if compat.has_global_hooks() else _WATCHED

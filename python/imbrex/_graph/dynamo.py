@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from imbrex import _dynamo_compat as dynamo_compat
 from imbrex import _torch_compat as compat
 from imbrex._graph.kv_cache import UNUSUAL_USE
 
@@ -41,14 +42,14 @@ Guarded = list[tuple[bool, Any]]  # Each object that guards read comes after whe
 
 class Trace:
     def __init__(self, graph: Any, entry: Any, names: dict[str, Any]) -> None:
-        self.graph, self.code, self._names = graph, entry.code, compat.with_cheap_sizes(names)
-        self._name_of_graph = compat.graph_name_in(entry.code)
+        self.graph, self.code, self._names = graph, entry.code, dynamo_compat.with_cheap_sizes(names)
+        self._name_of_graph = dynamo_compat.graph_name_in(entry.code)
         self._guards, self._globals = entry.guard_manager, names
 
     @cached_property
     def _sources(self) -> dict[str, CodeType]:
         """Leaves out those such as `dict(type(x).__dict__)`, which would only make a copy."""
-        sources = set(compat.guarded_sources(self._guards.root)) - {"", "G"}
+        sources = set(dynamo_compat.guarded_sources(self._guards.root)) - {"", "G"}
         copies = {source for source in sources if source.startswith("dict(") and source.endswith("__dict__)")}
         return {source: compile(source, "<guard>", "eval") for source in sources - copies}
 
@@ -88,7 +89,7 @@ def _marked_as_changing(axes: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
     before = [(vars(tensor), dict(vars(tensor))) for tensor, _ in axes]
     try:
         for tensor, axis in axes:
-            compat.mark_as_changing(tensor, axis)
+            dynamo_compat.mark_as_changing(tensor, axis)
         yield
     finally:
         for attributes, old in before:
@@ -98,7 +99,7 @@ def _marked_as_changing(axes: Sequence[tuple[Tensor, int]]) -> Iterator[None]:
 
 def _with_variable_indices() -> AbstractContextManager[Any]:
     """Lets one graph serve layers that write `cache.layers[self.layer_idx]`. Dynamo would fix a subscript's value."""
-    return nullcontext() if torch.is_grad_enabled() else compat.with_variable_numbers(r".*\.layer_idx$")
+    return nullcontext() if torch.is_grad_enabled() else dynamo_compat.with_variable_numbers(r".*\.layer_idx$")
 
 
 class Tracer(Generic[_Graph]):
@@ -122,7 +123,7 @@ class Tracer(Generic[_Graph]):
 
     def find(self, arguments: dict[str, Any], first: Trace | None = None) -> Trace | None:
         """Returns a kept trace whose guards hold. `arguments` has the keys "function" and "arguments"."""
-        entries = compat.dynamo_entries(self._code)
+        entries = dynamo_compat.dynamo_entries(self._code)
         for entry in entries if first is not None else ():
             if entry.code is first.code and entry.guard_manager.root.check(arguments):  # type: ignore[union-attr]
                 return first
@@ -136,9 +137,10 @@ class Tracer(Generic[_Graph]):
         """Traces the call, for any size along the `changing` axes. Raises NotTraced if it cannot."""
         try:
             with (
-                compat.block_settings(MOST_TRACES),
+                dynamo_compat.like_eager(),
+                dynamo_compat.block_settings(MOST_TRACES),
                 _with_variable_indices(),
-                compat.unreported(),
+                dynamo_compat.unreported(),
                 _marked_as_changing(changing),
             ):
                 self._compiled(**arguments)
@@ -146,7 +148,7 @@ class Tracer(Generic[_Graph]):
             graph, inputs = traced.graph, traced.inputs
         except Exception as error:  # The function has not run, so an untraced call will raise whatever is its own.
             raise NotTraced(UNUSUAL_USE if UNUSUAL_USE in str(error) else _first_lines(error)) from None
-        for entry in compat.dynamo_entries(self._code):
+        for entry in dynamo_compat.dynamo_entries(self._code):
             if entry.code and id(entry.code) not in self._traces and entry.guard_manager.root.check(arguments):
                 return NewTrace(Trace(graph, entry, self._names), inputs)
         raise NotTraced("Dynamo's guards do not hold for the call that it has just traced")

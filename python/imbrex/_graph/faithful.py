@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
+from imbrex import _dynamo_compat as dynamo_compat
 from imbrex import _torch_compat as compat
 from imbrex._eager.replay import Ambient, call_unsaved
 from imbrex._graph.compile_graph import parts_of
@@ -39,9 +40,9 @@ _LOOKING = Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.item, Tenso
 def why_not_repeatable(module: GraphModule, inputs: Sequence[Any]) -> str:
     """Looks at a graph as Dynamo hands it to a back end. It raises an error to make the tracing itself fail."""
     try:
-        if compat.trace_draws_in_python():  # Dynamo's code would draw before the graph could refuse to run.
+        if dynamo_compat.trace_draws_in_python():  # Dynamo's code would draw before the graph could refuse to run.
             raise NotImplementedError("it draws from Python's own random generator")
-        if compat.trace_has_side_effects():
+        if dynamo_compat.trace_has_side_effects():
             return "it changes Python objects, as a KV cache or a hook that keeps a result does"
     except AttributeError:
         return "this release of PyTorch does not show what a trace changes"

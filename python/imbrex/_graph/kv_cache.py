@@ -7,9 +7,8 @@ A block that asks the stand-in for anything else is not traced here. `decoding/`
 """
 
 import sys
-import weakref
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
 from imbrex._eager.options import KEY
+from imbrex._graph.cache_gradients import guard_cached
 
 _SELF, _CROSS, _FLAGS = "self_attention_cache", "cross_attention_cache", "is_updated"
 _ATTRIBUTES = {"layers", "layer_class_to_replicate", "offloading"}
@@ -122,16 +122,6 @@ def call_with_stand_in(
     return result, uses
 
 
-def _check_unwatched(cached: list[Any], gradients: Any) -> None:
-    """The graph's attention has read its own keys and values, so the cache's copies never get that gradient."""
-    for reference in cached:
-        if (tensor := reference()) is not None and (tensor.retains_grad or compat.hooks_of_tensor(tensor)):
-            raise RuntimeError(
-                "A tensor of a KV cache has a hook or retains its gradient, which it cannot get from a traced block."
-                " Call imbrex.optimize with compile=False."
-            )
-
-
 def side_results_of(run_trace: Callable[[Callable[..., Any]], Any], count: int) -> set[int]:
     """Returns the places of a graph's results that go into the cache. `run_trace` runs `call_with_stand_in`'s trace."""
     stand_ins = [object() for _ in range(count)]
@@ -159,15 +149,15 @@ class Filling(NamedTuple):
             if not is_right:
                 return False
             filled |= {(part, index)} if action == _UPDATE else set()
-        cached, node = list[Any](), None
+        cached, node = list[Tensor](), None
         for action, part, index, *values in uses:
             if action == _UPDATE:
-                cached += map(weakref.ref, parts[part].update(*values, index))
+                cached += parts[part].update(*values, index)
                 node = values[0].grad_fn or values[1].grad_fn or node
             elif action == _FLAG:
                 (parts[_FLAGS][index],) = values
         if node is not None:
-            node.register_prehook(partial(_check_unwatched, cached))
+            guard_cached(cached, node)
         return True
 
     def _is_empty(self, part: Any, index: int) -> bool:

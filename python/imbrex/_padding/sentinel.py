@@ -5,7 +5,8 @@ slower. So this one is switched on only once rows are marked, and steps aside fo
 
 Another thread has modes of its own, and an extension or a DLPack capsule can read memory with no operator at all. But
 each takes a call from this thread first, which a profile function is told of just before it is made. That function
-is not shown the arguments, so such a call counts as a read of everything.
+is not shown the arguments, so such a call counts as a read of everything. Nor is it told of Cython's or nanobind's
+calls, so a Python function that could make one counts too.
 """
 
 import queue
@@ -18,12 +19,15 @@ from typing import Any
 import torch
 
 from imbrex import _torch_compat as compat
+from imbrex._padding.extensions import extension_in_reach
 from imbrex._runtime.calls import may_read_memory
 from imbrex._runtime.modes import Observer, OwnDispatchMode, active_observer
 from imbrex._runtime.native import native
 from imbrex._runtime.steps import Step, setting
 
 _OTHER_THREAD = "a call that may hand them to another thread"
+_READS_MEMORY = "`{}`, which may read their memory"
+_OUTERMOST = "_call_outermost"  # The function of this name makes the call of the model that is being watched.
 _QUEUE_PUT = queue.Queue.put.__code__  # Its item can be taken before it touches a lock of the kind below.
 _WAKING_TYPES = {type(threading.Lock()), queue.SimpleQueue}  # Events, conditions, futures and pools are built on these.
 _WAKING_FUNCTIONS = "start_new_thread", "start_joinable_thread", "sleep", "fork"
@@ -33,7 +37,7 @@ _WAKING_FUNCTIONS = "start_new_thread", "start_joinable_thread", "sleep", "fork"
 def _reader_named(module: str, name: str) -> str:
     """Returns the reader that a function written in C may be, or "" if it can only use a tensor through the modes."""
     if may_read_memory(module, name):
-        return f"`{module}.{name}`, which may read their memory"
+        return _READS_MEMORY.format(f"{module}.{name}")
     return _OTHER_THREAD if name in _WAKING_FUNCTIONS else ""
 
 
@@ -53,6 +57,15 @@ class Sentinel(OwnDispatchMode):
 
     def is_on_top(self) -> bool:
         return bool(count := compat.dispatch_mode_count()) and compat.dispatch_mode_at(count - 1) is self
+
+    def reader_on_stack(self) -> str:
+        """Returns an extension that the model's running functions may call later, or "". They began unwatched."""
+        frame = sys._getframe() if self._watches_calls else None
+        while frame is not None and frame.f_code.co_name != _OUTERMOST:
+            if extension := extension_in_reach(frame):
+                return _READS_MEMORY.format(extension)
+            frame = frame.f_back
+        return ""
 
     def begin(self) -> None:
         self.has_begun = True
@@ -85,6 +98,8 @@ class Sentinel(OwnDispatchMode):
                 return
         elif event == "call" and frame.f_code is _QUEUE_PUT:
             reader = _OTHER_THREAD
+        elif event == "call" and (extension := extension_in_reach(frame)):
+            reader = _READS_MEMORY.format(extension)
         else:
             return
         # The observer is off its stack while it handles a call, and in a traced block.

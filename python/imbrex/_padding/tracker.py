@@ -220,6 +220,8 @@ class Tracker(Observer):
             return None
         if not is_recomputed_alike():
             raise Read("another library's hooks on saved tensors")
+        if not self.sentinel.has_begun and (reader := self.sentinel.reader_on_stack()):
+            raise Read(reader)
         if self._guards.waiting and self._guards.next_node != compat.next_node_number():
             self._guards.settle(shadows)
         if not self._block_nodes or self._block_nodes[-1] is None:  # Otherwise autograd keeps the results anyway.

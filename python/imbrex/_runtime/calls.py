@@ -31,14 +31,14 @@ _FLAGGED |= dict.fromkeys(
 _FLAGGED["rrelu"] = 5
 
 
-_SEEN_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "optree", "imbrex"}  # They go through the modes.
+SEEN_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "optree", "imbrex"}  # They go through the modes.
 
 
 @cache
 def may_read_memory(module: str, name: str) -> bool:
     """Says whether a function that is written in C may use a tensor without any mode or subclass being told."""
     package = module.partition(".")[0]
-    return package not in _SEEN_PACKAGES or (package == "torch" and "to_dlpack" in name)
+    return package not in SEEN_PACKAGES or (package == "torch" and "to_dlpack" in name)
 
 
 def is_flagged_in_place(name: str, args: Any, kwargs: Mapping[str, Any]) -> bool:

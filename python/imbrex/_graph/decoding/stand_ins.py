@@ -62,6 +62,7 @@ def _plain_class(base: type) -> type:
 
         def __init__(self, uses: list[Use], tokens: Tensor, opened: tuple[Any, ...], cross: None = None) -> None:
             self.uses, self.tokens, self.opened, self.is_written = uses, tokens, opened, False
+            self.counter: Tensor | None = None  # A static layer gives its length as a tensor, which it then changes.
 
         def __bool__(self) -> bool:
             return True
@@ -82,13 +83,18 @@ def _plain_class(base: type) -> type:
                 refuse(self.uses)
             self.uses.append((UPDATE, layer_idx))
             self.is_written = True
+            if self.counter is not None:
+                self.counter.add_(self.tokens.shape[1])
             torch.ops.imbrex.write_cache_.default(keys, key_states, self.end())
             torch.ops.imbrex.write_cache_.default(values, value_states, self.end())
             return keys, values
 
-        def get_seq_length(self, layer_idx: int = 0) -> int:
+        def get_seq_length(self, layer_idx: int = 0) -> int | Tensor:
             self.uses.append((LENGTH, layer_idx))
-            return self.end() if self.is_written else self.end() - self.tokens.shape[1]
+            length = self.end() if self.is_written else self.end() - self.tokens.shape[1]
+            if self.opened[2] is not None and self.counter is None:
+                self.counter = torch.full((), length, dtype=torch.int64, device=self.tokens.device)
+            return length if self.counter is None else self.counter
 
     return Plain
 

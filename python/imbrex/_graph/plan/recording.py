@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from imbrex import _dynamo_compat as dynamo_compat
 from imbrex import _torch_compat as compat
 from imbrex._graph.plan.recorder import Recorder
 from imbrex._graph.plan.steps import Buffer, NoPlan, Step, View
@@ -84,7 +85,7 @@ class Recording:
         with (
             compat.without_dispatch_modes(),
             compat.python_dispatcher(),  # It has the forms of operators that take symbolic sizes.
-            compat.unreported(),
+            dynamo_compat.unreported(),
             torch.inference_mode(False),
             torch.autograd.set_detect_anomaly(False),
             torch.autocast("cpu", torch.get_autocast_dtype("cpu"), enabled=has_autocast, cache_enabled=False),

@@ -8,6 +8,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
+from imbrex import _dynamo_compat as dynamo_compat
 from imbrex import _torch_compat as compat
 from imbrex._graph.plan.steps import NoPlan
 from imbrex._runtime.native import PARAMETER_TYPES
@@ -48,7 +49,7 @@ class Symbols:
         if label is None or value < 2:
             return value
         if (label, value) not in self._of_label:
-            source = compat.source_named(f"size{len(self.examples)}")
+            source = dynamo_compat.source_named(f"size{len(self.examples)}")
             symbol = self._sizes.create_symbol(value, source, dynamic_dim=DimDynamic.DYNAMIC)
             self.examples[symbol] = value
             self._of_label[label, value] = self._sizes.create_symintnode(symbol, hint=value)
