@@ -36,7 +36,7 @@ link-macos: $(HOST)/ready $(TOOLS)/osx-arm64/python
 	$(HOST)/bin/cmake --build $(BUILD)/macos -j $(JOBS)
 
 WINDOWS_TESTS := tests/ops $(wildcard tests/options/test_quantize*.py) \
-  $(patsubst %,tests/options/test_%.py,optimize plans) $(patsubst %,tests/cli/test_%.py,command resume pictures)
+  $(patsubst %,tests/options/test_%.py,optimize plans plans_as_stock) $(patsubst %,tests/cli/test_%.py,command resume pictures)
 
 test-windows: test-windows-short
 	platforms/wine -m pytest -p no:cacheprovider --basetemp '$(BUILD)/Zoë 犬' -m 'not slow' $(WINDOWS_TESTS)
