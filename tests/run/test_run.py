@@ -66,7 +66,12 @@ def test_bad_usage_gets_a_message(words, status, message):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGPIPE])
 def test_the_program_is_the_process_that_gets_the_signal(number):
-    with subprocess.Popen([*IMBREX_RUN, "sh", "-c", "echo $$; exec sleep 60"], stdout=subprocess.PIPE) as process:
+    def stop_ignoring():
+        """A shell has its background jobs ignore SIGINT, and the program would rightly inherit that."""
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    command = [*IMBREX_RUN, "sh", "-c", "echo $$; exec sleep 60"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=stop_ignoring) as process:
         assert int(process.stdout.readline()) == process.pid
         process.send_signal(number)
         assert process.wait() == -number
