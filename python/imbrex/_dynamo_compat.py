@@ -135,7 +135,7 @@ def _with_guard(look_up: Callable[..., Any], variable: Any, frame: Any, name: st
     """Guards a constant that is read as `SomeClass.name`. PyTorch 2.11 would not notice when that changes."""
     dynamo: Any = torch._dynamo
     result = look_up(variable, frame, name)
-    if variable.source is not None and not name.startswith("__"):
+    if variable.source is not None:
         checks = dynamo.guards.GuardBuilder
         by_kind = {"ConstantVariable": checks.CONSTANT_MATCH, "EnumVariable": checks.ID_MATCH}
         if check := by_kind.get(type(result).__name__):
