@@ -128,7 +128,7 @@ def _with_eager_answers(answers: Callable[[], dict[Any, Any]]) -> dict[Any, Any]
     """Has `is_compiling` and its like say no to a model's own code, so that the trace does what an eager call does."""
     if compat.traced_frame() is None or not _is_asked_by_user():
         return answers()
-    return {question: answer and False for question, answer in answers().items()}
+    return {question: False if answer is True else answer for question, answer in answers().items()}
 
 
 def _with_guard(look_up: Callable[..., Any], variable: Any, frame: Any, name: str) -> Any:
@@ -151,7 +151,8 @@ def like_eager() -> Iterator[None]:
     with dynamo.convert_frame.compile_lock, ExitStack() as patches:
         answers = partial(_with_eager_answers, functions.tracing_state_functions)
         patches.enter_context(patch.object(functions, "tracing_state_functions", answers))
-        if look_up := vars(classes).get("var_getattr"):  # The releases that have renamed it guard such constants.
+        if torch.__version__ < "2.12":
+            look_up = classes.var_getattr
             patches.enter_context(patch.object(classes, "var_getattr", lambda *args: _with_guard(look_up, *args)))
         yield
 
