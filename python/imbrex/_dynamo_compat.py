@@ -88,7 +88,7 @@ def can_trace() -> bool:
         compat.empty_on_cpu,
         compat.without_autocast,
         compat.FakeTensorMode,
-        compat.optional("torch.autograd:_engine_run_backward"),
+        compat.run_backward_pass,
         *map(compat.optional, names),
     ]
     return all(each is not None for each in found)

@@ -102,6 +102,7 @@ PythonNode = _needed("torch._C:_FunctionBase")
 _CheckpointHooks: Any = _needed("torch.utils.checkpoint:_checkpoint_hook")
 _needed("torch.autograd.forward_ad:_current_level")
 _use_count = optional("torch:Tensor._use_count")
+run_backward_pass = optional("torch.autograd:_engine_run_backward")  # Both `backward` and `grad` end in it.
 
 # Modules. `Module.__call__` calls the attribute CALL_OVERRIDE in place of `call_module`, unless it is None.
 CHILDREN, CALL_OVERRIDE = "_modules", "_compiled_call_impl"
