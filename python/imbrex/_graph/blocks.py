@@ -23,7 +23,7 @@ from imbrex._graph.kv_cache import find_filling
 from imbrex._graph.structure import places_in_lists, repeated_blocks
 from imbrex._runtime import counters
 from imbrex._runtime.calls import tensors_in
-from imbrex._runtime.modes import callers_modes, has_callers_dispatch_mode
+from imbrex._runtime.modes import has_callers_mode
 from imbrex._runtime.native import native
 
 _WAITING = "the model has not yet done enough work to pay for tracing"
@@ -162,7 +162,7 @@ def _why_not_yet(block: nn.Module, options: Options, args: Any, kwargs: dict[str
 def _why_not_now(block: nn.Module, model: ModelState) -> str:
     if not dynamo_compat.can_trace():
         return "this release of PyTorch lacks a part of Dynamo that tracing needs"
-    if not native.are_plain_unless(_OBJECTIONS, ()) or has_callers_dispatch_mode() or callers_modes():
+    if not native.are_plain_unless(_OBJECTIONS, ()) or has_callers_mode():
         return "there are global hooks on modules" if compat.has_global_hooks() else _WATCHED
     count, is_mixed = model.mixes_precisions.get(id(block), (-1, False))
     if count != Changes.count:

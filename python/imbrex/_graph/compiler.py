@@ -18,10 +18,10 @@ from imbrex._graph.dynamo import NotTraced, Trace, Tracer
 from imbrex._graph.failures import FAILURES, is_of_graph
 from imbrex._graph.kv_cache import READS_CACHE, Filling, call_with_stand_in, find_filling, side_results_of
 from imbrex._graph.shortcuts import shortcuts_of
+from imbrex._runtime import precision
 from imbrex._runtime.calls import tensors_in
 from imbrex._runtime.modes import unwatched
 from imbrex._runtime.native import native
-from imbrex._runtime.precision import current_precision
 from imbrex._runtime.steps import Step, popping, setting
 from imbrex._runtime.target import is_unusual_host
 
@@ -113,7 +113,8 @@ class BlockCompiler:
     ) -> Any:
         """Does what `arguments["function"]` does, through a graph that is traced now if none fits."""
         call.traced_arguments = arguments
-        precisions = current_precision(), compat.fp32_precision_of("mkldnn", "matmul")
+        ours = precision.of_thread.of_module or precision.precision_of_caller()
+        precisions = ours, compat.fp32_precision_of("mkldnn", "matmul")
         if (tracer := self._tracers.get(precisions)) is None:
             tracer = self._tracers[precisions] = Tracer(partial(BlockGraph, self._name))
         result = native.call_between(_with_no_mode(), self._run_known, (tracer, call, arguments), {})

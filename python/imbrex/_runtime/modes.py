@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial, wraps
+from functools import lru_cache, partial, wraps
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -61,11 +61,6 @@ def active_recorder() -> PlanRecorder | None:
     return top if count and isinstance(top := compat.dispatch_mode_at(count - 1), PlanRecorder) else None
 
 
-def has_callers_dispatch_mode() -> bool:
-    count = compat.dispatch_mode_count()
-    return count > 0 and not all(isinstance(compat.dispatch_mode_at(at), OwnDispatchMode) for at in range(count))
-
-
 def unwatched() -> list[Step]:
     """Returns the step that takes our profile function away, if one is installed. It would slow tracing down."""
     function = sys.getprofile()
@@ -82,6 +77,18 @@ def callers_modes() -> list[Any]:
     """Returns the modes that may change what a call does. That of `torch.set_default_device` only places tensors."""
     modes = map(compat.mode_at, range(compat.mode_count()))
     return [mode for mode in modes if not isinstance(mode, (OwnMode, compat.DefaultDeviceMode))]
+
+
+@lru_cache(maxsize=64)
+def _is_callers(kind: type) -> bool:
+    return not issubclass(kind, (OwnMode, OwnDispatchMode, compat.DefaultDeviceMode))
+
+
+def has_callers_mode() -> bool:
+    """Says whether either stack has such a mode. Every call of a block asks, so this goes by their classes."""
+    of_functions = map(compat.mode_at, range(compat.mode_count()))
+    of_dispatch = map(compat.dispatch_mode_at, range(compat.dispatch_mode_count()))
+    return True in map(_is_callers, map(type, (*of_functions, *of_dispatch)))
 
 
 def active_observer() -> Observer | None:
