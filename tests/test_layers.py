@@ -61,10 +61,11 @@ def imported_names(node):
 
 
 def test_private_pytorch_names_are_in_their_own_modules():
+    allowed = "_torch_compat.py", "_dynamo_compat.py"
     private = [
         (str(path), name)
         for path, node in python_nodes()
         for name in ([ast.unparse(node)] if isinstance(node, ast.Attribute) else imported_names(node))
-        if re.match(r"(torch|Tensor|nn|F)(\.\w+)*\._[^_]", name) and not path.name.endswith("_compat.py")
+        if re.match(r"(torch|Tensor|nn|F)(\.\w+)*\._[^_]", name) and path.name not in allowed
     ]
     assert private == []

@@ -120,12 +120,12 @@ def test_a_setting_that_is_kept_in_a_class(has_gradients):
 
     def program(model):
         results = []
-        for Settings.scale, Base.shift, Settings.sign in (1.0, 0, Sign.PLUS), (2.0, 0, Sign.PLUS), *later:
+        for values in (1.0, 0, Sign.PLUS), (2.0, 0, Sign.PLUS), (2.0, 3, Sign.PLUS), (2.0, 3, Sign.MINUS):
+            Settings.scale, Base.shift, Settings.sign = values
             with torch.set_grad_enabled(has_gradients):
                 results.append(model(randn(4, 8)))
         return results
 
-    later = (2.0, 3, Sign.PLUS), (2.0, 3, Sign.MINUS)
     model = stack_of(lambda block, x: (x if Settings.sign is Sign.PLUS else -x) * Settings.scale + Settings.shift)
     assert_as_stock(model, program)
 

@@ -113,6 +113,7 @@ class BlockCompiler:
     ) -> Any:
         """Does what `arguments["function"]` does, through a graph that is traced now if none fits."""
         call.traced_arguments = arguments
+        # This is `current_precision` without its question to Dynamo, which never traces this code.
         ours = precision.of_thread.of_module or precision.precision_of_caller()
         precisions = ours, compat.fp32_precision_of("mkldnn", "matmul")
         if (tracer := self._tracers.get(precisions)) is None:

@@ -87,6 +87,7 @@ def _classes(library: Any) -> Any:
         def get_seq_length(self, layer_idx: int = 0) -> int:
             if len(self.lengths) > 1:
                 refuse(self.uses)
+            # PyTorch 2.11 cannot trace `bool` of a list.
             self.uses.append((_LENGTH, self.part, layer_idx, len(self.lengths) > 0))
             return sum(self.lengths)
 

@@ -73,19 +73,23 @@ def active_modes() -> list[Any]:
     return [*map(compat.mode_at, range(compat.mode_count()))]
 
 
+# These modes do not change what a call does. That of `torch.set_default_device` only places tensors.
+_HARMLESS_MODES = OwnMode, OwnDispatchMode, compat.DefaultDeviceMode
+
+
 def callers_modes() -> list[Any]:
-    """Returns the modes that may change what a call does. That of `torch.set_default_device` only places tensors."""
+    """Returns the modes that may change what a call does."""
     modes = map(compat.mode_at, range(compat.mode_count()))
-    return [mode for mode in modes if not isinstance(mode, (OwnMode, compat.DefaultDeviceMode))]
+    return [mode for mode in modes if not isinstance(mode, _HARMLESS_MODES)]
 
 
 @lru_cache(maxsize=64)
 def _is_callers(kind: type) -> bool:
-    return not issubclass(kind, (OwnMode, OwnDispatchMode, compat.DefaultDeviceMode))
+    return not issubclass(kind, _HARMLESS_MODES)
 
 
 def has_callers_mode() -> bool:
-    """Says whether either stack has such a mode. Every call of a block asks, so this goes by their classes."""
+    """Says whether any mode, of functions or of dispatch, may change a call. Each block asks, so this is kept cheap."""
     of_functions = map(compat.mode_at, range(compat.mode_count()))
     of_dispatch = map(compat.dispatch_mode_at, range(compat.dispatch_mode_count()))
     return True in map(_is_callers, map(type, (*of_functions, *of_dispatch)))
