@@ -14,7 +14,7 @@ from launching import run
 from paths import ROOT
 
 STEPS = 4
-SETTINGS = f"""--use_cpu --output_dir out --save_strategy no --disable_tqdm true --learning_rate 1e-2
+SETTINGS = f"""--use_cpu --output_dir out --save_strategy no --disable_tqdm true
 --max_steps {STEPS} --eval_strategy steps --eval_steps {STEPS}""".split()
 FLAGS = "--precision", "int8", "--skip-padding", "--profile"
 
@@ -36,7 +36,7 @@ def write_data(folder, records):
 def sft(tmp_path):
     models.save_with_tokenizer(models.llama(vocab_size=258)[0], tmp_path / "model")
     write_data(tmp_path / "data", [{"text": "Why? " * (1 + length % 8)} for length in range(16)])
-    adapters = "--use_peft", "--lora_target_modules", "all-linear"
+    adapters = "--use_peft", "--lora_target_modules", "all-linear", "--learning_rate", "1e-2"
     trl = f"{sysconfig.get_path('scripts')}/trl"
     return [trl, "sft", "--model_name_or_path", "model", "--dataset_name", "data", *adapters, *SETTINGS]
 
@@ -47,7 +47,9 @@ def sentences(tmp_path):
     config.attention_probs_dropout_prob = 0
     models.save_with_tokenizer(transformers.BertModel(config), tmp_path / "model")
     write_data(tmp_path / "data", [{"anchor": f"{n}é" * n, "positive": f"{n} word " * n} for n in range(1, 9)])
-    return [sys.executable, ROOT / "bench/train_sentences.py", "model", "data", *SETTINGS]
+    # This rate lowers the loss by about a third. A higher one takes it near zero, where any rounding moves it by much.
+    rate = "--learning_rate", "1e-3"
+    return [sys.executable, ROOT / "bench/train_sentences.py", "model", "data", *rate, *SETTINGS]
 
 
 def held_out_loss(done):

@@ -87,8 +87,8 @@ def t5():
 
 
 def save_with_tokenizer(model, folder):
-    """One token for each byte."""
-    alphabet = ["<pad>", "<end>", *tokenizers.pre_tokenizers.ByteLevel.alphabet()]
+    """Saves the model with one token for each byte. The alphabet is sorted, since each call gives another order."""
+    alphabet = ["<pad>", "<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({word: number for number, word in enumerate(alphabet)}, []))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel()
     template = "{% for message in messages %}{{ message.content }}<end>{% endfor %}"
