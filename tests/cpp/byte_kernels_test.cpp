@@ -40,8 +40,11 @@ class ByteKernels : public testing::Test {
   std::vector<float> multiply(const ByteKernel& kernel, const std::vector<float>& x, const FewRowsLayer& layer,
                               Index passes, bool has_panels) {
     Temporaries temporaries(context);
-    ByteWeight weight(kernel, layer, size_k);
-    weight.prepare(context, temporaries, has_panels);
+    ByteWeight stored(kernel, layer, size_k);
+    stored.prepare(context, temporaries, has_panels);
+    void* const room = temporaries.take<char>(BytePanels::bytes(ceil_div(outputs, width) * blocks));
+    const ByteWeight weight =
+        has_panels && layer.is_quantized() ? stored.unpacked({0, outputs}, room, /*is_filled=*/false) : stored;
     const InputBytes input{temporaries.take<InputBlock>(passes * rows * blocks), rows, passes, blocks};
     round_input(kernel.unit, weight.bytes(), x.data(), {0, rows}, input);
     std::vector<float> c(rows * c_stride), results;

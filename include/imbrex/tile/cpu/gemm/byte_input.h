@@ -76,9 +76,9 @@ inline void scatter(const Quads& quads, Bits offsets, Floats scales, InputBlock*
       to[lane] = input.at(place) + row;
       if (++place == input.blocks) place = 0, ++row;
     }
-    for (Index line = 0; rows.count > 2 && line < width * byte_block; line += line_floats)
-      prefetch(values, (first + Index{3} * width) * byte_block + line);
-    BlockOfLanes block(any({values + first * byte_block, 1, byte_block}), byte_block, lanes);
+    const Matrix<const float> from{values + first * byte_block, 1, byte_block};
+    BlockOfLanes block = lanes == width ? BlockOfLanes(from, std::true_type{}, /*ahead=*/3 * byte_block * width)
+                                        : BlockOfLanes(any(from), byte_block, lanes);
     if (weights == WeightBytes::rotated) block.rotate();
     if (are_paired(weights)) block.unzip(/*has_first_code_high=*/weights == WeightBytes::high_first);
     for (Index pass = 1;; ++pass) {

@@ -52,11 +52,26 @@ Floats plus_products(Floats totals, const Quads& weights, Floats scales, const I
   return plus_scaled<Atom, Weights>(totals, sum, scales, input.scale);
 }
 
-// Adds one block's products to a panel's sums, which are a vector for each row.
+constexpr Index byte_tile_rows = 4;
+
+// Adds one block's products to a panel's sums, which are a vector for each row. Each product waits for the one before
+// it in its row, so several rows take turns.
 template <class Atom, WeightBytes Weights>
 IMBREX_FLATTEN void accumulate_block(const Quads& weights, Floats scales, const InputBlock* input, Index rows,
                                      float* sums) {
-  for (const InputBlock* end = input + rows; input != end; ++input, sums += width)
+  const InputBlock* const end = input + rows;
+  for (; end - input >= byte_tile_rows; input += byte_tile_rows, sums += byte_tile_rows * width) {
+    isa::Bits tile[byte_tile_rows];
+    unrolled<byte_tile_rows>([&](auto i) { tile[i] = Bits(input[i].offset).raw; });
+    unrolled<block_quads * byte_tile_rows>([&](auto number) {
+      const Index quad = number / byte_tile_rows, i = number % byte_tile_rows;
+      add_quad<Atom, Weights>(tile[i], weights[quad], Bits(input[i].quads[quad]).raw);
+    });
+    unrolled<byte_tile_rows>([&](auto i) {
+      store(sums + i * width, plus_scaled<Atom, Weights>(load(sums + i * width), tile[i], scales, input[i].scale));
+    });
+  }
+  for (; input != end; ++input, sums += width)
     store(sums, plus_products<Atom, Weights>(load(sums), weights, scales, *input));
 }
 
@@ -75,8 +90,6 @@ IMBREX_FLATTEN void multiply_byte_panel(const BytePanels weight, Index panel, co
   }
 }
 
-constexpr Index byte_tile_rows = 4;
-
 // Multiplies two panels that are `apart` from each other, by as many rows as fill whole register tiles. That saves half
 // of the input's broadcasts, which counts once arithmetic sets the pace.
 template <class Atom, WeightBytes Weights>
@@ -89,6 +102,8 @@ IMBREX_FLATTEN void multiply_byte_tiles(const BytePanels weight, Index panel, In
     unrolled<2>([&](auto j) { weight.prefetch_after(blocks[j]); });
     float* totals = sums;
     for (const InputBlock *x = input.at(step), *end = x + tiled_rows; x != end; x += byte_tile_rows) {
+      // Sixteen registers cannot keep both blocks, so GCC would copy them to the stack if it knew that they stay.
+      if constexpr (2 * (block_quads + byte_tile_rows) > micro_rows * micro_vectors) asm volatile("" ::: "memory");
       isa::Bits tile[byte_tile_rows][2];
       unrolled<byte_tile_rows>([&](auto i) { tile[i][0] = tile[i][1] = Bits(x[i].offset).raw; });
 #pragma GCC unroll 8

@@ -42,10 +42,22 @@ class ByteWeight {
   // Finds a float weight's panels in the context's cache, or puts them there if that is worth while. Otherwise it makes
   // panels in temporary memory if they `are_read_again`, and else leaves the weight to `multiply`.
   void prepare(const Context& context, Temporaries& temporaries, bool are_read_again) {
+    if (layer_.is_quantized()) return;
     if (const std::optional<CheckedBytes> source = source_to_keep(context); source && look_up(context, *source)) return;
     if (!are_read_again && !has_output_recipe()) return;
     lay_out(temporaries.take<char>(are_read_again ? all_bytes() : head_bytes()), are_read_again);
     fill(context);
+  }
+
+  // Returns this quantised weight with the panels of some outputs in `room`, where they may already be. Each worker has
+  // its own room, since to write the lines that another core has read takes far longer than to unpack the codes.
+  ByteWeight unpacked(Span outputs, void* room, bool is_filled) const {
+    const Span panels = panels_of(outputs);
+    ByteWeight part = *this;
+    part.panels_.emplace(room, panels.count * blocks_);
+    part.first_panel_ = panels.first;
+    if (!is_filled) part.copy_panels(panels);
+    return part;
   }
 
   // Sets `c` to the input times some outputs' weights, which start a panel. It has room for whole panels. `sums` has
@@ -64,8 +76,11 @@ class ByteWeight {
   }
 
  private:
+  // It counts from the first of `panels_`.
+  Span panels_of(Span outputs) const { return {outputs.first / width - first_panel_, ceil_div(outputs.count, width)}; }
+
   void multiply_panels(const InputBytes& input, Span outputs, float* sums, Matrix<float> c) const {
-    const Span panels{outputs.first / width, ceil_div(outputs.count, width)};
+    const Span panels = panels_of(outputs);
     const Index rows = input.all_rows();
     if (panels_ && rows <= 4 * byte_tile_rows) panels_->prefetch_from(panels.first * blocks_);
     std::fill_n(sums, panels.count * rows * width, 0.F);
@@ -133,7 +148,6 @@ class ByteWeight {
     if (recipe_ != nullptr) output_recipe().choose(context, layer_.b, size_k_, layer_.outputs);
     if (!panels_) return;
     for_each_span(context, ceil_div(layer_.outputs, width), 128 / width, width * size_k_, [&](Span panels) {
-      if (layer_.is_quantized()) return copy_panels(panels);
       round_panels(panels, [&](Index panel, Index block, const Quads& quads, Floats scales) {
         panels_->write(panel * blocks_ + block, quads, scales);
       });
@@ -151,7 +165,7 @@ class ByteWeight {
         std::copy_n(rows, count * row_bytes, padded.data());
         rows = padded.data();
       }
-      const auto copy = [&](auto lanes) { copy_codes(lanes, rows, blocks_, *panels_, panel * blocks_); };
+      const auto copy = [&](auto lanes) { copy_codes(lanes, rows, blocks_, *panels_, (panel - first_panel_) * blocks_); };
       if (ScaleSquare scales; matrix.table != nullptr) {
         copy(PairedLanes(matrix, rows, panel * width, /*apart=*/1, scales));
       } else {
@@ -232,6 +246,7 @@ class ByteWeight {
   SharedMemory kept_;
   float* recipe_ = nullptr;
   std::optional<BytePanels> panels_;
+  Index first_panel_ = 0;
 };
 
 }  // namespace imbrex::tile::cpu

@@ -8,6 +8,7 @@
 #pragma once
 
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "imbrex/tile/cpu/gemm/byte_weight.h"
@@ -68,13 +69,20 @@ class FewRowsGemm {
     const Index parts = round_up(ceil_div(panels, most_outputs / width), ceil_div(workers, bands_));
     const Index c_stride = ceil_div(panels, parts) * width + line_floats;
     const WorkerScratch scratch(temporaries_, workers, 3 * band_rows * c_stride);
+    const Index room_floats = unpacked_floats(ceil_div(panels, parts));
+    const WorkerScratch rooms(temporaries_, workers, work_.count * room_floats);
+    std::vector<Index> unpacked_parts(room_floats > 0 ? workers : 0, -1);
     for_each_task(context_, parts * bands_, workers, [&](Index task, int worker) {
       const Index own_bands = bands_ / groups_, part = task / own_bands % parts;
       const Span rows = band(task / (own_bands * parts) * own_bands + task % own_bands);
+      const bool is_filled = room_floats > 0 && std::exchange(unpacked_parts[worker], part) == part;
       Index first = share(panels, parts, part) * width, end = share(panels, parts, part + 1) * width;
       for (Index i = 0; i < work_.count && end > 0; ++i) {
         const Index outputs = work_.layers[i].outputs, start = std::max<Index>(first, 0), stop = std::min(end, outputs);
-        if (start < stop) multiply(i, rows, {start, stop - start}, {scratch[worker], c_stride, 1});
+        if (start < stop) {
+          multiply(i, rows, {start, stop - start}, {scratch[worker], c_stride, 1},
+                   {rooms[worker] + i * room_floats, is_filled});
+        }
         first -= round_up(outputs, width);
         end -= round_up(outputs, width);
       }
@@ -94,6 +102,23 @@ class FewRowsGemm {
     std::optional<ByteWeight> weight;  // A layer without one is multiplied in float.
     RoundedRows input;
   };
+
+  // A worker unpacks its part of a quantised weight there, once for all the bands that it takes in a row.
+  struct Room {
+    void* memory;
+    bool is_filled;
+  };
+
+  bool unpacks(Index number) const { return bands_ > 1 && work_.layers[number].is_quantized(); }
+
+  // Returns the size of a room for so many panels, or zero if no layer needs one.
+  Index unpacked_floats(Index panels) const {
+    const Index floats = round_up(ceil_div(BytePanels::bytes(panels * stride_ / byte_block), sizeof(float)), line_floats);
+    for (Index i = 0; i < work_.count; ++i) {
+      if (unpacks(i)) return floats;
+    }
+    return 0;
+  }
 
   Span band(Index number) const {
     const Index tiles = ceil_div(work_.rows, byte_tile_rows), first = share(tiles, bands_, number) * byte_tile_rows;
@@ -176,11 +201,14 @@ class FewRowsGemm {
   }
 
   // `c` is scratch memory, which goes on for twice as many rows again.
-  void multiply(Index number, Span rows, Span outputs, Matrix<float> c) const {
+  void multiply(Index number, Span rows, Span outputs, Matrix<float> c, Room room) const {
     const FewRowsLayer& layer = work_.layers[number];
     const Matrix<float> spare = c.from(rows.count, 0);
     if (const auto& [weight, input] = layers_[number]; weight) {
-      weight->multiply(bytes_of(input, rows), outputs, spare.data, c, layer.out.from(rows.first, outputs.first));
+      const auto multiply_by = [&, bytes = bytes_of(input, rows)](const ByteWeight& ready) {
+        ready.multiply(bytes, outputs, spare.data, c, layer.out.from(rows.first, outputs.first));
+      };
+      unpacks(number) ? multiply_by(weight->unpacked(outputs, room.memory, room.is_filled)) : multiply_by(*weight);
       for (Index row = rows.first; row < rows.end(); ++row)
         finish_row(layer, row, input.shifts != nullptr ? input.shifts[row] : 0.F, outputs, c.at(row - rows.first, 0),
                    spare);
