@@ -4,8 +4,9 @@ import copy
 import queue
 import sys
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial, reduce
 from types import SimpleNamespace
 
 import imbrex
@@ -398,33 +399,82 @@ def test_a_read_that_no_mode_is_shown(pair, reader):
     assert sys.getprofile() is None
 
 
-def through_cython(model, hidden, real):
-    return hidden[:, 0] * torch.from_dlpack(tvm_ffi.from_dlpack(hidden.detach()))[..., 0].mean()
+class Slotted:
+    __slots__ = ("wrap",)
 
 
-def through_an_attribute(model, hidden, real):
-    return hidden[:, 0] * torch.from_dlpack(KERNELS.by_name["wrap"](hidden.detach()))[..., 0].mean()
+class Delegating:
+    def __getattr__(self, name):
+        return getattr(KERNELS.inner, name)
 
 
-KERNELS = SimpleNamespace(by_name={"wrap": partial(tvm_ffi.core.from_dlpack)})
+def find_kernel():
+    return tvm_ffi.core.from_dlpack
+
+
+KERNELS = SimpleNamespace(by_name={"wrap": partial(tvm_ffi.core.from_dlpack)}, path="core.from_dlpack")
+KERNELS.inner, KERNELS.slotted, KERNELS.cached = SimpleNamespace(wrap=find_kernel()), Slotted(), cache(find_kernel)
+KERNELS.slotted.wrap, KERNELS.queued, KERNELS.many = (
+    KERNELS.cached(),
+    deque([find_kernel()]),
+    [1] * 500 + [find_kernel()],
+)
+KERNELS.to_capsule = partial(torch.utils.dlpack.to_dlpack)
+
+# Each gives an object that shares a tensor's memory. All but the last go through Cython.
+LENDERS = {
+    "by name": lambda x: tvm_ffi.from_dlpack(x),
+    "in a dict": lambda x: KERNELS.by_name["wrap"](x),
+    "in a deque": lambda x: KERNELS.queued[0](x),
+    "in a long list": lambda x: KERNELS.many[-1](x),
+    "in a slot": lambda x: KERNELS.slotted.wrap(x),
+    "by a computed name": lambda x: getattr(tvm_ffi.core, "_".join(["from", "dlpack"]))(x),  # noqa: FLY002
+    "by a dotted path": lambda x: reduce(getattr, KERNELS.path.split("."), tvm_ffi)(x),
+    "among the globals": lambda x: globals()["KERNELS"].inner.wrap(x),
+    "delegated": lambda x: Delegating().wrap(x),
+    "from a cached function": lambda x: KERNELS.cached()(x),
+    "a C function in a partial": lambda x: KERNELS.to_capsule(x),
+}
 
 
 @pytest.mark.parametrize("pair", ["unasked"], indirect=True)
-@pytest.mark.parametrize("reader", [through_cython, through_an_attribute])
-def test_a_read_that_no_profile_function_is_told_of(pair, reader):
+@pytest.mark.parametrize("lender", LENDERS.values(), ids=LENDERS)
+def test_a_read_that_no_profile_function_is_told_of(pair, lender):
+    def reader(model, hidden, real):
+        return hidden[:, 0] * torch.from_dlpack(lender(hidden.detach()))[..., 0].mean()
+
     skips(pair, REAL, first_position)
     assert skips(pair, REAL, first_position)
     assert [skips(pair, REAL, reader) for _ in range(3)] == [False] * 3
 
 
-def test_such_a_read_by_the_function_that_calls_the_blocks():
-    class Reading(Model):
-        def forward(self, x, real):
-            for block in self.blocks:
-                x = block(x, real)
-            return x[:, 0] * torch.from_dlpack(tvm_ffi.core.from_dlpack(x.detach()))[..., 0].mean()
+@pytest.mark.parametrize("pair", ["unasked"], indirect=True)
+def test_a_computed_name_with_no_extension_in_reach(pair):
+    def head(model, hidden, real):
+        return getattr(model, "OUT".lower())(hidden[:, 0]) * len(vocabulary)
 
-    whole = imbrex.optimize(Reading())
+    vocabulary = {str(number): number for number in range(50_000)}
+    assert [skips(pair, REAL, head) for _ in range(2)] == [False, True]
+
+
+class ReadingLater(Model):
+    def forward(self, x, real):
+        for block in self.blocks:
+            x = block(x, real)
+        return x[:, 0] * torch.from_dlpack(tvm_ffi.core.from_dlpack(x.detach()))[..., 0].mean()
+
+
+class FetchingFirst(Model):
+    """The extension is in no variable while the blocks run."""
+
+    def forward(self, x, real):
+        lent = find_kernel()((x := self.blocks[1](self.blocks[0](x, real), real)).detach())
+        return x[:, 0] * torch.from_dlpack(lent)[..., 0].mean()
+
+
+@pytest.mark.parametrize("kind", [ReadingLater, FetchingFirst])
+def test_such_a_read_by_the_function_that_calls_the_blocks(kind):
+    whole = imbrex.optimize(kind())
     pair = whole, imbrex.optimize(copy.deepcopy(whole), compile=True)
     assert [skips(pair, REAL) for _ in range(3)] == [False] * 3
 

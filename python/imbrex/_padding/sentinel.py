@@ -20,6 +20,7 @@ import torch
 
 from imbrex import _torch_compat as compat
 from imbrex._padding.extensions import extension_in_reach
+from imbrex._padding.policy import call_outermost
 from imbrex._runtime.calls import may_read_memory
 from imbrex._runtime.modes import Observer, OwnDispatchMode, active_observer
 from imbrex._runtime.native import native
@@ -27,7 +28,6 @@ from imbrex._runtime.steps import Step, setting
 
 _OTHER_THREAD = "a call that may hand them to another thread"
 _READS_MEMORY = "`{}`, which may read their memory"
-_OUTERMOST = "_call_outermost"  # The function of this name makes the call of the model that is being watched.
 _QUEUE_PUT = queue.Queue.put.__code__  # Its item can be taken before it touches a lock of the kind below.
 _WAKING_TYPES = {type(threading.Lock()), queue.SimpleQueue}  # Events, conditions, futures and pools are built on these.
 _WAKING_FUNCTIONS = "start_new_thread", "start_joinable_thread", "sleep", "fork"
@@ -61,8 +61,8 @@ class Sentinel(OwnDispatchMode):
     def reader_on_stack(self) -> str:
         """Returns an extension that the model's running functions may call later, or "". They began unwatched."""
         frame = sys._getframe() if self._watches_calls else None
-        while frame is not None and frame.f_code.co_name != _OUTERMOST:
-            if extension := extension_in_reach(frame):
+        while frame is not None and frame.f_code is not call_outermost.__code__:
+            if extension := extension_in_reach(frame, has_begun=True):
                 return _READS_MEMORY.format(extension)
             frame = frame.f_back
         return ""
@@ -98,7 +98,7 @@ class Sentinel(OwnDispatchMode):
                 return
         elif event == "call" and frame.f_code is _QUEUE_PUT:
             reader = _OTHER_THREAD
-        elif event == "call" and (extension := extension_in_reach(frame)):
+        elif event == "call" and (extension := extension_in_reach(frame, has_begun=False)):
             reader = _READS_MEMORY.format(extension)
         else:
             return

@@ -165,7 +165,9 @@ class ByteWeight {
         std::copy_n(rows, count * row_bytes, padded.data());
         rows = padded.data();
       }
-      const auto copy = [&](auto lanes) { copy_codes(lanes, rows, blocks_, *panels_, (panel - first_panel_) * blocks_); };
+      const auto copy = [&](auto lanes) {
+        copy_codes(lanes, rows, blocks_, *panels_, (panel - first_panel_) * blocks_);
+      };
       if (ScaleSquare scales; matrix.table != nullptr) {
         copy(PairedLanes(matrix, rows, panel * width, /*apart=*/1, scales));
       } else {
