@@ -428,7 +428,7 @@ LENDERS = {
     "in a deque": lambda x: KERNELS.queued[0](x),
     "in a long list": lambda x: KERNELS.many[-1](x),
     "in a slot": lambda x: KERNELS.slotted.wrap(x),
-    "by a computed name": lambda x: getattr(tvm_ffi.core, "_".join(["from", "dlpack"]))(x),  # noqa: FLY002
+    "by a computed name": lambda x: getattr(tvm_ffi.core, "_".join(["from", "dlpack"]))(x),
     "by a dotted path": lambda x: reduce(getattr, KERNELS.path.split("."), tvm_ffi)(x),
     "among the globals": lambda x: globals()["KERNELS"].inner.wrap(x),
     "delegated": lambda x: Delegating().wrap(x),

@@ -6,7 +6,7 @@ tensor's memory just as well. So this looks ahead, at all that the names in a fu
 
 import gc
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, lru_cache, partial
 from itertools import compress
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -19,11 +19,12 @@ from imbrex._runtime.calls import SEEN_PACKAGES, may_read_memory
 
 _PLAIN_PACKAGES = {*SEEN_PACKAGES, "transformers"}  # Their Python hands tensors to compiled code only as operators.
 _MOST_VALUES = 10_000  # A longer search would slow the model down, so it ends as if it had found something.
-_DATA = {int, float, bool, str, bytes, type(None), Tensor, nn.Parameter}
+_DATA = {int, float, bool, str, bytes, type(None), CodeType, Tensor, nn.Parameter}
 _CONTAINERS = dict, list, tuple, set, partial, staticmethod, type(cache(id))
 
 # Code that uses one of these can fetch an attribute by a name that it has computed.
 _LOOKUPS = {"getattr", "vars", "globals", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "getmembers"}
+_IMPORTS = {"import_module", "__import__", "modules"}
 
 Namespace = Mapping[str, Any]
 
@@ -70,82 +71,82 @@ def _namespaces_of(value: Any) -> list[Namespace]:
 def _items_of(value: Any) -> list[Any]:
     """Returns what a container holds, or what an object has in its slots."""
     has_items = issubclass(type(value), _CONTAINERS) or not type(value).__dictoffset__
-    return gc.get_referents(value) if has_items else []
+    return [item for item in gc.get_referents(value) if item is not type(value)] if has_items else []
 
 
-def _without_data(values: list[Any]) -> Iterable[Any]:
-    return compress(values, map({*map(type, values)}.difference(_DATA).__contains__, map(type, values)))
+def _of_kinds(values: list[Any], is_wanted: Callable[[type], bool]) -> Iterable[Any]:
+    """Picks values by their types. Each type is asked about once, since a vocabulary has many items."""
+    wanted = {*filter(is_wanted, {*map(type, values)})}
+    return compress(values, map(wanted.__contains__, map(type, values)))
 
 
-class _Search:
-    """Goes through all that some code can reach.
-
-    If that code can compute a name, each string that it reaches counts as a name too. So does every attribute of the
-    objects that those names lead to.
-    """
-
-    def __init__(self, code: CodeType, follows_functions: bool) -> None:
-        self._names, self._follows_functions = {*code.co_names}, follows_functions
-        self._computes_names = not _LOOKUPS.isdisjoint(code.co_names)
-        self._waiting: list[tuple[Any, bool]] = []  # Each value says whether a name has led to it.
-        self._seen: set[tuple[int, bool]] = set()
-        self._namespaces: list[Namespace] = []
-        self.add([*code.co_consts] * self._computes_names, is_named=True)
-
-    def add(self, values: list[Any], is_named: bool) -> None:
-        self._waiting += [(value, is_named) for value in _without_data(values)]
-        if self._computes_names and is_named and len(values) <= _MOST_VALUES:
-            paths = [value for value in values if type(value) is str]
-            if names := {name for path in paths for name in path.split(".")} - self._names:
-                self._names |= names
-                self._look_up(names, self._namespaces)
-
-    def add_namespaces(self, namespaces: list[Namespace], takes_all: bool = False) -> None:
-        self._namespaces += namespaces
-        self._look_up(self._names, namespaces)
-        if takes_all:
-            self.add([value for namespace in namespaces for value in [*namespace.values()]], is_named=False)
-
-    def _look_up(self, names: set[str], namespaces: list[Namespace]) -> None:
-        self.add([each[name] for each in namespaces for name in names if name in each], is_named=True)
-
-    def find(self) -> str:
-        while self._waiting:
-            value, is_named = self._waiting.pop()
-            if (id(value), is_named) in self._seen:
-                continue
-            self._seen.add((id(value), is_named))
-            try:
-                if _is_extension(value):
-                    return str(value.__name__)
-                if len(self._seen) + len(self._waiting) > _MOST_VALUES:
-                    return type(value).__name__
-                if self._follows_functions and type(value) is FunctionType and (found := _in_function(value)):
-                    return found
-                self.add(_items_of(value), is_named)
-                self.add_namespaces(_namespaces_of(value), takes_all=self._computes_names and is_named)
-            except (AttributeError, TypeError):  # What cannot be looked into may be anything.
-                return type(value).__name__
-        return ""
+def _may_be_compiled_function(kind: type) -> bool:
+    return kind in (BuiltinFunctionType, partial, staticmethod) or (not issubclass(kind, type) and _is_compiled(kind))
 
 
 def _is_plain(module: Namespace) -> bool:
     return _package_of(module.get("__name__")) in _PLAIN_PACKAGES
 
 
-def _in_code(code: CodeType, variables: list[Any], module: Namespace, follows_functions: bool) -> str:
-    search = _Search(code, follows_functions)
-    search.add(variables, is_named=True)
-    search.add_namespaces([sys.modules])
-    search.add_namespaces([module], takes_all="globals" in code.co_names)
-    return search.find()
+class _Search:
+    """Goes through all that some code can reach.
+
+    If that code can compute a name, each string that it reaches counts as a name too. It may also put a name together,
+    so it is taken to reach every compiled function among an object's attributes.
+    """
+
+    def __init__(self, code: CodeType, variables: list[Any], module: Namespace) -> None:
+        self._names, self._computes_names = {*code.co_names}, not _LOOKUPS.isdisjoint(code.co_names)
+        self._waiting: list[Any] = []
+        self._namespaces: list[Namespace] = []
+        imported = [each for each in code.co_consts if type(each) is str and not _IMPORTS.isdisjoint(code.co_names)]
+        modules = [sys.modules[name] for name in (*code.co_names, *imported) if name in sys.modules]
+        self._add([*code.co_consts, *variables, *modules])
+        self._add_namespaces([module], takes_any_name="globals" in code.co_names)
+
+    def _add(self, values: list[Any]) -> None:
+        self._waiting += _of_kinds(values, lambda kind: kind not in _DATA)
+        if self._computes_names and len(values) <= _MOST_VALUES:
+            paths = [value for value in values if type(value) is str]
+            if names := {name for path in paths for name in path.split(".")} - self._names:
+                self._names |= names
+                self._look_up(names, self._namespaces)
+
+    def _add_namespaces(self, namespaces: list[Namespace], takes_any_name: bool) -> None:
+        self._namespaces += namespaces
+        self._look_up(self._names, namespaces)
+        for namespace in namespaces if takes_any_name else ():
+            self._waiting += _of_kinds([*namespace.values()], _may_be_compiled_function)
+
+    def _look_up(self, names: set[str], namespaces: list[Namespace]) -> None:
+        if values := [namespace[name] for namespace in namespaces for name in namespace.keys() & names]:
+            self._add(values)
+
+    def find(self, follows_functions: bool) -> str:
+        seen: dict[int, Any] = {}
+        while self._waiting:
+            if id(value := self._waiting.pop()) in seen:
+                continue
+            seen[id(value)] = value
+            try:
+                if _is_extension(value):
+                    return str(value.__name__)
+                if len(seen) + len(self._waiting) > _MOST_VALUES:
+                    return type(value).__name__
+                if follows_functions and type(value) is FunctionType and (found := _in_function(value)):
+                    return found
+                self._add(_items_of(value))
+                self._add_namespaces(_namespaces_of(value), takes_any_name=self._computes_names)
+            except (AttributeError, TypeError):  # What cannot be looked into may be anything.
+                return type(value).__name__
+        return ""
 
 
 def _in_function(function: FunctionType) -> str:
     if _is_plain(function.__globals__):
         return ""
     variables = [function.__closure__, function.__defaults__, function.__kwdefaults__]
-    return _in_code(function.__code__, variables, function.__globals__, follows_functions=False)
+    return _Search(function.__code__, variables, function.__globals__).find(follows_functions=False)
 
 
 def extension_in_reach(frame: FrameType, has_begun: bool) -> str:
@@ -155,4 +156,4 @@ def extension_in_reach(frame: FrameType, has_begun: bool) -> str:
     """
     if _is_plain(frame.f_globals):
         return ""
-    return _in_code(frame.f_code, [*frame.f_locals.values()], frame.f_globals, follows_functions=has_begun)
+    return _Search(frame.f_code, [*frame.f_locals.values()], frame.f_globals).find(follows_functions=has_begun)
