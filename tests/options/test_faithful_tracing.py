@@ -107,6 +107,12 @@ def test_code_that_the_user_compiles_is_still_told_so():
     assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="imbrex")(x).equal(x + 1)
 
 
+def test_a_block_that_calls_a_compiled_function():
+    """The trial beside the real block runs that function, which has to stay one graph."""
+    activation = torch.compile(lambda x: x.sin() * x, backend="eager", fullgraph=True)
+    assert_as_stock(stack_of(lambda block, x: activation(x)), lambda model: model(randn(4, 8)))
+
+
 Sign = enum.Enum("Sign", "PLUS MINUS")
 
 

@@ -82,7 +82,8 @@ class _Touched(OwnMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = func(*args, **kwargs or {})
-        if func not in DESCRIBING:
+        # Dynamo traces this mode if the block calls compiled code, and could not follow the rest.
+        if not torch.compiler.is_dynamo_compiling() and func not in DESCRIBING:
             with compat.without_overrides():
                 operands = tensors_in((args, kwargs))
                 for tensor in operands:
