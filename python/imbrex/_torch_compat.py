@@ -107,7 +107,7 @@ run_backward_pass = optional("torch.autograd:_engine_run_backward")  # Both `bac
 # Modules. `Module.__call__` calls the attribute CALL_OVERRIDE in place of `call_module`, unless it is None.
 CHILDREN, CALL_OVERRIDE = "_modules", "_compiled_call_impl"
 _needed(f"torch.nn:Module.{CALL_OVERRIDE}")
-_needed("torch.nn:Module._call_impl")
+MODULE_CALL_CODE = getattr(_needed("torch.nn:Module._call_impl"), "__code__", None)
 has_global_hooks: Callable[[], bool] = _needed("torch.nn.modules.module:_has_any_global_hook")
 
 # Optimisers.

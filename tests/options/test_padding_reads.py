@@ -4,14 +4,17 @@ import copy
 import queue
 import sys
 import threading
-from collections import deque
+from collections import UserDict, deque
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial, reduce
+from contextvars import ContextVar
+from functools import cache, partial, partialmethod, reduce
 from types import SimpleNamespace
 
 import imbrex
 import markupsafe
 import models
+import numpy as np
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,9 +65,11 @@ def traced_models():
 
 @pytest.fixture(params=["promised", "unasked"])
 def pair(request, traced_models):
-    ours = traced_models[1 if request.param == "promised" else 2]
-    vars(ours)["_imbrex_options"].model.habits.clear()
-    return traced_models[0], ours
+    """Forgets earlier tests' calls, enough of which would have a model traced whole."""
+    for model in traced_models:
+        state = vars(model)["_imbrex_options"].model
+        state.habits, state.readiness = {}, None
+    return traced_models[0], traced_models[1 if request.param == "promised" else 2]
 
 
 def results_and_gradients(model, *args):
@@ -404,6 +409,10 @@ class Slotted:
 
 
 class Delegating:
+    @property
+    def library(self):
+        return tvm_ffi.core
+
     def __getattr__(self, name):
         return getattr(KERNELS.inner, name)
 
@@ -419,7 +428,9 @@ KERNELS.slotted.wrap, KERNELS.queued, KERNELS.many = (
     deque([find_kernel()]),
     [1] * 500 + [find_kernel()],
 )
-KERNELS.to_capsule = partial(torch.utils.dlpack.to_dlpack)
+KERNELS.to_capsule, KERNELS.registry = partial(torch.utils.dlpack.to_dlpack), UserDict(first=find_kernel())
+KERNELS.decorated, KERNELS.layers = torch.no_grad()(find_kernel()), nn.Sequential(nn.Identity())
+KERNELS.layers[0].forward, KERNELS.variable = find_kernel(), ContextVar("kernel", default=tvm_ffi.from_dlpack)
 
 # Each gives an object that shares a tensor's memory. All but the last go through Cython.
 LENDERS = {
@@ -433,6 +444,12 @@ LENDERS = {
     "among the globals": lambda x: globals()["KERNELS"].inner.wrap(x),
     "delegated": lambda x: Delegating().wrap(x),
     "from a cached function": lambda x: KERNELS.cached()(x),
+    "by a literal name": lambda x: getattr(KERNELS.inner, "wrap", None)(x),
+    "from a module that a property gives": lambda x: Delegating().library.from_dlpack(x),
+    "from a registry": lambda x: KERNELS.registry["first"](x),
+    "from a context variable": lambda x: KERNELS.variable.get()(x),
+    "under a decorator": lambda x: KERNELS.decorated(x),
+    "as the forward of a module": lambda x: KERNELS.layers(x),
     "a C function in a partial": lambda x: KERNELS.to_capsule(x),
 }
 
@@ -448,13 +465,35 @@ def test_a_read_that_no_profile_function_is_told_of(pair, lender):
     assert [skips(pair, REAL, reader) for _ in range(3)] == [False] * 3
 
 
-@pytest.mark.parametrize("pair", ["unasked"], indirect=True)
-def test_a_computed_name_with_no_extension_in_reach(pair):
-    def head(model, hidden, real):
-        return getattr(model, "OUT".lower())(hidden[:, 0]) * len(vocabulary)
+class Proxy:
+    @property
+    def __dict__(self):
+        raise RuntimeError("The search has run a property")
 
-    vocabulary = {str(number): number for number in range(50_000)}
-    assert [skips(pair, REAL, head) for _ in range(2)] == [False, True]
+    __call__ = partialmethod(print)
+
+
+@pytest.mark.parametrize("pair", ["unasked"], indirect=True)
+@pytest.mark.parametrize(("words", "is_searched"), [(100, True), (50_000, False)])
+def test_ordinary_objects_leave_the_padding_skipped_unless_they_are_too_many(pair, words, is_searched):
+    def head(model, hidden, real):
+        return getattr(model, "OUT".lower())(hidden[:, 0]) * len(held) * np.random.default_rng(0).random()
+
+    held = [Proxy(), transformers.BertConfig(), {str(number): number for number in range(words)}]
+    assert [skips(pair, REAL, head) for _ in range(2)] == [False, is_searched]
+
+
+def test_peft_and_a_real_tokeniser_leave_the_padding_skipped(tmp_path):
+    config = transformers.BertConfig(**models.SIZES, vocab_size=258)
+    models.save_with_tokenizer(transformers.BertForSequenceClassification(config), tmp_path)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    model.tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    batch = model.tokenizer(["Why?", "Why not? " * 2], padding=True, return_tensors="pt")
+    model = imbrex.optimize(peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")), compile=True)
+    with imbrex.profile() as profile:
+        for _ in range(2):
+            model(**batch)
+    assert "\nskip_padding" in str(profile)
 
 
 class ReadingLater(Model):
@@ -472,8 +511,18 @@ class FetchingFirst(Model):
         return x[:, 0] * torch.from_dlpack(lent)[..., 0].mean()
 
 
-@pytest.mark.parametrize("kind", [ReadingLater, FetchingFirst])
-def test_such_a_read_by_the_function_that_calls_the_blocks(kind):
+class KeepingItsArguments(Model):
+    """To read a running function's variables changes the dict that `locals` gave it."""
+
+    def forward(self, x, real):
+        given = locals()
+        for block in self.blocks:
+            x = block(x, real)
+        return x[:, 0] + given["x"][:, 0]
+
+
+@pytest.mark.parametrize("kind", [ReadingLater, FetchingFirst, KeepingItsArguments])
+def test_the_function_that_calls_the_blocks_is_searched_too(kind):
     whole = imbrex.optimize(kind())
     pair = whole, imbrex.optimize(copy.deepcopy(whole), compile=True)
     assert [skips(pair, REAL) for _ in range(3)] == [False] * 3

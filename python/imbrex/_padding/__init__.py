@@ -9,7 +9,8 @@ track of such elements, and `rules` says how each operator passes them on or end
    only has to look at its attentions.
 2. Between and after the blocks, `tracker` follows the marks through the rest of the model's call. If something reads
    a marked element, `tape` computes the blocks again in full, so that the reader gets stock's value. `sentinel` notices
-   the readers that bypass the tracker, and `guard` the gradients that reach a skipped row.
+   the readers that bypass the tracker, `extensions` those that bypass even the sentinel, and `guard` the gradients that
+   reach a skipped row.
 
 `policy` decides from earlier calls whether to skip, to watch without skipping, or to do neither.
 """

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 
 from imbrex import _torch_compat as compat
-from imbrex._padding.extensions import extension_in_reach
+from imbrex._padding.extensions import READS_MEMORY, extension_in_reach, extension_in_result
 from imbrex._padding.policy import call_outermost
 from imbrex._runtime.calls import may_read_memory
 from imbrex._runtime.modes import Observer, OwnDispatchMode, active_observer
@@ -27,7 +27,6 @@ from imbrex._runtime.native import native
 from imbrex._runtime.steps import Step, setting
 
 _OTHER_THREAD = "a call that may hand them to another thread"
-_READS_MEMORY = "`{}`, which may read their memory"
 _QUEUE_PUT = queue.Queue.put.__code__  # Its item can be taken before it touches a lock of the kind below.
 _WAKING_TYPES = {type(threading.Lock()), queue.SimpleQueue}  # Events, conditions, futures and pools are built on these.
 _WAKING_FUNCTIONS = "start_new_thread", "start_joinable_thread", "sleep", "fork"
@@ -37,7 +36,7 @@ _WAKING_FUNCTIONS = "start_new_thread", "start_joinable_thread", "sleep", "fork"
 def _reader_named(module: str, name: str) -> str:
     """Returns the reader that a function written in C may be, or "" if it can only use a tensor through the modes."""
     if may_read_memory(module, name):
-        return _READS_MEMORY.format(f"{module}.{name}")
+        return READS_MEMORY.format(f"{module}.{name}")
     return _OTHER_THREAD if name in _WAKING_FUNCTIONS else ""
 
 
@@ -62,8 +61,8 @@ class Sentinel(OwnDispatchMode):
         """Returns an extension that the model's running functions may call later, or "". They began unwatched."""
         frame = sys._getframe() if self._watches_calls else None
         while frame is not None and frame.f_code is not call_outermost.__code__:
-            if extension := extension_in_reach(frame, has_begun=True):
-                return _READS_MEMORY.format(extension)
+            if reader := extension_in_reach(frame, has_begun=True):
+                return reader
             frame = frame.f_back
         return ""
 
@@ -88,18 +87,19 @@ class Sentinel(OwnDispatchMode):
             sys.setprofile(None)
 
     @compat.never_compiled(nor_callees=True)
-    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+    def _on_event(self, frame: FrameType, event: str, subject: Any) -> None:
+        """The `subject` is the C function that is about to be called, or the result that a Python one returns."""
         if event == "c_call":
-            if (module := function.__module__) is not None:
-                reader = _reader_named(module, function.__name__)
-            elif type(function.__self__) in _WAKING_TYPES and function.__name__ != "__exit__":
+            if (module := subject.__module__) is not None:
+                reader = _reader_named(module, subject.__name__)
+            elif type(subject.__self__) in _WAKING_TYPES and subject.__name__ != "__exit__":
                 reader = _OTHER_THREAD
             else:
                 return
-        elif event == "call" and frame.f_code is _QUEUE_PUT:
-            reader = _OTHER_THREAD
-        elif event == "call" and (extension := extension_in_reach(frame, has_begun=False)):
-            reader = _READS_MEMORY.format(extension)
+        elif event == "call":
+            reader = _OTHER_THREAD if frame.f_code is _QUEUE_PUT else extension_in_reach(frame, has_begun=False)
+        elif event == "return":
+            reader = extension_in_result(subject, frame.f_back)
         else:
             return
         # The observer is off its stack while it handles a call, and in a traced block.
