@@ -103,7 +103,8 @@ IMBREX_FLATTEN void multiply_byte_tiles(const BytePanels weight, Index panel, In
     float* totals = sums;
     for (const InputBlock *x = input.at(step), *end = x + tiled_rows; x != end; x += byte_tile_rows) {
       // Sixteen registers cannot keep both blocks, so GCC would copy them to the stack if it knew that they stay.
-      if constexpr (2 * (block_quads + byte_tile_rows) > micro_rows * micro_vectors) asm volatile("" ::: "memory");
+      if constexpr (2 * (block_quads + byte_tile_rows) > Index{micro_rows} * micro_vectors)
+        asm volatile("" ::: "memory");
       isa::Bits tile[byte_tile_rows][2];
       unrolled<byte_tile_rows>([&](auto i) { tile[i][0] = tile[i][1] = Bits(x[i].offset).raw; });
 #pragma GCC unroll 8

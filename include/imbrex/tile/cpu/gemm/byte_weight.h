@@ -76,7 +76,7 @@ class ByteWeight {
   }
 
  private:
-  // It counts from the first of `panels_`.
+  // Returns the places in `panels_` of some outputs' panels.
   Span panels_of(Span outputs) const { return {outputs.first / width - first_panel_, ceil_div(outputs.count, width)}; }
 
   void multiply_panels(const InputBytes& input, Span outputs, float* sums, Matrix<float> c) const {

@@ -113,10 +113,8 @@ class FewRowsGemm {
 
   // Returns the size of a room for so many panels, or zero if no layer needs one.
   Index unpacked_floats(Index panels) const {
-    const Index floats =
-        round_up(ceil_div(BytePanels::bytes(panels * stride_ / byte_block), sizeof(float)), line_floats);
     for (Index i = 0; i < work_.count; ++i) {
-      if (unpacks(i)) return floats;
+      if (unpacks(i)) return ceil_div(BytePanels::bytes(panels * stride_ / byte_block), 64) * line_floats;
     }
     return 0;
   }
