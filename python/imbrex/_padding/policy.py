@@ -63,7 +63,7 @@ def tracking(module: nn.Module, options: Options, call: Call, is_compiling: bool
         return call
     if of_thread.backward_pass != (backward_pass := compat.backward_pass_id()):
         is_block_in_backward = options.is_traced and backward_pass != -1
-        return call if is_block_in_backward else partial(call_outermost, module, options, call, is_recomputing())
+        return call if is_block_in_backward else partial(_call_outermost, module, options, call, is_recomputing())
     if of_thread.tracker is not None and _is_promised(options):  # A wrapper, such as a loss module, has called it.
         return partial(_call_promised, of_thread.tracker, call)
     return call
@@ -98,7 +98,7 @@ def _count_hooks(module: nn.Module, options: Options, is_distributed: bool) -> i
     return sum(map(len, dicts))
 
 
-def call_outermost(
+def _call_outermost(
     module: nn.Module, options: Options, call: Call, is_recomputation: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     steps = [setting(of_thread, "backward_pass", compat.backward_pass_id())]
@@ -124,6 +124,7 @@ def call_outermost(
         is_promised=is_promised,
         is_learned=habit.unread > 0,
         only_looks=only_looks,
+        caller=_call_outermost.__code__,
     )
     steps += [setting(of_thread, "tracker", tracker), *([] if only_looks else [pushing(tracker)])]
     try:

@@ -13,14 +13,13 @@ import queue
 import sys
 import threading
 from functools import cache, partial
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
 from imbrex import _torch_compat as compat
 from imbrex._padding.extensions import READS_MEMORY, extension_in_reach, extension_in_result
-from imbrex._padding.policy import call_outermost
 from imbrex._runtime.calls import may_read_memory
 from imbrex._runtime.modes import Observer, OwnDispatchMode, active_observer
 from imbrex._runtime.native import native
@@ -43,8 +42,9 @@ def _reader_named(module: str, name: str) -> str:
 class Sentinel(OwnDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self, observer: Observer, watches_calls: bool) -> None:
+    def __init__(self, observer: Observer, watches_calls: bool, caller: CodeType) -> None:
         super().__init__()
+        self._caller = caller  # This code has called the model, so the frames beyond its own are not watched.
         self.observer: Observer | None = observer
         self._watches_calls, self.has_begun = watches_calls, False
         self.was_blind = False  # It was to watch the calls, but a profiler had taken the place for that.
@@ -60,7 +60,7 @@ class Sentinel(OwnDispatchMode):
     def reader_on_stack(self) -> str:
         """Returns an extension that the model's running functions may call later, or "". They began unwatched."""
         frame = sys._getframe() if self._watches_calls else None
-        while frame is not None and frame.f_code is not call_outermost.__code__:
+        while frame is not None and frame.f_code is not self._caller:
             if reader := extension_in_reach(frame, has_begun=True):
                 return reader
             frame = frame.f_back

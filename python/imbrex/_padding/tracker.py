@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ class Tracker(Observer):
     One that `only_looks` is not put on the stack of modes. It finds out whether there is padding, and follows nothing.
     """
 
-    def __init__(self, may_skip: bool, is_promised: bool, is_learned: bool, only_looks: bool) -> None:
+    def __init__(self, may_skip: bool, is_promised: bool, is_learned: bool, only_looks: bool, caller: CodeType) -> None:
         super().__init__()
         self._may_skip, self._is_promised, self._is_learned = may_skip, is_promised, is_learned
         self.only_looks = only_looks
@@ -76,7 +77,7 @@ class Tracker(Observer):
         self._has_ended = False  # The model has returned or raised.
         self.reader = ""
         self.has_replayed = False
-        self.sentinel = Sentinel(self, watches_calls=not (is_promised and is_learned))
+        self.sentinel = Sentinel(self, watches_calls=not (is_promised and is_learned), caller=caller)
 
     @property
     def found_padding(self) -> bool:
