@@ -115,6 +115,18 @@ def test_the_cost_of_a_block_does_not_grow_with_the_results_that_are_kept(monkey
     assert max(questions_per_block_with(200), questions_per_block_with(3000)) < 80
 
 
+def test_the_cost_of_a_block_does_not_grow_with_the_larger_ones_that_are_lent(monkeypatch):
+    pool, asked, is_free = _pool.Pool(), [], _pool._Block.is_free
+    held = [pool.take(size) for size in range(6464, 9600, 64)]
+    monkeypatch.setattr(_pool._Block, "is_free", lambda block: asked.append(None) or is_free(block))
+    count, held_bytes = len(held), pool.held_bytes()
+    for _ in range(3):
+        held.clear()
+        held += [pool.take(6400) for _ in range(count)]
+    assert len(asked) <= 3 * 2 * count
+    assert pool.held_bytes() == held_bytes
+
+
 def test_temporaries_are_reused_among_many_results_that_are_kept():
     pool, kept = _pool.Pool(), []
     for _ in range(1000):

@@ -17,6 +17,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -33,6 +34,7 @@ _ALIGNMENT = 64
 _RECENT = 4  # So many of a size's latest blocks are tried first, since a temporary dies young and is still in cache.
 _QUESTIONS_PER_REQUEST = 32
 _MOST_PARENTS = 8
+_MOST_LENDERS = 64
 _CPU = torch.device("cpu")
 
 
@@ -85,10 +87,9 @@ class _Size:
 
     def pop_free(self) -> _Block | None:
         """Returns one of the latest blocks if it is free, or else one that is known to be."""
-        in_use = self.in_use
-        for index in range(len(in_use) - 1, max(-1, len(in_use) - 1 - _RECENT), -1):
-            if in_use[index].is_free():
-                return in_use.pop(index)
+        for age, block in enumerate(reversed(self.in_use[-_RECENT:])):
+            if block.is_free():
+                return self.in_use.pop(-1 - age)
         return self.free.pop() if self.free else None
 
 
@@ -102,6 +103,7 @@ class Pool:
         with self._lock:
             self._sizes: dict[int, _Size] = {}  # They are in the order of last use.
             self._sorted_sizes: list[int] = []
+            self._lenders: dict[int, int] = {}  # For a size that had no block, it has that of the one that served it.
             self._parents: list[_Block] = []  # These are the latest blocks with room for sub-allocations.
             self._held = self._most_in_use = self._added_since_trim = 0  # These count bytes.
             self._questions_left = 0
@@ -146,12 +148,27 @@ class Pool:
         return None
 
     def _find_free(self, blocks: _Size) -> _Block | None:
+        if len(blocks.in_use) <= _RECENT:  # `pop_free` has just asked them all.
+            return None
         self._questions_left -= blocks.collect(most=self._questions_left)
         return blocks.free.pop() if blocks.free else None
 
     def _reuse_similar(self, size: int) -> _Block | None:
-        """Finds a block that is a little larger. When each batch has another length, no size comes again."""
-        return self._reuse_first(self._places_of_sizes(above=size, up_to=1.6 * size))
+        """Finds a block that is a little larger. When each batch has another length, no size comes again.
+
+        While the block that last served this size is in use, the smaller ones mostly are too. So they are asked last,
+        or each layer would ask about the blocks of all the layers before it.
+        """
+        places = self._places_of_sizes(above=size, up_to=1.6 * size)
+        passed, lender = 0, self._lenders.get(size, 0)
+        if lender in self._sizes and (blocks := self._sizes[lender]).in_use and not blocks.in_use[-1].is_free():
+            has_more = blocks.free or blocks.in_use[0] is not blocks.in_use[-1]
+            passed = bisect.bisect_left(self._sorted_sizes, lender) - places.start + (not has_more)
+        if (block := self._reuse_first(chain(places[passed:], places[:passed]))) is not None:
+            if not lender and len(self._lenders) >= _MOST_LENDERS:
+                self._lenders.clear()
+            self._lenders[size] = block.size
+        return block
 
     def _reuse_larger(self, size: int) -> _Block | None:
         """Finds a larger block to cut gradients from.
