@@ -89,6 +89,9 @@ class Sentinel(OwnDispatchMode):
     @compat.never_compiled(nor_callees=True)
     def _on_event(self, frame: FrameType, event: str, subject: Any) -> None:
         """The `subject` is the C function that is about to be called, or the result that a Python one returns."""
+        # The observer is off its stack while it handles a call, and in a traced block. No search is needed then.
+        if (observer := self.observer) is None or active_observer() is not observer:
+            return
         if event == "c_call":
             if (module := subject.__module__) is not None:
                 reader = _reader_named(module, subject.__name__)
@@ -102,8 +105,7 @@ class Sentinel(OwnDispatchMode):
             reader = extension_in_result(subject, frame.f_back)
         else:
             return
-        # The observer is off its stack while it handles a call, and in a traced block.
-        if reader and (observer := self.observer) is not None and active_observer() is observer:
+        if reader:
             observer.hear_of(reader, None)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
