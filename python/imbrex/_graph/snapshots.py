@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
 from imbrex._graph.dynamo import Guarded
+from imbrex._runtime.calls import package_of
 from imbrex._runtime.native import native
 
 _SETTLED_PACKAGES = {*sys.stdlib_module_names, "torch", "imbrex"}  # No model replaces their names between its layers.
@@ -24,7 +25,7 @@ def _with_attributes(value: Any) -> list[Any]:
 
 def _namespaces_of(value: ModuleType | type) -> list[dict[str, Any]]:
     def is_settled(home: str) -> bool:
-        return home.partition(".")[0] in _SETTLED_PACKAGES
+        return package_of(home) in _SETTLED_PACKAGES
 
     if isinstance(value, ModuleType):
         return [] if is_settled(value.__name__) else [vars(value)]

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from imbrex import _torch_compat as compat
 from imbrex._padding import objects
 from imbrex._padding.objects import Namespace
-from imbrex._runtime.calls import SEEN_PACKAGES
+from imbrex._runtime.calls import SEEN_PACKAGES, package_of
 
 READS_MEMORY = "`{}`, which may read their memory"
 _UNSEARCHED = "a `{}` in which imbrex cannot rule out an extension"
@@ -46,7 +46,7 @@ def _names_in(code: CodeType) -> _Names:
 
 
 def _is_plain(module: Namespace) -> bool:
-    return objects.package_of(module.get("__name__")) in _PLAIN_PACKAGES
+    return package_of(module.get("__name__")) in _PLAIN_PACKAGES
 
 
 class _Search:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from imbrex import _torch_compat as compat
-from imbrex._runtime.calls import SEEN_PACKAGES, may_read_memory
+from imbrex._runtime.calls import SEEN_PACKAGES, may_read_memory, package_of
 
 Namespace = Mapping[str, Any]
 
@@ -21,10 +21,6 @@ _Result = TypeVar("_Result")
 
 def _per_class(function: Callable[[type], _Result]) -> Callable[[type], _Result]:
     return lru_cache(maxsize=1024)(function)
-
-
-def package_of(module: object) -> str:
-    return str(module).partition(".")[0]
 
 
 def _class_of(value: Any) -> Any:
@@ -52,7 +48,7 @@ def _is_compiled(kind: type) -> bool:
 
 @_per_class
 def _has_plain_dict(kind: type) -> bool:
-    """A proxy has a property in that place."""
+    """Says whether an instance has a `__dict__` that can be read without running code, as a proxy's cannot."""
     descriptors = {type(vars(each)["__dict__"]) for each in kind.__mro__ if "__dict__" in vars(each)}
     return bool(descriptors) and descriptors <= {GetSetDescriptorType, MemberDescriptorType}
 

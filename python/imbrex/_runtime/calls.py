@@ -34,10 +34,15 @@ _FLAGGED["rrelu"] = 5
 SEEN_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "optree", "imbrex"}  # They go through the modes.
 
 
+def package_of(module: object) -> str:
+    """Returns the first part of a module's name. A `__name__` or `__module__` can be any object, or missing."""
+    return str(module).partition(".")[0]
+
+
 @cache
 def may_read_memory(module: str, name: str) -> bool:
     """Says whether a function that is written in C may use a tensor without any mode or subclass being told."""
-    package = module.partition(".")[0]
+    package = package_of(module)
     return package not in SEEN_PACKAGES or (package == "torch" and "to_dlpack" in name)
 
 

@@ -103,7 +103,7 @@ class Pool:
         with self._lock:
             self._sizes: dict[int, _Size] = {}  # They are in the order of last use.
             self._sorted_sizes: list[int] = []
-            self._lenders: dict[int, int] = {}  # For a size that had no block, it has that of the one that served it.
+            self._lenders: dict[int, int] = {}  # It maps a requested size to that of the larger block last lent for it.
             self._parents: list[_Block] = []  # These are the latest blocks with room for sub-allocations.
             self._held = self._most_in_use = self._added_since_trim = 0  # These count bytes.
             self._questions_left = 0

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from imbrex._runtime.calls import package_of
 from imbrex._runtime.modes import callers_modes
 
 # These instructions compute, branch and call. Any other, such as one of a later Python, rules the function out.
@@ -79,7 +80,7 @@ def _only_computes(code: CodeType, names: dict[str, Any], callers: tuple[CodeTyp
 def is_in_sealed_function(own_type: type) -> bool:
     """Says whether such a function has made the current call of PyTorch. It may hold tensors of `own_type` too."""
     frame: FrameType | None = sys._getframe()
-    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in ("imbrex", "torch"):
+    while frame is not None and package_of(frame.f_globals.get("__name__")) in ("imbrex", "torch"):
         frame = frame.f_back
     while frame is not None and _only_computes(frame.f_code, frame.f_globals):
         if (reading := _read(frame.f_code)) is not None and reading.returns_nothing:

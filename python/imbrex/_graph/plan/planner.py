@@ -13,6 +13,7 @@ from imbrex._graph.plan.segments import Segment, in_turn, segments_of
 from imbrex._graph.plan.symbols import Labels, labels_of
 from imbrex._graph.rules.nodes import example
 from imbrex._runtime import counters
+from imbrex._runtime.calls import package_of
 
 _KNOWN_HOMES = "torch", "imbrex", "builtins", "math", "operator", "_operator"
 _NEED_REAL_MEMORY = "as_strided", "storage_offset", "data_ptr"
@@ -30,7 +31,7 @@ def why_not_recordable(module: GraphModule) -> str:
             if not node.op.startswith("call"):
                 continue
             name = str(getattr(node.target, "__name__", node.target))
-            home = (getattr(node.target, "__module__", None) or "torch").partition(".")[0]
+            home = package_of(getattr(node.target, "__module__", None) or "torch")
             is_opaque = node.op == "call_module" or home not in _KNOWN_HOMES or compat.is_foreign_operator(node.target)
             is_setting = home == "torch" and name.startswith("_") and example(node) is None
             if is_opaque or name.startswith(_NEED_REAL_MEMORY) or (is_setting and name not in _KNOWN_SETTINGS):
