@@ -28,7 +28,7 @@ CTEST := $(BIN)/ctest -j $(JOBS) --output-on-failure --no-tests=error
 # One build serves every PyTorch, so the oldest only has to come first on the path.
 OLDEST := $(abspath $(VENV))/torch-2.11
 ON_OLDEST := PYTHONPATH=$(OLDEST) IMBREX_TEST_TORCH=2.11
-INTERNALS := $(wildcard $(patsubst %,tests/*/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd optim private_names padding_reads faithful_tracing plans plans_as_stock))
+INTERNALS := $(wildcard $(patsubst %,tests/*/test_%.py,valid_pytorch optimize compile pool fuse_loss autograd optim private_names padding_reads padding_extensions faithful_tracing plans plans_as_stock))
 
 STRICT_CUDA := -G Ninja -DIMBREX_PROBES=ON -DCMAKE_CUDA_COMPILER_LAUNCHER=$(CURDIR)/cmake/strict_nvcc.sh
 NO_SPILLS := -Xptxas=-warn-spills;-Werror=all-warnings

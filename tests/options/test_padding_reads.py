@@ -4,22 +4,17 @@ import copy
 import queue
 import sys
 import threading
-from collections import UserDict, deque
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import ContextVar
-from functools import cache, partial, partialmethod, reduce
-from types import SimpleNamespace
+from functools import partial
 
 import imbrex
 import markupsafe
 import models
-import numpy as np
-import peft
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-import tvm_ffi
+from padded_blocks import REAL, Block, Model, close, first_position, forget_calls, results_and_gradients, skips
 from reference import gradients, native
 from torch import nn, randn
 from torch.utils.checkpoint import checkpoint
@@ -27,31 +22,7 @@ from trl.trainer.utils import add_fused_lm_head
 
 pytestmark = pytest.mark.filterwarnings("ignore:imbrex. skip_padding=True has no effect")
 
-REAL = torch.arange(17) < torch.tensor([[17], [9], [3]])
 LABELS = torch.arange(51).view(3, 17).remainder(5).masked_fill(~REAL, -100)
-close = partial(torch.testing.assert_close, rtol=1e-4, atol=1e-4)
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.layer = nn.LayerNorm(8), nn.Linear(8, 8)
-
-    def forward(self, x, real):
-        return self.norm(x + F.dropout(self.layer(F.scaled_dot_product_attention(x, x, x, real[:, None])), 0.2))
-
-
-class Model(nn.Module):
-    """`head(model, hidden, real)` follows the blocks, which `call_block` calls."""
-
-    def __init__(self):
-        super().__init__()
-        self.blocks, self.out = nn.ModuleList([Block(), Block()]), nn.Linear(8, 5)
-
-    def forward(self, x, real, head, call_block=lambda block, *args: block(*args)):
-        for block in self.blocks:
-            x = call_block(block, x, real)
-        return head(self, x, real)
 
 
 @pytest.fixture(scope="module")
@@ -65,32 +36,8 @@ def traced_models():
 
 @pytest.fixture(params=["promised", "unasked"])
 def pair(request, traced_models):
-    """Forgets earlier tests' calls, enough of which would have a model traced whole."""
-    for model in traced_models:
-        state = vars(model)["_imbrex_options"].model
-        state.habits, state.readiness = {}, None
+    forget_calls(traced_models)
     return traced_models[0], traced_models[1 if request.param == "promised" else 2]
-
-
-def results_and_gradients(model, *args):
-    torch.manual_seed(1)
-    x = randn(3, 17, 8, requires_grad=True)
-    model.zero_grad()
-    result = model(x, *args)
-    result.sin().sum().backward()
-    return result, x.grad, [parameter.grad for parameter in model.parameters()], torch.get_rng_state()
-
-
-def skips(pair, *args):
-    """Asserts that one call is right, and returns whether it skipped rows for good."""
-    expected = results_and_gradients(pair[0], *args)
-    with imbrex.profile() as profile:
-        close(results_and_gradients(pair[1], *args), expected)
-    return bool(profile.native["skip_padding"]) and "padding was computed" not in str(profile)
-
-
-def first_position(model, hidden, real):
-    return F.dropout(model.out(hidden[:, 0]).relu_(), 0.2)
 
 
 def masked_mean(model, hidden, real):
@@ -402,130 +349,6 @@ def test_a_read_that_no_mode_is_shown(pair, reader):
         JOBS.put(None)
         worker.join()
     assert sys.getprofile() is None
-
-
-class Slotted:
-    __slots__ = ("wrap",)
-
-
-class Delegating:
-    @property
-    def library(self):
-        return tvm_ffi.core
-
-    def __getattr__(self, name):
-        return getattr(KERNELS.inner, name)
-
-
-def find_kernel():
-    return tvm_ffi.core.from_dlpack
-
-
-KERNELS = SimpleNamespace(by_name={"wrap": partial(tvm_ffi.core.from_dlpack)}, path="core.from_dlpack")
-KERNELS.inner, KERNELS.slotted, KERNELS.cached = SimpleNamespace(wrap=find_kernel()), Slotted(), cache(find_kernel)
-KERNELS.slotted.wrap, KERNELS.queued, KERNELS.many = (
-    KERNELS.cached(),
-    deque([find_kernel()]),
-    [1] * 500 + [find_kernel()],
-)
-KERNELS.to_capsule, KERNELS.registry = partial(torch.utils.dlpack.to_dlpack), UserDict(first=find_kernel())
-KERNELS.decorated, KERNELS.layers = torch.no_grad()(find_kernel()), nn.Sequential(nn.Identity())
-KERNELS.layers[0].forward, KERNELS.variable = find_kernel(), ContextVar("kernel", default=tvm_ffi.from_dlpack)
-
-# Each gives an object that shares a tensor's memory. All but the last go through Cython.
-LENDERS = {
-    "by name": lambda x: tvm_ffi.from_dlpack(x),
-    "in a dict": lambda x: KERNELS.by_name["wrap"](x),
-    "in a deque": lambda x: KERNELS.queued[0](x),
-    "in a long list": lambda x: KERNELS.many[-1](x),
-    "in a slot": lambda x: KERNELS.slotted.wrap(x),
-    "by a computed name": lambda x: getattr(tvm_ffi.core, "_".join(["from", "dlpack"]))(x),
-    "by a dotted path": lambda x: reduce(getattr, KERNELS.path.split("."), tvm_ffi)(x),
-    "among the globals": lambda x: globals()["KERNELS"].inner.wrap(x),
-    "delegated": lambda x: Delegating().wrap(x),
-    "from a cached function": lambda x: KERNELS.cached()(x),
-    "by a literal name": lambda x: getattr(KERNELS.inner, "wrap", None)(x),
-    "from a module that a property gives": lambda x: Delegating().library.from_dlpack(x),
-    "from a registry": lambda x: KERNELS.registry["first"](x),
-    "from a context variable": lambda x: KERNELS.variable.get()(x),
-    "under a decorator": lambda x: KERNELS.decorated(x),
-    "as the forward of a module": lambda x: KERNELS.layers(x),
-    "a C function in a partial": lambda x: KERNELS.to_capsule(x),
-}
-
-
-@pytest.mark.parametrize("pair", ["unasked"], indirect=True)
-@pytest.mark.parametrize("lender", LENDERS.values(), ids=LENDERS)
-def test_a_read_that_no_profile_function_is_told_of(pair, lender):
-    def reader(model, hidden, real):
-        return hidden[:, 0] * torch.from_dlpack(lender(hidden.detach()))[..., 0].mean()
-
-    skips(pair, REAL, first_position)
-    assert skips(pair, REAL, first_position)
-    assert [skips(pair, REAL, reader) for _ in range(3)] == [False] * 3
-
-
-class Proxy:
-    @property
-    def __dict__(self):
-        raise RuntimeError("The search has run a property")
-
-    __call__ = partialmethod(print)
-
-
-@pytest.mark.parametrize("pair", ["unasked"], indirect=True)
-@pytest.mark.parametrize(("words", "is_searched"), [(100, True), (50_000, False)])
-def test_ordinary_objects_leave_the_padding_skipped_unless_they_are_too_many(pair, words, is_searched):
-    def head(model, hidden, real):
-        return getattr(model, "OUT".lower())(hidden[:, 0]) * len(held) * np.random.default_rng(0).random()
-
-    held = [Proxy(), transformers.BertConfig(), {str(number): number for number in range(words)}]
-    assert [skips(pair, REAL, head) for _ in range(2)] == [False, is_searched]
-
-
-def test_peft_and_a_real_tokeniser_leave_the_padding_skipped(tmp_path):
-    config = transformers.BertConfig(**models.SIZES, vocab_size=258)
-    models.save_with_tokenizer(transformers.BertForSequenceClassification(config), tmp_path)
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
-    model.tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    batch = model.tokenizer(["Why?", "Why not? " * 2], padding=True, return_tensors="pt")
-    model = imbrex.optimize(peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")), compile=True)
-    with imbrex.profile() as profile:
-        for _ in range(2):
-            model(**batch)
-    assert "\nskip_padding" in str(profile)
-
-
-class ReadingLater(Model):
-    def forward(self, x, real):
-        for block in self.blocks:
-            x = block(x, real)
-        return x[:, 0] * torch.from_dlpack(tvm_ffi.core.from_dlpack(x.detach()))[..., 0].mean()
-
-
-class FetchingFirst(Model):
-    """The extension is in no variable while the blocks run."""
-
-    def forward(self, x, real):
-        lent = find_kernel()((x := self.blocks[1](self.blocks[0](x, real), real)).detach())
-        return x[:, 0] * torch.from_dlpack(lent)[..., 0].mean()
-
-
-class KeepingItsArguments(Model):
-    """To read a running function's variables changes the dict that `locals` gave it."""
-
-    def forward(self, x, real):
-        given = locals()
-        for block in self.blocks:
-            x = block(x, real)
-        return x[:, 0] + given["x"][:, 0]
-
-
-@pytest.mark.parametrize("kind", [ReadingLater, FetchingFirst, KeepingItsArguments])
-def test_the_function_that_calls_the_blocks_is_searched_too(kind):
-    whole = imbrex.optimize(kind())
-    pair = whole, imbrex.optimize(copy.deepcopy(whole), compile=True)
-    assert [skips(pair, REAL) for _ in range(3)] == [False] * 3
 
 
 def test_a_profiler_is_left_alone_and_what_it_hides_proves_nothing(pair):
